@@ -1,0 +1,74 @@
+"""What the loader needs from any collection of rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from jagline.configs.errors import UserError, suggestion
+
+
+class UnreadablePartError(UserError):
+    """A part's bytes cannot be decoded. This is the one error that `data.on_error=skip` passes over."""
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    name: str
+    rows: int
+    # Changes when the content does, and not when the file is merely copied or touched.
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Part:
+    """The smallest run of rows that decodes on its own, such as a Parquet row group. Never empty."""
+
+    file: int
+    index: int
+    first_row: int  # within the file
+    rows: int
+
+
+class Source(ABC):
+    """Rows in a fixed order: file after file, part after part.
+
+    Columns come in plain types: integers, float32, float64, bool, (large) string, (large) binary, timestamp, and
+    (large) lists of those. Widths may differ between parts. A struct's members are the columns `struct.member`, and a
+    map is the two parallel lists `map.keys` and `map.values`.
+    """
+
+    name: str  # as the user wrote it, for messages
+    schema: pa.Schema
+    skipped: dict[str, str]  # the columns that are not in the schema, each with the reason
+    files: list[SourceFile]
+    parts: list[Part]
+
+    @abstractmethod
+    def read(self, part: Part, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        """The part's rows with just these columns of `schema`, in chunks of at most `chunk_rows`. Thread-safe."""
+
+    @abstractmethod
+    def row_bytes(self, columns: Sequence[str]) -> float:
+        """A cheap estimate of one decoded row's size."""
+
+    @property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    def find(self, column: str) -> str | None:
+        """The schema's spelling of `column`: the same name, or the only one that differs just in case."""
+        names = self.schema.names
+        if column in names:
+            return column
+        alike = [name for name in names if name.casefold() == column.casefold()]
+        return alike[0] if len(alike) == 1 else None
+
+    def require(self, column: str) -> str:
+        """As `find`, but a column that is absent or unusable is the user's mistake."""
+        if found := self.find(column):
+            return found
+        if column in self.skipped:
+            raise UserError(f"Column {column!r} of {self.name} cannot be used: {self.skipped[column]}.")
+        raise UserError(f"{self.name} has no column {column!r}. {suggestion(column, self.schema.names)}")

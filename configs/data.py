@@ -1,0 +1,83 @@
+"""`data`, `features`, `sequences` and `tasks`: where the rows are and what their columns mean."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from jagline.configs.section import Bytes, Flag, Name, Names, Section
+from jagline.configs.stream import JoinConfig, StreamConfig
+from jagline.configs.text import TextConfig
+
+LabelValue = bool | int | float | str
+
+
+class DataConfig(Section):
+    train: Names = Field([], description="Training rows: files, folders, globs or URIs (`--data`).")
+    valid: Names = Field([], description="Validation rows (`--valid`). Split off the training rows when unset.")
+    test: Names = Field([], description="Test rows, scored once with the best model (`--test`).")
+    label: Names = Field([], description="The label column (`--label`), or one per task. Shorthand for `tasks`.")
+    weight: Name | None = Field(None, description="A column of sample weights for the loss.")
+    group: Name | None = Field(None, description="The column, usually the user, that group AUC groups by.")
+    time: Name | None = Field(None, description="The column with each row's time. Event times are relative to it.")
+    ignore: Names = Field([], description="Columns or patterns that are never features.")
+    infer: Flag = Field(True, description="Whether columns that `features` does not name become features too.")
+    shuffle: Flag = Field(True, description="Whether training rows are shuffled, anew each epoch.")
+    valid_ratio: float = Field(0.1, ge=0, lt=1, description="The share split off for validation. 0: none.")
+    train_ratio: float = Field(1.0, gt=0, le=1, description="The leading share of the remaining row groups to train on.")
+    split: Literal["random", "tail", "time", "user"] | None = Field(
+        None,
+        description="Which rows validate: `random` ones (the default), the last row groups (`tail`), "
+        "the latest by `data.time`, or whole users by `data.group`.",
+    )
+    on_error: Literal["fail", "skip"] = Field("fail", description="What an unreadable training row group does.")
+    window_rows: int | None = Field(None, ge=1, description="Rows per shuffle window. Sized from the rows when unset.")
+    profile_rows: int = Field(20_000_000, ge=1, description="The most rows that inference reads, spread over the data.")
+    prefetch: Bytes = Field(64 << 20, ge=1, description="Bytes of ready batches that each rank keeps queued.")
+    cache: Bytes = Field(2 << 30, ge=0, description="Bytes of encoded rows that each rank keeps for later epochs.")
+    text: TextConfig = TextConfig()
+    joins: list[JoinConfig] = Field([], description="Side tables, joined onto every row by key.")
+    stream: StreamConfig = StreamConfig()
+
+
+class FeatureConfig(Section):
+    """How a column becomes model input. Whatever is unset is inferred."""
+
+    type: Literal["id", "number", "vector", "time"] | None = Field(
+        None, description="`id` (one or a list), `number`, `vector` of floats, or `time` (calendar features)."
+    )
+    table: Name | None = Field(None, description="id: its embedding table. Features that name the same one share it.")
+    multi: Flag | None = Field(None, description="id: whether a row holds a list of IDs.")
+    pooling: Literal["sum", "mean", "sqrt"] | None = Field(
+        None, description="id list: the sum, the mean (default), or the sum over the root of the count."
+    )
+    weights: Name | None = Field(None, description="id list: a parallel list column with each ID's weight.")
+    length: int | None = Field(None, ge=1, description="id list: the IDs kept. vector: cut or padded to this length.")
+    padding_below: int | None = Field(None, description="id: integers below this are padding, not IDs.")
+    limit: int | None = Field(None, ge=0, description="id: integers from this up are out of range.")
+    text: Flag | None = Field(None, description="id: whether the column is text even where it looks numeric.")
+    scale: Literal["none", "standard", "log"] | None = Field(
+        None, description="number, vector: unchanged, standardised, or a signed logarithm and then standardised."
+    )
+    buckets: int | None = Field(None, ge=0, description="number: quantile buckets, each with an embedding. 0: none.")
+    as_id: Flag | None = Field(None, description="number: whether each frequent value also gets an embedding.")
+    flag_missing: Flag | None = Field(None, description="number: whether a 0/1 input marks missing values.")
+
+
+class SequenceConfig(Section):
+    columns: Names = Field(min_length=1, description="Parallel list columns or patterns, one entry per event.")
+    times: Name | None = Field(None, description="The list column of event times. Needs `data.time`.")
+    max_length: int | None = Field(None, ge=1, description="The newest events kept. At most 256 when unset.")
+    newest: Literal["first", "last", "unknown"] | None = Field(
+        None, description="The end that holds the newest event. Read from the event times when unset."
+    )
+    ragged: Flag = Field(False, description="Whether columns may differ in length; short ones are then padded.")
+
+
+class TaskConfig(Section):
+    label: Name | None = Field(None, description="The label column. The task's name when unset.")
+    positive: LabelValue | None = Field(None, description="The value that means positive.")
+    negative: LabelValue | None = Field(
+        None, description="The value that means negative. If only `positive` is set, every other value does."
+    )
+    missing: Literal["skip", "negative"] = Field("skip", description="What a null label means for this task.")
+    weight: float = Field(1.0, ge=0, description="This task's weight in the loss.")

@@ -1,0 +1,36 @@
+"""The 64-bit mixer behind every hash. Stored runs depend on its exact values."""
+
+import numpy as np
+
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def mix(keys: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser: a bijection of uint64 that spreads nearby keys evenly."""
+    mixed = keys ^ (keys >> np.uint64(30))
+    mixed *= np.uint64(_FIRST)
+    mixed ^= mixed >> np.uint64(27)
+    mixed *= np.uint64(_SECOND)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def unmix(mixed: np.ndarray) -> np.ndarray:
+    """The inverse of `mix`."""
+    keys = mixed ^ (mixed >> np.uint64(31)) ^ (mixed >> np.uint64(62))
+    keys *= np.uint64(pow(_SECOND, -1, 2**64))
+    keys ^= (keys >> np.uint64(27)) ^ (keys >> np.uint64(54))
+    keys *= np.uint64(pow(_FIRST, -1, 2**64))
+    keys ^= (keys >> np.uint64(30)) ^ (keys >> np.uint64(60))
+    return keys
+
+
+def salted(keys: np.ndarray, salt: int) -> np.ndarray:
+    """One of many independent hashes of non-negative integer keys."""
+    return mix(keys.astype(np.uint64, copy=False) + np.uint64((salt + 1) * int(GOLDEN) % 2**64))
+
+
+def uniform(keys: np.ndarray, salt: int) -> np.ndarray:
+    """A number in [0, 1) per key, the same on every machine."""
+    return (salted(keys, salt) >> np.uint64(11)) * 2.0**-53

@@ -1,0 +1,63 @@
+"""The whole configuration of a run, and its `train`, `checkpoint` and `publish` sections."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from jagline.configs.data import DataConfig, FeatureConfig, SequenceConfig, TaskConfig
+from jagline.configs.embedding import EmbeddingConfig
+from jagline.configs.model import ModelConfig
+from jagline.configs.publish import PublishConfig
+from jagline.configs.section import Flag, Name, Section
+
+
+class DenseOptimizerConfig(Section):
+    name: Literal["adamw", "adam", "adagrad", "sgd"] = Field("adamw", description="The head's optimizer.")
+    lr: float = Field(1e-3, ge=0, description="Its learning rate.")
+    weight_decay: float = Field(0.0, ge=0, description="Its weight decay.")
+
+
+class TrainConfig(Section):
+    epochs: int | None = Field(None, ge=1, description="The most passes over the data. Chosen from its size when unset.")
+    max_steps: int | None = Field(None, ge=1, description="The most steps, over all epochs.")
+    batch_size: int | None = Field(None, ge=1, description="Rows per step, over all ranks. Unset: by data size.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Seeds the weights, the shuffle and dropout.")
+    patience: int | None = Field(2, ge=1, description="Stop after this many validations with no gain. `null`: never.")
+    monitor: Literal["auc", "logloss"] = Field("auc", description="The validation metric that picks the best model.")
+    eval_every_steps: int | None = Field(None, ge=1, description="Validate this often, and at each epoch's end.")
+    optimizer: DenseOptimizerConfig = DenseOptimizerConfig()
+    warmup_steps: int = Field(0, ge=0, description="Steps over which all learning rates rise from zero.")
+    decay: Literal["none", "linear", "cosine", "plateau"] = Field(
+        "none", description="How all learning rates fall: over the whole run, or after each validation with no gain."
+    )
+    decay_to: float = Field(0.1, ge=0, le=1, description="The final share of the rates, or each plateau's factor.")
+    clip_norm: float | None = Field(None, gt=0, description="Clip the norm of the head's gradient to this.")
+    loss: Literal["bce", "focal"] = Field("bce", description="Binary cross-entropy, or focal loss.")
+    focal_alpha: float = Field(0.1, ge=0, le=1, description="focal: the weight of positive rows.")
+    focal_gamma: float = Field(2.0, ge=0, description="focal: how strongly easy rows are discounted.")
+    precision: Literal["fp32", "bf16"] = Field("fp32", description="`bf16` runs the head in mixed precision.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes a GPU if there is one.")
+    threads: int | None = Field(None, ge=1, description="Compute threads per rank. Unset: the rank's share of the cores.")
+    compile: Flag = Field(False, description="Compile the head with `torch.compile`.")
+    trace_steps: int = Field(0, ge=0, description="Write a profiler trace of this many steps to `RUN/trace`.")
+    exact_metric_rows: int = Field(20_000_000, ge=0, description="Past this many rows, AUC is binned.")
+    tensorboard: Flag = Field(True, description="Write scalars to `RUN/tensorboard`.")
+    warm_start: str | None = Field(None, description="Another run, whose best weights and encoders this one starts from.")
+
+
+class CheckpointConfig(Section):
+    every_steps: int | None = Field(None, ge=1, description="Save every this many steps.")
+    every_minutes: float | None = Field(15.0, gt=0, description="Save when this long has passed since the last save.")
+    keep: int = Field(2, ge=1, description="The latest checkpoints kept, beside the best.")
+
+
+class RunConfig(Section):
+    data: DataConfig = DataConfig()
+    tasks: dict[Name, TaskConfig] = Field({}, description="What to predict, by task name.")
+    features: dict[Name, FeatureConfig] = Field({}, description="Features, by column name or pattern.")
+    sequences: dict[Name, SequenceConfig] = Field({}, description="Behaviour sequences, by name.")
+    embedding: EmbeddingConfig = EmbeddingConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    publish: PublishConfig = PublishConfig()

@@ -1,0 +1,67 @@
+"""The base of every config section, and the value types that sections share."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+_FLAG_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+_BYTE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def _flag(value: Any) -> Any:
+    return _FLAG_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _name(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def parse_bytes(value: Any) -> Any:
+    """Turns `80GB` or `1.5 GiB` into a number of bytes; anything but text passes through."""
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?\s*", value.lower())
+    if not match:
+        raise ValueError("write a size such as 512MB or 80GB")
+    return int(float(match[1]) * _BYTE_UNITS[match[2] or ""])
+
+
+Flag = Annotated[bool, BeforeValidator(_flag)]
+Name = Annotated[str, BeforeValidator(_name)]
+Names = Annotated[list[Name], BeforeValidator(_listed)]
+Bytes = Annotated[int, BeforeValidator(parse_bytes)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def overlay(self, other: "Section") -> Self:
+        """This section, with every value that `other` sets (is not None) on top."""
+        changes = {}
+        for key in type(self).model_fields:
+            ours, theirs = getattr(self, key), getattr(other, key, None)
+            if theirs is not None:
+                changes[key] = ours.overlay(theirs) if isinstance(ours, Section) else theirs
+        return self.replace(**changes)
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether `name` fits a column pattern: `*` is any text, `?` one character, and case does not count."""
+
+
+    return fnmatch.fnmatchcase(name.casefold(), pattern.casefold().replace("[", "[[]"))
+
+
+def matching(patterns: Iterable[str], name: str) -> list[str]:
+    """The patterns that fit `name`, weakest first: wildcards in their written order, then the exact name."""
+    return sorted((pattern for pattern in patterns if matches(pattern, name)), key=lambda pattern: pattern == name)
