@@ -1,0 +1,8 @@
+"""Dense heads: embedded features in, one logit per task out. These names are for writing your own."""
+
+from jagline.configs.lazy import lazy_exports
+
+__all__, __getattr__ = lazy_exports(
+    __name__,
+    {"inputs": ("Events", "Inputs", "SequenceShape", "Shapes"), "layers": ("Pooled", "mlp")},
+)
