@@ -53,6 +53,9 @@ class Source(ABC):
     def row_bytes(self, columns: Sequence[str]) -> float:
         """A cheap estimate of one decoded row's size."""
 
+    def check_unchanged(self) -> None:  # noqa: B027 (rows that cannot change need no check)
+        """Raises `UserError` if a file's content changed since it was opened. Cheap enough to call at each epoch."""
+
     @property
     def rows(self) -> int:
         return sum(file.rows for file in self.files)

@@ -1,0 +1,116 @@
+"""One file on a local disk or in an object store, and whether it still holds what it held when it was opened."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import pyarrow as pa
+import pyarrow.fs
+
+from jagline.configs.errors import UserError
+
+_SAMPLES = 4
+_SAMPLE_BYTES = 16 << 10
+_REMOTE_THREADS = 16
+_USER_INFO = re.compile(r"(?<=://)(?:[^/@\s:]*:(?!\d+/)[^?\s]*|[^/@\s]*)@")
+_SECRET_OPTION = re.compile(r"(?i)[^=]*(secret|token|passw|key|credential)[^=]*=|sig(nature)?=|x-amz-")
+
+Result = TypeVar("Result")
+
+
+def redact(uri: str) -> str:
+    """`uri` without its user name, password and secret options. Anything that is not a URI is returned as it is."""
+    if "://" not in uri:
+        return uri
+    if re.match(r"abfss?://[^:/@]*@", uri) is None:  # Azure puts the container where others put the user
+        uri = _USER_INFO.sub("", uri, count=1)
+    address, mark, query = uri.partition("?")
+    options = [option for option in query.split("&") if not _SECRET_OPTION.match(option)]
+    return address + mark + "&".join(options) if options else address
+
+
+def brief(error: BaseException) -> str:
+    """A library's message as one short printable line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return "".join(char if char.isprintable() else "?" for char in text[:240]).rstrip(".")
+
+
+@dataclass
+class DataFile:
+    name: str  # for messages: free of credentials
+    path: str
+    filesystem: pyarrow.fs.FileSystem | None = None  # None: the local disk
+    partition: dict[str, str | None] = field(default_factory=dict)  # from `key=value` folders
+    named: bool = True  # whether the user named this very file, rather than a folder or pattern that holds it
+    size: int = 0
+    fingerprint: str = ""
+    _stamp: tuple[int, ...] = ()
+    _tail_bytes: int = 0
+
+    def open(self) -> pa.NativeFile:
+        try:
+            if self.filesystem is None:
+                return pa.OSFile(os.fsencode(self.path))
+            return self.filesystem.open_input_file(self.path)
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(f"Cannot open {self.name}: {brief(error)}.") from None
+
+    def head(self, count: int) -> bytes:
+        with self.open() as stream:
+            return stream.read(count)
+
+    def remember(self, stream: pa.NativeFile, tail_bytes: int = 0) -> None:
+        """Takes the fingerprint: the size, evenly spread samples, and the last `tail_bytes`."""
+        self._stamp, self._tail_bytes, self.size = self._current_stamp(), tail_bytes, stream.size()
+        self.fingerprint = self._digest(stream)
+
+    def check_unchanged(self) -> None:
+        stamp = self._current_stamp()
+        if stamp == self._stamp:
+            return
+        if stamp:
+            with self.open() as stream:
+                if stream.size() == self.size and self._digest(stream) == self.fingerprint:
+                    self._stamp = stamp
+                    return
+        raise UserError(
+            f"{self.name} {'changed' if stamp else 'disappeared'} after it was opened. "
+            "Work on files that nothing else is writing, and start again."
+        )
+
+    def _current_stamp(self) -> tuple[int, ...]:
+        try:
+            if self.filesystem is None:
+                status = os.stat(self.path)
+                return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+            info = self.filesystem.get_file_info(self.path)
+        except FileNotFoundError:
+            return ()
+        except OSError as error:
+            raise UserError(f"Cannot reach {self.name}: {brief(error)}.") from None
+        return (info.size, info.mtime_ns) if info.is_file else ()
+
+    def _digest(self, stream: pa.NativeFile) -> str:
+        size = self.size
+        digest = hashlib.sha256(f"{size} {list(self.partition.items())}".encode())
+        if size <= 2 * _SAMPLES * _SAMPLE_BYTES:
+            ranges = [(size, 0)]
+        else:
+            tail = min(size, self._tail_bytes + _SAMPLE_BYTES)
+            ranges = [(_SAMPLE_BYTES, size * index // _SAMPLES) for index in range(_SAMPLES)] + [(tail, size - tail)]
+        for count, offset in ranges:
+            digest.update(stream.read_at(count, offset) if count else b"")
+        return digest.hexdigest()[:32]
+
+
+def for_each(action: Callable[[DataFile], Result], files: Iterable[DataFile]) -> list[Result]:
+    """`action` on every file, in order. Requests to an object store overlap, since each one mostly waits."""
+    files = list(files)
+    if len(files) < 2 or all(file.filesystem is None for file in files):
+        return [action(file) for file in files]
+    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+        return list(pool.map(action, files))

@@ -1,0 +1,74 @@
+"""A Parquet file's footer, parsed once, and what can be learnt from it without decoding rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jagline.batches.sources.files import DataFile, brief
+from jagline.batches.sources.limits import MAX_FOOTER_BYTES, check_columns
+from jagline.configs.errors import UserError
+
+# Spark writes dates that overflow nanoseconds. Extension types would only be unwrapped again.
+READER_OPTIONS = {"coerce_int96_timestamp_unit": "us", "arrow_extensions_enabled": False}
+DECODE_ERRORS = (OSError, pa.ArrowException, UnicodeError, OverflowError)
+
+
+@dataclass(frozen=True)
+class Footer:
+    metadata: Any  # None for a file of no bytes
+    schema: pa.Schema
+    group_rows: list[int]
+
+    def chunks(self, leaf: int) -> Iterator[Any]:
+        """The leaf column's metadata in each row group that has rows."""
+        return (self.metadata.row_group(index).column(leaf) for index, rows in enumerate(self.group_rows) if rows)
+
+    def is_all_null(self, leaf: int) -> bool:
+        return all(
+            (stats := chunk.statistics) is not None and stats.has_null_count and stats.null_count == chunk.num_values
+            for chunk in self.chunks(leaf)
+        )
+
+
+def read_footer(file: DataFile) -> Footer:
+    try:
+        with file.open() as stream:
+            if stream.size() == 0 and not file.named:
+                file.remember(stream)
+                return Footer(None, pa.schema([]), [])
+            length = _footer_length(file, stream)
+            file.remember(stream, length)
+            reader = pq.ParquetReader()
+            reader.open(pa.BufferReader(stream.read_at(length, file.size - length)), **READER_OPTIONS)
+        metadata = reader.metadata
+        check_columns(metadata.num_columns, file.name)
+        group_rows = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+        schema = reader.schema_arrow
+        schema.names  # noqa: B018 (fails here if a name is not UTF-8)
+    except DECODE_ERRORS as error:
+        raise _damaged(file, brief(error)) from None
+    if any(rows < 0 for rows in group_rows) or sum(group_rows) != metadata.num_rows:
+        raise _damaged(file, "its row counts contradict each other")
+    return Footer(metadata, schema, group_rows)
+
+
+def _footer_length(file: DataFile, stream: pa.NativeFile) -> int:
+    size = stream.size()
+    tail = stream.read_at(8, size - 8) if size >= 12 else b""
+    if tail.endswith(b"PARE"):
+        raise UserError(f"{file.name} is encrypted Parquet, which jagline does not read. Write a decrypted copy.")
+    if not tail.endswith(b"PAR1"):
+        if size and stream.read_at(24, 0).startswith(b"version https://git-lfs"):
+            raise UserError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        raise _damaged(file, "it has no footer, so it is cut short, still being written, or in another format")
+    length = int.from_bytes(tail[:4], "little") + 8
+    if length > min(size, MAX_FOOTER_BYTES):
+        raise _damaged(file, f"it claims a footer of {length:,} bytes")
+    return length
+
+
+def _damaged(file: DataFile, reason: str) -> UserError:
+    return UserError(f"{file.name} is not readable Parquet: {reason}. Write or copy it again, or leave it out.")

@@ -1,0 +1,161 @@
+"""From a file, folder, glob or URI to the files that it means, in natural order."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.fs
+
+from jagline.batches.sources.files import DataFile, brief, redact
+from jagline.configs.errors import UserError, suggestion
+
+_URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_WILDCARD = re.compile(r"[*?\[]")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def list_files(location: str) -> list[DataFile]:
+    if not location.strip() or "\0" in location:
+        raise UserError(f"{location!r} is not a data location. Give a file, a folder, a glob or a URI.")
+    store = _Remote(location) if _URI.match(location) and not location.startswith("file://") else _Local(location)
+    try:
+        files = list(_find(store))
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"Cannot list {store.name}: {brief(error)}.") from None
+    return sorted(files, key=lambda file: (_natural(file.path), file.path))
+
+
+class _Local:
+    filesystem = None
+
+    def __init__(self, location: str) -> None:
+        self.name = location
+        if location.startswith("file://"):
+            location = unquote(location.removeprefix("file://").removeprefix("localhost"))
+        self.path = os.path.expanduser(location)
+
+    def kind(self, path: str) -> str | None:
+        path = path or "."
+        if os.path.isdir(path):
+            return "folder"
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise UserError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
+        return "file" if os.path.lexists(path) else None
+
+    def children(self, path: str) -> list[tuple[str, bool]]:
+        with os.scandir(path or ".") as entries:
+            found = [entry for entry in entries if entry.is_dir() or entry.is_file() or entry.is_symlink()]
+        here = os.path.join(os.path.realpath(path), "")
+        return [
+            (entry.name, entry.is_dir())
+            for entry in found
+            if not (entry.is_symlink() and here.startswith(os.path.join(os.path.realpath(entry), "")))  # a loop
+        ]
+
+    def file(self, path: str, partition: dict[str, str | None], named: bool) -> DataFile:
+        return DataFile(path, os.path.abspath(path), None, partition, named)
+
+
+class _Remote:
+    def __init__(self, location: str) -> None:
+        self.name = redact(location)
+        self._scheme = location.partition("://")[0]
+        if self._scheme in ("http", "https", "ftp"):
+            raise UserError(f"{self.name} is a web address. Download the file, or give its s3:// or gs:// URI.")
+        address, mark, query = location.partition("?") if re.search(r"\?\w+=", location) else (location, "", "")
+        address = re.sub(r"^s3[an]://", "s3://", address)
+        address = re.sub(r"[ ?\[\]#]|%(?![0-9A-Fa-f]{2})", lambda match: f"%{ord(match[0]):02X}", address)
+        try:
+            self.filesystem, self.path = pyarrow.fs.FileSystem.from_uri(address + mark + query)
+        except (OSError, ValueError, ImportError, pa.ArrowException) as error:
+            # Arrow's message may quote the URI, secrets included.
+            reason = brief(error) if self.name == location else "check its scheme, and percent-encode its credentials"
+            raise UserError(f"Cannot open {self.name}: {reason}.") from None
+
+    def kind(self, path: str) -> str | None:
+        found = self.filesystem.get_file_info(path).type
+        return {pyarrow.fs.FileType.File: "file", pyarrow.fs.FileType.Directory: "folder"}.get(found)
+
+    def children(self, path: str) -> list[tuple[str, bool]]:
+        return [
+            (info.base_name, not info.is_file) for info in self.filesystem.get_file_info(pyarrow.fs.FileSelector(path))
+        ]
+
+    def file(self, path: str, partition: dict[str, str | None], named: bool) -> DataFile:
+        return DataFile(f"{self._scheme}://{path}", path, self.filesystem, partition, named)
+
+
+def _find(store: _Local | _Remote) -> Iterator[DataFile]:
+    path = store.path
+    kind = store.kind(path)
+    if kind == "file":
+        yield store.file(path, _partition(os.path.dirname(path), path), named=True)
+        return
+    if kind == "folder":
+        root, found = path, list(_walk(store, path))
+    elif wildcard := _WILDCARD.search(path):
+        root = os.path.dirname(path[: wildcard.start()])
+        steps = [step for step in path[len(root) :].split("/") if step]
+        found = list(dict.fromkeys(_match(store, root, steps))) if store.kind(root) == "folder" else []
+        if not found:
+            raise UserError(f"No file matches {store.name}. Check the pattern and the working directory.")
+    else:
+        folder, name = os.path.split(path.rstrip("/"))
+        local = store.filesystem is None and store.kind(folder) == "folder"
+        hint = suggestion(name, sorted(child for child, _ in store.children(folder))) if local else ""
+        raise UserError(f"{store.name} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
+    for file in found:
+        yield store.file(file, _partition(root, file), named=False)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
+
+
+def _walk(store: _Local | _Remote, folder: str) -> Iterator[str]:
+    for name, is_folder in store.children(folder):
+        path = os.path.join(folder, name)
+        if name in ("_delta_log", ".hoodie") or name.endswith(".metadata.json"):
+            raise UserError(
+                f"{store.name} holds a Delta, Hudi or Iceberg table, whose files may include deleted and replaced "
+                "rows. Export it to Parquet or, if it was only ever appended to, name its files with a glob."
+            )
+        if not _is_hidden(name):
+            yield from _walk(store, path) if is_folder else [path]
+
+
+def _match(store: _Local | _Remote, folder: str, steps: list[str]) -> Iterator[str]:
+    if not steps:
+        yield from _walk(store, folder)
+        return
+    step, rest = steps[0], steps[1:]
+    if step == "**":
+        yield from _match(store, folder, rest)
+    for name, is_folder in store.children(folder):
+        path = os.path.join(folder, name)
+        if (_is_hidden(name) and name[0] != step[0]) or not (name == step or fnmatch.fnmatchcase(name, step)):
+            continue
+        if is_folder:
+            yield from _match(store, path, steps if step == "**" else rest)
+        elif not rest:
+            yield path
+
+
+def _partition(root: str, path: str) -> dict[str, str | None]:
+    """The `key=value` folders below `root`, and those that `root` itself ends in, so that one day reads like many."""
+    above = root.rstrip("/").split("/")
+    start = len(above)
+    while start and "=" in above[start - 1]:
+        start -= 1
+    pairs = (step.partition("=") for step in above[start:] + path[len(root) :].split("/")[:-1])
+    return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, mark, value in pairs if key and mark}
+
+
+def _natural(path: str) -> list[list[str | int]]:
+    return [
+        [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", step))]
+        for step in path.split("/")
+    ]

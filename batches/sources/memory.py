@@ -1,0 +1,116 @@
+"""Rows that are already in memory."""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from jagline.batches.sources.base import Part, Source, SourceFile
+from jagline.batches.sources.decimals import DecimalSurvey
+from jagline.batches.sources.limits import check_columns, check_list_lengths
+from jagline.batches.sources.plain import UNTYPED, layout, one_array, rows_only, stored_values
+from jagline.configs.errors import UserError
+
+_PART_ROWS = 1 << 16
+_SAMPLED_RUNS = 64
+_RUN_ROWS = 256
+
+
+class MemorySource(Source):
+    """An Arrow table or batch, or a pandas DataFrame. Columns become plain as they are read, so none is copied."""
+
+    def __init__(self, table: Any, name: str = "the in-memory table") -> None:
+        self.name = name
+        check_columns(table.shape[1], name)
+        self.skipped = {}
+        if isinstance(table, pa.RecordBatch):
+            table = pa.Table.from_batches([table])
+        self._table = table if isinstance(table, pa.Table) else _from_frame(table, self.skipped)
+        found = layout(self._table.schema)
+        self.skipped |= found.skipped
+        self._columns = found.columns
+        self._types = {key: column.value_type or self._open_type(key) for key, column in self._columns.items()}
+        self.schema = pa.schema(
+            (key, pa.list_(kind) if self._columns[key].listed else kind) for key, kind in self._types.items()
+        )
+        rows = self._table.num_rows
+        self.parts = [
+            Part(0, index, start, min(_PART_ROWS, rows - start))
+            for index, start in enumerate(range(0, rows, _PART_ROWS))
+        ]
+
+    @functools.cached_property
+    def files(self) -> list[SourceFile]:  # type: ignore[override]
+        return [SourceFile(self.name, self.rows, self._fingerprint())]
+
+    @property
+    def rows(self) -> int:
+        return self._table.num_rows
+
+    def read(self, part: Part, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        end = part.first_row + part.rows
+        for start in range(part.first_row, end, chunk_rows):
+            rows = min(chunk_rows, end - start)
+            arrays = [self._array(key, start, rows) for key in columns]
+            for key, array in zip(columns, arrays, strict=True):
+                check_list_lengths(array, key, self.name)
+            yield pa.RecordBatch.from_arrays(arrays, names=list(columns)) if columns else rows_only(rows)
+
+    def row_bytes(self, columns: Sequence[str]) -> float:
+        fields = {self._columns[key].field for key in columns}
+        return max(1.0, sum(self._table.column(field).nbytes for field in fields) / max(1, self.rows))
+
+    def _array(self, key: str, start: int, rows: int) -> pa.Array:
+        if key not in self._columns:
+            key = self.require(key)
+        column = self._columns[key]
+        return column.extract(one_array(self._table.column(column.field).slice(start, rows)), self._types[key])
+
+    def _open_type(self, key: str) -> pa.DataType:
+        column = self._columns[key]
+        if pa.types.is_null(column.stored):
+            return UNTYPED
+        survey = DecimalSurvey()
+        for chunk in self._table.column(column.field).chunks:
+            survey.add(stored_values(chunk, column.members))
+        return survey.type
+
+    def _fingerprint(self) -> str:
+        """A digest of the shape and of evenly spread runs of rows, however the table is chunked."""
+        digest = hashlib.sha256(f"{self.rows} {self.schema}".encode())
+        step = max(_RUN_ROWS, self.rows // _SAMPLED_RUNS)
+        starts = [*range(0, self.rows, step), max(0, self.rows - _RUN_ROWS)]
+        for key in self._columns:
+            _digest_values(digest, pa.concat_arrays([self._array(key, start, _RUN_ROWS) for start in starts]))
+        return digest.hexdigest()[:32]
+
+
+def _digest_values(digest: Any, array: pa.Array) -> None:
+    digest.update(array.is_null().to_numpy(zero_copy_only=False).tobytes())
+    array = array.drop_null()
+    if isinstance(array, pa.ListArray | pa.LargeListArray):
+        _digest_values(digest, array.value_lengths())
+        _digest_values(digest, array.flatten())
+    elif pa.types.is_primitive(array.type):
+        digest.update(array.to_numpy(zero_copy_only=False).tobytes())
+    else:
+        digest.update(b"\0".join(array.cast(pa.large_binary()).to_pylist()))
+
+
+def _from_frame(frame: Any, skipped: dict[str, str]) -> pa.Table:
+    arrays, names = [], []
+    for name, series in frame.items():
+        try:
+            arrays.append(pa.array(series, from_pandas=True))
+        except (pa.ArrowException, OverflowError, TypeError, UnicodeError) as error:
+            if not all(isinstance(value, str | int) for value in series.dropna()):
+                skipped[str(name)] = f"its values are not of one type that Arrow knows ({error})"
+                continue
+            # IDs that are partly numbers and partly text, or too long for 64 bits, are the same IDs as text.
+            arrays.append(pa.array(series.astype(object).map(str, na_action="ignore"), pa.string(), from_pandas=True))
+        names.append(str(name))
+    if not arrays:
+        raise UserError("The DataFrame has no usable column. Its index does not count as one: call reset_index().")
+    return pa.Table.from_arrays(arrays, names=names)

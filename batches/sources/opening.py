@@ -1,0 +1,91 @@
+"""From whatever the user calls their data to a `Source`."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import pyarrow as pa
+
+from jagline.batches.sources.base import Source
+from jagline.batches.sources.files import DataFile, for_each, redact
+from jagline.batches.sources.listing import list_files
+from jagline.batches.sources.memory import MemorySource
+from jagline.batches.sources.parquet import ParquetSource
+from jagline.configs.errors import UserError
+from jagline.configs.text import TextConfig
+
+__all__ = ["open_source", "redact"]
+
+log = logging.getLogger("jagline")
+
+_PARQUET = re.compile(r"\.(parquet|parq|pq|pqt)$")
+_TEXT = re.compile(r"(\.(csv|tsv|tab|psv|jsonl|ndjson)|^part-.*\.(json|txt))(\.(gz|bz2|xz|zst|zstd|lz4|zip))?$")
+_COMPANION = re.compile(
+    r"^(readme|licen[cs]e|notice|changelog|copying|manifest|makefile|(md5|sha\d+)sums)(\.\w+)?$|_\$folder\$$"
+    r"|^(schema|truth|expected|meta|metadata|config|stats|dataset_info)\.json$|^(thumbs\.db|desktop\.ini)$"
+    r"|\.(crc|md|rst|ya?ml|toml|ini|cfg|py|ipynb|sh|sql|log|html?|pdf|png|jpe?g|svg|md5|sha\d+|names|lock|metadata)$"
+)
+_PART = re.compile(r"(part[-_.]|\d)[^.]*$")
+
+
+def open_source(location: Any, text: TextConfig | None = None, text_columns: Collection[str] = ()) -> Source:
+    """Opens a file, folder, glob or URI, a list of those, an Arrow table or batch, or a pandas DataFrame.
+
+    `text_columns` stay strings in text files and folder names, even where every value looks like a number.
+    """
+    if isinstance(location, Source):
+        return location
+    pandas = sys.modules.get("pandas")
+    if isinstance(location, pa.Table | pa.RecordBatch) or (pandas and isinstance(location, pandas.DataFrame)):
+        return MemorySource(location)
+    locations = list(location) if isinstance(location, list | tuple) else [location]
+    if not locations or not all(isinstance(item, str | os.PathLike) for item in locations):
+        raise UserError(
+            "Data must be a file, folder, glob or URI, a list of those, an Arrow table or a pandas DataFrame, "
+            f"not {'a ' + type(location).__name__ if locations else 'an empty list'}."
+        )
+    locations = [os.fsdecode(item) for item in locations]
+    name = ", ".join(map(redact, locations[:3])) + (f" and {len(locations) - 3} more" if len(locations) > 3 else "")
+    found = [pair for item in locations for pair in _data_files(item)]
+    files = [file for file, _ in found]
+    formats = {form: file for file, form in reversed(found)}
+    if len(formats) > 1:
+        raise UserError(
+            f"{name} mixes Parquet ({formats['parquet'].name}) and text ({formats['text'].name}). "
+            "Choose one kind with a glob such as '*.parquet'."
+        )
+    if "parquet" in formats:
+        return ParquetSource(name, files, text_columns)
+    from jagline.batches.sources.text import TextSource
+
+    return TextSource(name, files, text or TextConfig(), text_columns)
+
+
+def _data_files(location: str) -> list[tuple[DataFile, str]]:
+    """The location's data files, each with its format: `parquet` or `text`."""
+    files = [file for file in list_files(location) if file.named or not _COMPANION.search(_base_name(file))]
+    if not files:
+        raise UserError(f"{redact(location)} holds no data file. jagline reads Parquet, CSV, TSV and JSON Lines.")
+    formats = for_each(_format, files)
+    evident = "parquet" if "parquet" in formats else "text" if "text" in formats else None
+    chosen = []
+    for file, form in zip(files, formats, strict=True):
+        if form or not evident or _PART.match(_base_name(file)):
+            chosen.append((file, form or evident or "text"))
+        else:
+            log.warning("Passing over %s, which is not named like the data files beside it.", file.name)
+    return chosen
+
+
+def _base_name(file: DataFile) -> str:
+    return os.path.basename(file.path).lower()
+
+
+def _format(file: DataFile) -> str | None:
+    name = _base_name(file)
+    if _PARQUET.search(name) or file.head(4) in (b"PAR1", b"PARE"):
+        return "parquet"
+    return "text" if _TEXT.search(name) else None

@@ -1,0 +1,225 @@
+"""Parquet files, streamed one row group at a time."""
+
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jagline.batches.sources.base import Part, Source, SourceFile, UnreadablePartError
+from jagline.batches.sources.decimals import DecimalSurvey
+from jagline.batches.sources.files import DataFile, brief, for_each
+from jagline.batches.sources.footer import DECODE_ERRORS, READER_OPTIONS, read_footer
+from jagline.batches.sources.limits import check_list_lengths
+from jagline.batches.sources.merging import common_type, spellings
+from jagline.batches.sources.partitions import partition_columns
+from jagline.batches.sources.plain import UNTYPED, Column, layout, rows_only, stored_values
+from jagline.configs.errors import UserError
+
+log = logging.getLogger("jagline")
+
+# Shared by the columns of one read. Without a buffer Arrow loads whole column chunks, however large.
+_BUFFER_BYTES = 32 << 20
+_SIZED_PARTS = 16
+
+
+class ParquetSource(Source):
+    def __init__(self, name: str, files: Sequence[DataFile], text_columns: Collection[str] = ()) -> None:
+        self.name = name
+        self._files = list(files)
+        self._footers = for_each(read_footer, files)
+        self.files, self.parts = [], []
+        for number, (file, footer) in enumerate(zip(files, self._footers, strict=True)):
+            if footer.metadata is None:
+                log.warning("%s has no bytes, and counts as a file of no rows.", file.name)
+            first_row = 0
+            for index, rows in enumerate(footer.group_rows):
+                if rows:
+                    self.parts.append(Part(number, index, first_row, rows))
+                first_row += rows
+            self.files.append(SourceFile(file.name, first_row, file.fingerprint))
+
+        # Writers give empty parts odd schemas, so those count only when there is nothing else.
+        filled = [number for number, file in enumerate(self.files) if file.rows]
+        filled = filled or [max(range(len(files)), key=lambda number: len(self._footers[number].schema))]
+        self.skipped = {}
+        self._columns: dict[int, dict[str, Column]] = {}
+        self._value_types: dict[str, pa.DataType] = {}
+        self._all_null: set[tuple[int, str]] = set()
+        fields = self._merge(filled)
+        self._partitions, lacking = partition_columns(files, filled, [*fields, *self.skipped], text_columns)
+        self.skipped |= lacking
+        self._types = fields | {key: values.type for key, values in self._partitions.items()}
+        self.schema = pa.schema(self._types.items())
+
+    def read(self, part: Part, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        keys = [key if key in self._types else self.require(key) for key in columns]
+        stored = self._columns[part.file]
+        for batch in self._decode(part, [stored[key] for key in keys if key in self._value_types], chunk_rows):
+            arrays = [self._array(batch, part.file, key) for key in keys]
+            yield pa.RecordBatch.from_arrays(arrays, names=list(columns)) if arrays else batch
+
+    def row_bytes(self, columns: Sequence[str]) -> float:
+        sample = self.parts[:: -(-len(self.parts) // _SIZED_PARTS) or 1]
+        total = 0.0
+        for part in sample:
+            group = self._footers[part.file].metadata.row_group(part.index)
+            for key in columns:
+                if key not in self._value_types:
+                    total += 8 * part.rows
+                    continue
+                column = self._columns[part.file][key]
+                chunk = group.column(column.leaves[-1 if column.members[-1:] == ("values",) else 0])
+                total += _decoded_bytes(chunk, self._value_types[key]) + 4 * column.listed * part.rows
+        return max(1.0, total / max(1, sum(part.rows for part in sample)))
+
+    def check_unchanged(self) -> None:
+        for_each(DataFile.check_unchanged, self._files)
+
+    def _decode(self, part: Part, columns: Sequence[Column], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        """The row group as stored, with just the leaves that `columns` need."""
+        file = self._files[part.file]
+        file.check_unchanged()
+        leaves = sorted({leaf for column in columns for leaf in column.leaves})
+        if not leaves:
+            yield from (rows_only(min(chunk_rows, part.rows - start)) for start in range(0, part.rows, chunk_rows))
+            return
+        remaining, problem = part.rows, "it holds another number of rows than the footer says"
+        with file.open() as stream:
+            try:
+                reader = pq.ParquetReader()
+                reader.open(
+                    stream,
+                    metadata=self._footers[part.file].metadata,
+                    buffer_size=max(
+                        16 << 10, min(_BUFFER_BYTES // len(leaves), 4 << 20 if file.filesystem else 64 << 10)
+                    ),
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                    **READER_OPTIONS,
+                )
+                for batch in reader.iter_batches(min(chunk_rows, part.rows), [part.index], leaves, use_threads=False):
+                    remaining -= batch.num_rows
+                    if remaining <= 0:  # before the last chunk, as a caller may never ask for what follows it
+                        file.check_unchanged()
+                    if remaining < 0:
+                        break
+                    yield batch
+            except DECODE_ERRORS as error:
+                if file.filesystem and "AWS Error" in str(error):  # a store that is down is not a damaged file
+                    raise UserError(f"Cannot reach {file.name}: {brief(error)}.") from None
+                remaining, problem = -1, brief(error)
+        if remaining:
+            file.check_unchanged()
+            raise UnreadablePartError(
+                f"Row group {part.index} of {file.name} cannot be read: {problem}. Write or copy the file again; "
+                "in training rows, data.on_error=skip passes over it."
+            )
+
+    def _array(self, batch: pa.RecordBatch, file: int, key: str) -> pa.Array:
+        if key in self._partitions:
+            return pa.repeat(self._partitions[key][file], batch.num_rows)
+        if (file, key) in self._all_null:
+            return pa.nulls(batch.num_rows, self._types[key])
+        column, wanted = self._columns[file][key], self._value_types[key]
+        if wanted == pa.int64() and column.stored == pa.uint64():
+            wanted = column.stored  # no one type holds both, and the sign may differ between parts as the width may
+        try:
+            array = column.extract(batch.column(column.field), wanted)
+        except pa.ArrowException as error:
+            raise UserError(
+                f"Column {key!r} of {self._files[file].name} is {column.stored}, and cannot become {wanted} as in the "
+                f"other files without loss: {brief(error)}. Write the column with one type in all files."
+            ) from None
+        if column.listed:
+            check_list_lengths(array, key, self._files[file].name)
+        return array
+
+    def _merge(self, filled: list[int]) -> dict[str, pa.DataType]:
+        """Finds each file's plain columns, and the types of those that all files have."""
+        alike: dict[bytes, list[int]] = {}
+        for number in filled:
+            alike.setdefault(self._footers[number].schema.remove_metadata().serialize().to_pybytes(), []).append(number)
+        groups = list(alike.values())
+        known: dict[str, str] = {}
+        for group in groups:
+            found = layout(self._footers[group[0]].schema)
+            names = spellings(found.columns, known)
+            shared = {names[name]: column for name, column in found.columns.items()}
+            self._columns |= dict.fromkeys(group, shared)
+            self.skipped |= found.skipped
+        types = {}
+        for key in dict.fromkeys(key for group in groups for key in self._columns[group[0]]):
+            if key in self.skipped:
+                continue
+            if lacking := next((group for group in groups if key not in self._columns[group[0]]), None):
+                self.skipped[key] = f"{self._files[lacking[0]].name} lacks it, though other files have it"
+                continue
+            merged = self._merge_column(key, groups)
+            if isinstance(merged, str):
+                # A part in which the column is empty often has a type that its writer made up.
+                leaves = {number: self._columns[number][key].leaves[0] for number in filled}
+                empty = {number for number in filled if self._footers[number].is_all_null(leaves[number])}
+                self._all_null |= {(number, key) for number in empty}
+                merged = self._merge_column(key, [[number] for number in filled if number not in empty])
+            if isinstance(merged, str):
+                self.skipped[key] = merged
+            else:
+                types[key] = merged
+        return types
+
+    def _merge_column(self, key: str, groups: list[list[int]]) -> pa.DataType | str:
+        """The column's type over groups of files that each share a schema, or the reason why it has none."""
+        columns = {group[0]: self._columns[group[0]][key] for group in groups}
+        wide = {
+            number
+            for group in groups
+            if pa.types.is_decimal(columns[group[0]].stored) and columns[group[0]].value_type is None
+            for number in group
+        }
+        surveyed = self._survey_decimals(key, wide) if wide else None
+        merged, first = None, next(iter(columns), 0)
+        for number, column in columns.items():
+            kind = surveyed if number in wide else column.value_type
+            if merged is None and column.listed == columns[first].listed:
+                merged, first = kind, number
+                continue
+            merged = common_type(merged, kind) if merged and kind else merged
+            if merged is None or column.listed != columns[first].listed:
+                here, there = (
+                    f"{'a list of ' * columns[side].listed}{columns[side].stored} in {self._files[side].name}"
+                    for side in (number, first)
+                )
+                return f"it is {here} but {there}; write it with one type in all files"
+        self._value_types[key] = merged = merged or UNTYPED
+        return pa.list_(merged) if columns and columns[first].listed else merged
+
+    def _survey_decimals(self, key: str, files: set[int]) -> pa.DataType:
+        """The type for a wide decimal column: from the footers' statistics if they settle it, else from its values."""
+        survey = DecimalSurvey()
+        parts = [(part, self._columns[part.file][key]) for part in self.parts if part.file in files]
+        settled = True
+        for part, column in parts:
+            stats = self._footers[part.file].metadata.row_group(part.index).column(column.leaves[0]).statistics
+            if len(column.leaves) == 1 and stats is not None and stats.has_min_max and isinstance(stats.min, Decimal):
+                survey.add_range(column.stored.scale, stats.min, stats.max)
+            else:
+                settled = False
+        if not settled or (survey.scale > 0 and not survey.small):
+            for part, column in parts:
+                try:
+                    for batch in self._decode(part, [column], 1 << 16):
+                        survey.add(stored_values(batch.column(column.field), column.members))
+                except UnreadablePartError:
+                    continue  # reported, or skipped, when its rows are read
+        return survey.type
+
+
+def _decoded_bytes(chunk: pq.ColumnChunkMetaData, kind: pa.DataType) -> float:
+    if pa.types.is_primitive(kind):
+        return chunk.num_values * kind.bit_width / 8
+    # A dictionary-encoded chunk is far smaller than its strings, so their extremes stand in for their length.
+    stats = chunk.statistics if chunk.physical_type == "BYTE_ARRAY" else None
+    typical = (len(stats.min_raw) + len(stats.max_raw)) / 2 if stats is not None and stats.has_min_max else 16
+    return max(chunk.total_uncompressed_size, chunk.num_values * (typical + 4))

@@ -1,0 +1,34 @@
+"""The columns that Hive and Spark keep in folder names: `day=2024-05-01/country=de/part-0.parquet`."""
+
+from collections.abc import Collection, Sequence
+
+import pyarrow as pa
+
+from jagline.batches.sources.files import DataFile
+
+
+def partition_columns(
+    files: Sequence[DataFile], filled: Sequence[int], stored: Collection[str], text_columns: Collection[str]
+) -> tuple[dict[str, pa.Array], dict[str, str]]:
+    """Each folder column with one value per file, and the reasons for those that only some `filled` files have.
+
+    A column that the files themselves hold (`stored`) wins over a folder name.
+    """
+    taken, as_text = {name.casefold() for name in stored}, {name.casefold() for name in text_columns}
+    columns, skipped = {}, {}
+    for key in dict.fromkeys(key for index in filled for key in files[index].partition):
+        if key.casefold() in taken:
+            continue
+        if lacking := next((files[index] for index in filled if key not in files[index].partition), None):
+            skipped[key] = f"it comes from folder names, and {lacking.name} is in no {key}=... folder"
+            continue
+        values = pa.array([file.partition.get(key) for file in files], pa.string())
+        columns[key] = values if key.casefold() in as_text else _typed(values)
+    return columns, skipped
+
+
+def _typed(values):
+    try:
+        return values.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return values
