@@ -4,15 +4,14 @@ from torch import Tensor, nn
 
 from jagline.configs.model import ModelConfig
 from jagline.trainer.models.inputs import Inputs, Shapes
-from jagline.trainer.models.layers import Pooled, flatten, mlp
+from jagline.trainer.models.layers import Pooled, flatten, tower
 
 
 class DNN(nn.Module):
     def __init__(self, shapes: Shapes, config: ModelConfig) -> None:
         super().__init__()
         self.pooled = Pooled(shapes, config)
-        self.deep = mlp(self.pooled.width, config)
-        self.output = nn.Linear(self.deep.outputs, len(shapes.tasks))
+        self.deep = tower(self.pooled.width, config, outputs=len(shapes.tasks))
 
     def forward(self, inputs: Inputs) -> Tensor:
-        return self.output(self.deep(flatten(*self.pooled(inputs))))
+        return self.deep(flatten(*self.pooled(inputs)))

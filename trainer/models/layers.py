@@ -37,7 +37,11 @@ def flatten(fields: Tensor, dense: Tensor) -> Tensor:
 
 def segment_sum(values: Tensor, segments: Tensor, count: int) -> Tensor:
     """Adds each row of `values` `[n, width]` to the one of `count` sums that `segments` `[n]` names."""
-    return values.new_zeros(count, values.shape[1]).scatter_add_(0, segments[:, None].expand_as(values), values)
+    sums = values.new_zeros(count, values.shape[1])
+    if torch.compiler.is_exporting():
+        # index_add becomes ONNX's ScatterND, which runtimes do not apply reliably to repeated indices.
+        return sums.scatter_add(0, segments[:, None].expand_as(values), values)
+    return sums.index_add_(0, segments, values)
 
 
 class Pooled(nn.Module):
@@ -126,3 +130,18 @@ class WindowMeans(nn.Module):
 def log_length(events: Events) -> Tensor:
     """`[batch, 1]`, scaled to stay near 1 for histories of up to thousands of events."""
     return events.lengths[:, None].float().log1p() / 4
+
+
+def context(inputs: Inputs) -> Tensor:
+    """`[batch, context_width]`: all that is known of a row without reading its events."""
+    return torch.cat([flatten(inputs.fields, inputs.dense), *map(log_length, inputs.sequences)], 1)
+
+
+def context_width(shapes: Shapes) -> int:
+    return len(shapes.fields) * shapes.dim + shapes.dense + len(shapes.sequences)
+
+
+def tower(inputs: int, config: ModelConfig, hidden: Sequence[int] | None = None, outputs: int = 1) -> nn.Sequential:
+    """An MLP with a linear output layer on top."""
+    layers = mlp(inputs, config, hidden)
+    return nn.Sequential(layers, nn.Linear(layers.outputs, outputs))

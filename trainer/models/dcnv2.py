@@ -1,0 +1,40 @@
+"""DCN V2 (Wang et al. 2021), in its parallel form: cross layers beside an MLP."""
+
+import torch
+from torch import Tensor, nn
+
+from jagline.configs.model import ModelConfig
+from jagline.trainer.models.inputs import Inputs, Shapes
+from jagline.trainer.models.layers import Pooled, flatten, mlp
+
+
+class CrossNetwork(nn.Module):
+    """Each layer computes x0 * (W x + b) + x. With a rank, W is the product of two thin matrices."""
+
+    def __init__(self, width: int, layers: int, rank: int | None) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+            if rank
+            else nn.Linear(width, width)
+            for _ in range(layers)
+        )
+
+    def forward(self, first: Tensor) -> Tensor:
+        crossed = first
+        for layer in self.layers:
+            crossed = first * layer(crossed) + crossed
+        return crossed
+
+
+class DCNv2(nn.Module):
+    def __init__(self, shapes: Shapes, config: ModelConfig) -> None:
+        super().__init__()
+        self.pooled = Pooled(shapes, config)
+        self.cross = CrossNetwork(self.pooled.width, config.cross_layers, config.cross_rank)
+        self.deep = mlp(self.pooled.width, config)
+        self.output = nn.Linear(self.pooled.width + self.deep.outputs, len(shapes.tasks))
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        features = flatten(*self.pooled(inputs))
+        return self.output(torch.cat([self.cross(features), self.deep(features)], 1))
