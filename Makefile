@@ -1,0 +1,51 @@
+# Each target sets up .venv first. DEVICE=cpu or DEVICE=cuda overrides what the machine suggests.
+PYTHON ?= python3
+DEVICE ?= auto
+BIN := $(CURDIR)/.venv/bin
+PIP := "$(BIN)/python" -m pip install --quiet --no-input
+BASE := .venv/.base-$(DEVICE)
+PACKAGES := batches configs embeddings trainer
+
+.PHONY: demo setup test lint bench wheels
+.NOTPARALLEL:
+
+demo: $(BASE)
+	"$(BIN)/jagline" demo
+
+setup: $(BASE) .venv/.extras
+
+test: setup
+	"$(BIN)/python" -m pytest $(ARGS)
+
+# mypy cannot follow an editable install's folder mapping, so it gets the installed layout as links.
+lint: setup
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	mkdir -p build/lint/jagline
+	for package in $(PACKAGES); do ln -sfn ../../../$$package build/lint/jagline/$$package; done
+	cd build/lint && "$(BIN)/mypy" --config-file ../../setup.cfg -p jagline
+	cd build/lint && "$(BIN)/lint-imports" --config ../../setup.cfg
+
+bench: setup
+	"$(BIN)/python" benchmarks/run.py $(ARGS)
+
+wheels: setup
+	rm -rf dist
+	"$(BIN)/python" -m build --quiet --outdir dist .
+	"$(BIN)/python" -m build --quiet --outdir dist --wheel cpu
+
+.venv/bin/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jagline needs Python 3.11 or later: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+
+# torch and FBGEMM go in before the other dependencies, or pip would choose their CUDA builds on any machine.
+$(BASE): setup.cfg | .venv/bin/python
+	@echo "Installing into .venv. The first time takes a few minutes."
+	$(PIP) --no-deps --editable .
+	"$(BIN)/python" -m jagline.trainer.repair $(DEVICE)
+	$(PIP) --editable .
+	rm -f .venv/.base-* && touch $@
+
+.venv/.extras: setup.cfg | $(BASE)
+	$(PIP) --editable ".[serve,onnx,report,persia,dev]"
+	touch $@

@@ -1,0 +1,56 @@
+"""`jagline doctor`."""
+
+import os
+import platform
+import subprocess
+import sys
+from typing import Annotated
+
+import typer
+
+from jagline.configs.errors import UserError
+from jagline.trainer.environment import REMEDY, Stack, gpu_driver, installed_stack, problems
+from jagline.trainer.repair import repair
+
+
+def doctor(
+    fix: Annotated[bool, typer.Option("--fix", help="Install the builds that fit this machine, with pip.")] = False,
+) -> None:
+    """Describe this machine, and check that torch, torchrec and FBGEMM fit it and each other."""
+    if fix:
+        repair()
+        if _import_failure("torchrec"):
+            repair(broken=True)
+    stack = installed_stack()
+    for name, value in _facts(stack).items():
+        typer.echo(f"{name:<9} {value}")
+    # A mismatch shows when FBGEMM loads its libraries. torchrec takes seconds more, worth it only after a repair.
+    if found := problems(stack) or _import_failure("torchrec" if fix else "fbgemm_gpu"):
+        raise UserError(" ".join([*found, "Install jagline in a new virtual environment." if fix else REMEDY]))
+    typer.echo("The installed packages fit together.")
+
+
+def _facts(stack: Stack) -> dict[str, str]:
+    driver = gpu_driver()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    gpu = f"NVIDIA driver {driver}" if driver else "none visible"
+    if driver and not stack.torch_cuda:
+        gpu += "; unused until `jagline doctor --fix` installs the CUDA builds"
+    torch_build = f"CUDA {stack.torch_cuda}" if stack.torch_cuda else "CPU"
+    return {
+        "machine": f"{platform.system()} {platform.machine()}, {cores} cores",
+        "GPU": gpu,
+        "Python": f"{platform.python_version()} in {sys.prefix}",
+        "torch": f"{stack.torch} ({torch_build} build)" if stack.torch else "absent",
+        "torchrec": stack.torchrec or "absent",
+        "FBGEMM": f"{stack.fbgemm} ({(stack.fbgemm_build or 'unknown').upper()} build)" if stack.fbgemm else "absent",
+    }
+
+
+def _import_failure(module: str) -> list[str]:
+    """Tries the import in another process, since a mismatched library can crash instead of raising."""
+    result = subprocess.run([sys.executable, "-P", "-c", f"import {module}"], capture_output=True, text=True)
+    if result.returncode == 0:
+        return []
+    lines = result.stderr.strip().splitlines() or [f"Python exited with status {result.returncode}"]
+    return [f"{module} does not import: {lines[-1].rstrip('.')}."]

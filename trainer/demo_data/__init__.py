@@ -1,0 +1,1 @@
+"""UCI Adult, for `jagline demo`: train.parquet and test.parquet. See CREDIT.md."""
