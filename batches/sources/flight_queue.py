@@ -1,0 +1,157 @@
+"""An endpoint's state: the batches that it has acknowledged, and on rank 0 the producers that it knows."""
+
+import logging
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+log = logging.getLogger("jagline")
+
+Reply = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StreamItem:
+    batch: pa.RecordBatch
+    metadata: bytes
+    producer: str
+    sequence: int  # counts the producer's sends from 0, over all ranks
+    payload: Any = None  # what the `validate` callback returned
+
+
+class BatchQueue:
+    """A bounded queue that settles each (producer, sequence) once.
+
+    One lock covers accepting, sealing and taking, so nothing can be accepted once `ended` has been true.
+    """
+
+    def __init__(self, max_batches: int, max_bytes: int) -> None:
+        self.reason: str | None = None  # why no more batches are accepted
+        self.counters = {"batches": 0, "rows": 0, "bytes": 0, "refused": 0, "retries": 0}
+        self._max_batches, self._max_bytes = max_batches, max_bytes
+        self._items: deque[tuple[StreamItem, int]] = deque()
+        self._bytes = 0
+        # A producer sends one batch at a time, so its latest verdict is the only one that it can ask for again.
+        self._verdicts: dict[str, tuple[int, Reply]] = {}
+        self._changed = threading.Condition()
+        self._active_at = time.monotonic()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @property
+    def ended(self) -> bool:
+        with self._changed:
+            return self.reason is not None and not self._items
+
+    def idle_seconds(self) -> float:
+        with self._changed:
+            return 0.0 if self._items else time.monotonic() - self._active_at
+
+    def mark_active(self) -> None:
+        self._active_at = time.monotonic()
+
+    def seal(self, reason: str) -> None:
+        with self._changed:
+            self.reason = self.reason or reason
+            self._changed.notify_all()
+
+    def settled(self, producer: str, sequence: int) -> Reply | None:
+        """The reply to a send that needs no further look: a repeat, or one that comes too late."""
+        with self._changed:
+            latest, verdict = self._verdicts.get(producer, (-1, {}))
+            if sequence <= latest:
+                self.counters["retries"] += 1
+                return verdict if sequence == latest else {"error": "A later batch of this producer came first."}
+            return None if self.reason is None else {"status": "closed", "reason": self.reason}
+
+    def refuse(self, producer: str, sequence: int, message: str) -> Reply:
+        with self._changed:
+            if reply := self.settled(producer, sequence):
+                return reply
+            self.counters["refused"] += 1
+            if self.counters["refused"].bit_count() == 1:  # ever more rarely
+                log.warning("Refused a batch from %r (%d so far): %s", producer, self.counters["refused"], message)
+            return self._settle(producer, sequence, {"status": "refused", "reason": message})
+
+    def offer(self, item: StreamItem, size: int, patience: float) -> Reply:
+        deadline = time.monotonic() + patience
+        with self._changed:
+            while not (reply := self.settled(item.producer, item.sequence)):
+                # An empty queue takes any batch, or one above the byte bound would wait forever.
+                if not self._items or (len(self._items) < self._max_batches and self._bytes + size <= self._max_bytes):
+                    self._items.append((item, size))
+                    self._bytes += size
+                    for name, amount in (("batches", 1), ("rows", item.batch.num_rows), ("bytes", size)):
+                        self.counters[name] += amount
+                    return self._settle(item.producer, item.sequence, {"status": "queued"})
+                if (left := deadline - time.monotonic()) <= 0:
+                    return {"status": "full"}
+                self._changed.wait(left)
+            return reply
+
+    def take(self, timeout: float | None) -> StreamItem | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._items or self.reason is not None, timeout)
+            if not self._items:
+                return None
+            item, size = self._items.popleft()
+            self._bytes -= size
+            self.mark_active()
+            self._changed.notify_all()
+            return item
+
+    def _settle(self, producer: str, sequence: int, verdict: Reply) -> Reply:
+        self._verdicts[producer] = (sequence, verdict)
+        self._changed.notify_all()
+        return verdict
+
+
+class Roster:
+    """The producers that have come, each "alive", "closed" or "died". One that was only silent may come back."""
+
+    def __init__(self, expected: int | None, timeout: float) -> None:
+        self._expected, self._timeout = expected, timeout
+        self._states: dict[str, str] = {}
+        self._silence: dict[str, float] = {}  # of those alive
+        self._left: set[str] = set()
+        self._lock = threading.Lock()
+
+    def states(self) -> dict[str, str]:
+        with self._lock:
+            return dict(self._states)
+
+    def heard(self, producer: str) -> int:
+        """Notes a sign of life, and returns how many producers have come."""
+        with self._lock:
+            if producer not in self._left:
+                self._states[producer], self._silence[producer] = "alive", 0.0
+            return len(self._states)
+
+    def leave(self, producer: str, failed: bool) -> None:
+        with self._lock:
+            self._states[producer] = "died" if failed else "closed"
+            self._silence.pop(producer, None)
+            self._left.add(producer)
+        if failed:
+            log.warning("Producer %r stopped with an error.", producer)
+
+    def age(self, seconds: float) -> None:
+        with self._lock:
+            for producer in list(self._silence):
+                self._silence[producer] += seconds
+                if self._silence[producer] > self._timeout:
+                    del self._silence[producer]
+                    self._states[producer] = "died"
+                    log.warning("Producer %r sent no heartbeat for %g s and counts as dead.", producer, self._timeout)
+
+    def end_reason(self) -> str | None:
+        with self._lock:
+            if self._silence or self._expected is None or len(self._states) < self._expected:
+                return None
+            died = list(self._states.values()).count("died")
+            return f"{died} of {len(self._states)} producers died, and none is left" if died else "all producers closed"
