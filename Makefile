@@ -1,6 +1,6 @@
-# Each target sets up .venv first. DEVICE=cpu or DEVICE=cuda overrides what the machine suggests.
+# Each target sets up .venv first. DEVICE=cpu or DEVICE=cuda overrides what the machine suggests, and is remembered.
 PYTHON ?= python3
-DEVICE ?= auto
+DEVICE := $(or $(patsubst .venv/.base-%,%,$(wildcard .venv/.base-*)),auto)
 BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/python" -m pip install --quiet --no-input
 BASE := .venv/.base-$(DEVICE)

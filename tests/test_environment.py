@@ -118,8 +118,8 @@ CUDA_12 = ["install torch==2.13.0+cu126", "install fbgemm-gpu==1.8.0+cu126"]
         (CPU | {"wheels": [CPU_WHEEL]}, None, ["install redirect.whl"]),
         (OVERWRITTEN, None, [REMOVE_BOTH, "install redirect.whl"]),
         (CUDA, None, ["uninstall --yes fbgemm-gpu", "install redirect.whl"]),
-        (CPU, 580, [CUDA_13[0], REMOVE_BOTH, CUDA_13[1]]),
-        (CUDA, 550, [CUDA_12[0], "uninstall --yes fbgemm-gpu", CUDA_12[1]]),
+        (CPU, 580, [CUDA_13[0], REMOVE_BOTH, CUDA_13[1], TORCHREC]),
+        (CUDA, 550, [CUDA_12[0], "uninstall --yes fbgemm-gpu", CUDA_12[1], TORCHREC]),
         (CPU | {"cuda": "12.6"}, 580, [REMOVE_BOTH, CUDA_12[1]]),
     ],
 )

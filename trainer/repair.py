@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jagline.configs.errors import UserError
@@ -36,7 +36,8 @@ def _install_build(package: str, version: str, cuda: str | None) -> Step:
     tag = f"cu{cuda.replace('.', '')}" if cuda else "cpu"
     # The tag in the version rules out PyPI's build. A mirror that has this one spares the trip to PyTorch's index.
     arguments = ["install", f"{package}=={version}+{tag}"]
-    return Step(arguments, [*arguments, "--index-url", f"{PYTORCH_INDEX}/{tag}", "--timeout", "30", "--retries", "2"])
+    from_pytorch = ["--index-url", f"{PYTORCH_INDEX}/{tag}", "--no-deps", "--timeout", "30", "--retries", "2"]
+    return Step(arguments, [*arguments, *from_pytorch])
 
 
 def write_redirect_wheel(folder: Path) -> Path:
@@ -74,8 +75,8 @@ def repair_steps(stack: Stack, driver: int | None, redirect: Path, broken: bool 
         steps.append(Step(["uninstall", "--yes", *stack.fbgemm_packages]))
     if not keep_fbgemm or "fbgemm-gpu" not in stack.fbgemm_packages:
         steps.append(_install_build("fbgemm-gpu", FBGEMM, cuda) if cuda else Step(["install", str(redirect)]))
-    if broken or not is_supported("torchrec", stack.torchrec):
-        # torch is named so that its own dependencies are checked, and no other package's can replace it.
+    if broken or not keep_torch or not is_supported("torchrec", stack.torchrec):
+        # Naming torch brings in its dependencies, and stops another package from replacing it.
         steps.append(Step(["install", f"torchrec=={TORCHREC}", f"torch=={RELEASES['torch']}.*"]))
     return steps
 
@@ -100,8 +101,11 @@ def repair(device: str = "auto", broken: bool = False) -> None:
     driver = None if device == "cpu" else gpu_driver()
     if device == "cuda" and driver is None:
         driver = CUDA_13_DRIVER  # an image being built for another machine
+    stack = installed_stack()
+    if device == "cpu" and stack.torch_cuda:
+        stack = replace(stack, torch=None)  # it would take the GPU if there is one
     with tempfile.TemporaryDirectory() as folder:
-        for step in repair_steps(installed_stack(), driver, write_redirect_wheel(Path(folder)), broken):
+        for step in repair_steps(stack, driver, write_redirect_wheel(Path(folder)), broken):
             run_pip(step)
     importlib.invalidate_caches()
     if remaining := problems(installed_stack()):
