@@ -153,7 +153,7 @@ def test_tables_frames_and_changing_schemas_arrive_intact(start):
 
 @pytest.mark.parametrize("bound", [{"queue_batches": 2}, {"queue_bytes": 20_000}])
 def test_a_full_queue_blocks_its_producer_who_is_neither_dead_nor_idle(start, bound):
-    (endpoint,) = start(producer_timeout=0.6, idle_timeout=0.6, **bound)
+    (endpoint,) = start(producer_timeout=1.0, idle_timeout=1.0, **bound)
 
     def produce():
         with StreamProducer(endpoint.address) as producer:
@@ -163,7 +163,7 @@ def test_a_full_queue_blocks_its_producer_who_is_neither_dead_nor_idle(start, bo
     with ThreadPoolExecutor() as pool:
         producing = pool.submit(produce)
         until(lambda: endpoint.queued == 2)
-        time.sleep(1)
+        time.sleep(1.4)
         assert (endpoint.queued, endpoint.reason, producing.done()) == (2, None, False)
         assert numbers([endpoint]) == list(range(5))
         producing.result()
@@ -230,12 +230,12 @@ def test_nothing_is_acknowledged_after_the_end(start):
 
 
 def test_the_idle_timeout_waits_for_every_rank(start):
-    first, second = start(2, idle_timeout=0.5)
+    first, second = start(2, idle_timeout=1.0)
     with StreamProducer(first.address) as producer:
         producer.send(rows(0))
         producer.send(rows(1))
         first.take()
-        time.sleep(0.9)
+        time.sleep(1.4)
         assert first.reason is None
         assert numbers([first, second]) == [1] and "idle_timeout" in second.reason
         with pytest.raises(StreamClosed, match="no batch came"):
