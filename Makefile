@@ -24,7 +24,7 @@ lint: setup
 	mkdir -p build/lint/jagline
 	for package in $(PACKAGES); do ln -sfn ../../../$$package build/lint/jagline/$$package; done
 	cd build/lint && "$(BIN)/mypy" --config-file ../../setup.cfg -p jagline
-	cd build/lint && "$(BIN)/lint-imports" --config ../../setup.cfg
+	cd build/lint && "$(BIN)/lint-imports" --no-logo ../../setup.cfg
 
 bench: setup
 	"$(BIN)/python" benchmarks/run.py $(ARGS)

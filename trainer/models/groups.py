@@ -1,5 +1,7 @@
 """Attention over jagged events. Rows of similar length form a group, and only a group is padded."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -35,7 +37,7 @@ class Groups:
         lengths = events.lengths.long().clamp(min=1)
         self.order: Tensor | None = None  # the rows, group after group
         if events.host_lengths is None:
-            longest = torch.cat([lengths, lengths.new_ones(1)]).max().item()
+            longest = cast(int, torch.cat([lengths, lengths.new_ones(1)]).max().item())  # symbolic: int() would fix it
             torch._check(longest >= 1)
             self.shapes = [(lengths.shape[0], longest)]
             first_slots, ragged = torch.arange(lengths.shape[0], device=lengths.device) * longest, [True]
