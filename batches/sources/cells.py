@@ -15,8 +15,10 @@ _DASHES = ("-", "--", "\u2013", "\u2014", ".")
 TYPED_NULLS = (*_DASHES, "na", "none", "NONE", "nil", "NAN", "-nan", "missing", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!")
 
 WHOLE = r"[-+]?(?:0|[1-9]\d*)(?:\.0+)?"
+HEX_ID = re.compile(r"(?=.*\d)[0-9a-fA-F]{8,}")
 BOOLEAN = r"(?i:true|false)"
 _CURRENCY = r"[$€£¥₹]"
+_FULL_WIDTH = r"\x{ff0d}?[\x{ff10}-\x{ff19}]+(?:\x{ff0e}[\x{ff10}-\x{ff19}]+)?"
 _SPACE = r"[ \x{a0}\x{202f}\x{2009}]"
 
 
@@ -66,17 +68,15 @@ class NumberStyle:
         number = rf"(?:{bare}|[1-9]\d?\d?(?:{self._group}\d\d\d)+(?:{mark}\d+)?)"
         sign = r"[-+\x{2212}]?"
         amount = rf"{sign}(?:{_CURRENCY}{_SPACE}?{sign})?{number}(?:{_SPACE}?(?:{_CURRENCY}|%))?"
-        return rf"{amount}|\({amount}\)"
+        # Accountants write a negative amount as (5) or 5-, and East Asian keyboards give full-width digits.
+        return rf"{amount}|\({amount}\)|{number}-|{_FULL_WIDTH}"
 
     def __call__(self, values: pa.Array) -> pa.Array:
-        percent = pc.ends_with(values, "%") if self.dressed else None
         if self.dressed:
-            values = replaced(values, rf"{self._group}|{_CURRENCY}|[%)+]", "")
-            values = replaced(values, r"^[(\x{2212}]+", "-")
-        numbers = (values if self.mark == "." else pc.replace_substring(values, ",", ".")).cast(pa.float64())
-        if percent is None or not percent.true_count:
-            return numbers
-        return pc.if_else(percent, pc.round(pc.divide(numbers, 100.0), 14), numbers)
+            values = replaced(values, rf"{self._group}|{_CURRENCY}|[)+]", "")
+            values = replaced(replaced(values, r"^[(\x{2212}]+", "-"), "^(.+)-$", r"-\1")
+            values = pc.utf8_normalize(replaced(values, "%", "e-2"), "NFKC")
+        return (values if self.mark == "." else pc.replace_substring(values, ",", ".")).cast(pa.float64())
 
 
 _TIME = r"(?:(?:T|,? +)\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?i:[ap]m)? ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?)?"
@@ -147,7 +147,7 @@ _ITEM = re.compile(rf"""{_QUOTED}|[^\s,"'][^,"']*""")
 
 
 def split_lists(values: pa.Array, separator: str | None) -> pa.Array:
-    """Lists of trimmed strings. With no separator the cells are bracketed, as JSON, Python, NumPy and SQL print them."""
+    """Lists of trimmed strings. With no separator the cells are bracketed, as in JSON, Python, NumPy and SQL."""
     if separator is None:
         values = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(values, 1, -1))
         if pc.any(pc.match_substring_regex(values, "[\"']")).as_py():

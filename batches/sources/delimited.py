@@ -1,5 +1,6 @@
 """Splits delimited text into cells with Arrow's parser, after checking the quoting that Arrow would let pass."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
 
@@ -8,13 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jagline.batches.sources.dialect import COMMENT_MARKS, Dialect
+from jagline.batches.sources.dialect import COMMENT_MARKS, SPACES, Dialect
 from jagline.batches.sources.files import brief
 from jagline.batches.sources.limits import MAX_LINE_BYTES
 from jagline.configs.errors import UserError
 
+log = logging.getLogger("jagline")
+
 # Stands in for a separator that Arrow cannot take: one of several bytes.
 _STAND_IN = "\x1f"
+_FOOTER = re.compile(r"\(\d+ rows?( affected)?\)|```")
+_TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum:?")
 _INSIDE_QUOTES = {"double": rb'[^"]*+(?:""[^"]*+)*+', "backslash": rb'[^"\\]*+(?:\\[\s\S][^"\\]*+)*+'}
 
 
@@ -26,7 +31,7 @@ def split_cells(
     blocks: Iterable[bytes], name: str, line: int, dialect: Dialect, quoting: str
 ) -> Iterator[list[pa.DictionaryArray]]:
     """Each block's columns of trimmed strings, without blank rows and repeated headers. `line` numbers the first."""
-    separator = dialect.separator
+    separator = " " if dialect.separator == SPACES else dialect.separator
     mark = separator if len(separator.encode()) == 1 else _STAND_IN
     if mark != separator:
         blocks = (block.replace(separator.encode(), mark.encode()) for block in blocks)
@@ -40,7 +45,7 @@ def split_cells(
             if pending and (len(pending) > MAX_LINE_BYTES or not quotes.open_row.fullmatch(pending)):
                 raise _quoting_error(name, line + data.count(b"\n"))
             data = quotes.standardised(data)
-        if mark == " ":
+        if dialect.separator == SPACES:
             data = _single_spaces(data)
         if data:
             columns = [_trimmed(column, mark, separator) for column in _parse(data, name, line, mark, dialect, quotes)]
@@ -49,6 +54,25 @@ def split_cells(
         line += data.count(b"\n")
     if pending:
         raise _quoting_error(name, line)
+
+
+def without_total(blocks: Iterable[list[pa.DictionaryArray]], name: str) -> Iterator[list[pa.DictionaryArray]]:
+    """The blocks that have rows, less the line of sums that a spreadsheet may end in."""
+    last = None
+    for columns in blocks:
+        if len(columns[0]):
+            if last:
+                yield last
+            last = columns
+    if last is None:
+        return
+    cells, first = [column[-1].as_py() for column in last], last[0].dictionary_decode()
+    numbers_above = pc.all(pc.match_substring_regex(first[:-1], r"^[-+]?\d")).as_py()
+    if _TOTAL.fullmatch(cells[0]) and pc.equal(first, cells[0]).true_count == 1 and (numbers_above or "" in cells):
+        log.warning("Passing over the last row of %s, which starts with %r.", name, cells[0])
+        last = _without(last, cells)
+    if len(last[0]):
+        yield last
 
 
 class _Quotes:
@@ -92,7 +116,12 @@ def _parse(data: bytes, name: str, line: int, mark: str, dialect: Dialect, quote
     def judge(row: pyarrow.csv.InvalidRow) -> str:
         text = row.text.strip()
         repeated_header = [cell.strip(' "') for cell in row.text.split(mark)] == dialect.header
-        if text.startswith(COMMENT_MARKS) or not text.strip(f'{mark} \t"') or repeated_header:
+        if (
+            text.startswith(COMMENT_MARKS)
+            or _FOOTER.fullmatch(text)
+            or not text.strip(f'{mark} \t"')
+            or repeated_header
+        ):
             return "skip"
         faulty.append(row)
         return "error"

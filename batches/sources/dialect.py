@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jagline.batches.sources.cells import NULLS, TYPED_NULLS
+from jagline.batches.sources.cells import HEX_ID, NULLS, TYPED_NULLS
 from jagline.batches.sources.limits import MAX_COLUMNS, check_columns
 from jagline.configs.errors import UserError
 from jagline.configs.text import TextConfig
@@ -14,6 +14,7 @@ from jagline.configs.text import TextConfig
 log = logging.getLogger("jagline")
 
 COMMENT_MARKS = ("#", "//")
+SPACES = "  "  # as a separator: any number of spaces, as in aligned columns
 
 _SEPARATORS = ("\t", "\x01", "::", ";", ",", "|")  # the likelier to be meant, the earlier
 _SAMPLE_ROWS = 200
@@ -21,7 +22,6 @@ _SAMPLE_CELLS = 100_000
 _MISSING = {"", *NULLS, *TYPED_NULLS}
 # Numbers, dates and lists of numbers in any spelling, and booleans: what a column name hardly ever looks like.
 _VALUE = re.compile(r"(?i)[-+\[($€£]*+[.,]?\d(?:[\d\s.,:;|/'%$€£\])+-]|e[-+]?\d|t\d)*+z?|true|false|\[\]")
-_HEX_ID = re.compile(r"(?=.*\d)[0-9a-fA-F]{8,}")
 _INNOCENT_COMMAS = re.compile(r"[-+]?[\d.]+,\d+|(?:[^,]|, )*+")
 
 
@@ -38,6 +38,7 @@ class _Row:
     start: int
     end: int
     cells: list[str]
+    spaced: bool = False
 
     @property
     def filled(self) -> int:
@@ -52,6 +53,8 @@ def sniff(text: str, name: str, config: TextConfig, expected: Sequence[str] = ()
     if hint := re.compile(r'(?i)"?sep=([^\w"\n])"?[,;\t]*\n').match(text, start):  # Excel's own hint
         start, separator = hint.end(), separator or hint[1]
     quoted = config.quoting != "none"
+    if separator == " ":
+        separator = _even_spacing(text, start, quoted) or SPACES
     separator = separator or _separator(text, start, name, quoted)
     rows = _rows(text, start, separator, quoted)
     if not rows:
@@ -73,21 +76,25 @@ def sniff(text: str, name: str, config: TextConfig, expected: Sequence[str] = ()
             f"Line {line} of {name} has {len(row.cells)} cells, but the rows below it have {width}. "
             "Correct it, or set data.text.separator or data.text.skip_lines."
         )
-    return Dialect(separator, row.end if header else row.start, names, row.cells if header else None)
+    if not header:
+        return Dialect(separator, row.start, names, None)
+    if units := table.units_below(first):
+        log.warning("Passing over the line below the header of %s, which holds no numbers: %r.", name, units.cells[:8])
+    return Dialect(separator, (units or row).end, names, row.cells)
 
 
 def _rows(text: str, start: int, separator: str, quoted: bool) -> list[_Row]:
     """The first rows that are not blank. Faulty quotes are tolerated here and reported by the real parser."""
-    mark = " +" if separator == " " else re.escape(separator)
+    mark, pad = " +" if separator == SPACES else re.escape(separator), "" if separator == " " else " *"
     inside = r'"((?:[^"]|"")*+)"|"((?:[^"\\]|\\.)*+)"' if quoted else r"(?!)()()"
-    cell = re.compile(rf" *+(?:(?:{inside}) *?|((?:(?!{mark})[^\n])*+))(?: *+(\n)|{mark})")
+    cell = re.compile(rf"(?>{pad})(?:(?:{inside})|((?:(?!{mark})[^\n])*+))(?:(?>{pad})(\n)|{pad}{mark})")
     rows: list[_Row] = []
     count = 0
     while start < len(text) and len(rows) < _SAMPLE_ROWS and (count < _SAMPLE_CELLS or len(rows) < 5):
         end = text.index("\n", start) + 1
         line = text[start:end]
         if not quoted or '"' not in line:
-            cells = line.split(None if separator == " " else separator)
+            cells = line.split(None if separator == SPACES else separator)
         else:
             cells, end = [], start
             while len(cells) <= MAX_COLUMNS and (match := cell.match(text, end)):
@@ -98,7 +105,7 @@ def _rows(text: str, start: int, separator: str, quoted: bool) -> list[_Row]:
         if len(cells) > MAX_COLUMNS:
             return [*rows, *[_Row(start, end, cells)] * (len(rows) + 1)]  # outweighs the rest, and is refused
         if any(cells := [item.strip() for item in cells]):
-            rows.append(_Row(start, end, cells))
+            rows.append(_Row(start, end, cells, " " in line))
         start, count = end, count + len(cells) + len(line) // 16
     return rows
 
@@ -124,12 +131,12 @@ def _separator(text: str, start: int, name: str, quoted: bool) -> str:
             below_titles = rows[next(index for index, row in enumerate(rows) if len(row.cells) > 1) :]
             if 2 * sum(len(row.cells) > 1 for row in below_titles) > len(below_titles):
                 shares[mark] = count / len(rows)
+    if not shares and (wide := [mark for mark, rows in samples.items() if _usual_width(rows)[0] > MAX_COLUMNS]):
+        return wide[0]
+    if max(shares.values(), default=0) < 0.5 and (spacing := _even_spacing(text, start, quoted)):
+        return spacing
     if not shares:
-        if wide := next((mark for mark, rows in samples.items() if _usual_width(rows)[0] > MAX_COLUMNS), None):
-            return wide
-        rows = [row for row in _rows(text, start, " ", quoted) if not row.cells[0].startswith(COMMENT_MARKS)]
-        width, count = _usual_width(rows)
-        return " " if width > 1 and count == len(rows) > 1 else ","
+        return ","
     best = [mark for mark, share in shares.items() if share == max(shares.values())]
     if best[0] in (";", "::") and "," in best:
         cells = (cell for row in samples[best[0]] for cell in row.cells)
@@ -138,6 +145,16 @@ def _separator(text: str, start: int, name: str, quoted: bool) -> str:
                 f"Both {best[0]!r} and ',' split every line of {name} evenly. Say which with data.text.separator."
             )
     return best[0]
+
+
+def _even_spacing(text: str, start: int, quoted: bool) -> str | None:
+    """Runs of spaces or single ones, whichever splits every row alike. Prose has spaces too, so every row must."""
+    for mark in (SPACES, " "):
+        rows = [row for row in _rows(text, start, mark, quoted) if not row.cells[0].startswith(COMMENT_MARKS)]
+        width, count = _usual_width(rows)
+        if width > 1 and count == len(rows) > 1:
+            return mark
+    return None
 
 
 class _Table:
@@ -174,7 +191,9 @@ class _Table:
                 if self._has_names(row) and len(row.cells) > 1 and not named_below:
                     return index
             elif 2 * row.filled > self._width:
-                if not (named_below and self._width <= 3 and not self._has_values(following)):
+                # A title with a comma in it is as wide as a narrow table.
+                set_apart = following.start > row.end or (row.spaced and not following.spaced)
+                if not (named_below and set_apart and self._width <= 3 and not self._has_values(following)):
                     return index
             else:
                 # A spreadsheet pads a title with empty cells. A sparse row is one only if a header follows.
@@ -195,7 +214,7 @@ class _Table:
         # Nothing but text: names are distinct, and do not come again as values.
         below = [other.cells for other in self._rows[index + 1 :] if self.fits(other) and other.cells != row.cells]
         recurs = any(cell and cell == cells[column] for cells in below for column, cell in enumerate(row.cells))
-        return not recurs and not all(map(_HEX_ID.fullmatch, counted))
+        return not recurs and not all(map(HEX_ID.fullmatch, counted))
 
     def names(self, row: _Row) -> list[str] | None:
         """The header's cells, lined up with those of the rows. None if they cannot be."""
@@ -207,6 +226,17 @@ class _Table:
             return cells + [""] * (self._width - len(cells))
         numbered = all(other[0] == str(number) for number, other in enumerate(body, 1))  # R's row names
         return ["", *cells] if numbered and len(cells) == self._width - 1 else None
+
+    def units_below(self, index: int) -> _Row | None:
+        """A second header line, such as one of units or types: words, and no values, where the numbers are."""
+        if index + 3 >= len(self._rows) or not self.fits(row := self._rows[index + 1]) or self._has_values(row):
+            return None
+        words = [row.cells[column] for column in self._typed if row.cells[column] not in self._nulls]
+        return (
+            row
+            if len(words) > 1 and row.cells != self._rows[index].cells and not any(map(HEX_ID.fullmatch, words))
+            else None
+        )
 
     def _is_expected(self, row: _Row) -> bool:
         return bool(self._expected) and self._expected <= {cell.casefold() for cell in row.cells}
@@ -220,6 +250,6 @@ class _Table:
         if cells is None:
             return False
         above = [cells[index] for index in self._typed if cells[index] not in self._nulls]
-        words = [cell for cell in above if not _VALUE.fullmatch(cell) and not _HEX_ID.fullmatch(cell)]
+        words = [cell for cell in above if not _VALUE.fullmatch(cell) and not HEX_ID.fullmatch(cell)]
         named = [cell for cell in cells if cell]
         return bool(words) and (2 * len(words) > len(above) or len(set(named)) == len(named) >= len(cells) - 1)

@@ -16,7 +16,8 @@ from jagline.configs.errors import UserError
 _SAMPLES = 4
 _SAMPLE_BYTES = 16 << 10
 _REMOTE_THREADS = 16
-_USER_INFO = re.compile(r"(?<=://)(?:[^/@\s:]*:(?!\d+/)[^?\s]*|[^/@\s]*)@")
+# A secret key may hold a raw slash. HDFS has a port after its colon, and Azure a container before its @.
+CREDENTIALS = re.compile(r"^([\w+.-]+://)(?!(?<=hdfs://)[^/@]*:\d+/)(?:([^/@:]*):([^@]*(?:@[^/@?]*)*)|[^/@:]*)@")
 _SECRET_OPTION = re.compile(r"(?i)[^=]*(secret|token|passw|key|credential)[^=]*=|sig(nature)?=|x-amz-")
 
 Result = TypeVar("Result")
@@ -26,8 +27,8 @@ def redact(uri: str) -> str:
     """`uri` without its user name, password and secret options. Anything that is not a URI is returned as it is."""
     if "://" not in uri:
         return uri
-    if re.match(r"abfss?://[^:/@]*@", uri) is None:  # Azure puts the container where others put the user
-        uri = _USER_INFO.sub("", uri, count=1)
+    if re.match(r"abfss?://[^:/@]*@", uri) is None:
+        uri = CREDENTIALS.sub(r"\1", uri)
     address, mark, query = uri.partition("?")
     options = [option for option in query.split("&") if not _SECRET_OPTION.match(option)]
     return address + mark + "&".join(options) if options else address

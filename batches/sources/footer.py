@@ -1,6 +1,5 @@
 """A Parquet file's footer, parsed once, and what can be learnt from it without decoding rows."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import pyarrow.parquet as pq
 
 from jagline.batches.sources.files import DataFile, brief
 from jagline.batches.sources.limits import MAX_FOOTER_BYTES, check_columns
+from jagline.batches.sources.plain import Column
 from jagline.configs.errors import UserError
 
 # Spark writes dates that overflow nanoseconds. Extension types would only be unwrapped again.
@@ -22,14 +22,12 @@ class Footer:
     schema: pa.Schema
     group_rows: list[int]
 
-    def chunks(self, leaf: int) -> Iterator[Any]:
-        """The leaf column's metadata in each row group that has rows."""
-        return (self.metadata.row_group(index).column(leaf) for index, rows in enumerate(self.group_rows) if rows)
-
-    def is_all_null(self, leaf: int) -> bool:
-        return all(
+    def is_all_null(self, column: Column) -> bool:
+        """Whether the footer shows that the column has no value in this file."""
+        groups = (self.metadata.row_group(index) for index, rows in enumerate(self.group_rows) if rows)
+        return pa.types.is_null(column.stored) or all(
             (stats := chunk.statistics) is not None and stats.has_null_count and stats.null_count == chunk.num_values
-            for chunk in self.chunks(leaf)
+            for chunk in (group.column(column.leaves[0]) for group in groups)
         )
 
 

@@ -24,6 +24,7 @@ Blocks = Callable[[], Iterable[pa.Array]]
 _POINT, _COMMA = NumberStyle("."), NumberStyle(",")
 _DRESSED_POINT, _DRESSED_COMMA = NumberStyle(".", dressed=True), NumberStyle(",", dressed=True)
 _ANY_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_ID_PAIR = r"\d+(?:,[1-9]\d*|,0)?"
 # Fewer cells with a separator than this are strays in a column of words, such as "AC|DC".
 _LIST_SHARE = 0.02
 _PROBE = 16
@@ -88,6 +89,10 @@ class Inference:
         if not len(words.probe):
             return self._text() if is_text else Reading(UNTYPED, lambda block: pa.nulls(len(block), UNTYPED))
         typed = _Values(blocks, self._typed_nulls)
+        if typed.all_fit(rf"{cells.WHOLE}|\d\.?\d*[eE]\+\d\d") and typed.example(r"\d{17}$"):
+            if rounded := typed.example("[eE]"):  # floats would merge the intact long IDs too
+                log.warning("Column %r of %s has long IDs, and %r is a rounded one.", column, self._name, rounded)
+            is_text = is_text or bool(rounded)
         if not is_text and len(typed.probe):
             found = _plain_reading(typed, self._config.decimal, self._check_points(column))
             if found := found or self._local_numbers(column, typed) or self._dates(column, typed):
@@ -95,6 +100,12 @@ class Inference:
         if words.all_fit(cells.BRACKETED):
             return self._lists(column, words, None)
         if separator := _list_separator(words):
+            log.info(
+                "Column %r of %s holds lists split at %r, unless data.text.strings names it.",
+                column,
+                self._name,
+                separator,
+            )
             return self._lists(column, words, separator)
         if not is_text:
             self._warn_of_strays(column, typed)
@@ -144,6 +155,8 @@ class Inference:
         for blocks in self._columns.values():
             values = _Values(blocks, self._typed_nulls)
             point, comma = values.all_fit(_DRESSED_POINT.pattern), values.all_fit(_DRESSED_COMMA.pattern)
+            if comma and self._separator != ";" and values.all_fit(_ID_PAIR):
+                continue
             if point != comma and values.example(r"\." if point else ","):
                 marks.add("point" if point else "comma")
         return marks
@@ -164,10 +177,13 @@ class Inference:
                 raise self._ambiguous(column, example, "a fraction or a number of thousands", remedy)
             mark = min(marks)
         elif mark is None and not point:
-            if "point" in self._marks and values.all_fit(r"\d+(?:,[1-9]\d*|,0)?"):
-                return None  # beside decimal points, these are lists of one or two IDs
-            if not values.example(","):
+            if not (example := values.example(",")):
                 return None  # dotted names such as versions
+            if values.all_fit(_ID_PAIR) and self._marks == {"point"}:
+                return None  # beside decimal points, these are lists of one or two IDs
+            if values.all_fit(_ID_PAIR) and not self._marks:
+                remedy = "data.text.lists for a list or data.text.decimal=comma for a number"
+                raise self._ambiguous(column, example, "a fraction or a list of two IDs", remedy)
         if mark == "comma" or (mark is None and not point):
             style = _COMMA if values.all_fit(_COMMA.pattern) else _DRESSED_COMMA
             return values.reading(pa.float64(), style) if comma else None
@@ -211,7 +227,7 @@ class Inference:
             others += fitting.true_count
             if len(strays) > 3:
                 return
-        if strays and others > 2 * len(strays):
+        if others > 2 * len(strays) > 0 and not any(map(cells.HEX_ID.fullmatch, strays)):
             log.warning(
                 "Column %r of %s is read as text because of %r. If that means missing, add it to data.text.nulls.",
                 column,
@@ -248,6 +264,8 @@ def _date_orders(values: _Values) -> dict[bool, Reading]:
 
 def _list_separator(values: _Values) -> str | None:
     """What stands between the items, if the cells are evidently lists. Prose has spaces around its punctuation."""
+    if not values.example("[|;, ]"):
+        return None
     number = rf"(?:{_ANY_NUMBER}|nan|NaN)"
     for separator, word in (("|", r"[^|\s](?:[^|]*[^|\s])?"), (";", r"[^;=\s](?:[^;=]*[^;=\s])?"), (",", r"[^,=\s/]+")):
         counts = [(pc.match_substring(block, separator).true_count, len(block)) for block in values]

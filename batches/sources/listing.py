@@ -4,12 +4,12 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterator
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 import pyarrow.fs
 
-from jagline.batches.sources.files import DataFile, brief, redact
+from jagline.batches.sources.files import CREDENTIALS, DataFile, brief, redact
 from jagline.configs.errors import UserError, suggestion
 
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
@@ -65,6 +65,8 @@ class _Remote:
         self._scheme = location.partition("://")[0]
         if self._scheme in ("http", "https", "ftp"):
             raise UserError(f"{self.name} is a web address. Download the file, or give its s3:// or gs:// URI.")
+        if (login := CREDENTIALS.match(location)) and login[3]:
+            location = f"{login[1]}{login[2]}:{quote(unquote(login[3]), safe='')}@{location[login.end() :]}"
         address, mark, query = location.partition("?") if re.search(r"\?\w+=", location) else (location, "", "")
         address = re.sub(r"^s3[an]://", "s3://", address)
         address = re.sub(r"[ ?\[\]#]|%(?![0-9A-Fa-f]{2})", lambda match: f"%{ord(match[0]):02X}", address)
@@ -118,13 +120,29 @@ def _is_hidden(name: str) -> bool:
 def _walk(store: _Local | _Remote, folder: str) -> Iterator[str]:
     for name, is_folder in store.children(folder):
         path = os.path.join(folder, name)
-        if name in ("_delta_log", ".hoodie") or name.endswith(".metadata.json"):
+        if (
+            name == ".hoodie"
+            or name.endswith(".metadata.json")
+            or (name == "_delta_log" and _has_removals(store, path))
+        ):
             raise UserError(
                 f"{store.name} holds a Delta, Hudi or Iceberg table, whose files may include deleted and replaced "
                 "rows. Export it to Parquet or, if it was only ever appended to, name its files with a glob."
             )
         if not _is_hidden(name):
             yield from _walk(store, path) if is_folder else [path]
+
+
+def _has_removals(store: _Local | _Remote, log_folder: str) -> bool:
+    """Whether a Delta table may be anything else than all of its Parquet files."""
+    for name, is_folder in store.children(log_folder):
+        if ".checkpoint." in name:
+            return True
+        if name.endswith(".json") and not is_folder:
+            with store.file(os.path.join(log_folder, name), {}, named=False).open() as stream:
+                if b'"remove"' in stream.read():
+                    return True
+    return False
 
 
 def _match(store: _Local | _Remote, folder: str, steps: list[str]) -> Iterator[str]:

@@ -26,7 +26,7 @@ _TEXT = re.compile(r"(\.(csv|tsv|tab|psv|jsonl|ndjson)|^part-.*\.(json|txt))(\.(
 _COMPANION = re.compile(
     r"^(readme|licen[cs]e|notice|changelog|copying|manifest|makefile|(md5|sha\d+)sums)(\.\w+)?$|_\$folder\$$"
     r"|^(schema|truth|expected|meta|metadata|config|stats|dataset_info)\.json$|^(thumbs\.db|desktop\.ini)$"
-    r"|\.(crc|md|rst|ya?ml|toml|ini|cfg|py|ipynb|sh|sql|log|html?|pdf|png|jpe?g|svg|md5|sha\d+|names|lock|metadata)$"
+    r"|\.(crc|md|rst|ya?ml|toml|ini|cfg|py|ipynb|sh|sql|html?|pdf|png|jpe?g|svg|md5|sha\d+|names|lock|metadata)$"
 )
 _PART = re.compile(r"(part[-_.]|\d)[^.]*$")
 
@@ -66,7 +66,7 @@ def open_source(location: Any, text: TextConfig | None = None, text_columns: Col
 
 def _data_files(location: str) -> list[tuple[DataFile, str]]:
     """The location's data files, each with its format: `parquet` or `text`."""
-    files = [file for file in list_files(location) if file.named or not _COMPANION.search(_base_name(file))]
+    files = [file for file in list_files(location) if file.named or not _is_companion(_base_name(file))]
     if not files:
         raise UserError(f"{redact(location)} holds no data file. jagline reads Parquet, CSV, TSV and JSON Lines.")
     formats = for_each(_format, files)
@@ -78,6 +78,10 @@ def _data_files(location: str) -> list[tuple[DataFile, str]]:
         else:
             log.warning("Passing over %s, which is not named like the data files beside it.", file.name)
     return chosen
+
+
+def _is_companion(name: str) -> bool:
+    return bool(_COMPANION.search(name)) and not (_PARQUET.search(name) or _TEXT.search(name))
 
 
 def _base_name(file: DataFile) -> str:

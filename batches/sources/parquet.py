@@ -159,8 +159,7 @@ class ParquetSource(Source):
             merged = self._merge_column(key, groups)
             if isinstance(merged, str):
                 # A part in which the column is empty often has a type that its writer made up.
-                leaves = {number: self._columns[number][key].leaves[0] for number in filled}
-                empty = {number for number in filled if self._footers[number].is_all_null(leaves[number])}
+                empty = {number for number in filled if self._footers[number].is_all_null(self._columns[number][key])}
                 self._all_null |= {(number, key) for number in empty}
                 merged = self._merge_column(key, [[number] for number in filled if number not in empty])
             if isinstance(merged, str):

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from jagline.batches.sources.base import Part, Source, SourceFile
 from jagline.batches.sources.decoding import line_blocks
-from jagline.batches.sources.delimited import QuotingError, split_cells
+from jagline.batches.sources.delimited import QuotingError, split_cells, without_total
 from jagline.batches.sources.dialect import Dialect, sniff
 from jagline.batches.sources.files import DataFile, for_each
 from jagline.batches.sources.inference import Inference
@@ -175,10 +175,9 @@ class TextSource(Source):
         parsed = _Parsed(dialect=dialect)
         # Unnamed columns under a header are dropped if they stay empty, as a separator at each line's end makes one.
         blank = {index for index, name in enumerate(given) if not name and any(given)}
-        for columns in blocks:
-            if rows := len(columns[0]):
-                parsed.blocks.append((rows, dict(zip(names, map(self._spool.write, columns), strict=True))))
-                blank = {index for index in blank if not pc.not_equal(columns[index].dictionary, "").true_count}
+        for columns in without_total(blocks, file.name):
+            parsed.blocks.append((len(columns[0]), dict(zip(names, map(self._spool.write, columns), strict=True))))
+            blank = {index for index in blank if not pc.not_equal(columns[index].dictionary, "").true_count}
         parsed.names = [name for index, name in enumerate(names) if index not in blank]
         repeated = (name for name, count in Counter(parsed.names).items() if count > 1)
         parsed.skipped = dict.fromkeys(repeated, "several columns have this name; rename them")
