@@ -138,11 +138,11 @@ def differing_files(table, folder):
     second = _cast(second, item=pa.int8(), visits=pa.float64(), price=pa.float32(), tags=pa.large_list(pa.int16()))
     third = _cast(third, item=pa.uint32(), city=pa.large_string(), code=pa.binary(), seen=pa.timestamp("ns", "UTC"))
     third = third.cast(pa.schema(field.with_nullable(field.name != "label") for field in third.schema))
-    parts = [first, second.select(second.column_names[::-1]), third.rename_columns(map_names(third, str.upper))]
+    parts = [first, second.select(second.column_names[::-1]), third.rename_columns(_names(third, str.upper))]
     return [_parquet(part, folder / f"{name}.parquet") for name, part in zip("cba", parts, strict=True)]
 
 
-def map_names(table, change):
+def _names(table, change):
     return [change(name) for name in table.column_names]
 
 
@@ -196,7 +196,7 @@ def as_text(table, null="", number=repr, time=str, items="|".join, names=str, he
 
     out = io.StringIO()
     writer = csv.writer(out, **{"lineterminator": "\n", **dialect})
-    writer.writerows([map_names(table, names)] * header)
+    writer.writerows([_names(table, names)] * header)
     writer.writerows([cell(value) for value in row.values()] for row in table.to_pylist())
     return out.getvalue()
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-
 from forms import FORMS, read_all, sample_table
+
 from jagline.batches.sources import decoding
 from jagline.batches.sources.opening import open_source
 

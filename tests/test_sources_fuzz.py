@@ -6,10 +6,10 @@ import io
 import random
 
 import pytest
+from forms import FORMS, read_all, sample_table
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from forms import FORMS, read_all, sample_table
 from jagline.batches.sources import decoding
 from jagline.batches.sources.opening import open_source
 from jagline.configs.errors import UserError

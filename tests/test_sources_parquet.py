@@ -10,8 +10,8 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-
 from forms import read_all
+
 from jagline.batches.sources import limits
 from jagline.batches.sources.base import UnreadablePartError
 from jagline.batches.sources.opening import open_source

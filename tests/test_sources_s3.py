@@ -7,8 +7,8 @@ import time
 
 import pyarrow.fs
 import pytest
-
 from forms import FORMS, read_all, sample_table
+
 from jagline.batches.sources.opening import open_source, redact
 from jagline.configs.errors import UserError
 

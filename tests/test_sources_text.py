@@ -7,9 +7,9 @@ from datetime import datetime
 import numpy as np
 import pyarrow as pa
 import pytest
+from forms import read_all
 from pydantic import ValidationError
 
-from forms import read_all
 from jagline.batches.sources import decoding, limits
 from jagline.batches.sources.opening import open_source
 from jagline.configs.errors import UserError
@@ -46,7 +46,7 @@ def one_column(cells, separator=","):
         (["89e10234", "12345678"], None),
         (["1e5", "2.5E-3", ".5", "-inf", "NaN"], [1e5, 0.0025, 0.5, -np.inf, None]),
         (
-            ["1,234.5", "12", "$3", "(4)", "5-", "\uff11.5".replace(".5", "\uff0e\uff15")],
+            ["1,234.5", "12", "$3", "(4)", "5-", "\uff11\uff0e\uff15"],
             [1234.5, 12.0, 3.0, -4.0, -5.0, 1.5],
         ),
         (["1.234,5", "1\u00a0000,25 €"], [1234.5, 1000.25]),
@@ -164,6 +164,7 @@ def test_criteo_raw_format(opened, rows):
         ("1,2\n3,4\n", {"header": True}, {"1": [3], "2": [4]}),
         ("1,x\n3,y\n", {"columns": ["a", "b"]}, {"a": [1, 3], "b": ["x", "y"]}),
         ("p,q\n1,2\n", {"columns": ["a", "b"]}, {"a": [1], "b": [2]}),
+        ("b,a\n1,2\n", {"columns": ["a", "b", "label"]}, {"a": [2], "b": [1]}),
         ("red,yes\nblue,yes\n", {}, {"column_1": ["red", "blue"], "column_2": ["yes", "yes"]}),
         ("colour,ok\nred,yes\nblue,yes\n", {}, {"colour": ["red", "blue"], "ok": ["yes", "yes"]}),
         ("y,2023,2024\n1,5,6\n0,7,8\n", {}, {"y": [1, 0], "2023": [5, 7], "2024": [6, 8]}),

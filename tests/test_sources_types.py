@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-
 from forms import read_all, sample_table
+
+from jagline.batches.sources import parquet
 from jagline.batches.sources.opening import open_source
 from jagline.batches.sources.plain import plain_table
 from jagline.configs.errors import UserError
@@ -66,7 +67,8 @@ NOT_IN_PARQUET = {"list view", "runs", "null fixed list"}
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_type(case, tmp_path):
+def test_type(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_SCANNED_ROWS", 0)  # so that statistics are used where there are any
     array, expected = CASES[case]
     table = pa.table({"before": [[[1]]] * len(array), "x": pa.concat_arrays([array, array]).slice(len(array))})
     assert repr(plain_table(table).to_pydict()) == repr(expected)

@@ -138,6 +138,9 @@ def _separator(text: str, start: int, name: str, quoted: bool) -> str:
     if not shares:
         return ","
     best = [mark for mark, share in shares.items() if share == max(shares.values())]
+    # A mark that cuts through quoted cells leaves their quotes behind.
+    cut = {mark: sum(cell.count('"') for row in samples[mark] for cell in row.cells) for mark in best}
+    best = [mark for mark in best if cut[mark] == min(cut.values())]
     if best[0] in (";", "::") and "," in best:
         cells = (cell for row in samples[best[0]] for cell in row.cells)
         if best[0] == "::" or not all(map(_INNOCENT_COMMAS.fullmatch, cells)):
@@ -239,7 +242,7 @@ class _Table:
         )
 
     def _is_expected(self, row: _Row) -> bool:
-        return bool(self._expected) and self._expected <= {cell.casefold() for cell in row.cells}
+        return 2 * len(self._expected & {cell.casefold() for cell in row.cells}) > len(self._expected)
 
     def _has_values(self, row: _Row) -> bool:
         return self.fits(row) and any(_VALUE.fullmatch(row.cells[index]) for index in self._typed)

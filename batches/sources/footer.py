@@ -1,6 +1,7 @@
 """A Parquet file's footer, parsed once, and what can be learnt from it without decoding rows."""
 
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
@@ -8,7 +9,6 @@ import pyarrow.parquet as pq
 
 from jagline.batches.sources.files import DataFile, brief
 from jagline.batches.sources.limits import MAX_FOOTER_BYTES, check_columns
-from jagline.batches.sources.plain import Column
 from jagline.configs.errors import UserError
 
 # Spark writes dates that overflow nanoseconds. Extension types would only be unwrapped again.
@@ -22,13 +22,19 @@ class Footer:
     schema: pa.Schema
     group_rows: list[int]
 
-    def is_all_null(self, column: Column) -> bool:
-        """Whether the footer shows that the column has no value in this file."""
-        groups = (self.metadata.row_group(index) for index, rows in enumerate(self.group_rows) if rows)
-        return pa.types.is_null(column.stored) or all(
-            (stats := chunk.statistics) is not None and stats.has_null_count and stats.null_count == chunk.num_values
-            for chunk in (group.column(column.leaves[0]) for group in groups)
-        )
+    def chunk(self, group: int, leaf: int) -> pq.ColumnChunkMetaData:
+        """Arrow aborts the process here if the entry is damaged, but raises when decoding. So decode first."""
+        return self.metadata.row_group(group).column(leaf)
+
+    def decimal_range(self, group: int, leaf: int) -> tuple[Decimal, Decimal] | None:
+        chunk = self.chunk(group, leaf)
+        if chunk.physical_type != self.metadata.schema.column(leaf).physical_type:
+            return None
+        stats = chunk.statistics
+        if stats is not None and stats.has_null_count and stats.null_count == chunk.num_values:
+            return Decimal(0), Decimal(0)
+        usable = stats is not None and stats.has_min_max and isinstance(stats.min, Decimal)
+        return (stats.min, stats.max) if usable else None
 
 
 def read_footer(file: DataFile) -> Footer:

@@ -1,8 +1,8 @@
 """Parquet files, streamed one row group at a time."""
 
+import contextlib
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,7 +21,10 @@ log = logging.getLogger("jagline")
 
 # Shared by the columns of one read. Without a buffer Arrow loads whole column chunks, however large.
 _BUFFER_BYTES = 32 << 20
-_SIZED_PARTS = 16
+_SIZED_PARTS = 3
+_SIZED_ROWS = 256
+# Up to this many rows, a wide decimal column is scanned. Beyond, the footers' statistics are asked first.
+_SCANNED_ROWS = 1 << 20
 
 
 class ParquetSource(Source):
@@ -47,6 +50,7 @@ class ParquetSource(Source):
         self._columns: dict[int, dict[str, Column]] = {}
         self._value_types: dict[str, pa.DataType] = {}
         self._all_null: set[tuple[int, str]] = set()
+        self._row_bytes: dict[str, float] = {}
         fields = self._merge(filled)
         self._partitions, lacking = partition_columns(files, filled, [*fields, *self.skipped], text_columns)
         self.skipped |= lacking
@@ -61,21 +65,30 @@ class ParquetSource(Source):
             yield pa.RecordBatch.from_arrays(arrays, names=list(columns)) if arrays else batch
 
     def row_bytes(self, columns: Sequence[str]) -> float:
-        sample = self.parts[:: -(-len(self.parts) // _SIZED_PARTS) or 1]
-        total = 0.0
-        for part in sample:
-            group = self._footers[part.file].metadata.row_group(part.index)
-            for key in columns:
-                if key not in self._value_types:
-                    total += 8 * part.rows
-                    continue
-                column = self._columns[part.file][key]
-                chunk = group.column(column.leaves[-1 if column.members[-1:] == ("values",) else 0])
-                total += _decoded_bytes(chunk, self._value_types[key]) + 4 * column.listed * part.rows
-        return max(1.0, total / max(1, sum(part.rows for part in sample)))
+        keys = [key if key in self._types else self.require(key) for key in columns]
+        varied = [key for key in keys if key in self._value_types and not pa.types.is_primitive(self._types[key])]
+        if unknown := [key for key in varied if key not in self._row_bytes]:
+            self._row_bytes |= self._measure(unknown)
+        fixed = {key: kind.bit_width / 8 for key in keys if pa.types.is_primitive(kind := self._types[key])}
+        return max(1.0, sum(fixed.get(key) or self._row_bytes.get(key, 16) for key in keys))
 
     def check_unchanged(self) -> None:
         for_each(DataFile.check_unchanged, self._files)
+
+    def _measure(self, keys: list[str]) -> dict[str, float]:
+        """Bytes per row of lists and strings: the footers count the values, and a few rows show a value's size."""
+        totals, rows = dict.fromkeys(keys, 0.0), 0
+        for part in self.parts[:: -(-len(self.parts) // _SIZED_PARTS) or 1]:
+            with contextlib.suppress(UnreadablePartError):  # reported, or skipped, when its rows are read
+                batch = next(self.read(part, keys, _SIZED_ROWS))
+                rows += part.rows
+                for key, array in zip(keys, batch.columns, strict=True):
+                    column = self._columns[part.file][key]
+                    values = array.flatten() if isinstance(array, pa.ListArray) else array
+                    count = self._footers[part.file].chunk(part.index, column.leaves[0]).num_values
+                    width = values.nbytes / len(values) if len(values) else 8
+                    totals[key] += max(count, part.rows) * width + 4 * column.listed * part.rows
+        return {key: total / rows for key, total in totals.items() if rows}
 
     def _decode(self, part: Part, columns: Sequence[Column], chunk_rows: int) -> Iterator[pa.RecordBatch]:
         """The row group as stored, with just the leaves that `columns` need."""
@@ -159,7 +172,10 @@ class ParquetSource(Source):
             merged = self._merge_column(key, groups)
             if isinstance(merged, str):
                 # A part in which the column is empty often has a type that its writer made up.
-                empty = {number for number in filled if self._footers[number].is_all_null(self._columns[number][key])}
+                empty = set(filled)
+                for part in self.parts:
+                    if part.file in empty and any(values.null_count < len(values) for values in self._scan(part, key)):
+                        empty.remove(part.file)
                 self._all_null |= {(number, key) for number in empty}
                 merged = self._merge_column(key, [[number] for number in filled if number not in empty])
             if isinstance(merged, str):
@@ -197,28 +213,25 @@ class ParquetSource(Source):
     def _survey_decimals(self, key: str, files: set[int]) -> pa.DataType:
         """The type for a wide decimal column: from the footers' statistics if they settle it, else from its values."""
         survey = DecimalSurvey()
-        parts = [(part, self._columns[part.file][key]) for part in self.parts if part.file in files]
-        settled = True
-        for part, column in parts:
-            stats = self._footers[part.file].metadata.row_group(part.index).column(column.leaves[0]).statistics
-            if len(column.leaves) == 1 and stats is not None and stats.has_min_max and isinstance(stats.min, Decimal):
-                survey.add_range(column.stored.scale, stats.min, stats.max)
+        parts = [part for part in self.parts if part.file in files]
+        settled = sum(part.rows for part in parts) > _SCANNED_ROWS
+        for part in parts if settled else ():
+            column = self._columns[part.file][key]
+            if len(column.leaves) == 1 and (
+                found := self._footers[part.file].decimal_range(part.index, column.leaves[0])
+            ):
+                survey.add_range(column.stored.scale, *found)
             else:
                 settled = False
         if not settled or (survey.scale > 0 and not survey.small):
-            for part, column in parts:
-                try:
-                    for batch in self._decode(part, [column], 1 << 16):
-                        survey.add(stored_values(batch.column(column.field), column.members))
-                except UnreadablePartError:
-                    continue  # reported, or skipped, when its rows are read
+            for part in parts:
+                for values in self._scan(part, key):
+                    survey.add(values)
         return survey.type
 
-
-def _decoded_bytes(chunk: pq.ColumnChunkMetaData, kind: pa.DataType) -> float:
-    if pa.types.is_primitive(kind):
-        return chunk.num_values * kind.bit_width / 8
-    # A dictionary-encoded chunk is far smaller than its strings, so their extremes stand in for their length.
-    stats = chunk.statistics if chunk.physical_type == "BYTE_ARRAY" else None
-    typical = (len(stats.min_raw) + len(stats.max_raw)) / 2 if stats is not None and stats.has_min_max else 16
-    return max(chunk.total_uncompressed_size, chunk.num_values * (typical + 4))
+    def _scan(self, part: Part, key: str) -> Iterator[pa.Array]:
+        """A column's values as stored."""
+        column = self._columns[part.file][key]
+        with contextlib.suppress(UnreadablePartError):  # reported, or skipped, when its rows are read
+            for batch in self._decode(part, [column], 1 << 14):
+                yield stored_values(batch.column(column.field), column.members)

@@ -141,7 +141,7 @@ class TextSource(Source):
         styles = [self._config.quoting] if self._config.quoting else ["double", "backslash"]
         if not self._config.quoting and dialect.separator in ("\t", "\x01", "::"):
             styles.append("none")  # such files are usually written with no quoting at all
-        errors = []
+        errors: list[UserError] = []
         for quoting in styles:
             if errors:
                 blocks = line_blocks(file, self._config.encoding)
@@ -190,6 +190,9 @@ class TextSource(Source):
     def _given_names(self, file: DataFile, dialect: Dialect) -> list[str]:
         width = len(dialect.names)
         if columns := self._config.columns:
+            known = {name.casefold() for name in columns}
+            if 2 * sum(name.casefold() in known for name in dialect.names) > width:
+                return dialect.names  # this file has the names itself, perhaps in another order
             if len(columns) != width:
                 raise UserError(f"data.text.columns names {len(columns)} columns, but {file.name} has {width}.")
             return list(columns)
