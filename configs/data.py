@@ -22,8 +22,12 @@ class DataConfig(Section):
     ignore: Names = Field([], description="Columns or patterns that are never features.")
     infer: Flag = Field(True, description="Whether columns that `features` does not name become features too.")
     shuffle: Flag = Field(True, description="Whether training rows are shuffled, anew each epoch.")
-    valid_ratio: float = Field(0.1, ge=0, lt=1, description="The share split off for validation. 0: none.")
-    train_ratio: float = Field(1.0, gt=0, le=1, description="The leading share of the remaining row groups to train on.")
+    valid_ratio: float | None = Field(
+        None, ge=0, lt=1, description="The share split off to validate. 0: none. Unset: 0.1, up to 2 million rows."
+    )
+    train_ratio: float = Field(
+        1.0, gt=0, le=1, description="The leading share of the remaining row groups to train on."
+    )
     split: Literal["random", "tail", "time", "user"] | None = Field(
         None,
         description="Which rows validate: `random` ones (the default), the last row groups (`tail`), "
@@ -64,13 +68,13 @@ class FeatureConfig(Section):
 
 
 class SequenceConfig(Section):
-    columns: Names = Field(min_length=1, description="Parallel list columns or patterns, one entry per event.")
+    columns: Names = Field([], description="Parallel list columns or patterns, one entry per event.")
     times: Name | None = Field(None, description="The list column of event times. Needs `data.time`.")
     max_length: int | None = Field(None, ge=1, description="The newest events kept. At most 256 when unset.")
     newest: Literal["first", "last", "unknown"] | None = Field(
         None, description="The end that holds the newest event. Read from the event times when unset."
     )
-    ragged: Flag = Field(False, description="Whether columns may differ in length; short ones are then padded.")
+    ragged: Flag | None = Field(None, description="Whether columns may differ in length; short ones are then padded.")
 
 
 class TaskConfig(Section):

@@ -19,7 +19,9 @@ class TableOptimizerConfig(Section):
     eps: float | None = Field(None, gt=0, description="Added to the denominator of Adagrad and Adam. 1e-8 when unset.")
     beta1: float | None = Field(None, ge=0, lt=1, description="Adam's first decay. 0.9 when unset.")
     beta2: float | None = Field(None, ge=0, lt=1, description="Adam's second decay. 0.999 when unset.")
-    initial_accumulator: float | None = Field(None, ge=0, description="Adagrad's starting sum of squares. 0 when unset.")
+    initial_accumulator: float | None = Field(
+        None, ge=0, description="Adagrad's starting sum of squares. 0 when unset."
+    )
 
 
 class TableConfig(Section):
@@ -45,9 +47,10 @@ class TableConfig(Section):
     init_range: list[float] | None = Field(
         None, min_length=2, max_length=2, description="Rows start uniform in this range. [-0.01, 0.01] when unset."
     )
-    l2: float | None = Field(None, ge=0, description="Adds `l2 / 2` times the squared weights to the loss.")
+    l2: float | None = Field(None, ge=0, description="Adds `l2 / 2` times the squared embeddings to the loss.")
     l2_scope: Literal["batch", "table"] | None = Field(
-        None, description="Penalise the rows that a batch uses (the default), or the whole, data-parallel, table."
+        None,
+        description="Penalise the vectors that each row looks up (the default), or the whole, data-parallel, table.",
     )
     reinitialize: Flag | None = Field(None, description="Reset the rows and their optimizer state after each epoch.")
     sharding: Sharding | None = Field(None, description="How the table is laid over the ranks. `auto` when unset.")
@@ -73,7 +76,9 @@ _FALLBACK = TableConfig.model_construct(
 class EmbeddingConfig(TableConfig):
     tables: dict[Name, TableConfig] = Field({}, description="Any of the keys above, per table name or pattern.")
     budget: Bytes = Field(
-        2 << 30, ge=1, description="Bytes of weights and optimizer state that tables of inferred size are hashed down to."
+        2 << 30,
+        ge=1,
+        description="Bytes of weights and optimizer state that tables of inferred size are hashed down to.",
     )
     reinitialize_above: int | None = Field(None, ge=0, description="`reinitialize` every table with more rows.")
     cpu_update: Literal["vectorized", "fbgemm"] = Field(

@@ -18,7 +18,9 @@ class DenseOptimizerConfig(Section):
 
 
 class TrainConfig(Section):
-    epochs: int | None = Field(None, ge=1, description="The most passes over the data. Chosen from its size when unset.")
+    epochs: int | None = Field(
+        None, ge=1, description="The most passes over the data. Chosen from its size when unset."
+    )
     max_steps: int | None = Field(None, ge=1, description="The most steps, over all epochs.")
     batch_size: int | None = Field(None, ge=1, description="Rows per step, over all ranks. Unset: by data size.")
     seed: int = Field(0, ge=0, lt=2**63, description="Seeds the weights, the shuffle and dropout.")
@@ -37,12 +39,16 @@ class TrainConfig(Section):
     focal_gamma: float = Field(2.0, ge=0, description="focal: how strongly easy rows are discounted.")
     precision: Literal["fp32", "bf16"] = Field("fp32", description="`bf16` runs the head in mixed precision.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes a GPU if there is one.")
-    threads: int | None = Field(None, ge=1, description="Compute threads per rank. Unset: the rank's share of the cores.")
+    threads: int | None = Field(
+        None, ge=1, description="Compute threads per rank. Unset: the rank's share of the cores."
+    )
     compile: Flag = Field(False, description="Compile the head with `torch.compile`.")
     trace_steps: int = Field(0, ge=0, description="Write a profiler trace of this many steps to `RUN/trace`.")
     exact_metric_rows: int = Field(20_000_000, ge=0, description="Past this many rows, AUC is binned.")
     tensorboard: Flag = Field(True, description="Write scalars to `RUN/tensorboard`.")
-    warm_start: str | None = Field(None, description="Another run, whose best weights and encoders this one starts from.")
+    warm_start: str | None = Field(
+        None, description="Another run, whose best weights and encoders this one starts from."
+    )
 
 
 class CheckpointConfig(Section):

@@ -8,7 +8,17 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 _FLAG_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
-_BYTE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_BYTE_UNITS = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
 
 
 def _flag(value: Any) -> Any:
@@ -58,10 +68,15 @@ class Section(BaseModel):
 def matches(pattern: str, name: str) -> bool:
     """Whether `name` fits a column pattern: `*` is any text, `?` one character, and case does not count."""
 
-
-    return fnmatch.fnmatchcase(name.casefold(), pattern.casefold().replace("[", "[[]"))
+    pattern, name = pattern.casefold(), name.casefold()
+    if "*" not in pattern and "?" not in pattern:
+        return pattern == name
+    return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))
 
 
 def matching(patterns: Iterable[str], name: str) -> list[str]:
     """The patterns that fit `name`, weakest first: wildcards in their written order, then the exact name."""
-    return sorted((pattern for pattern in patterns if matches(pattern, name)), key=lambda pattern: pattern == name)
+    return sorted(
+        (pattern for pattern in patterns if matches(pattern, name)),
+        key=lambda pattern: (pattern.casefold() == name.casefold(), pattern == name),
+    )

@@ -5,7 +5,6 @@ They serve wherever FBGEMM's fused update does not: on a CPU, and for data-paral
 
 import math
 
-import torch
 from torch import Tensor
 
 from jagline.configs.tables import OptimizerSpec
@@ -26,7 +25,13 @@ def initial_state(optimizer: OptimizerSpec) -> float:
 
 
 def update_rows(
-    optimizer: OptimizerSpec, lr: float, step: int, tensors: dict[str, Tensor], rows: Tensor, gradient: Tensor
+    optimizer: OptimizerSpec,
+    lr: float,
+    step: int,
+    tensors: dict[str, Tensor],
+    rows: Tensor,
+    gradient: Tensor,
+    bound: float | None = None,
 ) -> None:
     """One update of distinct `rows`. `tensors` holds "weight" and the state; `step` counts from 1."""
     if optimizer.name == "sgd":
@@ -48,11 +53,14 @@ def update_rows(
             squares += gradient.square().mean(1, keepdim=True)
         _put(state, rows, squares)
         direction = gradient / squares.sqrt_().add_(optimizer.eps)
-    _put(tensors["weight"], rows, tensors["weight"].index_select(0, rows).add_(direction, alpha=-lr))
+    weights = tensors["weight"].index_select(0, rows).add_(direction, alpha=-lr)
+    _put(tensors["weight"], rows, weights if bound is None else weights.clamp_(-bound, bound))
 
 
 def _put(table: Tensor, rows: Tensor, values: Tensor) -> None:
-    if table.shape[1] % 4 == 0:
-        # Seen as 16-byte values, a row is copied in a quarter of the moves.
-        table, values = table.view(torch.complex128), values.view(torch.complex128)
-    table.index_copy_(0, rows, values)
+    if table.is_cpu and len(rows):
+        # NumPy moves a row as one item, in under half the time that index_copy_ takes.
+        row = f"V{table.shape[1] * table.element_size()}"
+        table.numpy().view(row).put(rows.numpy(), values.numpy().view(row))
+    else:
+        table.index_copy_(0, rows, values)

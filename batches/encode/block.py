@@ -1,0 +1,96 @@
+"""Encoded rows, which can be joined, reordered and padded without touching Arrow again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jagline.batches.encode.arrays import offsets_of, ranges
+from jagline.batches.encode.counts import IdCounts
+from jagline.batches.encode.ids import MISSING
+
+_PADDING = {"singles": MISSING, "row_ids": -1, "labels": np.nan}
+
+
+@dataclass
+class Ragged:
+    """Row `i` owns the entries `offsets[i]:offsets[i + 1]` of every array."""
+
+    offsets: np.ndarray
+    arrays: dict[str, np.ndarray]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def take(self, rows: np.ndarray) -> "Ragged":
+        starts = self.offsets[rows]
+        lengths = self.offsets[rows + 1] - starts
+        return Ragged(offsets_of(lengths), _take(self.arrays, ranges(starts, lengths)))
+
+
+@dataclass
+class Block:
+    """`columns` has one entry per row: singles, dense, and where known labels, weights, groups and row_ids."""
+
+    columns: dict[str, np.ndarray]
+    bags: list[Ragged]  # ids and maybe weights, per field that holds a list; MISSING entries keep their places
+    sequences: list[Ragged]  # ids, numbers and time_buckets, newest first
+    counts: dict[str, IdCounts] = field(default_factory=dict)  # by column; not carried on by the methods below
+
+    def __len__(self) -> int:
+        return len(self.columns["dense"])
+
+    @property
+    def nbytes(self) -> int:
+        lists = [*self.bags, *self.sequences]
+        arrays = [*self.columns.values(), *(array for part in lists for array in (part.offsets, *part.arrays.values()))]
+        return sum(array.nbytes for array in arrays)
+
+    def take(self, rows: np.ndarray) -> "Block":
+        bags, sequences = ([part.take(rows) for part in parts] for parts in (self.bags, self.sequences))
+        return Block(_take(self.columns, rows), bags, sequences)
+
+    def padded(self, rows: int) -> "Block":
+        """This block, filled up to `rows` with rows that have no ID, no label and weight 0."""
+        extra = rows - len(self)
+        if not extra:
+            return self
+        columns = {
+            name: np.concatenate([array, np.full((extra, *array.shape[1:]), _PADDING.get(name, 0), array.dtype)])
+            for name, array in self.columns.items()
+        }
+        bags, sequences = (
+            [Ragged(np.pad(part.offsets, (0, extra), "edge"), part.arrays) for part in parts]
+            for parts in (self.bags, self.sequences)
+        )
+        return Block(columns, bags, sequences)
+
+    def count_ids(self) -> int:
+        """How many IDs these rows look up."""
+        arrays = [self.columns["singles"], *(part.arrays["ids"] for part in (*self.bags, *self.sequences))]
+        return sum(int(np.count_nonzero(ids != MISSING)) for ids in arrays)
+
+
+def concatenate(blocks: Sequence[Block]) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    return Block(
+        _joined([block.columns for block in blocks]),
+        [_joined_ragged(parts) for parts in zip(*(block.bags for block in blocks), strict=True)],
+        [_joined_ragged(parts) for parts in zip(*(block.sequences for block in blocks), strict=True)],
+    )
+
+
+def _take(arrays: dict[str, np.ndarray], index: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: array.take(index, axis=0) for name, array in arrays.items()}
+
+
+def _joined(groups: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {name: np.concatenate([group[name] for group in groups]) for name in groups[0]}
+
+
+def _joined_ragged(parts: Sequence[Ragged]) -> Ragged:
+    return Ragged(
+        offsets_of(np.concatenate([part.lengths for part in parts])), _joined([part.arrays for part in parts])
+    )

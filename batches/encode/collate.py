@@ -1,0 +1,180 @@
+"""A block of encoded rows as the flat arrays that the tables and the embedder read."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jagline.batches.encode.arrays import offsets_of
+from jagline.batches.encode.block import Block, Ragged
+from jagline.batches.encode.ids import MISSING
+from jagline.configs.grouping import group
+from jagline.configs.layout import Collection, Layout
+
+# Marking IDs in an array as long as the tables beats sorting them, until the tables are this many times longer.
+_ROWS_PER_ID = 48
+
+
+@dataclass
+class Jagged:
+    """The parts of a KeyedJaggedTensor."""
+
+    keys: list[str]
+    values: np.ndarray
+    lengths: np.ndarray  # [keys, stride]
+    weights: np.ndarray | None = None
+
+
+class Collator:
+    """Makes one `Jagged` per collection, and for all but the pooled ones the places of each ID among the distinct IDs.
+
+    Places count from 1 through the collections in order; 0 means missing. They come as `single_places` [rows, fields],
+    `bag_places` with `bag_offsets` and `bag_weights` (field after field), and `sequence_N_places` [events, columns].
+    """
+
+    def __init__(self, layout: Layout, collections: list[Collection]) -> None:
+        self._layout = layout
+        self._pooled = [collection for collection in collections if collection.kind == "pooled"]
+        self._distinct = [collection for collection in collections if collection.kind != "pooled"]
+        tables = [table for collection in self._distinct for table in collection.tables]
+        self._order = {table.name: place for place, table in enumerate(tables)}
+        self._dynamic = np.array([table.dynamic for table in tables], bool)
+        # Each static table takes one number for "missing", and then one per row.
+        self._starts = offsets_of(np.array([0 if table.dynamic else table.rows + 1 for table in tables], np.int64))
+        self._singles = [place for place, field in enumerate(layout.singles) if field.table in self._order]
+        self._bags = [place for place, field in enumerate(layout.bags) if field.table in self._order]
+        self._single_places = {field.name: place for place, field in enumerate(layout.singles)}
+        self._bag_places = {field.name: place for place, field in enumerate(layout.bags)}
+
+    def collate(self, block: Block) -> dict[str, np.ndarray | Jagged]:
+        result: dict[str, np.ndarray | Jagged] = {
+            name: array for name, array in block.columns.items() if name != "singles"
+        }
+        for collection in self._pooled:
+            result[collection.name] = self._pool(collection, block)
+        if self._distinct or block.sequences:
+            result |= self._deduplicate(block)
+        for number, sequence in enumerate(block.sequences):
+            result[f"sequence_{number}_lengths"] = sequence.lengths
+            result[f"sequence_{number}_numbers"] = sequence.arrays["numbers"]
+            result[f"sequence_{number}_time_buckets"] = sequence.arrays["time_buckets"]
+        return result
+
+    def _pool(self, collection: Collection, block: Block) -> Jagged:
+        singles = block.columns["singles"].T[
+            [self._single_places[field.name] for field in collection.fields if not field.bag]
+        ]
+        present = singles != MISSING
+        values, lengths = [singles.ravel() if present.all() else singles[present]], [present]
+        weights = [np.ones(len(values[0]) if collection.weighted else 0, np.float32)]
+        for field in collection.fields[len(singles) :]:
+            ids, counts, scales = _present(block.bags[self._bag_places[field.name]])
+            values.append(ids)
+            lengths.append(counts[None])
+            weights.append(scales)
+        return Jagged(
+            [field.name for field in collection.fields],
+            np.concatenate(values, dtype=np.int64),
+            np.concatenate(lengths, dtype=np.int32),
+            np.concatenate(weights) if collection.weighted else None,
+        )
+
+    def _deduplicate(self, block: Block) -> dict[str, np.ndarray | Jagged]:
+        layout = self._layout
+        bags = [_present(block.bags[place]) for place in self._bags]
+        groups = [
+            (block.columns["singles"][:, self._singles], [layout.singles[place].table for place in self._singles])
+        ]
+        groups += [(bag[0][:, None], [layout.bags[place].table]) for place, bag in zip(self._bags, bags, strict=True)]
+        groups += [
+            (part.arrays["ids"], list(spec.tables))
+            for part, spec in zip(block.sequences, layout.sequences, strict=True)
+        ]
+        matrices = [(ids, np.array([self._order[table] for table in tables], np.int64)) for ids, tables in groups]
+        values, counts, places = self._static_places(matrices)
+        if self._dynamic.any():
+            values = self._add_dynamic_places(matrices, values, counts, places)
+
+        result: dict[str, np.ndarray | Jagged] = {"single_places": places[0]}
+        if bags:
+            result["bag_places"] = np.concatenate(places[1 : 1 + len(bags)]).ravel()
+            result["bag_offsets"] = offsets_of(np.concatenate([bag[1] for bag in bags])).astype(np.int32)
+            result["bag_weights"] = np.concatenate([bag[2] for bag in bags])
+        for number, sequence_places in enumerate(places[1 + len(bags) :]):
+            result[f"sequence_{number}_places"] = sequence_places
+        bounds, first = offsets_of(counts), 0
+        for collection in self._distinct:
+            last = first + len(collection.tables)
+            names = [table.name for table in collection.tables]
+            result[collection.name] = Jagged(
+                names, values[bounds[first] : bounds[last]], counts[first:last, None].astype(np.int32)
+            )
+            first = last
+        return result
+
+    def _static_places(
+        self, matrices: list[tuple[np.ndarray, np.ndarray]]
+    ) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        """The distinct rows of all static tables at once, how many each table has, and the places."""
+        bounds = offsets_of(np.array([ids.size for ids, _ in matrices]))
+        numbers = np.empty(bounds[-1], np.int64)
+        for (ids, tables), start, stop in zip(matrices, bounds, bounds[1:], strict=False):
+            target = numbers[start:stop].reshape(ids.shape)
+            np.add(ids, self._starts[tables] + 1, out=target)
+            target[:, self._dynamic[tables]] = 0
+        total = int(self._starts[-1]) + 1
+        if total <= _ROWS_PER_ID * len(numbers):
+            seen = np.zeros(total, bool)
+            seen[numbers] = True
+            seen[self._starts] = False
+            distinct = np.flatnonzero(seen)
+            place_of = np.empty(total, np.int32)
+            place_of[self._starts] = 0
+            place_of[distinct] = np.arange(1, len(distinct) + 1, dtype=np.int32)
+            flat = place_of.take(numbers)
+        else:
+            order, distinct, runs = group(numbers)
+            real = self._starts[np.searchsorted(self._starts, distinct)] != distinct
+            distinct, flat = distinct[real], np.empty(len(numbers), np.int32)
+            flat[order] = np.repeat(np.cumsum(real, dtype=np.int32) * real, np.diff(runs, append=len(numbers)))
+        counts = np.diff(np.searchsorted(distinct, self._starts))
+        places = [
+            flat[start:stop].reshape(ids.shape)
+            for (ids, _), start, stop in zip(matrices, bounds, bounds[1:], strict=False)
+        ]
+        return distinct - np.repeat(self._starts[:-1] + 1, counts), counts, places
+
+    def _add_dynamic_places(
+        self,
+        matrices: list[tuple[np.ndarray, np.ndarray]],
+        values: np.ndarray,
+        counts: np.ndarray,
+        places: list[np.ndarray],
+    ) -> np.ndarray:
+        """Dynamic tables come last. Their keys take all 64 bits, so each table is sorted on its own."""
+        found = [values]
+        for table in np.flatnonzero(self._dynamic):
+            uses = [
+                (ids[:, column], target[:, column])
+                for (ids, tables), target in zip(matrices, places, strict=True)
+                for column in np.flatnonzero(tables == table)
+            ]
+            distinct, inverse = np.unique(np.concatenate([keys for keys, _ in uses]), return_inverse=True)
+            real = distinct != MISSING
+            numbered = ((np.cumsum(real) + counts.sum()) * real)[inverse]
+            for (_, target), part in zip(
+                uses, np.split(numbered, np.cumsum([len(keys) for keys, _ in uses])), strict=False
+            ):
+                target[:] = part
+            found.append(distinct[real])
+            counts[table] = len(found[-1])
+        return np.concatenate(found)
+
+
+def _present(bag: Ragged) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A bag's IDs without the missing ones, how many each row has, and their weights."""
+    ids = bag.arrays["ids"]
+    weights = bag.arrays["weights"] if "weights" in bag.arrays else np.ones(len(ids), np.float32)
+    present = ids != MISSING
+    if present.all():
+        return ids, bag.lengths, weights
+    return ids[present], np.diff(offsets_of(present)[bag.offsets]), weights[present]

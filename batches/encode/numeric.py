@@ -1,0 +1,50 @@
+"""Numbers and float vectors: scaling and quantile buckets."""
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.encode.arrays import BadValueError, ListCutter, floats, ranges, row_of_entry
+from jagline.batches.encode.ids import MISSING
+
+# In deviations. One wild value must not wreck a step, or a served score.
+_CLIP = 10.0
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def signed_log(values: np.ndarray) -> np.ndarray:
+    return np.copysign(np.log1p(np.abs(values)), values)
+
+
+def scaled(values: np.ndarray, scale: str | None, moments: np.ndarray | None) -> np.ndarray:
+    """Model input: standardised unless there are no moments, and 0 where a value is missing."""
+    values = values.astype(np.float64)
+    if moments is None:
+        np.clip(values, -_FLOAT32_MAX, _FLOAT32_MAX, out=values)
+    else:
+        if scale == "log":
+            values = signed_log(values)
+        values -= moments[0]
+        values /= moments[1]
+        np.clip(values, -_CLIP, _CLIP, out=values)
+    if (missing := np.isnan(values)).any():
+        values[missing] = 0
+    return values
+
+
+def bucketed(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), MISSING, np.searchsorted(edges, values))
+
+
+def vectors(array: pa.Array, length: int) -> np.ndarray:
+    """A list column as a matrix: cut to `length`, and NaN past a row's end."""
+    entries, kept, _ = ListCutter(length).cut(array)
+    try:
+        values = floats(entries)
+    except BadValueError as error:
+        error.row = row_of_entry(error.row, kept)
+        raise
+    if len(values) == len(array) * length:
+        return values.reshape(len(array), length)
+    matrix = np.full(len(array) * length, np.nan, values.dtype)
+    matrix[ranges(np.arange(len(array)) * length, kept)] = values
+    return matrix.reshape(len(array), length)

@@ -1,0 +1,62 @@
+"""What the encoders learned from the training rows, and its stored form."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import safetensors.numpy
+
+from jagline.batches.encode.keys import HASH_VERSION
+from jagline.batches.encode.vocabulary import Vocabulary
+from jagline.configs.errors import UserError
+
+FORMAT = 1
+
+
+@dataclass
+class Statistics:
+    vocabularies: dict[str, Vocabulary] = field(default_factory=dict)  # by table
+    # The vocabulary tables whose unseen row no rare ID trains.
+    complete: list[str] = field(default_factory=list)
+    moments: dict[str, np.ndarray] = field(default_factory=dict)  # by column: [mean, deviation] x length
+    edges: dict[str, np.ndarray] = field(default_factory=dict)  # by column: where each quantile bucket ends
+    distinct: dict[str, int] = field(default_factory=dict)  # by table: the IDs met, where they were counted
+    positive_rates: dict[str, float] = field(default_factory=dict)  # by task
+
+    def vocabulary_rows(self) -> dict[str, int]:
+        return {table: vocabulary.rows for table, vocabulary in self.vocabularies.items()}
+
+    def to_bytes(self) -> bytes:
+        """One safetensors file."""
+        header = {
+            "format": FORMAT,
+            "hash": HASH_VERSION,
+            "complete": self.complete,
+            "distinct": self.distinct,
+            "positive_rates": self.positive_rates,
+        }
+        arrays = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+        arrays |= {f"vocabulary/{table}": vocabulary.keys for table, vocabulary in self.vocabularies.items()}
+        arrays |= {f"moments/{column}": values for column, values in self.moments.items()}
+        arrays |= {f"edges/{column}": values for column, values in self.edges.items()}
+        return safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in arrays.items()})
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        arrays = safetensors.numpy.load(content)
+        header = json.loads(arrays.pop("header").tobytes())
+        if header["format"] > FORMAT or header["hash"] != HASH_VERSION:
+            raise UserError("These encoders were written by a newer jagline. Upgrade jagline to read them.")
+        groups: dict[str, dict[str, np.ndarray]] = {"vocabulary": {}, "moments": {}, "edges": {}}
+        for name, values in sorted(arrays.items()):
+            group, _, key = name.partition("/")
+            groups[group][key] = values
+        return cls(
+            {table: Vocabulary(keys) for table, keys in groups["vocabulary"].items()},
+            header["complete"],
+            groups["moments"],
+            groups["edges"],
+            header["distinct"],
+            header["positive_rates"],
+        )

@@ -1,0 +1,42 @@
+"""The settings that follow from the size of the data."""
+
+import math
+
+from jagline.configs.run import RunConfig
+
+_MOST_VALIDATION_ROWS = 2_000_000
+_WINDOW_BYTES = 128 << 20
+
+
+def _power_of_two(value: float, low: int, high: int) -> int:
+    return min(max(1 << int(math.log2(max(value, 1))), low), high)
+
+
+def with_split(config: RunConfig, rows: int, parts: int) -> RunConfig:
+    data = config.data
+    ratio = float(f"{min(0.1, _MOST_VALIDATION_ROWS / rows):.2g}") if data.valid_ratio is None else data.valid_ratio
+    # Random rows lie in every row group, so each validation would decode all of them again.
+    tail = rows * 0.1 > 2 * _MOST_VALIDATION_ROWS and parts * ratio >= 1
+    return config.replace(data=data.replace(valid_ratio=ratio, split=data.split or ("tail" if tail else "random")))
+
+
+def window_rows(row_bytes: float) -> int:
+    return _power_of_two(_WINDOW_BYTES / max(row_bytes, 1), 4096, 1 << 20)
+
+
+def buckets(rows: int) -> int:
+    return _power_of_two(rows / 500, 4, 64)
+
+
+def with_training(config: RunConfig, rows: int, validates: bool) -> RunConfig:
+    train, embedding = config.train, config.embedding
+    batch_size = train.batch_size or _power_of_two(rows / 100, 32, 8192)
+    # With a validation set, early stopping ends the run; without one, more than a few passes overfit the tables.
+    passes = round(20e6 / rows) if validates else round(3e6 / rows)
+    epochs = min(max(passes, 1), 20 if validates else 3)
+    if train.max_steps is not None:
+        epochs = math.ceil(train.max_steps / math.ceil(rows / batch_size))
+    return config.replace(
+        train=train.replace(batch_size=batch_size, epochs=train.epochs or epochs),
+        embedding=embedding.replace(dim=embedding.dim or (16 if rows < 50_000_000 else 32)),
+    )

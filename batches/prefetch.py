@@ -1,0 +1,65 @@
+"""Runs an iterator ahead of its consumer, on a thread."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class Prefetcher(Generic[Item]):
+    """Starts at once, and makes another item only while those waiting weigh less than `limit`. Always `close` it."""
+
+    def __init__(
+        self, items: Generator[Item, None, None], limit: int, weigh: Callable[[Item], int] = lambda _: 1
+    ) -> None:
+        self._ready: deque[tuple[Item, int]] = deque()
+        self._weight = 0
+        self._finished = self._closed = False
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(
+            target=self._produce, args=(items, limit, weigh), name="jagline-loader", daemon=True
+        )
+        self._thread.start()
+
+    def __iter__(self) -> Iterator[Item]:
+        return self
+
+    def __next__(self) -> Item:
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready or self._finished)
+            if not self._ready:
+                raise self._error or StopIteration
+            item, weight = self._ready.popleft()
+            self._weight -= weight
+            self._changed.notify_all()
+            return item
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._thread.join()
+        self._ready.clear()
+
+    def _produce(self, items: Generator[Item, None, None], limit: int, weigh: Callable[[Item], int]) -> None:
+        try:
+            for item in items:
+                weight = weigh(item)
+                with self._changed:
+                    self._ready.append((item, weight))
+                    del item
+                    self._weight += weight
+                    self._changed.notify_all()
+                    self._changed.wait_for(lambda: self._weight < limit or self._closed)
+                    if self._closed:
+                        break
+        except BaseException as error:
+            self._error = error
+        finally:
+            items.close()
+            with self._changed:
+                self._finished = True
+                self._changed.notify_all()

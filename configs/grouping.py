@@ -1,0 +1,21 @@
+"""Grouping equal integers, which the loader and the table updates both do at every step."""
+
+import numpy as np
+
+
+def group(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For non-negative integers: their stable sorting order, the distinct ones, and where each starts in that order."""
+    shift = len(values).bit_length()
+    if int(values.max(initial=0)).bit_length() + shift < 64:
+        # A plain sort of values that carry their own place is several times faster than argsort.
+        packed = np.left_shift(values, shift, dtype=np.int64)
+        packed |= np.arange(len(values))
+        packed.sort()
+        order, ordered = packed & ((1 << shift) - 1), packed >> shift
+    else:
+        order = np.argsort(values, kind="stable")
+        ordered = values[order]
+    first = np.ones(len(values), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
+    starts = np.flatnonzero(first)
+    return order, ordered.take(starts), starts

@@ -1,0 +1,192 @@
+"""The tables and model inputs that a resolved config implies. Encoders, tables and heads all read this one layout."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from jagline.configs.embedding import TableConfig
+from jagline.configs.errors import UserError
+from jagline.configs.run import RunConfig
+from jagline.configs.tables import OptimizerSpec, TableSpec
+
+CALENDAR_ROWS = {"hour": 24, "weekday": 7, "day": 31, "month": 12}
+MAX_TABLE_ROWS = 2**31 - 1
+
+# pooled: an EmbeddingBagCollection. The rest look up each distinct ID once: unique and dynamic through an
+# EmbeddingCollection, replicated from a copy on every rank.
+Kind = Literal["pooled", "unique", "replicated", "dynamic"]
+_KINDS: tuple[Kind, ...] = ("pooled", "unique", "replicated", "dynamic")
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted with C2 before C10, so that a model does not depend on the order or the case of a file's columns."""
+    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name))
+
+
+@dataclass(frozen=True)
+class FieldSpec:
+    """One embedded vector per row."""
+
+    name: str
+    column: str
+    table: str
+    part: str = "id"  # or "bucket", or a key of CALENDAR_ROWS
+    bag: bool = False  # whether it sums several rows
+    weighted: bool = False
+
+
+@dataclass(frozen=True)
+class SequenceSpec:
+    name: str
+    id_columns: tuple[str, ...]
+    tables: tuple[str, ...]  # per ID column
+    number_columns: tuple[str, ...]
+    max_length: int
+    timed: bool
+    ordered: bool
+
+
+@dataclass(frozen=True)
+class Collection:
+    """Tables of one dimension and one update rule, looked up in one call. `name` is the batch field that holds their IDs."""
+
+    name: str
+    kind: Kind
+    tables: tuple[TableSpec, ...]
+    fields: tuple[FieldSpec, ...] = ()  # of a pooled collection; bags last
+
+    @property
+    def weighted(self) -> bool:
+        return any(field.weighted for field in self.fields)
+
+
+@dataclass(frozen=True)
+class Layout:
+    tables: dict[str, TableSpec]
+    singles: tuple[FieldSpec, ...]
+    bags: tuple[FieldSpec, ...]
+    sequences: tuple[SequenceSpec, ...]
+    dense: dict[str, int]  # how many inputs each column gives
+    tasks: tuple[str, ...]
+    dim: int  # of every field as the head sees it; tables of another dimension are projected
+
+    @property
+    def fields(self) -> tuple[FieldSpec, ...]:
+        return self.singles + self.bags
+
+    @property
+    def dense_width(self) -> int:
+        return sum(self.dense.values())
+
+    @cached_property
+    def id_columns(self) -> dict[str, str]:
+        """The table of each column that holds IDs."""
+        tables = {field.column: field.table for field in self.fields if field.part == "id"}
+        for sequence in self.sequences:
+            tables.update(zip(sequence.id_columns, sequence.tables, strict=True))
+        return tables
+
+    def collections(self, sharded: bool = True) -> list[Collection]:
+        """The tables in groups. Without `sharded`, as in serving, every static table is of the kind `unique`."""
+        in_sequences = {table for sequence in self.sequences for table in sequence.tables}
+        groups: dict[tuple[Kind, int, object], list[TableSpec]] = {}
+        for table in self.tables.values():
+            kind: Kind = "unique" if table.name in in_sequences or not sharded else "pooled"
+            if table.dynamic or (sharded and table.sharding == "data_parallel"):
+                kind = "dynamic" if table.dynamic else "replicated"
+            rule = (table.optimizer, table.l2 * table.l2_whole_table) if sharded else None
+            groups.setdefault((kind, table.dim, rule), []).append(table)
+        collections = []
+        for number, key in enumerate(sorted(groups, key=lambda key: _KINDS.index(key[0]))):
+            names = {table.name for table in groups[key]} if key[0] == "pooled" else set()
+            fields = tuple(field for field in self.fields if field.table in names)
+            collections.append(Collection(f"{key[0]}_{number}", key[0], tuple(groups[key]), fields))
+        return collections
+
+    @staticmethod
+    def of(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> "Layout":
+        sequences = tuple(_sequence(config, name) for name in natural_order(config.sequences))
+        in_sequences = {column for sequence in config.sequences.values() for column in sequence.columns}
+        fields: list[FieldSpec] = []
+        dense: dict[str, int] = {}
+        fixed_rows: dict[str, int] = {}
+        for column in natural_order(config.features.keys() - in_sequences):
+            feature = config.features[column]
+            if feature.type == "id" or feature.as_id:
+                table = feature.table or column
+                bag = bool(feature.multi) or _stacks(config.embedding.table(table)) > 1
+                weighted = bag and (feature.weights is not None or feature.pooling not in (None, "sum"))
+                fields.append(FieldSpec(column, column, table, "id", bag, weighted))
+            parts = CALENDAR_ROWS if feature.type == "time" else {"bucket": feature.buckets} if feature.buckets else {}
+            for part, rows in parts.items():
+                fields.append(FieldSpec(f"{column}:{part}", column, f"{column}:{part}", part))
+                fixed_rows[fields[-1].table] = rows
+            if feature.type in ("number", "vector"):
+                dense[column] = feature.length or 1 + bool(feature.flag_missing)
+        singles, bags = (tuple(field for field in fields if field.bag == bag) for bag in (False, True))
+        names = [field.table for field in singles + bags] + [
+            table for sequence in sequences for table in sequence.tables
+        ]
+        tables = {name: _table(config, name, fixed_rows.get(name) or vocabulary_rows.get(name)) for name in names}
+        return Layout(tables, singles, bags, sequences, dense, tuple(config.tasks), config.embedding.dim or 16)
+
+
+def _stacks(options: TableConfig) -> int:
+    return (options.hash_rounds or 1) if options.encoding == "hash" else 1
+
+
+def _sequence(config: RunConfig, name: str) -> SequenceSpec:
+    sequence = config.sequences[name]
+    ids = tuple(column for column in sequence.columns if config.features[column].type == "id")
+    tables = tuple(config.features[column].table or column for column in ids)
+    for table in tables:
+        if _stacks(config.embedding.table(table)) > 1:
+            raise UserError(f"Table {table!r} serves the sequence {name!r}, so its hash_rounds must be 1.")
+    numbers = tuple(column for column in sequence.columns if column not in ids)
+    timed, ordered = sequence.times is not None, sequence.newest != "unknown"
+    return SequenceSpec(name, ids, tables, numbers, sequence.max_length or 256, timed, ordered)
+
+
+def _table(config: RunConfig, name: str, known_rows: int | None) -> TableSpec:
+    options = config.embedding.table(name)
+    dynamic = options.encoding == "dynamic" and known_rows is None
+    rows = known_rows or (options.size or 1) * _stacks(options)
+    sharding, whole = options.sharding or "auto", options.l2_scope == "table" and bool(options.l2)
+
+    def refuse(problem: str) -> UserError:
+        return UserError(f"Table {name!r}: {problem} Change it under embedding, or under embedding.tables.")
+
+    if rows > MAX_TABLE_ROWS and not dynamic:
+        raise refuse(f"a size of {rows:,} is more than the {MAX_TABLE_ROWS:,} rows that a static table can have.")
+    if whole and (dynamic or sharding not in ("auto", "data_parallel")):
+        raise refuse("l2_scope=table updates every row at every step, which needs a static, data_parallel table.")
+    if dynamic and sharding not in ("auto", "row_wise"):
+        raise refuse(f"a dynamic table is spread over the ranks by ID, so its sharding cannot be {sharding}.")
+    if sharding == "column_wise" and options.optimizer.name == "rowwise_adagrad":
+        raise refuse("rowwise_adagrad keeps one accumulator per whole row, which column_wise sharding would split.")
+    if (
+        options.encoding != "dynamic"
+        and known_rows is None
+        and (options.weight_bound or options.admit_probability != 1)
+    ):
+        raise refuse("weight_bound and admit_probability need encoding=dynamic.")
+    low, high = options.init_range or (0.0, 0.0)
+    if low > high:
+        raise refuse("init_range must be [low, high].")
+    above = config.embedding.reinitialize_above
+    return TableSpec(
+        name,
+        rows,
+        options.dim or 16,
+        OptimizerSpec(**options.optimizer.model_dump()),
+        "data_parallel" if whole else sharding,
+        (low, high),
+        options.l2 or 0.0,
+        whole,
+        bool(options.reinitialize) or (above is not None and rows > above),
+        dynamic,
+        1.0 if options.admit_probability is None else options.admit_probability,
+        options.weight_bound if dynamic else None,
+    )

@@ -1,0 +1,48 @@
+"""Every use of a private TorchRec or FBGEMM name that the tables need. `tests/test_internals.py` guards each one.
+
+A sharded collection offers no public way to the FBGEMM modules that hold its rows. We need them to update rows on a
+CPU, to serve dynamic tables, and to save rows in a form that does not depend on the plan.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class LocalTable:
+    key: str
+    first_row: int
+    first_column: int
+
+
+def batched_kernels(sharded: nn.Module) -> list[tuple[Any, list[LocalTable]]]:
+    """This rank's FBGEMM modules in a sharded collection, each with the table shards that it holds, in its order."""
+    lookups: Any = sharded._lookups
+    return [
+        (
+            module.emb_module,
+            [LocalTable(table.name, *table.local_metadata.shard_offsets) for table in module.config.embedding_tables],
+        )
+        for lookup in lookups
+        for module in lookup._emb_modules
+    ]
+
+
+def host_rows(kernel: Any) -> Tensor:
+    """All rows of a CPU kernel whose tables have one width, as one matrix, table after table."""
+    shapes = [weights.shape for weights in kernel.split_embedding_weights()]
+    matrix: Tensor = kernel.weights_host.data.view(sum(shape[0] for shape in shapes), shapes[0][1])
+    return matrix
+
+
+def set_adam_step(kernel: Any, step: int) -> None:
+    """Makes `step` the count that the next forward gives to Adam's bias correction.
+
+    FBGEMM counts every forward, evaluation too, and its `set_optimizer_step` misses the host copy that it reads.
+    """
+    with torch.no_grad():
+        kernel.iter.fill_(step - 1)
+        kernel.iter_cpu.fill_(step - 1)

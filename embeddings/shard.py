@@ -1,0 +1,75 @@
+"""A rectangle of one table, the unit in which tables are initialised, saved and loaded whatever their plan."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagline.configs.tables import TableSpec
+from jagline.embeddings.optimizers import initial_state
+
+# Per row, the step that last used it; 0 for a row that training never touched.
+RECENCY = "recency"
+# A dynamic table's rows have no place, and carry their IDs instead.
+IDS = "ids"
+_PER_ROW = (RECENCY, IDS, "row_squares")
+_INIT_BLOCK_ROWS = 1 << 14
+
+
+@dataclass
+class Shard:
+    """`tensors` holds "weight", the optimizer's state and `RECENCY`, each with the same rows."""
+
+    table: str
+    first_row: int
+    first_column: int
+    tensors: dict[str, Tensor]
+
+    @property
+    def rows(self) -> range:
+        return range(self.first_row, self.first_row + self.tensors["weight"].shape[0])
+
+    @property
+    def columns(self) -> range:
+        return range(self.first_column, self.first_column + self.tensors["weight"].shape[1])
+
+    def split(self, rows: int) -> Iterator["Shard"]:
+        for start in range(0, len(self.rows), rows):
+            tensors = {name: tensor[start : start + rows] for name, tensor in self.tensors.items()}
+            yield Shard(self.table, self.first_row + start, self.first_column, tensors)
+
+    def copy_from(self, other: "Shard") -> None:
+        """Copies what the two have in common: the overlap of their rectangles, in the tensors that both hold."""
+        rows, columns = overlap(self.rows, other.rows), overlap(self.columns, other.columns)
+        if rows and columns:
+            for name in self.tensors.keys() & other.tensors.keys():
+                self._window(name, rows, columns).copy_(other._window(name, rows, columns))
+
+    def _window(self, name: str, rows: range, columns: range) -> Tensor:
+        window = self.tensors[name].narrow(0, rows.start - self.first_row, len(rows))
+        return window if name in _PER_ROW else window.narrow(1, columns.start - self.first_column, len(columns))
+
+
+def overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def table_seed(seed: int, table: TableSpec) -> int:
+    return (seed << 32 ^ zlib.crc32(table.name.casefold().encode())) % 2**63
+
+
+def initialize(shard: Shard, table: TableSpec, seed: int) -> None:
+    """Fresh weights and state. Each block of rows has its own random stream, so the plan does not affect them."""
+    low, high = table.init_range
+    for block in range(shard.rows.start // _INIT_BLOCK_ROWS, -(-shard.rows.stop // _INIT_BLOCK_ROWS)):
+        first = block * _INIT_BLOCK_ROWS
+        shape = (min(_INIT_BLOCK_ROWS, table.rows - first), table.width)
+        weights = torch.from_numpy(np.random.default_rng([table_seed(seed, table), block]).random(shape, np.float32))
+        weights.mul_(high - low).add_(low)[:, table.dim :] = 0
+        shard.copy_from(Shard(table.name, first, 0, {"weight": weights}))
+    for name, tensor in shard.tensors.items():
+        if name != "weight":
+            tensor.fill_(0 if name == RECENCY else initial_state(table.optimizer))

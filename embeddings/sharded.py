@@ -1,0 +1,151 @@
+"""A model's tables once they are spread over the ranks: their updates, and their rows in a plan-independent form."""
+
+from collections.abc import Collection as Names
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
+from torchrec.distributed.types import ShardingPlan
+
+from jagline.configs.mixing import mix
+from jagline.embeddings import internals
+from jagline.embeddings.clock import Clock
+from jagline.embeddings.dynamic import DynamicStore
+from jagline.embeddings.kernels import DynamicKernel, StaticKernel, VectorizedKernel
+from jagline.embeddings.replicated import ReplicatedTables
+from jagline.embeddings.shard import IDS, RECENCY, Shard, initialize, overlap, table_seed
+from jagline.embeddings.sharding import Plan, sharders
+from jagline.embeddings.state import StoredTables
+from jagline.embeddings.tables import Tables, table_key
+
+_PIECE_BYTES = 64 << 20
+
+
+class ShardedTables:
+    """Shards the `tables` inside `root`, in place; `model` is then the module to call. All ranks call every method."""
+
+    def __init__(
+        self,
+        root: nn.Module,
+        tables: Tables,
+        plan: Plan,
+        device: torch.device,
+        seed: int,
+        all_to_all: str = "fp32",
+        unused_parameters: bool = False,
+    ) -> None:
+        self.specs = {table.name: table for collection in tables.collections for table in collection.tables}
+        self.plan, self.clock = plan, Clock()
+        self.stores: dict[str, DynamicStore] = {}
+        self._seed, self._rank, self._ranks = seed, dist.get_rank(), dist.get_world_size()
+        self._static: list[StaticKernel] = []
+        self._replicated = [module for module in tables.lookups.values() if isinstance(module, ReplicatedTables)]
+        for module in self._replicated:
+            module.allocate(self.clock, device)
+        path = next(name for name, module in root.named_modules() if module is tables.lookups)
+        self.model = DistributedModelParallel(
+            root,
+            device=device,
+            plan=ShardingPlan({f"{path}.{name}": module_plan for name, module_plan in plan.modules.items()}),
+            sharders=sharders(all_to_all, device),
+            init_data_parallel=self._ranks > 1,
+            data_parallel_wrapper=DefaultDataParallelWrapper(
+                static_graph=False, find_unused_parameters=unused_parameters
+            ),
+        )
+        self._take_over_kernels(tables, device)
+        self.reset(self.specs)
+
+    def _take_over_kernels(self, tables: Tables, device: torch.device) -> None:
+        for collection in tables.sharded:
+            by_key = {table_key(collection, place): table for place, table in enumerate(collection.tables)}
+            for module, places in internals.batched_kernels(tables.lookups[collection.name]):
+                specs = [by_key[place.key] for place in places]
+                if collection.kind == "dynamic":
+                    for spec in specs:
+                        self.stores[spec.name] = DynamicStore(
+                            spec, -(-spec.rows // self._ranks), table_seed(self._seed, spec), device
+                        )
+                    DynamicKernel(
+                        module, self.clock, specs, [self.stores[spec.name] for spec in specs], self._rank, self._ranks
+                    )
+                elif tables.fused[collection.name]:
+                    self._static.append(StaticKernel(module, self.clock, specs, places))
+                else:
+                    self._static.append(
+                        VectorizedKernel(module, self.clock, specs, places, collection.kind == "pooled")
+                    )
+
+    def update_replicated(self) -> None:
+        """Call after backward, which has by then updated every other table."""
+        with self.clock.updating():
+            for module in self._replicated:
+                module.update()
+
+    def reset(self, names: Names[str]) -> None:
+        """Gives these tables fresh weights and optimizer state."""
+        for shard in self._held_shards():
+            if shard.table in names:
+                initialize(shard, self.specs[shard.table], self._seed)
+        for name in self.stores.keys() & names:
+            self.stores[name].clear()
+        self._written()
+
+    def owned_shards(self) -> list[Shard]:
+        """Live views of the static rows that this rank answers for. Over all ranks, each value comes once."""
+        for module in self._replicated:
+            module.share_recency()
+        return self._held_shards(with_replicas=self._rank == 0)
+
+    def pieces(self) -> Iterator[Shard]:
+        """This rank's share of all tables in bounded pieces: views of static rows, and copies of dynamic ones."""
+        for shard in self.owned_shards():
+            yield from shard.split(_PIECE_BYTES // self.specs[shard.table].row_bytes)
+        for name, store in self.stores.items():
+            for chunk in store.chunks(_PIECE_BYTES // self.specs[name].row_bytes):
+                yield Shard(name, 0, 0, chunk)
+
+    def load(self, stored: StoredTables) -> None:
+        """Takes this rank's rows from pieces that any plan and world size wrote. Static rows that they lack stay."""
+        for store in self.stores.values():
+            store.clear()
+        held = self._held_shards()
+        for piece in stored.pieces:
+            if piece.table in self.stores:
+                tensors = stored.read(piece).tensors
+                owners = mix(tensors[IDS].numpy().view(np.uint64)) % np.uint64(self._ranks)
+                ours = torch.from_numpy(owners == self._rank)
+                self.stores[piece.table].load({name: tensor[ours] for name, tensor in tensors.items()})
+            elif targets := [
+                shard
+                for shard in held
+                if shard.table == piece.table
+                and overlap(shard.rows, piece.rows)
+                and overlap(shard.columns, piece.columns)
+            ]:
+                source = stored.read(piece)
+                for shard in targets:
+                    shard.copy_from(source)
+        self._written()
+
+    def health(self) -> dict[str, dict[str, int]]:
+        """This rank's part of each table's figures; they add up over the ranks."""
+        figures: dict[str, dict[str, int]] = {}
+        for shard in self.owned_shards():
+            if shard.first_column == 0:
+                figures[shard.table] = {"touched": int(shard.tensors[RECENCY].count_nonzero())}
+        for name, store in self.stores.items():
+            figures[name] = {"touched": len(store), **store.counters}
+        return figures
+
+    def _held_shards(self, with_replicas: bool = True) -> list[Shard]:
+        holders: list[StaticKernel | ReplicatedTables] = [*self._static, *(self._replicated if with_replicas else [])]
+        return [shard for holder in holders for shard in holder.shards() if shard.rows]
+
+    def _written(self) -> None:
+        for kernel in self._static:
+            kernel.written()

@@ -1,0 +1,113 @@
+"""The lookup modules of a layout, before they are sharded."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torchrec.optim
+from torch import Tensor, nn
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig
+from torchrec.distributed.types import Awaitable
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+
+from jagline.configs.layout import Collection
+from jagline.configs.tables import OptimizerSpec
+from jagline.embeddings.replicated import ReplicatedTables
+
+_FUSED_OPTIMIZERS = {
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+    "rowwise_adagrad": torchrec.optim.RowWiseAdagrad,
+    "adam": torch.optim.Adam,
+}
+
+
+def table_key(collection: Collection, place: int) -> str:
+    """TorchRec uses a table's name as a module name, which a column's name is not fit for."""
+    return f"{collection.name}_table_{place}"
+
+
+def is_fused(collection: Collection, device_type: str, cpu_update: str) -> bool:
+    """Whether FBGEMM's backward updates these tables. It has no Adam for CPUs."""
+    on_cpu = cpu_update == "fbgemm" and collection.tables[0].optimizer.name != "adam"
+    return collection.kind in ("pooled", "unique") and (device_type == "cuda" or on_cpu)
+
+
+class Tables(nn.Module):
+    """Reads one KeyedJaggedTensor per collection from the batch, untouched, so that the pipeline can run ahead."""
+
+    def __init__(self, collections: Sequence[Collection], world_size: int, device_type: str, cpu_update: str) -> None:
+        super().__init__()
+        self.collections = list(collections)
+        self.fused = {collection.name: is_fused(collection, device_type, cpu_update) for collection in collections}
+        self.lookups = nn.ModuleDict(
+            {
+                collection.name: _lookup(collection, world_size, self.fused[collection.name])
+                for collection in collections
+            }
+        )
+
+    @property
+    def sharded(self) -> list[Collection]:
+        return [collection for collection in self.collections if collection.kind != "replicated"]
+
+    def forward(self, batch: Any) -> list[Any]:
+        return [lookup(getattr(batch, name)) for name, lookup in self.lookups.items()]
+
+
+def collect(collections: Sequence[Collection], outputs: Sequence[Any]) -> tuple[list[Tensor], list[str]]:
+    """Waits for `Tables.forward`: [rows, fields, dim] per pooled collection and [distinct IDs, dim] per other one.
+
+    The order of pooled fields follows the sharding plan, so their names come too.
+    """
+    tensors, pooled_fields = [], []
+    for collection, pending in zip(collections, outputs, strict=True):
+        output = pending.wait() if isinstance(pending, Awaitable) else pending
+        first = collection.tables[0]
+        if collection.kind == "pooled":
+            pooled_fields += output.keys()
+            output = output.values().unflatten(1, (-1, first.width))
+        elif collection.kind != "replicated":
+            output = torch.cat([output[table.name].values() for table in collection.tables])
+        tensors.append(output if first.dim == first.width else output[..., : first.dim])
+    return tensors, pooled_fields
+
+
+def _lookup(collection: Collection, world_size: int, fused: bool) -> nn.Module:
+    if collection.kind == "replicated":
+        return ReplicatedTables(collection.tables)
+    pooled = collection.kind == "pooled"
+    configs = [
+        (EmbeddingBagConfig if pooled else EmbeddingConfig)(
+            name=table_key(collection, place),
+            # Whole blocks leave no rank an empty row-wise shard. A dynamic table's rows live elsewhere: with one
+            # row per rank, TorchRec sends key k to rank k % world_size as k // world_size.
+            num_embeddings=world_size * (1 if table.dynamic else -(-table.rows // world_size)),
+            embedding_dim=table.width,
+            feature_names=[field.name for field in collection.fields if field.table == table.name] or [table.name],
+            init_fn=_leave_as_is,
+        )
+        for place, table in enumerate(collection.tables)
+    ]
+    meta = torch.device("meta")
+    module: nn.Module = (
+        EmbeddingBagCollection(configs, collection.weighted, meta) if pooled else EmbeddingCollection(configs, meta)
+    )
+    optimizer = collection.tables[0].optimizer if fused else OptimizerSpec("sgd", lr=0.0)
+    with warnings.catch_warnings(action="ignore"):
+        apply_optimizer_in_backward(_FUSED_OPTIMIZERS[optimizer.name], module.parameters(), _fused_options(optimizer))
+    return module
+
+
+def _leave_as_is(weights: Tensor) -> Tensor:
+    return weights
+
+
+def _fused_options(optimizer: OptimizerSpec) -> dict[str, Any]:
+    options: dict[str, Any] = {"lr": optimizer.lr}
+    if optimizer.name != "sgd":
+        options["eps"] = optimizer.eps
+    if optimizer.name == "adam":
+        options["betas"] = (optimizer.beta1, optimizer.beta2)
+    return options

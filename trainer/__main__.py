@@ -1,0 +1,3 @@
+from jagline.trainer.cli.app import main
+
+main()

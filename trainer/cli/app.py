@@ -1,0 +1,45 @@
+"""The entry point."""
+
+import sys
+
+import typer
+
+from jagline.trainer.cli import doctor, insight, runs, serving, training
+
+app = typer.Typer(
+    help="Train click and conversion models from Parquet, with TorchRec and FBGEMM.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    training.demo,
+    training.train,
+    training.init,
+    runs.evaluate,
+    runs.predict,
+    runs.audit,
+    *insight.COMMANDS,
+    *serving.COMMANDS,
+    doctor.doctor,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    from jagline.trainer.cli.options import spread_values
+    from jagline.trainer.console import configure_logging
+    from jagline.trainer.failures import fail, leave
+    from jagline.trainer.machine import tune_allocators
+
+    tune_allocators()
+    configure_logging()
+    try:
+        app(spread_values(sys.argv[1:]), prog_name="jagline")
+    except SystemExit as end:
+        if not isinstance(end.code, int | None):
+            raise
+        leave(end.code or 0)
+    except Exception as error:
+        fail(error)

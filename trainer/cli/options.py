@@ -1,0 +1,64 @@
+"""The options and the output that commands share."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from jagline.configs.errors import UserError
+from jagline.trainer.console import printable
+
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
+Data = Annotated[list[str], typer.Option("--data", metavar="P", help="A file, folder, glob or URI; one or more.")]
+Labels = Annotated[
+    list[str] | None, typer.Option("--label", metavar="COL", help="The label column; repeat it for several tasks.")
+]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config keys to set.")]
+Nproc = Annotated[int, typer.Option("--nproc", min=1, metavar="N", help="Start this many ranks on this machine.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_LIST_OPTIONS = ("--data", "--valid", "--test", "--keep")
+
+
+def spread_values(arguments: Sequence[str]) -> list[str]:
+    """`--keep a b` as `--keep a --keep b`, and likewise the files that a shell makes of a glob."""
+    spread: list[str] = []
+    for argument in arguments:
+        option = spread[-2] if len(spread) > 1 and spread[-2] in _LIST_OPTIONS else None
+        if option and not argument.startswith("-"):
+            is_file = os.path.exists(argument) and not argument.endswith((".yaml", ".yml")) and not _is_model(argument)
+            if is_file if option != "--keep" else "=" not in argument and not _is_model(argument):
+                spread.append(option)
+        spread.append(argument)
+    return spread
+
+
+def _is_model(path: str) -> bool:
+    return any(os.path.isfile(os.path.join(path, name)) for name in ("run.json", "bundle.json"))
+
+
+def split_arguments(arguments: Sequence[str] | None) -> tuple[str | None, list[str]]:
+    """`[CONFIG] [key=value ...]`."""
+    configs = [argument for argument in arguments or [] if "=" not in argument or os.path.isfile(argument)]
+    if len(configs) > 1:
+        raise UserError(
+            f"Give one config at most, not {configs[0]!r} and {configs[1]!r}. Overrides look like key=value."
+        )
+    return next(iter(configs), None), [argument for argument in arguments or [] if argument not in configs]
+
+
+def start_ranks(count: int) -> None:
+    """Runs this command again in `count` processes and exits as they do, unless this is one of them."""
+    if count > 1 and "RANK" not in os.environ:
+        from jagline.trainer.launch import launch
+
+        raise typer.Exit(launch(count, sys.argv[1:]))
+
+
+def show(result: Any) -> None:
+    """Prints a result to stdout, once however many ranks run: text as it is, anything else as JSON."""
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(result) if isinstance(result, str) else json.dumps(result, indent=2), flush=True)

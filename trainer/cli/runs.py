@@ -1,0 +1,66 @@
+"""`jagline evaluate`, `predict` and `audit`."""
+
+from typing import Annotated
+
+import typer
+
+from jagline.trainer.cli import options
+from jagline.trainer.cli.options import show
+
+
+def evaluate(
+    run: options.Run,
+    data: options.Data,
+    overrides: options.Overrides = None,
+    nproc: options.Nproc = 1,
+    json: options.Json = False,
+) -> None:
+    """Measure a run's best model on labelled rows."""
+    options.start_ranks(nproc)
+    from jagline.trainer import api
+
+    metrics = api.evaluate(run, data, overrides or ())
+    if json:
+        return show(metrics)
+    for task, figures in metrics.get("tasks", {"": metrics}).items():
+        for name, value in figures.items():
+            text = "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+            show(f"{task} {name:<19} {text}".lstrip())
+
+
+def predict(
+    run: Annotated[str, typer.Argument(metavar="RUN_OR_BUNDLE", help="A run's folder, or an exported bundle.")],
+    data: options.Data,
+    out: Annotated[
+        str, typer.Option("--out", metavar="F", help="A .parquet or .csv file, or the PCVR competition's .json.")
+    ],
+    overrides: options.Overrides = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COL", help="Input columns to copy beside the scores.")
+    ] = None,
+    nproc: options.Nproc = 1,
+) -> None:
+    """Write one score per input row, in input order."""
+    options.start_ranks(nproc)
+    from jagline.trainer import api
+
+    api.predict(run, data, out, keep or (), overrides or ())
+    show(f"Wrote {out}")
+
+
+def audit(run: options.Run, json: options.Json = False) -> None:
+    """Check from the receipts that each epoch trained every row once. Exits 1 if not."""
+    from jagline.trainer.audit import audit as check
+    from jagline.trainer.run_folder import RunFolder
+
+    result = check(RunFolder(run))
+    if json:
+        show(result)
+    else:
+        for epoch in result["epochs"]:
+            extras = "".join(
+                f", {epoch[key]:,} {key}" for key in ("missing", "repeated", "skipped", "untrained") if epoch[key]
+            )
+            show(f"Epoch {epoch['epoch']}: {epoch['status']}, {epoch['rows']:,} rows trained{extras}")
+        show("\n".join([*result["problems"], "The audit passed." if result["ok"] else "The audit failed."]))
+    raise typer.Exit(0 if result["ok"] else 1)

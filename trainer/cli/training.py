@@ -1,0 +1,88 @@
+"""`jagline train`, `init` and `demo`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jagline.trainer.cli import options
+from jagline.trainer.cli.options import show
+
+_DEMO_DATA = Path(__file__).parent.parent / "demo_data"
+
+
+def train(
+    out: Annotated[str, typer.Option("--out", metavar="RUN", help="The run's folder.")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A YAML file or a recipe's name, and keys to set."),
+    ] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(metavar="P", help="Training rows: a file, folder, glob or URI.")
+    ] = None,
+    valid: Annotated[
+        list[str] | None, typer.Option(metavar="P", help="Validation rows. Split off --data if not given.")
+    ] = None,
+    test: Annotated[list[str] | None, typer.Option(metavar="P", help="Test rows, scored with the best model.")] = None,
+    label: options.Labels = None,
+    nproc: options.Nproc = 1,
+) -> None:
+    """Train a model, or resume the run in --out. Without a config, one is inferred."""
+    from jagline.configs.loading import load_config
+
+    config = load_config(*options.split_arguments(arguments))
+    options.start_ranks(nproc)
+    _train(config, out=out, data=data or None, valid=valid or None, test=test or None, label=label)
+
+
+def _train(config: Any, out: str, **inputs: Any) -> None:
+    from jagline.trainer import api
+    from jagline.trainer.metrics import describe
+
+    try:
+        metrics = api.train(config, out=out, **inputs)
+    except KeyboardInterrupt as interrupt:
+        raise typer.Exit(getattr(interrupt, "exit_code", 130)) from None
+    trained = metrics["train"]
+    show(f"Run: {out} ({trained['steps']:,} steps, {trained['rows_per_second']:,.0f} rows/s)")
+    for split, title in (("valid", "Validation"), ("test", "Test")):
+        if split in metrics:
+            show(f"{title}: {describe(metrics[split])}")
+
+
+def init(
+    data: Annotated[
+        list[str], typer.Argument(metavar="P [KEY=VALUE]...", help="Training rows, and config keys to set.")
+    ],
+    label: options.Labels = None,
+) -> None:
+    """Print the config that `train` would infer, with comments."""
+    from jagline.batches.inference.explain import commented_config
+    from jagline.batches.inference.fit import fit
+    from jagline.trainer.api import job_config
+    from jagline.trainer.inputs import open_rows, without_credentials
+
+    overrides = [argument for argument in data[1:] if "=" in argument and not Path(argument).exists()]
+    config, _ = job_config(None, overrides, label, train=[argument for argument in data if argument not in overrides])
+    fitted = fit(open_rows(config.data.train, config), config)
+    fitted.config = without_credentials(fitted.config)
+    show(commented_config(fitted).rstrip())
+
+
+def demo(
+    out: Annotated[str, typer.Option("--out", metavar="RUN", help="The run's folder.")] = "runs/demo",
+    nproc: options.Nproc = 1,
+) -> None:
+    """Train on the UCI Adult census data that comes with jagline."""
+    options.start_ranks(nproc)
+    rows, test = _DEMO_DATA / "train.parquet", _DEMO_DATA / "test.parquet"
+    show("UCI Adult (Becker and Kohavi 1996, doi:10.24432/C5XW20, CC BY 4.0): who earns more than $50,000 a year?")
+    _train(None, out=out, data=rows, test=test, label="label")
+    run = shlex.quote(out)
+    show(
+        "\nTry next:\n"
+        f"  jagline report {run}\n"
+        f"  jagline export {run} --out bundle && jagline serve bundle\n"
+        "  jagline train --data YOUR.parquet --label YOUR_LABEL --out runs/mine"
+    )

@@ -1,0 +1,45 @@
+"""What this machine has to give, and the settings that make a process use it well. Imports no torch."""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(round(int(quota) / int(period)), 1))
+    return cores
+
+
+def free_memory() -> int:
+    """Bytes that can be allocated without swapping or breaking a container's limit."""
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError, KeyError):
+        free = 1024 * _figures("/proc/meminfo")["MemAvailable:"]
+    with suppress(OSError, ValueError, KeyError):
+        free = min(
+            free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - _figures("/sys/fs/cgroup/memory.stat")["anon"]
+        )
+    return free
+
+
+def _figures(path: str) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, Path(path).read_text().splitlines())}
+
+
+def tune_allocators() -> None:
+    """For a process of our own, before torch is imported.
+
+    Huge pages spare random table reads most of their TLB misses. And glibc would hand each step's larger tensors back
+    to the kernel, only to fault every page in again at the next step.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -1,0 +1,93 @@
+"""Settles what a training job is, fresh, warm or resumed, and gives every rank the same answer."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jagline.batches.encode.encoder import Encoder
+from jagline.batches.encode.statistics import Statistics
+from jagline.batches.inference.explain import summary
+from jagline.batches.inference.fit import fit
+from jagline.configs.errors import UserError
+from jagline.configs.loading import config_values, dump_config, load_config
+from jagline.configs.run import RunConfig
+from jagline.trainer.distributed import World
+from jagline.trainer.inputs import Inputs, without_credentials
+from jagline.trainer.progress import Progress
+from jagline.trainer.resuming import check_same_files, resumed_config, warm_config
+from jagline.trainer.run_folder import Checkpoint, RunFolder
+
+log = logging.getLogger("jagline")
+
+
+@dataclass
+class Prepared:
+    encoder: Encoder
+    inputs: Inputs
+    progress: Progress
+    resumed: Checkpoint | None
+    warm: Checkpoint | None
+    constants: dict[str, bytes]  # the files that every checkpoint of this job holds; on rank 0
+
+
+def prepare(given: RunConfig, in_memory: Mapping[str, Any], run: RunFolder, world: World) -> Prepared:
+    inputs: Inputs | None = None
+    message, stored = {}, b""
+    if world.leads:
+        resumed = run.latest() if run.checkpoints() else None
+        warm = RunFolder(given.train.warm_start).best() if given.train.warm_start and not resumed else None
+        config, statistics, inputs = _resume(given, in_memory, resumed) if resumed else _start(given, in_memory, warm)
+        paths = [checkpoint and str(checkpoint.path) for checkpoint in (resumed, warm)]
+        message, stored = (
+            {"config": config_values(config), "checkpoints": paths, "files": inputs.files()},
+            statistics.to_bytes(),
+        )
+    message, stored = world.decide(lambda: message), world.share_bytes(stored)
+    config = load_config(message["config"])
+    inputs = Inputs.open(config, in_memory, inputs.train if inputs else None)
+    if inputs.files() != message["files"]:
+        raise UserError(
+            f"Rank {world.rank} sees other input files than rank 0. Every rank needs the same data at the same paths."
+        )
+    resumed, warm = (path and Checkpoint(Path(path)) for path in message["checkpoints"])
+    progress = (
+        resumed.progress
+        if resumed
+        else Progress(earlier_steps=warm.progress.earlier_steps + warm.progress.step if warm else 0)
+    )
+    job = resumed.job if resumed else {"requested": config_values(without_credentials(given)), "inputs": inputs.files()}
+    constants = {
+        "config.yaml": dump_config(without_credentials(config)).encode(),
+        "job.json": json.dumps(job).encode(),
+        "encoders.safetensors": stored,
+    }
+    return Prepared(Encoder(config, Statistics.from_bytes(stored)), inputs, progress, resumed, warm, constants)
+
+
+def _resume(
+    given: RunConfig, in_memory: Mapping[str, Any], checkpoint: Checkpoint
+) -> tuple[RunConfig, Statistics, Inputs]:
+    config = resumed_config(given, checkpoint)
+    inputs = Inputs.open(config, in_memory)
+    check_same_files(inputs.files(), checkpoint)
+    return config, checkpoint.statistics, inputs
+
+
+def _start(
+    given: RunConfig, in_memory: Mapping[str, Any], warm: Checkpoint | None
+) -> tuple[RunConfig, Statistics, Inputs]:
+    config = warm_config(given, warm) if warm else given
+    if warm:
+        RunFolder(str(given.train.warm_start)).check_head_is_outside(config)
+    inputs = Inputs.open(config, in_memory)
+    fitted = fit(inputs.train, config, warm.statistics if warm else None)
+    for line in summary(fitted):
+        log.info("%s", line)
+    if warm:
+        known = warm.statistics.vocabulary_rows()
+        added = sum(rows - known[table] for table, rows in fitted.statistics.vocabulary_rows().items())
+        log.info("Warm start from %s; the vocabularies gain %s IDs.", warm.path, f"{added:,}")
+    return fitted.config, fitted.statistics, inputs

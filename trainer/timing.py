@@ -1,0 +1,46 @@
+"""Where the training thread's time goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+TRAINING = "training"
+
+
+class Timers:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def measure(self, part: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[part] += time.perf_counter() - start
+
+
+class TimeBook:
+    """Adds up `seconds` by activity, an inner one pausing the outer. Training is also split by `parts`, running totals."""
+
+    def __init__(self, seconds: dict[str, float], parts: Callable[[], dict[str, float]]) -> None:
+        self._seconds, self._parts = seconds, parts
+        self._activity: str | None = None
+        self._started, self._parts_then = 0.0, parts()
+
+    @contextmanager
+    def spent_on(self, activity: str) -> Iterator[None]:
+        outer = self._activity
+        self._switch_to(activity)
+        yield
+        self._switch_to(outer)
+
+    def _switch_to(self, activity: str | None) -> None:
+        now, parts = time.perf_counter(), self._parts()
+        spent = {} if self._activity is None else {self._activity: now - self._started}
+        if self._activity == TRAINING:
+            spent |= {part: total - self._parts_then[part] for part, total in parts.items()}
+        for name, seconds in spent.items():
+            self._seconds[name] = self._seconds.get(name, 0.0) + seconds
+        self._activity, self._started, self._parts_then = activity, now, parts
