@@ -27,13 +27,13 @@ def write(path, columns, **options):
 def test_many_files_are_in_natural_order_and_none_stays_open(tmp_path):
     for number in range(120):
         write(tmp_path / f"day{number // 10}" / f"part-{number}.parquet", {"a": [number] * (number % 3)})
-    handles = psutil.Process().num_fds()
     source = open_source(tmp_path)
     abandoned = source.read(source.parts[1], ["a"], 1)
     next(abandoned)
     abandoned.close()
     assert read_all(source)["a"].to_pylist() == [number for number in range(120) for _ in range(number % 3)]
-    assert (len(source.files), len(source.parts), psutil.Process().num_fds()) == (120, 80, handles)
+    assert (len(source.files), len(source.parts)) == (120, 80)
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
 
 
 def test_ways_to_name_files(tmp_path, monkeypatch):

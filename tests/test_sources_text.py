@@ -70,6 +70,9 @@ def one_column(cells, separator=","):
         (["March 5, 2024", "Dec 25, 2023"], [datetime(2024, 3, 5), datetime(2023, 12, 25)]),
         (["1|2|3", "4", ""], [[1, 2, 3], [4], None]),
         (["Action|Film Noir", "Drama"], [["Action", "Film Noir"], ["Drama"]]),
+        (["1|2|", "3|"], [[1, 2], [3]]),
+        (["(1, 2)", "(3,)", "[np.int64(4)]"], [[1, 2], [3], [4]]),
+        (["3,5", "4"], [3.5, 4.0]),
         (["a;b", "c"], [["a", "b"], ["c"]]),
         (["01|02", "3"], [["01", "02"], ["3"]]),
         (["[1, null]", "[]", "[2.5]"], [[1.0, None], [], [2.5]]),
@@ -91,12 +94,12 @@ def test_cells(opened, cells, expected):
         (["1,234", "5"], "decimal", "comma", [1.234, 5]),
         (["1,234", "5"], "decimal", "point", [1234, 5]),
         (["1,234", "5"], "strings", ["X"], ["1,234", "5"]),
-        (["3,5", "4"], "lists", {"x": ","}, [[3, 5], [4]]),
+        (["3,51", "4"], "lists", {"x": ","}, [[3, 51], [4]]),
         (["101,102,103", "104"], "lists", {"*x": "comma"}, [[101, 102, 103], [104]]),
     ],
 )
 def test_an_ambiguous_column_names_the_key_that_settles_it(opened, cells, key, value, expected):
-    content = one_column(cells, "\t")
+    content = one_column(cells, "," if key == "lists" else "\t")
     with pytest.raises(UserError, match=rf"'x' of .*rows.csv has '{cells[0]}'.*data\.text\.{key}"):
         opened(content)
     assert read_all(opened(content, **{key: value}))["x"].to_pylist() == expected
@@ -127,6 +130,13 @@ def test_columns_known_as_text_stay_text(opened):
     source = opened("A,b,c,d\n1e5,1|2,,2024-01-01\n12,3,,2024-01-02\n", text_columns=["a", "b", "c", "d"])
     assert source.schema.types == [pa.string(), pa.list_(pa.string()), pa.string(), pa.string()]
     assert read_all(source)["A"].to_pylist() == ["1e5", "12"]
+
+
+def test_columns_known_as_lists_are_lists_and_no_others(tmp_path):
+    (tmp_path / "one.csv").write_text("a,b,c,d,e,y\n12 345,7,,AC|DC,Film Noir,1\n")
+    source = open_source(tmp_path, text_columns=["d", "e"], list_columns=["a", "B", "c", "e"])
+    row = {"a": [12, 345], "b": [7], "c": None, "d": "AC|DC", "e": ["Film Noir"], "y": 1}
+    assert read_all(source).to_pylist() == [row]
 
 
 def test_null_spellings_can_be_chosen(opened):
@@ -165,6 +175,12 @@ def test_criteo_raw_format(opened, rows):
         ("1,x\n3,y\n", {"columns": ["a", "b"]}, {"a": [1, 3], "b": ["x", "y"]}),
         ("p,q\n1,2\n", {"columns": ["a", "b"]}, {"a": [1], "b": [2]}),
         ("b,a\n1,2\n", {"columns": ["a", "b", "label"]}, {"a": [2], "b": [1]}),
+        ("May,,\n1,2,x\n3,4,y\n", {}, {"column_1": [1, 3], "column_2": [2, 4], "column_3": ["x", "y"]}),
+        (
+            "oops,9,1\n1,2,0\n3,4,1\n",
+            {},
+            {"column_1": ["oops", "1", "3"], "column_2": [9, 2, 4], "column_3": [1, 0, 1]},
+        ),
         ("red,yes\nblue,yes\n", {}, {"column_1": ["red", "blue"], "column_2": ["yes", "yes"]}),
         ("colour,ok\nred,yes\nblue,yes\n", {}, {"colour": ["red", "blue"], "ok": ["yes", "yes"]}),
         ("y,2023,2024\n1,5,6\n0,7,8\n", {}, {"y": [1, 0], "2023": [5, 7], "2024": [6, 8]}),

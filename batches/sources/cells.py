@@ -142,7 +142,7 @@ TWO_WAY_DATES = tuple(
 
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _BARE = r"""[^\[\]{},"']"""
-BRACKETED = rf"\[(?:{_QUOTED}|{_BARE}|,)*\]|\{{(?:{_QUOTED}|[^\[\]{{}}:\"'])*\}}"
+BRACKETED = rf"\((?:-?[\d.]+, ?)+(?:-?[\d.]+)?\)|\(\)|\[(?:{_QUOTED}|{_BARE}|,)*\]|\{{(?:{_QUOTED}|[^\[\]{{}}:\"'])*\}}"
 _ITEM = re.compile(rf"""{_QUOTED}|[^\s,"'][^,"']*""")
 
 
@@ -150,10 +150,12 @@ def split_lists(values: pa.Array, separator: str | None) -> pa.Array:
     """Lists of trimmed strings. With no separator the cells are bracketed, as in JSON, Python, NumPy and SQL."""
     if separator is None:
         values = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(values, 1, -1))
+        values = replaced(values, r"np\.\w+\(([^()]*)\)", r"\1")  # a list of NumPy scalars prints as [np.int64(1)]
         if pc.any(pc.match_substring_regex(values, "[\"']")).as_py():
             return pa.array([_quoted_items(cell) for cell in values.to_pylist()], pa.list_(pa.string()))
         spaced = fits(values, r"[-+\d.eE\s]*|(?:[-+\d.eE\s]|nan|inf)*")
         values = pc.if_else(spaced, replaced(values, r"\s+", ","), values)
+    values = pc.utf8_rtrim(values, separator or ",")
     lists = pc.utf8_split_whitespace(values) if separator == " " else pc.split_pattern(values, separator or ",")
     lists = pc.if_else(pc.equal(values, ""), pa.scalar([], lists.type), lists)
     return with_values(lists, pc.utf8_trim_whitespace(lists.flatten()))

@@ -21,7 +21,7 @@ _SAMPLE_ROWS = 200
 _SAMPLE_CELLS = 100_000
 _MISSING = {"", *NULLS, *TYPED_NULLS}
 # Numbers, dates and lists of numbers in any spelling, and booleans: what a column name hardly ever looks like.
-_VALUE = re.compile(r"(?i)[-+\[($€£]*+[.,]?\d(?:[\d\s.,:;|/'%$€£\])+-]|e[-+]?\d|t\d)*+z?|true|false|\[\]")
+_VALUE = re.compile(r"(?i)[-+\[($€£]*+[.,]?\d(?:[\d\s.,:;|/'%$€£\])+\uff0e-]|e[-+]?\d|t\d)*+z?|true|false|\[\]")
 _INNOCENT_COMMAS = re.compile(r"[-+]?[\d.]+,\d+|(?:[^,]|, )*+")
 
 
@@ -64,7 +64,8 @@ def sniff(text: str, name: str, config: TextConfig, expected: Sequence[str] = ()
     table = _Table(rows, width, config, expected)
     first = 0 if config.skip_lines is not None else table.first_row()
     header = table.is_header(first) if config.header is None else config.header
-    if first and not header and len(stray := rows[first - 1].cells) > 1 and not stray[0].startswith(COMMENT_MARKS):
+    stray = rows[first - 1]
+    if first and not (header or table.fits(stray) or len(stray.cells) == 1 or stray.cells[0].startswith(COMMENT_MARKS)):
         first -= 1  # without a header below it, this is no title but a faulty row or header: refuse it
     row = rows[first]
     if first:
@@ -199,9 +200,12 @@ class _Table:
                 if not (named_below and set_apart and self._width <= 3 and not self._has_values(following)):
                     return index
             else:
-                # A spreadsheet pads a title with empty cells. A sparse row is one only if a header follows.
+                # A spreadsheet pads a title with empty cells. A sparse row is one if it cannot be data.
                 full = next((later for later in range(index, len(rows)) if 2 * rows[later].filled > self._width), None)
-                if full is None or not self.is_header(full):
+                word_on_number = (
+                    0 in self._typed and row.cells[0] not in self._nulls and not _VALUE.fullmatch(row.cells[0])
+                )
+                if full is None or not (word_on_number or self.is_header(full)):
                     return index
         return len(rows) - 1
 
@@ -212,7 +216,7 @@ class _Table:
             return True
         if len(counted) > 3 and counted == [str(number) for number in range(len(counted))]:  # pandas' default names
             return not self._named
-        if self._has_values(row) or self._named or self._expected or not self.fits(row):
+        if self._has_values(row) or self._named or self._expected or not self.fits(row) or 2 * row.filled < self._width:
             return False
         # Nothing but text: names are distinct, and do not come again as values.
         below = [other.cells for other in self._rows[index + 1 :] if self.fits(other) and other.cells != row.cells]
@@ -235,11 +239,7 @@ class _Table:
         if index + 3 >= len(self._rows) or not self.fits(row := self._rows[index + 1]) or self._has_values(row):
             return None
         words = [row.cells[column] for column in self._typed if row.cells[column] not in self._nulls]
-        return (
-            row
-            if len(words) > 1 and row.cells != self._rows[index].cells and not any(map(HEX_ID.fullmatch, words))
-            else None
-        )
+        return row if words and row.cells != self._rows[index].cells and not any(map(HEX_ID.fullmatch, words)) else None
 
     def _is_expected(self, row: _Row) -> bool:
         return 2 * len(self._expected & {cell.casefold() for cell in row.cells}) > len(self._expected)
@@ -254,5 +254,6 @@ class _Table:
             return False
         above = [cells[index] for index in self._typed if cells[index] not in self._nulls]
         words = [cell for cell in above if not _VALUE.fullmatch(cell) and not HEX_ID.fullmatch(cell)]
-        named = [cell for cell in cells if cell]
-        return bool(words) and (2 * len(words) > len(above) or len(set(named)) == len(named) >= len(cells) - 1)
+        # Numbers serve as names only when they count up, as years and indices do. Otherwise a word is a stray value.
+        numbers = [(len(cell), cell) for cell in above if _VALUE.fullmatch(cell)]
+        return bool(words) and (2 * len(words) > len(above) or (all(cells[1:]) and numbers == sorted(set(numbers))))

@@ -31,10 +31,16 @@ _COMPANION = re.compile(
 _PART = re.compile(r"(part[-_.]|\d)[^.]*$")
 
 
-def open_source(location: Any, text: TextConfig | None = None, text_columns: Collection[str] = ()) -> Source:
+def open_source(
+    location: Any,
+    text: TextConfig | None = None,
+    text_columns: Collection[str] = (),
+    list_columns: Collection[str] | None = None,
+) -> Source:
     """Opens a file, folder, glob or URI, a list of those, an Arrow table or batch, or a pandas DataFrame.
 
-    `text_columns` stay strings in text files and folder names, even where every value looks like a number.
+    `text_columns` stay strings in text files and folder names, even where every value looks like a number. Given
+    `list_columns`, those are lists in text files however few items they show, and no other text column is split.
     """
     if isinstance(location, Source):
         return location
@@ -61,7 +67,7 @@ def open_source(location: Any, text: TextConfig | None = None, text_columns: Col
         return ParquetSource(name, files, text_columns)
     from jagline.batches.sources.text import TextSource
 
-    return TextSource(name, files, text or TextConfig(), text_columns)
+    return TextSource(name, files, text or TextConfig(), text_columns, list_columns)
 
 
 def _data_files(location: str) -> list[tuple[DataFile, str]]:

@@ -15,7 +15,7 @@ from jagline.batches.sources.decoding import line_blocks
 from jagline.batches.sources.delimited import QuotingError, split_cells, without_total
 from jagline.batches.sources.dialect import Dialect, sniff
 from jagline.batches.sources.files import DataFile, for_each
-from jagline.batches.sources.inference import Inference
+from jagline.batches.sources.inference import Inference, Known
 from jagline.batches.sources.json_lines import is_json, json_cells
 from jagline.batches.sources.limits import check_columns, check_list_lengths
 from jagline.batches.sources.merging import spellings
@@ -42,7 +42,12 @@ class _Parsed:
 
 class TextSource(Source):
     def __init__(
-        self, name: str, files: Sequence[DataFile], config: TextConfig, text_columns: Collection[str] = ()
+        self,
+        name: str,
+        files: Sequence[DataFile],
+        config: TextConfig,
+        text_columns: Collection[str] = (),
+        list_columns: Collection[str] | None = None,
     ) -> None:
         self.name = name
         self._files, self._config, self._spool = list(files), config, Spool()
@@ -68,7 +73,7 @@ class TextSource(Source):
                 self.skipped.setdefault(key, f"{files[number].name} lacks it, though other files have it")
         columns = {key: functools.partial(self._values, key) for key in names if key not in self.skipped}
         separator = self._first.dialect.separator if self._first and self._first.dialect else ","
-        inference = Inference(name, columns, config, text_columns, separator)
+        inference = Inference(name, columns, config, Known(text_columns, list_columns), separator)
         self._readings = {key: inference.reading(key) for key in columns}
         self._partitions, lacking = partition_columns(files, filled, names, text_columns)
         self.skipped |= lacking
