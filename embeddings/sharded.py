@@ -1,5 +1,6 @@
 """A model's tables once they are spread over the ranks: their updates, and their rows in a plan-independent form."""
 
+import warnings
 from collections.abc import Collection as Names
 from collections.abc import Iterator
 
@@ -23,6 +24,9 @@ from jagline.embeddings.state import StoredTables
 from jagline.embeddings.tables import Tables, table_key
 
 _PIECE_BYTES = 64 << 20
+
+# TorchRec passes DDP an argument that torch has deprecated.
+warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
 
 
 class ShardedTables:
