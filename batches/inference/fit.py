@@ -33,12 +33,12 @@ class Fitted:
     dropped: dict[str, str] = field(default_factory=dict)  # column: why it is no feature
 
 
-def fit(source: Source, config: RunConfig, known: Statistics | None = None) -> Fitted:
+def fit(source: Source, config: RunConfig, known: Statistics | None = None, needs_label: bool = True) -> Fitted:
     """Fills every gap in `config`. With `known` statistics, vocabularies grow and all else stays."""
     if not source.rows:
         raise UserError(f"{source.name} has no rows to train on.")
     config = defaults.with_split(with_pcvr_schema(config, source), source.rows, len(source.parts))
-    tasks = declared_tasks(config)
+    tasks = declared_tasks(config) if needs_label or config.tasks or config.data.label else {}
     declared = declare(source, config, tasks)
     training, validation = split(source, config.data)
     profiles = _empty_profiles(source, config, declared)
@@ -64,7 +64,8 @@ def fit(source: Source, config: RunConfig, known: Statistics | None = None) -> F
     embedding, notes = resolve_tables(result.config, profiles, result.statistics, seen_share, plan.rows)
     result.config = result.config.replace(embedding=embedding)
     result.notes += notes
-    _resolve_window(result, source, profile, plan.rows)
+    if tasks:
+        _resolve_window(result, source, profile, plan.rows)
     return result
 
 
