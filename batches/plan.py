@@ -15,6 +15,7 @@ from jagline.batches.splits import Selection
 from jagline.configs.mixing import salted
 
 FORMAT = 1
+STREAM_PLAN = {"format": FORMAT, "stream": True}
 _MICROSHARDS_PER_WINDOW = 8
 # Row groups that are read side by side, each forwards only, so that none is decoded twice.
 LANES = 4

@@ -7,6 +7,8 @@ from jagline.configs.text import TextConfig
 
 
 class StreamConfig(Section):
+    sample: Names = Field(default=[], description="Files to infer the features from. Unset: the stream's first rows.")
+    sample_rows: int = Field(default=50_000, ge=1, description="How many first rows; fewer if they take over a minute.")
     producers: int | None = Field(
         default=1,
         ge=1,

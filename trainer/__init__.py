@@ -2,4 +2,6 @@
 
 from jagline.configs.lazy import lazy_exports
 
-__all__, __getattr__ = lazy_exports(__name__, {"api": ("evaluate", "predict", "train")})
+__all__, __getattr__ = lazy_exports(
+    __name__, {"api": ("evaluate", "predict", "train"), "serving": ("Predictor", "export")}
+)

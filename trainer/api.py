@@ -3,15 +3,16 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jagline.configs.errors import UserError
 from jagline.configs.loading import ConfigLike, Overrides, load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.console import configure_logging
 from jagline.trainer.environment import check_environment, import_torchrec
-from jagline.trainer.inputs import IN_MEMORY, open_rows
+from jagline.trainer.inputs import IN_MEMORY, open_rows, streams
 from jagline.trainer.models.registry import check_head_name
 from jagline.trainer.run_folder import Checkpoint, RunFolder
 from jagline.trainer.scores import kept_columns
@@ -62,8 +63,15 @@ def train(
     from jagline.trainer.preparing import prepare
 
     run, world = RunFolder(out), join(given.train)
-    with run.locked() if world.leads else nullcontext():
-        prepared = prepare(given, in_memory, run, world)
+    with ExitStack() as stack:
+        if world.leads:
+            stack.enter_context(run.locked())
+        stream = None
+        if streams(given):
+            from jagline.trainer.streams import opened
+
+            stream = stack.enter_context(opened(given, world))
+        prepared = prepare(given, in_memory, run, world, stream)
         reason, metrics = prepared.progress.finished(prepared.encoder.config.train), world.decide(run.metrics)
         current = prepared.progress.step, prepared.inputs.digest()
         if reason and metrics and (metrics["train"]["steps"], metrics["inputs"]) == current:
@@ -83,13 +91,34 @@ def evaluate(run: PathLike, data: Data, overrides: Overrides = ()) -> dict[str, 
 
 
 def predict(
-    run: PathLike, data: Data, out: PathLike | None = None, keep: Sequence[str] = (), overrides: Overrides = ()
+    run: PathLike,
+    data: Data,
+    out: PathLike | None = None,
+    keep: Sequence[str] = (),
+    overrides: Overrides = (),
+    allow_custom_head: bool = False,
 ) -> "pa.Table | None":
-    """One row per input row, in order: the `keep` columns, then the scores. Written to `out`, or else returned."""
-    stored, path = _StoredRun(run, overrides), None if out is None else Path(out)
+    """One row per input row, in order: the `keep` columns, then the scores. Written to `out`, or else returned.
+
+    `run` may be a bundle, whose own head class is imported only with `allow_custom_head`.
+    """
+    path, keep = None if out is None else Path(out), [keep] if isinstance(keep, str) else keep
+    if is_bundle(run):
+        from jagline.trainer.serving.batch_scoring import predict_file
+
+        if overrides:
+            raise UserError(f"{run} is a bundle, which has no config keys to set.")
+        return (
+            predict_file(Path(run), data, path, keep, allow_custom_head) if os.environ.get("RANK", "0") == "0" else None
+        )
+    stored = _StoredRun(run, overrides)
     source = stored.open(data, labelled=False)
-    columns = kept_columns(source, stored.encoder.layout.tasks, [keep] if isinstance(keep, str) else keep, path)
+    columns = kept_columns(source, stored.encoder.layout.tasks, keep, path)
     return stored.load().predict(source, columns, path)
+
+
+def is_bundle(path: PathLike) -> bool:
+    return Path(path, "bundle.json").is_file()
 
 
 class _StoredRun:

@@ -8,10 +8,13 @@ from typing import Any
 
 from jagline.batches import dealing
 from jagline.batches.leases import DataReceipt, WorkDisposition
-from jagline.batches.plan import Lease, Leasing
+from jagline.batches.plan import STREAM_PLAN, Lease, Leasing
 from jagline.configs.errors import UserError
 from jagline.trainer.files import checksum
+from jagline.trainer.progress import Progress
 from jagline.trainer.run_folder import Checkpoint, RunFolder
+
+Receipts = Iterator[tuple[str, DataReceipt]]  # each with its file and line
 
 
 @dataclass
@@ -28,12 +31,43 @@ def audit(run: RunFolder) -> dict[str, Any]:
     progress = checkpoint.progress
     problems: list[str] = []
     try:
-        plan = Leasing.from_dict(json.loads((run.path / "plan.json").read_text()))
+        stored = json.loads((run.path / "plan.json").read_text())
+        plan = None if stored == STREAM_PLAN else Leasing.from_dict(stored)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read the data plan {run.path / 'plan.json'}: {error}.") from None
+    receipts = _receipts(run, checkpoint, problems)
+    epochs = _audit_files(plan, progress, receipts, problems) if plan else [_audit_stream(progress, receipts)]
+    ok = not problems and not any(epoch["missing"] or epoch["repeated"] for epoch in epochs)
+    return {"ok": ok, "epochs": epochs, "problems": problems}
+
+
+def _audit_stream(progress: Progress, receipts: Receipts) -> dict[str, Any]:
+    """A stream has no plan, so the receipts are held against each other and against the count of trained rows."""
+    ranges: dict[str, list[dealing.Interval]] = {}
+    skipped = tokens = 0
+    for _, receipt in receipts:
+        if receipt.disposition is WorkDisposition.ACCEPTED:
+            ranges.setdefault(receipt.lease_id, []).append(receipt.offsets or (0, receipt.examples_processed))
+            tokens += receipt.tokens_processed
+        else:
+            skipped += receipt.examples_processed
+    rows, covered = (
+        sum(dealing.length(change(parts)) for parts in ranges.values()) for change in (list, dealing.merged)
+    )
+    missing, repeated = max(progress.rows - rows, 0), max(rows - covered, rows - progress.rows)
+    status = _status(missing, repeated, bool(progress.epoch_step))
+    counts = {"rows": rows, "missing": missing, "repeated": repeated, "skipped": skipped, "untrained": 0}
+    return {"epoch": 1, "status": status, **counts, "tokens": tokens}
+
+
+def _status(missing: int, repeated: int, unfinished: bool) -> str:
+    return "has holes" if missing else "has repeats" if repeated else "stopped early" if unfinished else "complete"
+
+
+def _audit_files(plan: Leasing, progress: Progress, receipts: Receipts, problems: list[str]) -> list[dict[str, Any]]:
     epochs = [_Epoch() for _ in range(progress.epoch + bool(progress.epoch_step))]
     leases = {lease.id: lease for number in range(len(epochs)) for lease in plan.leases(number)}
-    for place, receipt in _receipts(run, checkpoint, problems):
+    for place, receipt in receipts:
         lease = leases.get(receipt.lease_id)
         if lease is None or not _fits(receipt, lease, plan):
             problems.append(f"{place}: the receipt does not fit {receipt.lease_id} of the data plan.")
@@ -61,7 +95,7 @@ def audit(run: RunFolder) -> dict[str, Any]:
                 f"In epoch {number + 1}, the counts of trained and skipped rows do not add up to the ranges."
             )
         untrained = plan.rows - dealing.length(due)
-        status = "has holes" if missing else "has repeats" if repeated else "stopped early" if untrained else "complete"
+        status = _status(missing, repeated, untrained > 0)
         counts = {
             "rows": epoch.rows,
             "missing": missing,
@@ -70,11 +104,10 @@ def audit(run: RunFolder) -> dict[str, Any]:
             "untrained": untrained,
         }
         results.append({"epoch": number + 1, "status": status, **counts, "tokens": epoch.tokens})
-    ok = not problems and not any(epoch["missing"] or epoch["repeated"] for epoch in results)
-    return {"ok": ok, "epochs": results, "problems": problems}
+    return results
 
 
-def _receipts(run: RunFolder, checkpoint: Checkpoint, problems: list[str]) -> Iterator[tuple[str, DataReceipt]]:
+def _receipts(run: RunFolder, checkpoint: Checkpoint, problems: list[str]) -> Receipts:
     """Those whose ID is right. A file that a killed job wrote after its last commit is not among them."""
     committed = checkpoint.manifest["receipts"]
     present = {path.name for path in run.receipt_folder.glob("*.jsonl")}

@@ -29,6 +29,9 @@ class Feed(Protocol):
     def exhausted(self, progress: Progress) -> bool:
         """Whether the whole of the current epoch is trained."""
 
+    def release(self) -> bool:
+        """Asks to stop early. Returns whether that loses nothing; if not, it is asked again after more batches."""
+
     def settle(self, progress: Progress) -> list[DataReceipt]:
         """Writes the position into `progress`, and gives this rank's receipts since the last call."""
 
@@ -64,6 +67,9 @@ class FileFeed:
 
     def exhausted(self, progress: Progress) -> bool:
         return progress.epoch_step == self.steps_per_epoch
+
+    def release(self) -> bool:
+        return True
 
     def settle(self, progress: Progress) -> list[DataReceipt]:
         spans, self._spans = self._spans, []

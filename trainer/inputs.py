@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from jagline.batches.sources.base import Source
 from jagline.batches.sources.joined import with_joins
+from jagline.batches.sources.memory import MemorySource
 from jagline.batches.sources.opening import open_source, redact
 from jagline.configs.errors import UserError
 from jagline.configs.run import RunConfig
@@ -22,9 +25,32 @@ def open_rows(location: Any, config: RunConfig, like: Source | None = None) -> S
             "This config comes from a run on data in memory. Pass the data again, as --data, --valid or --test."
         )
     text_columns = [column for column, feature in config.features.items() if feature.text]
-    source = open_source(location, config.data.text, text_columns)
+    source = open_source(location, config.data.text, text_columns, _list_columns(config))
     joins = getattr(like, "side_tables", None) or config.data.joins
     return with_joins(source, joins, config.data.text, text_columns) if joins else source
+
+
+def _list_columns(config: RunConfig) -> list[str] | None:
+    """Which columns of a text file hold lists, once the config is resolved; until then the reader finds out."""
+    if config.data.infer or config.data.window_rows is None:
+        return None
+    lists = [column for column, feature in config.features.items() if feature.multi or feature.type == "vector"]
+    lists += [feature.weights for feature in config.features.values() if feature.weights]
+    return lists + [name for group in config.sequences.values() for name in (*group.columns, group.times) if name]
+
+
+def streams(config: RunConfig) -> bool:
+    return any(location.startswith(("flight://", "flight+tls://")) for location in config.data.train)
+
+
+def _side_tables_alone(config: RunConfig) -> Source:
+    """What stands in for a stream's files: no rows, but its side tables."""
+    from jagline.batches.side_files import open_side_table
+
+    text_columns = [column for column, feature in config.features.items() if feature.text]
+    tables = [open_side_table(join, config.data.text, text_columns) for join in config.data.joins]
+    keys = {table.on for table in tables} - {name for table in tables for name in table.schema.names}
+    return with_joins(MemorySource(pa.table({key: pa.nulls(0) for key in sorted(keys)}), "the stream"), tables)
 
 
 @dataclass
@@ -41,7 +67,7 @@ class Inputs:
         }
         if locations["train"] is None:
             raise UserError("No training data is set. Name it with --data, or with data.train in the config.")
-        train = train or open_rows(locations["train"], config)
+        train = _side_tables_alone(config) if streams(config) else train or open_rows(locations["train"], config)
         valid, test = (
             None if locations[name] is None else open_rows(locations[name], config, train) for name in ("valid", "test")
         )

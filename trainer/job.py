@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from jagline.batches.encode.counts import IdCounts
-from jagline.batches.plan import DataPlan
+from jagline.batches.plan import STREAM_PLAN, DataPlan
 from jagline.batches.splits import Selection, split
 from jagline.batches.windows import WindowReader
 from jagline.configs.errors import UserError
@@ -34,6 +34,7 @@ class Job:
         self._prepared, self._run, self._world = prepared, run, world
         self._config, self._progress = prepared.encoder.config, prepared.progress
         self._first_step = prepared.progress.step
+        self._plan: DataPlan | None = None
         self._feed, self._readers = self._open_data()
         self._engine = Engine(prepared.encoder, world)
 
@@ -46,21 +47,41 @@ class Job:
             progress.best, progress.stale = None, 0
         receipts = prepared.resumed.manifest["receipts"] if prepared.resumed else {}
         writer = CheckpointWriter(self._run, self._world, config.checkpoint.keep, prepared.constants, receipts)
+        publisher = None
+        if config.publish.to:
+            from jagline.trainer.serving.publisher import Publisher
+
+            publisher = Publisher(engine, progress, prepared.inputs.train)
         with Monitor(self._run.path, config.train, self._world, self._feed.steps_per_epoch, progress.step) as monitor:
-            loop = Loop(engine, self._feed, self._readers.get("valid"), progress, writer, monitor)
+            hooks = [publisher.after_step] if publisher else []
+            loop = Loop(engine, self._feed, self._readers.get("valid"), progress, writer, monitor, hooks)
             loop.run()
         log.info("Training ended after step %s: %s.", f"{progress.step:,}", progress.finished(config.train))
+        if publisher:
+            publisher.finish(progress)
+        if progress.best and progress.best["step"] != progress.step:
+            engine.load(
+                StoredTables(Checkpoint(self._run.checkpoint_folder / progress.best["checkpoint"]).rank_folders)
+            )
+            if publisher:
+                publisher.republish(progress)
         return self._conclude(loop.best)
 
     def _open_data(self) -> tuple[Feed, dict[str, WindowReader]]:
         """Before any table is allocated, so that a missing column is refused at once."""
         config, encoder, inputs, world = self._config, self._prepared.encoder, self._prepared.inputs, self._world
-        training, held_out = split(inputs.train, config.data)
-        self._plan = DataPlan(training, config.data.window_rows or 1, config.data.shuffle, config.train.seed)
-        if resumed := self._prepared.resumed:  # receipts keep the names that the files first had
-            self._plan.files = [name for name, *_ in resumed.job["inputs"]["train"]]
         cache = config.data.cache if (config.train.epochs or 1) > 1 else 0
-        feed = FileFeed(WindowReader(self._plan, encoder, True, True, cache * 4 // 5, world.cores), world)
+        feed: Feed
+        if self._prepared.stream:
+            from jagline.trainer.streams import StreamFeed
+
+            feed, held_out = StreamFeed(self._prepared.stream, config.train.batch_size or 1, world), None
+        else:
+            training, held_out = split(inputs.train, config.data)
+            self._plan = DataPlan(training, config.data.window_rows or 1, config.data.shuffle, config.train.seed)
+            if resumed := self._prepared.resumed:  # receipts keep the names that the files first had
+                self._plan.files = [name for name, *_ in resumed.job["inputs"]["train"]]
+            feed = FileFeed(WindowReader(self._plan, encoder, True, True, cache * 4 // 5, world.cores), world)
         selections = {
             "valid": Selection.everything(inputs.valid) if inputs.valid else held_out,
             "test": Selection.everything(inputs.test) if inputs.test else None,
@@ -78,9 +99,9 @@ class Job:
     def _announce(self) -> None:
         config, world, valid = self._config, self._world, self._readers.get("valid")
         log.info(
-            "Training %s on %s rows (%s to validate), up to %d epoch(s) at batch size %s, on %d %s rank(s).",
+            "Training %s on %s (%s to validate), up to %d epoch(s) at batch size %s, on %d %s rank(s).",
             config.model.name,
-            f"{self._plan.rows:,}",
+            f"{self._plan.rows:,} rows" if self._plan else "a stream",
             f"{valid.plan.rows:,}" if valid else "none",
             config.train.epochs,
             f"{config.train.batch_size:,}",
@@ -98,7 +119,7 @@ class Job:
         run.mark()
         run.roll_back_to(resumed)
         write_file(run.path / "config.yaml", self._prepared.constants["config.yaml"])
-        write_file(run.path / "plan.json", json.dumps(self._plan.to_dict()))
+        write_file(run.path / "plan.json", json.dumps(self._plan.to_dict() if self._plan else STREAM_PLAN))
         if resumed is None or best is None or best["checkpoint"] == resumed.path.name:
             return False
         if damage := Checkpoint(run.checkpoint_folder / best["checkpoint"]).damage():
@@ -107,8 +128,6 @@ class Job:
 
     def _conclude(self, best: Evaluation | None) -> dict[str, Any]:
         progress, engine, run = self._progress, self._engine, self._run
-        if progress.best and progress.best["step"] != progress.step:
-            engine.load(StoredTables(Checkpoint(run.checkpoint_folder / progress.best["checkpoint"]).rank_folders))
         results = {
             name: best if name == "valid" and best else evaluate_rows(engine, reader)
             for name, reader in self._readers.items()
@@ -124,6 +143,7 @@ class Job:
             "world_size": self._world.size,
             "device": self._world.device.type,
             "seconds": seconds,
+            **({"stream": progress.stream} if progress.stream else {}),
         }
         counts = {"train": progress.id_counts} | {
             name: {column: asdict(tally) for column, tally in result.counts.items()} for name, result in results.items()

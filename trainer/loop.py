@@ -111,7 +111,7 @@ class Loop:
 
     def _train_on(self, batches: Iterator[Any]) -> None:
         engine, progress = self._engine, self._progress
-        rate = self._prepare_step()
+        rate, first = self._prepare_step(), progress.step
         for batch in engine.train(batches, self._vote):
             progress.step += 1
             progress.epoch_step += 1
@@ -120,16 +120,28 @@ class Loop:
             if progress.epoch == 0:
                 add_counts(self._counts, batch.position.counts)
             self._monitor.trained(progress, engine.loss, batch.position.global_rows, rate)
-            signalled, overdue, save_failed = engine.votes
-            self._stopping |= signalled
-            if save_failed:
-                self._writer.wait()
             for hook in self._after_step:
                 hook(progress)
-            due = overdue or (self._every.every_steps and progress.step % self._every.every_steps == 0)
-            if due and not (self._pauses_at(progress.step) or self._feed.exhausted(progress)):
-                self._save(wait=False)
+            self._act_on(*engine.votes)
             rate = self._prepare_step()
+        if progress.step == first:  # an idle stream: there is no step to carry the votes
+            self._act_on(*map(any, zip(*engine.world.exchange(self._vote()), strict=True)))
+
+    def _act_on(self, signalled: bool, overdue: bool, save_failed: bool) -> None:
+        progress = self._progress
+        self._stopping |= signalled and self._feed.release()
+        if save_failed:
+            self._writer.wait()
+        due = (overdue or self._periodic_save_due()) and progress.step != self._saved_step
+        # Where `_take_stock` is about to run, it saves.
+        if due and not (self._validation_due() or self._feed.exhausted(progress)):
+            self._save(wait=False)
+
+    def _periodic_save_due(self) -> bool:
+        return bool(self._every.every_steps and self._progress.step % self._every.every_steps == 0)
+
+    def _validation_due(self) -> bool:
+        return self._progress.step > self._progress.validated_step and self._pauses_at(self._progress.step)
 
     def _prepare_step(self) -> float:
         rate = schedule_rate(self._train, self._progress, self._total_steps)
@@ -148,7 +160,7 @@ class Loop:
         """Between stretches of training: validates if that is due, ends the epoch if it is over, and saves."""
         progress, train = self._progress, self._train
         epoch_over = self._feed.exhausted(progress)
-        if not (epoch_over or (progress.step > progress.validated_step and self._pauses_at(progress.step))):
+        if not (epoch_over or self._validation_due()):
             return
         improved = (
             self._validation is not None
@@ -160,8 +172,7 @@ class Loop:
             progress.epoch, progress.epoch_step, progress.trained = progress.epoch + 1, 0, []
         if train.patience is not None and progress.stale >= train.patience and not progress.finished(train):
             progress.stopped_early_under = limits(train)
-        periodic = self._every.every_steps and progress.step % self._every.every_steps == 0
-        if (finished := progress.finished(train)) or epoch_over or improved or periodic:
+        if (finished := progress.finished(train)) or epoch_over or improved or self._periodic_save_due():
             self._save(wait=bool(finished))
 
     def _validate(self, reader: WindowReader) -> bool:

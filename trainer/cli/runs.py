@@ -39,12 +39,15 @@ def predict(
         list[str] | None, typer.Option(metavar="COL", help="Input columns to copy beside the scores.")
     ] = None,
     nproc: options.Nproc = 1,
+    allow_custom_head: Annotated[
+        bool, typer.Option("--allow-custom-head", help="Import the head class that a bundle names.")
+    ] = False,
 ) -> None:
     """Write one score per input row, in input order."""
-    options.start_ranks(nproc)
     from jagline.trainer import api
 
-    api.predict(run, data, out, keep or (), overrides or ())
+    options.start_ranks(1 if api.is_bundle(run) else nproc)
+    api.predict(run, data, out, keep or (), overrides or (), allow_custom_head)
     show(f"Wrote {out}")
 
 
