@@ -1,33 +1,23 @@
 """Which rank holds which part of each table: TorchRec's planner for GPUs, and a plain balance for CPUs."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
 from torchrec.distributed import sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
-from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
-from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
-from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import EmbeddingModuleShardingPlan
 
 from jagline.configs.errors import UserError
 from jagline.configs.layout import Collection
 from jagline.configs.tables import TableSpec
+from jagline.embeddings.gpu_planner import RESERVED_SHARE, UVM, column_shards, plan_for_gpus
 from jagline.embeddings.tables import Tables, table_key
 
-# For the head, activations, communication buffers and each row's recency.
-_RESERVED_SHARE = 0.2
 # On CPUs, a table smaller than this is not worth the extra traffic of splitting its rows.
 _ROW_WISE_BYTES = 256 << 20
-_REMEDY = (
-    "Lower embedding.size or embedding.dim, hash the largest tables (embedding.encoding=hash), "
-    "use embedding.optimizer.name=rowwise_adagrad, or add machines."
-)
 
 
 @dataclass(frozen=True)
@@ -46,6 +36,11 @@ class Placement:
     sharding: str
     kernel: str
     shards: tuple[tuple[int, int], ...]  # (rank, bytes with optimizer state); a dynamic table's start empty
+    gpu_bytes: tuple[int, ...] = ()  # per shard, with its cache and buffers; nothing on a CPU
+
+    @property
+    def on_host(self) -> bool:
+        return not self.gpu_bytes or self.kernel == UVM
 
 
 @dataclass(frozen=True)
@@ -60,6 +55,16 @@ class Plan:
                 totals[rank] += size
         return totals
 
+    def memory(self) -> tuple[Counter[int], Counter[int]]:
+        """Each rank's bytes on its GPU, and on its host."""
+        gpu: Counter[int] = Counter()
+        host: Counter[int] = Counter()
+        for placement in self.placements:
+            for shard, (rank, size) in enumerate(placement.shards):
+                gpu[rank] += placement.gpu_bytes[shard] if placement.gpu_bytes else 0
+                host[rank] += size * placement.on_host
+        return gpu, host
+
     def describe(self) -> list[str]:
         """One line per kind of placement."""
         groups: dict[tuple[str, str, tuple[int, ...]], list[TableSpec]] = {}
@@ -67,7 +72,8 @@ class Plan:
             ranks = tuple(sorted({rank for rank, _ in placement.shards}))
             groups.setdefault((placement.sharding, placement.kernel, ranks), []).append(placement.table)
         return [
-            f"{sharding} ({kernel}) on rank {', '.join(map(str, ranks))}: {sum(table.rows for table in tables):,} rows in "
+            f"{sharding} ({kernel}) on rank {', '.join(map(str, ranks))}: "
+            + f"{sum(table.rows for table in tables):,} rows in "
             + ", ".join(table.name for table in tables[:6])
             + (f" and {len(tables) - 6} more tables" if len(tables) > 6 else "")
             for (sharding, kernel, ranks), tables in groups.items()
@@ -89,7 +95,7 @@ def sharders(all_to_all: str = "fp32", device: Any = None) -> list[Any]:
 def plan_tables(tables: Tables, cluster: Cluster) -> Plan:
     """The same plan on every rank. It allocates nothing, and needs neither the devices nor a process group."""
     static = [collection for collection in tables.sharded if collection.kind != "dynamic"]
-    modules = _planned(tables, static, cluster) if cluster.device_type == "cuda" and static else {}
+    modules, gpu_bytes = _planned(tables, static, cluster) if cluster.device_type == "cuda" else ({}, {})
     owners = _balanced_owners(
         [table for collection in static for table in collection.tables], static, cluster.world_size
     )
@@ -107,7 +113,7 @@ def plan_tables(tables: Tables, cluster: Cluster) -> Plan:
             )
     plan = Plan(
         modules,
-        [placement for collection in tables.collections for placement in _placements(collection, modules, cluster)],
+        [found for collection in tables.collections for found in _placements(collection, modules, gpu_bytes, cluster)],
     )
     if cluster.device_type == "cpu":
         _check_host_memory(plan, cluster)
@@ -141,68 +147,62 @@ def _explicit(table: TableSpec, owners: dict[str, int], world_size: int) -> Any:
     if table.name in owners:
         return sharding_plan.table_wise(owners[table.name], compute_kernel="fused")
     if table.sharding == "column_wise":
-        count = max(count for count in range(1, world_size + 1) if table.width % (4 * count) == 0)
-        return sharding_plan.column_wise(list(range(count)), compute_kernel="fused")
+        return sharding_plan.column_wise(list(range(column_shards(table, world_size))), compute_kernel="fused")
     return sharding_plan.row_wise(compute_kernel="fused")
 
 
-def _planned(tables: Tables, collections: list[Collection], cluster: Cluster) -> dict[str, EmbeddingModuleShardingPlan]:
-    constraints = {}
-    for collection in collections:
-        for place, table in enumerate(collection.tables):
-            kinds = ["table_wise", "row_wise"] + ["column_wise"] * (table.optimizer.name != "rowwise_adagrad")
-            constraints[table_key(collection, place)] = ParameterConstraints(
-                sharding_types=kinds if table.sharding == "auto" else [table.sharding],
-                compute_kernels=["fused", "fused_uvm_caching"],
-                pooling_factors=[1.0] * max(sum(field.table == table.name for field in collection.fields), 1),
-                is_weighted=collection.weighted,
-            )
-    replicated = [
-        table for collection in tables.collections if collection.kind == "replicated" for table in collection.tables
-    ]
-    free = cluster.device_bytes - sum(table.rows * (table.row_bytes + 4 * table.width) for table in replicated)
-    logging.getLogger("torchrec.distributed.planner.types").setLevel(logging.ERROR)
-    planner = EmbeddingShardingPlanner(
-        Topology(
-            cluster.world_size,
-            "cuda",
-            hbm_cap=max(free, 1),
-            ddr_cap=cluster.host_bytes // cluster.local_size,
-            local_world_size=cluster.local_size,
-        ),
-        batch_size=cluster.batch_size,
-        storage_reservation=FixedPercentageStorageReservation(_RESERVED_SHARE),
-        constraints=constraints,
-        stats=[],
+def _planned(
+    tables: Tables, static: list[Collection], cluster: Cluster
+) -> tuple[dict[str, EmbeddingModuleShardingPlan], dict[str, tuple[int, ...]]]:
+    specs = [table for collection in tables.collections for table in collection.tables if not table.dynamic]
+    copied = [table for table in specs if table.sharding == "data_parallel"]
+    usable = int(cluster.device_bytes * (1 - RESERVED_SHARE))
+    room = usable - sum(map(_replica_bytes, copied))
+    if copied and room <= 0:
+        raise UserError(
+            f"{_need(copied)} Being data_parallel, they are copied to every GPU with their gradients, and a GPU has "
+            f"{_gigabytes(usable)} for tables. Set embedding.sharding=auto (and no l2_scope=table) for the large ones."
+        )
+    if not static:
+        return {}, {}
+    if planned := plan_for_gpus(tables, static, cluster, room):
+        return planned
+    total = sum(table.rows * table.row_bytes for table in specs)
+    # A tenth more, for the lookups' buffers and for shards that do not pack evenly.
+    gpus = max(-(-int(1.1 * total) // room), cluster.world_size + 1)
+    raise UserError(
+        f"{_need(specs)} They do not fit in {cluster.world_size} x {_gigabytes(cluster.device_bytes)} of GPU memory "
+        f"({RESERVED_SHARE:.0%} of it kept for the model), even when cached from {_gigabytes(cluster.host_bytes)} of "
+        f"memory per host. {_remedy(specs, f'use about {gpus:,} such GPUs')}"
     )
-    try:
-        plan = planner.plan(nn.ModuleDict({c.name: tables.lookups[c.name] for c in collections}), sharders())
-    except PlannerError:
-        specs = [table for collection in tables.collections for table in collection.tables if not table.dynamic]
-        room = f"{cluster.world_size} x {_gigabytes(cluster.device_bytes)} of GPU memory and {_gigabytes(cluster.host_bytes)} per host"
-        raise UserError(f"{_need(specs)} They do not fit in {room}, even with UVM caching. {_REMEDY}") from None
-    return dict(plan.plan)
+
+
+def _replica_bytes(table: TableSpec) -> int:
+    """With its dense gradient."""
+    return table.rows * (table.row_bytes + 4 * table.width)
 
 
 def _placements(
-    collection: Collection, modules: dict[str, EmbeddingModuleShardingPlan], cluster: Cluster
+    collection: Collection,
+    modules: dict[str, EmbeddingModuleShardingPlan],
+    gpu_bytes: dict[str, tuple[int, ...]],
+    cluster: Cluster,
 ) -> list[Placement]:
     placements, ranks = [], range(cluster.world_size)
     for place, table in enumerate(collection.tables):
+        key = table_key(collection, place)
         if collection.kind == "replicated":
-            size = table.rows * (table.row_bytes + 4 * table.width)  # with its dense gradient
-            placements.append(Placement(table, "data_parallel", "dense", tuple((rank, size) for rank in ranks)))
+            sharding, kernel, shards = "data_parallel", "dense", [(rank, _replica_bytes(table)) for rank in ranks]
         elif collection.kind == "dynamic":
-            placements.append(Placement(table, "row_wise", "dynamic", tuple((rank, 0) for rank in ranks)))
+            sharding, kernel, shards = "row_wise", "dynamic", [(rank, 0) for rank in ranks]
         else:
-            chosen = modules[collection.name][table_key(collection, place)]
+            chosen = modules[collection.name][key]
             values = [rows * columns for rows, columns in (shard.shard_sizes for shard in chosen.sharding_spec.shards)]
             sizes = [count * table.row_bytes // table.width for count in values]
-            placements.append(
-                Placement(
-                    table, chosen.sharding_type, chosen.compute_kernel, tuple(zip(chosen.ranks, sizes, strict=True))
-                )
-            )
+            sharding, kernel = chosen.sharding_type, chosen.compute_kernel
+            shards = list(zip(chosen.ranks, sizes, strict=True))
+        on_gpu = gpu_bytes.get(key, tuple(size for _, size in shards)) if cluster.device_type == "cuda" else ()
+        placements.append(Placement(table, sharding, kernel, tuple(shards), on_gpu))
     return placements
 
 
@@ -213,7 +213,8 @@ def _check_host_memory(plan: Plan, cluster: Cluster) -> None:
     if (most := max(hosts.values(), default=0)) > cluster.host_bytes:
         specs = [placement.table for placement in plan.placements if not placement.table.dynamic]
         raise UserError(
-            f"{_need(specs)} One machine would hold {_gigabytes(most)} but has {_gigabytes(cluster.host_bytes)} of memory free. {_REMEDY}"
+            f"{_need(specs)} One machine would hold {_gigabytes(most)} but has {_gigabytes(cluster.host_bytes)} of "
+            f"memory free. {_remedy(specs, 'add machines')}"
         )
 
 
@@ -226,5 +227,16 @@ def _need(tables: list[TableSpec]) -> str:
     )
 
 
+def _remedy(tables: list[TableSpec], grow: str) -> str:
+    largest = max(tables, key=lambda table: table.rows * table.row_bytes)
+    changes = ["lower embedding.size or embedding.dim", "hash the largest tables (embedding.encoding=hash)"]
+    if largest.optimizer.name in ("adagrad", "adam"):
+        changes.insert(0, "use embedding.optimizer.name=rowwise_adagrad")
+    if largest.sharding not in ("auto", "row_wise"):
+        changes.insert(0, f"set embedding.sharding=auto in place of {largest.sharding}")
+    text = ", ".join([*changes, f"or {grow}."])
+    return text[0].upper() + text[1:]
+
+
 def _gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"
