@@ -1,0 +1,1 @@
+"""Insight into data and runs: `inspect`, `plan`, `report` and `compare`."""

@@ -1,0 +1,150 @@
+"""`jagline compare`: what differs between runs, and whether their AUCs differ by more than chance."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jagline.configs.errors import UserError
+from jagline.configs.loading import config_values, flatten
+from jagline.configs.yaml_text import dump_yaml
+from jagline.trainer.api import Data
+from jagline.trainer.metrics import auc
+from jagline.trainer.report import text
+from jagline.trainer.report.delong import auc_difference
+from jagline.trainer.report.record import SPLITS, RunRecord, Scored, logloss
+
+_LISTED_KEYS = 40
+_METRICS = {"auc": "AUC", "gauc": "group AUC", "logloss": "log loss", "rows": "rows"}
+
+
+def compare(runs: Sequence[str | os.PathLike[str]], data: Data = None) -> dict[str, Any]:
+    """Each later run against the first: on their stored scores, or on `data`, which all of them then score."""
+    if len(runs) < 2:
+        raise UserError("Name at least two runs to compare. The first is the baseline.")
+    records = [RunRecord(run) for run in runs]
+    results = [record.results() for record in records]
+    scored: dict[str, Sequence[Scored | None]]
+    if data is None:
+        splits = [name for name in SPLITS if any(name in result for result in results)]
+        scored = {name: [record.stored_scores(name) for record in records] for name in splits}
+    else:
+        sources = [record.open(data) for record in records]
+        if not sources[0].rows:
+            raise UserError(f"{sources[0].name} has no rows to score.")
+        # Records of their own, so that only one model is in memory at a time.
+        fresh = [RunRecord(run).score(source) for run, source in zip(runs, sources, strict=True)]
+        for record, result, found in zip(records, results, fresh, strict=True):
+            result["data"] = {task: _metrics(*found.task(place)) for place, task in enumerate(record.tasks)}
+        scored = {"data": fresh}
+    configs = [flatten(config_values(record.config)) for record in records]
+    settings = {key: [config.get(key) for config in configs] for config in configs for key in config}
+    return {
+        "runs": [
+            {
+                "run": os.fspath(run),
+                "finished": record.metrics is not None,
+                "steps": record.progress.step,
+                "rows_per_second": record.metrics and record.metrics["train"]["rows_per_second"],
+                "metrics": result,
+            }
+            for run, record, result in zip(runs, records, results, strict=True)
+        ],
+        "config": {key: values for key, values in settings.items() if any(value != values[0] for value in values)},
+        "differences": [
+            {"run": os.fspath(runs[number]), "split": name, "task": task}
+            | _difference(name, task, (records[0], records[number]), (found[0], found[number]))
+            for name, found in scored.items()
+            for number in range(1, len(runs))
+            for task in records[0].tasks
+        ],
+    }
+
+
+def _metrics(positive: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
+    return {"rows": len(scores), "auc": auc(positive, scores), "logloss": logloss(positive, scores)}
+
+
+def _difference(
+    name: str, task: str, records: tuple[RunRecord, RunRecord], scored: tuple[Scored | None, Scored | None]
+) -> dict[str, Any]:
+    def unpaired(reason: str) -> dict[str, Any]:
+        return {"paired": False, "reason": reason}
+
+    for record, found in zip(records, scored, strict=True):
+        if found is None:
+            why = "is not finished" if record.metrics is None else f"has no stored {SPLITS[name]} scores"
+            return unpaired(f"{record.folder.path} {why}")
+    first, second = scored
+    assert first is not None and second is not None
+    baseline, other = (record.tasks for record in records)
+    if task not in other and len(baseline + other) > 2:
+        return unpaired("it has no such task")
+    places = baseline.index(task), other.index(task) if task in other else 0
+    if name in SPLITS and _origin(records[0], name) != _origin(records[1], name):
+        return unpaired("the rows come from different data")
+    if not np.array_equal(first.rows, second.rows):
+        return unpaired("the runs hold out different rows" if name in SPLITS else "the runs read different rows")
+    if not np.array_equal(first.labels[:, places[0]], second.labels[:, places[1]], equal_nan=True):
+        return unpaired("the labels differ")
+    (positive, before), (_, after) = first.task(places[0]), second.task(places[1])
+    if (difference := auc_difference(positive, before, after)) is None:
+        return unpaired("there are fewer than two rows of a class")
+    return {"paired": True, "rows": len(positive), **asdict(difference)}
+
+
+def _origin(record: RunRecord, name: str) -> str:
+    """The digest of the files that a split's row numbers count in."""
+    digests = (record.metrics or {})["inputs"]
+    return str(digests[name] or digests["train"])
+
+
+def describe(result: Mapping[str, Any]) -> str:
+    runs = result["runs"]
+    paths = [run["run"] for run in runs]
+    short = [Path(path).resolve().name for path in paths]
+    names = short if len(set(short)) == len(short) else paths
+    keys = sorted(result["config"], key=lambda key: key.startswith(("features.", "embedding.tables.")))
+    rows = [[key, *map(_setting, result["config"][key])] for key in keys[:_LISTED_KEYS]] or [["(the same config)"]]
+    rows += [[f"({len(keys) - _LISTED_KEYS} more keys: see --json)"]] * (len(keys) > _LISTED_KEYS)
+    rows += [[""], ["steps", *(f"{run['steps']:,}{'' if run['finished'] else ' (unfinished)'}" for run in runs)]]
+    rows += [["rows/s", *(text.figure(run["rows_per_second"], ",.0f") for run in runs)]]
+    several = len({task for run in runs for tasks in run["metrics"].values() for task in tasks}) > 1
+
+    def title(split: str, task: str) -> str:
+        return SPLITS.get(split, split) + f" {task}" * several
+
+    found = dict.fromkeys((split, task) for run in runs for split, tasks in run["metrics"].items() for task in tasks)
+    for split, task in found:
+        for key, word in _METRICS.items():
+            values = [run["metrics"].get(split, {}).get(task, {}).get(key) for run in runs]
+            if any(value is not None for value in values):
+                form = "," if key == "rows" else ".4f"
+                rows.append([f"{title(split, task)} {word}", *(text.figure(value, form) for value in values)])
+
+    lines = []
+    for entry in result["differences"]:
+        start = f"{names[paths.index(entry['run'])]}, {title(entry['split'], entry['task'])}"
+        if entry["paired"]:
+            verdict = "better" if entry["low"] > 0 else "worse" if entry["high"] < 0 else "within chance"
+            lines.append(
+                f"{start}: {entry['difference']:+.4f} ({entry['low']:+.4f} to {entry['high']:+.4f}), {verdict}"
+            )
+        else:
+            lines.append(f"{start}: no interval, as {entry['reason']}")
+    ending = ["The intervals cover the choice of rows, not that of train.seed."] * any(
+        entry["paired"] for entry in result["differences"]
+    )
+    if not lines or any(not entry["paired"] and entry["split"] != "data" for entry in result["differences"]):
+        ending.append("Pass --data P to score every run on the same rows.")
+    table = text.table(["", *names], [row + [""] * (len(runs) + 1 - len(row)) for row in rows])
+    heading = text.one_line(f"AUC against {names[0]}, with a paired 95% interval (DeLong):")
+    return "\n".join([table, "", *([heading, text.bullets(lines)] if lines else []), *ending])
+
+
+def _setting(value: Any) -> str:
+    spelled = "-" if value is None else dump_yaml([value], inline=True).strip()[1:-1]
+    return spelled if len(spelled) <= 44 else f"{spelled[:16]}...{spelled[-25:]}"

@@ -1,0 +1,104 @@
+"""Permutation importance: how much worse a model scores when one feature's values are dealt to other rows."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.encode import arrays
+from jagline.batches.plan import permutation
+from jagline.batches.sources.base import Part, Source, SourceFile
+from jagline.configs.run import RunConfig
+from jagline.trainer.report.delong import Difference, auc_difference
+from jagline.trainer.report.record import RunRecord, Scored, logloss
+
+_FEWEST_ROWS = 256
+_MOST_SCORES = 2_000_000
+_SAMPLE_SECONDS, _IMPORTANCE_SECONDS = 10.0, 30.0
+
+
+@dataclass
+class Importance:
+    name: str
+    auc_drop: Difference
+    logloss_rise: float
+
+
+def feature_groups(config: RunConfig) -> list[tuple[str, list[str]]]:
+    """The columns that only make sense together: a sequence's, or a list's IDs and weights."""
+    groups = [
+        (f"{name} (sequence)", [*sequence.columns, *filter(None, [sequence.times])])
+        for name, sequence in config.sequences.items()
+    ]
+    members = {column for _, columns in groups for column in columns}
+    return groups + [
+        (column, [column, *filter(None, [feature.weights])])
+        for column, feature in config.features.items()
+        if column not in members
+    ]
+
+
+class Permuted(Source):
+    """The same rows once per group, each time with that group's columns shuffled, so one pass scores them all."""
+
+    def __init__(self, rows: pa.Table, groups: Sequence[list[str]], config: RunConfig) -> None:
+        """`rows` has its columns under the config's names."""
+        self.name, self.skipped, self.schema = "the sampled rows", {}, rows.schema
+        self.files = [SourceFile(self.name, len(rows) * len(groups), "")]
+        self.parts = [Part(0, number, number * len(rows), len(rows)) for number in range(len(groups))]
+        self._columns = {name: rows[name].combine_chunks() for name in rows.column_names}
+        self._groups, self._config, self._row_bytes = groups, config, rows.nbytes / len(rows)
+        self._donors = permutation(len(rows), 1)
+
+    def read(self, part: Part, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        group, clock = self._groups[part.index], self._config.data.time
+        found = self._columns | {name: self._columns[name].take(self._donors) for name in group}
+        # The model sees an event's age, which must not change just because the event or the row's time has moved.
+        for times in {sequence.times for sequence in self._config.sequences.values() if sequence.times}:
+            if clock is not None and (times in group) != (clock in group):
+                now = arrays.seconds(self._columns[clock])[0]
+                found[times] = _shifted(found[times], (now - now[self._donors]) * (1 if times in group else -1))
+        rows = pa.record_batch({name: found[name] for name in columns})
+        return (rows.slice(start, chunk_rows) for start in range(0, len(rows), chunk_rows))
+
+    def row_bytes(self, columns: Sequence[str]) -> float:
+        return float(self._row_bytes)
+
+
+def _shifted(times: pa.Array, shifts: np.ndarray) -> pa.Array:
+    entries, _, lengths = arrays.ListCutter(None).cut(times)
+    seconds = arrays.seconds(entries)[0]
+    moved = np.where(seconds > 0, seconds + np.repeat(shifts, lengths), seconds)
+    return pa.LargeListArray.from_arrays(arrays.offsets_of(lengths), pa.array(moved))
+
+
+def rescore(record: RunRecord, rows: pa.Table) -> tuple[Scored, list[list[Importance]], int]:
+    """The scores of as many leading rows as there is time for, each task's importances, and the rows behind those."""
+    config, groups = record.config, feature_groups(record.config)
+
+    def score(count: int, shuffled: Sequence[list[str]] = ([],)) -> tuple[Scored, float]:
+        start = time.perf_counter()
+        scored = record.score(Permuted(rows[:count], shuffled, config))
+        return scored, len(scored.rows) / (time.perf_counter() - start)
+
+    def affordable(count: float) -> int:
+        # A power of two, so that the machine's mood rarely changes the page.
+        return min(max(1 << int(np.log2(max(count, 1))), _FEWEST_ROWS), len(rows))
+
+    score(1)  # loads the model
+    plain, rate = score(affordable(score(_FEWEST_ROWS)[1] * _SAMPLE_SECONDS))
+    count = min(affordable(min(rate * _IMPORTANCE_SECONDS, _MOST_SCORES) / len(groups)), len(plain.rows))
+    shuffled = score(count, [columns for _, columns in groups])[0].scores.reshape(len(groups), count, -1)
+    by_task = []
+    for task in range(len(record.tasks)):
+        known = ~np.isnan(plain.labels[:count, task])
+        positive, before = plain.labels[:count, task][known] > 0, plain.scores[:count, task][known]
+        found = [
+            Importance(name, drop, (logloss(positive, after) or 0) - (logloss(positive, before) or 0))
+            for (name, _), after in zip(groups, shuffled[:, known, task], strict=True)
+            if (drop := auc_difference(positive, after, before))
+        ]
+        by_task.append(sorted(found, key=lambda entry: -entry.auc_drop.difference))
+    return plain, by_task, count

@@ -1,0 +1,182 @@
+"""`jagline report`: one self-contained HTML page about a run."""
+
+import logging
+import os
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from jagline.batches.splits import Selection
+from jagline.configs.errors import UserError
+from jagline.configs.loading import dump_config
+from jagline.trainer.api import Data
+from jagline.trainer.console import printable
+from jagline.trainer.files import write_file
+from jagline.trainer.report import health, text
+from jagline.trainer.report.importance import Importance, rescore
+from jagline.trainer.report.record import SPLITS, RunRecord, Scored
+from jagline.trainer.report.sampling import sample_rows
+from jagline.trainer.report.slices import slice_metrics, slices_of
+from jagline.trainer.report.survey import Values
+
+log = logging.getLogger("jagline")
+
+_SAMPLED_ROWS, _READ_ROWS = 1 << 16, 5_000_000
+_SLICED_COLUMNS = 30
+
+
+@dataclass
+class _Sample:
+    """Labelled rows, scored anew."""
+
+    split: str  # or "data"
+    rows: pa.Table
+    scored: Scored
+    importances: list[list[Importance]] = field(default_factory=list)  # by task
+    importance_rows: int = 0
+
+
+def write_report(run: str | os.PathLike[str], data: Data = None, out: str | os.PathLike[str] | None = None) -> Path:
+    if missing := [name for name in ("matplotlib", "jinja2") if find_spec(name) is None]:
+        raise UserError(
+            f"A report needs {' and '.join(missing)} (the extra `report`). Run: pip install {' '.join(missing)}"
+        )
+    record = RunRecord(run)
+    path = Path(out or record.folder.path / "report.html")
+    if path.is_dir() or (path.is_file() and path.suffix.lower() not in (".html", ".htm")):
+        raise UserError(f"--out {path} exists and is not an HTML page, so it stays as it is. Name a .html file.")
+    content = report_content(record, data)
+    for note in content["notes"]:
+        log.warning("%s", note)
+    write_file(path, _render(content))
+    return path
+
+
+def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
+    from jagline.trainer.report import charts
+
+    progress, notes = record.progress, []
+    if record.metrics is None:
+        notes.append(
+            f"The run is not finished: this is its checkpoint at step {progress.step:,}, without test metrics. "
+            "Run its train command again to finish it."
+        )
+    try:
+        sample: _Sample | None = _sample(record, data)
+    except UserError as error:
+        if data is not None:
+            raise
+        sample = None
+        notes.append(
+            f"Slices and feature importance are missing. {error} To get them, pass labelled rows with --data P."
+        )
+    scored = {name: found for name in SPLITS if (found := record.stored_scores(name)) is not None}
+    if sample is not None:
+        scored.setdefault(sample.split, sample.scored)
+    if not scored:
+        notes.append("The ROC and calibration plots are missing too, as the run has no stored scores.")
+
+    best_step = progress.best["step"] if progress.best else None
+    validations = [(point["step"], record.by_task(point["valid"])) for point in progress.history if "valid" in point]
+    losses = [(point["step"], point["loss"]) for point in progress.history if "loss" in point]
+    results, tasks = record.results(), []
+    for place, name in enumerate(record.tasks):
+        curves = {
+            key: [(step, found[name][key]) for step, found in validations if found[name][key] is not None]
+            for key in ("logloss", "auc")
+        }
+        pairs = {split: found.task(place) for split, found in scored.items()}
+        # The training loss is the sum over all tasks, which no single task's log loss compares with.
+        loss = {"train": losses if len(record.tasks) == 1 else [], "valid": curves["logloss"]}
+        plots = {
+            "Loss": charts.learning_curves(loss, "loss", best_step),
+            "Validation AUC": charts.learning_curves({"valid": curves["auc"]}, "AUC", best_step),
+            "ROC": charts.roc(pairs),
+            "Calibration": charts.calibration(pairs),
+        }
+        importances = sample.importances[place] if sample else []
+        tasks.append(
+            {
+                "name": name,
+                "results": {SPLITS[split]: found[name] for split, found in results.items()},
+                "plots": {title: plot for title, plot in plots.items() if plot},
+                "importances": importances,
+                "slices": _slices(record, sample, place) if sample else {},
+            }
+        )
+    trained, world_size = (record.metrics or {}).get("train", {}), record.checkpoint.manifest["world_size"]
+    return {
+        "name": record.folder.path.resolve().name,
+        "config": record.config,
+        "yaml": printable(dump_config(record.config)),
+        "progress": progress,
+        "trained": trained,
+        "world_size": world_size,
+        "notes": notes,
+        "tasks": tasks,
+        "training_loss": len(tasks) > 1 and charts.learning_curves({"train": losses}, "loss", best_step),
+        "sample": sample,
+        "sample_name": sample and SPLITS.get(sample.split, "given"),
+        "tables": health.table_health(record),
+        "time": health.time_spent(trained.get("seconds", progress.seconds), world_size, trained.get("device")),
+    }
+
+
+def _sample(record: RunRecord, data: Data) -> _Sample:
+    name, selection = _held_out(record) if data is None else ("data", Selection.everything(record.open(data)))
+    source = selection.source
+    spellings = {column: source.require(column) for column in record.stored.encoder.columns(labelled=True)}
+    found = sample_rows(selection, list(dict.fromkeys(spellings.values())), _SAMPLED_ROWS, _READ_ROWS)
+    if not len(found):
+        raise UserError(f"{source.name} has no rows to score.")
+    rows = pa.table({column: found[spelling] for column, spelling in spellings.items()})
+    log.info("Scoring a sample of %s, once per feature.", source.name)
+    scored, importances, count = rescore(record, rows)
+    return _Sample(name, rows[: len(scored.rows)], scored, importances, count)
+
+
+def _held_out(record: RunRecord) -> tuple[str, Selection]:
+    """Validation rows before test rows: whoever reads about slices and features will go on to tune."""
+    problems = []
+    for name in SPLITS:
+        try:
+            if selection := record.held_out(name):
+                return name, selection
+        except UserError as error:
+            problems.append(error)
+    raise problems[0] if problems else UserError("The run has no validation or test rows.")
+
+
+def _slices(record: RunRecord, sample: _Sample, task: int) -> dict[str, list[dict[str, Any]]]:
+    """By the most important features first."""
+    config, vocabularies = record.config, record.checkpoint.statistics.vocabularies
+    columns = {f"{name} (sequence)": sequence.columns[0] for name, sequence in config.sequences.items()}
+    found = {}
+    for name in [entry.name for entry in sample.importances[task]]:
+        column = columns.get(name, name)
+        if (feature := config.features[column]).type != "vector":
+            values = Values.of(sample.rows[column], feature)
+            slices = slices_of(values, feature.type != "id", vocabularies.get(feature.table or column))
+            if rows := slice_metrics(slices, sample.scored.labels[:, task], sample.scored.scores[:, task]):
+                found[name] = rows
+        if len(found) == _SLICED_COLUMNS:
+            break
+    return found
+
+
+def _render(content: dict[str, Any]) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters |= {"percent": text.percent, "size": text.size, "figure": text.figure}
+    return environment.get_template("page.html").render(content)

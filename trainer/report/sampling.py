@@ -1,0 +1,83 @@
+"""Bounded passes over a source of any size, and even samples of its rows."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.sources.base import UnreadablePartError
+from jagline.batches.splits import Selection
+from jagline.configs.mixing import uniform
+
+_READ_BYTES = 2 << 30
+_CHUNK_BYTES = 32 << 20
+_SAMPLE_BYTES = 128 << 20
+_FEWEST_PARTS = 16
+_SALT = 23
+
+
+def read_chunks(
+    selection: Selection, columns: Sequence[str], row_limit: int
+) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+    """The selected rows with their numbers in the source: all, or those of row groups spread evenly over it."""
+    source, parts = selection.source, selection.parts
+    columns = list(dict.fromkeys([*columns, *filter(None, [selection.column])]))
+    row_bytes = max(source.row_bytes(columns), 1.0) if parts else 1.0
+    limit, total = max(min(row_limit, int(_READ_BYTES / row_bytes)), 1), sum(part.rows for part in parts)
+    share = 1.0
+    if total > limit:
+        count = min(max(len(parts) * limit // total, _FEWEST_PARTS), len(parts))
+        parts = [parts[(2 * place + 1) * len(parts) // (2 * count)] for place in range(count)]
+        share = limit / sum(part.rows for part in parts)
+    file_starts, chunk_rows = selection.first_row_ids(), min(max(int(_CHUNK_BYTES / row_bytes), 16), 1 << 16)
+    for part in parts:
+        first = int(file_starts[part.file]) + part.first_row
+        try:
+            for chunk in source.read(part, columns, chunk_rows):
+                numbers, kept = np.arange(first, first + chunk.num_rows), selection.mask(first, chunk)
+                first += chunk.num_rows
+                if share < 1:  # not just a row group's leading rows, which may be sorted
+                    drawn = uniform(numbers, _SALT + 1) < share
+                    kept = drawn if kept is None else kept & drawn
+                yield (chunk, numbers) if kept is None else (chunk.filter(kept), numbers[kept])
+        except UnreadablePartError:
+            if not selection.skip_unreadable:
+                raise
+
+
+class Reservoir:
+    """Keeps the rows whose numbers hash lowest, so any leading run of the result is an even sample too."""
+
+    def __init__(self, schema: pa.Schema, rows: int) -> None:
+        self._schema = pa.schema(field.with_nullable(True) for field in schema)
+        self._size, self._threshold = rows, 1.0
+        self._tables, self._draws = [self._schema.empty_table()], [np.zeros(0)]
+
+    def add(self, chunk: pa.RecordBatch, numbers: np.ndarray) -> None:
+        draws = uniform(numbers, _SALT)
+        kept = draws < self._threshold
+        self._tables.append(pa.table(chunk.select(self._schema.names).filter(kept)).cast(self._schema))
+        self._draws.append(draws[kept])
+        if sum(map(len, self._draws)) > 2 * self._size or sum(t.nbytes for t in self._tables) > 2 * _SAMPLE_BYTES:
+            self._shrink()
+
+    def table(self) -> pa.Table:
+        self._shrink()
+        return self._tables[0]
+
+    def _shrink(self) -> None:
+        rows, draws = pa.concat_tables(self._tables), np.concatenate(self._draws)
+        if rows.nbytes > _SAMPLE_BYTES:
+            self._size = min(self._size, max(len(draws) * _SAMPLE_BYTES // rows.nbytes, 1))
+        order = np.argsort(draws)[: self._size]
+        if len(order) < len(draws):
+            self._threshold = draws[order[-1]]
+        self._tables, self._draws = [rows.take(order).combine_chunks()], [draws[order]]
+
+
+def sample_rows(selection: Selection, columns: Sequence[str], rows: int, row_limit: int) -> pa.Table:
+    """At most `rows` of the selected rows, in a random order, from a pass over at most `row_limit`."""
+    reservoir = Reservoir(pa.schema(selection.source.schema.field(column) for column in columns), rows)
+    for chunk, numbers in read_chunks(selection, columns, row_limit):
+        reservoir.add(chunk, numbers)
+    return reservoir.table()

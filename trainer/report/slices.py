@@ -1,0 +1,58 @@
+"""Metrics within groups of rows that share a feature's value."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jagline.batches.encode.vocabulary import UNSEEN_ROW, Vocabulary
+from jagline.trainer.metrics import auc
+from jagline.trainer.report.survey import Values
+
+_VALUES = 5
+_FEWEST_ROWS = 20
+_FEWEST_OF_A_CLASS = 5
+
+Slice = tuple[str, np.ndarray]
+
+
+def slices_of(values: Values, ordered: bool, vocabulary: Vocabulary | None) -> list[Slice]:
+    """Each slice's name and rows: by length, by quartile, by frequent value, or by whether an ID has its own row."""
+    if values.lengths is not None:
+        return _quartiles(values.real_lengths().astype(np.float64), lambda length: f"{length:.0f}", "length ")
+    missing = [("(missing)", ~values.present)]
+    keys, firsts, counts = np.unique(values.keys[values.present], return_index=True, return_counts=True)
+    if ordered and len(keys) > _VALUES and (numbers := values.numbers()) is not None:
+        return _quartiles(numbers, values.spelled) + missing
+    top, places = np.argsort(-counts, kind="stable")[:_VALUES], np.flatnonzero(values.present)
+    if counts[top].sum() >= 0.25 * counts.sum():
+        named = [(values.spelling(places[firsts[k]]), values.present & (values.keys == keys[k])) for k in top]
+        return [*named, ("(other)", values.present & ~np.isin(values.keys, keys[top])), *missing]
+    if vocabulary is None:
+        return [("(present)", values.present), *missing]
+    known = vocabulary.lookup(values.keys) != UNSEEN_ROW
+    return [("(known IDs)", values.present & known), ("(rare or new IDs)", values.present & ~known), *missing]
+
+
+def _quartiles(numbers: np.ndarray, spelled: Callable[[float], str], prefix: str = "") -> list[Slice]:
+    present = ~np.isnan(numbers)
+    if not present.any():
+        return []
+    bins = np.searchsorted(np.unique(np.quantile(numbers[present], [0.25, 0.5, 0.75], method="lower")), numbers)
+    slices = []
+    for rows in (present & (bins == number) for number in np.unique(bins[present])):
+        ends = dict.fromkeys([spelled(numbers[rows].min()), spelled(numbers[rows].max())])
+        slices.append((prefix + " to ".join(ends), rows))
+    return slices
+
+
+def slice_metrics(slices: list[Slice], labels: np.ndarray, scores: np.ndarray) -> list[dict[str, Any]]:
+    """Of the slices that are large enough to say something, if there are several."""
+    found = []
+    for name, chosen in slices:
+        rows = chosen & ~np.isnan(labels)
+        if len(positive := labels[rows] > 0) >= _FEWEST_ROWS:
+            mixed = min(positive.sum(), (~positive).sum()) >= _FEWEST_OF_A_CLASS
+            figures = {"rows": len(positive), "actual": positive.mean(), "predicted": scores[rows].mean()}
+            found.append({"name": name, **figures, "auc": auc(positive, scores[rows]) if mixed else None})
+    return found if len(found) > 1 else []
