@@ -1,0 +1,119 @@
+"""The tables on disk: a folder of rows per dump, and a manifest, replaced last, that names the current one."""
+
+import json
+import logging
+import re
+import shutil
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jagline.configs.errors import UserError
+from jagline.embeddings.state import StoredTables, write_state
+from jagline.trainer.files import checksum, write_json
+from jagline.trainer.persia.ranks import agreed
+
+if TYPE_CHECKING:
+    from jagline.trainer.persia.tables import SlotTables
+
+log = logging.getLogger("jagline")
+
+FORMAT = 1
+_MANIFEST = "embedding.json"
+_GENERATION = re.compile(r"embedding-[0-9a-f]{32}")
+_FIELDS = {"generation": str, "files": list, "tables": dict, "optimizer": str, "lookups": int, "updates": int}
+
+
+def dump(tables: "SlotTables", folder: Path) -> None:
+    world = tables.world
+    generation = world.decide(lambda: f"embedding-{uuid.uuid4().hex}")
+    ours = folder / generation / str(world.rank)
+
+    def write() -> dict[str, str]:
+        try:
+            ours.mkdir(parents=True)
+            write_state(ours, tables.sharded.pieces(), {})
+        except OSError as error:
+            raise UserError(f"Cannot write {folder}: {error.strerror or error}. Choose another folder.") from None
+        return {file.name: checksum(file) for file in ours.iterdir()}
+
+    def commit(files: list[dict[str, str]]) -> None:
+        if not all((ours.parent / str(rank)).is_dir() for rank in range(world.size)):
+            raise UserError(f"Rank 0 cannot see what the other ranks wrote in {folder}. Use a folder that all share.")
+        manifest = {
+            "format": FORMAT,
+            "generation": generation,
+            "files": files,
+            "tables": {name: slot.table_shape for name, slot in tables.slots.tables.items()},
+            "optimizer": tables.rules.optimizer.name,
+            "lookups": tables.lookups,
+            "updates": tables.updates,
+        }
+        previous = _current(folder)
+        write_json(folder / _MANIFEST, manifest)
+        if previous:
+            shutil.rmtree(folder / previous, ignore_errors=True)
+
+    try:
+        files = agreed(world, write)
+        agreed(world, lambda: commit(files) if world.leads else None)
+    except UserError:
+        shutil.rmtree(ours.parent, ignore_errors=True)
+        raise
+
+
+def load(tables: "SlotTables", folder: Path) -> None:
+    """Replaces all rows, after checking that the checkpoint is whole and fits the slots."""
+    world = tables.world
+    manifest = agreed(world, lambda: _manifest(folder))[0]
+    shapes = {name: slot.table_shape for name, slot in tables.slots.tables.items()}
+    for name, shape in manifest["tables"].items():
+        if shapes.get(name) != shape:
+            raise UserError(
+                f"{folder} has the slot or group {name!r} with {shape}, where the embedding config has "
+                f"{shapes.get(name, 'none')}. Use the config that the checkpoint was trained with."
+            )
+    parts = [folder / manifest["generation"] / str(rank) for rank in range(len(manifest["files"]))]
+
+    def verify() -> None:
+        for part, files in list(zip(parts, manifest["files"], strict=True))[world.rank :: world.size]:
+            for name, expected in files.items():
+                if not (part / name).is_file() or checksum(part / name) != expected:
+                    raise UserError(f"{part / name} is missing or damaged. Load another checkpoint.")
+
+    agreed(world, verify)
+    tables.pending = None
+    agreed(world, lambda: tables.sharded.load(StoredTables(parts)))
+    tables.lookups = manifest["lookups"]
+    tables.updates = manifest["updates"] if manifest["optimizer"] == tables.rules.optimizer.name else 0
+    if (absent := sorted(shapes.keys() - manifest["tables"].keys())) and world.leads:
+        log.warning("%s has no rows for %s, which start empty.", folder, ", ".join(absent))
+
+
+def _current(folder: Path) -> str | None:
+    try:
+        return str(_manifest(folder)["generation"])
+    except UserError:
+        return None
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    path = folder / _MANIFEST
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        newer = manifest["format"] > FORMAT
+        whole = newer or (
+            all(isinstance(manifest[name], kind) for name, kind in _FIELDS.items())
+            and _GENERATION.fullmatch(manifest["generation"])
+        )
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {path}: {error.strerror}. Give a folder that dump_checkpoint or dump_embedding wrote."
+        ) from None
+    except (ValueError, LookupError, TypeError):
+        newer = whole = False
+    if newer:
+        raise UserError(f"{folder} was written by a newer jagline. Upgrade jagline to read it.")
+    if not whole:
+        raise UserError(f"{path} is damaged. Load another checkpoint.")
+    return manifest

@@ -1,0 +1,26 @@
+"""How rows begin and how far they may move."""
+
+import math
+from dataclasses import dataclass
+
+from jagline.configs.errors import UserError
+
+
+@dataclass
+class EmbeddingConfig:
+    """A `weight_bound` of 0 or less turns clamping off."""
+
+    emb_initialization: tuple[float, float] = (-0.01, 0.01)
+    admit_probability: float = 1.0
+    weight_bound: float = 10
+
+    def __post_init__(self) -> None:
+        bounds = self.emb_initialization
+        if len(bounds) != 2 or not -math.inf < bounds[0] <= bounds[1] < math.inf:
+            raise UserError(f"emb_initialization is {bounds}. Give two finite numbers, the lower one first.")
+        if not 0 <= self.admit_probability <= 1:
+            raise UserError(f"admit_probability is {self.admit_probability}. Give a number from 0 to 1.")
+
+
+def get_default_embedding_config() -> EmbeddingConfig:
+    return EmbeddingConfig()

@@ -1,0 +1,288 @@
+"""The contexts that look up embeddings, and their checkpoints."""
+
+import io
+import logging
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from jagline.configs.errors import UserError
+from jagline.trainer.environment import import_torchrec
+from jagline.trainer.files import write_file
+from jagline.trainer.persia import env, session, utils
+from jagline.trainer.persia.base_ctx import BaseCtx, PreprocessMode, trainer_ctx
+from jagline.trainer.persia.contents import Contents
+from jagline.trainer.persia.embedding import EmbeddingConfig
+from jagline.trainer.persia.embedding.data import PersiaBatch, contents_of
+from jagline.trainer.persia.ranks import Wish
+from jagline.trainer.persia.training_batch import Features, PersiaTrainingBatch, device_of
+
+if TYPE_CHECKING:
+    from jagline.trainer.persia.tables import Rules
+
+log = logging.getLogger("jagline")
+
+Stateful = nn.Module | torch.optim.Optimizer
+
+
+class EmbeddingCtx(BaseCtx):
+    """Unless it trains, any one rank may call any method at any time."""
+
+    def __init__(
+        self,
+        preprocess_mode: PreprocessMode,
+        model: nn.Module | None = None,
+        embedding_config: EmbeddingConfig | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.preprocess_mode, self.model = PreprocessMode(preprocess_mode), model
+        self.embedding_config = embedding_config or EmbeddingConfig()
+        self.current_batch: PersiaTrainingBatch | None = None
+        self._session: session.Session | None = None
+
+    @property
+    def session(self) -> "session.Session":
+        self._session = self._session or session.current()
+        return self._session
+
+    def forward(self, batch: PersiaTrainingBatch) -> tuple[Any, list[Tensor] | None]:
+        """The model's output and the labels."""
+        model = self._model()
+        arrays, embeddings, labels = self.prepare_features(batch)
+        return model(arrays, embeddings), labels
+
+    def prepare_features(self, persia_training_batch: PersiaTrainingBatch) -> Features:
+        """The non-ID features, the embeddings and the labels, each as a list of tensors."""
+        batch = persia_training_batch
+        if not isinstance(batch, PersiaTrainingBatch):
+            raise TypeError(
+                f"Expected a PersiaTrainingBatch, not a {type(batch).__name__}. Take it from a DataLoader or from "
+                "get_embedding_from_data."
+            )
+        self._look_up(batch)
+        self.current_batch = batch
+        return batch.features(self.preprocess_mode, self._device(batch))
+
+    def get_embedding_from_data(self, persia_batch: PersiaBatch, device_id: int | None = None) -> PersiaTrainingBatch:
+        batch = PersiaTrainingBatch(contents_of(persia_batch), self.session, device_id)
+        self._look_up(batch)
+        batch.lookup = batch.lookup or self.session.read(batch.pooling.keys)
+        return batch
+
+    def get_embedding_from_bytes(self, data: bytes, device_id: int | None = None) -> PersiaTrainingBatch:
+        contents: Any = Contents.from_bytes(data)
+        return self.get_embedding_from_data(contents, device_id)
+
+    def configure_embedding_parameter_servers(self, embedding_config: EmbeddingConfig) -> None:
+        """Sets how training treats rows from now on. All ranks must call it; outside training it has no effect."""
+        self.embedding_config = embedding_config
+        if self.preprocess_mode != PreprocessMode.TRAIN:
+            return
+        self._session = self._session or session.current(self._rules())
+        ranks, tables, rules = self.session.ranks, self.session.tables, self._rules()
+        if rules != tables.rules:
+            with ranks.turn:
+                self._await(Wish.MEET)
+                with ranks.tables:
+                    tables.configure(rules)
+                    ranks.everywhere(True)
+
+    def get_embedding_size(self) -> list[int]:
+        """How many rows each rank holds."""
+        return self.session.sizes()
+
+    def clear_embeddings(self) -> None:
+        self.session.clear()
+
+    def embedding_chunks(
+        self, slot: str, rows: int = 65536, drain: bool = False
+    ) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """This rank's uint64 IDs and vectors for a slot, least recently used first. `drain` removes what it yields."""
+        store = self.session.tables.sharded.stores[self.session.slots.table(slot)]
+        with self.session.ranks.tables:
+            chunks = store.drain(rows) if drain else store.chunks(rows)
+        while True:
+            with self.session.ranks.tables:
+                if (chunk := next(chunks, None)) is None:
+                    return
+            yield chunk["ids"].numpy().view(np.uint64), chunk["weight"][:, : store.spec.dim]
+
+    def dump_checkpoint(
+        self,
+        dst_dir: str | Path,
+        dense_filename: str = "dense.pt",
+        jit_dense_filename: str = "jit_dense.pt",
+        blocking: bool = True,
+        with_jit_model: bool = False,
+    ) -> None:
+        self._dump(dst_dir, {dense_filename: self._model()}, jit_dense_filename if with_jit_model else None)
+
+    def load_checkpoint(
+        self,
+        src_dir: str | Path,
+        map_location: str | None = None,
+        dense_filename: str = "dense.pt",
+        blocking: bool = True,
+    ) -> None:
+        self._load(src_dir, {dense_filename: self._model()}, map_location)
+
+    def dump_embedding(self, dst_dir: str | Path, blocking: bool = True) -> None:
+        self.session.dump(dst_dir)
+
+    def load_embedding(self, src_dir: str | Path, blocking: bool = True) -> None:
+        self.session.load(src_dir)
+
+    def wait_for_dump_embedding(self) -> None:
+        """Returns at once: every dump blocks."""
+
+    def wait_for_load_embedding(self) -> None:
+        """Returns at once: every load blocks."""
+
+    def dump_torch_state_dict(
+        self, torch_instance: Stateful, dst_dir: str | Path, file_name: str, is_jit: bool = False
+    ) -> None:
+        write_file(session.local_path(dst_dir) / file_name, _serialize(torch_instance, is_jit))
+
+    def load_torch_state_dict(
+        self, torch_instance: Stateful, src_dir: str | Path, map_location: str | None = None
+    ) -> None:
+        """`src_dir` is the file."""
+        _restore(torch_instance, _read_state(session.local_path(src_dir), map_location), src_dir)
+
+    def _enter(self) -> None:
+        if env.get_world_size() > 1 and self.preprocess_mode != PreprocessMode.TRAIN:
+            self._session = self.session  # every rank is here now, but only one may go on to use the tables
+        self.configure_embedding_parameter_servers(self.embedding_config)
+
+    def _model(self) -> nn.Module:
+        if self.model is None:
+            raise UserError(f"This {type(self).__name__} has no model. Create it with model=.")
+        return self.model
+
+    def _device(self, batch: PersiaTrainingBatch) -> torch.device:
+        """The batch's, this context's or the model's: scripts often give `eval_ctx` a model and no device."""
+        for device_id in (batch.device_id, self.device_id):
+            if device_id is not None:
+                return device_of(device_id)
+        tensors = chain(self.model.parameters(), self.model.buffers()) if isinstance(self.model, nn.Module) else ()
+        outer = trainer_ctx()
+        return next((tensor.device for tensor in tensors), device_of(outer.device_id if outer else None))
+
+    def _rules(self) -> "Rules":
+        import_torchrec()
+        from jagline.trainer.persia.tables import Rules
+
+        config = self.embedding_config
+        low, high = config.emb_initialization
+        return replace(
+            self._session.tables.rules if self._session else Rules(),
+            init_range=(low, high),
+            admit_probability=config.admit_probability,
+            weight_bound=config.weight_bound if config.weight_bound > 0 else None,
+            seed=utils.table_seed,
+        )
+
+    def _look_up(self, batch: PersiaTrainingBatch) -> None:
+        """Gives a batch that trains the pending lookup. Any other reads the tables when it needs them."""
+        if self.preprocess_mode == PreprocessMode.TRAIN and batch.contents.requires_grad and torch.is_grad_enabled():
+            ranks, tables = self.session.ranks, self.session.tables
+            if batch.lookup is None or batch.lookup is not tables.pending:
+                with ranks.turn:
+                    self._await(Wish.LOOK_UP)
+                    with ranks.tables:
+                        batch.lookup = tables.look_up(batch.pooling.keys, training=True)
+        elif self.preprocess_mode == PreprocessMode.INFERENCE:
+            self.session.warn_if_untrained()
+
+    def _await(self, wish: Wish) -> list[Wish]:
+        """Takes part in the other ranks' steps until it is time for `wish`. Returns the votes that chose it."""
+        ranks = self.session.ranks
+        while (chosen := min(wishes := self._vote(wish))) != wish:
+            with ranks.tables:
+                if chosen == Wish.LOOK_UP:
+                    self.session.tables.look_up({}, training=True)
+                else:
+                    self._accompany(wishes)
+        return wishes
+
+    def _vote(self, wish: Wish) -> list[Wish]:
+        return self.session.ranks.vote(wish)[0]
+
+    def _accompany(self, wishes: Sequence[Wish]) -> None:
+        raise UserError("Another rank is training, but this one is not in a TrainCtx. Enter it on every rank.")
+
+    def _dump(self, folder: str | Path, dense: dict[str, Stateful], jit_name: str | None) -> None:
+        # Whatever can go wrong with the model does so before an older checkpoint is touched.
+        files = {name: _serialize(instance, False) for name, instance in dense.items()}
+        if jit_name:
+            files[jit_name] = _serialize(self._model(), True)
+        self.dump_embedding(folder)
+        for name, content in files.items():
+            write_file(Path(folder) / name, content)
+
+    def _load(self, folder: str | Path, dense: dict[str, Stateful], map_location: str | None) -> None:
+        folder = session.local_path(folder)
+        states = {name: _read_state(folder / name, map_location) for name in dense if (folder / name).exists()}
+        self.load_embedding(folder)
+        for name, instance in dense.items():
+            if name in states:
+                _restore(instance, states[name], folder / name)
+            else:
+                log.warning("%s has no %s, so the %s stays as it is.", folder, name, type(_bare(instance)).__name__)
+
+
+class InferCtx(EmbeddingCtx):
+    """Reads this process's tables: those that it trained or loaded, or the global config's `embedding_checkpoint`."""
+
+    def __init__(self, embedding_worker_address_list: Sequence[str] | None = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(PreprocessMode.INFERENCE, *args, **kwargs)
+
+    def wait_for_serving(self) -> None:
+        self._session = self.session
+
+
+def eval_ctx(*args: Any, **kwargs: Any) -> EmbeddingCtx:
+    return EmbeddingCtx(PreprocessMode.EVAL, *args, **kwargs)
+
+
+def _bare(instance: Any) -> Any:
+    return instance.module if isinstance(instance, DistributedDataParallel) else instance
+
+
+def _serialize(instance: Stateful, scripted: bool) -> bytes:
+    buffer = io.BytesIO()
+    if scripted:
+        torch.jit.save(torch.jit.script(_bare(instance)), buffer)
+    else:
+        torch.save(_bare(instance).state_dict(), buffer)
+    return buffer.getvalue()
+
+
+def _read_state(path: Path, map_location: str | None) -> Any:
+    try:
+        return torch.load(path, map_location or "cpu", weights_only=True)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Give a file that dump_checkpoint wrote.") from None
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError):
+        raise UserError(f"{path} is damaged, or holds more than tensors. Give a saved state_dict.") from None
+
+
+def _restore(instance: Stateful, state: Any, origin: str | Path) -> None:
+    target = _bare(instance)
+    try:
+        if isinstance(target, nn.Module) and {f"module.{name}" for name in target.state_dict()} == set(state):
+            state = {name.removeprefix("module."): value for name, value in state.items()}  # saved from inside DDP
+        target.load_state_dict(state)
+    except (RuntimeError, LookupError, TypeError, ValueError) as error:
+        problem = " ".join(str(error).split()[:60])
+        raise UserError(f"{origin} does not fit the {type(target).__name__} as it is now: {problem}") from None

@@ -1,0 +1,70 @@
+"""From a batch's IDs to each table's distinct keys, and from their rows to the tensors that the model gets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from jagline.batches.encode.ids import hashed_rows
+from jagline.embeddings.expanding import expand
+from jagline.trainer.persia.contents import Contents, Ids
+from jagline.trainer.persia.slots import Slot, Slots
+
+
+@dataclass
+class _Feature:
+    slot: Slot
+    table: str
+    lengths: np.ndarray
+    places: np.ndarray  # among the table's distinct keys; with a hash stack, one per round for each ID in turn
+
+
+class Pooling:
+    def __init__(self, slots: Slots, contents: Contents) -> None:
+        self._features: list[_Feature] = []
+        by_table: dict[str, list[tuple[_Feature, np.ndarray]]] = {}
+        for ids in contents.ids:
+            table, slot = slots.table(ids.name), slots.slots[ids.name]
+            keys, lengths = _keys(slot, ids)
+            self._features.append(_Feature(slot, table, lengths, np.empty(0, np.int64)))
+            by_table.setdefault(table, []).append((self._features[-1], keys))
+        self.keys: dict[str, np.ndarray] = {}
+        for table, users in by_table.items():
+            self.keys[table], places = np.unique(np.concatenate([keys for _, keys in users]), return_inverse=True)
+            for feature, keys in users:
+                feature.places, places = places[: len(keys)], places[len(keys) :]
+
+    def embed(self, rows: Mapping[str, Tensor]) -> list[Tensor]:
+        """One tensor per feature, in the batch's order, given each table's rows for `keys`."""
+        return [_embed(feature, rows[feature.table]) for feature in self._features]
+
+
+def _keys(slot: Slot, ids: Ids) -> tuple[np.ndarray, np.ndarray]:
+    keys, lengths = ids.values, ids.lengths
+    if not slot.embedding_summation and lengths.max() > slot.sample_fixed_size:
+        positions = np.arange(len(keys)) - np.repeat(lengths.cumsum() - lengths, lengths)
+        keys, lengths = keys[positions < slot.sample_fixed_size], np.minimum(lengths, slot.sample_fixed_size)
+    if slot.rounds:
+        size = slot.hash_stack_config.embedding_size
+        keys = np.stack([hashed_rows(keys, size, stack) for stack in range(slot.rounds)], 1).ravel().view(np.uint64)
+    return keys, lengths
+
+
+def _embed(feature: _Feature, rows: Tensor) -> Tensor:
+    slot, rounds = feature.slot, max(feature.slot.rounds, 1)
+    places, lengths = (torch.from_numpy(array).to(rows.device) for array in (feature.places, feature.lengths))
+    if slot.embedding_summation:
+        counts = lengths * rounds
+        if not len(places):
+            return rows[:0].sum(0).repeat(len(lengths), 1)
+        pooled = F.embedding_bag(places, rows, counts.cumsum(0) - counts, mode="sum")
+        return pooled * counts.clamp(min=1).float().rsqrt()[:, None] if slot.sqrt_scaling else pooled
+    vectors = expand(rows, places.view(-1, rounds)).sum(1) * (rounds**-0.5 if slot.sqrt_scaling else 1)
+    padded = rows.new_zeros(len(lengths), slot.sample_fixed_size, slot.dim + 1)
+    padded[torch.arange(slot.sample_fixed_size, device=rows.device) < lengths[:, None]] = F.pad(
+        vectors, (0, 1), value=1
+    )
+    return padded

@@ -1,0 +1,163 @@
+"""The slots' dynamic tables, sharded over the ranks' host memory. All ranks call every method together."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torchrec import KeyedJaggedTensor
+
+from jagline.configs.layout import Collection
+from jagline.configs.mixing import mix
+from jagline.configs.tables import OptimizerSpec, TableSpec
+from jagline.embeddings.sharded import ShardedTables
+from jagline.embeddings.sharding import Cluster, plan_tables
+from jagline.embeddings.tables import Tables, collect
+from jagline.trainer.distributed import World
+from jagline.trainer.machine import free_memory
+from jagline.trainer.persia.slots import Slot, Slots
+
+Keys = Mapping[str, np.ndarray]  # per table, distinct uint64 IDs
+_FROZEN = OptimizerSpec("sgd", lr=0.0)
+_NO_KEYS = np.empty(0, np.uint64)
+
+# TorchRec calls a function of torch.fx that warns of its own ambiguity.
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How training treats rows."""
+
+    optimizer: OptimizerSpec = _FROZEN
+    weight_decay: float = 0.0
+    init_range: tuple[float, float] = (-0.01, 0.01)
+    admit_probability: float = 1.0
+    weight_bound: float | None = None
+    seed: int = 0
+
+
+@dataclass
+class Lookup:
+    keys: Keys
+    rows: dict[str, Tensor]  # detached
+    outputs: list[Tensor]  # per collection; their backward updates the tables
+
+
+class SlotTables:
+    def __init__(self, slots: Slots, world: World, rules: Rules) -> None:
+        self.slots, self.world, self.rules = slots, world, rules
+        self.lookups = 0  # training lookups so far: the rows' recency, and the salt of admission
+        self.updates = 0  # Adam's step
+        self.pending: Lookup | None = None  # the training lookup that `update` applies to
+        self.version = 0  # grows whenever training changes the rows
+        self._build()
+
+    def configure(self, rules: Rules) -> None:
+        """Keeps the rows, and what the new optimizer can use of their state."""
+        old = self.sharded.stores
+        if rules.optimizer.name != self.rules.optimizer.name:
+            self.updates = 0
+        self.rules = rules
+        self._build()
+        for name, store in old.items():
+            for chunk in store.chunks():
+                self.sharded.stores[name].load(chunk)
+            store.clear()
+        self.pending, self.version = None, self.version + 1
+
+    def clear(self) -> None:
+        self.sharded.reset(self.sharded.specs)
+        self.pending, self.updates = None, 0
+
+    def size(self) -> int:
+        return sum(map(len, self.sharded.stores.values()))
+
+    def look_up(self, keys: Keys, training: bool) -> Lookup:
+        self.lookups += training
+        self.sharded.clock.step = max(self.lookups, 1)
+        per_collection = [[keys.get(table.name, _NO_KEYS) for table in group.tables] for group in self._collections]
+        with torch.inference_mode(False), torch.set_grad_enabled(training):
+            batch = {
+                group.name: KeyedJaggedTensor(
+                    [table.name for table in group.tables],
+                    torch.from_numpy(mix(np.concatenate(parts)).view(np.int64)),
+                    lengths=torch.tensor([len(part) for part in parts]),
+                    stride=1,
+                )
+                for group, parts in zip(self._collections, per_collection, strict=True)
+            }
+            outputs, _ = collect(self._collections, self.sharded.model(SimpleNamespace(**batch)))
+        lookup = Lookup(keys, {}, outputs)
+        for group, parts, output in zip(self._collections, per_collection, outputs, strict=True):
+            for table, rows in zip(group.tables, output.detach().split([len(part) for part in parts]), strict=True):
+                lookup.rows[table.name] = rows
+        if training:
+            self.pending, self.version = lookup, self.version + 1
+        return lookup
+
+    def update(self, gradients: Mapping[str, Tensor]) -> None:
+        """Applies the mean over the ranks of the gradients for the pending lookup's rows. Absent ones are zero."""
+        if (lookup := self.pending) is None:
+            return
+        self.pending, self.version = None, self.version + 1
+        self.updates += 1
+        self.sharded.clock.step = self.updates
+        if self.rules.weight_decay:
+            self._decay(lookup.keys)
+        for group, output in zip(self._collections, lookup.outputs, strict=True):
+            parts = [
+                gradients[table.name].cpu() if table.name in gradients else torch.zeros_like(lookup.rows[table.name])
+                for table in group.tables
+            ]
+            output.backward(torch.cat(parts))
+
+    def _decay(self, keys: Keys) -> None:
+        """At the owner, so that a row shrinks once however many ranks used it."""
+        for name in self.sharded.specs:
+            parts = self.world.gather(torch.from_numpy(keys.get(name, _NO_KEYS).view(np.int64)))
+            used = self.world.share_bytes(torch.cat(parts).unique().numpy().tobytes() if parts else b"")
+            store = self.sharded.stores[name]
+            slots = store.slots(np.frombuffer(used, np.uint64), self.lookups, training=False)
+            store.tensors["weight"][slots[slots >= 0]] *= 1 - self.rules.optimizer.lr * self.rules.weight_decay
+
+    def _build(self) -> None:
+        by_dim: dict[int, list[TableSpec]] = {}
+        for name, slot in self.slots.tables.items():
+            by_dim.setdefault(slot.dim, []).append(self._spec(name, slot))
+        self._collections = [Collection(f"dynamic_{dim}", "dynamic", tuple(specs)) for dim, specs in by_dim.items()]
+        size = self.world.size
+        with torch.inference_mode(False), torch.random.fork_rng([]), _as_default(self.world.control):
+            tables = Tables(self._collections, size, "cpu", "vectorized")
+            plan = plan_tables(tables, Cluster(size, size, "cpu", 0, free_memory(), 1))
+            self.sharded = ShardedTables(nn.Sequential(tables), tables, plan, torch.device("cpu"), self.rules.seed)
+
+    def _spec(self, name: str, slot: Slot) -> TableSpec:
+        # A hash stack never evicts: any rank has room for all of its rows, and holds only those in use.
+        stacked = slot.rounds * slot.hash_stack_config.embedding_size * self.world.size
+        return TableSpec(
+            name,
+            stacked or self.slots.capacity,
+            slot.dim,
+            self.rules.optimizer,
+            init_range=self.rules.init_range,
+            dynamic=True,
+            admit_probability=self.rules.admit_probability,
+            weight_bound=self.rules.weight_bound,
+        )
+
+
+@contextmanager
+def _as_default(group: Any) -> Iterator[None]:
+    """`ShardedTables` binds to the default process group, which here belongs to the user's script."""
+    default, dist.group.WORLD = dist.group.WORLD, group
+    try:
+        yield
+    finally:
+        dist.group.WORLD = default

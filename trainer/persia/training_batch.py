@@ -1,0 +1,50 @@
+"""A batch on the trainer's side."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from jagline.trainer.persia.base_ctx import PreprocessMode
+from jagline.trainer.persia.contents import Contents
+from jagline.trainer.persia.pooling import Pooling
+from jagline.trainer.persia.session import Session
+
+if TYPE_CHECKING:
+    from jagline.trainer.persia.tables import Lookup
+
+Features = tuple[list[Tensor], list[Tensor], list[Tensor] | None]
+
+
+class PersiaTrainingBatch:
+    """What `forward` and `prepare_features` take. A DataLoader's batch is looked up only then, so it is never stale."""
+
+    def __init__(self, contents: Contents, session: Session, device_id: int | None) -> None:
+        self.contents, self.session, self.device_id = contents, session, device_id
+        self.pooling = Pooling(session.slots, contents)
+        self.lookup: Lookup | None = None
+        self.rows: dict[str, Tensor] = {}  # per table; backward leaves the gradients here
+
+    def consume_all_meta_data(self) -> bytes | None:
+        return self.contents.meta
+
+    def features(self, mode: PreprocessMode, device: torch.device) -> Features:
+        lookup = self.lookup or self.session.read(self.pooling.keys)
+        self.rows = {
+            table: lookup.rows[table].to(device).detach().requires_grad_(mode == PreprocessMode.TRAIN)
+            for table in self.pooling.keys
+        }
+        arrays, labels = (
+            [torch.from_numpy(array.values.copy()).to(device) for array in group]
+            for group in (self.contents.arrays, self.contents.labels)
+        )
+        return arrays, self.pooling.embed(self.rows), None if mode == PreprocessMode.INFERENCE else labels
+
+
+def device_of(device_id: int | None) -> torch.device:
+    return torch.device("cpu") if device_id is None or device_id < 0 else torch.device("cuda", device_id)
+
+
+def _prepare_feature(batch: PersiaTrainingBatch, preprocess_mode: PreprocessMode = PreprocessMode.TRAIN) -> Features:
+    """The tensors of a batch outside any `EmbeddingCtx`. It changes no table."""
+    return batch.features(preprocess_mode, device_of(batch.device_id))
