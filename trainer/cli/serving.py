@@ -1,5 +1,99 @@
-"""Commands."""
+"""`jagline export` and `serve`."""
 
+import importlib.util
+import os
 from collections.abc import Callable
+from typing import Annotated
 
-COMMANDS: list[Callable[..., None]] = []
+import typer
+
+from jagline.configs.errors import UserError
+from jagline.trainer.cli import options
+from jagline.trainer.cli.options import show
+
+
+def export(
+    run: options.Run,
+    out: Annotated[str, typer.Option("--out", metavar="BUNDLE", help="The folder to write.")],
+    overrides: options.Overrides = None,
+    dtype: Annotated[str, typer.Option(metavar="fp32|fp16|int8", help="How the tables are stored.")] = "fp32",
+    data: Annotated[
+        list[str] | None, typer.Option(metavar="P", help="Rows to check the bundle on. By default, the run's.")
+    ] = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Add model.onnx.")] = False,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, metavar="X", help="The largest gap in score to accept. By default, by dtype.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Write a run's best model as a bundle, which scores without TorchRec."""
+    from jagline.trainer.serving import exporting
+
+    result = exporting.export(
+        run, out, dtype, data=data or None, onnx=onnx, tolerance=tolerance, overrides=overrides or ()
+    )
+    if json:
+        return show(result)
+    sizes = ", ".join(f"{part.replace('_', ' ')} {_size(size)}" for part, size in result["bytes"].items() if size)
+    show(f"Wrote {out}: step {result['step']:,}, {dtype}, {_size(sum(result['bytes'].values()))} ({sizes}).")
+    origin = " made up from the encoders, as the run's data is not at hand" * result["made_up_rows"]
+    show(
+        f"Checked against the run on {result['rows']:,} rows{origin}: the largest gap is "
+        f"{result['largest_gap']:.2g}, within {result['tolerance']:g}."
+    )
+    if onnx:
+        show(f"Checked model.onnx with onnxruntime: the largest gap to the bundle is {result['onnx_largest_gap']:.2g}.")
+
+
+def serve(
+    bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle, or the folder of a run's publish.to.")],
+    host: Annotated[str, typer.Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8000,
+    no_token: Annotated[
+        bool, typer.Option("--no-token", help="Listen beyond loopback although JAGLINE_SERVE_TOKEN is not set.")
+    ] = False,
+    max_rows: Annotated[int, typer.Option(min=1, metavar="N", help="Rows per request; more get 413.")] = 10_000,
+    max_body: Annotated[str, typer.Option(metavar="SIZE", help="Bytes per request; more get 413.")] = "16MiB",
+    max_pending: Annotated[int, typer.Option(min=1, metavar="N", help="Requests under way; more get 503.")] = 256,
+    batch_rows: Annotated[int, typer.Option(min=1, metavar="N", help="The most rows of a micro-batch.")] = 2048,
+    threads: Annotated[int, typer.Option(min=1, metavar="N", help="Threads that the head computes on.")] = 1,
+    poll_seconds: Annotated[float, typer.Option(min=0.01, metavar="S", help="Time between looks for deltas.")] = 1.0,
+    allow_custom_head: Annotated[
+        bool, typer.Option("--allow-custom-head", help="Import the head's module, if the bundle names one.")
+    ] = False,
+) -> None:
+    """Score requests over HTTP. With JAGLINE_SERVE_TOKEN set, they need it as a bearer token."""
+    from jagline.configs.section import parse_bytes
+    from jagline.trainer.serving.bundle import Bundle
+
+    for package in ("fastapi", "orjson", "prometheus_client", "uvicorn"):
+        if importlib.util.find_spec(package) is None:
+            raise UserError(f"The server needs {package}. Install jagline with its `serve` extra.")
+    try:
+        limit = parse_bytes(max_body)
+    except ValueError as error:
+        raise UserError(f"--max-body cannot be {max_body!r}: {error}.") from None
+    Bundle(bundle)  # a wrong path is refused before the slow imports
+    import torch
+
+    from jagline.trainer.serving import server
+    from jagline.trainer.serving.follower import Follower
+    from jagline.trainer.serving.requests import Limits
+
+    token = os.environ.get(server.TOKEN_VARIABLE, "").strip() or None
+    if token is None and server.TOKEN_VARIABLE in os.environ and not no_token:
+        raise UserError(f"{server.TOKEN_VARIABLE} is set, but empty. Give it a secret, or unset it.")
+    listener = server.listen(host, port, guarded=bool(token) or no_token)
+    torch.set_num_threads(threads)
+    follower = Follower(bundle, allow_custom_head)
+    running = server.Server(follower, listener, Limits(max_rows, limit, max_pending, batch_rows), token, poll_seconds)
+    running.own_process()
+    print(f"Serving step {follower.predictor.step:,} at {running.url}", flush=True)
+    running.run()
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:,.1f} kB"
+
+
+COMMANDS: list[Callable[..., None]] = [export, serve]

@@ -1,0 +1,165 @@
+"""The HTTP interface of a model."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import orjson
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from jagline.batches.encode.arrays import BadValueError
+from jagline.configs.errors import UserError
+from jagline.trainer.serving.batching import MicroBatcher
+from jagline.trainer.serving.follower import Follower
+from jagline.trainer.serving.monitoring import ServerMetrics
+from jagline.trainer.serving.openapi import describe
+from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.serving.requests import ARROW, Limits, Refusal, read_arrow, read_json, read_ranking
+
+Parsed = TypeVar("Parsed")
+Answer = dict[str, Any]
+
+_BODY_SECONDS = 30
+_INLINE_BYTES = 1 << 20  # a larger body is parsed off the event loop
+_PENDING_BODIES = 16  # the bytes of all pending requests, in body limits
+
+
+class Service:
+    """Admits, reads and scores requests. Everything here but the model runs on the event loop."""
+
+    def __init__(self, follower: Follower, limits: Limits) -> None:
+        self.follower, self.limits, self.metrics = follower, limits, ServerMetrics(follower)
+        self.batcher = MicroBatcher(limits.batch_rows, self.metrics.scored)
+        self._pending = self._pending_bytes = 0
+
+    async def predict(self, request: Request) -> Response:
+        """Scores rows, given as JSON or as an Arrow IPC stream."""
+        return await self._answer(request, self._predict)
+
+    async def rank(self, request: Request) -> Response:
+        """Scores candidates in one shared context, and returns the best `top_k` by their places in the request."""
+        return await self._answer(request, self._rank)
+
+    async def health(self) -> Response:
+        """Says which training step is being served, and whether a newer one was refused."""
+        predictor = self.follower.predictor
+        state = {"model": predictor.id, "step": predictor.step, "stale": self.follower.problem is not None}
+        return _json(200, {"status": "ok", **state})
+
+    async def prometheus(self) -> Response:
+        """Metrics, in Prometheus' text format."""
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _predict(self, request: Request, body: bytes, predictor: Predictor) -> Answer:
+        arrow = request.headers.get("content-type", "").lower().startswith(ARROW) or body.startswith(b"\xff" * 4)
+        columns = await self._parse(read_arrow if arrow else read_json, body, predictor)
+        return _scores(await self.batcher.score(predictor, columns), predictor, 0)
+
+    async def _rank(self, request: Request, body: bytes, predictor: Predictor) -> Answer:
+        ranking = await self._parse(read_ranking, body, predictor)
+        try:
+            scores = await self.batcher.score(predictor, ranking.columns)
+        except BadValueError as error:
+            if error.column not in ranking.context:
+                raise
+            raise BadValueError(f"in the context, {error.problem}", None, error.column) from None
+        best = np.argsort(-scores[:, ranking.task], kind="stable")[: min(ranking.top_k, len(scores))]
+        return {"indices": best, **_scores(scores[best], predictor, ranking.task)}
+
+    async def _parse(
+        self, read: Callable[[bytes, Predictor, Limits], Parsed], body: bytes, predictor: Predictor
+    ) -> Parsed:
+        if len(body) <= _INLINE_BYTES:
+            return read(body, predictor, self.limits)
+        return await asyncio.to_thread(read, body, predictor, self.limits)
+
+    async def _answer(
+        self, request: Request, work: Callable[[Request, bytes, Predictor], Awaitable[Answer]]
+    ) -> Response:
+        start, status, body = time.perf_counter(), 500, bytearray()
+        self._pending += 1
+        try:
+            if self._pending > self.limits.pending:
+                raise _overload()
+            await self._receive(request, body)
+            status, answer = 200, await work(request, bytes(body), self.follower.predictor)
+        except UserError as error:
+            status, answer = error.status if isinstance(error, Refusal) else 422, {"error": str(error)}
+            if isinstance(error, BadValueError):
+                place = {"row": error.row, "column": error.column}
+                answer |= {key: value for key, value in place.items() if value is not None}
+        finally:
+            self._pending -= 1
+            self._pending_bytes -= len(body)
+            self.metrics.answered(request.scope["path"], status, time.perf_counter() - start)
+        return _json(status, answer)
+
+    async def _receive(self, request: Request, body: bytearray) -> None:
+        limit, declared = self.limits.body_bytes, int(request.headers.get("content-length", 0))
+        if request.headers.get("content-encoding", "identity") != "identity":
+            raise Refusal(415, "The server takes no compressed body. Send it as it is.")
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    self._pending_bytes += len(chunk)
+                    if max(declared, len(body)) > limit:
+                        raise Refusal(413, f"The body is over the limit of {limit:,} bytes (--max-body). Split it.")
+                    if self._pending_bytes > _PENDING_BODIES * limit:
+                        raise _overload()
+        except (TimeoutError, ClientDisconnect):
+            raise Refusal(408, f"The whole body did not arrive within {_BODY_SECONDS} seconds.") from None
+
+
+class _TokenCheck:
+    """Guards every path but /health."""
+
+    def __init__(self, app: ASGIApp, token: str) -> None:
+        self._app, self._token = app, token.encode(errors="surrogateescape")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan" and scope["path"] != "/health":
+            scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), self._token):
+                refusal = _json(401, {"error": "Send the server's token, as `Authorization: Bearer TOKEN`."})
+                return await refusal(scope, receive, send)
+        await self._app(scope, receive, send)
+
+
+def build_app(service: Service, token: str | None = None) -> FastAPI:
+    app = FastAPI(title="jagline", redoc_url=None)
+    app.post("/predict")(service.predict)
+    app.post("/rank")(service.rank)
+    app.get("/health")(service.health)
+    app.get("/metrics")(service.prometheus)
+    if token:
+        app.add_middleware(_TokenCheck, token=token)
+
+    def openapi() -> dict[str, Any]:  # never cached, since a new base may read other columns
+        document = get_openapi(title="jagline", version="1", routes=app.routes)
+        return describe(document, service.follower.predictor, service.limits, bool(token))
+
+    app.openapi = openapi  # type: ignore[method-assign]
+    return app
+
+
+def _overload() -> Refusal:
+    return Refusal(503, "The server has too many requests pending. Try again shortly.")
+
+
+def _scores(scores: np.ndarray, predictor: Predictor, task: int) -> Answer:
+    by_task = np.ascontiguousarray(scores.T)
+    tasks = {"tasks": dict(zip(predictor.tasks, by_task, strict=True))} if len(by_task) > 1 else {}
+    return {"scores": by_task[task], **tasks}
+
+
+def _json(status: int, content: Answer) -> Response:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
+    return Response(orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY), status, headers, "application/json")

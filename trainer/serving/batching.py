@@ -1,0 +1,88 @@
+"""Scores concurrent requests together. Nothing waits for company: a batch is whatever queued during the last one."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.encode.counts import IdCounts
+from jagline.trainer.serving.columns import Columns
+from jagline.trainer.serving.predictor import Predictor
+
+# The rows and requests of one call of the model, and its tallies of IDs.
+Observer = Callable[[int, int, dict[str, IdCounts]], None]
+
+
+@dataclass
+class _Request:
+    predictor: Predictor
+    columns: Columns
+    rows: int
+    future: "asyncio.Future[Any]"
+    result: np.ndarray | Exception | None = None
+
+
+class MicroBatcher:
+    """The model runs on one thread of its own, and the event loop reads the next requests meanwhile."""
+
+    def __init__(self, batch_rows: int, observe: Observer) -> None:
+        self._batch_rows, self._observe = batch_rows, observe
+        self._queue: deque[_Request] = deque()
+        self._thread = ThreadPoolExecutor(1, "jagline-model")
+
+    async def score(self, predictor: Predictor, columns: Columns) -> np.ndarray:
+        future = asyncio.get_running_loop().create_future()
+        self._queue.append(_Request(predictor, columns, len(next(iter(columns.values()))), future))
+        self._thread.submit(self._run_batch)
+        if isinstance(result := await future, Exception):
+            raise result
+        return np.asarray(result)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _run_batch(self) -> None:
+        batch: list[_Request] = []
+        rows = 0
+        while self._queue and (not batch or rows + self._queue[0].rows <= self._batch_rows):
+            batch.append(self._queue.popleft())
+            rows += batch[-1].rows
+        # Only columns of the same types can be joined with no change to what a value means.
+        groups: dict[object, list[_Request]] = {}
+        for request in batch:
+            key = len(batch) > 1 and (request.predictor, *(array.type for array in request.columns.values()))
+            groups.setdefault(key, []).append(request)
+        for group in groups.values():
+            self._score(group)
+        if batch:
+            batch[0].future.get_loop().call_soon_threadsafe(_deliver, batch)
+
+    def _score(self, group: list[_Request]) -> None:
+        """A batch that fails is halved until the requests at fault stand alone."""
+        first, counts = group[0], dict[str, IdCounts]()
+        try:
+            columns = first.columns
+            if len(group) > 1:
+                columns = {name: pa.concat_arrays([request.columns[name] for request in group]) for name in columns}
+            scores = first.predictor.score(columns, counts)
+            self._observe(len(scores), len(group), counts)
+        except Exception as error:
+            if len(group) == 1:
+                first.result = error
+            else:
+                self._score(group[: len(group) // 2])
+                self._score(group[len(group) // 2 :])
+            return
+        for request in group:
+            request.result, scores = scores[: request.rows], scores[request.rows :]
+
+
+def _deliver(batch: list[_Request]) -> None:
+    for request in batch:
+        if not request.future.done():
+            request.future.set_result(request.result)

@@ -1,0 +1,113 @@
+"""A bundle or a delta on disk: safetensors files, and a manifest with their checksums. Imports no torch."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from jagline.configs.errors import UserError
+from jagline.trainer.files import checksum, sync, write_json
+from jagline.trainer.run_folder import sealed
+
+FORMAT = 1
+MANIFEST = "bundle.json"
+ENCODERS, DENSE, ONNX = "encoders.safetensors", "dense.safetensors", "model.onnx"
+# The manifest's `kind`: a whole model, the changes to one, or a folder of both that training writes to.
+MODEL, DELTA, PUBLICATION = "model", "delta", "publication"
+
+
+class Bundle:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        if not (self.path / MANIFEST).is_file():
+            reason = f"it has no {MANIFEST}" if self.path.exists() else "it does not exist"
+            if (self.path / "run.json").is_file():
+                reason = f"it is a run. Export it first: jagline export {self.path} --out BUNDLE"
+            raise UserError(f"{self.path} is not a bundle: {reason}.")
+        try:
+            self.manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_bytes())
+            newer = self.manifest["format"] > FORMAT
+        except (OSError, ValueError, TypeError, KeyError, RecursionError):
+            raise self.damaged(f"{MANIFEST} is unreadable") from None
+        if newer:
+            raise UserError(f"{self.path} was written by a newer jagline. Upgrade jagline to read it.")
+        if sealed(self.manifest) != self.manifest:
+            raise self.damaged(f"{MANIFEST} does not match its checksum")
+        self.kind: str = self.manifest["kind"]
+
+    def read(self, name: str) -> bytes:
+        """The very bytes that were checked, so a file that changes meanwhile cannot slip through."""
+        if name not in self.manifest["files"] or Path(name).name != name:
+            raise self.damaged(f"{MANIFEST} does not list {name}")
+        try:
+            content = (self.path / name).read_bytes()
+        except OSError as error:
+            raise self.damaged(f"{name} cannot be read ({error.strerror})") from None
+        if checksum(content) != self.manifest["files"][name]:
+            raise self.damaged(f"{name} does not match its checksum")
+        return content
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        return safetensors.numpy.load(self.read(name))
+
+    def damaged(self, problem: str) -> UserError:
+        return UserError(f"{self.path} is damaged: {problem}. Copy or export it again.")
+
+
+class BundleWriter:
+    def __init__(self, folder: Path, **manifest: Any) -> None:
+        self.folder = folder
+        self.manifest: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex, **manifest, "files": {}}
+
+    def write(self, name: str, content: bytes | Mapping[str, np.ndarray]) -> str:
+        if not isinstance(content, bytes):
+            content = safetensors.numpy.save({key: np.ascontiguousarray(array) for key, array in content.items()})
+        (self.folder / name).write_bytes(content)
+        return self.add(name)
+
+    def add(self, name: str) -> str:
+        """Lists a file that is already in the folder."""
+        sync(self.folder / name)
+        self.manifest["files"][name] = checksum(self.folder / name)
+        return name
+
+    def seal(self) -> None:
+        write_json(self.folder / MANIFEST, sealed(self.manifest))
+        sync(self.folder)
+
+
+@contextmanager
+def appearing(path: Path) -> Iterator[Path]:
+    """An empty folder, which takes the place of `path` by a rename if the block ends well."""
+    temporary, old = (path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{end}") for end in ("partial", "old"))
+    try:
+        temporary.mkdir(parents=True)
+        yield temporary
+        if path.exists():
+            path.rename(old)
+        temporary.rename(path)
+        sync(path.parent)
+        shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def check_writable(path: Path, kind: str, option: str) -> None:
+    """Only an empty folder, or an earlier bundle of this kind, may be written over."""
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        return
+    try:
+        ours = json.loads((path / MANIFEST).read_bytes())["kind"] == kind
+    except (OSError, ValueError, TypeError, KeyError):
+        ours = False
+    if not ours:
+        raise UserError(f"{path} exists and holds something else, so it stays as it is. Choose another {option}.")

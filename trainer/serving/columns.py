@@ -1,0 +1,80 @@
+"""The raw columns that a model reads, and their way through its side tables."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from jagline.batches.encode.arrays import is_list, is_text
+from jagline.batches.side_table import SideTable
+from jagline.configs.errors import UserError, suggestion
+from jagline.configs.run import RunConfig
+
+Columns = dict[str, pa.Array]
+
+
+@dataclass(frozen=True)
+class InputColumn:
+    name: str
+    kind: str  # id, number or time
+    listed: bool = False
+    text: bool = False  # an ID that was text in training, so that "007" is not 7
+    float32: bool = False  # in training, so 0.1 must be rounded as it was then to find the same ID or bucket
+
+
+def model_columns(config: RunConfig) -> dict[str, InputColumn]:
+    """What the encoder reads."""
+    in_sequences = {name for sequence in config.sequences.values() for name in sequence.columns}
+    columns = {}
+    for name, feature in config.features.items():
+        listed = bool(feature.multi) or feature.type == "vector" or name in in_sequences
+        kind = "number" if feature.type == "vector" else str(feature.type)
+        columns[name] = InputColumn(name, kind, listed, bool(feature.text))
+    for weights in filter(None, (feature.weights for feature in config.features.values())):
+        columns.setdefault(weights, InputColumn(weights, "number", True))
+    for times in filter(None, (sequence.times for sequence in config.sequences.values())):
+        columns.setdefault(times, InputColumn(times, "time", True))
+        columns.setdefault(str(config.data.time), InputColumn(str(config.data.time), "time"))
+    return columns
+
+
+def input_columns(
+    config: RunConfig, side_tables: Sequence[SideTable], schema: pa.Schema | None
+) -> tuple[list[InputColumn], list[tuple[SideTable, list[str]]]]:
+    """The columns that a caller must give, and the joins that add the rest. `schema` is the training rows'."""
+    columns, joins = model_columns(config), []
+    for side in reversed(side_tables):
+        added = {name: own for name in columns if (own := spelling(name, side.schema.names))}
+        if not added:
+            continue
+        joins.append((side, list(dict.fromkeys(added.values()))))
+        by_list = any(columns[name].listed and not is_list(side.schema.field(own).type) for name, own in added.items())
+        columns = {name: column for name, column in columns.items() if name not in added}
+        if not spelling(side.on, columns):
+            columns[side.on] = InputColumn(side.on, "id", by_list, is_text(side.to_arrow([]).schema.types[0]))
+    types = {field.name: field.type.value_type if is_list(field.type) else field.type for field in schema or []}
+    narrow = {name for name in columns if types.get(spelling(name, types)) == pa.float32()}
+    return [replace(column, float32=name in narrow) for name, column in columns.items()], joins[::-1]
+
+
+def spelling(name: str, names: Iterable[str]) -> str | None:
+    """`name` among `names`: itself, or the only one that differs just in case."""
+    alike = [other for other in names if other.casefold() == name.casefold()]
+    return name if name in alike else alike[0] if len(alike) == 1 else None
+
+
+def absent_column(name: str, given: Iterable[str], needed: Iterable[str]) -> UserError:
+    taken = {other.casefold() for other in needed}
+    hint = suggestion(name, [other for other in given if other.casefold() not in taken])
+    hint = f" {hint}" if hint.startswith("Did") else ""
+    return UserError(f"No row has the column {name!r}, which the model needs. Add it, as null if it is unknown.{hint}")
+
+
+def joined(columns: Mapping[str, pa.Array], side_tables: Sequence[SideTable], names: Iterable[str]) -> Columns:
+    """The columns with those of the side tables, under `names`."""
+    found = dict(columns)
+    for side in side_tables:
+        keys = found[spelling(side.on, found) or side.on]
+        batch = side.join(pa.RecordBatch.from_arrays([keys], names=[side.on]))
+        found.update(zip(batch.schema.names[1:], batch.columns[1:], strict=True))
+    return {name: found[name if name in found else spelling(name, found) or name] for name in names}

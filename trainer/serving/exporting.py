@@ -1,0 +1,156 @@
+"""From a run to a bundle, which is checked against the trained model before it appears."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.encode.encoder import Encoder
+from jagline.batches.side_files import open_side_table
+from jagline.batches.side_table import SideTable
+from jagline.batches.sources.base import Source
+from jagline.batches.sources.joined import with_joins
+from jagline.batches.sources.memory import MemorySource
+from jagline.configs.errors import UserError, suggestion
+from jagline.configs.loading import Overrides
+from jagline.configs.run import RunConfig
+from jagline.embeddings.state import StoredTables
+from jagline.trainer import api
+from jagline.trainer.console import configure_logging
+from jagline.trainer.inputs import IN_MEMORY, open_rows
+from jagline.trainer.resuming import scoring_config
+from jagline.trainer.run_folder import RunFolder
+from jagline.trainer.serving.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter, appearing, check_writable
+from jagline.trainer.serving.columns import input_columns
+from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.serving.samples import leading_rows, made_up_rows
+from jagline.trainer.serving.writing import write_dense, write_inputs, write_table
+
+log = logging.getLogger("jagline")
+
+# The largest gap in probability that an export accepts.
+TOLERANCES = {"fp32": 1e-5, "fp16": 5e-3, "int8": 5e-2}
+_SAMPLE_ROWS, _SAMPLE_ROWS_WITH_SEQUENCES = 2048, 256
+_PARTS = {"table-": "tables", "side-": "side_tables", ENCODERS: "encoders", DENSE: "head", "model.onnx": "onnx"}
+
+
+def export(
+    run: api.PathLike,
+    out: api.PathLike,
+    dtype: str = "fp32",
+    *,
+    data: api.Data = None,
+    onnx: bool = False,
+    tolerance: float | None = None,
+    overrides: Overrides = (),
+) -> dict[str, Any]:
+    """Writes the run's best model to the folder `out`. Returns the result of the check, and the sizes in bytes."""
+    configure_logging()
+    if dtype not in TOLERANCES:
+        raise UserError(f"Tables cannot be stored as {dtype!r}. {suggestion(dtype, TOLERANCES)}")
+    tolerance, path = TOLERANCES[dtype] if tolerance is None else tolerance, Path(out).resolve()
+    check_writable(path, MODEL, "--out")
+    if onnx:
+        from jagline.trainer.serving import onnx_model
+
+        onnx_model.require_packages()
+    folder = RunFolder(run)
+    checkpoint = folder.best()
+    config = scoring_config(checkpoint.config, overrides)
+    folder.check_head_is_outside(config)
+    encoder = Encoder(config, checkpoint.statistics)
+    source = _training_rows(encoder) if data is None else open_rows(data, config)
+    if source is not None and not source.parts:
+        raise UserError(f"{source.name} has no rows to check the export on.")
+    side_tables, schema = side_tables_of(config, source), source.schema if source else None
+    rows = _SAMPLE_ROWS_WITH_SEQUENCES if config.sequences else _SAMPLE_ROWS
+    with appearing(path) as temporary:
+        writer = BundleWriter(temporary, kind=MODEL, step=checkpoint.progress.step, dtype=dtype)
+        write_inputs(writer, encoder, side_tables, schema)
+        dynamic_ids = _write_weights(writer, encoder, StoredTables(checkpoint.rank_folders), rows)
+        writer.seal()
+        columns, joins = input_columns(config, side_tables, schema)
+        result: dict[str, Any] = {"dtype": dtype, "step": checkpoint.progress.step, "made_up_rows": source is None}
+        if source is None:
+            used = [side for side, _ in joins]
+            source = with_joins(MemorySource(made_up_rows(encoder, columns, used, dynamic_ids, rows)), used)
+        raw = leading_rows(source, [column.name for column in columns], rows)
+        expected = _trained_scores(run, leading_rows(source, encoder.columns(), rows), overrides)
+        predictor = Predictor(Bundle(temporary), allow_custom_head=True)
+        scores = predictor.score(predictor.read(raw))
+        gap = float(np.abs(scores - expected).max())
+        if not gap <= tolerance:
+            raise UserError(
+                f"The {dtype} bundle's scores differ from the run's by up to {gap:.2g}, beyond the tolerance of "
+                f"{tolerance:g}, so nothing was written. Choose a finer --dtype, or raise --tolerance."
+            )
+        result |= {"rows": len(raw), "largest_gap": gap, "tolerance": tolerance}
+        if onnx:
+            result["onnx_largest_gap"] = onnx_model.write_checked(writer, predictor, raw, scores)
+            writer.seal()
+        sizes = dict.fromkeys(_PARTS.values(), 0)
+        for name in writer.manifest["files"]:
+            sizes[next(part for start, part in _PARTS.items() if name.startswith(start))] += os.path.getsize(
+                temporary / name
+            )
+        return result | {"bytes": sizes}
+
+
+def side_tables_of(config: RunConfig, source: Source | None) -> list[SideTable]:
+    """Those that `source` has already read, or else from their files."""
+    if opened := getattr(source, "side_tables", None):
+        return list(opened)
+    texts = [column for column, feature in config.features.items() if feature.text]
+    try:
+        return [open_side_table(join, config.data.text, texts) for join in config.data.joins]
+    except UserError as error:
+        raise UserError(f"{error} A bundle holds the side tables: if they have moved, set data.joins=[...].") from None
+
+
+def _training_rows(encoder: Encoder) -> Source | None:
+    data = encoder.config.data
+    for location in (data.valid, data.test, data.train):
+        if location and IN_MEMORY not in location and not location[0].startswith("flight"):
+            try:
+                source = open_rows(location, encoder.config)
+                for column in encoder.columns():
+                    source.require(column)
+            except UserError as error:
+                log.info("Cannot check the export on the run's data. %s", error)
+                continue
+            if source.parts:
+                return source
+    return None
+
+
+def _write_weights(writer: BundleWriter, encoder: Encoder, stored: StoredTables, rows: int) -> dict[str, np.ndarray]:
+    """Returns up to `rows` IDs of each dynamic table."""
+    write_dense(writer, stored.others())
+    dynamic_ids = {}
+    for name, spec in encoder.layout.tables.items():
+        weights, ids = stored.weights(name)
+        if not spec.dynamic:
+            write_table(writer, name, weights[: spec.rows, : spec.dim].numpy(), None)
+        elif ids is None:
+            write_table(writer, name, np.zeros((0, spec.dim), np.float32), np.zeros(0, np.int64))
+        else:
+            write_table(writer, name, weights[:, : spec.dim].numpy(), ids.numpy())
+            dynamic_ids[name] = ids.numpy()[:: max(len(ids) // rows, 1)].copy()
+    return dynamic_ids
+
+
+def _trained_scores(run: api.PathLike, joined_rows: pa.Table, overrides: Overrides) -> np.ndarray:
+    """Through TorchRec and FBGEMM, in the float32 that a bundle's head runs in."""
+    ours: Overrides = (
+        {**overrides, "data.joins": [], "train.precision": "fp32"}
+        if isinstance(overrides, Mapping)
+        else [*overrides, "data.joins=[]", "train.precision=fp32"]
+    )
+    scores = api.predict(run, joined_rows, overrides=ours)
+    if scores is None:
+        raise UserError("Export runs in one process. Start it without torchrun.")
+    return np.column_stack([column.to_numpy() for column in scores.columns])

@@ -1,0 +1,97 @@
+"""Keeps a predictor up to date with the folder that training publishes to."""
+
+import logging
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from jagline.configs.errors import UserError
+from jagline.trainer.serving.bundle import PUBLICATION, Bundle
+from jagline.trainer.serving.predictor import Predictor
+
+log = logging.getLogger("jagline")
+
+_ENTRY = re.compile(r"(\d+)-(base|delta)")
+
+
+@dataclass(frozen=True, order=True)
+class Entry:
+    number: int
+    is_base: bool
+    path: Path
+
+
+def entries(folder: Path) -> list[Entry]:
+    """Oldest first."""
+    matches = [(_ENTRY.fullmatch(path.name), path) for path in folder.iterdir()]
+    return sorted(Entry(int(match[1]), match[2] == "base", path) for match, path in matches if match)
+
+
+class Follower:
+    """`predictor` is the last good model. An exported bundle simply never changes."""
+
+    predictor: Predictor
+
+    def __init__(self, path: str | os.PathLike[str], allow_custom_head: bool = False) -> None:
+        bundle = Bundle(path)
+        self.path, self.live, self._allow_custom_head = bundle.path, bundle.kind == PUBLICATION, allow_custom_head
+        self.applied = self.refused = 0
+        self.problem: str | None = None  # why the newest update is not in use
+        self._number = 0
+        self._refusals: dict[Path, tuple[object, str]] = {}
+        if not self.live:
+            self.predictor = Predictor(bundle, allow_custom_head)
+            return
+        self.poll()
+        if not self._number:
+            raise UserError(self.problem or f"Nothing is published in {path} yet. Wait for publish.every_steps steps.")
+
+    def poll(self) -> None:
+        """Moves to the newest base that loads, if there is a newer one, and then through its deltas in order."""
+        try:
+            found = entries(self.path)
+        except OSError as error:
+            problem = f"Cannot read {self.path}: {error.strerror}."
+            if problem != self.problem:
+                log.warning("%s", problem)
+            self.problem = problem
+            return
+        present = {entry.path for entry in found}
+        self._refusals = {path: refusal for path, refusal in self._refusals.items() if path in present}
+        problems = []
+        for entry in reversed(found):
+            if entry.is_base and entry.number > self._number and (problem := self._take(entry)):
+                problems.append(problem)
+        for entry in found:
+            if self._number and not entry.is_base and entry.number > self._number and (problem := self._take(entry)):
+                problems.append(problem)
+                break
+        self.problem = next(iter(problems), None)
+
+    def _take(self, entry: Entry) -> str | None:
+        """Why the entry is refused, if it is. It gets another try once its files change, as when a copy completes."""
+        state = self._number, _file_states(entry.path)
+        if entry.path in self._refusals and self._refusals[entry.path][0] == state:
+            return self._refusals[entry.path][1]
+        try:
+            if entry.is_base:
+                self.predictor = Predictor(Bundle(entry.path), self._allow_custom_head)
+            else:
+                self.predictor.apply(entry.path)
+        except Exception as error:  # whatever is wrong with an update, the last good model must go on serving
+            problem = str(error) if isinstance(error, UserError) else f"{entry.path} cannot be loaded: {error!r}."
+            self._refusals[entry.path] = state, problem
+            self.refused += 1
+            log.warning("Refused an update. %s", problem)
+            return problem
+        self._number = entry.number
+        self.applied += 1
+        return None
+
+
+def _file_states(folder: Path) -> object:
+    try:
+        return sorted((file.name, file.stat().st_size, file.stat().st_ctime_ns) for file in os.scandir(folder))
+    except OSError:
+        return None

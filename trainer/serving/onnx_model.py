@@ -1,0 +1,163 @@
+"""Tables and head as one ONNX graph, from row numbers to probabilities."""
+
+import importlib.util
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from jagline.batches.encode.arrays import offsets_of
+from jagline.batches.encode.block import Block
+from jagline.configs.errors import UserError
+from jagline.trainer.models.inputs import Events, Inputs
+from jagline.trainer.serving.bundle import ONNX, BundleWriter
+from jagline.trainer.serving.predictor import Predictor
+
+_TOLERANCE = 1e-4
+_INLINE_BYTES = 1 << 30  # a protobuf ends at 2 GiB
+
+
+def graph_inputs(predictor: Predictor, block: Block) -> dict[str, np.ndarray]:
+    layout, tables = predictor.encoder.layout, predictor.tables
+
+    def row_numbers(ids: np.ndarray, names: list[str]) -> np.ndarray:
+        rows = np.empty(ids.shape, np.int64)
+        for place, name in enumerate(names):
+            rows[:, place] = tables.row_numbers(name, ids[:, place])
+        return rows
+
+    inputs = {
+        "dense": block.columns["dense"],
+        "single_rows": row_numbers(block.columns["singles"], [field.table for field in layout.singles]),
+    }
+    for number, (field, bag) in enumerate(zip(layout.bags, block.bags, strict=True)):
+        ids = bag.arrays["ids"]
+        inputs[f"bag_{number}_rows"] = tables.row_numbers(field.table, ids)
+        inputs[f"bag_{number}_weights"] = bag.arrays.get("weights", np.ones(len(ids), np.float32))
+        inputs[f"bag_{number}_lengths"] = bag.lengths
+    for number, (spec, events) in enumerate(zip(layout.sequences, block.sequences, strict=True)):
+        inputs[f"sequence_{number}_rows"] = row_numbers(events.arrays["ids"], list(spec.tables))
+        inputs[f"sequence_{number}_numbers"] = events.arrays["numbers"]
+        inputs[f"sequence_{number}_time_buckets"] = events.arrays["time_buckets"].astype(np.int64)
+        inputs[f"sequence_{number}_lengths"] = events.lengths
+    return inputs
+
+
+class _Graph(nn.Module):
+    """All tables lie in one matrix, already projected to the head's dimension, after a row of zeros."""
+
+    matrix: Tensor
+
+    def __init__(self, predictor: Predictor, names: list[str]) -> None:
+        super().__init__()
+        self.head, self._layout, self._names = predictor.dense.head, predictor.encoder.layout, names
+        dim, projections = self._layout.dim, predictor.dense.embedder.projections
+        parts = [torch.zeros(1, dim)]
+        for name, spec in self._layout.tables.items():
+            weights = torch.from_numpy(predictor.tables.weights(name))
+            parts.append(weights if spec.dim == dim else projections[str(spec.dim)](weights))
+        starts = offsets_of(np.array([len(part) for part in parts]))[1:].tolist()
+        self._starts = dict(zip(self._layout.tables, starts, strict=False))
+        self.register_buffer("matrix", torch.cat(parts))
+
+    def forward(self, tensors: list[Tensor]) -> Tensor:
+        given, layout = dict(zip(self._names, tensors, strict=True)), self._layout
+        batch = given["dense"].shape[0]
+        fields = [self._embed(given["single_rows"], [field.table for field in layout.singles])]
+        for number, field in enumerate(layout.bags):
+            rows, weights, lengths = (given[f"bag_{number}_{part}"] for part in ("rows", "weights", "lengths"))
+            entries = self._embed(rows[:, None], [field.table]) * weights[:, None, None]
+            owners = _owners(lengths, rows.shape[0])[:, None, None].expand_as(entries)
+            fields.append(entries.new_zeros(batch, 1, layout.dim).scatter_add(0, owners, entries))
+        sequences = []
+        for number, spec in enumerate(layout.sequences):
+            rows, numbers, buckets, lengths = (
+                given[f"sequence_{number}_{part}"] for part in ("rows", "numbers", "time_buckets", "lengths")
+            )
+            owners = _owners(lengths, rows.shape[0])
+            positions = torch.arange(rows.shape[0]) - (lengths.cumsum(0) - lengths).index_select(0, owners)
+            sequences.append(Events(self._embed(rows, list(spec.tables)), numbers, buckets, lengths, owners, positions))
+        logits = self.head(Inputs(torch.cat(fields, 1), given["dense"], sequences))
+        return torch.sigmoid(logits.reshape(batch, len(layout.tasks)))
+
+    def _embed(self, rows: Tensor, tables: list[str]) -> Tensor:
+        if not tables:
+            return self.matrix.new_zeros(rows.shape[0], 0, self._layout.dim)
+        starts = torch.tensor([self._starts[table] for table in tables])
+        return F.embedding((rows + starts) * (rows >= 0).long(), self.matrix)
+
+
+def _owners(lengths: Tensor, entries: int) -> Tensor:
+    """Each entry's row: how many rows end at or before it. ONNX has no `repeat_interleave`."""
+    ends = lengths.new_zeros(entries + 1).scatter_add(0, lengths.cumsum(0), torch.ones_like(lengths))
+    return ends.cumsum(0)[:entries]
+
+
+def require_packages() -> None:
+    for package in ("onnx", "onnxruntime", "onnxscript"):
+        if importlib.util.find_spec(package) is None:
+            raise UserError(f"ONNX export needs {package}. Install jagline with its `onnx` extra.")
+
+
+def write_checked(writer: BundleWriter, predictor: Predictor, rows: pa.Table, scores: np.ndarray) -> float:
+    """Adds the graph to the bundle. Returns onnxruntime's largest gap to `scores`, over all rows and over one."""
+    import onnxruntime
+
+    example = _example(predictor.onnx_inputs(rows[:1]))
+    graph = _Graph(predictor, list(example)).eval()
+    sizes = {name: torch.export.Dim(name) for name in set(map(_first_axis, example))}
+    try:
+        with _quiet():
+            shapes = ([{0: sizes[_first_axis(name)]} for name in example],)
+            exported = torch.export.export(graph, (list(example.values()),), dynamic_shapes=shapes)
+            program: Any = torch.onnx.export(
+                exported, input_names=list(example), output_names=["scores"], dynamo=True, verbose=False
+            )
+    except Exception as error:
+        reason = " ".join(str(error).split()[:60])
+        raise UserError(f"The head {predictor.encoder.config.model.name} cannot become ONNX: {reason}") from error
+    for node in program.model.graph.all_nodes():  # their stack traces name this machine's files
+        node.metadata_props.clear()
+    program.model.graph.metadata_props.clear()
+    program.save(writer.folder / ONNX, external_data=graph.matrix.nbytes > _INLINE_BYTES)
+    for file in sorted(writer.folder.glob(f"{ONNX}*")):
+        writer.add(file.name)
+    session = onnxruntime.InferenceSession(writer.folder / ONNX, providers=["CPUExecutionProvider"])
+    gaps = [session.run(None, predictor.onnx_inputs(rows[:count]))[0] - scores[:count] for count in (len(rows), 1)]
+    if not (gap := float(np.abs(np.concatenate(gaps)).max())) <= _TOLERANCE:
+        raise UserError(f"The ONNX model's scores differ from the bundle's by up to {gap:.2g}. Export without --onnx.")
+    return gap
+
+
+def _first_axis(name: str) -> str:
+    per_row = name in ("dense", "single_rows") or name.endswith("_lengths")
+    return "batch" if per_row else "_".join([*name.split("_")[:2], "entries"])
+
+
+def _example(like: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    """Three rows of seven entries in all. The tracer would fix a size of 0 or 1 for good."""
+    example = {}
+    for name, array in like.items():
+        zeros = np.zeros((3 if _first_axis(name) == "batch" else 7, *array.shape[1:]), array.dtype)
+        example[name] = torch.tensor([2, 1, 4]) if name.endswith("_lengths") else torch.from_numpy(zeros)
+    return example
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
+    try:
+        for log in levels:
+            log.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for log, level in levels.items():
+            log.setLevel(level)

@@ -1,0 +1,76 @@
+"""The OpenAPI schemas of the scoring requests, from the model's own columns."""
+
+from typing import Any
+
+from jagline.trainer.serving.columns import InputColumn
+from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.serving.requests import ARROW, Limits
+
+Schema = dict[str, Any]
+_TYPES = {"id": ["integer", "string", "null"], "number": ["number", "null"], "time": ["integer", "string", "null"]}
+_MEANINGS = {"id": "ID", "number": "Number", "time": "Time, as seconds since 1970 or in ISO 8601"}
+_REFUSALS = {
+    "400": "The body cannot be parsed.",
+    "401": "The bearer token is missing or wrong.",
+    "413": "The request is over a limit.",
+    "422": "A row or a column is wrong.",
+    "503": "The server is overloaded.",
+}
+
+
+def describe(document: Schema, predictor: Predictor, limits: Limits, secured: bool) -> Schema:
+    """Adds the bodies, which the server reads itself, to FastAPI's document."""
+    row = _object({column.name: _column(column) for column in predictor.columns})
+    row["description"] = "A row may leave a column out, but some row of the request must have it, if only as null."
+    row["examples"] = [{column.name: _example(column) for column in predictor.columns}]
+    error = _object({"error": {"type": "string"}, "row": {"type": "integer"}, "column": {"type": "string"}}, "error")
+    document["components"] = {"schemas": {"Row": row, "Error": error}}
+    if secured:
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    reference = {"$ref": "#/components/schemas/Row"}
+    rows, scores = _list(reference) | {"maxItems": limits.rows}, _list({"type": "number"})
+    answer = {"scores": scores}
+    if len(predictor.tasks) > 1:
+        answer["tasks"] = _object(dict.fromkeys(predictor.tasks, scores))
+    ranking = {
+        "context": reference,
+        "candidates": rows,
+        "top_k": {"type": "integer", "minimum": 1},
+        "task": {"enum": list(predictor.tasks)},
+    }
+    arrow = {ARROW: {"schema": {"type": "string", "format": "binary"}}}
+    forms = {
+        "/predict": (_json(_object({"rows": rows}, "rows")) | arrow, answer),
+        "/rank": (_json(_object(ranking, "candidates")), {"indices": _list({"type": "integer"}), **answer}),
+    }
+    refused = _json({"$ref": "#/components/schemas/Error"})
+    for path, (body, fields) in forms.items():
+        document["paths"][path]["post"] |= {
+            "requestBody": {"required": True, "content": body},
+            "responses": {"200": {"description": "Probabilities.", "content": _json(_object(fields, *fields))}}
+            | {status: {"description": meaning, "content": refused} for status, meaning in _REFUSALS.items()},
+            "security": [{"token": []}] if secured else [],
+        }
+    return document
+
+
+def _column(column: InputColumn) -> Schema:
+    value = {"type": _TYPES[column.kind], "description": _MEANINGS[column.kind]}
+    return {"type": ["array", "null"], "items": value} if column.listed else value
+
+
+def _example(column: InputColumn) -> Any:
+    value = "text" if column.text else {"id": 1, "number": 0.5, "time": 1_700_000_000}[column.kind]
+    return [value] if column.listed else value
+
+
+def _object(properties: Schema, *required: str) -> Schema:
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def _list(items: Schema) -> Schema:
+    return {"type": "array", "items": items}
+
+
+def _json(schema: Schema) -> Schema:
+    return {"application/json": {"schema": schema}}

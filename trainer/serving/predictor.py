@@ -1,0 +1,200 @@
+"""Scores raw rows with a bundle. Imports neither torchrec nor FBGEMM."""
+
+import copy
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import safetensors.torch
+import torch
+
+from jagline.batches.encode.arrays import BadValueError, is_list
+from jagline.batches.encode.block import Block
+from jagline.batches.encode.collate import Collator
+from jagline.batches.encode.counts import IdCounts
+from jagline.batches.encode.encoder import Encoder
+from jagline.batches.encode.statistics import Statistics
+from jagline.batches.sources.limits import check_list_lengths
+from jagline.batches.sources.plain import layout, one_array
+from jagline.configs.errors import UserError
+from jagline.configs.loading import load_config
+from jagline.trainer.embedder import DenseModel
+from jagline.trainer.metrics import probabilities
+from jagline.trainer.models.registry import is_builtin
+from jagline.trainer.serving.bundle import DELTA, DENSE, ENCODERS, MODEL, PUBLICATION, Bundle
+from jagline.trainer.serving.columns import Columns, InputColumn, absent_column, joined, spelling
+from jagline.trainer.serving.rows import read_rows, to_array
+from jagline.trainer.serving.side_arrays import restore_side_table
+from jagline.trainer.serving.tables import BundleTables, TableRows
+
+_CHUNK_ROWS = 4096
+
+
+class Predictor:
+    """A bundle in memory. Thread-safe, and every call sees the model wholly before a delta or wholly after it."""
+
+    def __init__(self, bundle: Bundle, allow_custom_head: bool = False) -> None:
+        manifest = bundle.manifest
+        if bundle.kind != MODEL:
+            raise UserError(f"{bundle.path} is a {bundle.kind}, not a whole model. Name the folder that holds it.")
+        config = load_config(manifest["config"])
+        if not (allow_custom_head or is_builtin(config.model.name)):
+            raise UserError(
+                f"{bundle.path} would import and run the head {config.model.name}. If you trust that, pass "
+                "--allow-custom-head (in Python, allow_custom_head=True)."
+            )
+        self.encoder = Encoder(config, Statistics.from_bytes(bundle.read(ENCODERS)))
+        model = self.encoder.layout
+        self.tasks, self.dtype = model.tasks, manifest["dtype"]
+        self.columns = [InputColumn(**column) for column in manifest["columns"]]
+        self.id, self.step = manifest["id"], manifest["step"]
+        self._side_tables = [restore_side_table(side, bundle.arrays(side["file"])) for side in manifest["side_tables"]]
+        self._encoded_columns = self.encoder.columns()
+        # With sequences, memory grows with the events, and the training batch is the one size known to fit.
+        self._chunk_rows = max(config.train.batch_size or 1, 64) if config.sequences else _CHUNK_ROWS
+        collections = model.collections(sharded=False)
+        self._collator, self.tables = Collator(model, collections), BundleTables(collections, self.dtype)
+        for name in model.tables:
+            self.tables.apply(name, self._table_rows(bundle, name))
+        with torch.random.fork_rng([]):
+            self.dense = DenseModel(model, collections, config.model).eval().requires_grad_(False)
+        self.dense.load(safetensors.torch.load(bundle.read(DENSE)))
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], allow_custom_head: bool = False) -> "Predictor":
+        """An exported bundle, or the newest model in a folder that training publishes to."""
+        if (bundle := Bundle(path)).kind != PUBLICATION:
+            return Predictor(bundle, allow_custom_head)
+        from jagline.trainer.serving.follower import Follower
+
+        return Follower(path, allow_custom_head).predictor
+
+    def predict(self, data: Any) -> np.ndarray:
+        """Probabilities for an Arrow table, a DataFrame or a list of dicts: [rows], or [rows, tasks] with several."""
+        scores = self.score(self.read(data))
+        return scores[:, 0] if len(self.tasks) == 1 else scores
+
+    def read(self, data: Any) -> Columns:
+        """The model's `columns` out of `data`, as plain arrays."""
+        if isinstance(data, list | tuple):
+            return read_rows(data, self.columns)
+        if isinstance(data, pa.Table | pa.RecordBatch):
+            return self._from_arrow(data)
+        if type(data).__module__.startswith("pandas") and hasattr(data, "columns"):
+            return self._from_frame(data)
+        if hasattr(data, "__arrow_c_stream__"):
+            return self._from_arrow(pa.table(data))
+        raise UserError(f"Pass an Arrow table, a DataFrame or a list of dicts, not a {type(data).__name__}.")
+
+    def score(self, columns: Columns, counts: dict[str, IdCounts] | None = None) -> np.ndarray:
+        """[rows, tasks] for what `read` gave. `counts` gains the tallies of IDs, by table."""
+        rows = len(next(iter(columns.values())))
+        parts = [np.zeros((0, len(self.tasks)))]
+        with self._lock, torch.inference_mode():
+            for start in range(0, rows, size := self._chunk_rows):
+                chunk = columns if rows <= size else {name: array.slice(start, size) for name, array in columns.items()}
+                try:
+                    parts.append(self._score_block(self.encode(chunk), counts))
+                except BadValueError as error:
+                    error.row = None if error.row is None else error.row + start
+                    raise
+        scores = np.concatenate(parts)
+        if np.isnan(scores.sum()):
+            raise UserError(f"Row {np.isnan(scores).any(1).argmax()} has no score: a number in it is far too large.")
+        return scores
+
+    def encode(self, columns: Columns) -> Block:
+        if self._side_tables:
+            columns = joined(columns, self._side_tables, self._encoded_columns)
+        return self.encoder.encode(columns)
+
+    def onnx_inputs(self, data: Any) -> dict[str, np.ndarray]:
+        """The inputs of the bundle's `model.onnx` for these rows."""
+        from jagline.trainer.serving.onnx_model import graph_inputs
+
+        return graph_inputs(self, self.encode(self.read(data)))
+
+    def apply(self, path: str | os.PathLike[str]) -> None:
+        """Takes the next delta. All of it is read and checked first, so a refused one changes nothing."""
+        delta = Bundle(path)
+        if delta.kind != DELTA or delta.manifest["parent"] != self.id:
+            raise UserError(
+                f"{delta.path} does not follow the model of step {self.step:,}: "
+                "it is from another run, or a delta before it is missing."
+            )
+        changes = {name: self._table_rows(delta, name) for name in delta.manifest.get("tables", {})}
+        with self._lock:
+            dense = copy.deepcopy(self.dense)
+        dense.load(safetensors.torch.load(delta.read(DENSE)))
+        with self._lock:
+            for name, change in changes.items():
+                self.tables.apply(name, change)
+            self.dense, self.id, self.step = dense, delta.manifest["id"], delta.manifest["step"]
+
+    def _table_rows(self, bundle: Bundle, name: str) -> TableRows:
+        rows = TableRows.from_arrays(bundle.arrays(bundle.manifest["tables"][name]))
+        if not self.tables.fits(name, rows):
+            raise bundle.damaged(f"the rows of table {name!r} do not fit the model")
+        return rows
+
+    def _score_block(self, block: Block, counts: dict[str, IdCounts] | None) -> np.ndarray:
+        batch: dict[str, Any] = self._collator.collate(block)
+        lookups, unknown = self.tables.look_up(batch)
+        tensors = {name: torch.from_numpy(array) for name, array in batch.items() if isinstance(array, np.ndarray)}
+        lengths = [batch[f"sequence_{number}_lengths"] for number in range(len(block.sequences))]
+        logits = self.dense.head(self.dense.embedder(list(map(torch.from_numpy, lookups)), tensors, (), lengths))
+        if counts is not None:
+            self._count(counts, block, batch, unknown)
+        with np.errstate(invalid="ignore"):
+            return probabilities(logits.float().reshape(len(block), len(self.tasks)).numpy())
+
+    def _count(
+        self, counts: dict[str, IdCounts], block: Block, batch: Mapping[str, Any], unknown: Mapping[str, np.ndarray]
+    ) -> None:
+        for column, tally in block.counts.items():
+            total = counts.setdefault(self.encoder.layout.id_columns[column], IdCounts())
+            total.ids += tally.ids
+            total.unseen += tally.unseen + tally.out_of_range
+        if unknown:
+            uses = np.bincount(np.concatenate([batch[name].ravel() for name in batch if name.endswith("_places")]))
+            for table, places in unknown.items():
+                counts[table].unseen += int(uses[places].sum())
+
+    def _from_arrow(self, table: pa.Table | pa.RecordBatch) -> Columns:
+        stored, arrays = layout(table.schema), {}
+        for column in self.columns:
+            name = column.name if column.name in stored.columns else spelling(column.name, stored.columns)
+            if name is None:
+                if reason := stored.skipped.get(spelling(column.name, stored.skipped) or ""):
+                    raise UserError(f"Column {column.name!r} cannot be used: {reason}.")
+                raise absent_column(column.name, stored.columns, (column.name for column in self.columns))
+            place = stored.columns[name]
+            array = place.extract(one_array(table.column(place.field)))
+            check_list_lengths(array, name, "the rows")
+            if array.null_count == len(array) and column.listed != is_list(array.type):
+                array = pa.nulls(len(array), pa.list_(pa.int64()) if column.listed else pa.int64())
+            arrays[column.name] = array
+        return arrays
+
+    def _from_frame(self, frame: Any) -> Columns:
+        """Columns of Python objects may mix types, so they are read as dicts are."""
+        names, arrays = [], []
+        for label, series in frame.items():
+            folded = f"{label}.".casefold()
+            users = [column for column in self.columns if f"{column.name}.".casefold().startswith(folded)]
+            whole = [column for column in users if len(column.name) == len(str(label))]
+            names.append(str(label))
+            if not users:
+                arrays.append(pa.nulls(len(frame)))
+            elif whole and series.dtype == object:
+                arrays.append(to_array(series.tolist(), whole[0]))
+            else:
+                try:
+                    arrays.append(pa.array(series, from_pandas=True))
+                except (pa.ArrowException, OverflowError, TypeError) as error:
+                    raise UserError(f"Column {label!r} cannot be used: {error}.") from None
+        return self._from_arrow(pa.Table.from_arrays(arrays, names=names))

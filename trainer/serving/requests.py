@@ -1,0 +1,179 @@
+"""Request bodies to columns, within the server's limits."""
+
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline.batches.encode.arrays import BadValueError, is_list, is_text
+from jagline.configs.errors import UserError, suggestion
+from jagline.trainer.serving.columns import Columns, absent_column
+from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.serving.rows import check_rows, column_values, key_names, read_rows, to_array
+
+ARROW = "application/vnd.apache.arrow.stream"
+# Dictionaries, and a context repeated for each candidate, make a request grow. This is the most, in body limits.
+_GROWTH = 8
+
+
+@dataclass(frozen=True)
+class Limits:
+    rows: int = 10_000
+    body_bytes: int = 16 << 20
+    pending: int = 256  # requests being read, queued or scored
+    batch_rows: int = 2048  # of a micro-batch, unless one request has more
+
+
+class Refusal(UserError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass
+class Ranking:
+    columns: Columns
+    top_k: int
+    task: int
+    context: set[str]  # the columns that came from the context
+
+
+def read_json(body: bytes, predictor: Predictor, limits: Limits) -> Columns:
+    rows = _rows(_document(body, ("rows",)), "rows", limits)
+    return read_rows(rows, predictor.columns) if rows else _no_rows(predictor)
+
+
+def read_ranking(body: bytes, predictor: Predictor, limits: Limits) -> Ranking:
+    document = _document(body, ("context", "candidates", "top_k", "task"))
+    candidates, context = _rows(document, "candidates", limits), document.get("context", {})
+    top_k, task = document.get("top_k"), document.get("task", predictor.tasks[0])
+    if not isinstance(context, dict):
+        raise UserError('"context" must be an object of the columns that all candidates share.')
+    if top_k is not None and (type(top_k) is not int or top_k < 1):
+        raise UserError(f'"top_k" must be a whole number from 1 up, not {top_k!r:.60}.')
+    if task not in predictor.tasks:
+        raise UserError(f"The model has no task {task!r:.60}. {suggestion(str(task)[:200], predictor.tasks)}")
+    ranking = Ranking(_no_rows(predictor), top_k or len(candidates), predictor.tasks.index(task), set())
+    if not candidates:
+        return ranking
+    check_rows(candidates)
+    first, size = np.zeros(len(candidates), np.int64), 0
+    own_keys = {key.casefold() for key in key_names(candidates)}
+    for column in predictor.columns:
+        parts = column.name.casefold().split(".")
+        named = any(".".join(parts[: count + 1]) in own_keys for count in range(len(parts)))
+        own = column_values(candidates, column.name, predictor.columns) if named else None
+        try:
+            shared = column_values([context], column.name, predictor.columns)
+            array = None if shared is None else to_array(shared, column)
+        except BadValueError as error:
+            raise BadValueError(f"in the context, {error.problem}", None, error.column) from None
+        if own is not None and array is not None:
+            raise UserError(f"Column {column.name!r} is both in the context and in the candidates. Give it once.")
+        if own is not None:
+            ranking.columns[column.name] = to_array(own, column)
+        elif array is not None:
+            _check_growth(size := size + array.nbytes * len(candidates), limits)
+            ranking.columns[column.name] = array.take(first)
+            ranking.context.add(column.name)
+        else:
+            raise absent_column(column.name, key_names([context, *candidates]), ranking.columns)
+    return ranking
+
+
+def read_arrow(body: bytes, predictor: Predictor, limits: Limits) -> Columns:
+    options = pa.ipc.IpcReadOptions(use_threads=False, ensure_alignment=pa.ipc.Alignment.DataTypeSpecific)
+    try:
+        if any(map(_is_compressed, pa.ipc.MessageReader.open_stream(body))):
+            raise Refusal(415, "The Arrow stream is compressed, so its size is unknown. Send it uncompressed.")
+        table = pa.ipc.open_stream(body, options=options).read_all()
+        _check_rows(table.num_rows, limits)
+        table.validate(full=True)
+        _check_growth(sum(_decoded_bytes(chunk) for column in table.columns for chunk in column.chunks), limits)
+        return predictor.read(table)
+    except UserError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, MemoryError, struct.error) as error:
+        raise Refusal(400, f"The body is not a valid Arrow IPC stream: {error!s:.200}") from None
+
+
+def _document(body: bytes, keys: tuple[str, ...]) -> dict[str, Any]:
+    try:
+        document = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError as error:
+        raise Refusal(400, f"The body is not JSON in UTF-8: {error}. For a missing number, write null.") from None
+    if not isinstance(document, dict):
+        raise UserError(f"The body must be a JSON object with {', '.join(map(repr, keys))}.")
+    for key in document.keys() - keys:
+        raise UserError(f"The body has the unknown key {key!r:.60}. {suggestion(key[:200], keys)}")
+    return document
+
+
+def _rows(document: dict[str, Any], key: str, limits: Limits) -> list[Any]:
+    if not isinstance(rows := document.get(key), list):
+        raise UserError(f'"{key}" must be a list of objects, each with the columns of one row.')
+    _check_rows(len(rows), limits)
+    return rows
+
+
+def _no_rows(predictor: Predictor) -> Columns:
+    return dict.fromkeys((column.name for column in predictor.columns), pa.nulls(0))
+
+
+def _check_rows(rows: int, limits: Limits) -> None:
+    if rows > limits.rows:
+        raise Refusal(413, f"The request has {rows:,} rows and the limit is {limits.rows:,} (--max-rows). Split it.")
+
+
+def _check_growth(size: int, limits: Limits) -> None:
+    if size > _GROWTH * limits.body_bytes:
+        raise Refusal(413, f"The request expands to more than {_GROWTH} times --max-body. Split it.")
+
+
+def _decoded_bytes(array: pa.Array) -> int:
+    """About what the array takes once each value is spelt out."""
+    kind, size = array.type, 8 * len(array)
+    if isinstance(kind, pa.BaseExtensionType):
+        return _decoded_bytes(array.storage)
+    if is_list(kind) or pa.types.is_map(kind) or pa.types.is_fixed_size_list(kind):
+        return size + _decoded_bytes(array.values)
+    if pa.types.is_struct(kind):
+        return size + sum(_decoded_bytes(array.field(place)) for place in range(kind.num_fields))
+    if kind.num_fields or (pa.types.is_dictionary(kind) and kind.value_type.num_fields):
+        raise Refusal(415, f"The server does not take the Arrow type {kind!s:.200}. Cast it to a plain one.")
+    if pa.types.is_dictionary(kind):
+        lengths = (
+            pa.array(_value_bytes(array.dictionary)).take(array.indices) if len(array.dictionary) < 2**24 else None
+        )
+        return 2**62 if lengths is None else size + _decoded_bytes(array.dictionary) + (pc.sum(lengths).as_py() or 0)
+    is_view = pa.types.is_string_view(kind) or pa.types.is_binary_view(kind)
+    return size + (int(_value_bytes(array).sum()) if is_view else array.nbytes)
+
+
+def _value_bytes(array: pa.Array) -> np.ndarray:
+    if is_text(array.type):
+        return np.asarray(pc.binary_length(array).fill_null(0))
+    if len(array) and (pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type)):
+        return np.frombuffer(array.buffers()[1], np.uint32, 4 * len(array), 16 * array.offset)[::4]
+    return np.full(len(array), array.nbytes // max(len(array), 1))
+
+
+def _is_compressed(message: pa.ipc.Message) -> bool:
+    """pyarrow does not tell before it decompresses, so this follows the header's FlatBuffers tables."""
+    header = message.metadata.to_pybytes()
+
+    def member(table: int, number: int) -> int:
+        vtable = table - struct.unpack_from("<i", header, table)[0]
+        listed = 4 + 2 * number < struct.unpack_from("<H", header, vtable)[0]
+        offset = struct.unpack_from("<H", header, vtable + 4 + 2 * number)[0] if listed else 0
+        return offset and int(table + offset + struct.unpack_from("<I", header, table + offset)[0])
+
+    if message.type == "schema":
+        return False
+    batch = member(struct.unpack_from("<I", header)[0], 2)  # Message.header
+    batch = member(batch, 1) if message.type == "dictionary" else batch  # DictionaryBatch.data
+    return bool(member(batch, 3))  # RecordBatch.compression

@@ -1,0 +1,87 @@
+"""Runs the HTTP interface under uvicorn, and watches for updates beside it."""
+
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+
+import uvicorn
+
+from jagline.configs.errors import UserError
+from jagline.trainer.serving.app import Service, build_app
+from jagline.trainer.serving.follower import Follower
+from jagline.trainer.serving.requests import Limits
+
+log = logging.getLogger("jagline")
+
+TOKEN_VARIABLE = "JAGLINE_SERVE_TOKEN"
+_SHUTDOWN_SECONDS = 30
+
+
+def listen(host: str, port: int, guarded: bool) -> socket.socket:
+    """Beyond loopback only if `guarded`: by a token, or by the user's word."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not (guarded or ipaddress.ip_address(address[0]).is_loopback):
+            raise UserError(
+                f"Other machines could reach --host {host}. Set {TOKEN_VARIABLE} to a secret that clients must send, "
+                "or pass --no-token."
+            )
+        # With the protocol named, asyncio turns off Nagle's algorithm, which would hold each answer for 40 ms.
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot listen on {host}, port {port}: {reason}. Choose another --host or --port.") from None
+    return listener
+
+
+class Server:
+    def __init__(
+        self, follower: Follower, listener: socket.socket, limits: Limits, token: str | None, poll_seconds: float
+    ) -> None:
+        self.service = Service(follower, limits)
+        self._listener, self._poll_seconds, self._stopped = listener, poll_seconds, threading.Event()
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        config = uvicorn.Config(
+            build_app(self.service, token),
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            ws="none",
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        )
+        self._uvicorn = uvicorn.Server(config)
+        listener.listen(config.backlog)
+
+    def stop(self, *_: object) -> None:
+        """`run` returns once the requests under way are answered."""
+        self._uvicorn.should_exit = True
+
+    def own_process(self) -> None:
+        """For a process that does nothing else."""
+        # uvicorn raises the signal again after its shutdown, and these handlers make that a normal end.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.stop)
+        gc.freeze()  # a full collection would walk all of torch in the middle of a request
+
+    def run(self) -> None:
+        if self.service.follower.live:
+            threading.Thread(target=self._watch, name="jagline-updates", daemon=True).start()
+        try:
+            self._uvicorn.run([self._listener])
+        finally:
+            self._stopped.set()
+            self.service.batcher.close()
+
+    def _watch(self) -> None:
+        follower = self.service.follower
+        while not self._stopped.wait(self._poll_seconds):
+            applied = follower.applied
+            follower.poll()
+            if follower.applied > applied:
+                log.info("Now serving step %s.", f"{follower.predictor.step:,}")
