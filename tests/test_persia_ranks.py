@@ -23,13 +23,29 @@ def test_two_ranks(tmp_path):
     from test_persia import CONFIG, eval_ctx, held_rows, service
 
     (tmp_path / "slots.yml").write_text(json.dumps(CONFIG))
-    done = finish(start([sys.executable, __file__, tmp_path]))
-    assert "Traceback" not in done.stderr
+    done = finish(start([sys.executable, __file__, tmp_path, "job"]))
+    assert "Traceback" not in done.stderr and ":jagline:" not in done.stderr  # the root logger gained no handler
     with service(), eval_ctx() as ctx:  # two ranks' checkpoint, on one
         ctx.load_embedding(tmp_path / "last")
         assert sorted(map(list, held_rows(ctx).items()), key=str) == sorted(
             ([tuple(key), row] for key, row in json.loads((tmp_path / "rows.json").read_text())), key=str
         )
+
+
+def test_a_failed_rank_ends_the_job_while_the_other_waits_elsewhere(tmp_path):
+    (tmp_path / "slots.yml").write_text(json.dumps({"slots_config": {"user": {"dim": 3}}}))
+    done = finish(start([sys.executable, __file__, tmp_path, "failing_job"]), expect=1)
+    assert "ZeroDivisionError" in done.stderr and "ended with exit code 1" in done.stderr
+
+
+def failing_job(folder):
+    import test_persia as t
+    import torch.distributed as dist
+
+    with t.train_ctx(model=t.Linear(3)) as ctx:
+        if ctx.rank_id == 1:
+            raise ZeroDivisionError
+        dist.barrier()
 
 
 def produce():
@@ -170,7 +186,7 @@ def job(folder):
         (folder / "rows.json").write_text(json.dumps(list(rows.items())))
 
 
-def launch(folder):
+def launch(folder, job):
     from jagline.trainer.persia.helper import ensure_persia_service
 
     with ensure_persia_service(
@@ -180,4 +196,4 @@ def launch(folder):
 
 
 if __name__ == "__main__":
-    launch(Path(sys.argv[1]))
+    launch(Path(sys.argv[1]), globals()[sys.argv[2]])

@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from enum import IntEnum
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,7 @@ log = logging.getLogger("jagline")
 
 # A dead peer is noticed by its closed socket, not by this.
 PATIENCE = timedelta(days=7)
+_LAST_WORDS = timedelta(seconds=5)
 DEFAULT_PORT = 23456
 
 
@@ -79,7 +80,7 @@ class Ranks:
         self._cursor = 1
         if size > 1:
             self._votes: Any = dist.new_group(timeout=PATIENCE, backend="gloo")
-            self._store: Any = dist.PrefixStore("errands", group.get_group_store())
+            self._store = cast(Any, dist.PrefixStore("errands", group.get_group_store()))
             self._thread = threading.Thread(
                 target=self._serve, args=(self._store.clone(),), name="jagline-errands", daemon=True
             )
@@ -102,11 +103,14 @@ class Ranks:
         return not self.world.sum(torch.tensor([int(not holds)]))
 
     def give_up(self) -> None:
-        """Makes the other ranks' next vote raise, without waiting for it."""
+        """Makes the other ranks' next vote raise: with this rank's number if it comes soon, else with a lost peer."""
         if self.world.size > 1 and not self.failed:
             self.failed = True
+            # A collective left open would keep this process from ending.
+            options = dist.AllreduceOptions()
+            options.timeout = _LAST_WORDS
             with suppress(RuntimeError, ValueError):
-                dist.all_reduce(self._ballot(Wish.FAILED, 0), group=self._votes, async_op=True)
+                self._votes.allreduce([self._ballot(Wish.FAILED, 0)], options).wait()
 
     def ask(self, errand: dict[str, Any], private: Any = None) -> Any:
         """Has every rank run `errand`, and returns this rank's result."""

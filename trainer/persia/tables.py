@@ -133,7 +133,7 @@ class SlotTables:
             by_dim.setdefault(slot.dim, []).append(self._spec(name, slot))
         self._collections = [Collection(f"dynamic_{dim}", "dynamic", tuple(specs)) for dim, specs in by_dim.items()]
         size = self.world.size
-        with torch.inference_mode(False), torch.random.fork_rng([]), _as_default(self.world.control):
+        with torch.inference_mode(False), torch.random.fork_rng([]), _as_default(self.world.control), _root_log_kept():
             tables = Tables(self._collections, size, "cpu", "vectorized")
             plan = plan_tables(tables, Cluster(size, size, "cpu", 0, free_memory(), 1))
             self.sharded = ShardedTables(nn.Sequential(tables), tables, plan, torch.device("cpu"), self.rules.seed)
@@ -161,3 +161,14 @@ def _as_default(group: Any) -> Iterator[None]:
         yield
     finally:
         dist.group.WORLD = default
+
+
+@contextmanager
+def _root_log_kept() -> Iterator[None]:
+    """FBGEMM logs through the root logger, which would then gain a handler and print the script's lines twice."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
