@@ -18,6 +18,7 @@ from jagline.embeddings.tables import Tables, table_key
 
 # On CPUs, a table smaller than this is not worth the extra traffic of splitting its rows.
 _ROW_WISE_BYTES = 256 << 20
+_CACHED_SHARE = 0.2  # of a table on the host, the part that FBGEMM caches on the GPU
 
 
 @dataclass(frozen=True)
@@ -170,10 +171,14 @@ def _planned(
     total = sum(table.rows * table.row_bytes for table in specs)
     # A tenth more, for the lookups' buffers and for shards that do not pack evenly.
     gpus = max(-(-int(1.1 * total) // room), cluster.world_size + 1)
+    grow = f"use about {gpus:,} such GPUs"
+    per_host = 1.1 * total * cluster.local_size / cluster.world_size
+    if 1.1 * total * _CACHED_SHARE < room * cluster.world_size and per_host > cluster.host_bytes:
+        grow += f" (or hosts of {_gigabytes(per_host)}, which is slower)"
     raise UserError(
         f"{_need(specs)} They do not fit in {cluster.world_size} x {_gigabytes(cluster.device_bytes)} of GPU memory "
         f"({RESERVED_SHARE:.0%} of it kept for the model), even when cached from {_gigabytes(cluster.host_bytes)} of "
-        f"memory per host. {_remedy(specs, f'use about {gpus:,} such GPUs')}"
+        f"memory per host. {_remedy(specs, grow)}"
     )
 
 

@@ -19,6 +19,8 @@ from jagline.trainer.report.health import collision_share, time_spent
 from jagline.trainer.report.importance import Permuted, feature_groups
 from jagline.trainer.report.planning import plan
 from jagline.trainer.report.record import RunRecord
+from jagline.trainer.report.slices import slices_of
+from jagline.trainer.report.survey import Values
 
 QUICK = [
     "train.epochs=2",
@@ -166,6 +168,20 @@ def test_mistakes_are_refused(folder, monkeypatch):
     monkeypatch.setattr(page, "find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install matplotlib jinja2"):
         page.write_report(folder / "a")
+
+
+@pytest.mark.parametrize(
+    ("values", "names"),
+    [
+        (list(range(100)), ["0 to 24", "25 to 49", "50 to 74", "75 to 99"]),
+        ([0] * 90 + list(range(1, 11)), ["0", "1 to 10"]),
+        ([[7] * length for length in [1, 2, 3] + [4] * 20], ["length 1 to 3", "length 4"]),
+    ],
+)
+def test_slices_cover_each_row_once(values, names):
+    slices = [(name, rows) for name, rows in slices_of(Values.of(pa.array(values), None), True, None) if rows.any()]
+    assert [name for name, _ in slices] == names
+    assert (sum(rows for _, rows in slices) == 1).all()
 
 
 def test_curves_match_scikit_learn():

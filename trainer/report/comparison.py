@@ -82,7 +82,7 @@ def _difference(
     assert first is not None and second is not None
     baseline, other = (record.tasks for record in records)
     if task not in other and len(baseline + other) > 2:
-        return unpaired("it has no such task")
+        return unpaired(f"that run has no task {task}")
     places = baseline.index(task), other.index(task) if task in other else 0
     if name in SPLITS and _origin(records[0], name) != _origin(records[1], name):
         return unpaired("the rows come from different data")

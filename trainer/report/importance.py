@@ -16,7 +16,7 @@ from jagline.trainer.report.record import RunRecord, Scored, logloss
 
 _FEWEST_ROWS = 256
 _MOST_SCORES = 2_000_000
-_SAMPLE_SECONDS, _IMPORTANCE_SECONDS = 10.0, 30.0
+_SAMPLE_SECONDS, _IMPORTANCE_SECONDS = 10.0, 20.0
 
 
 @dataclass
@@ -84,7 +84,7 @@ def rescore(record: RunRecord, rows: pa.Table) -> tuple[Scored, list[list[Import
         return scored, len(scored.rows) / (time.perf_counter() - start)
 
     def affordable(count: float) -> int:
-        # A power of two, so that the machine's mood rarely changes the page.
+        # A power of two, so that noise in the timing rarely changes the page.
         return min(max(1 << int(np.log2(max(count, 1))), _FEWEST_ROWS), len(rows))
 
     score(1)  # loads the model

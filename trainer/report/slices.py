@@ -11,6 +11,7 @@ from jagline.trainer.report.survey import Values
 
 _VALUES = 5
 _FEWEST_ROWS = 20
+_DATES_FROM_SECONDS = 14 * 86_400
 _FEWEST_OF_A_CLASS = 5
 
 Slice = tuple[str, np.ndarray]
@@ -23,7 +24,8 @@ def slices_of(values: Values, ordered: bool, vocabulary: Vocabulary | None) -> l
     missing = [("(missing)", ~values.present)]
     keys, firsts, counts = np.unique(values.keys[values.present], return_index=True, return_counts=True)
     if ordered and len(keys) > _VALUES and (numbers := values.numbers()) is not None:
-        return _quartiles(numbers, values.spelled) + missing
+        days = values.is_time and np.nanmax(numbers) - np.nanmin(numbers) > _DATES_FROM_SECONDS
+        return _quartiles(numbers, lambda amount: values.spelled(amount)[: 10 if days else None]) + missing
     top, places = np.argsort(-counts, kind="stable")[:_VALUES], np.flatnonzero(values.present)
     if counts[top].sum() >= 0.25 * counts.sum():
         named = [(values.spelling(places[firsts[k]]), values.present & (values.keys == keys[k])) for k in top]
@@ -38,7 +40,9 @@ def _quartiles(numbers: np.ndarray, spelled: Callable[[float], str], prefix: str
     present = ~np.isnan(numbers)
     if not present.any():
         return []
-    bins = np.searchsorted(np.unique(np.quantile(numbers[present], [0.25, 0.5, 0.75], method="lower")), numbers)
+    edges = np.unique(np.quantile(numbers[present], [0.25, 0.5, 0.75], method="lower"))
+    # A cap that many rows reach, such as a history's longest length, is a slice of its own.
+    bins = np.searchsorted(edges, numbers) + ((numbers == edges[-1]) & (edges[-1] == numbers[present].max()))
     slices = []
     for rows in (present & (bins == number) for number in np.unique(bins[present])):
         ends = dict.fromkeys([spelled(numbers[rows].min()), spelled(numbers[rows].max())])
