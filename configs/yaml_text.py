@@ -81,6 +81,7 @@ def parse_yaml(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Quote a pattern that starts with *." if "alias" in f"{error.context} {error.problem}" else ""
+        hint = " Quote a pattern that holds a ?." if "got '?'" in str(error.problem) else hint
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else hint
         raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:

@@ -70,6 +70,10 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
                 raise UserError(f"{key}: column {column!r} of {source.name} holds {kind}, not lists.")
         sequences[name] = sequence.replace(columns=[column for column in members if column != times], times=times)
         features |= {column: features.get(column, FeatureConfig()) for column in sequences[name].columns}
+    members = [column for sequence in sequences.values() for column in sequence.columns]
+    for column, feature in features.items():
+        if feature.type is not None:
+            check_feature(source, column, feature, column in members)
     dropped = {
         column: why for column, why in source.skipped.items() if data.infer and not matching(data.ignore, column)
     }

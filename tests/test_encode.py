@@ -1,0 +1,191 @@
+"""The encoders against plain Python, one value at a time."""
+
+import math
+import random
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from support import click_rows
+
+from jagline.batches.encode import collate, times
+from jagline.batches.encode.arrays import BadValueError, seconds
+from jagline.batches.encode.encoder import Encoder
+from jagline.batches.encode.ids import hashed_rows
+from jagline.batches.encode.keys import canonical_keys
+from jagline.batches.encode.statistics import Statistics
+from jagline.batches.encode.vocabulary import Vocabulary
+from jagline.batches.inference.fit import fit
+from jagline.batches.sources.opening import open_source
+from jagline.configs import load_config
+from jagline.configs.mixing import mix, unmix
+
+MASK = 2**64 - 1
+
+
+def plain_mix(x):
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & MASK
+    return x ^ x >> 31
+
+
+def plain_key(data):
+    try:
+        if str(number := int(data)).encode() == data and -(2**63) <= number < 2**64:
+            return number & MASK
+    except ValueError:
+        pass
+    words = [int.from_bytes(data[start : start + 8], "little") for start in range(0, len(data), 8)]
+    return plain_mix(
+        sum(plain_mix(word + 0x9E3779B97F4A7C15 * place & MASK) for place, word in enumerate(words, 1)) + len(data)
+        & MASK
+    )
+
+
+def keys(values, kind=None):
+    found, present = canonical_keys(pa.array(values, kind))
+    return [key if present is None or present[place] else None for place, key in enumerate(found.tolist())]
+
+
+def encoder(**sections):
+    return Encoder(load_config(sections), Statistics())
+
+
+def test_hash_version_1_vectors():
+    assert plain_mix(0x9E3779B97F4A7C15) == 0xE220A8397B1DCDAF  # SplitMix64's first output
+    assert keys(["a", "jagline hashes text", "007"]) == [0xEEF08ED19C32945E, 0x428443FC2CD02DDE, 0xC0182834F7818691]
+    assert keys([0.5]) == [0x7AA7078A1DB4A8B1]
+    assert hashed_rows(np.array([0, 1, MASK], np.uint64), 1000).tolist() == [883, 566, 893]
+
+
+def test_text_keys_equal_a_plain_loop():
+    rng = random.Random(0)
+    texts = [rng.randbytes(rng.randint(1, 40)) for _ in range(300)]
+    texts += [bytes(rng.choices(b"-0123456789", k=rng.randint(1, 22))) for _ in range(2000)]
+    texts += [
+        str(edge + step).encode() for edge in (0, 2**63, -(2**63), 2**64, 10**19, 2 * 10**19) for step in (-1, 0, 1)
+    ]
+    texts += [b"-0", b"+7", b" 7", b"1_0", b"a\0", b"a"]
+    assert keys(texts) == list(map(plain_key, texts))
+    assert canonical_keys(pa.array(texts)[5:9])[0].tolist() == list(map(plain_key, texts[5:9]))
+
+
+def test_one_id_however_it_is_stored():
+    for kind in (pa.int8(), pa.uint16(), pa.int64(), pa.uint64(), pa.float32(), pa.float64()):
+        assert keys([3, None, 0], kind) == [3, None, 0]
+    assert (
+        keys(["3", "", None, "é"]) == keys([b"3", b"", None, "é".encode()]) == [3, None, None, plain_key("é".encode())]
+    )
+    assert keys([float("nan"), -2.0, -0.0]) == [None, *keys([-2, 0])]
+    assert keys([2**63 - 1, None, 2**53 + 1]) == [2**63 - 1, None, 2**53 + 1]
+    assert keys([MASK, None], pa.uint64()) == [MASK, None]
+    assert keys([True, False, None]) == [1, 0, None]
+
+
+def test_mix_is_a_bijection():
+    values = np.random.default_rng(0).integers(0, MASK, 1000, np.uint64, endpoint=True)
+    assert (unmix(mix(values)) == values).all()
+
+
+@pytest.mark.parametrize("known", [[5, 2, 9], [MASK, 2, 2**40], []])
+def test_vocabularies_keep_their_rows_as_they_grow(known):
+    vocabulary = Vocabulary(np.array(known, np.uint64))
+    asked = [*known, 3, MASK - 1]
+    assert vocabulary.lookup(np.array(asked, np.uint64)).tolist() == [*range(1, len(known) + 1), 0, 0]
+    grown = vocabulary.grown(np.array(asked[::-1], np.uint64))
+    assert grown.lookup(np.array(asked, np.uint64)).tolist() == [
+        *range(1, len(known) + 1),
+        len(known) + 2,
+        len(known) + 1,
+    ]
+
+
+def test_an_identity_id_out_of_range_never_reads_another_row():
+    sections = {"features": {"a": {"type": "id"}}, "embedding": {"encoding": "identity", "size": 4}}
+    block = encoder(**sections).encode({"a": pa.array([3, 4, -1, None, 0, 2**32 + 1])})
+    assert block.columns["singles"][:, 0].tolist() == [3, -1, -1, -1, 0, -1]
+    assert (block.counts["a"].out_of_range, block.counts["a"].smallest, block.counts["a"].largest) == (3, -1, 2**32 + 1)
+    assert encoder(**sections).encode({"a": pa.array([1.0, 1.5])}).columns["singles"][:, 0].tolist() == [1, -1]
+    sections["embedding"]["out_of_range"] = "fail"
+    with pytest.raises(BadValueError, match="Column 'a', row 1: the ID 4 "):
+        encoder(**sections).encode({"a": pa.array([3, 4])})
+
+
+@pytest.mark.parametrize(("pooling", "scale"), [("sum", 1), ("mean", 1 / 2), ("sqrt", 1 / math.sqrt(2))])
+def test_list_weights_count_only_the_ids_that_are_present(pooling, scale):
+    features = {"a": {"type": "id", "multi": True, "pooling": pooling, "weights": "w"}}
+    made = encoder(features=features, embedding={"encoding": "identity", "size": 9})
+    block = made.encode({"a": pa.array([[7], [1, None, 2], None])[1:], "w": pa.array([[2.0, 5.0, 3.0], None])})
+    (jagged,) = (
+        v
+        for v in collate.Collator(made.layout, made.layout.collections()).collate(block).values()
+        if isinstance(v, collate.Jagged)
+    )
+    assert (jagged.values.tolist(), jagged.lengths.tolist()) == ([1, 2], [[2, 0]])
+    assert jagged.weights.tolist() == pytest.approx([2 * scale, 3 * scale])
+    with pytest.raises(BadValueError, match="Column 'w', row 0: the list has 1 entries, but 'a' has 2"):
+        made.encode({"a": pa.array([[1, 2]]), "w": pa.array([[1.0]])})
+
+
+def test_a_hash_stack_takes_one_row_from_each_round():
+    made = encoder(features={"a": {"type": "id"}}, embedding={"encoding": "hash", "size": 10, "hash_rounds": 3})
+    ids = made.encode({"a": pa.array(["x", None, "y"])}).bags[0].arrays["ids"].reshape(3, 3)
+    assert made.layout.tables["a"].rows == 30
+    assert (ids // 10).tolist() == [[0, 1, 2], [-1, -1, -1], [0, 1, 2]]
+
+
+def test_a_bad_value_in_a_list_is_traced_to_its_row():
+    made = encoder(features={"v": {"type": "vector", "length": 2}, "n": {"type": "number"}})
+    with pytest.raises(BadValueError, match="Column 'v', row 2: the value is infinite"):
+        made.encode({"v": pa.array([[1.0, 2.0], [], [math.inf]]), "n": pa.array([1, 2, 3])})
+    with pytest.raises(BadValueError, match="Column 'n', row 1: 'ten' is not a number"):
+        made.encode({"v": pa.array([[1.0]] * 3), "n": pa.array(["1.5", "ten", "3"])})
+
+
+def test_time_buckets_around_every_boundary():
+    edges = times.BUCKET_BOUNDARIES.tolist()
+    gaps = [-5, 0, 10**9, *(edge + step for edge in edges for step in (-1, 0, 1)), *range(200)]
+    found = times.time_buckets(np.full(len(gaps), 2 * 10**9), 2 * 10**9 - np.array(gaps))
+    assert len(edges) == 63 == times.NUM_TIME_BUCKETS - 1
+    assert found.tolist() == [min(sum(edge < gap for edge in edges), 62) + 1 for gap in gaps]
+
+
+def test_calendar_features_and_time_units():
+    moments = np.random.default_rng(0).integers(4 * 10**8, 4 * 10**9, 200)
+    dates = [datetime.fromtimestamp(moment, UTC) for moment in moments.tolist()]
+    found = times.calendar(moments)
+    assert list(zip(*found.values(), strict=True)) == [(d.hour, d.weekday(), d.day - 1, d.month - 1) for d in dates]
+    for array in (
+        pa.array(moments * 1000),
+        pa.array(moments * 10**9),
+        pa.array(dates),
+        pa.array([d.isoformat() for d in dates]),
+    ):
+        assert (seconds(array)[0] == moments).all()
+
+
+@pytest.mark.parametrize(
+    "keys", [[], ["embedding.encoding=hash", "embedding.size=50000000"], ["embedding.tables.item_id.encoding=dynamic"]]
+)
+def test_places_lead_back_to_the_ids_and_each_id_is_looked_up_once(keys):
+    table = click_rows(300)
+    fitted = fit(open_source(table), load_config(None, ["data.label=clicked", *keys]))
+    made = Encoder(fitted.config, fitted.statistics)
+    block = made.encode({name: table[name].combine_chunks() for name in made.columns()}).padded(303)
+    arrays = collate.Collator(made.layout, made.layout.collections(sharded=False)).collate(block)
+    distinct = [
+        (table, value)
+        for jagged in arrays.values()
+        if isinstance(jagged, collate.Jagged)
+        for table, value in zip(np.repeat(jagged.keys, jagged.lengths[:, 0]), jagged.values, strict=True)
+    ]
+    assert len(set(distinct)) == len(distinct)
+    pairs = [(arrays["single_places"], block.columns["singles"], [field.table for field in made.layout.singles])]
+    pairs.append((arrays["sequence_0_places"], block.sequences[0].arrays["ids"], made.layout.sequences[0].tables))
+    for places, ids, tables in pairs:
+        expected = [
+            [None if value == -1 else (table, value) for table, value in zip(tables, row, strict=True)] for row in ids
+        ]
+        assert [[[None, *distinct][place] for place in row] for row in places] == expected
+    assert [distinct[place - 1][1] for place in arrays["bag_places"]] == block.bags[0].arrays["ids"].tolist()
