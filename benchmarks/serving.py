@@ -1,0 +1,142 @@
+"""The server over loopback, beside the bare Predictor on the same rows: one row, and 500 candidates."""
+
+import http.client
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import torch
+from common import Result, interleaved, ratios, scaled
+
+from jagline.trainer import train
+from jagline.trainer.serving import Predictor, export
+
+CANDIDATES, CLIENTS = 500, 16
+ITEM_COLUMNS = ["item_id", *(f"item_{number}" for number in range(7)), "price", "rating"]
+
+
+def _rows(count: int) -> pa.Table:
+    """16 IDs, 4 numbers and a history of 20 items."""
+    rng = np.random.default_rng(0)
+    columns = {
+        name: rng.zipf(1.2, count) % 50_000
+        for name in ["user_id", *(f"user_{number}" for number in range(7)), *ITEM_COLUMNS[:8]]
+    }
+    columns |= {name: rng.normal(size=count) for name in ("age", "spend", "price", "rating")}
+    history = pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * 20, rng.zipf(1.2, count * 20) % 50_000)
+    return pa.table({**columns, "history": history, "label": rng.integers(0, 2, count)})
+
+
+def _bundle(folder: Path, rows: pa.Table) -> Path:
+    config = {
+        "features": {"user_*": {"type": "id"}, "item_*": {"type": "id"}, "history": {"table": "item_id"}},
+        "sequences": {"history": {"columns": ["history"], "newest": "first"}},
+        "embedding": {"dim": 16},
+        "train": {"max_steps": 5, "batch_size": 1024, "tensorboard": False},
+    }
+    train(config, out=folder / "serving-run", data=rows, label="label")
+    export(folder / "serving-run", folder / "serving-bundle")
+    return folder / "serving-bundle"
+
+
+def _post(connection: http.client.HTTPConnection, path: str, body: bytes) -> None:
+    connection.request("POST", path, body)
+    response = connection.getresponse()
+    if (content := response.read()) and response.status != 200:
+        raise RuntimeError(content.decode())
+
+
+def _timed(call: Callable[[], object], count: int, kept: list[float]) -> float:
+    """The median seconds of a call. `kept` gains every one."""
+    seconds = []
+    for _ in range(count + 3):
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    kept += seconds[3:]
+    return statistics.median(seconds[3:])
+
+
+def _summary(seconds: list[float]) -> str:
+    p50, p99 = 1e3 * np.percentile(seconds, [50, 99])
+    return f"p50 {p50:.2f} ms, p99 {p99:.2f} ms, {len(seconds) / sum(seconds):,.0f} requests/s"
+
+
+def _concurrent_rate(port: int, body: bytes, count: int) -> float:
+    def client(_: int) -> None:
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        for _ in range(count):
+            _post(connection, "/predict", body)
+        connection.close()
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        list(pool.map(client, range(CLIENTS)))
+    return CLIENTS * count / (time.perf_counter() - start)
+
+
+def measure(folder: Path) -> list[Result]:
+    table = _rows(20_000)
+    bundle = _bundle(folder, table)
+    first, *others = table.drop(["label"])[: CANDIDATES + 1].to_pylist()
+    context = {name: value for name, value in first.items() if name not in ITEM_COLUMNS}
+    candidates = [{name: row[name] for name in ITEM_COLUMNS} for row in others]
+    rows = [context | candidate for candidate in candidates]
+    arrow, sink = pa.Table.from_pylist(rows), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, arrow.schema) as writer:
+        writer.write_table(arrow)
+    one_row = orjson.dumps({"rows": [first]})
+    ranking = orjson.dumps({"context": context, "candidates": candidates, "top_k": 10})
+    # The path and body of a request, and the same rows as the Predictor takes them.
+    cases = {
+        "1 row as JSON": ("/predict", one_row, [first], None),
+        "500 candidates to rank": ("/rank", ranking, rows, 1.5),
+        "500 rows as Arrow": ("/predict", sink.getvalue().to_pybytes(), arrow, 1.5),
+        "500 rows as JSON": ("/predict", orjson.dumps({"rows": rows}), rows, 1.5),
+    }
+    predictor, results = Predictor.load(bundle), []
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # as the server
+        command = [sys.executable, "-P", "-m", "jagline.trainer", "serve", str(bundle), "--port", "0"]
+        environment = {name: value for name, value in os.environ.items() if name != "JAGLINE_SERVE_TOKEN"}
+        server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, env=environment))
+        stack.callback(server.terminate)
+        assert server.stdout is not None
+        port = int(server.stdout.readline().rpartition(b":")[2])
+
+        def served(path: str, body: bytes, count: int, kept: list[float]) -> float:
+            connection = http.client.HTTPConnection("127.0.0.1", port)
+            stack.callback(connection.close)
+            return _timed(partial(_post, connection, path, body), count, kept)
+
+        for name, (path, body, data, at_most) in cases.items():
+            count, over_http, bare = scaled(500 if len(data) == 1 else 150), list[float](), list[float]()
+            medians = interleaved(
+                {
+                    "server": partial(served, path, body, count, over_http),
+                    "bare": partial(_timed, partial(predictor.predict, data), count, bare),
+                }
+            )
+            detail = f"server {_summary(over_http)}; Predictor {_summary(bare)}"
+            values = ratios(medians["server"], medians["bare"])
+            results.append(Result(f"Server over Predictor time, {name}", values, at_most=at_most, detail=detail))
+        rates = interleaved(
+            {
+                "server": partial(_concurrent_rate, port, one_row, scaled(100)),
+                "bare": lambda: 1 / _timed(partial(predictor.predict, [first]), scaled(300), []),
+            }
+        )
+    detail = ", ".join(f"{side} {statistics.median(values):,.0f} rows/s" for side, values in rates.items())
+    name = f"Server over Predictor throughput, single rows from {CLIENTS} clients"
+    return [*results, Result(name, ratios(rates["server"], rates["bare"]), detail=detail)]
