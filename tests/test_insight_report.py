@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 from html.parser import HTMLParser
 
 import numpy as np
@@ -7,8 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score, roc_curve
-from support import click_rows, jagline
+from support import click_rows, free_port, jagline
 
+from jagline.batches import StreamProducer
 from jagline.batches.encode.ids import hashed_rows
 from jagline.batches.sources.opening import open_source
 from jagline.configs.errors import UserError
@@ -147,6 +149,23 @@ def test_without_its_data_the_rest_is_written(marked, folder, tmp_path):
     path.unlink()
     found = Page(page.write_report(tmp_path / "run"))
     assert "Slices and feature importance are missing" in found.text and found.tags.count("svg") == 4
+
+
+def test_a_run_on_a_stream_is_reported_and_planned(tmp_path):
+    address, run = f"flight://127.0.0.1:{free_port()}", tmp_path / "run"
+
+    def produce():
+        with StreamProducer(address) as producer:
+            producer.send(click_rows(400))
+
+    threading.Thread(target=produce, daemon=True).start()
+    metrics = train(
+        None, ["train.batch_size=200", "data.stream.idle_timeout=60"], out=run, data=address, label="clicked"
+    )
+    found = Page(page.write_report(run))
+    assert "data was a stream" in found.text and "Table health" in found.text
+    assert "Feature importance" in Page(page.write_report(run, click_rows(300))).text
+    assert {table["name"] for table in plan(str(run))["tables"]} == set(metrics["tables"])
 
 
 def test_an_unfinished_run_is_reported_and_compared(folder, tmp_path):

@@ -19,7 +19,7 @@ from jagline.configs.run import RunConfig
 from jagline.configs.section import matches, matching, parse_bytes
 from jagline.trainer.api import job_config
 from jagline.trainer.environment import import_torchrec
-from jagline.trainer.inputs import open_rows
+from jagline.trainer.inputs import open_rows, streams
 from jagline.trainer.report import text
 from jagline.trainer.run_folder import RunFolder
 
@@ -109,6 +109,12 @@ def _resolve(
         if Path(given).name == "config.yaml" and (run := RunFolder(Path(given).parent)).checkpoints() and not data:
             vocabulary_rows = run.latest(tensors=False).statistics.vocabulary_rows()
     config, _ = job_config(given, overrides, label, train=list(data) if data else None)
+    if streams(config):  # nothing to read, and the keys that a stream leaves open are not those of files
+        if config.data.infer:
+            raise UserError(
+                "A stream's tables depend on its first rows. Plan from a run of it, or name such rows with --data."
+            )
+        config = config.replace(data=config.data.replace(train=[]))
     try:
         declared = _declared(config, vocabulary_rows)
     except _Undeclared as gap:

@@ -13,7 +13,7 @@ from jagline.batches.sources.base import Source
 from jagline.batches.splits import Selection, split
 from jagline.configs.errors import UserError
 from jagline.trainer.api import Data, _StoredRun
-from jagline.trainer.inputs import IN_MEMORY
+from jagline.trainer.inputs import IN_MEMORY, streams
 from jagline.trainer.metrics import probabilities
 from jagline.trainer.run_folder import RunFolder
 from jagline.trainer.scores import score_columns
@@ -74,7 +74,7 @@ class RunRecord:
         locations = getattr(data, origin)
         if IN_MEMORY in locations:
             raise UserError("The run's data was in memory.")
-        if any(location.startswith(("flight://", "flight+tls://")) for location in locations):
+        if origin == "train" and streams(self.config):
             raise UserError("The run's data was a stream.")
         if not locations or (origin == "train" and not data.valid_ratio):
             return None
