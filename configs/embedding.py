@@ -10,7 +10,7 @@ OptimizerName = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
 Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "data_parallel"]
 Encoding = Literal["vocabulary", "hash", "identity", "dynamic"]
 
-DEFAULT_LEARNING_RATES = {"sgd": 1.0, "adagrad": 0.02, "rowwise_adagrad": 0.02, "adam": 0.003}
+DEFAULT_LEARNING_RATES = {"sgd": 1.0, "adagrad": 0.1, "rowwise_adagrad": 0.1, "adam": 0.003}
 
 
 class TableOptimizerConfig(Section):

@@ -180,7 +180,7 @@ def _table(config: RunConfig, name: str, known_rows: int | None) -> TableSpec:
         name,
         rows,
         options.dim or 16,
-        OptimizerSpec(**options.optimizer.model_dump()),
+        OptimizerSpec(**options.optimizer.model_dump()).for_dim(options.dim or 16),
         "data_parallel" if whole else sharding,
         (low, high),
         options.l2 or 0.0,

@@ -1,18 +1,32 @@
 """A table's settled options, as the tables, the checkpoints and the bundles all read them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jagline.configs.embedding import OptimizerName, Sharding
+
+
+def _padded(dim: int) -> int:
+    return -(-dim // 4) * 4
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
     name: OptimizerName = "adagrad"
-    lr: float = 0.02
+    lr: float = 0.1
     eps: float = 1e-8
     beta1: float = 0.9
     beta2: float = 0.999
     initial_accumulator: float = 0.0
+
+    def for_dim(self, dim: int) -> "OptimizerSpec":
+        """Row-wise Adagrad averages over a row's padding too. These settings undo that exactly."""
+        share = dim / _padded(dim)
+        if self.name != "rowwise_adagrad" or share == 1:
+            return self
+        root = share**0.5
+        return replace(
+            self, lr=self.lr * root, eps=self.eps * root, initial_accumulator=self.initial_accumulator * share
+        )
 
 
 @dataclass(frozen=True)
@@ -33,7 +47,7 @@ class TableSpec:
     @property
     def width(self) -> int:
         """Stored values per row. FBGEMM needs a multiple of 4; the values past `dim` are zero and never read."""
-        return -(-self.dim // 4) * 4
+        return _padded(self.dim)
 
     @property
     def row_bytes(self) -> int:

@@ -1,8 +1,11 @@
 """A model's tables once they are spread over the ranks: their updates, and their rows in a plan-independent form."""
 
+import logging
 import warnings
 from collections.abc import Collection as Names
 from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from jagline.configs.mixing import mix
 from jagline.embeddings import internals
@@ -41,26 +44,30 @@ class ShardedTables:
         seed: int,
         all_to_all: str = "fp32",
         unused_parameters: bool = False,
+        group: Any = None,
     ) -> None:
+        group = group or dist.group.WORLD
         self.specs = {table.name: table for collection in tables.collections for table in collection.tables}
         self.plan, self.clock = plan, Clock()
         self.stores: dict[str, DynamicStore] = {}
-        self._seed, self._rank, self._ranks = seed, dist.get_rank(), dist.get_world_size()
+        self._seed, self._rank, self._ranks = seed, dist.get_rank(group), dist.get_world_size(group)
         self._static: list[StaticKernel] = []
         self._replicated = [module for module in tables.lookups.values() if isinstance(module, ReplicatedTables)]
         for module in self._replicated:
             module.allocate(self.clock, device)
         path = next(name for name, module in root.named_modules() if module is tables.lookups)
-        self.model = DistributedModelParallel(
-            root,
-            device=device,
-            plan=ShardingPlan({f"{path}.{name}": module_plan for name, module_plan in plan.modules.items()}),
-            sharders=sharders(all_to_all, device),
-            init_data_parallel=self._ranks > 1,
-            data_parallel_wrapper=DefaultDataParallelWrapper(
-                static_graph=False, find_unused_parameters=unused_parameters
-            ),
-        )
+        with _root_logger_kept():
+            self.model = DistributedModelParallel(
+                root,
+                env=ShardingEnv.from_process_group(group),
+                device=device,
+                plan=ShardingPlan({f"{path}.{name}": module_plan for name, module_plan in plan.modules.items()}),
+                sharders=sharders(all_to_all, device),
+                init_data_parallel=self._ranks > 1,
+                data_parallel_wrapper=DefaultDataParallelWrapper(
+                    static_graph=False, find_unused_parameters=unused_parameters
+                ),
+            )
         self._take_over_kernels(tables, device)
         self.reset(self.specs)
 
@@ -153,3 +160,14 @@ class ShardedTables:
     def _written(self) -> None:
         for kernel in self._static:
             kernel.written()
+
+
+@contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """FBGEMM logs through the root logger, which would then gain a handler and print a script's own lines twice."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)

@@ -155,7 +155,7 @@ class Reference:
         with torch.no_grad():
             for key, row in touched.items():
                 if self.name == "rowwise":
-                    self.squares[key] += row.grad.square().sum() / 4  # the mean over a row padded to 4 values
+                    self.squares[key] += row.grad.square().mean()
                     row -= 0.1 * row.grad / self.squares[key].sqrt()
                 if self.name == "adam":  # the bias correction counts the table's steps, not the row's
                     row.grad = torch.sparse_coo_tensor([list(range(len(row)))], row.grad, check_invariants=True)

@@ -85,7 +85,7 @@ def train(
 
 def evaluate(run: PathLike, data: Data, overrides: Overrides = ()) -> dict[str, Any]:
     """The metrics of the run's best model on labelled rows."""
-    stored = _StoredRun(run, overrides)
+    stored = StoredRun(run, overrides)
     source = stored.open(data, labelled=True)
     return stored.load().evaluate(source)
 
@@ -111,7 +111,7 @@ def predict(
         return (
             predict_file(Path(run), data, path, keep, allow_custom_head) if os.environ.get("RANK", "0") == "0" else None
         )
-    stored = _StoredRun(run, overrides)
+    stored = StoredRun(run, overrides)
     source = stored.open(data, labelled=False)
     columns = kept_columns(source, stored.encoder.layout.tasks, keep, path)
     return stored.load().predict(source, columns, path)
@@ -121,7 +121,7 @@ def is_bundle(path: PathLike) -> bool:
     return Path(path, "bundle.json").is_file()
 
 
-class _StoredRun:
+class StoredRun:
     def __init__(self, path: PathLike, overrides: Overrides) -> None:
         from jagline.batches.encode.encoder import Encoder
         from jagline.trainer.resuming import scoring_config

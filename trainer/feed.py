@@ -78,7 +78,9 @@ class FileFeed:
             for span, _ in spans
             if span.lease.epoch == progress.epoch
         ]
-        intervals = [*progress.trained, *(interval for part in self._world.exchange(ours) for interval in part)]
+        parts = self._world.exchange([ours, sum(span.stop - span.start - span.examples for span, _ in spans)])
+        progress.rows -= sum(skipped for _, skipped in parts)  # the steps counted them before they proved unreadable
+        intervals = [*progress.trained, *(interval for part, _ in parts for interval in part)]
         progress.trained = [list(interval) for interval in merged((start, stop) for start, stop in intervals)]
         return [receipt for span, time in spans for receipt in self._receipts(span, time)]
 

@@ -117,7 +117,7 @@ def _resolve_features(result: Fitted, source: Source, declared: Declared, profil
     helpers = {*weights.values(), *(sequence.times for sequence in sequences.values())}
     features = {column: feature for column, feature in features.items() if column not in {*result.dropped, *helpers}}
     if not features:
-        dropped = "".join(f" {column} is {why}." for column, why in list(result.dropped.items())[:5])
+        dropped = "".join(f" {column}: {why}." for column, why in list(result.dropped.items())[:5])
         raise UserError(f"{source.name} has no column to learn from.{dropped}")
 
     for column in features.keys() & open_columns:

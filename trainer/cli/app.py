@@ -1,6 +1,7 @@
 """The entry point."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -13,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
+_COMMANDS: tuple[Callable[..., None], ...] = (
     training.demo,
     training.train,
     training.init,
@@ -23,7 +24,8 @@ for command in (
     *insight.COMMANDS,
     *serving.COMMANDS,
     doctor.doctor,
-):
+)
+for command in _COMMANDS:
     app.command()(command)
 
 

@@ -1,15 +1,12 @@
 """The slots' dynamic tables, sharded over the ranks' host memory. All ranks call every method together."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
@@ -133,10 +130,12 @@ class SlotTables:
             by_dim.setdefault(slot.dim, []).append(self._spec(name, slot))
         self._collections = [Collection(f"dynamic_{dim}", "dynamic", tuple(specs)) for dim, specs in by_dim.items()]
         size = self.world.size
-        with torch.inference_mode(False), torch.random.fork_rng([]), _as_default(self.world.control), _root_log_kept():
+        with torch.inference_mode(False), torch.random.fork_rng([]):
             tables = Tables(self._collections, size, "cpu", "vectorized")
             plan = plan_tables(tables, Cluster(size, size, "cpu", 0, free_memory(), 1))
-            self.sharded = ShardedTables(nn.Sequential(tables), tables, plan, torch.device("cpu"), self.rules.seed)
+            self.sharded = ShardedTables(
+                nn.Sequential(tables), tables, plan, torch.device("cpu"), self.rules.seed, group=self.world.control
+            )
 
     def _spec(self, name: str, slot: Slot) -> TableSpec:
         # A hash stack never evicts: any rank has room for all of its rows, and holds only those in use.
@@ -145,30 +144,9 @@ class SlotTables:
             name,
             stacked or self.slots.capacity,
             slot.dim,
-            self.rules.optimizer,
+            self.rules.optimizer.for_dim(slot.dim),
             init_range=self.rules.init_range,
             dynamic=True,
             admit_probability=self.rules.admit_probability,
             weight_bound=self.rules.weight_bound,
         )
-
-
-@contextmanager
-def _as_default(group: Any) -> Iterator[None]:
-    """`ShardedTables` binds to the default process group, which here belongs to the user's script."""
-    default, dist.group.WORLD = dist.group.WORLD, group
-    try:
-        yield
-    finally:
-        dist.group.WORLD = default
-
-
-@contextmanager
-def _root_log_kept() -> Iterator[None]:
-    """FBGEMM logs through the root logger, which would then gain a handler and print the script's lines twice."""
-    placeholder = logging.NullHandler()
-    logging.root.addHandler(placeholder)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(placeholder)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from jagline.batches.sources.base import Source
 from jagline.batches.splits import Selection, split
 from jagline.configs.errors import UserError
-from jagline.trainer.api import Data, _StoredRun
+from jagline.trainer.api import Data, StoredRun
 from jagline.trainer.inputs import IN_MEMORY, streams
 from jagline.trainer.metrics import probabilities
 from jagline.trainer.run_folder import RunFolder
@@ -89,8 +89,8 @@ class RunRecord:
         return self.stored.open(data, labelled=True)
 
     @cached_property
-    def stored(self) -> _StoredRun:
-        return _StoredRun(self.folder.path, ())
+    def stored(self) -> StoredRun:
+        return StoredRun(self.folder.path, ())
 
     @cached_property
     def _engine(self) -> Any:
