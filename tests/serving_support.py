@@ -1,6 +1,7 @@
 """A small run with every kind of feature, and a server on a thread."""
 
 import threading
+import time
 from contextlib import contextmanager
 
 import httpx
@@ -37,6 +38,13 @@ def answer_scores(response):
     assert response.status_code == 200, response.text
     answer = response.json()
     return np.array(list(answer.get("tasks", {"only": answer["scores"]}).values())).T
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def client_for(url):

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from serving_support import answer_scores, client_for, serving
+from serving_support import answer_scores, client_for, serving, wait_until
 from support import TESTS, finish, jagline_command, start
 
 from jagline.configs.errors import UserError
@@ -41,13 +41,6 @@ def metric(client, name, **labels):
     families = text_string_to_metric_families(client.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples if sample.name == name]
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.fixture(scope="module")
@@ -165,6 +158,7 @@ def test_ranking_equals_scoring_each_candidate(client):
     answer = client.post("/rank", json=request).json()
     assert answer["indices"] == np.argsort(-expected)[:3].tolist()
     close(answer["scores"], np.sort(expected)[::-1][:3])
+    assert [client.post("/rank", json=request | {"top_k": top_k}).json() for top_k in (3.0, "3")] == [answer] * 2
     for change, words in (
         ({"context": ROWS[0]}, "both in the context"),
         ({"context": {}}, "No row has"),

@@ -7,14 +7,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from serving_support import CONFIG, answer_scores, run_scores, serving, train_small
+from serving_support import CONFIG, answer_scores, run_scores, serving, train_small, wait_until
 from support import click_rows, jagline
-from test_serving import wait_until
 
+from jagline.batches.encode.collate import Jagged
 from jagline.configs.errors import UserError
+from jagline.configs.layout import Collection
+from jagline.configs.mixing import mix
+from jagline.configs.tables import TableSpec
 from jagline.trainer.serving import Predictor, export
 from jagline.trainer.serving.bundle import Bundle
 from jagline.trainer.serving.follower import Follower, entries
+from jagline.trainer.serving.tables import BundleTables, TableRows
 
 ROWS = click_rows(300, seed=1)
 # A dynamic table that evicts, a table that is reset each epoch, one under whole-table L2, and a sparsely used one.
@@ -123,6 +127,12 @@ def test_missing_damaged_and_foreign_deltas_are_refused(published, tmp_path):
     shutil.copytree(second, live / second.name, dirs_exist_ok=True)
     follower.poll()
     assert (follower.problem, follower.predictor.step) == (None, 9)
+    shutil.rmtree(live)
+    follower.poll()
+    assert "Cannot read" in follower.problem
+    shutil.copytree(tmp_path / "foreign", live)  # another run, numbered from 1 again
+    follower.poll()
+    assert (follower.problem, follower.predictor.step) == (None, 4)
 
 
 def test_a_job_that_goes_back_publishes_a_new_base_and_old_ones_go(tmp_path):
@@ -139,7 +149,7 @@ def test_a_job_that_goes_back_publishes_a_new_base_and_old_ones_go(tmp_path):
     export(tmp_path / "checkpointed", tmp_path / "fresh", "int8")
     assert_same_model(live, tmp_path / "fresh")
     assert [entry.is_base for entry in entries(live)] == [True, True, False, False]
-    with pytest.raises(UserError, match="another publish.to"):
+    with pytest.raises(UserError, match="stays as it is"):
         train_small(tmp_path / "clumsy", f"publish.to={run}")
 
 
@@ -152,6 +162,19 @@ def test_the_published_model_ends_as_the_best_one(tmp_path):
     assert trained["best_step"] < trained["steps"]
     export(tmp_path / "run", tmp_path / "fresh")
     assert_same_model(tmp_path / "live", tmp_path / "fresh")
+
+
+def test_a_dynamic_table_follows_a_dict_through_any_changes():
+    rng, pool = np.random.default_rng(0), np.random.default_rng(1).integers(-(2**63), 2**63 - 1, 400)
+    tables, reference = BundleTables([Collection("c", "dynamic", (TableSpec("t", 400, 3, dynamic=True),))], "fp32"), {}
+    batch = {"c": Jagged(["t"], mix(pool.view(np.uint64)).view(np.int64), np.array([[len(pool)]]))}
+    for turn in range(60):
+        keys, removed = map(np.sort, np.split(rng.permutation(pool), np.sort(rng.integers(0, 250, 2)))[:2])
+        weights, whole = rng.normal(size=(len(keys), 3)).astype(np.float32), turn % 20 == 19
+        tables.apply("t", TableRows({"weight": weights}, keys, None if whole else removed))
+        reference = {key: row for key, row in reference.items() if not whole and key not in removed}
+        reference |= dict(zip(keys, weights, strict=True))
+        np.testing.assert_array_equal(tables.look_up(batch)[0][0], [reference.get(key, [0] * 3) for key in pool])
 
 
 def test_two_ranks_with_every_sharding(tmp_path):

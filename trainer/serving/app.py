@@ -70,7 +70,7 @@ class Service:
             if error.column not in ranking.context:
                 raise
             raise BadValueError(f"in the context, {error.problem}", None, error.column) from None
-        best = np.argsort(-scores[:, ranking.task], kind="stable")[: min(ranking.top_k, len(scores))]
+        best = np.argsort(-scores[:, ranking.task], kind="stable")[: ranking.top_k]
         return {"indices": best, **_scores(scores[best], predictor, ranking.task)}
 
     async def _parse(

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,11 +53,12 @@ class Follower:
         try:
             found = entries(self.path)
         except OSError as error:
-            problem = f"Cannot read {self.path}: {error.strerror}."
-            if problem != self.problem:
-                log.warning("%s", problem)
-            self.problem = problem
+            before, self.problem = self.problem, f"Cannot read {self.path}: {error.strerror}."
+            if self.problem != before:
+                log.warning("%s", self.problem)
             return
+        if self._number and found and self._was_started_anew(found):
+            self._number = 0
         present = {entry.path for entry in found}
         self._refusals = {path: refusal for path, refusal in self._refusals.items() if path in present}
         problems = []
@@ -68,6 +70,14 @@ class Follower:
                 problems.append(problem)
                 break
         self.problem = next(iter(problems), None)
+
+    def _was_started_anew(self, found: list[Entry]) -> bool:
+        """Whether the folder was emptied and filled again, so that its numbers no longer follow ours."""
+        for entry in found:
+            if entry.number == self._number:
+                with suppress(UserError):
+                    return bool(Bundle(entry.path).manifest.get("id") != self.predictor.id)
+        return found[-1].number < self._number
 
     def _take(self, entry: Entry) -> str | None:
         """Why the entry is refused, if it is. It gets another try once its files change, as when a copy completes."""

@@ -1,5 +1,6 @@
 """Request bodies to columns, within the server's limits."""
 
+import re
 import struct
 from dataclasses import dataclass
 from typing import Any
@@ -53,11 +54,11 @@ def read_ranking(body: bytes, predictor: Predictor, limits: Limits) -> Ranking:
     top_k, task = document.get("top_k"), document.get("task", predictor.tasks[0])
     if not isinstance(context, dict):
         raise UserError('"context" must be an object of the columns that all candidates share.')
-    if top_k is not None and (type(top_k) is not int or top_k < 1):
+    if top_k is not None and not re.fullmatch(r"[1-9][0-9]{0,17}(\.0)?", str(top_k)):
         raise UserError(f'"top_k" must be a whole number from 1 up, not {top_k!r:.60}.')
     if task not in predictor.tasks:
         raise UserError(f"The model has no task {task!r:.60}. {suggestion(str(task)[:200], predictor.tasks)}")
-    ranking = Ranking(_no_rows(predictor), top_k or len(candidates), predictor.tasks.index(task), set())
+    ranking = Ranking(_no_rows(predictor), int(float(top_k or len(candidates))), predictor.tasks.index(task), set())
     if not candidates:
         return ranking
     check_rows(candidates)

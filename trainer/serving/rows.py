@@ -138,6 +138,9 @@ def _usual(array: pa.Array | None, column: InputColumn) -> pa.Array | None:
         return pa.nulls(len(array), pa.float32() if column.float32 else usual)
     if column.float32 and kind in (pa.int64(), pa.float64()):
         return array.cast(pa.float32(), safe=False)
+    if kind == pa.int64() and column.kind == "number":
+        with suppress(pa.ArrowInvalid):  # where that is exact, so that requests with 1 and with 1.5 share a batch
+            return array.cast(pa.float64())
     if kind == pa.int64() or (kind == pa.float64() and column.kind == "number"):
         return array
     if kind == pa.string() and column.kind == "id":
