@@ -4,11 +4,14 @@ A sharded collection offers no public way to the FBGEMM modules that hold its ro
 CPU, to serve dynamic tables, and to save rows in a form that does not depend on the plan.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchrec.distributed.batched_embedding_kernel import BaseBatchedEmbedding, BaseBatchedEmbeddingBag
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,16 @@ def batched_kernels(sharded: nn.Module) -> list[tuple[Any, list[LocalTable]]]:
         for lookup in lookups
         for module in lookup._emb_modules
     ]
+
+
+@contextmanager
+def without_initialization() -> Iterator[None]:
+    """TorchRec fills new shards with random numbers, whatever `init_fn` says. We would overwrite every one."""
+    with ExitStack() as stack:
+        for kernel in (BaseBatchedEmbedding, BaseBatchedEmbeddingBag):
+            stack.callback(setattr, kernel, "init_parameters", kernel.init_parameters)
+            kernel.init_parameters = lambda _: None
+        yield
 
 
 def host_rows(kernel: Any) -> Tensor:

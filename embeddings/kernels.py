@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -19,6 +20,8 @@ from jagline.embeddings.dynamic import DynamicStore
 from jagline.embeddings.internals import LocalTable
 from jagline.embeddings.optimizers import state_widths, update_rows
 from jagline.embeddings.shard import RECENCY, Shard
+
+_CACHED_VALUES = 1 << 16
 
 
 class Kernel:
@@ -98,14 +101,11 @@ class StaticKernel(Kernel):
             }
         return tensors
 
-    def _rows(self, indices: Tensor, offsets: Tensor) -> Tensor:
-        """Each ID's row among the rows of all tables."""
-        per_feature = offsets[:: (len(offsets) - 1) // len(self._feature_starts)].diff()
-        return indices + self._feature_starts.repeat_interleave(per_feature, output_size=len(indices))
-
     def _look_up(self, indices: Tensor, offsets: Tensor, weights: Tensor | None, training: bool) -> Tensor:
         if training:
-            self._recency.index_fill_(0, self._rows(indices, offsets), self._clock.step)
+            per_feature = offsets[:: (len(offsets) - 1) // len(self._feature_starts)].diff()
+            rows = indices + self._feature_starts.repeat_interleave(per_feature, output_size=len(indices))
+            self._recency.index_fill_(0, rows, self._clock.step)
             self._module.set_learning_rate(self._optimizer.lr * self._clock.rate)
             if self._optimizer.name == "adam":
                 internals.set_adam_step(self._module, self._clock.step)
@@ -138,12 +138,13 @@ class VectorizedKernel(StaticKernel):
     def _update(self, indices: Tensor, offsets: Tensor, weights: Tensor | None, gradient: Tensor) -> None:
         if not len(indices):
             return
-        order, rows, starts = group(self._rows(indices, offsets).numpy())
+        bounds, clock, features = offsets.numpy(), self._clock, len(self._feature_starts)
+        per_feature = np.diff(bounds[:: (len(bounds) - 1) // features])
+        order, rows, starts = group(indices.numpy() + np.repeat(self._feature_starts.numpy(), per_feature))
         sources = order
-        if self._pooled:  # IDs come feature by feature, and the gradient row by row
-            features = len(self._feature_starts)
-            bags = np.arange(len(offsets) - 1).reshape(-1, features).T.ravel()
-            sources = np.repeat(bags, np.diff(offsets.numpy())).take(order)
+        if self._pooled:
+            sources, lengths = _gradient_rows(len(bounds) - 1, features), np.diff(bounds)
+            sources = (sources if (lengths == 1).all() else np.repeat(sources, lengths)).take(order)
         summed = F.embedding_bag(
             torch.from_numpy(sources),
             gradient.reshape(-1, self._width),
@@ -151,11 +152,17 @@ class VectorizedKernel(StaticKernel):
             mode="sum",
             per_sample_weights=None if weights is None else weights[torch.from_numpy(order)],
         )
-        clock = self._clock
         self._recency.numpy()[rows] = clock.step
-        update_rows(
-            self._optimizer, self._optimizer.lr * clock.rate, clock.step, self._tensors, torch.from_numpy(rows), summed
-        )
+        # In runs that fit the cache, so that a row is written back while it is still there.
+        run = max(_CACHED_VALUES * torch.get_num_threads() // self._width, 1)
+        for some, gradients in zip(torch.from_numpy(rows).split(run), summed.split(run), strict=True):
+            update_rows(self._optimizer, self._optimizer.lr * clock.rate, clock.step, self._tensors, some, gradients)
+
+
+@lru_cache(maxsize=16)
+def _gradient_rows(bags: int, features: int) -> np.ndarray:
+    """Each bag's place in the gradient. Bags come feature by feature, and the gradient row by row."""
+    return np.arange(bags).reshape(-1, features).T.ravel()
 
 
 class DynamicKernel(Kernel):

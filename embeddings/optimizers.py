@@ -34,16 +34,17 @@ def update_rows(
     bound: float | None = None,
 ) -> None:
     """One update of distinct `rows`. `tensors` holds "weight" and the state; `step` counts from 1."""
+    weights = tensors["weight"].index_select(0, rows)
     if optimizer.name == "sgd":
-        direction = gradient
+        weights.add_(gradient, alpha=-lr)
     elif optimizer.name == "adam":
         mean = tensors["mean"].index_select(0, rows).lerp_(gradient, 1 - optimizer.beta1)
         variance = tensors["variance"].index_select(0, rows).lerp_(gradient.square(), 1 - optimizer.beta2)
         _put(tensors["mean"], rows, mean)
         _put(tensors["variance"], rows, variance)
         # Epsilon sits where torch.optim.SparseAdam has it, before the bias correction.
-        direction = mean.div_(variance.sqrt_().add_(optimizer.eps))
         lr *= math.sqrt(1 - optimizer.beta2**step) / (1 - optimizer.beta1**step)
+        weights.addcdiv_(mean, variance.sqrt_().add_(optimizer.eps), value=-lr)
     else:
         state = tensors["squares" if optimizer.name == "adagrad" else "row_squares"]
         squares = state.index_select(0, rows)
@@ -52,8 +53,7 @@ def update_rows(
         else:
             squares += gradient.square().mean(1, keepdim=True)
         _put(state, rows, squares)
-        direction = gradient / squares.sqrt_().add_(optimizer.eps)
-    weights = tensors["weight"].index_select(0, rows).add_(direction, alpha=-lr)
+        weights.addcdiv_(gradient, squares.sqrt_().add_(optimizer.eps), value=-lr)
     _put(tensors["weight"], rows, weights if bound is None else weights.clamp_(-bound, bound))
 
 

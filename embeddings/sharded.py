@@ -43,7 +43,6 @@ class ShardedTables:
         device: torch.device,
         seed: int,
         all_to_all: str = "fp32",
-        unused_parameters: bool = False,
         group: Any = None,
     ) -> None:
         group = group or dist.group.WORLD
@@ -56,7 +55,7 @@ class ShardedTables:
         for module in self._replicated:
             module.allocate(self.clock, device)
         path = next(name for name, module in root.named_modules() if module is tables.lookups)
-        with _root_logger_kept():
+        with _root_logger_kept(), internals.without_initialization():
             self.model = DistributedModelParallel(
                 root,
                 env=ShardingEnv.from_process_group(group),
@@ -64,9 +63,7 @@ class ShardedTables:
                 plan=ShardingPlan({f"{path}.{name}": module_plan for name, module_plan in plan.modules.items()}),
                 sharders=sharders(all_to_all, device),
                 init_data_parallel=self._ranks > 1,
-                data_parallel_wrapper=DefaultDataParallelWrapper(
-                    static_graph=False, find_unused_parameters=unused_parameters
-                ),
+                data_parallel_wrapper=DefaultDataParallelWrapper(static_graph=False),
             )
         self._take_over_kernels(tables, device)
         self.reset(self.specs)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.utils.serialization import config as serialization_config
 
 from jagline.configs.errors import UserError
 from jagline.embeddings.shard import IDS, Shard
@@ -45,12 +46,19 @@ def write_state(folder: Path, pieces: Iterable[Shard], others: Mapping[str, Tens
     tensors, index = {f"other/{name}": tensor for name, tensor in others.items()}, []
     for number, piece in enumerate(pieces):
         index.append([piece.table, piece.rows.start, piece.rows.stop, piece.columns.start, piece.columns.stop])
-        tensors |= {f"{number}/{name}": tensor for name, tensor in piece.tensors.items()}
+        tensors |= {f"{number}/{name}": _standalone(tensor) for name, tensor in piece.tensors.items()}
     try:
-        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), no_dist=True)
+        # The caller checksums whole files with a far faster hash.
+        with serialization_config.patch({"save.compute_crc32": False}):
+            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), no_dist=True)
     except dcp.CheckpointException as wrapped:
         raise _first_cause(wrapped) from None
     (folder / _INDEX).write_text(json.dumps({"format": FORMAT, "pieces": index}))
+
+
+def _standalone(tensor: Tensor) -> Tensor:
+    """The same memory as a storage of its own. The writer would copy every view, and hold all the copies at once."""
+    return torch.from_numpy(tensor.numpy()) if tensor.is_cpu and tensor.numel() else tensor
 
 
 def _first_cause(wrapped: dcp.CheckpointException) -> BaseException:

@@ -27,6 +27,10 @@ class Spy(Tiny):
 
     calls = 0
 
+    def __init__(self, shapes, config):
+        super().__init__(shapes, config)
+        self.never_used = nn.Linear(1, 1)
+
     def forward(self, inputs):
         rank = os.environ.get("RANK", "0")
         if self.training:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from jagline.batches.leases import DataReceipt
 from jagline.configs.errors import UserError
-from jagline.embeddings.shard import Shard
+from jagline.embeddings.shard import IDS, Shard
 from jagline.embeddings.state import write_state
 from jagline.trainer.distributed import World
 from jagline.trainer.files import checksum, sync, write_file, write_json
@@ -45,6 +45,7 @@ class CheckpointWriter:
         self._thread: threading.Thread | None = None
         self._error: str | None = None
         self._abandoned = False
+        self._staged: dict[tuple[str, int, int], Shard] = {}
 
     @property
     def failed(self) -> bool:
@@ -63,10 +64,10 @@ class CheckpointWriter:
         folder = self._run.checkpoint_folder / f"{checkpoint_name(progress)}.partial"
         progress.checkpoints += 1
         pieces = list(pieces)
-        size = sum(tensor.nbytes for piece in pieces for tensor in piece.tensors.values())
+        size = sum(tensor.nbytes for piece in pieces for tensor in piece.tensors.values()) * (not self._staged)
         wait = any(self._world.exchange(wait or 1.5 * size * self._world.local_size > free_memory()))
         if not wait:
-            pieces = [replace(piece, tensors=_copies(piece.tensors)) for piece in pieces]
+            pieces = list(map(self._snapshot, pieces))
         state = pieces, _copies(dense if self._world.leads else {}), [receipt.to_dict() for receipt in receipts]
         self._thread = threading.Thread(
             target=self._write, args=(folder, asdict(progress), *state), name="jagline-checkpoint", daemon=True
@@ -93,6 +94,17 @@ class CheckpointWriter:
                 f"Cannot save a checkpoint in {self._run.checkpoint_folder}: {error}. The earlier checkpoints are whole. "
                 "Once that is mended, run the same command again to resume."
             )
+
+    def _snapshot(self, piece: Shard) -> Shard:
+        """A copy that training cannot change. Its memory is used again, since fresh pages would be most of the pause."""
+        if IDS in piece.tensors:  # a copy already
+            return piece
+        key = piece.table, piece.first_row, piece.first_column
+        if key in self._staged:
+            self._staged[key].copy_from(piece)
+        else:
+            self._staged[key] = replace(piece, tensors=_copies(piece.tensors))
+        return self._staged[key]
 
     def finish_commit(self) -> None:
         """Gives a save under way a moment to land, when the job is about to end on an error."""

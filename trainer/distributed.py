@@ -126,3 +126,10 @@ def _start_group(device: torch.device) -> None:
         failures.watch(dist.PrefixStore(prefix, shared.clone()), rank)
     backend, timeout = ("nccl", None) if device.type == "cuda" else ("gloo", _PATIENCE)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    failures.at_normal_exit(_end_group)
+
+
+def _end_group() -> None:
+    _control_groups.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -17,7 +17,6 @@ from jagline.embeddings.sharding import Cluster, plan_tables
 from jagline.embeddings.state import StoredTables
 from jagline.trainer.distributed import World
 from jagline.trainer.machine import free_memory
-from jagline.trainer.models.registry import is_builtin
 from jagline.trainer.network import Network
 from jagline.trainer.pipeline import Pipeline
 from jagline.trainer.timing import Timers
@@ -42,15 +41,7 @@ class Engine:
         network = Network(config, encoder.layout, world.size, device, self.timers)
         self.dense = network.scorer.dense
         plan = plan_tables(network.tables, self._cluster())
-        self.tables = ShardedTables(
-            network,
-            network.tables,
-            plan,
-            device,
-            train.seed,
-            config.embedding.all_to_all,
-            not is_builtin(config.model.name),
-        )
+        self.tables = ShardedTables(network, network.tables, plan, device, train.seed, config.embedding.all_to_all)
         self._parameters = {
             name: parameter for name, parameter in self.dense.named_parameters() if parameter.requires_grad
         }

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -27,19 +28,30 @@ _LOST_PEER = (
 _store: Any = None
 _rank = 0
 _reporting = threading.Lock()
+_leaving = threading.Event()
 
 
 def watch(store: Any, rank: int) -> None:
     """Ends this process once another rank has reported a failure, whatever the main thread is stuck in."""
     global _store, _rank
     _store, _rank = store, rank
-    threading.Thread(target=_watch, name="jagline-failures", daemon=True).start()
+    done = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(done,), name="jagline-failures", daemon=True)
+    watcher.start()
+    at_normal_exit(watcher.join)
+    at_normal_exit(done.set)
 
 
-def _watch() -> None:
+def at_normal_exit(action: Callable[[], object]) -> None:
+    """For threads that run C++ code, which abort the process if the interpreter shuts down under them."""
+    atexit.register(lambda: _leaving.is_set() or action())
+
+
+def _watch(done: threading.Event) -> None:
     with suppress(Exception):  # the store goes away with rank 0, at a normal end too
         while not _store.check(["shown"]):
-            time.sleep(_POLL_SECONDS)
+            if done.wait(_POLL_SECONDS):
+                return
         _reporting.acquire()
         first = json.loads(_store.get("failure"))
         if first["host"] != os.environ.get("GROUP_RANK") and os.environ.get("LOCAL_RANK") == "0" and first["code"] != 2:
@@ -81,6 +93,7 @@ def fail(error: BaseException) -> NoReturn:
 
 def leave(code: int) -> NoReturn:
     """Skips the interpreter's shutdown, which takes a second with torch and may wait for collectives that never end."""
+    _leaving.set()
     atexit._run_exitfuncs()  # temporary files
     sys.stdout.flush()
     sys.stderr.flush()

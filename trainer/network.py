@@ -14,6 +14,7 @@ from jagline.trainer.batch_norm import make_global
 from jagline.trainer.embedder import DenseModel
 from jagline.trainer.loss import Loss
 from jagline.trainer.models.inputs import Inputs
+from jagline.trainer.models.registry import is_builtin
 from jagline.trainer.timing import Timers
 
 
@@ -64,6 +65,9 @@ class Scorer(nn.Module):
         loss = self.loss(logits, batch.labels[:rows], batch.weights[:rows], inputs) * (
             self._world_size / position.global_rows
         )
+        if not is_builtin(self._config.model.name):
+            # A user's head may skip a weight or an input on one rank only, and the others would wait for its gradient.
+            loss = loss + 0 * sum(part.flatten()[:1].sum() for part in (*self.dense.parameters(), *lookups))
         return loss + head.penalty() if hasattr(head, "penalty") else loss, logits[: position.rows].detach()
 
     def _checked(self, logits: Any, rows: int) -> Tensor:

@@ -1,5 +1,6 @@
 """A block of encoded rows as the flat arrays that the tables and the embedder read."""
 
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from jagline.configs.grouping import group
 from jagline.configs.layout import Collection, Layout
 
 # Marking IDs in an array as long as the tables beats sorting them, until the tables are this many times longer.
-_ROWS_PER_ID = 48
+_ROWS_PER_ID = 8
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Collator:
     """
 
     def __init__(self, layout: Layout, collections: list[Collection]) -> None:
-        self._layout = layout
+        self._layout, self._scratch = layout, threading.local()
         self._pooled = [collection for collection in collections if collection.kind == "pooled"]
         self._distinct = [collection for collection in collections if collection.kind != "pooled"]
         tables = [table for collection in self._distinct for table in collection.tables]
@@ -120,20 +121,24 @@ class Collator:
         for (ids, tables), start, stop in zip(matrices, bounds, bounds[1:], strict=False):
             target = numbers[start:stop].reshape(ids.shape)
             np.add(ids, self._starts[tables] + 1, out=target)
-            target[:, self._dynamic[tables]] = 0
+            if self._dynamic.any():
+                target[:, self._dynamic[tables]] = 0
         total = int(self._starts[-1]) + 1
         if total <= _ROWS_PER_ID * len(numbers):
-            seen = np.zeros(total, bool)
+            if not hasattr(self._scratch, "seen"):  # kept, because fresh pages cost more than the work on them
+                self._scratch.seen, self._scratch.place_of = np.zeros(total, bool), np.zeros(total, np.int32)
+            seen, place_of = self._scratch.seen, self._scratch.place_of
+            seen.fill(False)
             seen[numbers] = True
             seen[self._starts] = False
             distinct = np.flatnonzero(seen)
-            place_of = np.empty(total, np.int32)
-            place_of[self._starts] = 0
             place_of[distinct] = np.arange(1, len(distinct) + 1, dtype=np.int32)
-            flat = place_of.take(numbers)
+            flat = place_of.take(numbers, mode="wrap")  # in range, and this mode checks least
         else:
             order, distinct, runs = group(numbers)
-            real = self._starts[np.searchsorted(self._starts, distinct)] != distinct
+            real = np.ones(len(distinct), bool)
+            first = np.searchsorted(distinct, self._starts[self._starts <= distinct.max(initial=-1)])
+            real[first[distinct[first] == self._starts[: len(first)]]] = False
             distinct, flat = distinct[real], np.empty(len(numbers), np.int32)
             flat[order] = np.repeat(np.cumsum(real, dtype=np.int32) * real, np.diff(runs, append=len(numbers)))
         counts = np.diff(np.searchsorted(distinct, self._starts))

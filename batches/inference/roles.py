@@ -94,8 +94,8 @@ def choose_scale(values: np.ndarray) -> str:
     """`log` where it tames a heavy tail: where a few values would otherwise make up most of the variance."""
 
     def kurtosis(values: np.ndarray) -> float:
-        deviations = (values - values.mean()) / (np.abs(values).max() or 1)
-        return float(np.mean(deviations**4) / max(np.mean(deviations**2) ** 2, 1e-300))
+        squares = np.square((values - values.mean()) / (np.abs(values).max() or 1))
+        return float(np.square(squares).mean() / max(squares.mean() ** 2, 1e-300))
 
     if len(values) < 2:
         return "standard"

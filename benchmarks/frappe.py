@@ -1,0 +1,99 @@
+"""CPU time to validation AUC 0.98 on Frappe. FRAPPE_DATA names the folder that examples/prepare_frappe.py wrote."""
+
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+from common import Result, interleaved, ratios
+from torch import nn
+
+from jagline.trainer import train
+from jagline.trainer.environment import import_torchrec
+from jagline.trainer.metrics import auc
+
+GOAL = 0.98
+
+
+def bars_deepfm(data: Path) -> float:
+    """Dimension 10, three layers of 400 with batch norm and dropout 0.2, dense Adam, an L2 penalty of 0.05."""
+    began = time.process_time()
+    torch.manual_seed(0)
+    rows, valid = (
+        torch.from_numpy(np.stack(pq.read_table(data / f"{name}.parquet").columns, 1)) for name in ("train", "valid")
+    )
+    size, fields = int(max(rows.max(), valid.max())) + 1, rows.shape[1] - 1
+    vectors, weights = (nn.Embedding.from_pretrained(torch.randn(size, dim) * 1e-4, freeze=False) for dim in (10, 1))
+    layers = [
+        (nn.Linear(width, 400), nn.BatchNorm1d(400), nn.ReLU(), nn.Dropout(0.2)) for width in (10 * fields, 400, 400)
+    ]
+    deep = nn.Sequential(*(layer for group in layers for layer in group), nn.Linear(400, 1))
+    groups = [{"params": [vectors.weight, weights.weight], "weight_decay": 0.05}, {"params": list(deep.parameters())}]
+    optimizer = torch.optim.Adam(groups, 1e-3, fused=True)
+
+    def logits(ids: torch.Tensor) -> torch.Tensor:
+        embedded = vectors(ids)
+        pairs = 0.5 * (embedded.sum(1).square() - embedded.square().sum(1)).sum(1)
+        return torch.as_tensor(weights(ids).sum((1, 2)) + pairs + deep(embedded.flatten(1))[:, 0])
+
+    best = 0.0
+    for _ in range(100):
+        deep.train()
+        for batch in rows[torch.randperm(len(rows))].split(4096):
+            optimizer.zero_grad()
+            nn.functional.binary_cross_entropy_with_logits(logits(batch[:, 1:]), batch[:, 0].float()).backward()
+            optimizer.step()
+        deep.eval()
+        with torch.no_grad():
+            reached = (
+                auc(valid[:, 0].numpy() > 0, torch.cat([logits(batch[:, 1:]) for batch in valid.split(4096)]).numpy())
+                or 0
+            )
+        if reached >= GOAL:
+            return time.process_time() - began
+        if reached <= best:
+            for group in optimizer.param_groups:
+                group["lr"] /= 10
+        best = max(best, reached)
+    return float("inf")
+
+
+def ours(data: Path, folder: Path) -> float:
+    """The whole job: inference, every epoch of the recipe, validation and checkpoints."""
+    began = time.process_time()
+    keys = ["train.device=cpu", "train.threads=1"]
+    metrics = train(
+        "frappe_quick",
+        keys,
+        data=data / "train.parquet",
+        valid=data / "valid.parquet",
+        out=tempfile.mkdtemp(dir=folder),
+    )
+    return time.process_time() - began if metrics["valid"]["auc"] >= GOAL else float("inf")
+
+
+def measure(folder: Path) -> list[Result]:
+    if "FRAPPE_DATA" not in os.environ:
+        print("Skipping Frappe: set FRAPPE_DATA to the folder that examples/prepare_frappe.py wrote.", file=sys.stderr)
+        return []
+    import logging
+
+    logging.getLogger("jagline").setLevel(logging.WARNING)
+    import_torchrec()
+    torch.set_num_threads(1)
+    data = Path(os.environ["FRAPPE_DATA"])
+    seconds = interleaved({"ours": lambda: ours(data, folder), "bars": lambda: bars_deepfm(data)})
+    detail = f"{median(seconds['ours']):.1f} and {median(seconds['bars']):.1f} CPU-seconds, without imports"
+    return [
+        Result(
+            "Frappe, CPU time to validation AUC 0.98, against the BARS DeepFM",
+            ratios(seconds["ours"], seconds["bars"]),
+            at_most=1 / 3,
+            detail=detail,
+        )
+    ]

@@ -1,0 +1,44 @@
+"""Runs every benchmark, or those named, and prints a Markdown table. `make bench ARGS="criteo serving"` picks some."""
+
+import importlib
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from common import Result
+
+from jagline.trainer.machine import tune_allocators, usable_cores
+
+BENCHMARKS = ("criteo", "scale", "pcvr_loading", "sequences", "frappe", "streaming", "serving")
+
+
+def row(result: Result) -> str:
+    bounds = (("at least", result.at_least), ("at most", result.at_most))
+    target = ", ".join(f"{words} {bound:.3g}{result.unit}" for words, bound in bounds if bound is not None)
+    verdict = f"{target}: {'met' if result.met else 'MISSED'}" if target else ""
+    spread = f"{min(result.values):.3g} to {max(result.values):.3g}"
+    return f"| {result.name} | {result.median:.3g}{result.unit} | {spread} | {verdict} | {result.detail} |"
+
+
+def main(names: list[str]) -> None:
+    if names[:1] == ["--one"]:  # each in a process of its own, so that none inherits another's threads or memory
+        tune_allocators()
+        for result in importlib.import_module(names[1]).measure(Path(names[2])):
+            print(row(result), flush=True)
+        return
+    if unknown := set(names) - set(BENCHMARKS):
+        sys.exit(f"There is no benchmark {min(unknown)!r}. The choices are {', '.join(BENCHMARKS)}.")
+    import torch
+
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    print(f"{usable_cores()} {platform.machine()} cores, {device}, torch {torch.__version__}\n")
+    print("| benchmark | median | spread | target | behind it |\n|---|---|---|---|---|", flush=True)
+    with tempfile.TemporaryDirectory(prefix="jagline-bench-") as folder:
+        for name in names or BENCHMARKS:
+            subprocess.run([sys.executable, __file__, "--one", name, folder], check=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
