@@ -157,7 +157,8 @@ def test_pooled_equals_a_loop_over_rows(ordered, windows):
     for row in range(36):
         events = one_row(inputs, row).sequences[0]
         embeddings = [events.embeddings[span].mean(0).nan_to_num() for span in spans]
-        numbers = [events.numbers[span].mean(0).nan_to_num() for span in spans]
+        values = torch.cat([events.numbers, (events.time_buckets[:, None] + 1).log() - 2], 1)
+        numbers = [values[span].mean(0).nan_to_num() for span in spans]
         torch.testing.assert_close(fields[row], torch.cat([inputs.fields[row], *embeddings]))
         torch.testing.assert_close(
             dense[row], torch.cat([inputs.dense[row], *numbers, torch.tensor([row]).log1p() / 4])

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from jagline.configs.model import ModelConfig
 from jagline.trainer.models.inputs import Events, Inputs, SequenceShape, Shapes
 
+_TYPICAL_LOG_BUCKET = 2.0
+
 
 class MLP(nn.Sequential):
     outputs: int  # the width of the result
@@ -48,8 +50,8 @@ class Pooled(nn.Module):
     """The inputs with every sequence turned into more fields and dense values. Has no parameters.
 
     Each column adds its mean over the newest `config.windows` events (and the oldest, if the order is unknown) and over
-    all events. Each sequence adds its log length. `.fields` and `.dense` count the results, and `.width` is their
-    size when flattened.
+    all events. Event times add the same means of their log bucket, and each sequence its log length.
+    `.fields` and `.dense` count the results, and `.width` is their size when flattened.
     """
 
     def __init__(self, shapes: Shapes, config: ModelConfig) -> None:
@@ -58,7 +60,9 @@ class Pooled(nn.Module):
         pairs = list(zip(windows, shapes.sequences, strict=True))
         self.windows = nn.ModuleList(windows)
         self.fields = len(shapes.fields) + sum(means.count * len(sequence.columns) for means, sequence in pairs)
-        self.dense = shapes.dense + sum(means.count * sequence.numbers + 1 for means, sequence in pairs)
+        self.dense = shapes.dense + sum(
+            means.count * (sequence.numbers + sequence.timed) + 1 for means, sequence in pairs
+        )
         self.width = self.fields * shapes.dim + self.dense
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -87,6 +91,7 @@ class WindowMeans(nn.Module):
         # A window that can hold the whole sequence would repeat the mean of all events.
         sizes = torch.tensor(sorted({size for size in windows if size < sequence.max_length}), dtype=torch.long)
         self.widest = max(sizes.tolist(), default=0)
+        self.timed = sequence.timed
         self.both_ends = not sequence.ordered and len(sizes) > 0
         self.count = len(sizes) * (1 + self.both_ends) + 1  # of windows, and of segments too
         self.register_buffer("sizes", sizes, persistent=False)
@@ -105,7 +110,10 @@ class WindowMeans(nn.Module):
 
         _, columns, dim = events.embeddings.shape
         fields = [means(events.embeddings.flatten(1)).view(batch, self.count * columns, dim)] if columns else []
-        dense = [means(events.numbers).flatten(1)] if events.numbers.shape[1] else []
+        numbers = events.numbers
+        if self.timed:
+            numbers = torch.cat([numbers, events.time_buckets[:, None].float().log1p() - _TYPICAL_LOG_BUCKET], 1)
+        dense = [means(numbers).flatten(1)] if numbers.shape[1] else []
         return fields, [*dense, log_length(events)]
 
     def _segment(self, positions: Tensor, lengths: Tensor) -> Tensor:
