@@ -15,7 +15,7 @@ demo: $(BASE)
 setup: $(BASE) .venv/.extras
 
 test: setup
-	"$(BIN)/python" -m pytest $(ARGS)
+	"$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # mypy cannot follow an editable install's folder mapping, so it gets the installed layout as links.
 lint: setup

@@ -217,7 +217,8 @@ def get_pcvr_data(
     source = open_source(data_dir)
     if valid_ratio and len(source.parts) < 2:
         raise UserError(
-            f"{source.name} has {len(source.parts)} row group(s), too few to split. Write smaller row groups, or pass valid_ratio=0."
+            f"{source.name} has {len(source.parts)} row group(s), too few to split. Write smaller row groups, "
+            f"or pass valid_ratio=0."
         )
     training, validation = split(
         source, DataConfig(split="tail", valid_ratio=float(valid_ratio), train_ratio=float(train_ratio))

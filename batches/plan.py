@@ -34,7 +34,10 @@ class Cut:
 
 @dataclass(frozen=True)
 class Lease:
-    """One shuffle window. The leases of an epoch lie end to end on a line of its rows, and this one begins at `start`."""
+    """One shuffle window.
+
+    The leases of an epoch lie end to end on a line of its rows, and this one begins at `start`.
+    """
 
     epoch: int
     number: int

@@ -45,8 +45,9 @@ def keyed_jagged(jagged: Jagged) -> KeyedJaggedTensor:
 
 
 class BatchMaker:
-    def __init__(self, layout: Layout, pin: bool = False) -> None:
-        self._collator, self._pin = Collator(layout, layout.collections()), pin
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        """Batches stay on the host, in pinned memory if `device` is a GPU."""
+        self._collator, self._device = Collator(layout, layout.collections()), device
 
     def make(self, step: Step) -> Any:
         arrays = self._collator.collate(step.block)
@@ -58,7 +59,10 @@ class BatchMaker:
             step.rows, step.global_rows, step.spans, step.counts, lengths, 2 * step.block.nbytes
         )
         batch = DataclassBatch.from_fields("Batch", {name: type(value) for name, value in values.items()})(**values)
-        return batch.pin_memory() if self._pin else batch
+        if self._device.type != "cuda":
+            return batch
+        with torch.cuda.device(self._device):  # a new thread starts on GPU 0, and would open a context there
+            return batch.pin_memory()
 
     def prefetched(self, steps: Generator[Step, None, None], limit_bytes: int) -> Prefetcher[Any]:
         def batches() -> Generator[Any, None, None]:

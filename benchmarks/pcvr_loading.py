@@ -9,6 +9,7 @@ from typing import Any
 
 import jobs
 import pyarrow.parquet as pq
+import torch
 from common import Result, interleaved, ratios, scaled
 from padded import MAX_LENGTHS, padded_batches
 
@@ -35,14 +36,14 @@ class Loader:
         self.encoder, self.config = Encoder(fitted.config, fitted.statistics), fitted.config
         self._plan = DataPlan(Selection.everything(source), fitted.config.data.window_rows or 1, shuffle=True)
 
-    def batches(self, epoch: int, pin: bool = False) -> Iterable[Any]:
+    def batches(self, epoch: int, device: str = "cpu") -> Iterable[Any]:
         from jagline.batches.loader import deal_for, load_steps
         from jagline.batches.training import BatchMaker
         from jagline.batches.windows import WindowReader
 
         if epoch == 0:
             self._reader = WindowReader(self._plan, self.encoder, True, True, self.config.data.cache)
-            self._maker = BatchMaker(self.encoder.layout, pin)
+            self._maker = BatchMaker(self.encoder.layout, torch.device(device))
         deal = deal_for(self._plan, [(0, self._plan.rows)], self.config.train.batch_size or 1, 1)
         steps = load_steps(self._reader, epoch, deal, 0, count_tokens=True)
         with closing(self._maker.prefetched(steps, self.config.data.prefetch)) as batches:

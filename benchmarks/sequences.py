@@ -35,7 +35,7 @@ def ours(loader: Loader, steps: int) -> Callable[[], float]:
     from jagline.trainer.engine import Engine
 
     engine = Engine(loader.encoder, join(loader.config.train))
-    batches = list(islice(loader.batches(0, torch.cuda.is_available()), steps))
+    batches = list(islice(loader.batches(0, str(engine.world.device)), steps))
     return _seconds_per_step(lambda: list(engine.train(batches)), steps)
 
 

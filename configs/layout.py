@@ -50,7 +50,10 @@ class SequenceSpec:
 
 @dataclass(frozen=True)
 class Collection:
-    """Tables of one dimension and one update rule, looked up in one call. `name` is the batch field that holds their IDs."""
+    """Tables of one dimension and one update rule, looked up in one call.
+
+    `name` is the batch field that holds their IDs.
+    """
 
     name: str
     kind: Kind

@@ -47,10 +47,11 @@ def write_state(folder: Path, pieces: Iterable[Shard], others: Mapping[str, Tens
     for number, piece in enumerate(pieces):
         index.append([piece.table, piece.rows.start, piece.rows.stop, piece.columns.start, piece.columns.stop])
         tensors |= {f"{number}/{name}": _standalone(tensor) for name, tensor in piece.tensors.items()}
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead would open a context on GPU 0
     try:
         # The caller checksums whole files with a far faster hash.
         with serialization_config.patch({"save.compute_crc32": False}):
-            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), no_dist=True)
+            dcp.save(tensors, storage_writer=writer, no_dist=True)
     except dcp.CheckpointException as wrapped:
         raise _first_cause(wrapped) from None
     (folder / _INDEX).write_text(json.dumps({"format": FORMAT, "pieces": index}))

@@ -79,6 +79,9 @@ def test_from_schema_gives_each_column_a_field():
 def test_generated_classes_unpickle_in_a_process_that_never_made_them():
     batch = Generated(ids=ids())
     assert type(pickle.loads(pickle.dumps(batch))) is Generated
-    code = "import pickle, sys; batch = pickle.load(sys.stdin.buffer); print(type(batch).__name__, batch.ids.values().tolist())"
+    code = (
+        "import pickle, sys; batch = pickle.load(sys.stdin.buffer); print(type(batch).__name__, "
+        "batch.ids.values().tolist())"
+    )
     done = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(batch), capture_output=True, timeout=120)
     assert done.stdout.strip() == b"Clicks [1, 2, 3]"

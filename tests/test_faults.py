@@ -78,7 +78,10 @@ def test_with_every_checkpoint_damaged_the_job_refuses_to_start_over(job):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(job, ranks):
     # The kernel refuses writes past this size, as it does on a full disk.
-    limited = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2); os.execv(sys.argv[1], sys.argv[1:])"
+    limited = (
+        "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2); "
+        "os.execv(sys.argv[1], sys.argv[1:])"
+    )
     done = finish(start([sys.executable, "-c", limited, *jagline_command(*job.arguments, "--nproc", ranks)]), expect=2)
     assert done.stderr.count("Error: Cannot save a checkpoint") == 1 and "File too large" in done.stderr
     assert "Traceback" not in done.stderr and not list(job.run.glob("checkpoints/*.partial"))

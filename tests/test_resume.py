@@ -131,7 +131,7 @@ def test_dynamic_rows_follow_a_dictionary_through_eviction_and_more_ranks(elasti
     for step in range(1, 31):
         ranks = (step + 9) // 10
 
-        def trim(ranks=ranks):
+        def trim(ranks=ranks, last_used=last_used):
             for rank in range(ranks):
                 owned = sorted(
                     (used, user)

@@ -87,7 +87,8 @@ def test_early_stopping_keeps_the_best_model(tmp_path):
 def test_a_plateau_lowers_the_rates_and_validation_can_come_within_an_epoch(tmp_path):
     run(
         tmp_path,
-        "train={epochs: 1, batch_size: 128, eval_every_steps: 4, decay: plateau, decay_to: 0.5, patience: null, optimizer: {lr: 0}}",
+        "train={epochs: 1, batch_size: 128, eval_every_steps: 4, decay: plateau, decay_to: 0.5, patience: "
+        "null, optimizer: {lr: 0}}",
         "embedding.optimizer.lr=0",
     )
     progress = RunFolder(tmp_path).latest().progress
@@ -161,7 +162,10 @@ def test_chosen_tables_start_each_epoch_afresh(tmp_path):
 
 
 def test_per_table_optimizers_and_frozen_tables(tmp_path):
-    tables = "embedding.tables={city: {optimizer: {lr: 0}}, tags: {optimizer: {name: adam}}, user_id: {optimizer: {name: rowwise_adagrad}}}"
+    tables = (
+        "embedding.tables={city: {optimizer: {lr: 0}}, tags: {optimizer: {name: adam}}, user_id: {optimizer: "
+        "{name: rowwise_adagrad}}}"
+    )
     run(tmp_path / "a", tables, "train.max_steps=1")
     run(tmp_path / "b", tables)
     assert torch.equal(stored(tmp_path / "a").weights("city")[0], stored(tmp_path / "b").weights("city")[0])

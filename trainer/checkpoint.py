@@ -34,7 +34,7 @@ class CheckpointWriter:
     def __init__(
         self, run: RunFolder, world: World, keep: int, constants: Mapping[str, bytes], receipts: Mapping[str, str]
     ) -> None:
-        """`constants` are the files that are the same in every checkpoint; `receipts` the committed files' checksums."""
+        """`constants` are the files that every checkpoint repeats, and `receipts` the committed files' checksums."""
         self._run, self._world, self._keep, self._constants, self._receipts = (
             run,
             world,
@@ -91,12 +91,16 @@ class CheckpointWriter:
                 self._run.roll_back_to(next(iter(self._run.checkpoints()), None))
             self._world.exchange(None)
             raise UserError(
-                f"Cannot save a checkpoint in {self._run.checkpoint_folder}: {error}. The earlier checkpoints are whole. "
+                f"Cannot save a checkpoint in {self._run.checkpoint_folder}: {error}. The earlier checkpoints "
+                f"are whole. "
                 "Once that is mended, run the same command again to resume."
             )
 
     def _snapshot(self, piece: Shard) -> Shard:
-        """A copy that training cannot change. Its memory is used again, since fresh pages would be most of the pause."""
+        """A copy that training cannot change.
+
+        Its memory is used again, since fresh pages would be most of the pause.
+        """
         if IDS in piece.tensors:  # a copy already
             return piece
         key = piece.table, piece.first_row, piece.first_column

@@ -84,7 +84,8 @@ def join(train: TrainConfig) -> World:
         _start_group(device)
     if dist.get_backend() == {"cpu": "nccl", "cuda": "gloo"}[device.type]:
         raise UserError(
-            f"This process has already joined a {dist.get_backend()} group, which cannot serve train.device={device.type}."
+            f"This process has already joined a {dist.get_backend()} group, which cannot serve "
+            f"train.device={device.type}."
         )
     size = dist.get_world_size()
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))

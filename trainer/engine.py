@@ -36,7 +36,7 @@ class Engine:
         self.encoder, self.world, self.config = encoder, world, encoder.config
         config, device, train = self.config, world.device, encoder.config.train
         self.timers = Timers()
-        self.maker = BatchMaker(encoder.layout, pin=device.type == "cuda")
+        self.maker = BatchMaker(encoder.layout, device)
         torch.default_generator.manual_seed(train.seed)
         network = Network(config, encoder.layout, world.size, device, self.timers)
         self.dense = network.scorer.dense
@@ -102,7 +102,8 @@ class Engine:
         self.loss, self.votes = total / self.world.size, [count > 0 for count in votes]
         if not np.isfinite(total):
             raise UserError(
-                f"The loss is {total} at step {self.tables.clock.step:,}, so training stopped before the step's update. Lower "
+                f"The loss is {total} at step {self.tables.clock.step:,}, so training stopped before the "
+                f"step's update. Lower "
                 "train.optimizer.lr or embedding.optimizer.lr, set train.clip_norm, or scale the inputs."
             )
 

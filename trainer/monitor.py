@@ -77,7 +77,10 @@ class Monitor(ExitStack):
             self._losses = []
         elapsed = time.monotonic() - self._line[0]
         if self._leads and elapsed >= (0.2 if self._bar else _LINE_SECONDS):
-            text = f"Epoch {progress.epoch + 1}, step {progress.step:,}: loss {loss:.4f}, {(self._rows - self._line[1]) / elapsed:,.0f} rows/s"
+            text = (
+                f"Epoch {progress.epoch + 1}, step {progress.step:,}: loss {loss:.4f}, "
+                f"{(self._rows - self._line[1]) / elapsed:,.0f} rows/s"
+            )
             self._line = time.monotonic(), self._rows
             if self._bar:
                 if progress.epoch_step < self._bar.tasks[0].completed:

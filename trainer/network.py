@@ -77,7 +77,8 @@ class Scorer(nn.Module):
         ):
             found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise UserError(
-                f"model.name: {self._config.model.name} must return logits of shape [{rows}, {self._tasks}], not {found}."
+                f"model.name: {self._config.model.name} must return logits of shape [{rows}, {self._tasks}], "
+                f"not {found}."
             )
         return logits.view(rows, self._tasks)
 

@@ -113,7 +113,8 @@ def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
     for key, value in after.items():
         if matching(_WARM_FIXED_KEYS, key) and value != before.get(key):
             raise UserError(
-                f"train.warm_start: {key} is {value!r}, but {before.get(key)!r} in {base.path.parent.parent}. A warm start cannot change it."
+                f"train.warm_start: {key} is {value!r}, but {before.get(key)!r} in {base.path.parent.parent}. "
+                f"A warm start cannot change it."
             )
     return config
 

@@ -124,7 +124,8 @@ class RunFolder:
         """The newest checkpoint that is whole."""
         if not self.exists:
             raise UserError(
-                f"{self.path} is not a jagline run: {'it has no run.json' if self.path.exists() else 'it does not exist'}."
+                f"{self.path} is not a jagline run: "
+                f"{'it has no run.json' if self.path.exists() else 'it does not exist'}."
             )
         if not (checkpoints := self.checkpoints()):
             raise UserError(f"The run {self.path} has no checkpoint yet. Train it first.")
@@ -159,7 +160,8 @@ class RunFolder:
                 for found in (*folder.glob(f"{parts[depth - 1]}.*"), *folder.glob(f"{parts[depth - 1]}/__init__.*")):
                     if found.suffix in (".py", ".pyc", ".so") and found.resolve().is_relative_to(self.path.resolve()):
                         raise UserError(
-                            f"model.name would run {found}, a file inside the run. If you trust it, move it out of {self.path}."
+                            f"model.name would run {found}, a file inside the run. If you trust it, move it "
+                            f"out of {self.path}."
                         )
 
     @contextmanager

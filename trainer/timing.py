@@ -22,7 +22,10 @@ class Timers:
 
 
 class TimeBook:
-    """Adds up `seconds` by activity, an inner one pausing the outer. Training is also split by `parts`, running totals."""
+    """Adds up `seconds` by activity, an inner one pausing the outer.
+
+    Training is also split by `parts`, running totals.
+    """
 
     def __init__(self, seconds: dict[str, float], parts: Callable[[], dict[str, float]]) -> None:
         self._seconds, self._parts = seconds, parts

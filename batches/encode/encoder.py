@@ -243,6 +243,7 @@ def _check_parallel(lengths: np.ndarray, expected: np.ndarray, other: str) -> No
     if (differs := lengths != expected).any():
         row = int(differs.argmax())
         raise BadValueError(
-            f"the list has {lengths[row]} entries, but {other!r} has {expected[row]}. Parallel lists must agree in length.",
+            f"the list has {lengths[row]} entries, but {other!r} has {expected[row]}. Parallel lists must "
+            f"agree in length.",
             row,
         )

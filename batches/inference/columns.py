@@ -95,7 +95,8 @@ def check_feature(source: Source, column: str, feature: FeatureConfig, in_sequen
     if extra := [key for key, value in feature if value is not None and key not in {"type", *allowed}]:
         where = " in a sequence" if in_sequence else ""
         raise UserError(
-            f"features.{column}.{extra[0]} does not apply to a feature of type {feature.type}{where}. Remove it, or set the type."
+            f"features.{column}.{extra[0]} does not apply to a feature of type {feature.type}{where}. Remove "
+            f"it, or set the type."
         )
     wants_list = in_sequence or feature.type == "vector"
     if (feature.type != "id" and arrays.is_list(kind) != wants_list) or (

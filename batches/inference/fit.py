@@ -170,7 +170,8 @@ def _completed(
     if feature.type == "vector":
         if feature.length is None and found.longest > roles.MAX_VECTOR_LENGTH:
             raise UserError(
-                f"Column {column!r} has lists of up to {found.longest:,} floats. Set features.{column}.length to the number to keep."
+                f"Column {column!r} has lists of up to {found.longest:,} floats. Set features.{column}.length "
+                f"to the number to keep."
             )
         feature = feature.replace(length=feature.length or max(found.longest, 1))
         matrix = numeric.vectors(found.sample(), feature.length or 1)
@@ -200,7 +201,8 @@ def _resolve_window(result: Fitted, source: Source, profile: Profile, rows: int)
             window = rows
         else:
             result.notes.append(
-                f"The rows seem to be sorted by {task.label}, and a shuffle window holds only {window:,} of them, which "
+                f"The rows seem to be sorted by {task.label}, and a shuffle window holds only {window:,} of "
+                f"them, which "
                 "harms training. Shuffle the files, or raise data.window_rows."
             )
     result.config = config.replace(data=config.data.replace(window_rows=window))

@@ -51,7 +51,8 @@ def resolve_task(name: str, task: TaskConfig, profile: LabelProfile, source: str
     labelled = sum(counts.values()) + nulls * (task.missing == "negative")
     if positives in (0, labelled):
         raise UserError(
-            f"{where} has only one class: {task.positive!r} is positive, and it holds {listed}. Check tasks.{name}.positive."
+            f"{where} has only one class: {task.positive!r} is positive, and it holds {listed}. Check "
+            f"tasks.{name}.positive."
         )
     left_out = f"; {nulls:,} rows without a label are left out" if nulls and task.missing == "skip" else ""
     return (
