@@ -9,7 +9,7 @@ PACKAGES := batches configs embeddings trainer
 .PHONY: demo setup test lint bench wheels
 .NOTPARALLEL:
 
-demo: $(BASE)
+demo: $(BASE) .venv/.demo
 	"$(BIN)/jagline" demo
 
 setup: $(BASE) .venv/.extras
@@ -45,6 +45,11 @@ $(BASE): setup.cfg | .venv/bin/python
 	"$(BIN)/python" -m jagline.trainer.repair $(DEVICE)
 	$(PIP) --editable .
 	rm -f .venv/.base-* && touch $@
+
+# What the demo suggests trying next.
+.venv/.demo: setup.cfg | $(BASE)
+	$(PIP) --editable ".[serve,report]"
+	touch $@
 
 .venv/.extras: setup.cfg | $(BASE)
 	$(PIP) --editable ".[serve,onnx,report,persia,dev]"

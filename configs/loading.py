@@ -30,11 +30,13 @@ def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> RunConf
             path = recipe
         origin = str(path)
         values = parse_yaml(read_text(path), origin)
-        if not isinstance(values, dict | None):
+        if values is None:
+            raise UserError(f"{path} is empty. Leave the config out to have one inferred.")
+        if not isinstance(values, dict):
             raise UserError(f"{path} is not a config, which has sections such as `data:`. Pass data with --data.")
     else:
         values = config.model_dump() if isinstance(config, RunConfig) else copy.deepcopy(dict(config or {}))
-    values = _without_empty_sections(values or {})
+    values = _without_empty_sections(values)
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     for key, value in pairs:
         _assign(values, key, value)

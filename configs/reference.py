@@ -19,6 +19,7 @@ name that holds a dot: `'features."user.age".buckets=8'`. Paths are relative to 
 any text and `?` one character, and case does not count; an exact name beats a pattern, and a later pattern an earlier
 one. An unknown or repeated key is an error. A file may be {MAX_BYTES >> 20} MiB and {MAX_DEPTH} levels deep.
 
+Bytes may be written as `512MB` or `2GiB`, and a list of one item as that item.
 A key with no default is inferred, or off. `RUN/config.yaml` shows what a run settled on."""
 _WORDS = {int: "integer", float: "number", str: "text", bool: "true or false", Any: "anything"}
 
@@ -46,7 +47,8 @@ def _rows(section: type[Section], prefix: str) -> Iterator[str]:
                 if field.default in (None, [], {}) or field.is_required()
                 else f"`{dump_yaml([field.default], True).strip()[1:-1]}`"
             )
-            yield f"| `{prefix}{name}` | {_kind(field.annotation)} | {default} | {field.description.replace('|', '&#124;')} |"
+            meaning = field.description.replace("|", "&#124;")
+            yield f"| `{prefix}{name}` | {_kind(field.annotation)} | {default} | {meaning} |"
         if nested and inner is not TableConfig:
             yield from _rows(inner, prefix + name + {dict: ".NAME.", list: "[]."}.get(origin, "."))
 

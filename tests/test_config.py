@@ -69,6 +69,7 @@ def test_tables_take_the_most_specific_setting():
         ("embedding: {sharding: rows}", "'row_wise'"),
         ("embedding: {budget: lots}", "512MB"),
         ("train: 3", "section"),
+        ("# nothing", "is empty"),
         ("train: {}\ntrain: {}", "line 2 is not valid YAML: the key 'train' appears twice"),
         ("train:\n\tepochs: 1", "not tabs"),
         ("features:\n  *_id: {}", "Quote a pattern"),

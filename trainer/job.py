@@ -99,7 +99,7 @@ class Job:
     def _announce(self) -> None:
         config, world, valid = self._config, self._world, self._readers.get("valid")
         log.info(
-            "Training %s on %s (%s to validate), up to %d epoch(s) at batch size %s and dimension %d, on %d %s rank(s).",
+            "Training %s on %s (%s to validate), up to %d epoch(s), batch size %s, dimension %d, on %d %s rank(s).",
             config.model.name,
             f"{self._plan.rows:,} rows" if self._plan else "a stream",
             f"{valid.plan.rows:,}" if valid else "none",

@@ -6,6 +6,7 @@ from jagline.configs.run import RunConfig
 
 _MOST_VALIDATION_ROWS = 2_000_000
 _WINDOW_BYTES = 128 << 20
+_SEQUENCE_ENTRIES_PER_BATCH = 4_000_000  # each becomes an embedding and its gradient
 
 
 def _power_of_two(value: float, low: int, high: int) -> int:
@@ -30,7 +31,9 @@ def buckets(rows: int) -> int:
 
 def with_training(config: RunConfig, rows: int, validates: bool) -> RunConfig:
     train, embedding = config.train, config.embedding
-    batch_size = train.batch_size or _power_of_two(min(1.5 * math.sqrt(rows), rows / 30), 16, 8192)
+    entries = sum(len(sequence.columns) * (sequence.max_length or 1) for sequence in config.sequences.values())
+    largest = min(1.5 * math.sqrt(rows), rows / 30, _SEQUENCE_ENTRIES_PER_BATCH / max(entries, 1))
+    batch_size = train.batch_size or _power_of_two(largest, 16, 8192)
     # With a validation set, early stopping ends the run; without one, more than a few passes overfit the tables.
     passes = round(20e6 / rows) if validates else round(3e6 / rows)
     epochs = min(max(passes, 1), 20 if validates else 3)

@@ -54,10 +54,9 @@ def fit(source: Source, config: RunConfig, known: Statistics | None = None, need
             name, task, profile.labels[str(task.label)], source.name
         )
         result.notes.append(note)
-    result.config = defaults.with_training(
-        config.replace(tasks=tasks), plan.rows, bool(config.data.valid or validation)
-    )
+    result.config = config.replace(tasks=tasks)
     _resolve_features(result, source, declared, profile)
+    result.config = defaults.with_training(result.config, plan.rows, bool(config.data.valid or validation))
     seen_share = 1.0 if plan.rows <= config.data.profile_rows else profile.rows / plan.rows
     if seen_share < 1:
         result.notes.append(f"Inferred from {profile.rows:,} of {plan.rows:,} training rows (data.profile_rows).")

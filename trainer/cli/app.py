@@ -1,5 +1,6 @@
 """The entry point."""
 
+import io
 import sys
 from collections.abc import Callable
 
@@ -35,6 +36,8 @@ def main() -> None:
     from jagline.trainer.failures import fail, leave
     from jagline.trainer.machine import tune_allocators
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results name columns, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     tune_allocators()
     configure_logging()
     try:
