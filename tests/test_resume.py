@@ -189,6 +189,13 @@ def test_a_finished_run_says_so_and_more_epochs_continue_it(tmp_path, capsys):
     assert_complete(tmp_path / "run")
 
 
+def test_more_steps_continue_a_run_past_the_epochs_that_were_inferred(tmp_path):
+    config = jobs.write_job(tmp_path, train={"epochs": None})
+    assert [
+        train(config, [f"train.max_steps={steps}"], out=tmp_path / "run")["train"]["steps"] for steps in (3, 30, "null")
+    ] == [3, 30, 72]
+
+
 def test_a_run_of_format_1_opens_and_continues(tmp_path, monkeypatch):
     """Users have such runs. Never write this fixture anew: add one for each new format."""
     monkeypatch.chdir(shutil.copytree(TESTS / "fixtures" / "run_format_1", tmp_path / "copy"))

@@ -8,8 +8,7 @@ from typing import Any
 
 from jagline.batches import dealing
 from jagline.batches.leases import DataReceipt, WorkDisposition
-from jagline.batches.plan import STREAM_PLAN, Lease, Leasing
-from jagline.configs.errors import UserError
+from jagline.batches.plan import Lease, Leasing
 from jagline.trainer.files import checksum
 from jagline.trainer.progress import Progress
 from jagline.trainer.run_folder import Checkpoint, RunFolder
@@ -30,11 +29,7 @@ def audit(run: RunFolder) -> dict[str, Any]:
     checkpoint = run.latest(tensors=False)
     progress = checkpoint.progress
     problems: list[str] = []
-    try:
-        stored = json.loads((run.path / "plan.json").read_text())
-        plan = None if stored == STREAM_PLAN else Leasing.from_dict(stored)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"Cannot read the data plan {run.path / 'plan.json'}: {error}.") from None
+    plan = run.plan()
     receipts = _receipts(run, checkpoint, problems)
     epochs = _audit_files(plan, progress, receipts, problems) if plan else [_audit_stream(progress, receipts)]
     ok = not problems and not any(epoch["missing"] or epoch["repeated"] for epoch in epochs)

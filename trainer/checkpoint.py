@@ -1,6 +1,7 @@
 """Writes checkpoints in the background. One appears, with its receipts, by a single rename, or not at all."""
 
 import json
+import math
 import shutil
 import threading
 import time
@@ -21,6 +22,9 @@ from jagline.trainer.files import checksum, sync, write_file, write_json
 from jagline.trainer.machine import free_memory
 from jagline.trainer.progress import Progress
 from jagline.trainer.run_folder import FORMAT, MANIFEST, RunFolder, sealed
+
+# How long a network file system may take to show one machine what another has written.
+_VISIBILITY_SECONDS = 120
 
 
 def checkpoint_name(progress: Progress) -> str:
@@ -44,7 +48,7 @@ class CheckpointWriter:
         )
         self._thread: threading.Thread | None = None
         self._error: str | None = None
-        self._abandoned = False
+        self._give_up_at = math.inf  # on the other ranks' reports
         self._staged: dict[tuple[str, int, int], Shard] = {}
 
     @property
@@ -63,6 +67,7 @@ class CheckpointWriter:
         self.wait()
         folder = self._run.checkpoint_folder / f"{checkpoint_name(progress)}.partial"
         progress.checkpoints += 1
+        self._give_up_at = math.inf
         pieces = list(pieces)
         size = sum(tensor.nbytes for piece in pieces for tensor in piece.tensors.values()) * (not self._staged)
         wait = any(self._world.exchange(wait or 1.5 * size * self._world.local_size > free_memory()))
@@ -83,7 +88,8 @@ class CheckpointWriter:
         # A rank that could not even write its report would leave rank 0 waiting for it.
         if not self._world.leads:
             self._thread.join()
-        self._abandoned = any(errors := self._world.exchange(self._error))
+        errors = self._world.exchange(self._error)
+        self._give_up_at = time.monotonic() + (0 if any(errors) else _VISIBILITY_SECONDS)
         self._thread.join()
         self._thread = None
         if error := next(filter(None, errors), None) or self._world.decide(lambda: self._error):
@@ -126,8 +132,8 @@ class CheckpointWriter:
             write_json(
                 ours.with_suffix(".json"), {"files": _sealed_files(ours.iterdir(), folder), "receipts": receipts}
             )
-            if self._world.leads and (reports := self._reports(folder)):
-                self._commit(folder, progress, reports)
+            if self._world.leads:
+                self._commit(folder, progress, self._reports(folder))
         except Exception as error:
             cause = error.__cause__ or error
             self._error = getattr(cause, "strerror", None) or f"{type(cause).__name__}: {cause}"
@@ -135,8 +141,10 @@ class CheckpointWriter:
     def _reports(self, folder: Path) -> list[Any]:
         paths = [folder / f"rank-{rank}.json" for rank in range(self._world.size)]
         while not set(paths) <= set(folder.iterdir()):
-            if self._abandoned:
-                return []
+            if time.monotonic() > self._give_up_at:
+                raise OSError(
+                    None, "rank 0 does not see the other ranks' files, so the folder is not shared by all machines"
+                )
             time.sleep(0.01)
         reports = [json.loads(path.read_text()) for path in paths]
         for path in paths:

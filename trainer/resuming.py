@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jagline.batches.inference.defaults import with_epochs
 from jagline.configs.errors import UserError
 from jagline.configs.loading import Overrides, config_values, flatten, load_config
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matching
-from jagline.trainer.run_folder import Checkpoint
+from jagline.trainer.run_folder import Checkpoint, RunFolder
 
 # These change neither which rows a step trains nor what it learns from them. Data is known by its content.
 FREE_KEYS = (
@@ -52,11 +53,11 @@ def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
         _only(values, lambda key: bool(matching(FREE_KEYS, key))),
     )
     config = load_config(merged)
-    return (
-        config
-        if config.train.epochs
-        else config.replace(train=config.train.replace(epochs=checkpoint.config.train.epochs))
-    )
+    plan = RunFolder(checkpoint.path.parent.parent).plan()
+    if plan is None:  # a stream
+        return config.replace(train=config.train.replace(epochs=config.train.epochs or checkpoint.config.train.epochs))
+    validates = bool(config.data.valid or config.data.valid_ratio)
+    return config.replace(train=with_epochs(config.train, plan.rows, validates))
 
 
 def scoring_config(stored: RunConfig, overrides: Overrides) -> RunConfig:

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from jagline.batches.encode.statistics import Statistics
+from jagline.batches.plan import STREAM_PLAN, Leasing
 from jagline.configs.errors import UserError
 from jagline.configs.loading import load_config
 from jagline.configs.run import RunConfig
@@ -114,6 +115,14 @@ class RunFolder:
         with suppress(OSError, ValueError):
             return dict(json.loads((self.path / "metrics.json").read_text()))
         return None
+
+    def plan(self) -> Leasing | None:
+        """None for a run on a stream."""
+        try:
+            stored = json.loads((self.path / "plan.json").read_text())
+            return None if stored == STREAM_PLAN else Leasing.from_dict(stored)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"Cannot read the data plan {self.path / 'plan.json'}: {error}.") from None
 
     def checkpoints(self) -> list[Checkpoint]:
         """The committed ones, newest first."""

@@ -2,7 +2,7 @@
 
 import math
 
-from jagline.configs.run import RunConfig
+from jagline.configs.run import RunConfig, TrainConfig
 
 _MOST_VALIDATION_ROWS = 2_000_000
 _WINDOW_BYTES = 128 << 20
@@ -29,22 +29,26 @@ def buckets(rows: int) -> int:
     return _power_of_two(rows / 500, 4, 64)
 
 
+def with_epochs(train: TrainConfig, rows: int, validates: bool) -> TrainConfig:
+    # With a validation set, early stopping ends the run; without one, more than a few passes overfit the tables.
+    passes = round(20e6 / rows) if validates else round(3e6 / rows)
+    epochs = min(max(passes, 1), 20 if validates else 3)
+    if train.max_steps is not None:
+        epochs = math.ceil(train.max_steps / math.ceil(rows / (train.batch_size or 1)))
+    return train.replace(epochs=train.epochs or epochs)
+
+
 def with_training(config: RunConfig, rows: int, validates: bool) -> RunConfig:
     train, embedding = config.train, config.embedding
     entries = sum(len(sequence.columns) * (sequence.max_length or 1) for sequence in config.sequences.values())
     largest = min(1.5 * math.sqrt(rows), rows / 30, _SEQUENCE_ENTRIES_PER_BATCH / max(entries, 1))
     batch_size = train.batch_size or _power_of_two(largest, 16, 8192)
-    # With a validation set, early stopping ends the run; without one, more than a few passes overfit the tables.
-    passes = round(20e6 / rows) if validates else round(3e6 / rows)
-    epochs = min(max(passes, 1), 20 if validates else 3)
-    if train.max_steps is not None:
-        epochs = math.ceil(train.max_steps / math.ceil(rows / batch_size))
     model = config.model
     if model.name == "gated" and model.gate_penalty is None:
         # As in the lasso: an input must earn more than chance alone would give it with this many rows.
         model = model.replace(gate_penalty=float(f"{min(0.1 / math.sqrt(rows), 1e-3):.1g}"))
     return config.replace(
         model=model,
-        train=train.replace(batch_size=batch_size, epochs=train.epochs or epochs),
+        train=with_epochs(train.replace(batch_size=batch_size), rows, validates),
         embedding=embedding.replace(dim=embedding.dim or (16 if rows < 50_000_000 else 32)),
     )

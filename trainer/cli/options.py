@@ -29,7 +29,11 @@ def spread_values(arguments: Sequence[str]) -> list[str]:
     for argument in arguments:
         option = spread[-2] if len(spread) > 1 and spread[-2] in _LIST_OPTIONS else None
         if option and not argument.startswith("-"):
-            is_file = os.path.exists(argument) and not argument.endswith((".yaml", ".yml")) and not _is_model(argument)
+            is_file = (
+                os.path.exists(argument)
+                and not argument.endswith((".yaml", ".yml", ".json"))
+                and not _is_model(argument)
+            )
             if is_file if option != "--keep" else "=" not in argument and not _is_model(argument):
                 spread.append(option)
         spread.append(argument)
