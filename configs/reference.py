@@ -39,7 +39,7 @@ def _kind(annotation: Any) -> str:
 def _rows(section: type[Section], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
         origin: Any = typing.get_origin(field.annotation)
-        inner = (typing.get_args(field.annotation) or [field.annotation])[-1]
+        inner: Any = (typing.get_args(field.annotation) or [field.annotation])[-1]
         nested = isinstance(inner, type) and typing.get_origin(inner) is None and issubclass(inner, Section)
         if field.description:
             default = (

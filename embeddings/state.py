@@ -50,7 +50,7 @@ def write_state(folder: Path, pieces: Iterable[Shard], others: Mapping[str, Tens
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead would open a context on GPU 0
     try:
         # The caller checksums whole files with a far faster hash.
-        with serialization_config.patch({"save.compute_crc32": False}):
+        with serialization_config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
             dcp.save(tensors, storage_writer=writer, no_dist=True)
     except dcp.CheckpointException as wrapped:
         raise _first_cause(wrapped) from None

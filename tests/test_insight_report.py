@@ -174,7 +174,7 @@ def test_an_unfinished_run_is_reported_and_compared(folder, tmp_path):
     (run / "metrics.json").unlink()
     found = Page(page.write_report(run))
     assert "not finished" in found.text and "Feature importance" in found.text and found.tags.count("svg") == 4
-    assert "is not finished" in comparison.describe(comparison.compare([folder / "a", run]))
+    assert "is not finished" in " ".join(comparison.describe(comparison.compare([folder / "a", run])).split())
 
 
 def test_mistakes_are_refused(folder, monkeypatch):

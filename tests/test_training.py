@@ -120,7 +120,9 @@ def test_a_null_label_leaves_the_row_out_of_that_task_only(tmp_path):
     )
     found = predict(tmp_path, TEST)
     assert found.column_names == ["score_clicked", "score_bought"]
-    assert found["score_bought"].to_numpy()[~clicked].mean() > 0.35, "null labels were trained as negatives"
+    run(tmp_path / "zeros", "train.epochs=6", "train.optimizer.lr=0.01", data=TRAIN, label=["clicked", "bought"])
+    as_negatives = predict(tmp_path / "zeros", TEST)["score_bought"].to_numpy()[~clicked].mean()
+    assert found["score_bought"].to_numpy()[~clicked].mean() > 2 * as_negatives, "null labels count as negatives"
 
 
 def test_focal_loss_and_task_weights_follow_their_formulas():

@@ -141,7 +141,7 @@ class Inference:
     def _local_numbers(self, column: str, values: Values) -> Reading | None:
         """Numbers with a decimal comma, thousands marks or a unit."""
         point, comma = values.all_fit(DRESSED_POINT.pattern), values.all_fit(DRESSED_COMMA.pattern)
-        mark = self._config.decimal
+        mark: str | None = self._config.decimal
         if not (point or comma) or values.all_fit(cells.WHOLE) or values.all_fit(r"\d+\.\d+\.\d+\.\d+"):
             return None
         if mark is None and values.all_fit(r"[1-9]\d\d(?:[ ,][1-9]\d\d)*") and values.example(r"\d[ ,]\d+[ ,]"):
