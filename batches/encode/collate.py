@@ -61,9 +61,9 @@ class Collator:
         return result
 
     def _pool(self, collection: Collection, block: Block) -> Jagged:
-        singles = block.columns["singles"].T[
-            [self._single_places[field.name] for field in collection.fields if not field.bag]
-        ]
+        places = [self._single_places[field.name] for field in collection.fields if not field.bag]
+        matrix = block.columns["singles"]
+        singles = (matrix if len(places) == matrix.shape[1] else matrix[:, places]).T.astype(np.int64, order="C")
         present = singles != MISSING
         values, lengths = [singles.ravel() if present.all() else singles[present]], [present]
         weights = [np.ones(len(values[0]) if collection.weighted else 0, np.float32)]
@@ -74,7 +74,7 @@ class Collator:
             weights.append(scales)
         return Jagged(
             [field.name for field in collection.fields],
-            np.concatenate(values, dtype=np.int64),
+            np.concatenate(values, dtype=np.int64) if len(values) > 1 else values[0],
             np.concatenate(lengths, dtype=np.int32),
             np.concatenate(weights) if collection.weighted else None,
         )
