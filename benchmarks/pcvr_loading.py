@@ -1,4 +1,4 @@
-"""The trainer's loader on PCVR data, up to finished batches with their distinct IDs, in CPU time."""
+"""Loading PCVR data, in CPU time: `PCVRParquetDataset`, and the trainer's loader, which also finds distinct IDs."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -57,8 +57,9 @@ def decoded(folder: Path) -> Iterable[Any]:
 
 def cpu_seconds(items: Callable[[], Iterable[Any]]) -> Callable[[], float]:
     def run() -> float:
+        batches = items()
         began = time.process_time()
-        for _ in items():
+        for _ in batches:
             pass
         return time.process_time() - began
 
@@ -68,11 +69,21 @@ def cpu_seconds(items: Callable[[], Iterable[Any]]) -> Callable[[], float]:
 def _times(folder: Path, rows: int, length_scale: float) -> dict[str, list[float]]:
     data = jobs.pcvr_folder(folder, rows, length_scale)
     loader = Loader(data, f"train.batch_size={BATCH}")
+    from jagline.batches import PCVRParquetDataset
+
+    datasets: list[Any] = []
+
+    def new_dataset() -> Any:
+        datasets[:] = [PCVRParquetDataset(data, data / "schema.json", BATCH, MAX_LENGTHS)]
+        return datasets[0]
+
     sides = {
         "decode": lambda: decoded(data),
         "padded": lambda: padded_batches(data, BATCH),
-        "first": lambda: loader.batches(0),
-        "later": lambda: loader.batches(1),
+        "dataset first": new_dataset,
+        "dataset later": lambda: datasets[0],
+        "trainer first": lambda: loader.batches(0),
+        "trainer later": lambda: loader.batches(1),
     }
     return interleaved({name: cpu_seconds(side) for name, side in sides.items()})
 
@@ -83,18 +94,18 @@ def measure(folder: Path) -> list[Result]:
 
     def result(title: str, data: str, top: str, bottom: str, **target: Any) -> Result:
         detail = " and ".join(f"{rows[data] / median(times[data][side]):,.0f}" for side in (top, bottom))
-        return Result(
-            f"PCVR loading, {title}, {data}",
-            ratios(times[data][top], times[data][bottom]),
-            detail=f"{detail} rows per CPU-second",
-            **target,
-        )
+        values = ratios(times[data][top], times[data][bottom])
+        return Result(f"{title}, {data}", values, detail=f"{detail} rows per CPU-second", **target)
 
-    return [
-        result("first pass, time against bare decoding", "full lengths", "first", "decode", at_most=1.3),
-        result("first pass, speed against padding row by row", "length scale 0.05", "padded", "first", at_least=4),
-        *(
-            result("later epochs, speed against padding row by row", data, "padded", "later", at_least=10)
-            for data in rows
-        ),
-    ]
+    results = []
+    for side, name in (("dataset", "`PCVRParquetDataset`"), ("trainer", "The trainer's PCVR loader")):
+        first, later = f"{side} first", f"{side} later"
+        results += [
+            result(f"{name}, first pass, time against decoding", "full lengths", first, "decode", at_most=1.3),
+            result(f"{name}, first pass, speed against padding", "length scale 0.05", "padded", first, at_least=4),
+            *(
+                result(f"{name}, later epochs, speed against padding", data, "padded", later, at_least=10)
+                for data in rows
+            ),
+        ]
+    return results

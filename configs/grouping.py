@@ -15,7 +15,11 @@ def group(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     else:
         order = np.argsort(values, kind="stable")
         ordered = values[order]
-    first = np.ones(len(values), bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
-    starts = np.flatnonzero(first)
+    starts = run_starts(ordered)
     return order, ordered.take(starts), starts
+
+
+def run_starts(ordered: np.ndarray) -> np.ndarray:
+    first = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
+    return np.flatnonzero(first)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 from support import click_rows
 
-from jagline.batches.encode import collate, times
+from jagline.batches.encode import collate, distinct, times
 from jagline.batches.encode.arrays import BadValueError, seconds
 from jagline.batches.encode.encoder import Encoder
 from jagline.batches.encode.ids import hashed_rows
@@ -165,6 +165,28 @@ def test_calendar_features_and_time_units():
         assert (seconds(array)[0] == moments).all()
 
 
+@pytest.mark.parametrize("largest", [5_000, 3 * 10**9], ids=["by directory", "by grouping"])
+def test_distinct_rows_equal_sets_over_batches_that_reuse_one_finder(largest):
+    rng, sizes = np.random.default_rng(0), [1, 7, largest, 300, None]
+    finder = distinct.DistinctRows(sizes)
+    for rows in (9_000, 0, 1, 2_000, 9_000):
+        matrices = []
+        for tables in ([2, 0, 1], [], [3, 4, 2, 3]):
+            ids = np.empty((rows, len(tables)), np.int64)
+            for column, table in enumerate(tables):
+                ids[:, column] = rng.integers(-1, sizes[table] or 2**62, rows)
+            matrices.append((ids, np.array(tables, np.int64)))
+        values, counts, places = finder.find(matrices)
+        pairs = [
+            [(table, value) for row in ids.tolist() for table, value in zip(tables.tolist(), row, strict=True)]
+            for ids, tables in matrices
+        ]
+        expected = sorted({(table, value) for part in pairs for table, value in part if value >= 0 and sizes[table]})
+        assert list(zip(np.repeat(range(len(sizes)), counts).tolist(), values.tolist(), strict=True)) == expected
+        numbered = {pair: place for place, pair in enumerate(expected, 1)}
+        assert [part.ravel().tolist() for part in places] == [[numbered.get(p, 0) for p in part] for part in pairs]
+
+
 @pytest.mark.parametrize(
     "keys", [[], ["embedding.encoding=hash", "embedding.size=50000000"], ["embedding.tables.item_id.encoding=dynamic"]]
 )
@@ -174,18 +196,18 @@ def test_places_lead_back_to_the_ids_and_each_id_is_looked_up_once(keys):
     made = Encoder(fitted.config, fitted.statistics)
     block = made.encode({name: table[name].combine_chunks() for name in made.columns()}).padded(303)
     arrays = collate.Collator(made.layout, made.layout.collections(sharded=False)).collate(block)
-    distinct = [
+    found = [
         (table, value)
         for jagged in arrays.values()
         if isinstance(jagged, collate.Jagged)
         for table, value in zip(np.repeat(jagged.keys, jagged.lengths[:, 0]), jagged.values, strict=True)
     ]
-    assert len(set(distinct)) == len(distinct)
+    assert len(set(found)) == len(found)
     pairs = [(arrays["single_places"], block.columns["singles"], [field.table for field in made.layout.singles])]
     pairs.append((arrays["sequence_0_places"], block.sequences[0].arrays["ids"], made.layout.sequences[0].tables))
     for places, ids, tables in pairs:
         expected = [
             [None if value == -1 else (table, value) for table, value in zip(tables, row, strict=True)] for row in ids
         ]
-        assert [[[None, *distinct][place] for place in row] for row in places] == expected
-    assert [distinct[place - 1][1] for place in arrays["bag_places"]] == block.bags[0].arrays["ids"].tolist()
+        assert [[[None, *found][place] for place in row] for row in places] == expected
+    assert [found[place - 1][1] for place in arrays["bag_places"]] == block.bags[0].arrays["ids"].tolist()

@@ -1,18 +1,14 @@
 """A block of encoded rows as the flat arrays that the tables and the embedder read."""
 
-import threading
 from dataclasses import dataclass
 
 import numpy as np
 
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.block import Block, Ragged
+from jagline.batches.encode.distinct import DistinctRows, Matrix
 from jagline.batches.encode.ids import MISSING
-from jagline.configs.grouping import group
 from jagline.configs.layout import Collection, Layout
-
-# Marking IDs in an array as long as the tables beats sorting them, until the tables are this many times longer.
-_ROWS_PER_ID = 8
 
 
 @dataclass
@@ -33,14 +29,13 @@ class Collator:
     """
 
     def __init__(self, layout: Layout, collections: list[Collection]) -> None:
-        self._layout, self._scratch = layout, threading.local()
+        self._layout = layout
         self._pooled = [collection for collection in collections if collection.kind == "pooled"]
         self._distinct = [collection for collection in collections if collection.kind != "pooled"]
         tables = [table for collection in self._distinct for table in collection.tables]
         self._order = {table.name: place for place, table in enumerate(tables)}
         self._dynamic = np.array([table.dynamic for table in tables], bool)
-        # Each static table takes one number for "missing", and then one per row.
-        self._starts = offsets_of(np.array([0 if table.dynamic else table.rows + 1 for table in tables], np.int64))
+        self._static = DistinctRows([None if table.dynamic else table.rows for table in tables])
         self._singles = [place for place, field in enumerate(layout.singles) if field.table in self._order]
         self._bags = [place for place, field in enumerate(layout.bags) if field.table in self._order]
         self._single_places = {field.name: place for place, field in enumerate(layout.singles)}
@@ -91,7 +86,7 @@ class Collator:
             for part, spec in zip(block.sequences, layout.sequences, strict=True)
         ]
         matrices = [(ids, np.array([self._order[table] for table in tables], np.int64)) for ids, tables in groups]
-        values, counts, places = self._static_places(matrices)
+        values, counts, places = self._static.find(matrices)
         if self._dynamic.any():
             values = self._add_dynamic_places(matrices, values, counts, places)
 
@@ -112,45 +107,9 @@ class Collator:
             first = last
         return result
 
-    def _static_places(
-        self, matrices: list[tuple[np.ndarray, np.ndarray]]
-    ) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-        """The distinct rows of all static tables at once, how many each table has, and the places."""
-        bounds = offsets_of(np.array([ids.size for ids, _ in matrices]))
-        numbers = np.empty(bounds[-1], np.int64)
-        for (ids, tables), start, stop in zip(matrices, bounds, bounds[1:], strict=False):
-            target = numbers[start:stop].reshape(ids.shape)
-            np.add(ids, self._starts[tables] + 1, out=target)
-            if self._dynamic.any():
-                target[:, self._dynamic[tables]] = 0
-        total = int(self._starts[-1]) + 1
-        if total <= _ROWS_PER_ID * len(numbers):
-            if not hasattr(self._scratch, "seen"):  # kept, because fresh pages cost more than the work on them
-                self._scratch.seen, self._scratch.place_of = np.zeros(total, bool), np.zeros(total, np.int32)
-            seen, place_of = self._scratch.seen, self._scratch.place_of
-            seen.fill(False)
-            seen[numbers] = True
-            seen[self._starts] = False
-            distinct = np.flatnonzero(seen)
-            place_of[distinct] = np.arange(1, len(distinct) + 1, dtype=np.int32)
-            flat = place_of.take(numbers, mode="wrap")  # in range, and this mode checks least
-        else:
-            order, distinct, runs = group(numbers)
-            real = np.ones(len(distinct), bool)
-            first = np.searchsorted(distinct, self._starts[self._starts <= distinct.max(initial=-1)])
-            real[first[distinct[first] == self._starts[: len(first)]]] = False
-            distinct, flat = distinct[real], np.empty(len(numbers), np.int32)
-            flat[order] = np.repeat(np.cumsum(real, dtype=np.int32) * real, np.diff(runs, append=len(numbers)))
-        counts = np.diff(np.searchsorted(distinct, self._starts))
-        places = [
-            flat[start:stop].reshape(ids.shape)
-            for (ids, _), start, stop in zip(matrices, bounds, bounds[1:], strict=False)
-        ]
-        return distinct - np.repeat(self._starts[:-1] + 1, counts), counts, places
-
     def _add_dynamic_places(
         self,
-        matrices: list[tuple[np.ndarray, np.ndarray]],
+        matrices: list[Matrix],
         values: np.ndarray,
         counts: np.ndarray,
         places: list[np.ndarray],

@@ -1,0 +1,81 @@
+"""The distinct rows that a batch uses of its static tables, and each ID's place among them."""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow.compute as pc
+
+from jagline.batches.encode.arrays import offsets_of
+from jagline.configs.grouping import group, run_starts
+
+# A directory of places is as long as the tables, so it serves only where that is in proportion to the batch.
+_ROWS_PER_ID = 64
+_CACHED_IDS = 1 << 14
+
+Matrix = tuple[np.ndarray, np.ndarray]  # IDs as [rows, columns], and each column's table
+
+
+class DistinctRows:
+    """Numbers all tables as one, so that the work takes no loop over them. Thread-safe."""
+
+    def __init__(self, table_rows: Sequence[int | None]) -> None:
+        """The IDs of a table whose size is None are passed over, as missing ones are."""
+        self._skipped = np.array([rows is None for rows in table_rows], bool)
+        # Each table takes one number for "missing", and then one per row.
+        self._starts = offsets_of(np.array([0 if rows is None else rows + 1 for rows in table_rows], np.int64))
+        self._total = int(self._starts[-1]) + 1
+        self._scratch = threading.local()
+
+    def find(self, matrices: Sequence[Matrix]) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        """The sorted distinct rows of table after table, how many each has, and places from 1, with 0 for missing."""
+        bounds = offsets_of(np.array([ids.size for ids, _ in matrices]))
+        numbers = np.empty(bounds[-1], np.int32 if self._total < 2**31 else np.int64)
+        for (ids, tables), start, stop in zip(matrices, bounds, bounds[1:], strict=False):
+            self._number(ids, tables, numbers[start:stop])
+        short = self._total <= _ROWS_PER_ID * len(numbers)
+        distinct, flat = self._by_directory(numbers) if short else self._by_grouping(numbers)
+        counts = np.diff(np.searchsorted(distinct, self._starts))
+        places = [
+            flat[start:stop].reshape(ids.shape)
+            for (ids, _), start, stop in zip(matrices, bounds, bounds[1:], strict=False)
+        ]
+        return distinct - np.repeat(self._starts[:-1] + 1, counts), counts, places
+
+    def _number(self, ids: np.ndarray, tables: np.ndarray, out: np.ndarray) -> None:
+        if not ids.size:
+            return
+        # NumPy is slow to broadcast along a short axis, so the shifts are repeated to a long one.
+        shifts = np.tile((self._starts[tables] + 1).astype(out.dtype), min(_CACHED_IDS // len(tables) + 1, len(ids)))
+        flat = ids.ravel()
+        for start in range(0, len(flat), len(shifts)):
+            part = flat[start : start + len(shifts)]
+            np.add(part, shifts[: len(part)], out=out[start : start + len(part)], casting="unsafe")
+        if self._skipped.any():
+            out.reshape(ids.shape)[:, self._skipped[tables]] = 0
+
+    def _by_directory(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Sorting bare 32-bit numbers takes a third of the time that it takes with their positions."""
+        ordered = np.sort(numbers)
+        distinct = ordered.take(run_starts(ordered)).astype(np.int64)
+        distinct = distinct[self._real(distinct)]
+        if not hasattr(self._scratch, "directory"):  # kept, because fresh pages cost more than the work on them
+            self._scratch.directory = np.zeros(self._total, np.int32)
+        directory = self._scratch.directory
+        directory[distinct] = np.arange(1, len(distinct) + 1, dtype=np.int32)
+        places = pc.take(directory, numbers, boundscheck=False)  # NumPy would widen the index first
+        return distinct, np.frombuffer(places.buffers()[1], np.int32, len(numbers))
+
+    def _by_grouping(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        order, distinct, runs = group(numbers)
+        real = self._real(distinct)
+        places = np.empty(len(numbers), np.int32)
+        places[order] = np.repeat(np.cumsum(real, dtype=np.int32) * real, np.diff(runs, append=len(numbers)))
+        return distinct[real], places
+
+    def _real(self, distinct: np.ndarray) -> np.ndarray:
+        """Which of the sorted numbers do not stand for "missing"."""
+        real = np.ones(len(distinct), bool)
+        first = np.searchsorted(distinct, self._starts[self._starts <= distinct.max(initial=-1)])
+        real[first[distinct[first] == self._starts[: len(first)]]] = False
+        return real
