@@ -123,12 +123,11 @@ class PCVRBatchMaker:
     def __init__(self, schema: PCVRSchema, layout: Layout, lengths: Mapping[str, int]) -> None:
         self._schema, self._layout, self._lengths = schema, layout, {name: lengths[name] for name in sorted(schema.seq)}
         starts = dict(zip(layout.dense, np.cumsum([0, *layout.dense.values()]), strict=False))
-        self._dense_order = np.array(
-            [starts[f"user_dense_feats_{fid}"] + at for fid, dim in schema.user_dense for at in range(dim)], np.int64
-        )
+        order = [starts[f"user_dense_feats_{fid}"] + at for fid, dim in schema.user_dense for at in range(dim)]
+        self._dense_order = None if order == list(range(layout.dense_width)) else np.array(order, np.int64)
 
     def make(self, block: Block, by_value: bool) -> PCVRBatch:
-        schema, columns, rows = self._schema, block.columns, len(block)
+        schema, columns, rows, dense = self._schema, block.columns, len(block), block.columns["dense"]
         sequences, time_buckets = {}, {}
         for spec, part in zip(self._layout.sequences, block.sequences, strict=True):
             lengths = part.lengths.astype(np.int32)
@@ -145,7 +144,7 @@ class PCVRBatchMaker:
                 "item_int_feats": self._ids(block, [f"item_int_feats_{fid}" for fid, _, _ in schema.item_int]),
                 "sequences": sequences,
                 "time_buckets": time_buckets,
-                "user_dense_feats": columns["dense"].take(self._dense_order, axis=1),
+                "user_dense_feats": dense if self._dense_order is None else dense.take(self._dense_order, axis=1),
                 "label": columns["labels"][:, 0].astype(np.int64) if "labels" in columns else np.zeros(rows, np.int64),
                 "timestamp": np.array([time or 0 for time in columns["carried/timestamp"]], np.int64),
                 "user_id": columns["carried/user_id"].tolist(),

@@ -11,6 +11,7 @@ from support import click_rows
 
 from jagline.batches.encode import collate, distinct, times
 from jagline.batches.encode.arrays import BadValueError, seconds
+from jagline.batches.encode.block import Ragged
 from jagline.batches.encode.encoder import Encoder
 from jagline.batches.encode.ids import hashed_rows
 from jagline.batches.encode.keys import canonical_keys
@@ -211,3 +212,21 @@ def test_places_lead_back_to_the_ids_and_each_id_is_looked_up_once(keys):
         ]
         assert [[[None, *found][place] for place in row] for row in places] == expected
     assert [found[place - 1][1] for place in arrays["bag_places"]] == block.bags[0].arrays["ids"].tolist()
+
+
+@pytest.mark.parametrize("longest", [0, 5, 400])
+def test_taking_rows_of_short_and_of_long_lists_equals_slicing(longest):
+    rng = np.random.default_rng(longest)
+    offsets = np.concatenate([[0], rng.integers(0, longest + 1, 40).cumsum()])
+    arrays = {
+        "ids": rng.integers(-1, 99, (offsets[-1], 3), np.int32),
+        "numbers": np.zeros((offsets[-1], 0), np.float32),
+        "time_buckets": rng.integers(0, 64, offsets[-1], np.uint8),
+    }
+    for rows in (rng.integers(0, 40, 25), np.zeros(0, np.int64)):
+        taken = Ragged(offsets, arrays).take(rows)
+        assert taken.lengths.tolist() == [offsets[row + 1] - offsets[row] for row in rows]
+        for name, array in arrays.items():
+            expected = np.concatenate([array[:0], *(array[offsets[row] : offsets[row + 1]] for row in rows)])
+            np.testing.assert_array_equal(taken.arrays[name], expected, strict=True)
+            assert taken.arrays[name].flags.writeable  # or torch.from_numpy warns

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 
 from jagline.batches.encode.arrays import offsets_of, ranges
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.ids import MISSING
 
 _PADDING = {"singles": MISSING, "row_ids": -1, "labels": np.nan}
+_LONG_ROW = 64  # entries, from which copying row by row beats copying entry by entry
 
 
 @dataclass
@@ -21,12 +23,16 @@ class Ragged:
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     def take(self, rows: np.ndarray) -> "Ragged":
         starts = self.offsets[rows]
         lengths = self.offsets[rows + 1] - starts
-        return Ragged(offsets_of(lengths), _take(self.arrays, ranges(starts, lengths)))
+        offsets = offsets_of(lengths)
+        if offsets[-1] < _LONG_ROW * max(len(rows), 1):
+            return Ragged(offsets, _take(self.arrays, ranges(starts, lengths)))
+        arrays = {name: _copy_runs(array, self.offsets, rows, int(offsets[-1])) for name, array in self.arrays.items()}
+        return Ragged(offsets, arrays)
 
 
 @dataclass
@@ -84,6 +90,16 @@ def concatenate(blocks: Sequence[Block]) -> Block:
 
 def _take(arrays: dict[str, np.ndarray], index: np.ndarray) -> dict[str, np.ndarray]:
     return {name: array.take(index, axis=0) for name, array in arrays.items()}
+
+
+def _copy_runs(array: np.ndarray, offsets: np.ndarray, rows: np.ndarray, entries: int) -> np.ndarray:
+    """Seen as one Arrow string per row, a row's entries move in a single copy."""
+    shape = (entries, *array.shape[1:])
+    if not array.size:
+        return np.empty(shape, array.dtype)
+    buffers = [None, pa.py_buffer(offsets * (array.nbytes // len(array))), pa.py_buffer(np.ascontiguousarray(array))]
+    taken = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).take(rows)
+    return np.ndarray(shape, array.dtype, taken.buffers()[2])
 
 
 def _joined(groups: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
