@@ -7,14 +7,15 @@ import jobs
 from common import REPEATS, Result, ratios, scaled
 from criteo import STEPS
 
-_EXTRA_CHECKPOINTS = 3
+_EXTRA_CHECKPOINTS = 9
 
 
 def measure(folder: Path) -> list[Result]:
     steps = max(scaled(STEPS), 8)
     usual, tenfold = (jobs.criteo_file(folder, factor * steps * jobs.BATCH) for factor in (1, 10))
-    saving = f"checkpoint.every_steps={steps // (_EXTRA_CHECKPOINTS + 1)}"
-    sides = [["--data", usual], ["--data", tenfold], [saving, "--data", usual]]
+    # Often enough to stand out from the noise, yet so far apart that, as at the defaults, none waits for the last.
+    saving = f"checkpoint.every_steps={10 * steps // (_EXTRA_CHECKPOINTS + 1)}"
+    sides = [["--data", usual], ["--data", tenfold], [saving, "--data", tenfold]]
     small, large, saved = zip(
         *([jobs.train(jobs.CRITEO, *side) for side in sides] for _ in range(REPEATS)), strict=True
     )
@@ -24,7 +25,7 @@ def measure(folder: Path) -> list[Result]:
 
     peaks = [[run["peak_bytes"] / 1e9 for run in runs] for runs in (large, small)]
     # All that a checkpoint costs the loop: the pause for the copy, and the cores that its writing takes.
-    costs = [(more - plain) / _EXTRA_CHECKPOINTS for more, plain in zip(seconds(saved), seconds(small), strict=True)]
+    costs = [(more - plain) / _EXTRA_CHECKPOINTS for more, plain in zip(seconds(saved), seconds(large), strict=True)]
     shares = [100 * cost / (epoch + cost) for cost, epoch in zip(costs, seconds(large), strict=True)]
     return [
         Result(

@@ -4,10 +4,13 @@ Each rank writes one checkpoint folder of its own, with no collective, so that a
 index says which rectangle of which table each tensor is. No torchrec here: export reads these too.
 """
 
+import io
 import json
+import os
 import pickle
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.utils.serialization import config as serialization_config
 
 from jagline.configs.errors import UserError
@@ -41,13 +45,30 @@ _METADATA_CLASSES = {
 warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
 
 
-def write_state(folder: Path, pieces: Iterable[Shard], others: Mapping[str, Tensor]) -> None:
-    """Writes table pieces, and `others` under their own names."""
+class _OpenedBy(FileSystem):
+    def __init__(self, create: Callable[[Path], io.IOBase]) -> None:
+        self._create = create
+
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
+        with self._create(Path(path)) as stream:
+            yield stream
+
+
+def write_state(
+    folder: Path,
+    pieces: Iterable[Shard],
+    others: Mapping[str, Tensor],
+    create: Callable[[Path], io.IOBase] | None = None,
+) -> None:
+    """Writes table pieces, and `others` under their own names. `create` opens the files, if given."""
     tensors, index = {f"other/{name}": tensor for name, tensor in others.items()}, []
     for number, piece in enumerate(pieces):
         index.append([piece.table, piece.rows.start, piece.rows.stop, piece.columns.start, piece.columns.stop])
         tensors |= {f"{number}/{name}": _standalone(tensor) for name, tensor in piece.tensors.items()}
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead would open a context on GPU 0
+    if create is not None:
+        writer.fs = _OpenedBy(create)
     try:
         # The caller checksums whole files with a far faster hash.
         with serialization_config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]

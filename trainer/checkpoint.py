@@ -22,6 +22,7 @@ from jagline.trainer.files import checksum, sync, write_file, write_json
 from jagline.trainer.machine import free_memory
 from jagline.trainer.progress import Progress
 from jagline.trainer.run_folder import FORMAT, MANIFEST, RunFolder, sealed
+from jagline.trainer.streamed_file import StreamedFile
 
 # How long a network file system may take to show one machine what another has written.
 _VISIBILITY_SECONDS = 120
@@ -127,11 +128,11 @@ class CheckpointWriter:
         try:
             ours = folder / f"rank-{self._world.rank}"
             ours.mkdir(parents=True)
-            write_state(ours, pieces, dense)
+            streamed: dict[Path, StreamedFile] = {}
+            write_state(ours, pieces, dense, lambda path: streamed.setdefault(path, StreamedFile(path)))
             pieces.clear()
-            write_json(
-                ours.with_suffix(".json"), {"files": _sealed_files(ours.iterdir(), folder), "receipts": receipts}
-            )
+            files = _sealed_files(ours.iterdir(), folder, streamed)
+            write_json(ours.with_suffix(".json"), {"files": files, "receipts": receipts})
             if self._world.leads:
                 self._commit(folder, progress, self._reports(folder))
         except Exception as error:
@@ -155,7 +156,7 @@ class CheckpointWriter:
         small = {**self._constants, "progress.json": json.dumps(progress).encode()}
         for name, content in small.items():
             (folder / name).write_bytes(content)
-        files = _sealed_files((folder / name for name in small), folder)
+        files = _sealed_files((folder / name for name in small), folder, {})
         receipts = dict(self._receipts)
         if lines := "".join(
             json.dumps(receipt) + "\n" for report in reports for receipt in report["receipts"]
@@ -196,11 +197,12 @@ def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def _sealed_files(paths: Iterable[Path], root: Path) -> dict[str, str]:
+def _sealed_files(paths: Iterable[Path], root: Path, streamed: Mapping[Path, StreamedFile]) -> dict[str, str]:
     """Flushes the files to disk, and gives their checksums."""
     checksums = {}
     for path in paths:
         sync(path)
         sync(path.parent)
-        checksums[path.relative_to(root).as_posix()] = checksum(path)
+        name = path.relative_to(root).as_posix()
+        checksums[name] = streamed[path].digest.hexdigest() if path in streamed else checksum(path)
     return checksums

@@ -45,10 +45,14 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def new_digest(content: bytes = b"") -> xxhash.xxh3_128:
+    return xxhash.xxh3_128(content)
+
+
 def checksum(source: Path | bytes) -> str:
     if isinstance(source, bytes):
-        return xxhash.xxh3_128_hexdigest(source)
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
+        return new_digest(source).hexdigest()
+    digest, buffer = new_digest(), memoryview(bytearray(1 << 20))
     with source.open("rb", buffering=0) as file:
         while size := file.readinto(buffer):
             digest.update(buffer[:size])
