@@ -8,20 +8,22 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import orjson
 import pyarrow as pa
 import torch
-from common import Result, interleaved, ratios, scaled
+from common import REPEATS, Result, interleaved, ratios, scaled
 
 from jagline.trainer import train
 from jagline.trainer.serving import Predictor, export
 
 CANDIDATES, CLIENTS = 500, 16
+_TURN = 10
 ITEM_COLUMNS = ["item_id", *(f"item_{number}" for number in range(7)), "price", "rating"]
 
 
@@ -56,15 +58,20 @@ def _post(connection: http.client.HTTPConnection, path: str, body: bytes) -> Non
         raise RuntimeError(content.decode())
 
 
-def _timed(call: Callable[[], object], count: int, kept: list[float]) -> float:
-    """The median seconds of a call. `kept` gains every one."""
+def _timed(call: Callable[[], object], count: int) -> list[float]:
+    """The seconds of each call, after two that warm up."""
     seconds = []
-    for _ in range(count + 3):
+    for _ in range(count + 2):
         start = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - start)
-    kept += seconds[3:]
-    return statistics.median(seconds[3:])
+    return seconds[2:]
+
+
+def _in_turns(calls: list[Callable[[], object]], count: int) -> list[list[float]]:
+    """The turns are short, as a machine's speed can change within a second."""
+    turns = [[_timed(call, _TURN) for call in calls] for _ in range(max(count // _TURN, 1))]
+    return [list(chain(*side)) for side in zip(*turns, strict=True)]
 
 
 def _summary(seconds: list[float]) -> str:
@@ -115,26 +122,18 @@ def measure(folder: Path) -> list[Result]:
         assert server.stdout is not None
         port = int(server.stdout.readline().rpartition(b":")[2])
 
-        def served(path: str, body: bytes, count: int, kept: list[float]) -> float:
-            connection = http.client.HTTPConnection("127.0.0.1", port)
-            stack.callback(connection.close)
-            return _timed(partial(_post, connection, path, body), count, kept)
-
         for name, (path, body, data, at_most) in cases.items():
-            count, over_http, bare = scaled(500 if len(data) == 1 else 150), list[float](), list[float]()
-            medians = interleaved(
-                {
-                    "server": partial(served, path, body, count, over_http),
-                    "bare": partial(_timed, partial(predictor.predict, data), count, bare),
-                }
-            )
+            connection = stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", port)))
+            calls = [partial(_post, connection, path, body), partial(predictor.predict, data)]
+            repeats = [_in_turns(calls, scaled(500 if len(data) == 1 else 150)) for _ in range(REPEATS)]
+            over_http, bare = (list(chain(*side)) for side in zip(*repeats, strict=True))
             detail = f"server {_summary(over_http)}; Predictor {_summary(bare)}"
-            values = ratios(medians["server"], medians["bare"])
+            values = [statistics.median(served) / statistics.median(direct) for served, direct in repeats]
             results.append(Result(f"Server over Predictor time, {name}", values, at_most=at_most, detail=detail))
         rates = interleaved(
             {
                 "server": partial(_concurrent_rate, port, one_row, scaled(100)),
-                "bare": lambda: 1 / _timed(partial(predictor.predict, [first]), scaled(300), []),
+                "bare": lambda: 1 / statistics.median(_timed(partial(predictor.predict, [first]), scaled(300))),
             }
         )
     detail = ", ".join(f"{side} {statistics.median(values):,.0f} rows/s" for side, values in rates.items())
