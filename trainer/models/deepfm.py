@@ -1,5 +1,7 @@
 """DeepFM (Guo et al. 2017): a factorization machine and an MLP on the same embeddings."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +22,9 @@ class DeepFM(nn.Module):
         self.pooled = Pooled(shapes, config)
         # An ID's first-order weight is read from its embedding, which spares a second set of tables.
         self.first_order = nn.Linear(self.pooled.width, tasks, bias=False)
-        self.second_order = nn.Parameter(torch.ones(tasks)) if self.pooled.fields else None
+        # Unscaled, the sum over many pairs swamps the other terms before they have learned anything.
+        scale = max(math.comb(self.pooled.fields, 2), 1) ** -0.5
+        self.second_order = nn.Parameter(torch.full((tasks,), scale)) if self.pooled.fields else None
         self.deep = tower(self.pooled.width, config, outputs=tasks)
 
     def forward(self, inputs: Inputs) -> Tensor:
