@@ -1,17 +1,21 @@
-"""The default head: an MLP behind one gate per input, with an L1 penalty that closes the gates of useless inputs.
+"""The default head: an MLP, a factorization machine and low-rank cross layers, behind one gate per input.
 
-Click data has many inputs and few that matter. A plain MLP memorises the rest before it has learned those few.
+Click data has many inputs and few that matter. A plain MLP memorises the rest before it has learned those few, so an L1
+penalty closes the gates of useless inputs. The other two parts give the products of inputs, which an MLP learns slowly.
 """
 
 import torch
 from torch import Tensor, nn
 
 from jagline.configs.model import ModelConfig
+from jagline.trainer.models.dcnv2 import CrossNetwork
+from jagline.trainer.models.deepfm import pair_weights, pairwise_products
 from jagline.trainer.models.inputs import Inputs, Shapes
 from jagline.trainer.models.layers import Pooled, flatten, tower
 
 # Gates learn this many times faster than the MLP, so that they close within a first pass.
 _GATE_SPEED = 30.0
+_CROSS_LAYERS, _CROSS_RANK = 2, 64
 
 
 class Gated(nn.Module):
@@ -20,7 +24,10 @@ class Gated(nn.Module):
         self.pooled = Pooled(shapes, config)
         self.strength = config.gate_penalty or 0.0
         self.openings = nn.Parameter(torch.zeros(self.pooled.fields + self.pooled.dense))
-        self.tower = tower(self.pooled.width, config, outputs=len(shapes.tasks))
+        width, tasks = self.pooled.width, len(shapes.tasks)
+        self.tower = tower(width, config, outputs=tasks)
+        self.cross = nn.Sequential(CrossNetwork(width, _CROSS_LAYERS, _CROSS_RANK), nn.Linear(width, tasks))
+        self.second_order = pair_weights(self.pooled.fields, tasks)
 
     def gates(self) -> Tensor:
         """One per field, then one per dense value: 1 at first, and always between 0 and 2."""
@@ -29,7 +36,10 @@ class Gated(nn.Module):
     def forward(self, inputs: Inputs) -> Tensor:
         fields, dense = self.pooled(inputs)
         gates = self.gates()
-        return self.tower(flatten(fields * gates[: self.pooled.fields, None], dense * gates[self.pooled.fields :]))
+        fields = fields * gates[: self.pooled.fields, None]
+        features = flatten(fields, dense * gates[self.pooled.fields :])
+        logits = self.tower(features) + self.cross(features)
+        return logits if self.second_order is None else logits + self.second_order * pairwise_products(fields)
 
     def penalty(self) -> Tensor:
         return self.strength * self.gates().sum()
