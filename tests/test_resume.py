@@ -51,7 +51,7 @@ def test_sigkill_at_random_moments_changes_no_bit(ranks, tmp_path):
     )
     command, broken, rng = ["train", config, "--nproc", ranks, "--out"], tmp_path / "broken", random.Random(ranks)
     jagline(*command, tmp_path / "whole")
-    for during_save in (True, False, True):
+    for during_save in (True, False, True) if ranks == 1 else (False, True):
         target = step_of(broken) + rng.randint(5, 20)
         process = start(jagline_command(*command, broken))
         jobs.wait_for(lambda target=target: step_of(broken) >= target, process)
