@@ -37,6 +37,13 @@ def bundle(run):
     return run.parent / "bundle"
 
 
+def test_a_file_named_like_a_stream_still_checks_the_export(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(click_rows(256), "flights.parquet")
+    train_small(tmp_path / "run", data="flights.parquet")
+    assert not export("run", "bundle")["made_up_rows"]
+
+
 @pytest.mark.parametrize("head", HEADS)
 def test_bundle_and_server_match_the_run(tmp_path, head):
     train_small(tmp_path / "run", f"model.name={head}", "model.batch_norm=true", "model.dropout=0.1")

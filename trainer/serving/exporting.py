@@ -21,7 +21,7 @@ from jagline.configs.run import RunConfig
 from jagline.embeddings.state import StoredTables
 from jagline.trainer import api
 from jagline.trainer.console import configure_logging
-from jagline.trainer.inputs import IN_MEMORY, open_rows
+from jagline.trainer.inputs import IN_MEMORY, open_rows, streams
 from jagline.trainer.resuming import scoring_config
 from jagline.trainer.run_folder import RunFolder
 from jagline.trainer.serving.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter, appearing, check_writable
@@ -113,8 +113,8 @@ def side_tables_of(config: RunConfig, source: Source | None) -> list[SideTable]:
 
 def _training_rows(encoder: Encoder) -> Source | None:
     data = encoder.config.data
-    for location in (data.valid, data.test, data.train):
-        if location and IN_MEMORY not in location and not location[0].startswith("flight"):
+    for location in (data.valid, data.test, None if streams(encoder.config) else data.train):
+        if location and IN_MEMORY not in location:
             try:
                 source = open_rows(location, encoder.config)
                 for column in encoder.columns():
