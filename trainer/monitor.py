@@ -27,7 +27,7 @@ class Monitor(ExitStack):
         self, folder: Path, train: TrainConfig, world: World, steps_per_epoch: int | None, first_step: int
     ) -> None:
         super().__init__()
-        self._train, self._steps_per_epoch, self._leads = train, steps_per_epoch, world.leads
+        self._train, self._leads = train, world.leads
         self._interval = min(max((steps_per_epoch or 2000) // _CURVE_POINTS_PER_EPOCH, 1), _LONGEST_CURVE_INTERVAL)
         self._losses: list[float] = []
         self._line = time.monotonic(), 0

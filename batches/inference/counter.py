@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jagline.configs.grouping import run_starts
 from jagline.configs.mixing import mix
 
 _SKETCH_SIZE = 4096
@@ -67,5 +68,5 @@ def summed(tallies: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np
         return keys, counts
     order = np.argsort(keys, kind="stable")
     keys = keys[order]
-    starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    starts = run_starts(keys)
     return keys[starts], np.add.reduceat(counts[order], starts)

@@ -33,11 +33,6 @@ class Unreachable(Exception):
     """No reply came, so the request may or may not have taken effect."""
 
 
-def is_stream(location: str) -> bool:
-    scheme, separator, _ = location.partition("://")
-    return bool(separator) and scheme in _SCHEMES
-
-
 @dataclass(frozen=True)
 class Address:
     host: str

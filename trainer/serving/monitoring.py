@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jagline.batches.encode.counts import IdCounts
+from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.trainer.serving.follower import Follower
 
 _SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
@@ -35,10 +35,7 @@ class ServerMetrics(Collector):
     def scored(self, rows: int, requests: int, counts: dict[str, IdCounts]) -> None:
         self._rows.inc(rows)
         self._batches.observe(requests)
-        for table, tally in counts.items():
-            if (total := self._ids.setdefault(table, tally)) is not tally:
-                total.ids += tally.ids
-                total.unseen += tally.unseen
+        add_counts(self._ids, counts)
 
     def collect(self) -> Iterator[Metric]:
         ids = CounterMetricFamily("jagline_ids", "IDs looked up.", labels=["table"])
