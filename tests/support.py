@@ -13,6 +13,7 @@ import pytest
 
 TESTS = Path(__file__).parent
 SHARED = TESTS.parent.parent / "shared" / "data"
+FIXTURES = TESTS / "fixtures"
 TIMEOUT = 240
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the evaluation data is absent")
 
