@@ -42,7 +42,7 @@ wheels: setup
 $(BASE): setup.cfg | .venv/bin/python
 	@echo "Installing into .venv. The first time takes a few minutes."
 	$(PIP) --no-deps --editable .
-	"$(BIN)/python" -m jagline.trainer.repair $(DEVICE)
+	"$(BIN)/python" -m jagline.trainer.runtime.repair $(DEVICE)
 	$(PIP) --editable .
 	rm -f .venv/.base-* && touch $@
 

@@ -10,7 +10,7 @@ from statistics import median
 import jobs
 from common import Result, interleaved, ratios, scaled
 
-from jagline.trainer.machine import tune_allocators, usable_cores
+from jagline.trainer.runtime.machine import tune_allocators, usable_cores
 
 STEPS = 128
 _BASELINE_STEPS, _WARM_UP_STEPS = 48, 4

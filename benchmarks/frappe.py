@@ -14,8 +14,8 @@ from common import Result, interleaved, ratios
 from torch import nn
 
 from jagline.trainer import train
-from jagline.trainer.environment import import_torchrec
-from jagline.trainer.metrics import auc
+from jagline.trainer.runtime.environment import import_torchrec
+from jagline.trainer.tasks.metrics import auc
 
 GOAL = 0.98
 

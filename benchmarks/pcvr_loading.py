@@ -13,7 +13,7 @@ import torch
 from common import Result, interleaved, ratios, scaled
 from padded import MAX_LENGTHS, padded_batches
 
-from jagline.trainer.environment import import_torchrec
+from jagline.trainer.runtime.environment import import_torchrec
 
 BATCH = 256
 
@@ -23,11 +23,11 @@ class Loader:
 
     def __init__(self, folder: Path, *keys: str) -> None:
         import_torchrec()
-        from jagline.batches.encode.encoder import Encoder
-        from jagline.batches.inference.fit import fit
-        from jagline.batches.plan import DataPlan
+        from jagline.batches.features.encoder import Encoder
+        from jagline.batches.planning.plan import DataPlan
+        from jagline.batches.planning.splits import Selection
+        from jagline.batches.schema.fit import fit
         from jagline.batches.sources.opening import open_source
-        from jagline.batches.splits import Selection
         from jagline.configs import load_config
 
         lengths = [f"sequences.{name}.max_length={length}" for name, length in MAX_LENGTHS.items()]
@@ -37,9 +37,9 @@ class Loader:
         self._plan = DataPlan(Selection.everything(source), fitted.config.data.window_rows or 1, shuffle=True)
 
     def batches(self, epoch: int, device: str = "cpu") -> Iterable[Any]:
-        from jagline.batches.loader import deal_for, load_steps
-        from jagline.batches.training import BatchMaker
-        from jagline.batches.windows import WindowReader
+        from jagline.batches.loading.loader import deal_for, load_steps
+        from jagline.batches.loading.training_batch import BatchMaker
+        from jagline.batches.loading.windows import WindowReader
 
         if epoch == 0:
             self._reader = WindowReader(self._plan, self.encoder, True, True, self.config.data.cache)

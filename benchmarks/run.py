@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import Result
 
-from jagline.trainer.machine import tune_allocators, usable_cores
+from jagline.trainer.runtime.machine import tune_allocators, usable_cores
 
 BENCHMARKS = ("criteo", "scale", "pcvr_loading", "sequences", "frappe", "streaming", "serving")
 

@@ -31,8 +31,8 @@ def _seconds_per_step(run: Callable[[], object], steps: int) -> Callable[[], flo
 
 
 def ours(loader: Loader, steps: int) -> Callable[[], float]:
-    from jagline.trainer.distributed import join
     from jagline.trainer.engine import Engine
+    from jagline.trainer.runtime.distributed import join
 
     engine = Engine(loader.encoder, join(loader.config.train))
     batches = list(islice(loader.batches(0, str(engine.world.device)), steps))
@@ -40,7 +40,7 @@ def ours(loader: Loader, steps: int) -> Callable[[], float]:
 
 
 def padded(data: Path, loader: Loader, steps: int) -> Callable[[], float]:
-    from jagline.trainer.embedder import shapes_of
+    from jagline.trainer.network.embedder import shapes_of
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     schema = json.loads((data / "schema.json").read_text())

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from jagline.configs.common.errors import UserError
 from jagline.configs.embedding import TableConfig
-from jagline.configs.errors import UserError
 from jagline.configs.run import RunConfig
 from jagline.configs.tables import OptimizerSpec, TableSpec
 

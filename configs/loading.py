@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from jagline.configs.errors import UserError, suggestion
+from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.run import RunConfig
 from jagline.configs.yaml_text import dump_yaml, parse_yaml, read_text
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 
 MAX_BYTES = 8 << 20
 MAX_DEPTH = 32

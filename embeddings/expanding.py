@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jagline.configs.grouping import group
+from jagline.configs.common.grouping import group
 
 
 def expand(rows: Tensor, places: Tensor) -> Tensor:

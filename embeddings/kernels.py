@@ -11,15 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jagline.configs.grouping import group
-from jagline.configs.mixing import unmix
+from jagline.configs.common.grouping import group
+from jagline.configs.common.hashing import unmix
 from jagline.configs.tables import TableSpec
 from jagline.embeddings import internals
+from jagline.embeddings.checkpoint.shard import RECENCY, Shard
 from jagline.embeddings.clock import Clock
-from jagline.embeddings.dynamic import DynamicStore
+from jagline.embeddings.dynamic.store import DynamicStore
 from jagline.embeddings.internals import LocalTable
 from jagline.embeddings.optimizers import state_widths, update_rows
-from jagline.embeddings.shard import RECENCY, Shard
 
 _CACHED_VALUES = 1 << 16
 

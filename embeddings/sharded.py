@@ -15,15 +15,15 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
-from jagline.configs.mixing import mix
+from jagline.configs.common.hashing import mix
 from jagline.embeddings import internals
+from jagline.embeddings.checkpoint.shard import IDS, RECENCY, Shard, initialize, overlap, table_seed
+from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.embeddings.clock import Clock
-from jagline.embeddings.dynamic import DynamicStore
+from jagline.embeddings.data_parallel import ReplicatedTables
+from jagline.embeddings.dynamic.store import DynamicStore
 from jagline.embeddings.kernels import DynamicKernel, StaticKernel, VectorizedKernel
-from jagline.embeddings.replicated import ReplicatedTables
-from jagline.embeddings.shard import IDS, RECENCY, Shard, initialize, overlap, table_seed
-from jagline.embeddings.sharding import Plan, sharders
-from jagline.embeddings.state import StoredTables
+from jagline.embeddings.planner.plan import Plan, sharders
 from jagline.embeddings.tables import Tables, table_key
 
 _PIECE_BYTES = 64 << 20

@@ -13,7 +13,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 
 from jagline.configs.layout import Collection
 from jagline.configs.tables import OptimizerSpec
-from jagline.embeddings.replicated import ReplicatedTables
+from jagline.embeddings.data_parallel import ReplicatedTables
 
 _FUSED_OPTIMIZERS = {
     "sgd": torch.optim.SGD,

@@ -1,6 +1,6 @@
 """Training, evaluation and prediction, as the command line does them."""
 
-from jagline.configs.lazy import lazy_exports
+from jagline.configs.common.lazy import lazy_exports
 
 __all__, __getattr__ = lazy_exports(
     __name__, {"api": ("evaluate", "predict", "train"), "serving": ("Predictor", "export")}

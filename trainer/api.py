@@ -7,21 +7,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.configs.loading import ConfigLike, Overrides, load_config
 from jagline.configs.run import RunConfig
-from jagline.trainer.console import configure_logging
-from jagline.trainer.environment import check_environment, import_torchrec
-from jagline.trainer.inputs import IN_MEMORY, open_rows, streams
+from jagline.trainer.evaluation.writers import kept_columns
 from jagline.trainer.models.registry import check_head_name
-from jagline.trainer.run_folder import Checkpoint, RunFolder
-from jagline.trainer.scores import kept_columns
+from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.inputs import IN_MEMORY, open_rows, streams
+from jagline.trainer.runtime.console import configure_logging
+from jagline.trainer.runtime.environment import check_environment, import_torchrec
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from jagline.batches.sources.base import Source
-    from jagline.trainer.scoring import LoadedRun
+    from jagline.trainer.evaluation.predict import LoadedRun
 
 log = logging.getLogger("jagline")
 
@@ -59,8 +59,8 @@ def train(
     configure_logging()
     given, in_memory = job_config(config, overrides, label, train=data, valid=valid, test=test)
     check_environment()
-    from jagline.trainer.distributed import join
-    from jagline.trainer.preparing import prepare
+    from jagline.trainer.runtime.distributed import join
+    from jagline.trainer.training.setup import prepare
 
     run, world = RunFolder(out), join(given.train)
     with ExitStack() as stack:
@@ -68,7 +68,7 @@ def train(
             stack.enter_context(run.locked())
         stream = None
         if streams(given):
-            from jagline.trainer.streams import opened
+            from jagline.trainer.training.stream_feed import opened
 
             stream = stack.enter_context(opened(given, world))
         prepared = prepare(given, in_memory, run, world, stream)
@@ -78,7 +78,7 @@ def train(
             log.info("%s is already finished: %s. Raise train.epochs or train.max_steps to go on.", out, reason)
             return dict(metrics)
         import_torchrec()
-        from jagline.trainer.job import Job
+        from jagline.trainer.training.trainer import Job
 
         return Job(prepared, run, world).run()
 
@@ -123,8 +123,8 @@ def is_bundle(path: PathLike) -> bool:
 
 class StoredRun:
     def __init__(self, path: PathLike, overrides: Overrides) -> None:
-        from jagline.batches.encode.encoder import Encoder
-        from jagline.trainer.resuming import scoring_config
+        from jagline.batches.features.encoder import Encoder
+        from jagline.trainer.runs.resume import scoring_config
 
         configure_logging()
         self._folder = RunFolder(path)
@@ -141,8 +141,8 @@ class StoredRun:
 
     def load(self) -> "LoadedRun":
         import_torchrec()
-        from jagline.trainer.distributed import join
-        from jagline.trainer.scoring import LoadedRun
+        from jagline.trainer.evaluation.predict import LoadedRun
+        from jagline.trainer.runtime.distributed import join
 
         world = join(self.encoder.config.train)
         return LoadedRun(Checkpoint(Path(world.decide(lambda: str(self._folder.best().path)))), self.encoder, world)

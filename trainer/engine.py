@@ -8,18 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from jagline.batches.encode.encoder import Encoder
-from jagline.batches.training import BatchMaker
-from jagline.configs.errors import UserError
-from jagline.configs.mixing import salted
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.loading.training_batch import BatchMaker
+from jagline.configs.common.errors import UserError
+from jagline.configs.common.hashing import salted
+from jagline.embeddings.checkpoint.state import StoredTables
+from jagline.embeddings.planner.plan import Cluster, plan_tables
 from jagline.embeddings.sharded import ShardedTables
-from jagline.embeddings.sharding import Cluster, plan_tables
-from jagline.embeddings.state import StoredTables
-from jagline.trainer.distributed import World
-from jagline.trainer.machine import free_memory
-from jagline.trainer.network import Network
-from jagline.trainer.pipeline import Pipeline
-from jagline.trainer.timing import Timers
+from jagline.trainer.network.network import Network
+from jagline.trainer.network.pipeline import Pipeline
+from jagline.trainer.runtime.distributed import World
+from jagline.trainer.runtime.machine import free_memory
+from jagline.trainer.runtime.timing import Timers
 
 _OPTIMIZERS = {
     "adamw": torch.optim.AdamW,

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 # As seconds this is the year 5138, and as milliseconds 1973: larger integers must be of a finer unit.

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from jagline.batches.encode.arrays import offsets_of
-from jagline.configs.grouping import group, run_starts
+from jagline.configs.common.grouping import group, run_starts
 
 # A directory of places is as long as the tables, so it serves only where that is in proportion to the batch.
 _ROWS_PER_ID = 64

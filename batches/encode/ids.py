@@ -7,9 +7,9 @@ from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.keys import classified_keys
 from jagline.batches.encode.vocabulary import UNSEEN_ROW, Vocabulary
+from jagline.configs.common.hashing import mix, salted
 from jagline.configs.data import FeatureConfig
 from jagline.configs.embedding import TableConfig
-from jagline.configs.mixing import mix, salted
 
 MISSING = -1
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import is_text, numbers, offsets_of, ranges
-from jagline.configs.mixing import GOLDEN, mix, salted
+from jagline.configs.common.hashing import GOLDEN, mix, salted
 
 HASH_VERSION = 1
 _FRACTION_SALT = 1

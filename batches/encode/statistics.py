@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from jagline.batches.encode.keys import HASH_VERSION
 from jagline.batches.encode.vocabulary import Vocabulary
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 
 FORMAT = 1
 

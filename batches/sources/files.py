@@ -11,7 +11,7 @@ from typing import TypeVar
 import pyarrow as pa
 import pyarrow.fs
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 
 _SAMPLES = 4
 _SAMPLE_BYTES = 16 << 10

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from jagline.batches.sources.files import DataFile, brief
 from jagline.batches.sources.limits import MAX_FOOTER_BYTES, check_columns
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 
 # Spark writes dates that overflow nanoseconds. Extension types would only be unwrapped again.
 READER_OPTIONS = {"coerce_int96_timestamp_unit": "us", "arrow_extensions_enabled": False}

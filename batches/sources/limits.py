@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 
 MAX_COLUMNS = 20_000
 MAX_NESTING = 32

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.fs
 
 from jagline.batches.sources.files import CREDENTIALS, DataFile, brief, redact
-from jagline.configs.errors import UserError, suggestion
+from jagline.configs.common.errors import UserError, suggestion
 
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _WILDCARD = re.compile(r"[*?\[]")

@@ -11,7 +11,7 @@ from jagline.batches.sources.base import Part, Source, SourceFile
 from jagline.batches.sources.decimals import DecimalSurvey
 from jagline.batches.sources.limits import check_columns, check_list_lengths
 from jagline.batches.sources.plain import UNTYPED, layout, one_array, rows_only, stored_values
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 
 _PART_ROWS = 1 << 16
 _SAMPLED_RUNS = 64

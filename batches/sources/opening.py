@@ -14,7 +14,7 @@ from jagline.batches.sources.files import DataFile, for_each, redact
 from jagline.batches.sources.listing import list_files
 from jagline.batches.sources.memory import MemorySource
 from jagline.batches.sources.parquet import ParquetSource
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.configs.text import TextConfig
 
 __all__ = ["open_source", "redact"]
@@ -65,7 +65,7 @@ def open_source(
         )
     if "parquet" in formats:
         return ParquetSource(name, files, text_columns)
-    from jagline.batches.sources.text import TextSource
+    from jagline.batches.sources.text.source import TextSource
 
     return TextSource(name, files, text or TextConfig(), text_columns, list_columns)
 

@@ -15,7 +15,7 @@ from jagline.batches.sources.limits import check_list_lengths
 from jagline.batches.sources.merging import common_type, spellings
 from jagline.batches.sources.partitions import partition_columns
 from jagline.batches.sources.plain import UNTYPED, Column, layout, rows_only, stored_values
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 
 log = logging.getLogger("jagline")
 

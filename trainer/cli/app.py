@@ -32,9 +32,9 @@ for command in _COMMANDS:
 
 def main() -> None:
     from jagline.trainer.cli.options import spread_values
-    from jagline.trainer.console import configure_logging
-    from jagline.trainer.failures import fail, leave
-    from jagline.trainer.machine import tune_allocators
+    from jagline.trainer.runtime.console import configure_logging
+    from jagline.trainer.runtime.failures import fail, leave
+    from jagline.trainer.runtime.machine import tune_allocators
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # results name columns, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

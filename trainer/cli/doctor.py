@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from jagline.configs.errors import UserError
-from jagline.trainer.environment import REMEDY, Stack, gpu_driver, installed_stack, problems
-from jagline.trainer.repair import repair
+from jagline.configs.common.errors import UserError
+from jagline.trainer.runtime.environment import REMEDY, Stack, gpu_driver, installed_stack, problems
+from jagline.trainer.runtime.repair import repair
 
 
 def doctor(

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from jagline.configs.errors import UserError
-from jagline.trainer.console import printable
+from jagline.configs.common.errors import UserError
+from jagline.trainer.runtime.console import printable
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
 Data = Annotated[list[str], typer.Option("--data", metavar="P", help="A file, folder, glob or URI; one or more.")]
@@ -57,7 +57,7 @@ def split_arguments(arguments: Sequence[str] | None) -> tuple[str | None, list[s
 def start_ranks(count: int) -> None:
     """Runs this command again in `count` processes and exits as they do, unless this is one of them."""
     if count > 1 and "RANK" not in os.environ:
-        from jagline.trainer.launch import launch
+        from jagline.trainer.runtime.launch import launch
 
         raise typer.Exit(launch(count, sys.argv[1:]))
 

@@ -53,8 +53,8 @@ def predict(
 
 def audit(run: options.Run, json: options.Json = False) -> None:
     """Check from the receipts that each epoch trained every row once. Exits 1 if not."""
-    from jagline.trainer.audit import audit as check
-    from jagline.trainer.run_folder import RunFolder
+    from jagline.trainer.runs.audit import audit as check
+    from jagline.trainer.runs.folder import RunFolder
 
     result = check(RunFolder(run))
     if json:

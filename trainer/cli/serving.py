@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.trainer.cli import options
 from jagline.trainer.cli.options import show
 

@@ -38,7 +38,7 @@ def train(
 
 def _train(config: Any, out: str, **inputs: Any) -> None:
     from jagline.trainer import api
-    from jagline.trainer.metrics import describe
+    from jagline.trainer.tasks.metrics import describe
 
     try:
         metrics = api.train(config, out=out, **inputs)
@@ -58,10 +58,10 @@ def init(
     label: options.Labels = None,
 ) -> None:
     """Print the config that `train` would infer, with comments."""
-    from jagline.batches.inference.explain import commented_config
-    from jagline.batches.inference.fit import fit
+    from jagline.batches.schema.explain import commented_config
+    from jagline.batches.schema.fit import fit
     from jagline.trainer.api import job_config
-    from jagline.trainer.inputs import open_rows, without_credentials
+    from jagline.trainer.runs.inputs import open_rows, without_credentials
 
     overrides = [argument for argument in data[1:] if "=" in argument and not Path(argument).exists()]
     config, _ = job_config(None, overrides, label, train=[argument for argument in data if argument not in overrides])

@@ -1,6 +1,6 @@
 """Dense heads: embedded features in, one logit per task out. These names are for writing your own."""
 
-from jagline.configs.lazy import lazy_exports
+from jagline.configs.common.lazy import lazy_exports
 
 __all__, __getattr__ = lazy_exports(
     __name__,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.configs.model import ModelConfig
 from jagline.trainer.models.groups import Groups
 from jagline.trainer.models.inputs import TIME_BUCKETS, Events, SequenceShape

@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.configs.model import ModelConfig
 from jagline.trainer.models.inputs import Inputs, Shapes
 from jagline.trainer.models.layers import Pooled, flatten, tower

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from jagline.configs.errors import UserError, suggestion
+from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.model import ModelConfig
 from jagline.trainer.models.inputs import Inputs, Shapes
 from jagline.trainer.models.layers import Pooled, flatten, mlp, tower

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from jagline.configs.errors import UserError, suggestion
+from jagline.configs.common.errors import UserError, suggestion
 
 if TYPE_CHECKING:
     from torch import nn

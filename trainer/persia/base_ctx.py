@@ -4,8 +4,8 @@ import logging
 from enum import Enum
 from typing import Any, Self
 
-from jagline.batches.sources.flight_producer import StreamClosed, StreamLost, StreamProducer
-from jagline.configs.errors import UserError
+from jagline.batches.stream.producer import StreamClosed, StreamLost, StreamProducer
+from jagline.configs.common.errors import UserError
 from jagline.trainer.persia.embedding.data import PersiaBatch, contents_of
 
 log = logging.getLogger("jagline")

@@ -8,10 +8,10 @@ import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jagline.configs.errors import UserError
-from jagline.embeddings.state import StoredTables, write_state
-from jagline.trainer.files import checksum, write_json
+from jagline.configs.common.errors import UserError
+from jagline.embeddings.checkpoint.state import StoredTables, write_state
 from jagline.trainer.persia.ranks import agreed
+from jagline.trainer.runs.files import checksum, write_json
 
 if TYPE_CHECKING:
     from jagline.trainer.persia.tables import SlotTables

@@ -16,7 +16,7 @@ def main(role: str) -> None:
     if role == "trainer":
         pickle.loads(payload)()
         return
-    from jagline.batches.sources.flight_producer import StreamProducer
+    from jagline.batches.stream.producer import StreamProducer
     from jagline.trainer.persia import base_ctx
 
     # The trainer takes seconds to import torchrec, and the helper watches over it meanwhile.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from jagline.batches.sources.flight_wire import read_batch, write_batch
-from jagline.configs.errors import UserError
+from jagline.batches.stream.wire import read_batch, write_batch
+from jagline.configs.common.errors import UserError
 
 FORMAT = 1
 ARRAY_TYPES = (np.bool_, np.int8, np.int16, np.int32, np.int64, np.uint8, np.float32, np.float64)

@@ -1,6 +1,6 @@
 """The contexts. Each is imported on first use, so that a producer never loads torch."""
 
-from jagline.configs.lazy import lazy_exports
+from jagline.configs.common.lazy import lazy_exports
 
 __all__, __getattr__ = lazy_exports(
     "jagline.trainer.persia",

@@ -11,8 +11,8 @@ from functools import cached_property
 
 import torch
 
-from jagline.batches.prefetch import Prefetcher
-from jagline.configs.errors import UserError
+from jagline.batches.loading.prefetch import Prefetcher
+from jagline.configs.common.errors import UserError
 from jagline.trainer.persia import session
 from jagline.trainer.persia.base_ctx import trainer_ctx
 from jagline.trainer.persia.contents import Contents

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from jagline.configs.errors import UserError, suggestion
+from jagline.configs.common.errors import UserError, suggestion
 from jagline.trainer.persia.ranks import DEFAULT_PORT, join
 from jagline.trainer.persia.replica import Replica
 

@@ -14,9 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from jagline.configs.errors import UserError
-from jagline.trainer.environment import import_torchrec
-from jagline.trainer.files import write_file
+from jagline.configs.common.errors import UserError
 from jagline.trainer.persia import env, session, utils
 from jagline.trainer.persia.base_ctx import BaseCtx, PreprocessMode, trainer_ctx
 from jagline.trainer.persia.contents import Contents
@@ -24,6 +22,8 @@ from jagline.trainer.persia.embedding import EmbeddingConfig
 from jagline.trainer.persia.embedding.data import PersiaBatch, contents_of
 from jagline.trainer.persia.ranks import Wish
 from jagline.trainer.persia.training_batch import Features, PersiaTrainingBatch, device_of
+from jagline.trainer.runs.files import write_file
+from jagline.trainer.runtime.environment import import_torchrec
 
 if TYPE_CHECKING:
     from jagline.trainer.persia.tables import Rules

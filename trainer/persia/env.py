@@ -2,7 +2,7 @@
 
 import os
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 
 EMBEDDING_CONFIG_VARIABLE = "PERSIA_EMBEDDING_CONFIG"
 GLOBAL_CONFIG_VARIABLE = "PERSIA_GLOBAL_CONFIG"

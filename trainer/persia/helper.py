@@ -12,12 +12,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from jagline.batches.sources.flight import StreamEndpoint
-from jagline.batches.sources.flight_wire import ADDRESS_VARIABLE
-from jagline.configs.errors import UserError
-from jagline.trainer.machine import usable_cores
+from jagline.batches.stream.endpoint import StreamEndpoint
+from jagline.batches.stream.wire import ADDRESS_VARIABLE
+from jagline.configs.common.errors import UserError
 from jagline.trainer.persia import env, session, utils
 from jagline.trainer.persia.slots import Slots, config_paths
+from jagline.trainer.runtime.machine import usable_cores
 
 log = logging.getLogger("jagline")
 

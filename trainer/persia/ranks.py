@@ -20,9 +20,9 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from jagline.configs.errors import UserError
-from jagline.trainer.distributed import World
+from jagline.configs.common.errors import UserError
 from jagline.trainer.persia import env
+from jagline.trainer.runtime.distributed import World
 
 log = logging.getLogger("jagline")
 

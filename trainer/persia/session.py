@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from jagline.batches.sources.flight import StreamEndpoint
-from jagline.batches.sources.flight_wire import ADDRESS_VARIABLE
-from jagline.configs.errors import UserError
+from jagline.batches.stream.endpoint import StreamEndpoint
+from jagline.batches.stream.wire import ADDRESS_VARIABLE
+from jagline.configs.common.errors import UserError
 from jagline.configs.stream import StreamConfig
-from jagline.trainer.environment import import_torchrec
 from jagline.trainer.persia import env
 from jagline.trainer.persia.contents import Contents
 from jagline.trainer.persia.slots import Slots, config_paths
+from jagline.trainer.runtime.environment import import_torchrec
 
 if TYPE_CHECKING:
     from jagline.trainer.persia.tables import Keys, Lookup

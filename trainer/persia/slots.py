@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from jagline.configs.errors import UserError, suggestion
+from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.section import Flag, Name, Section
 from jagline.configs.yaml_text import parse_yaml, read_text
 from jagline.trainer.persia.contents import Contents

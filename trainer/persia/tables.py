@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
+from jagline.configs.common.hashing import mix
 from jagline.configs.layout import Collection
-from jagline.configs.mixing import mix
 from jagline.configs.tables import OptimizerSpec, TableSpec
+from jagline.embeddings.planner.plan import Cluster, plan_tables
 from jagline.embeddings.sharded import ShardedTables
-from jagline.embeddings.sharding import Cluster, plan_tables
 from jagline.embeddings.tables import Tables, collect
-from jagline.trainer.distributed import World
-from jagline.trainer.machine import free_memory
 from jagline.trainer.persia.slots import Slot, Slots
+from jagline.trainer.runtime.distributed import World
+from jagline.trainer.runtime.machine import free_memory
 
 Keys = Mapping[str, np.ndarray]  # per table, distinct uint64 IDs
 _FROZEN = OptimizerSpec("sgd", lr=0.0)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.trainer.persia import env
 from jagline.trainer.persia.base_ctx import PreprocessMode
 from jagline.trainer.persia.distributed import DistributedBaseOption, get_default_distributed_option

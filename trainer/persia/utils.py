@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jagline.configs import yaml_text
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 
 table_seed = 0
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, flatten
 from jagline.configs.yaml_text import dump_yaml
 from jagline.trainer.api import Data
-from jagline.trainer.metrics import auc
 from jagline.trainer.report import text
 from jagline.trainer.report.delong import auc_difference
 from jagline.trainer.report.record import SPLITS, RunRecord, Scored, logloss
+from jagline.trainer.tasks.metrics import auc
 
 _LISTED_KEYS = 40
 _METRICS = {"auc": "AUC", "gauc": "group AUC", "logloss": "log loss", "rows": "rows"}

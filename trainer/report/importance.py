@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode import arrays
-from jagline.batches.plan import permutation
+from jagline.batches.planning.plan import permutation
 from jagline.batches.sources.base import Part, Source, SourceFile
 from jagline.configs.run import RunConfig
 from jagline.trainer.report.delong import Difference, auc_difference

@@ -8,20 +8,20 @@ import pyarrow as pa
 
 from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError
-from jagline.batches.encode.encoder import Encoder
-from jagline.batches.encode.labels import encode_labels
-from jagline.batches.inference.columns import declare
-from jagline.batches.inference.explain import role
-from jagline.batches.inference.fit import Fitted, fit
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.features.labels import encode_labels
+from jagline.batches.schema.columns import declare
+from jagline.batches.schema.explain import role
+from jagline.batches.schema.fit import Fitted, fit
 from jagline.batches.sources.base import Source
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.configs.layout import Layout
 from jagline.configs.loading import Overrides
 from jagline.trainer.api import Data, job_config
-from jagline.trainer.inputs import open_rows
 from jagline.trainer.report import leakage, text
 from jagline.trainer.report.drift import column_drift
 from jagline.trainer.report.survey import Survey, survey
+from jagline.trainer.runs.inputs import open_rows
 
 
 def inspect(

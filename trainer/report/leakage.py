@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import offsets_of
-from jagline.trainer.metrics import auc
 from jagline.trainer.report import text
 from jagline.trainer.report.survey import Values
+from jagline.trainer.tasks.metrics import auc
 
 _NEAR_PERFECT_AUC = 0.98
 _TELLING_NULL_AUC = 0.9

@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from jagline.batches.encode.statistics import Statistics
-from jagline.batches.inference import defaults
-from jagline.batches.inference.columns import implied_type
-from jagline.batches.inference.fit import fit
-from jagline.batches.inference.tables import needs_counts, resolve_tables
+from jagline.batches.schema import defaults
+from jagline.batches.schema.columns import implied_type
+from jagline.batches.schema.fit import fit
+from jagline.batches.schema.tables import needs_counts, resolve_tables
+from jagline.configs.common.errors import UserError
 from jagline.configs.data import FeatureConfig
 from jagline.configs.embedding import TableConfig
-from jagline.configs.errors import UserError
 from jagline.configs.layout import Layout
 from jagline.configs.loading import Overrides
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matches, matching, parse_bytes
 from jagline.trainer.api import job_config
-from jagline.trainer.environment import import_torchrec
-from jagline.trainer.inputs import open_rows, streams
 from jagline.trainer.report import text
-from jagline.trainer.run_folder import RunFolder
+from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runs.inputs import open_rows, streams
+from jagline.trainer.runtime.environment import import_torchrec
 
 _GPU_MEMORY, _HOST_MEMORY, _GPUS_PER_HOST = "80GB", "512GB", 8
 _ASSUMED_ROWS = 10**9
@@ -52,7 +52,7 @@ def plan(
     resolved, layout, notes = _resolve(config, overrides, data, label)
 
     import_torchrec()
-    from jagline.embeddings.sharding import Cluster, plan_tables
+    from jagline.embeddings.planner.plan import Cluster, plan_tables
     from jagline.embeddings.tables import Tables
 
     batch_size = -(-(resolved.train.batch_size or 1) // world_size)

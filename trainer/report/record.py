@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from jagline.batches.planning.splits import Selection, split
 from jagline.batches.sources.base import Source
-from jagline.batches.splits import Selection, split
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.trainer.api import Data, StoredRun
-from jagline.trainer.inputs import IN_MEMORY, streams
-from jagline.trainer.metrics import probabilities
-from jagline.trainer.run_folder import RunFolder
-from jagline.trainer.scores import score_columns
+from jagline.trainer.evaluation.writers import score_columns
+from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runs.inputs import IN_MEMORY, streams
+from jagline.trainer.tasks.metrics import probabilities
 
 SPLITS = {"valid": "validation", "test": "test"}
 
@@ -99,7 +99,7 @@ class RunRecord:
     def score(self, source: Source) -> Scored:
         """Every row of `source`, by the run's best model."""
         engine = self._engine
-        from jagline.trainer.evaluation import score_rows, scoring_reader
+        from jagline.trainer.evaluation.evaluator import score_rows, scoring_reader
 
         reader = scoring_reader(Selection.everything(source), engine.encoder, engine.world, True)
         labels, scores = np.empty((2, source.rows, len(self.tasks)))

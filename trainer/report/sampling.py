@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import UnreadablePartError
-from jagline.batches.splits import Selection
-from jagline.configs.mixing import uniform
+from jagline.configs.common.hashing import uniform
 
 _READ_BYTES = 2 << 30
 _CHUNK_BYTES = 32 << 20

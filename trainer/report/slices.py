@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jagline.batches.encode.vocabulary import UNSEEN_ROW, Vocabulary
-from jagline.trainer.metrics import auc
 from jagline.trainer.report.survey import Values
+from jagline.trainer.tasks.metrics import auc
 
 _VALUES = 5
 _FEWEST_ROWS = 20

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from jagline.batches.encode import arrays
 from jagline.batches.encode.ids import real_ids
-from jagline.batches.inference.counter import KeyCounter
+from jagline.batches.planning.splits import Selection
+from jagline.batches.schema.counter import KeyCounter
 from jagline.batches.sources.base import Source
-from jagline.batches.splits import Selection
 from jagline.configs.data import FeatureConfig
 from jagline.trainer.report import text
 from jagline.trainer.report.sampling import Reservoir, read_chunks

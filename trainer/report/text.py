@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from jagline.trainer.console import printable
+from jagline.trainer.runtime.console import printable
 
 
 def one_line(text: str) -> str:

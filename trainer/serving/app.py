@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jagline.batches.encode.arrays import BadValueError
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.trainer.serving.batching import MicroBatcher
 from jagline.trainer.serving.follower import Follower
 from jagline.trainer.serving.monitoring import ServerMetrics

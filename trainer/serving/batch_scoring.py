@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError
-from jagline.batches.reading import located
+from jagline.batches.planning.reading import located
 from jagline.batches.sources.base import Source
 from jagline.batches.sources.opening import open_source
-from jagline.trainer.scores import beside_scores, kept_columns, write_scores
+from jagline.trainer.evaluation.writers import beside_scores, kept_columns, write_scores
 from jagline.trainer.serving.predictor import Predictor
 
 _CHUNK_ROWS = 4096

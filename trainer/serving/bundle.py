@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jagline.configs.errors import UserError
-from jagline.trainer.files import checksum, sync, write_json
-from jagline.trainer.run_folder import sealed
+from jagline.configs.common.errors import UserError
+from jagline.trainer.runs.files import checksum, sync, write_json
+from jagline.trainer.runs.folder import sealed
 
 FORMAT = 1
 MANIFEST = "bundle.json"

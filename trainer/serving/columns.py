@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import is_list, is_text
-from jagline.batches.side_table import SideTable
-from jagline.configs.errors import UserError, suggestion
+from jagline.batches.side.table import SideTable
+from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.run import RunConfig
 
 Columns = dict[str, pa.Array]

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jagline.batches.encode.encoder import Encoder
-from jagline.batches.side_files import open_side_table
-from jagline.batches.side_table import SideTable
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.side.files import open_side_table
+from jagline.batches.side.joined import with_joins
+from jagline.batches.side.table import SideTable
 from jagline.batches.sources.base import Source
-from jagline.batches.sources.joined import with_joins
 from jagline.batches.sources.memory import MemorySource
-from jagline.configs.errors import UserError, suggestion
+from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.loading import Overrides
 from jagline.configs.run import RunConfig
-from jagline.embeddings.state import StoredTables
+from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer import api
-from jagline.trainer.console import configure_logging
-from jagline.trainer.inputs import IN_MEMORY, open_rows, streams
-from jagline.trainer.resuming import scoring_config
-from jagline.trainer.run_folder import RunFolder
+from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runs.inputs import IN_MEMORY, open_rows, streams
+from jagline.trainer.runs.resume import scoring_config
+from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.serving.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter, appearing, check_writable
 from jagline.trainer.serving.columns import input_columns
 from jagline.trainer.serving.predictor import Predictor

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.trainer.serving.bundle import PUBLICATION, Bundle
 from jagline.trainer.serving.predictor import Predictor
 

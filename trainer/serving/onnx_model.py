@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.block import Block
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.trainer.models.inputs import Events, Inputs
 from jagline.trainer.serving.bundle import ONNX, BundleWriter
 from jagline.trainer.serving.predictor import Predictor

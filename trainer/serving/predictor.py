@@ -15,20 +15,20 @@ from jagline.batches.encode.arrays import BadValueError, is_list
 from jagline.batches.encode.block import Block
 from jagline.batches.encode.collate import Collator
 from jagline.batches.encode.counts import IdCounts
-from jagline.batches.encode.encoder import Encoder
 from jagline.batches.encode.statistics import Statistics
+from jagline.batches.features.encoder import Encoder
 from jagline.batches.sources.limits import check_list_lengths
 from jagline.batches.sources.plain import layout, one_array
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.configs.loading import load_config
-from jagline.trainer.embedder import DenseModel
-from jagline.trainer.metrics import probabilities
 from jagline.trainer.models.registry import is_builtin
+from jagline.trainer.network.embedder import DenseModel
 from jagline.trainer.serving.bundle import DELTA, DENSE, ENCODERS, MODEL, PUBLICATION, Bundle
 from jagline.trainer.serving.columns import Columns, InputColumn, absent_column, joined, spelling
 from jagline.trainer.serving.rows import read_rows, to_array
 from jagline.trainer.serving.side_arrays import restore_side_table
 from jagline.trainer.serving.tables import BundleTables, TableRows
+from jagline.trainer.tasks.metrics import probabilities
 
 _CHUNK_ROWS = 4096
 

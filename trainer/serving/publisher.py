@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from jagline.batches.sources.base import Source
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.configs.tables import TableSpec
-from jagline.embeddings.shard import IDS, RECENCY, Shard
-from jagline.trainer.files import write_json
-from jagline.trainer.progress import Progress
-from jagline.trainer.run_folder import sealed
+from jagline.embeddings.checkpoint.shard import IDS, RECENCY, Shard
+from jagline.trainer.runs.files import write_json
+from jagline.trainer.runs.folder import sealed
+from jagline.trainer.runs.state import Progress
 from jagline.trainer.serving.bundle import (
     DELTA,
     FORMAT,

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.batches.encode.arrays import BadValueError, is_list, is_text
-from jagline.configs.errors import UserError, suggestion
+from jagline.configs.common.errors import UserError, suggestion
 from jagline.trainer.serving.columns import Columns, absent_column
 from jagline.trainer.serving.predictor import Predictor
 from jagline.trainer.serving.rows import check_rows, column_values, key_names, read_rows, to_array

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from jagline.batches.encode.arrays import BadValueError, offsets_of, row_of_entry
 from jagline.batches.sources.limits import check_list_lengths
 from jagline.batches.sources.plain import with_values
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.trainer.serving.columns import Columns, InputColumn, absent_column
 
 Row = Mapping[str, Any]

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import offsets_of
-from jagline.batches.encode.encoder import Encoder
-from jagline.batches.side_table import SideTable
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.side.table import SideTable
 from jagline.batches.sources.base import Source
 from jagline.trainer.serving.columns import InputColumn, spelling
 

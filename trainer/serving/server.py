@@ -9,7 +9,7 @@ import threading
 
 import uvicorn
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.trainer.serving.app import Service, build_app
 from jagline.trainer.serving.follower import Follower
 from jagline.trainer.serving.requests import Limits

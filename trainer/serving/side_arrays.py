@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import is_list, is_text, offsets_of
-from jagline.batches.side_table import SideTable
+from jagline.batches.side.table import SideTable
 from jagline.batches.sources.plain import one_array
 
 

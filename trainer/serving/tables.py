@@ -7,9 +7,9 @@ import numpy as np
 
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.collate import Jagged
+from jagline.configs.common.hashing import mix
 from jagline.configs.layout import Collection
-from jagline.configs.mixing import mix
-from jagline.embeddings.id_map import IdMap
+from jagline.embeddings.dynamic.id_map import IdMap
 
 Arrays = dict[str, np.ndarray]
 _STORED_TYPES = {"fp32": np.float32, "fp16": np.float16, "int8": np.uint8}

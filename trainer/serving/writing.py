@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from jagline.batches.encode.encoder import Encoder
-from jagline.batches.side_table import SideTable
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.side.table import SideTable
 from jagline.configs.loading import config_values
 from jagline.trainer.serving.bundle import DENSE, ENCODERS, BundleWriter
 from jagline.trainer.serving.columns import input_columns

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.trainer.persia.contents import ARRAY_TYPES, Array, Contents, Ids
 
 _ND_ARRAY_SUPPORT_TYPE = set(ARRAY_TYPES)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 
-from jagline.configs.errors import UserError
+from jagline.configs.common.errors import UserError
 from jagline.configs.tables import OptimizerSpec
 
 

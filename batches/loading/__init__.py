@@ -1,0 +1,1 @@
+"""From a plan to batches: shuffle windows, the loader and prefetching."""

@@ -1,0 +1,72 @@
+"""The batch that the trainer runs on: a DataclassBatch generated from the layout."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torchrec import KeyedJaggedTensor
+
+from jagline.batches.batch import DataclassBatch
+from jagline.batches.encode.arrays import offsets_of
+from jagline.batches.encode.collate import Collator, Jagged
+from jagline.batches.encode.counts import IdCounts
+from jagline.batches.loading.loader import Span, Step
+from jagline.batches.loading.prefetch import Prefetcher
+from jagline.configs.layout import Layout
+
+
+@dataclass(frozen=True)
+class Position:
+    """What stays on the host: where the batch's rows come from, and sizes that must not cost a device sync."""
+
+    rows: int  # without padding
+    global_rows: int
+    spans: list[Span]
+    counts: dict[str, IdCounts]
+    sequence_lengths: list[np.ndarray]
+    nbytes: int
+
+
+def keyed_jagged(jagged: Jagged) -> KeyedJaggedTensor:
+    per_key = jagged.lengths.sum(1)
+    return KeyedJaggedTensor(
+        jagged.keys,
+        torch.from_numpy(jagged.values),
+        None if jagged.weights is None else torch.from_numpy(jagged.weights),
+        torch.from_numpy(jagged.lengths.ravel()),
+        stride=jagged.lengths.shape[1],
+        # Given here, these are never computed on the device and copied back.
+        length_per_key=per_key.tolist(),
+        offset_per_key=offsets_of(per_key).tolist(),
+    )
+
+
+class BatchMaker:
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        """Batches stay on the host, in pinned memory if `device` is a GPU."""
+        self._collator, self._device = Collator(layout, layout.collections()), device
+
+    def make(self, step: Step) -> Any:
+        arrays = self._collator.collate(step.block)
+        values: dict[str, Any] = {"dense": None}  # first, since the first field gives `batch_size`
+        for name, array in arrays.items():
+            values[name] = keyed_jagged(array) if isinstance(array, Jagged) else torch.from_numpy(array)
+        lengths = [sequence.lengths for sequence in step.block.sequences]
+        values["position"] = Position(
+            step.rows, step.global_rows, step.spans, step.counts, lengths, 2 * step.block.nbytes
+        )
+        batch = DataclassBatch.from_fields("Batch", {name: type(value) for name, value in values.items()})(**values)
+        if self._device.type != "cuda":
+            return batch
+        with torch.cuda.device(self._device):  # a new thread starts on GPU 0, and would open a context there
+            return batch.pin_memory()
+
+    def prefetched(self, steps: Generator[Step, None, None], limit_bytes: int) -> Prefetcher[Any]:
+        def batches() -> Generator[Any, None, None]:
+            with closing(steps):
+                yield from map(self.make, steps)
+
+        return Prefetcher(batches(), limit_bytes, lambda batch: batch.position.nbytes)

@@ -1,0 +1,1 @@
+"""The TAAC PCVR baseline's dataset API."""

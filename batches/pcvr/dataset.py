@@ -1,0 +1,249 @@
+"""The PCVR baseline's dataset API, as a thin layer on the general reader."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from jagline.batches.encode.counts import IdCounts, add_counts
+from jagline.batches.encode.statistics import Statistics
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.loading.loader import load_steps
+from jagline.batches.loading.prefetch import Prefetcher
+from jagline.batches.loading.windows import WindowReader
+from jagline.batches.pcvr.batch import PCVRBatch, PCVRBatchMaker, times_name
+from jagline.batches.planning.assignment import Deal
+from jagline.batches.planning.plan import DataPlan
+from jagline.batches.planning.splits import Selection, split
+from jagline.batches.schema import defaults
+from jagline.batches.schema.pcvr import DEFAULT_MAX_LENGTH, TASK, PCVRSchema, read_schema
+from jagline.batches.sources.opening import open_source
+from jagline.configs.common.errors import UserError, suggestion
+from jagline.configs.data import DataConfig, SequenceConfig
+from jagline.configs.embedding import EmbeddingConfig, TableConfig
+from jagline.configs.run import RunConfig
+
+log = logging.getLogger("jagline")
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(init=False)
+class FeatureSchema:
+    """Where each feature lies in a flat, padded tensor."""
+
+    entries: list[tuple[int, int, int]]  # (fid, offset, length)
+
+    def __init__(self) -> None:
+        self.entries = []
+
+    @property
+    def total_dim(self) -> int:
+        return sum(length for _, _, length in self.entries)
+
+    @property
+    def feature_ids(self) -> list[int]:
+        return [fid for fid, _, _ in self.entries]
+
+    def add(self, feature_id: int, length: int) -> None:
+        self.entries.append((feature_id, self.total_dim, length))
+
+    def get_offset_length(self, feature_id: int) -> tuple[int, int]:
+        return {fid: (offset, length) for fid, offset, length in self.entries}[feature_id]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"entries": list(self.entries), "total_dim": self.total_dim}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "FeatureSchema":
+        schema = cls()
+        schema.entries = [(fid, offset, length) for fid, offset, length in stored["entries"]]
+        return schema
+
+
+def _feature_schema(entries: list[Any]) -> FeatureSchema:
+    schema = FeatureSchema()
+    for entry in entries:
+        schema.add(entry[0], entry[-1])
+    return schema
+
+
+class PCVRParquetDataset(IterableDataset[PCVRBatch]):
+    """Yields `PCVRBatch`es. Each pass is a new epoch, with a new shuffle."""
+
+    def __init__(
+        self,
+        parquet_path: PathLike,
+        schema_path: PathLike,
+        batch_size: int = 256,
+        seq_max_lens: Mapping[str, int] | None = None,
+        shuffle: bool = True,
+        buffer_batches: int = 20,
+        row_group_range: tuple[int, int] | None = None,
+        clip_vocab: bool = True,
+        is_training: bool = True,
+        *,
+        seed: int = 42,
+        threads: int = 1,
+        cache_bytes: int = DataConfig().cache,
+    ) -> None:
+        schema, source = read_schema(Path(schema_path)), open_source(parquet_path)
+        schema.check_columns(source, Path(schema_path))
+        self.batch_size, self.is_training = batch_size, is_training
+        self._describe(schema)
+        lengths = dict.fromkeys(schema.seq, DEFAULT_MAX_LENGTH) | dict(seq_max_lens or {})
+        for domain in lengths.keys() - schema.seq.keys():
+            raise UserError(f"seq_max_lens: {schema_path} has no domain {domain!r}. {suggestion(domain, schema.seq)}")
+        encoder = Encoder(_raw_config(schema, lengths, clip_vocab), Statistics())
+        self._limits = {column: feature.limit for column, feature in encoder.config.features.items()}
+        self._maker = PCVRBatchMaker(schema, encoder.layout, lengths)
+        window = max(batch_size * buffer_batches, 1) if shuffle else 0
+        window = max(window, defaults.window_rows(source.row_bytes([source.require(c) for c in encoder.columns()])))
+        self._parts = source.parts[slice(*row_group_range)] if row_group_range else source.parts
+        plan = DataPlan(Selection(source, self._parts), window, shuffle, seed)
+        carried = ["timestamp", "user_id"]
+        self._reader = WindowReader(plan, encoder, is_training, True, cache_bytes, threads, carried)
+        self._counts: dict[str, IdCounts] = {}
+        self._epoch = 0
+
+    def _describe(self, schema: PCVRSchema) -> None:
+        self.user_int_schema, self.item_int_schema = _feature_schema(schema.user_int), _feature_schema(schema.item_int)
+        self.user_dense_schema, self.item_dense_schema = _feature_schema(schema.user_dense), FeatureSchema()
+        self.user_int_vocab_sizes = [vocab for _, vocab, dim in schema.user_int for _ in range(dim)]
+        self.item_int_vocab_sizes = [vocab for _, vocab, dim in schema.item_int for _ in range(dim)]
+        self.seq_domains = sorted(schema.seq)
+        domains = {name: schema.seq[name] for name in self.seq_domains}
+        self.seq_feature_ids = {name: [fid for fid, _ in domain.features] for name, domain in domains.items()}
+        self.ts_fids = {name: domain.ts_fid for name, domain in domains.items()}
+        self.sideinfo_fids = {name: list(domain.vocabularies) for name, domain in domains.items()}
+        self.seq_vocab_sizes = {name: dict(domain.features) for name, domain in domains.items()}
+        self.seq_domain_vocab_sizes = {name: list(domain.vocabularies.values()) for name, domain in domains.items()}
+
+    @property
+    def num_rows(self) -> int:
+        return self._reader.plan.rows
+
+    def __len__(self) -> int:
+        return -(-self.num_rows // self.batch_size)
+
+    def __iter__(self) -> Iterator[PCVRBatch]:
+        epoch, start, stop = self._epoch, 0, self.num_rows
+        self._epoch += 1
+        if worker := get_worker_info():
+            # Workers are copies that never see each other's epochs, but all of a pass share a base seed.
+            epoch += (worker.seed - worker.id) % 2**31
+            start, stop = (
+                min(len(self) * number // worker.num_workers * self.batch_size, stop)
+                for number in (worker.id, worker.id + 1)
+            )
+        deal = Deal([(start, stop)], self.batch_size, 1)
+        return self._batches(epoch, deal, by_value=worker is not None)
+
+    def _batches(self, epoch: int, deal: Deal, by_value: bool) -> Iterator[PCVRBatch]:
+        with closing(load_steps(self._reader, epoch, deal, 0)) as steps:
+            ready = Prefetcher(((step.counts, self._maker.make(step.block, by_value)) for step in steps), limit=2)
+            with closing(ready):
+                for counts, batch in ready:
+                    add_counts(self._counts, counts)
+                    yield batch
+
+    def dump_oob_stats(self, path: PathLike | None = None) -> dict[str, dict[str, int | None]]:
+        """Per column, the IDs at or past its vocabulary that this process has read. Logged, or written as JSON."""
+        stats = {
+            column: {
+                "count": counts.out_of_range,
+                "max": counts.largest,
+                "min_oob": counts.smallest,
+                "vocab": self._limits[column],
+            }
+            for column, counts in self._counts.items()
+            if counts.out_of_range
+        }
+        if path is None:
+            log.info("Out-of-range IDs: %s", json.dumps(stats) if stats else "none")
+        else:
+            Path(path).write_text(json.dumps(stats, indent=2))
+        return stats
+
+
+def _raw_config(schema: PCVRSchema, lengths: Mapping[str, int], clip_vocab: bool) -> RunConfig:
+    """IDs and floats as they are in the files. Times are sequences of their own, since they keep their own length."""
+    features = {
+        column: feature.replace(scale="none") if feature.type == "vector" else feature.replace(pooling="sum")
+        for column, feature in schema.features().items()
+    }
+    sequences: dict[str, SequenceConfig] = {}
+    for name, sequence in schema.sequences().items():
+        sequence = sequence.replace(max_length=lengths[name])
+        if sequence.columns:
+            sequences[name] = sequence.replace(times=None)
+        if sequence.times:
+            sequences[times_name(name)] = sequence.replace(columns=[])
+    tables = {
+        column: TableConfig(size=feature.limit or 1) for column, feature in features.items() if feature.type == "id"
+    }
+    embedding = EmbeddingConfig(encoding="identity", out_of_range="count" if clip_vocab else "fail", tables=tables)
+    return RunConfig(
+        data=DataConfig(time="timestamp"),
+        tasks={"label": TASK},
+        features=features,
+        sequences=sequences,
+        embedding=embedding,
+    )
+
+
+def get_pcvr_data(
+    data_dir: PathLike,
+    schema_path: PathLike,
+    batch_size: int = 256,
+    valid_ratio: float = 0.1,
+    train_ratio: float = 1.0,
+    num_workers: int = 16,
+    buffer_batches: int = 20,
+    shuffle_train: bool = True,
+    seed: int = 42,
+    clip_vocab: bool = True,
+    seq_max_lens: Mapping[str, int] | None = None,
+    **kwargs: Any,
+) -> tuple[torch.utils.data.DataLoader[PCVRBatch], torch.utils.data.DataLoader[PCVRBatch], PCVRParquetDataset]:
+    """The training loader, the validation loader and the training dataset. Workers are threads of this process."""
+    source = open_source(data_dir)
+    if valid_ratio and len(source.parts) < 2:
+        raise UserError(
+            f"{source.name} has {len(source.parts)} row group(s), too few to split. Write smaller row groups, "
+            f"or pass valid_ratio=0."
+        )
+    training, validation = split(
+        source, DataConfig(split="tail", valid_ratio=float(valid_ratio), train_ratio=float(train_ratio))
+    )
+    held_out = len(validation.parts) if validation else 0
+    threads = max(min(num_workers, os.cpu_count() or 1), 1)
+
+    def dataset(shuffle: bool, first: int, last: int) -> PCVRParquetDataset:
+        return PCVRParquetDataset(
+            data_dir,
+            schema_path,
+            batch_size,
+            seq_max_lens,
+            shuffle,
+            buffer_batches,
+            (first, last),
+            clip_vocab,
+            seed=seed,
+            threads=threads,
+        )
+
+    train = dataset(shuffle_train, 0, len(training.parts))
+    valid = dataset(False, len(source.parts) - held_out, len(source.parts))
+    return (
+        torch.utils.data.DataLoader(train, batch_size=None),
+        torch.utils.data.DataLoader(valid, batch_size=None),
+        train,
+    )

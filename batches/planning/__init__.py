@@ -1,0 +1,1 @@
+"""Which rows train where and when: splits, the data plan, its assignment to ranks, and receipts."""

@@ -1,0 +1,63 @@
+"""Row ranges of one part, in one pass over its bytes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+
+from jagline.batches.encode.arrays import BadValueError
+from jagline.batches.sources.base import Part, Source, UnreadablePartError
+from jagline.configs.common.errors import UserError
+
+
+class PartReader:
+    """Decodes forwards, and starts again only when asked for rows that it has passed."""
+
+    def __init__(self, source: Source, part: Part, columns: Sequence[str], chunk_rows: int) -> None:
+        self._source, self._part, self._columns, self._chunk_rows = source, part, list(columns), chunk_rows
+        self._chunks: Iterator[pa.RecordBatch] | None = None
+        self._pending: pa.RecordBatch | None = None
+        self._position = 0
+        self._failure: UnreadablePartError | None = None
+
+    def read(self, start: int, rows: int) -> pa.RecordBatch:
+        if self._failure is not None:
+            raise self._failure
+        if self._chunks is None or start < self._position:
+            self._chunks, self._pending, self._position = (
+                self._source.read(self._part, self._columns, self._chunk_rows),
+                None,
+                0,
+            )
+        try:
+            for _ in self._advance(start - self._position):
+                pass
+            pieces = list(self._advance(rows))
+        except UnreadablePartError as error:
+            self._failure = error
+            raise
+        return pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
+
+    def _advance(self, rows: int) -> Iterator[pa.RecordBatch]:
+        while rows:
+            chunk = self._pending if self._pending is not None else next(self._chunks or iter(()), None)
+            if chunk is None:
+                name = self._source.files[self._part.file].name
+                raise UnreadablePartError(
+                    f"Row group {self._part.index} of {name} ends before the rows that its footer promises."
+                )
+            taken = min(rows, chunk.num_rows)
+            self._pending = chunk.slice(taken) if taken < chunk.num_rows else None
+            self._position += taken
+            rows -= taken
+            yield chunk if taken == chunk.num_rows else chunk.slice(0, taken)
+
+
+def named_columns(rows: pa.RecordBatch, names: Mapping[str, str]) -> dict[str, pa.Array]:
+    """The columns under the config's names; `names` gives the source's spelling of each."""
+    return {name: rows.column(spelling) for name, spelling in names.items()}
+
+
+def located(error: BadValueError, source: Source, part: Part, rows_in_part: Sequence[int]) -> UserError:
+    """The error with its file, and its row counted from 1 within that file."""
+    row = "" if error.row is None else f", row {part.first_row + rows_in_part[error.row] + 1:,}"
+    return UserError(f"{source.files[part.file].name}, column {error.column!r}{row}: {error.problem}")

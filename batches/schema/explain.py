@@ -1,0 +1,89 @@
+"""What inference chose, in words: for the log of a run, and as the comments of `jagline init`."""
+
+from jagline.batches.schema.fit import Fitted
+from jagline.configs.loading import config_values
+from jagline.configs.run import RunConfig
+from jagline.configs.yaml_text import dump_yaml
+
+_LISTED = 8
+
+
+def role(config: RunConfig, column: str) -> str:
+    feature = config.features[column]
+    encoding = config.embedding.table(feature.table or column).encoding
+    if feature.type == "id":
+        return f"{'weighted ' * bool(feature.weights)}ID{' list' * bool(feature.multi)} by {encoding}"
+    if feature.type == "time":
+        return "time, as hour, weekday, day and month"
+    ways = [{"log": "log-scaled", "standard": "standardised", "none": "unscaled"}[str(feature.scale)]]
+    ways += [f"in {feature.buckets} buckets"] * bool(feature.buckets) + ["also as an ID"] * bool(feature.as_id)
+    return f"{feature.type}, {', '.join(ways)}"
+
+
+def summary(fitted: Fitted) -> list[str]:
+    config = fitted.config
+    members = {column for sequence in config.sequences.values() for column in sequence.columns}
+    by_role: dict[str, list[str]] = {}
+    for column in config.features:
+        if column not in members:
+            by_role.setdefault(role(config, column), []).append(column)
+    lines = [f"{kind[0].upper()}{kind[1:]}: {_listed(columns)}" for kind, columns in by_role.items()]
+    for name, sequence in config.sequences.items():
+        times = f", with times from {sequence.times}" if sequence.times else ""
+        order = f"newest {sequence.newest}"
+        if sequence.newest == "unknown":
+            order = f"newest end unknown (set sequences.{name}.newest)"
+        lines.append(
+            f"Sequence {name}, up to {sequence.max_length} events, {order}{times}: {_listed(sequence.columns)}"
+        )
+    lines += [
+        f"{column} shares the table of {feature.table}"
+        for column, feature in config.features.items()
+        if column in members and feature.table
+    ]
+    return [*lines, *(f"Dropped {column}: {why}" for column, why in fitted.dropped.items()), *fitted.notes]
+
+
+def commented_config(fitted: Fitted) -> str:
+    """The resolved config, less the defaults that nobody chose."""
+    config, statistics = fitted.config, fitted.statistics
+    values, defaults = config_values(config), config_values(RunConfig())
+    lines = [
+        _comment(note)
+        for note in [*fitted.notes, *(f"Dropped {column}: {why}" for column, why in fitted.dropped.items())]
+    ]
+    for section, entries in values.items():
+        chosen = {
+            key: value for key, value in entries.items() if value != defaults.get(section, {}).get(key) or key == "name"
+        }
+        lines += ["", f"{section}:"] if chosen else []
+        for key, value in chosen.items():
+            if (section, key) == ("embedding", "tables"):
+                lines.append("  tables:")
+                for table, options in value.items():
+                    met = f"{statistics.distinct[table]:,} distinct IDs" if table in statistics.distinct else ""
+                    kept = f", {statistics.vocabularies[table].rows:,} rows" if table in statistics.vocabularies else ""
+                    lines.append(_line("    ", table, options, met + kept))
+            elif section in ("features", "sequences", "tasks"):
+                lines.append(_line("  ", key, value, role(config, key) if section == "features" else ""))
+            else:
+                lines.append(
+                    _line("  ", key, value, type(getattr(config, section)).model_fields[key].description or "")
+                )
+    return "\n".join(lines).lstrip("\n") + "\n"
+
+
+def _line(indent: str, key: str, value: object, remark: str) -> str:
+    def inline(item: object) -> str:
+        text = dump_yaml([item], inline=True).strip()
+        return (dump_yaml([item], inline=True, quoted=True).strip() if "\n" in text else text)[1:-1]
+
+    return f"{indent}{inline(key)}: {inline(value)}" + (f"  {_comment(remark)}" if remark else "")
+
+
+def _comment(text: str) -> str:
+    return "# " + "".join(character if character.isprintable() else " " for character in text)
+
+
+def _listed(columns: list[str]) -> str:
+    return ", ".join(columns[:_LISTED]) + (f" and {len(columns) - _LISTED} more" if len(columns) > _LISTED else "")

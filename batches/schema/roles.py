@@ -1,0 +1,125 @@
+"""What each column is for, where the config does not say."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.encode import arrays, numeric
+from jagline.batches.schema.profile import ColumnProfile
+from jagline.configs.data import FeatureConfig
+
+_ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "key", "hash", "sku", "zip", "zipcode", "postcode", "code"}
+_TIME_WORDS = {"time", "times", "timestamp", "timestamps", "ts", "date", "dates", "datetime", "at"}
+_FIRST_SECOND, _LAST_SECOND = 315_532_800, 4_102_444_800  # 1980 and 2100
+# Below this many rows, every value of an ordinary column may be unique by chance.
+_ROWS_TO_JUDGE = 50
+_FREQUENT = 5
+MAX_VECTOR_LENGTH = 4096
+
+
+def words(name: str) -> list[str]:
+    """`userID_2` gives user, id and 2."""
+    return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)]
+
+
+def looks_like_time(name: str, profile: ColumnProfile) -> bool:
+    if pa.types.is_timestamp(profile.value_type):
+        return True
+    if arrays.is_text(profile.value_type) or not profile.values:
+        return False
+    values = profile.sampled_values()
+    seconds = arrays.seconds(pa.array(np.minimum(values[values > 0], 2.0**62)))[0]
+    if not len(seconds) or seconds.min() < _FIRST_SECOND or seconds.max() > _LAST_SECOND:
+        return False
+    ordered = profile.is_list and direction(profile) is not None and not _ID_WORDS & set(words(name))
+    return ordered or bool(_TIME_WORDS & set(words(name)))
+
+
+def direction(profile: ColumnProfile) -> str | None:
+    """The end at which a list of times has its newest entry."""
+    steps = profile.rising + profile.falling
+    return "last" if profile.rising > 0.95 * steps else "first" if profile.falling > 0.95 * steps else None
+
+
+def is_fixed_vector(profile: ColumnProfile) -> bool:
+    return (
+        profile.is_list
+        and pa.types.is_floating(profile.value_type)
+        and profile.shortest == profile.longest
+        and not profile.whole
+    )
+
+
+def useless(name: str, profile: ColumnProfile) -> str | None:
+    """Why no model could learn from the column, if that is so."""
+    if not profile.values:
+        return "always missing"
+    if profile.is_list:
+        return None
+    counted = profile.counter is not None and profile.whole
+    distinct = profile.counter.distinct if profile.counter is not None and counted else None
+    if not profile.missing and (distinct == 1 or profile.minimum == profile.maximum):
+        return "constant"
+    if distinct is None or profile.values < _ROWS_TO_JUDGE or looks_like_time(name, profile):
+        return None
+    unique = distinct >= (0.999 if profile.counter is not None and profile.counter.exact else 0.95) * profile.values
+    row_number = not (profile.rising and profile.falling) or profile.maximum - profile.minimum < 2 * profile.values
+    return "unique per row" if unique and (_is_id(name, profile) or row_number) else None
+
+
+def infer_type(name: str, profile: ColumnProfile, in_sequence: bool) -> FeatureConfig:
+    if profile.is_list:
+        fixed = pa.types.is_floating(profile.value_type) and profile.shortest == profile.longest > 1
+        floats = not profile.whole or (fixed and not in_sequence and not _is_id(name, profile))
+        return FeatureConfig(type="id" if not floats else "number" if in_sequence else "vector")
+    if looks_like_time(name, profile):
+        return FeatureConfig(type="time")
+    if not profile.whole:
+        return FeatureConfig(type="number")
+    if _is_id(name, profile) or (profile.counter is not None and profile.counter.distinct <= 2):
+        return FeatureConfig(type="id")
+    # Nothing tells a count from a code, so an integer whose values recur is read both ways.
+    counts = profile.counter.counts()[1] if profile.counter is not None else np.zeros(0)
+    return FeatureConfig(type="number", as_id=bool(counts[counts >= _FREQUENT].sum() >= 0.5 * profile.values))
+
+
+def _is_id(name: str, profile: ColumnProfile) -> bool:
+    if arrays.is_text(profile.value_type) or pa.types.is_boolean(profile.value_type):
+        return True
+    return bool(_ID_WORDS & set(words(name))) or max(profile.maximum, -profile.minimum) > 2**48
+
+
+def choose_scale(values: np.ndarray) -> str:
+    """`log` where it tames a heavy tail: where a few values would otherwise make up most of the variance."""
+
+    def kurtosis(values: np.ndarray) -> float:
+        squares = np.square((values - values.mean()) / (np.abs(values).max() or 1))
+        return float(np.square(squares).mean() / max(squares.mean() ** 2, 1e-300))
+
+    if len(values) < 2:
+        return "standard"
+    plain = kurtosis(values)
+    return "log" if plain > 10 and kurtosis(numeric.signed_log(values)) < plain / 2 else "standard"
+
+
+def moments(values: np.ndarray, scale: str) -> np.ndarray:
+    """The mean and the deviation of each column of `values`, past its NaNs."""
+    values = numeric.signed_log(values) if scale == "log" else values
+    present = ~np.isnan(values)
+    count = np.maximum(present.sum(0), 1)
+    mean = np.where(present, values, 0).sum(0) / count
+    deviation = np.sqrt(np.square(np.where(present, values - mean, 0)).sum(0) / count)
+    return np.stack([mean, np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0)])
+
+
+def bucket_edges(values: np.ndarray, buckets: int) -> np.ndarray:
+    """At most `buckets - 1` edges, each midway between two values, so that rounding cannot move a value across one."""
+    distinct, counts = np.unique(values, return_counts=True)
+    last = np.arange(len(distinct) - 1)
+    if len(distinct) > buckets:
+        # One value that fills many quantiles, as 0 often does, must not use up the buckets of the others.
+        reach = np.cumsum(np.minimum(counts, max(len(values) // buckets, 1)))
+        last = np.unique(np.searchsorted(reach, reach[-1] * np.arange(1, buckets) / buckets))
+        last = last[last < len(distinct) - 1]
+    return np.asarray(distinct[last] / 2 + distinct[last + 1] / 2)

@@ -1,0 +1,77 @@
+"""Which list columns belong together, as a sequence or as IDs with their weights."""
+
+import os
+from collections.abc import Mapping
+
+import numpy as np
+
+from jagline.batches.encode import arrays
+from jagline.batches.schema.profile import ColumnProfile
+from jagline.batches.schema.roles import direction, is_fixed_vector, looks_like_time, words
+from jagline.configs.common.errors import UserError
+from jagline.configs.data import SequenceConfig
+from jagline.configs.layout import natural_order
+
+_HISTORY_WORDS = {"hist", "history", "seq", "sequence", "recent", "past", "last", "clicked", "viewed", "session"}
+_DEFAULT_MAX_LENGTH = 256
+
+
+def group_lists(
+    profiles: Mapping[str, ColumnProfile], taken: set[str]
+) -> tuple[dict[str, SequenceConfig], dict[str, str]]:
+    """New sequences among these list columns, under names not `taken`, and the weights column of weighted lists."""
+    groups: dict[int, list[str]] = {}
+    weights = {}
+    for name in natural_order(profiles):
+        values = f"{name.removesuffix('.keys')}.values"
+        if name.endswith(".keys") and values in profiles and not arrays.is_text(profiles[values].value_type):
+            weights[name] = values
+        elif name not in weights.values() and profiles[name].values and not is_fixed_vector(profiles[name]):
+            groups.setdefault(profiles[name].length_signature, []).append(name)
+    sequences: dict[str, SequenceConfig] = {}
+    for columns in groups.values():
+        weighing = [name for name in columns if {"weight", "weights"} & set(words(name)) and not profiles[name].whole]
+        if len(columns) == 2 and len(weighing) == 1 and profiles[ids := next(iter({*columns} - {*weighing}))].whole:
+            weights[ids] = weighing[0]
+        elif profiles[columns[0]].longest > 1 and (len(columns) > 1 or _HISTORY_WORDS & set(words(columns[0]))):
+            name = os.path.commonprefix(columns).rstrip("_.- ") or "sequence"  # noqa: RUF071 (names, not paths)
+            while name in taken or name in sequences:
+                name += "_"
+            sequences[name] = SequenceConfig(columns=columns)
+    return sequences, weights
+
+
+def resolve_sequence(
+    name: str, sequence: SequenceConfig, profiles: Mapping[str, ColumnProfile], declared: set[str], row_time: str | None
+) -> tuple[SequenceConfig, dict[str, str]]:
+    """The sequence with every gap filled, and the columns that it leaves out, with the reasons."""
+    candidates = [column for column in sequence.columns if column not in declared and column in profiles]
+    clocks = [column for column in candidates if looks_like_time(column, profiles[column])]
+    times = sequence.times or next(iter(clocks), None)
+    dropped = {column: f"a second list of times in the sequence {name}" for column in clocks if column != times}
+    newest = sequence.newest or (direction(profiles[times]) if times and times in profiles else None) or "unknown"
+    columns = [column for column in sequence.columns if column != times and column not in dropped]
+    if row_time is None and times is not None:
+        if sequence.times is not None:
+            raise UserError(f"sequences.{name}.times needs each row's own time. Set data.time.")
+        dropped[times], times = "event times, but no column has the row's time (data.time)", None
+    longest = max((profiles[column].longest for column in columns if column in profiles), default=_DEFAULT_MAX_LENGTH)
+    length = sequence.max_length or min(max(longest, 1), _DEFAULT_MAX_LENGTH)
+    return sequence.replace(columns=columns, times=times, newest=newest, max_length=length), dropped
+
+
+def candidate_for(column: str, profile: ColumnProfile, scalars: Mapping[str, ColumnProfile]) -> str | None:
+    """The ID column whose history this is: `history_item_id` is named after `item_id`, and holds the same IDs."""
+
+    def stems(name: str) -> list[str]:
+        return [word.removesuffix("s") for word in words(name) if word not in ("id", "ids")]
+
+    if profile.counter is None:
+        return None
+    keys, counts = profile.counter.counts()
+    named = [name for name in scalars if stems(name) and set(stems(name)) <= set(stems(column))]
+    for name in sorted(named, key=len, reverse=True):
+        counter = scalars[name].counter
+        if counter is not None and counts[np.isin(keys, counter.counts()[0])].sum() >= 0.5 * counts.sum():
+            return name
+    return None

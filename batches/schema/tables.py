@@ -1,0 +1,128 @@
+"""Each table's encoding, size and vocabulary, within the memory budget."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from jagline.batches.encode.statistics import Statistics
+from jagline.batches.encode.vocabulary import Vocabulary
+from jagline.batches.schema.counter import summed
+from jagline.batches.schema.profile import ColumnProfile
+from jagline.configs.common.errors import UserError, suggestion
+from jagline.configs.embedding import EmbeddingConfig, TableConfig
+from jagline.configs.layout import MAX_TABLE_ROWS, Layout
+from jagline.configs.run import RunConfig
+from jagline.configs.section import matches
+
+_DYNAMIC_CAPACITY = 100_000_000
+_FEWEST_HASHED_ROWS = 16
+_NUMBER_MIN_COUNT = 10
+
+
+@dataclass
+class _Choice:
+    settings: TableConfig
+    rows: int
+    shrinkable: bool
+
+
+def needs_counts(options: TableConfig, limit: int | None) -> bool:
+    """Whether a table's size or vocabulary depends on the IDs in the data."""
+    if options.encoding == "dynamic" or (options.encoding != "vocabulary" and limit is not None):
+        return False
+    return options.encoding in (None, "vocabulary") or options.size is None
+
+
+def resolve_tables(
+    config: RunConfig, profiles: Mapping[str, ColumnProfile], statistics: Statistics, seen_share: float, rows: int
+) -> tuple[EmbeddingConfig, list[str]]:
+    """Fills `statistics`, whose vocabularies grow if it has some. `seen_share` of the `rows` were profiled."""
+    embedding, draft = config.embedding, Layout.of(config, {})
+    for pattern in embedding.tables:
+        if not any(matches(pattern, table) for table in draft.tables):
+            raise UserError(f"embedding.tables: there is no table {pattern!r}. {suggestion(pattern, draft.tables)}")
+    columns: dict[str, list[str]] = {}
+    for column, table in draft.id_columns.items():
+        columns.setdefault(table, []).append(column)
+    choices = {
+        table: _choose(table, config, names, profiles, statistics, seen_share, rows) for table, names in columns.items()
+    }
+
+    notes = []
+    row_bytes = {table: draft.tables[table].row_bytes for table, choice in choices.items() if choice.shrinkable}
+    cap = _largest_cap([(choices[table].rows, size) for table, size in row_bytes.items()], embedding.budget)
+    if shrunk := [table for table in row_bytes if choices[table].rows > cap]:
+        listed = ", ".join(f"{table} ({choices[table].rows:,})" for table in shrunk)
+        notes.append(
+            f"Hashed down to {cap:,} rows each, to fit embedding.budget ({embedding.budget / 1e9:.1f} GB): {listed}."
+        )
+    for table in shrunk:
+        statistics.distinct.setdefault(table, choices[table].rows)
+        statistics.vocabularies.pop(table, None)
+        choices[table] = _Choice(TableConfig(encoding="hash", size=cap), cap, False)
+    statistics.complete = [table for table in statistics.complete if table in statistics.vocabularies]
+    settled = {
+        table: embedding.tables.get(table, TableConfig()).overlay(choice.settings) for table, choice in choices.items()
+    }
+    return embedding.replace(tables=embedding.tables | settled), notes
+
+
+def _choose(
+    table: str,
+    config: RunConfig,
+    columns: list[str],
+    profiles: Mapping[str, ColumnProfile],
+    statistics: Statistics,
+    seen_share: float,
+    rows: int,
+) -> _Choice:
+    options, features = config.embedding.table(table), [config.features[column] for column in columns]
+    free = options.size is None and options.encoding in (None, "hash")
+    if options.encoding == "dynamic":
+        return _Choice(TableConfig(encoding="dynamic", size=options.size or _DYNAMIC_CAPACITY), 0, False)
+    limits = [feature.limit for feature in features if feature.limit is not None]
+    limit = max(limits) if len(limits) == len(features) else None
+    if not needs_counts(options, limit):
+        size = options.size or max(limit or 0, 1)
+        encoding = options.encoding or ("identity" if size >= (limit or 0) else "hash")
+        return _Choice(TableConfig(encoding=encoding, size=size), size, free)
+
+    counters = [counter for column in columns if (counter := profiles[column].counter) is not None]
+    keys, counts = summed([counter.counts() for counter in counters])
+    exact = all(counter.exact for counter in counters)
+    distinct = len(keys) if exact else max(len(keys), *(counter.distinct for counter in counters))
+    statistics.distinct[table] = distinct
+    if options.encoding == "identity":
+        largest = max(0, *(profiles[column].maximum for column in columns), *keys[keys < MAX_TABLE_ROWS].tolist()[-1:])
+        if largest >= MAX_TABLE_ROWS:
+            raise UserError(
+                f"Table {table!r} has the ID {largest:,.0f}, too large for encoding=identity. Use hash or vocabulary."
+            )
+        return _Choice(TableConfig(encoding="identity", size=int(largest) + 1), int(largest) + 1, False)
+    # Good and Turing: the share of IDs met once estimates how often the unread rows bring a new one.
+    open_ended = seen_share < 1 and np.count_nonzero(counts == 1) > 0.02 * counts.sum()
+    if options.encoding == "hash" or (options.encoding is None and (open_ended or not exact)):
+        size = options.size or min(max(int(4 * distinct / seen_share**0.5), _FEWEST_HASHED_ROWS), MAX_TABLE_ROWS)
+        return _Choice(TableConfig(encoding="hash", size=size), size, free)
+
+    only_numbers = all(feature.type == "number" for feature in features)
+    min_count = options.min_count or (_NUMBER_MIN_COUNT if only_numbers else 2 if rows < 1_000_000 else 5)
+    frequent = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts >= min_count)]
+    known = statistics.vocabularies.get(table, Vocabulary(np.zeros(0, np.uint64)))
+    room = None if options.size is None else max(options.size, known.rows) - 1
+    vocabulary = statistics.vocabularies[table] = Vocabulary(known.grown(keys[frequent]).keys[:room])
+    statistics.complete = [name for name in statistics.complete if name != table]
+    if counts[vocabulary.lookup(keys) == 0].sum() < (options.unseen_rate or 0) * counts.sum():
+        statistics.complete.append(table)
+    return _Choice(TableConfig(encoding="vocabulary", min_count=min_count), vocabulary.rows, free)
+
+
+def _largest_cap(tables: list[tuple[int, int]], budget: int) -> int:
+    """The most rows per table with which tables of these (rows, bytes per row) fit."""
+    wider = sum(size for _, size in tables)
+    for rows, size in sorted(tables):
+        if rows * wider > budget:
+            return min(max(budget // wider, _FEWEST_HASHED_ROWS), MAX_TABLE_ROWS)
+        budget, wider = budget - rows * size, wider - size
+    return MAX_TABLE_ROWS

@@ -1,0 +1,1 @@
+"""Features that live outside the training rows: side tables and storages."""

@@ -1,0 +1,131 @@
+"""Side tables from files: Parquet or text tables, and `.npy` matrices."""
+
+import hashlib
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.encode.arrays import is_list, is_text
+from jagline.batches.side.table import SideTable, VectorTable
+from jagline.batches.sources.base import Source, SourceFile, UnreadablePartError
+from jagline.batches.sources.files import DataFile, brief, redact
+from jagline.batches.sources.opening import open_source
+from jagline.configs.common.errors import UserError
+from jagline.configs.section import matches
+from jagline.configs.stream import JoinConfig
+from jagline.configs.text import TextConfig
+
+_CHUNK_ROWS = 1 << 16
+_BLOCK_BYTES = 1 << 16
+_DIGESTED_BLOCKS = 2048
+
+
+class ParquetStorage(SideTable):
+    """A keyed table in a file, folder, glob or URI, read into memory. `columns` are names or patterns."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | Source,
+        key: str,
+        columns: Sequence[str] = (),
+        on: str | None = None,
+        prefix: str = "",
+    ) -> None:
+        source = open_source(path)
+        key = source.require(key)
+        chosen = [key]
+        for pattern in columns or ["*"]:
+            fitting = [name for name in source.schema.names if matches(pattern, name)]
+            chosen += [pattern] if pattern in fitting else fitting or [source.require(pattern)]
+        table = _read_all(source, list(dict.fromkeys(chosen)))
+        if table.num_columns == 1:
+            raise UserError(f"{source.name} would add no column beside its key {key!r}. Check the join's `columns`.")
+        super().__init__(table, key, on, prefix, source.name)
+        self.files = list(source.files)
+        if not columns:
+            self.skipped |= {prefix + name: reason for name, reason in source.skipped.items()}
+
+
+def open_side_table(join: JoinConfig, text: TextConfig | None = None, text_columns: Collection[str] = ()) -> SideTable:
+    """`text` and `text_columns` are as the joined rows have them; the join's own `text` comes first."""
+    # Options that name the columns describe one particular file.
+    text = join.text or (text if text and not text.columns else None)
+    side_key = join.side_key or join.key
+    texts = [name.removeprefix(join.prefix) for name in text_columns if name.startswith(join.prefix)]
+    texts += [side_key] if join.key in text_columns else []
+    if not _is_npy(join.path):
+        if join.keys or join.name:
+            raise UserError(f"The join of {redact(join.path)} sets `keys` or `name`, which only a .npy matrix takes.")
+        return ParquetStorage(open_source(join.path, text, texts), side_key, join.columns, join.key, join.prefix)
+    if join.columns or (join.side_key and (not join.keys or _is_npy(join.keys))):
+        raise UserError(f"{redact(join.path)} has no named columns. Remove `columns` and `side_key` from its join.")
+    matrix, file = _map_npy(join.path)
+    keys, key_files = _read_keys(join.keys, join.side_key, side_key, text, texts) if join.keys else (None, [])
+    mapped = DataFile(join.path, os.path.expanduser(join.path))
+    with mapped.open() as stream:
+        mapped.remember(stream)
+    column = join.name or Path(join.path).stem
+    table = VectorTable(matrix, column, join.key, keys, join.prefix, join.path, mapped.check_unchanged)
+    table.files = [file, *key_files]
+    return table
+
+
+def _is_npy(path: str) -> bool:
+    return path.lower().endswith(".npy")
+
+
+def _read_keys(
+    path: str, named: str | None, usual: str, text: TextConfig | None, texts: Collection[str]
+) -> tuple[pa.Array | pa.ChunkedArray, list[SourceFile]]:
+    if _is_npy(path):
+        keys, file = _map_npy(path)
+        if keys.ndim != 1 or keys.dtype.kind not in "iufUS":
+            raise UserError(f"{path} holds {keys.dtype} in the shape {keys.shape}. Save one number or string per row.")
+        return pa.array(np.array(keys, keys.dtype.newbyteorder("="))), [file]
+    source = open_source(path, text, texts)
+    column = source.schema.names[0] if len(source.schema) == 1 and not named else source.require(usual)
+    return _read_all(source, [column]).column(0), list(source.files)
+
+
+def _map_npy(path: str) -> tuple[np.ndarray, SourceFile]:
+    if "://" in path:
+        raise UserError(f"{redact(path)} cannot be memory-mapped. Copy it to a local disk.")
+    local = os.path.expanduser(path)
+    try:
+        array = np.lib.format.open_memmap(local, mode="r")  # unlike np.load, this never turns to pickle
+        size, digest = os.path.getsize(local), hashlib.sha256()
+        with open(local, "rb") as stream:
+            for start in range(0, size, max(_BLOCK_BYTES, size // _DIGESTED_BLOCKS)):
+                stream.seek(start)
+                digest.update(stream.read(_BLOCK_BYTES))
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(
+            f"Cannot read {path}: {brief(error)}. Save an array of numbers or strings with np.save."
+        ) from None
+    return array, SourceFile(path, len(array) if array.ndim else 0, digest.hexdigest()[:32])
+
+
+def _read_all(source: Source, columns: list[str]) -> pa.Table:
+    try:
+        batches = [batch for part in source.parts for batch in source.read(part, columns, _CHUNK_ROWS)]
+    except UnreadablePartError as error:
+        raise UserError(str(error)) from None  # a side table is never skipped
+    arrays = []
+    for name in columns:
+        chunks, kind = [batch[name] for batch in batches], source.schema.field(name).type
+        if sum(chunk.nbytes for chunk in chunks) >= 2**31:
+            kind = _large(kind)
+        # Unsafe only in that uint64 parts of an int64 column wrap around, which keeps them the same IDs.
+        arrays.append(pa.chunked_array([chunk.cast(kind, safe=False) for chunk in chunks], kind))
+    return pa.table(arrays, names=columns)
+
+
+def _large(kind: pa.DataType) -> pa.DataType:
+    if is_list(kind):
+        return pa.large_list(_large(kind.value_type))
+    if is_text(kind):
+        return pa.large_string() if kind in (pa.string(), pa.large_string()) else pa.large_binary()
+    return kind

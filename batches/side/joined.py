@@ -1,0 +1,83 @@
+"""A source whose rows also have the columns of side tables."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from jagline.batches.encode.arrays import is_list, is_text
+from jagline.batches.sources.base import Part, Source
+from jagline.configs.common.errors import UserError
+from jagline.configs.stream import JoinConfig
+from jagline.configs.text import TextConfig
+
+if TYPE_CHECKING:
+    from jagline.batches.side.table import SideTable
+
+
+def with_joins(
+    source: Source,
+    joins: Sequence["JoinConfig | SideTable"],
+    text: TextConfig | None = None,
+    text_columns: Collection[str] = (),
+) -> Source:
+    """Joins in order, so a join's key may be a column that an earlier one added.
+
+    Pass another JoinedSource's `side_tables` as `joins` to read the files only once.
+    """
+    for join in joins:
+        if isinstance(join, JoinConfig):
+            from jagline.batches.side.files import open_side_table  # imports torch
+
+            kind = source.schema.field(source.require(join.key)).type
+            textual = is_text(kind.value_type if is_list(kind) else kind)
+            join = open_side_table(join, text, [*text_columns, *[join.key] * textual])
+        source = JoinedSource(source, join)
+    return source
+
+
+class JoinedSource(Source):
+    """The side table's files follow the source's in `files`, with no rows, so that a change to them shows."""
+
+    def __init__(self, source: Source, table: "SideTable") -> None:
+        self._source, self._table = source, table
+        self.side_tables: list[SideTable] = [*(source.side_tables if isinstance(source, JoinedSource) else []), table]
+        self.name, self.parts = source.name, source.parts
+        self.files = [*source.files, *(replace(file, rows=0) for file in table.files)]
+        self._key = source.require(table.on)
+        table.check_clashes([*source.schema.names, *source.skipped], table.schema.names)
+        self.skipped = {name: why for name, why in table.skipped.items() if not source.find(name)} | source.skipped
+        added = list(table.schema)
+        if is_list(source.schema.field(self._key).type):
+            self.skipped |= {field.name: table.nested_lists for field in added if is_list(field.type)}
+            added = [field.with_type(pa.list_(field.type)) for field in added if not is_list(field.type)]
+            if not added:
+                raise UserError(
+                    f"Column {table.schema[0].name!r} of {table.name} cannot be joined: {table.nested_lists}."
+                )
+        self._added = {field.name for field in added}
+        self.schema = pa.schema([*source.schema, *added])
+
+    def read(self, part: Part, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        names, own, added = self._split(columns)
+        for batch in self._source.read(part, own, chunk_rows):
+            joined = self._table.join(batch, added)
+            yield pa.RecordBatch.from_arrays([joined[name] for name in names], names=list(columns)) if names else batch
+
+    def row_bytes(self, columns: Sequence[str]) -> float:
+        _, own, added = self._split(columns)
+        listed = added and is_list(self._source.schema.field(self._key).type)
+        keys_per_row = self._source.row_bytes([self._key]) / 8 if listed else 1
+        return self._source.row_bytes(own) + keys_per_row * self._table.row_bytes(added)
+
+    def check_unchanged(self) -> None:
+        self._source.check_unchanged()
+
+    def _split(self, columns: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
+        """The columns as `schema` spells them, those to read from the source, and those to add."""
+        known = set(self.schema.names)
+        names = [name if name in known else self.require(name) for name in columns]
+        added = [name for name in dict.fromkeys(names) if name in self._added]
+        own = [name for name in names if name not in self._added] + ([self._key] if added else [])
+        return names, list(dict.fromkeys(own)), added

@@ -1,0 +1,1 @@
+"""Rows that producers send over Arrow Flight."""

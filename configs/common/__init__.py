@@ -1,0 +1,1 @@
+"""What all four packages use: errors, hashing and grouping."""

@@ -1,0 +1,1 @@
+"""Tables on disk, in a form that knows no sharding plan."""

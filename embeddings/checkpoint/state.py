@@ -1,0 +1,177 @@
+"""Table rows and other tensors on disk, through torch.distributed.checkpoint, in a form that knows no plan.
+
+Each rank writes one checkpoint folder of its own, with no collective, so that a background thread can do it. A JSON
+index says which rectangle of which table each tensor is. No torchrec here: export reads these too.
+"""
+
+import io
+import json
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.utils.serialization import config as serialization_config
+
+from jagline.configs.common.errors import UserError
+from jagline.embeddings.checkpoint.shard import IDS, Shard
+
+FORMAT = 1
+_INDEX = "index.json"
+_METADATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        "Metadata",
+        "TensorStorageMetadata",
+        "TensorProperties",
+        "ChunkStorageMetadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", "float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"},
+}
+
+warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
+
+
+class _OpenedBy(FileSystem):
+    def __init__(self, create: Callable[[Path], io.IOBase]) -> None:
+        self._create = create
+
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
+        with self._create(Path(path)) as stream:
+            yield stream
+
+
+def write_state(
+    folder: Path,
+    pieces: Iterable[Shard],
+    others: Mapping[str, Tensor],
+    create: Callable[[Path], io.IOBase] | None = None,
+) -> None:
+    """Writes table pieces, and `others` under their own names. `create` opens the files, if given."""
+    tensors, index = {f"other/{name}": tensor for name, tensor in others.items()}, []
+    for number, piece in enumerate(pieces):
+        index.append([piece.table, piece.rows.start, piece.rows.stop, piece.columns.start, piece.columns.stop])
+        tensors |= {f"{number}/{name}": _standalone(tensor) for name, tensor in piece.tensors.items()}
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead would open a context on GPU 0
+    if create is not None:
+        writer.fs = _OpenedBy(create)
+    try:
+        # The caller checksums whole files with a far faster hash.
+        with serialization_config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+            dcp.save(tensors, storage_writer=writer, no_dist=True)
+    except dcp.CheckpointException as wrapped:
+        raise _first_cause(wrapped) from None
+    (folder / _INDEX).write_text(json.dumps({"format": FORMAT, "pieces": index}))
+
+
+def _standalone(tensor: Tensor) -> Tensor:
+    """The same memory as a storage of its own. The writer would copy every view, and hold all the copies at once."""
+    return torch.from_numpy(tensor.numpy()) if tensor.is_cpu and tensor.numel() else tensor
+
+
+def _first_cause(wrapped: dcp.CheckpointException) -> BaseException:
+    """torch.save buries a full disk under errors of its own."""
+    error = cause = next(iter(wrapped.failures.values()))[0]
+    while cause.__context__ is not None and not isinstance(cause, OSError):
+        cause = cause.__context__
+    return cause if isinstance(cause, OSError) else error
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
+            return Path
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which no checkpoint needs")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    """The stock reader unpickles `.metadata` without limit. Tensors it already loads with `weights_only`."""
+
+    @cached_property
+    def metadata(self) -> dcp.Metadata:
+        path = Path(self.path) / ".metadata"
+        try:
+            with path.open("rb") as file:
+                metadata: dcp.Metadata = _MetadataUnpickler(file).load()
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise UserError(f"Refusing to read {path}: {error}.") from None
+        return metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self.metadata
+
+    def tensors(self, prefix: str) -> dict[str, Tensor]:
+        stored: dict[str, Any] = self.metadata.state_dict_metadata
+        tensors = {
+            key: torch.empty(entry.size, dtype=entry.properties.dtype)
+            for key, entry in stored.items()
+            if key.startswith(prefix)
+        }
+        if tensors:
+            dcp.load(tensors, storage_reader=self, no_dist=True)
+        return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+
+
+@dataclass(frozen=True)
+class StoredPiece:
+    table: str
+    rows: range
+    columns: range
+    folder: int
+    number: int
+
+
+class StoredTables:
+    """The folders that all ranks wrote with `write_state`."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._readers = [_Reader(folder) for folder in folders]
+        self.pieces: list[StoredPiece] = []
+        for place, folder in enumerate(folders):
+            index = json.loads((folder / _INDEX).read_text())
+            if index["format"] > FORMAT:
+                raise UserError(f"{folder} was written by a newer jagline. Upgrade jagline to read it.")
+            for number, (table, *bounds) in enumerate(index["pieces"]):
+                self.pieces.append(StoredPiece(table, range(*bounds[:2]), range(*bounds[2:]), place, number))
+
+    def read(self, piece: StoredPiece) -> Shard:
+        tensors = self._readers[piece.folder].tensors(f"{piece.number}/")
+        return Shard(piece.table, piece.rows.start, piece.columns.start, tensors)
+
+    def others(self) -> dict[str, Tensor]:
+        return {name: tensor for reader in self._readers for name, tensor in reader.tensors("other/").items()}
+
+    def shards(self, table: str) -> Iterator[Shard]:
+        return (self.read(piece) for piece in self.pieces if piece.table == table)
+
+    def weights(self, table: str) -> tuple[Tensor, Tensor | None]:
+        """One whole table's weights, and for a dynamic table the IDs of its rows."""
+        pieces = [piece for piece in self.pieces if piece.table == table]
+        rows, columns = (
+            max((getattr(piece, axis).stop for piece in pieces), default=0) for axis in ("rows", "columns")
+        )
+        whole, chunks = Shard(table, 0, 0, {"weight": torch.empty(rows, columns)}), []
+        for shard in self.shards(table):
+            if IDS in shard.tensors:
+                chunks.append((shard.tensors["weight"], shard.tensors[IDS]))
+            else:
+                whole.copy_from(shard)
+        if chunks:
+            return torch.cat([weights for weights, _ in chunks]), torch.cat([ids for _, ids in chunks])
+        return whole.tensors["weight"], None

@@ -1,0 +1,73 @@
+"""Data-parallel tables: a copy on every rank, in one dense parameter whose gradient DDP averages.
+
+TorchRec's own data-parallel kernel cannot serve sequences on a CPU and comes with no optimizer. This one follows the
+fused optimizers' formulas, and can also penalise a whole table.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torchrec import KeyedJaggedTensor
+
+from jagline.configs.tables import TableSpec
+from jagline.embeddings.checkpoint.shard import RECENCY, Shard
+from jagline.embeddings.clock import Clock
+from jagline.embeddings.optimizers import state_widths, update_rows
+
+
+class ReplicatedTables(nn.Module):
+    def __init__(self, tables: Sequence[TableSpec]) -> None:
+        super().__init__()
+        self.tables = list(tables)
+        self._bounds = [0, *accumulate(table.rows for table in tables)]
+        self.weight = nn.Parameter(torch.empty(self._bounds[-1], tables[0].width, device="meta"))
+
+    def allocate(self, clock: Clock, device: torch.device) -> None:
+        self.weight = nn.Parameter(torch.zeros(self.weight.shape, device=device))
+        rows, width = self.weight.shape
+        widths = state_widths(self.tables[0].optimizer, width)
+        self._clock = clock
+        self._starts = torch.tensor(self._bounds[:-1], device=device)
+        self._state = {name: torch.zeros(rows, size, device=device) for name, size in widths.items()}
+        self._recency = torch.zeros(rows, dtype=torch.int32, device=device)
+
+    def forward(self, ids: KeyedJaggedTensor) -> Tensor:
+        rows = ids.values() + self._starts.repeat_interleave(ids.lengths(), output_size=len(ids.values()))
+        if self.training and torch.is_grad_enabled():
+            self._recency.index_fill_(0, rows, self._clock.step)
+        return self.weight.index_select(0, rows)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Applies the gradient that backward left. Every rank must call it."""
+        gradient, table, clock = self.weight.grad, self.tables[0], self._clock
+        if gradient is None:
+            return
+        tensors = {"weight": self.weight.data, **self._state}
+        if table.l2_whole_table:
+            gradient = gradient.add(self.weight, alpha=table.l2)
+        # A zero gradient leaves a row alone, except under Adam, whose momentum would go on moving it.
+        lazy = table.optimizer.name == "adam" and not table.l2_whole_table
+        before = {name: tensor.clone() for name, tensor in tensors.items()} if lazy else {}
+        rows = torch.arange(len(gradient), device=gradient.device)
+        update_rows(table.optimizer, table.optimizer.lr * clock.rate, clock.step, tensors, rows, gradient)
+        if lazy:
+            self.share_recency()
+            touched = (self._recency == clock.step)[:, None]
+            for name, tensor in tensors.items():
+                torch.where(touched, tensor, before[name], out=tensor)
+        self.weight.grad = None
+
+    def share_recency(self) -> None:
+        if dist.get_world_size() > 1:
+            dist.all_reduce(self._recency, dist.ReduceOp.MAX)
+
+    def shards(self) -> list[Shard]:
+        tensors = {"weight": self.weight.data, **self._state, RECENCY: self._recency}
+        return [
+            Shard(table.name, 0, 0, {name: tensor[start : start + table.rows] for name, tensor in tensors.items()})
+            for table, start in zip(self.tables, self._bounds, strict=False)
+        ]

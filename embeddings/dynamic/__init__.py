@@ -1,0 +1,1 @@
+"""Tables with a row for any ID, which evict the least recently used."""

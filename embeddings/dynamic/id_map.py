@@ -1,0 +1,113 @@
+"""A hash map from any uint64 to a row number, which works on whole arrays."""
+
+import numpy as np
+
+from jagline.configs.common.hashing import mix
+
+_CELLS = 8  # a bucket's keys fill one cache line, and its flags one word
+_REHASH_BUCKETS = 1 << 14
+_ONE = np.uint64(1)
+_ALL_USED = np.uint64(0x0101010101010101)
+
+
+def _cell_of(flags: np.ndarray) -> np.ndarray:
+    """The position of the only byte that is 1 in each word."""
+    return ((flags * np.uint64(0x0001020304050607)) >> np.uint64(56)).view(np.int64)
+
+
+class IdMap:
+    """Buckets of eight cells, at most half full on average, so nearly every key is settled by one probe.
+
+    A key that finds its bucket full moves on to the next, and each bucket counts the keys that passed it. A search ends
+    at a bucket that none passed. Removal undoes the counts, so there are no tombstones and churn never slows the map.
+    """
+
+    def __init__(self, value_limit: int) -> None:
+        self._value_type = np.int32 if value_limit < 2**31 else np.int64
+        self._size = 0
+        self._allocate(bits=4)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Each key's value as int64, or -1."""
+        cells = self._locate(keys, self._home(keys))
+        values = self._values.take(cells).astype(np.int64, copy=False)
+        values[cells < 0] = -1
+        return values
+
+    def insert(self, keys: np.ndarray, values: np.ndarray) -> None:
+        """Adds distinct keys that are not in the map, with distinct values."""
+        self._size += len(keys)
+        if 2 * self._size > len(self._keys):
+            self._grow()
+        self._place(keys, values)
+
+    def remove(self, keys: np.ndarray) -> None:
+        """Removes distinct keys that are in the map."""
+        buckets = self._home(keys)
+        cells = self._locate(keys, buckets)
+        self._used[cells] = False
+        self._size -= len(keys)
+        ends = cells // _CELLS
+        while (moved := (buckets != ends).nonzero()[0]).size:
+            buckets, ends = buckets[moved], ends[moved]
+            np.subtract.at(self._passed, buckets, np.int32(1))
+            buckets = (buckets + 1) & self._last
+
+    def _allocate(self, bits: int) -> None:
+        self._shift, self._last = np.uint64(64 - bits), (1 << bits) - 1
+        self._keys = np.zeros(_CELLS << bits, np.uint64)
+        self._values = np.zeros(_CELLS << bits, self._value_type)
+        self._used = np.zeros(_CELLS << bits, np.bool_)
+        self._passed = np.zeros(1 << bits, np.int32)
+
+    def _grow(self) -> None:
+        keys, values, used = self._keys, self._values, self._used
+        self._allocate(((2 * self._size - 1) // _CELLS).bit_length())
+        for start in range(0, len(keys), _REHASH_BUCKETS * _CELLS):
+            cells = start + used[start : start + _REHASH_BUCKETS * _CELLS].nonzero()[0]
+            self._place(keys[cells], values[cells])
+
+    def _home(self, keys: np.ndarray) -> np.ndarray:
+        # The high bits, because the keys of one rank share `mix(key) % world_size`.
+        return (mix(keys) >> self._shift).view(np.int64)
+
+    def _probe(self, keys: np.ndarray, buckets: np.ndarray) -> np.ndarray:
+        """Each key's cell within the given bucket, or -1."""
+        equal = self._keys.reshape(-1, _CELLS).take(buckets, axis=0).reshape(-1) == keys.repeat(_CELLS)
+        flags = equal.view(np.uint64) & self._used.view(np.uint64).take(buckets)
+        return np.where(flags, buckets * _CELLS + _cell_of(flags), -1)
+
+    def _locate(self, keys: np.ndarray, buckets: np.ndarray) -> np.ndarray:
+        cells = self._probe(keys, buckets)
+        pending = (cells < 0).nonzero()[0]
+        buckets = buckets[pending]
+        for _ in range(self._last):
+            further = self._passed.take(buckets).nonzero()[0]
+            if not further.size:
+                break
+            pending, buckets = pending[further], (buckets[further] + 1) & self._last
+            cells[pending] = found = self._probe(keys[pending], buckets)
+            absent = found < 0
+            pending, buckets = pending[absent], buckets[absent]
+        return cells
+
+    def _place(self, keys: np.ndarray, values: np.ndarray) -> None:
+        buckets = self._home(keys)
+        while len(keys):
+            free = self._used.view(np.uint64).take(buckets) ^ _ALL_USED
+            if not free.all():
+                full = (free == 0).nonzero()[0]
+                np.add.at(self._passed, buckets[full], np.int32(1))
+                buckets[full] = (buckets[full] + 1) & self._last
+                continue
+            cells = buckets * _CELLS + _cell_of(free & (~free + _ONE))
+            # Keys that want the same cell all write to it; reading it back names the winner.
+            self._values[cells] = values
+            won = self._values.take(cells) == values
+            taken, lost = cells[won], (~won).nonzero()[0]
+            self._keys[taken] = keys[won]
+            self._used[taken] = True
+            keys, values, buckets = keys[lost], values[lost], buckets[lost]

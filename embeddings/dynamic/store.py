@@ -1,0 +1,217 @@
+"""One rank's share of a dynamic table: a row for any uint64 ID, until the least recently used must make room."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagline.configs.common.errors import UserError
+from jagline.configs.common.hashing import GOLDEN, mix, salted, uniform
+from jagline.configs.tables import TableSpec
+from jagline.embeddings.dynamic.id_map import IdMap
+from jagline.embeddings.dynamic.recency import Recency, by_age
+from jagline.embeddings.optimizers import initial_state, state_widths
+
+_FIRST_ROWS = 256
+
+
+class DynamicStore:
+    """Rows and optimizer state by ID. Which IDs hold rows depends on the calls alone, never on slot numbers.
+
+    A slot stays with its ID until that is evicted or drained. Growth replaces the values of `tensors`, so read them
+    after `slots` or `load`, not before. Not thread-safe.
+    """
+
+    def __init__(self, spec: TableSpec, capacity: int, seed: int, device: torch.device) -> None:
+        self.spec, self.capacity, self.seed, self.device = spec, capacity, seed, device
+        self.counters = {"lookups": 0, "hits": 0, "admitted": 0, "evicted": 0}
+        self.tensors: dict[str, Tensor] = {}
+        self._widths = {"weight": spec.width, **state_widths(spec.optimizer, spec.width)}
+        self._removed: list[np.ndarray] | None = None
+        self._start_empty()
+
+    def __len__(self) -> int:
+        return len(self._map)
+
+    def slots(self, ids: np.ndarray, step: int, training: bool) -> np.ndarray:
+        """The slots of distinct uint64 `ids`, -1 for one with no row. Only training changes the store.
+
+        When one call brings more IDs than the capacity, those that hold a row keep it and the largest new ones fill up.
+        """
+        if ids.dtype != np.uint64:
+            raise TypeError(f"A dynamic table takes uint64 IDs, not {ids.dtype}.")
+        slots = self._map.find(ids)
+        if not training:
+            return slots
+        unseen = (slots < 0).nonzero()[0]
+        hits = slots[slots >= 0] if len(unseen) else slots
+        self._recency.touch(hits, step)
+        self.counters["lookups"] += len(ids)
+        self.counters["hits"] += len(hits)
+        if self.spec.admit_probability < 1:
+            # Inverted, so that the draw is independent of the ID's first weights.
+            unseen = unseen[uniform(~salted(ids[unseen], self.seed), step) < self.spec.admit_probability]
+        if (surplus := len(hits) + len(unseen) - self.capacity) > 0:
+            unseen = unseen[np.argsort(ids[unseen])[surplus:]]
+        if len(unseen):
+            admitted = ids[unseen]
+            evicted = self._recency.oldest(max(0, len(self) + len(admitted) - self.capacity), spared=hits)
+            slots[unseen] = taken = self._admit(admitted, step, evicted)
+            self._write(taken, {"weight": self._first_weights(admitted)})
+            self.counters["admitted"] += len(admitted)
+            self.counters["evicted"] += len(evicted)
+        return slots
+
+    def chunks(self, rows: int = 65536, since_step: int = 0) -> Iterator[dict[str, Tensor]]:
+        """CPU copies of the rows last used at `since_step` or later, least recent first.
+
+        Each has "ids" (int64 bits), "recency" (the step of last use), "weight" and the optimizer state.
+        """
+        return map(self._read, self._runs(rows, since_step))
+
+    def drain(self, rows: int = 65536) -> Iterator[dict[str, Tensor]]:
+        """As `chunks`, removing what it yields."""
+        for slots in self._runs(rows, 0):
+            chunk = self._read(slots)
+            self._forget(slots)
+            self._recency.release(slots)
+            self._free.append(slots)
+            yield chunk
+
+    def load(self, chunk: Mapping[str, Tensor]) -> None:
+        """Inserts or overwrites a chunk's rows; absent state starts fresh. Beyond capacity the most recent stay."""
+        self._check(chunk)
+        ids, steps = chunk["ids"].cpu().numpy().view(np.uint64), chunk["recency"].cpu().numpy()
+        slots = self._map.find(ids)
+        held, new = slots >= 0, (slots < 0).nonzero()[0]
+        self._recency.touch(slots[held], steps[held])
+        surplus = max(0, len(self) + len(new) - self.capacity)
+        oldest = self._recency.oldest(min(surplus, len(self)))
+        if surplus:
+            rival_steps = np.concatenate([self._recency.steps[oldest], steps[new]])
+            stays = np.ones(len(rival_steps), np.bool_)
+            stays[by_age(rival_steps, np.concatenate([self._recency.ids[oldest], ids[new]]))[:surplus]] = False
+            oldest, new = oldest[~stays[: len(oldest)]], new[stays[len(oldest) :]]
+            slots[np.isin(slots, oldest)] = -1
+        slots[new] = self._admit(ids[new], steps[new], oldest)
+        kept = slots >= 0
+        rows = slice(None) if kept.all() else torch.from_numpy(kept)
+        self._write(slots[kept], {name: chunk[name].detach()[rows] for name in self._widths if name in chunk})
+
+    def clear(self) -> None:
+        """Removes every row and frees the memory. The counters stay."""
+        if self._removed is not None:
+            self._removed.append(self._recency.since(0))
+        self._start_empty()
+
+    def track_removals(self) -> None:
+        """From now on, remembers the IDs that lose their row until `take_removed` collects them."""
+        if self._removed is None:
+            self._removed = []
+
+    def take_removed(self) -> np.ndarray:
+        """The uint64 IDs, ascending, that lost their row since the last call and do not hold one now."""
+        if self._removed is None:
+            raise RuntimeError("Call track_removals() before take_removed().")
+        ids = np.unique(np.concatenate([np.empty(0, np.uint64), *self._removed]))
+        self._removed = []
+        return ids[self._map.find(ids) < 0]
+
+    def _start_empty(self) -> None:
+        self._map, self._recency = IdMap(self.capacity), Recency()
+        self._free: list[np.ndarray] = []  # drained slots
+        self._unused = 0  # slots from here up were never given out
+        self.tensors.update({name: self._zeros(0, width) for name, width in self._widths.items()})
+        self._grow(max(1, min(self.capacity, _FIRST_ROWS)))
+
+    def _zeros(self, rows: int, width: int) -> Tensor:
+        return torch.zeros(rows, width, dtype=torch.float32, device=self.device)
+
+    def _grow(self, rows: int) -> None:
+        self._recency.grow(rows)
+        for name, width in self._widths.items():
+            grown = self._zeros(rows, width)
+            grown[: len(self.tensors[name])] = self.tensors[name].detach()
+            self.tensors[name] = grown
+
+    def _vacant(self, count: int) -> list[np.ndarray]:
+        found = []
+        while count and self._free:
+            slots = self._free.pop()
+            if len(slots) > count:
+                self._free.append(slots[count:])
+            found.append(slots[:count])
+            count -= len(found[-1])
+        found.append(np.arange(self._unused, self._unused + count))
+        self._unused += count
+        if self._unused > (allocated := len(self._recency.ids)):
+            self._grow(min(self.capacity, max(self._unused, allocated * 3 // 2)))
+        return found
+
+    def _admit(self, ids: np.ndarray, steps: int | np.ndarray, evicted: np.ndarray) -> np.ndarray:
+        """Gives `ids` the `evicted` slots, and vacant ones for the rest."""
+        if len(evicted):
+            self._forget(evicted)
+        slots = np.concatenate([evicted, *self._vacant(len(ids) - len(evicted))])
+        self._map.insert(ids, slots)
+        self._recency.ids[slots] = ids
+        self._recency.touch(slots, steps)
+        return slots
+
+    def _forget(self, slots: np.ndarray) -> None:
+        ids = self._recency.ids[slots]
+        self._map.remove(ids)
+        if self._removed is not None:
+            self._removed.append(ids)
+
+    def _first_weights(self, ids: np.ndarray) -> Tensor:
+        low, high = self.spec.init_range
+        columns = np.arange(1, self.spec.width // 2 + 1, dtype=np.uint64) * GOLDEN
+        halves = mix(salted(ids, self.seed)[:, None] + columns).view(np.int32)
+        halves >>= 8  # 24 bits convert to float32 exactly
+        weights = halves.astype(np.float32)
+        weights *= np.float32((high - low) / 2**24)
+        weights += np.float32((high + low) / 2)
+        weights[:, self.spec.dim :] = 0
+        return torch.from_numpy(weights)
+
+    def _write(self, slots: np.ndarray, values: Mapping[str, Tensor]) -> None:
+        rows = torch.from_numpy(slots).to(self.device)
+        for name, tensor in self.tensors.items():
+            if name in values:
+                tensor.detach().index_copy_(0, rows, values[name].to(self.device, torch.float32))
+            else:
+                tensor.index_fill_(0, rows, initial_state(self.spec.optimizer))
+
+    def _runs(self, rows: int, since_step: int) -> Iterator[np.ndarray]:
+        ids = self._recency.since(since_step)
+        for start in range(0, len(ids), rows):
+            # Found anew for each run, since the caller may train in between.
+            slots = self._map.find(ids[start : start + rows])
+            if len(slots := slots[slots >= 0]):
+                yield slots
+
+    def _read(self, slots: np.ndarray) -> dict[str, Tensor]:
+        rows = torch.from_numpy(slots).to(self.device)
+        return {
+            "ids": torch.from_numpy(self._recency.ids[slots].view(np.int64)),
+            "recency": torch.from_numpy(self._recency.steps[slots]),
+            **{name: tensor.detach().index_select(0, rows).cpu() for name, tensor in self.tensors.items()},
+        }
+
+    def _check(self, chunk: Mapping[str, Tensor]) -> None:
+        problem = f"The stored rows of table {self.spec.name!r} do not fit it"
+        remedy = "Load rows that were saved from a table with the same dimension."
+        if absent := [name for name in ("ids", "recency", "weight") if name not in chunk]:
+            raise UserError(f"{problem}: they have no {absent[0]!r}. {remedy}")
+        rows = chunk["ids"].numel()
+        shapes = {"ids": [rows], "recency": [rows], **{name: [rows, width] for name, width in self._widths.items()}}
+        for name, shape in shapes.items():
+            if name in chunk and list(chunk[name].shape) != shape:
+                raise UserError(f"{problem}: {name!r} has the shape {list(chunk[name].shape)}, not {shape}. {remedy}")
+        if chunk["ids"].dtype != torch.int64 or chunk["recency"].dtype != torch.int64 or (chunk["recency"] < 0).any():
+            raise UserError(f"{problem}: 'ids' and 'recency' must be int64, and 'recency' not negative. {remedy}")
+        ordered = np.sort(chunk["ids"].cpu().numpy())
+        if (ordered[1:] == ordered[:-1]).any():
+            raise UserError(f"{problem}: an ID occurs twice in one chunk. Give each ID one row.")

@@ -1,0 +1,1 @@
+"""The sharding plan: which rank holds which part of each table."""

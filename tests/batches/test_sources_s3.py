@@ -1,0 +1,106 @@
+"""Object stores, against an S3-compatible server on loopback."""
+
+import socket
+import subprocess
+import sys
+import time
+
+import pyarrow.fs
+import pytest
+
+from jagline.batches.sources.opening import open_source, redact
+from jagline.configs.common.errors import UserError
+
+from support.forms import FORMS, read_all, sample_table
+
+KEY, SECRET = "dummy-key", "dummy/se+cret"
+
+
+@pytest.fixture(scope="module")
+def store():
+    """A filesystem for filling the bucket, and a function from a key to its URI."""
+    pytest.importorskip("moto")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+        server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        try:
+            deadline = time.monotonic() + 60
+            while True:
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                assert server.poll() is None and time.monotonic() < deadline, "the S3 server did not start"
+                time.sleep(0.1)
+            options = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
+            filesystem = pyarrow.fs.S3FileSystem(
+                access_key=KEY,
+                secret_key=SECRET,
+                endpoint_override=f"127.0.0.1:{port}",
+                scheme="http",
+                region="us-east-1",
+                allow_bucket_creation=True,
+            )
+            filesystem.create_dir("clicks")
+            yield filesystem, lambda key: f"s3://{KEY}:{SECRET}@clicks/{key}?{options}"
+        finally:
+            server.terminate()
+            server.wait(30)
+
+
+def upload(filesystem, folder, prefix):
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with filesystem.open_output_stream(f"clicks/{prefix}/{path.relative_to(folder)}", compression=None) as out:
+                out.write(path.read_bytes())
+
+
+@pytest.mark.parametrize("form", ["small_row_groups", "spark_folder", "glob_of_partitions", "gzip"])
+def test_a_bucket_reads_like_a_folder(store, tmp_path, form):
+    filesystem, uri = store
+    location = FORMS[form](sample_table(60), tmp_path)
+    upload(filesystem, tmp_path, form)
+    local, remote = open_source(location), open_source(uri(location.replace(str(tmp_path), form)))
+    assert read_all(remote) == read_all(local)
+    assert [file.fingerprint for file in remote.files] == [file.fingerprint for file in local.files]
+    assert "dummy" not in f"{remote.name} {remote.files}"
+
+
+def test_faults_are_explained_without_credentials(store, tmp_path):
+    filesystem, uri = store
+    FORMS["parquet"](sample_table(20), tmp_path)
+    upload(filesystem, tmp_path, "live")
+    source = open_source(uri("live"))
+    (tmp_path / "rows.parquet").write_bytes(b"cut short")
+    upload(filesystem, tmp_path, "live")
+    for action, message in [
+        (source.check_unchanged, "s3://clicks/live/rows.parquet changed"),
+        (lambda: open_source(uri("live")), "s3://clicks/live/rows.parquet is not readable Parquet"),
+        (lambda: open_source(uri("absent")), "s3://clicks/absent.* does not exist"),
+        (lambda: open_source(uri("live/*.csv")), "No file matches"),
+        (lambda: open_source(uri("live") + "&unknown=1"), "Cannot open s3://clicks/live"),
+    ]:
+        with pytest.raises(UserError, match=message) as caught:
+            action()
+        assert "dummy" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("uri", "expected"),
+    [
+        ("s3://key:secret@bucket/a?region=x", "s3://bucket/a?region=x"),
+        ("s3://key:se/c+r?et@bucket/a", "s3://bucket/a"),
+        ("s3://key:12/secret@bucket/a", "s3://bucket/a"),
+        ("s3://key:p@ss@bucket/mail=a@b/c", "s3://bucket/mail=a@b/c"),
+        ("s3://bucket/a?access_key=k&secret_key=s&scheme=http", "s3://bucket/a?scheme=http"),
+        ("abfs://box@account.example/a?sig=s", "abfs://box@account.example/a"),
+        ("s3://bucket/mail=a@b/part-?.parquet", None),
+        ("hdfs://node:8020/a@b", None),
+        ("data/a:b@c?key=1", None),
+    ],
+)
+def test_redact(uri, expected):
+    assert redact(uri) == (expected or uri)

@@ -1,0 +1,27 @@
+"""The same rows give the same scores however they were saved."""
+
+import numpy as np
+import pytest
+
+from jagline.trainer import predict, train
+
+from support.forms import FORMS, sample_table
+
+CLEAN = sample_table()
+KEYS = ["model.hidden=[8]", "train.epochs=1", "train.batch_size=64", "train.tensorboard=false"]
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    out = tmp_path_factory.mktemp("clean") / "run"
+    metrics = train(None, KEYS, data=CLEAN, test=CLEAN, label="label", out=out)
+    return out, metrics, predict(out, CLEAN)["score"].to_numpy()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_form_trains_and_scores_like_the_clean_table(clean, form, tmp_path):
+    run, metrics, scores = clean
+    location = FORMS[form](CLEAN, tmp_path / "data")
+    np.testing.assert_array_equal(predict(run, location)["score"].to_numpy(), scores)
+    trained = train(None, KEYS, data=location, test=location, label="label", out=tmp_path / "run")
+    assert (trained["valid"], trained["test"]) == (metrics["valid"], metrics["test"])

@@ -1,0 +1,210 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from jagline.configs.common.errors import UserError
+from jagline.trainer.cli import doctor
+from jagline.trainer.runtime import environment, repair
+from jagline.trainer.runtime.environment import gpu_driver, installed_stack, problems
+from jagline.trainer.runtime.repair import Step, repair_steps, run_pip
+
+REDIRECT = ("fbgemm_gpu", "1.8.0+cpu")
+CPU_WHEEL = ("fbgemm_gpu_cpu", "1.8.0")
+CUDA_WHEEL = ("fbgemm_gpu", "1.8.0")
+CPU = {"torch": "2.13.0+cpu", "cuda": None, "wheels": [REDIRECT, CPU_WHEEL], "on_disk": ("1.8.0", "cpu")}
+CUDA = {"torch": "2.13.0", "cuda": "13.0", "wheels": [CUDA_WHEEL], "on_disk": ("1.8.0", "cuda")}
+OVERWRITTEN = CPU | {"wheels": [CPU_WHEEL, CUDA_WHEEL], "on_disk": ("1.8.0", "cuda")}
+NOTHING = {"torch": None, "cuda": None, "wheels": [], "on_disk": None, "torchrec": None}
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def fake_site(folder, torch, cuda, wheels, on_disk, torchrec="1.8.0"):
+    for name, version in [("torch", torch), ("torchrec", torchrec), *wheels]:
+        if version:
+            write(folder / f"{name}-{version}.dist-info/METADATA", f"Name: {name}\nVersion: {version}\n")
+    if torch:
+        write(folder / "torch/version.py", f"__all__ = ['cuda', 'hip']\ncuda: Optional[str] = {cuda!r}\nhip = 'no'\n")
+    if on_disk:
+        text = '\n{{\n    "version": "{}",\n    "target": "default",\n    "variant": "{}"\n}}\n'.format(*on_disk)
+        write(folder / "fbgemm_gpu/docs/target.default.json.py", text)
+    return installed_stack([str(folder)])
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    """A machine without a GPU; call the result to give it one."""
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def install(script):
+        write(tmp_path / "bin/nvidia-smi", f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin/nvidia-smi").chmod(0o755)
+
+    return install
+
+
+def test_the_metadata_says_what_the_real_packages_say():
+    import fbgemm_gpu
+    import torch
+
+    stack = installed_stack()
+    assert (stack.fbgemm, stack.fbgemm_build) == (fbgemm_gpu.__version__, fbgemm_gpu.__variant__)
+    assert stack.torch_cuda == torch.version.cuda
+    assert problems(stack) == []
+
+
+@pytest.mark.parametrize(
+    "site",
+    [CPU, CUDA, CPU | {"wheels": [CPU_WHEEL]}, CPU | {"torch": "2.13.1", "cuda": "13.0"}],
+    ids=["cpu", "cuda", "no redirect", "cuda torch on a cpu"],
+)
+def test_a_working_mix_passes(tmp_path, nvidia_smi, site):
+    assert problems(fake_site(tmp_path, **site)) == []
+
+
+@pytest.mark.parametrize(
+    ("site", "message"),
+    [
+        (CPU | {"torch": "2.14.1"}, "torch 2.14.1 is installed, but jagline needs 2.13."),
+        (CPU | {"torch": "2.130.0"}, "torch 2.130.0 is installed"),
+        (CPU | {"torchrec": None}, "torchrec is not installed."),
+        (CPU | {"wheels": [], "on_disk": None}, "FBGEMM is not installed."),
+        (CPU | {"on_disk": ("1.9.0", "cpu")}, "FBGEMM 1.9.0 is installed, but jagline needs 1.8."),
+        (CPU | {"on_disk": None}, "FBGEMM's files are gone"),
+        (OVERWRITTEN, "CUDA build has overwritten its CPU build"),
+        (OVERWRITTEN | {"wheels": [CUDA_WHEEL]}, "CUDA build is installed, and cannot load with torch 2.13.0+cpu"),
+    ],
+)
+def test_a_wrong_mix_is_named(tmp_path, nvidia_smi, site, message):
+    (problem,) = problems(fake_site(tmp_path, **site))
+    assert message in problem
+
+
+def test_a_cpu_fbgemm_is_wrong_only_where_torch_would_take_a_gpu(tmp_path, nvidia_smi, monkeypatch):
+    stack = fake_site(tmp_path, **CPU | {"cuda": "13.0"})
+    nvidia_smi("echo 'NVIDIA-SMI has failed'; exit 9")
+    assert problems(stack) == []
+    nvidia_smi("echo 580.65.06; echo 580.65.06")
+    assert gpu_driver() == 580
+    assert problems(stack) == ["torch would use this machine's GPU, but FBGEMM is a CPU build."]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert problems(stack) == []
+
+
+TORCHREC = "install torchrec==1.8.0 torch==2.13.*"
+REMOVE_BOTH = "uninstall --yes fbgemm-gpu fbgemm-gpu-cpu"
+CUDA_13 = ["install torch===2.13.0", "install fbgemm-gpu===1.8.0"]
+CUDA_12 = ["install torch==2.13.0+cu126", "install fbgemm-gpu==1.8.0+cu126"]
+
+
+@pytest.mark.parametrize(
+    ("site", "driver", "expected"),
+    [
+        (CPU, None, []),
+        (CUDA, 580, []),
+        (CUDA | {"cuda": "12.6"}, 580, []),
+        (NOTHING, None, ["install torch==2.13.0+cpu", "install redirect.whl", TORCHREC]),
+        (NOTHING, 580, [*CUDA_13, TORCHREC]),
+        (NOTHING, 550, [*CUDA_12, TORCHREC]),
+        (CPU | {"wheels": [CPU_WHEEL]}, None, ["install redirect.whl"]),
+        (OVERWRITTEN, None, [REMOVE_BOTH, "install redirect.whl"]),
+        (CUDA, None, ["uninstall --yes fbgemm-gpu", "install redirect.whl"]),
+        (CPU, 580, [CUDA_13[0], REMOVE_BOTH, CUDA_13[1], TORCHREC]),
+        (CUDA, 550, [CUDA_12[0], "uninstall --yes fbgemm-gpu", CUDA_12[1], TORCHREC]),
+        (CPU | {"cuda": "12.6"}, 580, [REMOVE_BOTH, CUDA_12[1]]),
+    ],
+)
+def test_the_repair_fits_the_machine(tmp_path, site, driver, expected):
+    steps = repair_steps(fake_site(tmp_path, **site), driver, Path("redirect.whl"))
+    assert [" ".join(step.arguments) for step in steps] == expected
+
+
+def test_cpu_torch_falls_back_to_pytorchs_index(tmp_path):
+    step = repair_steps(fake_site(tmp_path, **NOTHING), None, Path("redirect.whl"))[0]
+    assert step.fallback[:4] == [*step.arguments, "--index-url", f"{repair.PYTORCH_INDEX}/cpu"]
+
+
+def test_pip_takes_the_fallback_and_accepts_the_redirect_wheel(tmp_path):
+    local = ["install", "--no-index", "--no-deps", "--target", str(tmp_path / "site")]
+    absent = [*local, str(tmp_path / "absent-1-py3-none-any.whl")]
+    run_pip(Step(absent, [*local, str(repair.write_redirect_wheel(tmp_path))]))
+    assert installed_stack([str(tmp_path / "site")]).fbgemm == "1.8.0+cpu"
+    with pytest.raises(UserError, match=r"(?s)pip failed.*absent-1"):
+        run_pip(Step(absent))
+
+
+def python_in(folder, code):
+    variables = os.environ | {"PYTHONPATH": str(folder)}
+    return subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True, timeout=60)
+
+
+def importable_site(folder, torchrec_code):
+    fake_site(folder, **CPU)
+    write(folder / "torch/__init__.py", "")
+    write(folder / "torchrec/__init__.py", torchrec_code)
+
+
+def test_torchrec_is_imported_quietly_and_leaves_logging_as_it_was(tmp_path):
+    importable_site(tmp_path, "import logging, warnings; logging.error('noise'); warnings.warn('noise')")
+    code = """
+import logging, sys
+from jagline.trainer.runtime.environment import check_environment, import_torchrec
+check_environment()
+assert "torch" not in sys.modules
+import_torchrec()
+assert "torchrec" in sys.modules and not logging.getLogger().handlers
+logging.getLogger("jagline").warning("heard")
+"""
+    result = python_in(tmp_path, code)
+    assert (result.returncode, result.stderr) == (0, "heard\n")
+
+
+def test_a_failed_import_becomes_one_message_with_the_remedy(tmp_path):
+    importable_site(tmp_path, "raise OSError('Could not load this library') from OSError('libcudart.so.13: absent')")
+    result = python_in(tmp_path, "from jagline.trainer.runtime.environment import import_torchrec; import_torchrec()")
+    assert result.stderr.endswith(
+        f"UserError: torchrec does not import: OSError: libcudart.so.13: absent. {environment.REMEDY}\n"
+    )
+
+
+def run_doctor(folder, monkeypatch, *arguments):
+    for module in (doctor, repair):
+        monkeypatch.setattr(module, "installed_stack", lambda: installed_stack([str(folder)]))
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    app = typer.Typer()
+    app.command()(doctor.doctor)
+    return CliRunner().invoke(app, arguments)
+
+
+def test_doctor_explains_a_wrong_mix_and_fixes_it(tmp_path, nvidia_smi, monkeypatch):
+    fake_site(tmp_path, **OVERWRITTEN)
+    result = run_doctor(tmp_path, monkeypatch)
+    assert "1.8.0 (CUDA build)" in result.stdout
+    assert isinstance(result.exception, UserError)
+    assert "overwritten" in str(result.exception) and "doctor --fix" in str(result.exception)
+
+    commands = []
+
+    def pip(step):
+        commands.append(step.arguments[0])
+        importable_site(tmp_path, "")
+
+    monkeypatch.setattr(repair, "run_pip", pip)
+    result = run_doctor(tmp_path, monkeypatch, "--fix")
+    assert (result.exit_code, commands) == (0, ["uninstall", "install"])
+    assert "1.8.0 (CPU build)" in result.stdout
+
+
+def test_doctor_finds_a_library_that_does_not_load(tmp_path, nvidia_smi, monkeypatch):
+    fake_site(tmp_path, **CPU)
+    write(tmp_path / "fbgemm_gpu/__init__.py", "raise OSError('undefined symbol')")
+    assert "fbgemm_gpu does not import: OSError: undefined symbol" in str(run_doctor(tmp_path, monkeypatch).exception)

@@ -1,0 +1,1 @@
+"""Metrics and scores from a trained model."""

@@ -1,0 +1,71 @@
+"""A stored run, loaded at any world size to evaluate or predict."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.encode.counts import IdCounts
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.planning.splits import Selection
+from jagline.batches.sources.base import Source
+from jagline.configs.common.errors import UserError
+from jagline.embeddings.checkpoint.state import StoredTables
+from jagline.trainer.engine import Engine
+from jagline.trainer.evaluation.evaluator import evaluate_rows, score_rows, scoring_reader, total_counts
+from jagline.trainer.evaluation.writers import beside_scores, write_scores
+from jagline.trainer.runs.folder import Checkpoint
+from jagline.trainer.runtime.distributed import World
+from jagline.trainer.tasks.metrics import probabilities
+from jagline.trainer.training.trainer import report_out_of_range
+
+
+class LoadedRun:
+    def __init__(self, checkpoint: Checkpoint, encoder: Encoder, world: World) -> None:
+        self.engine, self._world = Engine(encoder, world), world
+        self.engine.load(StoredTables(checkpoint.rank_folders), dense_optimizer=False)
+
+    def evaluate(self, source: Source) -> dict[str, Any]:
+        result = evaluate_rows(
+            self.engine, scoring_reader(Selection.everything(source), self.engine.encoder, self._world, True)
+        )
+        report_out_of_range(result.counts, source.name)
+        return result.metrics
+
+    def predict(self, source: Source, keep: Sequence[str], out: Path | None) -> pa.Table | None:
+        """Writes to `out`, or else returns the table on rank 0. Each rank's scores wait in a file of their own."""
+        world, tasks = self._world, self.engine.encoder.layout.tasks
+        reader = scoring_reader(Selection.everything(source), self.engine.encoder, world, False)
+        folder = Path(world.decide(lambda: _scratch_folder(out)))
+        try:
+            counts: dict[str, IdCounts] = {}
+            with (folder / str(world.rank)).open("wb") as file:
+                for _, logits in score_rows(self.engine, reader, counts):
+                    file.write(probabilities(logits.cpu().numpy()).tobytes())
+            report_out_of_range(total_counts(world, counts), source.name)
+            table = None
+            if world.leads:
+                paths = [folder / str(rank) for rank in range(world.size)]
+                parts = (
+                    np.memmap(path, np.float64, "r").reshape(-1, len(tasks)) for path in paths if path.stat().st_size
+                )
+                tables = beside_scores(source, keep, tasks, parts)
+                table = pa.concat_tables(tables) if out is None else write_scores(out, tables)  # type: ignore[func-returns-value]
+            world.exchange(None)
+            return table
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _scratch_folder(out: Path | None) -> str:
+    """Beside the output, which every machine of the job can reach."""
+    try:
+        if out is not None:
+            out.parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.mkdtemp(prefix=".jagline-scores-", dir=out and out.parent.resolve())
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""Tables, head and loss as the module that TorchRec shards and pipelines."""

@@ -1,0 +1,123 @@
+"""From looked-up rows to a head's logits. No torchrec here: a bundle runs the same modules."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from jagline.configs.common.errors import UserError
+from jagline.configs.layout import Collection, Layout
+from jagline.configs.model import ModelConfig
+from jagline.embeddings.expanding import expand
+from jagline.trainer.models.inputs import Events, Inputs, SequenceShape, Shapes
+from jagline.trainer.models.registry import build_head
+
+
+def shapes_of(layout: Layout) -> Shapes:
+    candidates = {field.table: place for place, field in reversed(list(enumerate(layout.fields)))}
+    sequences = tuple(
+        SequenceShape(
+            spec.name,
+            spec.id_columns,
+            tuple(candidates.get(table) for table in spec.tables),
+            len(spec.number_columns),
+            spec.max_length,
+            spec.timed,
+            spec.ordered,
+        )
+        for spec in layout.sequences
+    )
+    return Shapes(tuple(field.name for field in layout.fields), layout.dim, layout.dense_width, sequences, layout.tasks)
+
+
+class Embedder(nn.Module):
+    """Arranges the lookups of `collections` as `Inputs`. Its parameters do not depend on how tables are grouped."""
+
+    def __init__(self, layout: Layout, collections: Sequence[Collection]) -> None:
+        super().__init__()
+        self._layout, self._kinds = layout, [collection.kind for collection in collections]
+        pooled = {field.name for collection in collections for field in collection.fields}
+        self._singles, self._bags = (
+            [field.name for field in fields if field.name not in pooled] for fields in (layout.singles, layout.bags)
+        )
+        self._orders: dict[tuple[str, ...], Tensor | None] = {}
+        other_dims = sorted({table.dim for table in layout.tables.values()} - {layout.dim})
+        self.projections = nn.ModuleDict({str(dim): nn.Linear(dim, layout.dim, bias=False) for dim in other_dims})
+
+    def forward(
+        self,
+        lookups: Sequence[Tensor],
+        arrays: Mapping[str, Tensor],
+        pooled_fields: Sequence[str] = (),
+        host_lengths: Sequence[np.ndarray] | None = None,
+    ) -> Inputs:
+        """`lookups` has a tensor per collection, and `arrays` is the rest of what `Collator` made."""
+        dense, dim = arrays["dense"], self._layout.dim
+        pieces: list[Tensor] = []
+        distinct = [dense.new_zeros(1, dim)]
+        for kind, rows in zip(self._kinds, lookups, strict=True):
+            (pieces if kind == "pooled" else distinct).append(
+                rows if rows.shape[-1] == dim else self.projections[str(rows.shape[-1])](rows)
+            )
+        rows = torch.cat(distinct)
+        if self._singles:
+            pieces.append(expand(rows, arrays["single_places"]))
+        if self._bags:
+            pieces.append(self._pool(rows, arrays).view(len(self._bags), dense.shape[0], dim).transpose(0, 1))
+        fields = (
+            pieces[0]
+            if len(pieces) == 1
+            else torch.cat(pieces, 1)
+            if pieces
+            else dense.new_zeros(dense.shape[0], 0, dim)
+        )
+        if (order := self._order((*pooled_fields, *self._singles, *self._bags), dense.device)) is not None:
+            fields = fields.index_select(1, order)
+        numbers = range(len(self._layout.sequences))
+        return Inputs(
+            fields.contiguous(),
+            dense,
+            [_events(rows, arrays, n, host_lengths[n] if host_lengths else None) for n in numbers],
+        )
+
+    def _pool(self, rows: Tensor, arrays: Mapping[str, Tensor]) -> Tensor:
+        places, offsets, weights = arrays["bag_places"], arrays["bag_offsets"], arrays["bag_weights"]
+        return F.embedding_bag(places, rows, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True)
+
+    def _order(self, names: tuple[str, ...], device: torch.device) -> Tensor | None:
+        """From the order of the lookups, which follows the sharding plan, to the layout's."""
+        if names not in self._orders:
+            places = {name: place for place, name in enumerate(names)}
+            order = [places[field.name] for field in self._layout.fields]
+            self._orders[names] = None if order == sorted(order) else torch.tensor(order, device=device)
+        return self._orders[names]
+
+
+def _events(rows: Tensor, arrays: Mapping[str, Tensor], number: int, host_lengths: np.ndarray | None) -> Events:
+    places, lengths, numbers, buckets = (
+        arrays[f"sequence_{number}_{part}"] for part in ("places", "lengths", "numbers", "time_buckets")
+    )
+    owners = torch.repeat_interleave(lengths, output_size=places.shape[0])
+    positions = torch.arange(places.shape[0], device=rows.device) - (lengths.cumsum(0) - lengths)[owners]
+    return Events(expand(rows, places), numbers, buckets.long(), lengths, owners, positions, host_lengths)
+
+
+class DenseModel(nn.Module):
+    """Everything that a run learns besides its tables."""
+
+    def __init__(self, layout: Layout, collections: Sequence[Collection], config: ModelConfig) -> None:
+        super().__init__()
+        self.embedder = Embedder(layout, collections)
+        self.head = build_head(shapes_of(layout), config)
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """Takes the tensors named `model/...`."""
+        state = {name.removeprefix("model/"): tensor for name, tensor in tensors.items() if name.startswith("model/")}
+        try:
+            self.load_state_dict(state)
+        except RuntimeError as error:
+            raise UserError(
+                f"The stored weights do not fit the model as it is now: {' '.join(str(error).split()[:60])}"
+            ) from None

@@ -1,0 +1,208 @@
+"""Writes checkpoints in the background. One appears, with its receipts, by a single rename, or not at all."""
+
+import json
+import math
+import shutil
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jagline.batches.planning.receipts import DataReceipt
+from jagline.configs.common.errors import UserError
+from jagline.embeddings.checkpoint.shard import IDS, Shard
+from jagline.embeddings.checkpoint.state import write_state
+from jagline.trainer.runs.files import checksum, sync, write_file, write_json
+from jagline.trainer.runs.folder import FORMAT, MANIFEST, RunFolder, sealed
+from jagline.trainer.runs.state import Progress
+from jagline.trainer.runs.streamed_file import StreamedFile
+from jagline.trainer.runtime.distributed import World
+from jagline.trainer.runtime.machine import free_memory
+
+# How long a network file system may take to show one machine what another has written.
+_VISIBILITY_SECONDS = 120
+
+
+def checkpoint_name(progress: Progress) -> str:
+    """The name that the next checkpoint gets."""
+    return f"{progress.checkpoints + 1:06d}-step-{progress.step}"
+
+
+class CheckpointWriter:
+    """Each rank writes its own rows and then a report; rank 0 commits once it has all the reports."""
+
+    def __init__(
+        self, run: RunFolder, world: World, keep: int, constants: Mapping[str, bytes], receipts: Mapping[str, str]
+    ) -> None:
+        """`constants` are the files that every checkpoint repeats, and `receipts` the committed files' checksums."""
+        self._run, self._world, self._keep, self._constants, self._receipts = (
+            run,
+            world,
+            keep,
+            constants,
+            dict(receipts),
+        )
+        self._thread: threading.Thread | None = None
+        self._error: str | None = None
+        self._give_up_at = math.inf  # on the other ranks' reports
+        self._staged: dict[tuple[str, int, int], Shard] = {}
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
+
+    def save(
+        self,
+        pieces: Iterable[Shard],
+        dense: Mapping[str, Tensor],
+        progress: Progress,
+        receipts: Sequence[DataReceipt],
+        wait: bool,
+    ) -> None:
+        """Returns once the state is copied, or with `wait` once it is committed. All ranks call it."""
+        self.wait()
+        folder = self._run.checkpoint_folder / f"{checkpoint_name(progress)}.partial"
+        progress.checkpoints += 1
+        self._give_up_at = math.inf
+        pieces = list(pieces)
+        size = sum(tensor.nbytes for piece in pieces for tensor in piece.tensors.values()) * (not self._staged)
+        wait = any(self._world.exchange(wait or 1.5 * size * self._world.local_size > free_memory()))
+        if not wait:
+            pieces = list(map(self._snapshot, pieces))
+        state = pieces, _copies(dense if self._world.leads else {}), [receipt.to_dict() for receipt in receipts]
+        self._thread = threading.Thread(
+            target=self._write, args=(folder, asdict(progress), *state), name="jagline-checkpoint", daemon=True
+        )
+        self._thread.start()
+        if wait:
+            self.wait()
+
+    def wait(self) -> None:
+        """Until the save under way is committed. All ranks call it, and all raise if any failed."""
+        if self._thread is None:
+            return
+        # A rank that could not even write its report would leave rank 0 waiting for it.
+        if not self._world.leads:
+            self._thread.join()
+        errors = self._world.exchange(self._error)
+        self._give_up_at = time.monotonic() + (0 if any(errors) else _VISIBILITY_SECONDS)
+        self._thread.join()
+        self._thread = None
+        if error := next(filter(None, errors), None) or self._world.decide(lambda: self._error):
+            if self._world.leads:
+                self._run.roll_back_to(next(iter(self._run.checkpoints()), None))
+            self._world.exchange(None)
+            raise UserError(
+                f"Cannot save a checkpoint in {self._run.checkpoint_folder}: {error}. The earlier checkpoints "
+                f"are whole. "
+                "Once that is mended, run the same command again to resume."
+            )
+
+    def _snapshot(self, piece: Shard) -> Shard:
+        """A copy that training cannot change.
+
+        Its memory is used again, since fresh pages would be most of the pause.
+        """
+        if IDS in piece.tensors:  # a copy already
+            return piece
+        key = piece.table, piece.first_row, piece.first_column
+        if key in self._staged:
+            self._staged[key].copy_from(piece)
+        else:
+            self._staged[key] = replace(piece, tensors=_copies(piece.tensors))
+        return self._staged[key]
+
+    def finish_commit(self) -> None:
+        """Gives a save under way a moment to land, when the job is about to end on an error."""
+        if self._thread is not None:
+            self._thread.join(5 if self._world.size > 1 else None)
+
+    def _write(
+        self, folder: Path, progress: dict[str, Any], pieces: list[Shard], dense: dict[str, Tensor], receipts: list[Any]
+    ) -> None:
+        try:
+            ours = folder / f"rank-{self._world.rank}"
+            ours.mkdir(parents=True)
+            streamed: dict[Path, StreamedFile] = {}
+            write_state(ours, pieces, dense, lambda path: streamed.setdefault(path, StreamedFile(path)))
+            pieces.clear()
+            files = _sealed_files(ours.iterdir(), folder, streamed)
+            write_json(ours.with_suffix(".json"), {"files": files, "receipts": receipts})
+            if self._world.leads:
+                self._commit(folder, progress, self._reports(folder))
+        except Exception as error:
+            cause = error.__cause__ or error
+            self._error = getattr(cause, "strerror", None) or f"{type(cause).__name__}: {cause}"
+
+    def _reports(self, folder: Path) -> list[Any]:
+        paths = [folder / f"rank-{rank}.json" for rank in range(self._world.size)]
+        while not set(paths) <= set(folder.iterdir()):
+            if time.monotonic() > self._give_up_at:
+                raise OSError(
+                    None, "rank 0 does not see the other ranks' files, so the folder is not shared by all machines"
+                )
+            time.sleep(0.01)
+        reports = [json.loads(path.read_text()) for path in paths]
+        for path in paths:
+            path.unlink()
+        return reports
+
+    def _commit(self, folder: Path, progress: dict[str, Any], reports: list[Any]) -> None:
+        small = {**self._constants, "progress.json": json.dumps(progress).encode()}
+        for name, content in small.items():
+            (folder / name).write_bytes(content)
+        files = _sealed_files((folder / name for name in small), folder, {})
+        receipts = dict(self._receipts)
+        if lines := "".join(
+            json.dumps(receipt) + "\n" for report in reports for receipt in report["receipts"]
+        ).encode():
+            segment = f"{progress['checkpoints']:06d}.jsonl"
+            write_file(self._run.receipt_folder / segment, lines)
+            sync(self._run.receipt_folder)
+            receipts[segment] = checksum(lines)
+        files |= {name: digest for report in reports for name, digest in report["files"].items()}
+        write_json(
+            folder / MANIFEST,
+            sealed({"format": FORMAT, "world_size": self._world.size, "files": files, "receipts": receipts}),
+        )
+        sync(folder)
+        folder.rename(folder.with_suffix(""))
+        sync(folder.parent)
+        self._receipts = receipts
+        self._prune()
+
+    def _prune(self) -> None:
+        checkpoints = self._run.checkpoints()
+        # Each kept checkpoint keeps its own best, in case the run has to fall back to it.
+        recent = [checkpoint for checkpoint in checkpoints if checkpoint.damage(tensors=False) is None][: self._keep]
+        kept = {
+            name
+            for checkpoint in recent
+            for name in (checkpoint.path.name, (checkpoint.progress.best or {}).get("checkpoint"))
+        }
+        for checkpoint in checkpoints:
+            if checkpoint.path.name not in kept:
+                shutil.rmtree(checkpoint.path.rename(checkpoint.path.with_suffix(".partial")))
+
+
+def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def _sealed_files(paths: Iterable[Path], root: Path, streamed: Mapping[Path, StreamedFile]) -> dict[str, str]:
+    """Flushes the files to disk, and gives their checksums."""
+    checksums = {}
+    for path in paths:
+        sync(path)
+        sync(path.parent)
+        name = path.relative_to(root).as_posix()
+        checksums[name] = streamed[path].digest.hexdigest() if path in streamed else checksum(path)
+    return checksums

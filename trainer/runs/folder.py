@@ -1,0 +1,218 @@
+"""A run on disk, and its checkpoints. Imports no torch, and nothing here executes anything that it reads.
+
+RUN/run.json, config.yaml, plan.json, metrics.json
+RUN/checkpoints/000003-step-120/   manifest.json, progress.json, job.json, config.yaml, encoders.safetensors, rank-N/
+RUN/receipts/000003.jsonl          committed by the checkpoint whose manifest lists it
+RUN/scores/valid.parquet, test.parquet
+"""
+
+import fcntl
+import json
+import logging
+import os
+import re
+import shutil
+import socket
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jagline.batches.encode.statistics import Statistics
+from jagline.batches.planning.plan import STREAM_PLAN, Leasing
+from jagline.configs.common.errors import UserError
+from jagline.configs.loading import load_config
+from jagline.configs.run import RunConfig
+from jagline.trainer.runs.files import checksum, write_json
+from jagline.trainer.runs.state import Progress
+
+log = logging.getLogger("jagline")
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_CHECKPOINT = re.compile(r"(\d+)-step-\d+")
+
+
+def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The manifest with a checksum of its own content."""
+    content = {key: value for key, value in manifest.items() if key != "checksum"}
+    return content | {"checksum": checksum(json.dumps(content, sort_keys=True).encode())}
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        return dict(json.loads((self.path / MANIFEST).read_text()))
+
+    @cached_property
+    def progress(self) -> Progress:
+        return Progress(**json.loads((self.path / "progress.json").read_text()))
+
+    @cached_property
+    def job(self) -> dict[str, Any]:
+        """The config as the user gave it (`requested`), and the input files (`inputs`)."""
+        return dict(json.loads((self.path / "job.json").read_text()))
+
+    @cached_property
+    def config(self) -> RunConfig:
+        return load_config(self.path / "config.yaml")
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        return Statistics.from_bytes((self.path / "encoders.safetensors").read_bytes())
+
+    @property
+    def rank_folders(self) -> list[Path]:
+        return [self.path / f"rank-{rank}" for rank in range(self.manifest["world_size"])]
+
+    def damage(self, tensors: bool = True) -> str | None:
+        """What is wrong with the checkpoint, if anything is. Without `tensors`, it reads just the small files."""
+        try:
+            if sealed(self.manifest) != self.manifest:
+                return f"{MANIFEST} does not match its checksum"
+        except (OSError, ValueError, TypeError):
+            return f"{MANIFEST} is missing or unreadable"
+        if self.manifest["format"] > FORMAT:
+            raise UserError(f"{self.path} was written by a newer jagline. Upgrade jagline to read it.")
+
+        def check(name: str) -> str | None:
+            try:
+                return (
+                    None
+                    if checksum(self.path / name) == self.manifest["files"][name]
+                    else f"{name} does not match its checksum"
+                )
+            except OSError as error:
+                return f"{name} cannot be read ({error.strerror})"
+
+        with ThreadPoolExecutor(8) as pool:
+            return next(
+                filter(None, pool.map(check, [name for name in self.manifest["files"] if tensors or "/" not in name])),
+                None,
+            )
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.checkpoint_folder, self.receipt_folder = self.path / "checkpoints", self.path / "receipts"
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def mark(self) -> None:
+        write_json(self.path / "run.json", {"format": FORMAT})
+
+    def metrics(self) -> dict[str, Any] | None:
+        """None until the run has finished."""
+        with suppress(OSError, ValueError):
+            return dict(json.loads((self.path / "metrics.json").read_text()))
+        return None
+
+    def plan(self) -> Leasing | None:
+        """None for a run on a stream."""
+        try:
+            stored = json.loads((self.path / "plan.json").read_text())
+            return None if stored == STREAM_PLAN else Leasing.from_dict(stored)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"Cannot read the data plan {self.path / 'plan.json'}: {error}.") from None
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """The committed ones, newest first."""
+        paths = [path for path in self.checkpoint_folder.glob("*") if _CHECKPOINT.fullmatch(path.name)]
+        return [Checkpoint(path) for path in sorted(paths, key=lambda path: -int(path.name.split("-")[0]))]
+
+    def latest(self, tensors: bool = True) -> Checkpoint:
+        """The newest checkpoint that is whole."""
+        if not self.exists:
+            raise UserError(
+                f"{self.path} is not a jagline run: "
+                f"{'it has no run.json' if self.path.exists() else 'it does not exist'}."
+            )
+        if not (checkpoints := self.checkpoints()):
+            raise UserError(f"The run {self.path} has no checkpoint yet. Train it first.")
+        problems: list[str] = []
+        for checkpoint in checkpoints:
+            if (damage := checkpoint.damage(tensors)) is None:
+                for problem in problems:
+                    log.warning("The checkpoint %s. Falling back to %s.", problem, checkpoint.path.name)
+                return checkpoint
+            problems.append(f"{checkpoint.path} is damaged: {damage}")
+        raise UserError(
+            f"The run has no whole checkpoint. {problems[0]}. Restore it from a copy, or train into a new folder."
+        )
+
+    def best(self) -> Checkpoint:
+        """The model that the run stands for: the best on validation, or else the latest."""
+        if record := self.latest(tensors=False).progress.best:
+            best = Checkpoint(self.checkpoint_folder / Path(record["checkpoint"]).name)
+            if (damage := best.damage()) is None:
+                return best
+            log.warning(
+                "The best checkpoint, %s, is damaged: %s. Falling back to the latest whole one.", best.path, damage
+            )
+        return self.latest()
+
+    def check_head_is_outside(self, config: RunConfig) -> None:
+        """A run's config names a module to import, which must not be one that came with the run."""
+        parts = config.model.name.partition(":")[0].split(".") if ":" in config.model.name else []
+        for root in [Path.cwd(), *map(Path, sys.path)]:
+            for depth in range(1, len(parts) + 1):
+                folder = root.joinpath(*parts[: depth - 1]).resolve()
+                for found in (*folder.glob(f"{parts[depth - 1]}.*"), *folder.glob(f"{parts[depth - 1]}/__init__.*")):
+                    if found.suffix in (".py", ".pyc", ".so") and found.resolve().is_relative_to(self.path.resolve()):
+                        raise UserError(
+                            f"model.name would run {found}, a file inside the run. If you trust it, move it "
+                            f"out of {self.path}."
+                        )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held by the kernel for this process, so a dead job leaves nothing to clean up."""
+        lock, created = self.path / ".lock", not self.path.exists()
+        if (
+            not created
+            and not self.exists
+            and (self.path.is_file() or any(not p.name.startswith(".") for p in self.path.iterdir()))
+        ):
+            raise UserError(f"{self.path} exists and is not a jagline run, so it stays as it is. Choose another --out.")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = lock.open("a+")
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another job ({lock.read_text().strip()}) is using {self.path}. Stop it, or choose another --out."
+                ) from None
+            file.truncate(0)
+            print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+            try:
+                yield
+            finally:
+                if created and not self.exists:
+                    shutil.rmtree(self.path, ignore_errors=True)
+
+    def roll_back_to(self, checkpoint: Checkpoint | None) -> None:
+        """Clears away what a killed job wrote after this checkpoint. Damaged ones are set aside, not deleted."""
+        for partial in self.checkpoint_folder.glob("*.partial"):
+            shutil.rmtree(partial)
+        for later in self.checkpoints():
+            if checkpoint is None or later.path.name == checkpoint.path.name:
+                break
+            shutil.rmtree(aside := later.path.with_name(f"{later.path.name}.damaged"), ignore_errors=True)
+            later.path.rename(aside)
+        committed = checkpoint.manifest["receipts"] if checkpoint else {}
+        for segment in self.receipt_folder.glob("*.jsonl"):
+            if segment.name not in committed:
+                segment.unlink()

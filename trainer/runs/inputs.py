@@ -1,0 +1,94 @@
+"""A job's data: where the config says it is, or in memory. Imports no torch."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from jagline.batches.side.joined import with_joins
+from jagline.batches.sources.base import Source
+from jagline.batches.sources.memory import MemorySource
+from jagline.batches.sources.opening import open_source, redact
+from jagline.configs.common.errors import UserError
+from jagline.configs.run import RunConfig
+from jagline.trainer.runs.files import checksum
+
+IN_MEMORY = "<in memory>"
+
+
+def open_rows(location: Any, config: RunConfig, like: Source | None = None) -> Source:
+    """The rows at `location`, read as `config` says, with its side tables joined on: those of `like`, if given."""
+    if isinstance(location, list) and IN_MEMORY in location:
+        raise UserError(
+            "This config comes from a run on data in memory. Pass the data again, as --data, --valid or --test."
+        )
+    text_columns = [column for column, feature in config.features.items() if feature.text]
+    source = open_source(location, config.data.text, text_columns, _list_columns(config))
+    joins = getattr(like, "side_tables", None) or config.data.joins
+    return with_joins(source, joins, config.data.text, text_columns) if joins else source
+
+
+def _list_columns(config: RunConfig) -> list[str] | None:
+    """Which columns of a text file hold lists, once the config is resolved; until then the reader finds out."""
+    if config.data.infer or config.data.window_rows is None:
+        return None
+    lists = [column for column, feature in config.features.items() if feature.multi or feature.type == "vector"]
+    lists += [feature.weights for feature in config.features.values() if feature.weights]
+    return lists + [name for group in config.sequences.values() for name in (*group.columns, group.times) if name]
+
+
+def streams(config: RunConfig) -> bool:
+    return any(location.startswith(("flight://", "flight+tls://")) for location in config.data.train)
+
+
+def _side_tables_alone(config: RunConfig) -> Source:
+    """What stands in for a stream's files: no rows, but its side tables."""
+    from jagline.batches.side.files import open_side_table
+
+    text_columns = [column for column, feature in config.features.items() if feature.text]
+    tables = [open_side_table(join, config.data.text, text_columns) for join in config.data.joins]
+    keys = {table.on for table in tables} - {name for table in tables for name in table.schema.names}
+    return with_joins(MemorySource(pa.table({key: pa.nulls(0) for key in sorted(keys)}), "the stream"), tables)
+
+
+@dataclass
+class Inputs:
+    train: Source
+    valid: Source | None
+    test: Source | None
+
+    @staticmethod
+    def open(config: RunConfig, in_memory: Mapping[str, Any], train: Source | None = None) -> "Inputs":
+        """Pass `train` to open the other two anew, once inference has found which columns are text."""
+        locations = {
+            name: in_memory.get(name, getattr(config.data, name) or None) for name in ("train", "valid", "test")
+        }
+        if locations["train"] is None:
+            raise UserError("No training data is set. Name it with --data, or with data.train in the config.")
+        train = _side_tables_alone(config) if streams(config) else train or open_rows(locations["train"], config)
+        valid, test = (
+            None if locations[name] is None else open_rows(locations[name], config, train) for name in ("valid", "test")
+        )
+        return Inputs(train, valid, test)
+
+    def files(self) -> dict[str, list[Any]]:
+        """Name, rows and fingerprint of each file."""
+        sources = {"train": self.train, "valid": self.valid, "test": self.test}
+        return {
+            name: [list(astuple(file)) for file in source.files] if source else [] for name, source in sources.items()
+        }
+
+    def digest(self) -> dict[str, str | None]:
+        """Equal for two jobs that read the same content."""
+        contents = {name: [file[1:] for file in files] for name, files in self.files().items()}
+        return {name: checksum(json.dumps(content).encode()) if content else None for name, content in contents.items()}
+
+
+def without_credentials(config: RunConfig) -> RunConfig:
+    data = config.data
+    locations = {split: list(map(redact, getattr(data, split))) for split in ("train", "valid", "test")}
+    return config.replace(
+        data=data.replace(**locations, joins=[join.replace(path=redact(join.path)) for join in data.joins])
+    )

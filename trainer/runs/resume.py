@@ -1,0 +1,141 @@
+"""Whether a job is the one that wrote a checkpoint, and what a warm start takes from another run. Imports no torch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jagline.batches.schema.defaults import with_epochs
+from jagline.configs.common.errors import UserError
+from jagline.configs.loading import Overrides, config_values, flatten, load_config
+from jagline.configs.run import RunConfig
+from jagline.configs.section import matching
+from jagline.trainer.runs.folder import Checkpoint, RunFolder
+
+# These change neither which rows a step trains nor what it learns from them. Data is known by its content.
+FREE_KEYS = (
+    *(f"data.{key}" for key in ("train", "valid", "test", "on_error", "prefetch", "cache", "stream.*")),
+    *(f"embedding.{key}" for key in ("sharding", "tables.*.sharding", "cpu_update", "all_to_all")),
+    *(f"train.{key}" for key in ("epochs", "max_steps", "patience", "eval_every_steps", "device", "threads")),
+    *(f"train.{key}" for key in ("compile", "trace_steps", "exact_metric_rows", "tensorboard")),
+    "checkpoint.*",
+    "publish.*",
+)
+_SCORING_KEYS = ("data.text.*", "data.joins", "data.group", "train.batch_size", "train.precision", "*.out_of_range")
+_WARM_SECTIONS = ("tasks", "features", "sequences", "embedding", "model")
+_WARM_DATA_KEYS = ("label", "group", "time", "infer", "joins")
+# What the stored rows and weights mean.
+_WARM_FIXED_KEYS = (
+    "features.*",
+    "sequences.*.columns",
+    "tasks.*.label",
+    "tasks.*.positive",
+    "*.dim",
+    "*.encoding",
+    "*.size",
+    "*.hash_rounds",
+    "model.name",
+)
+
+
+def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
+    """The checkpoint's config with the free keys of `given`, which must otherwise be as first given, or as resolved."""
+    values, resolved = config_values(given), config_values(checkpoint.config)
+    now, settled = flatten(values), flatten(resolved)
+    asked = flatten(config_values(load_config(checkpoint.job["requested"])))
+    changes = [
+        f"{key} was {settled.get(key, asked.get(key))!r} and is now {now.get(key)!r}"
+        for key in {**now, **asked}
+        if not matching(FREE_KEYS, key) and now.get(key) not in (asked.get(key), settled.get(key))
+    ]
+    if changes:
+        raise _refusal(checkpoint, "the config has changed", changes)
+    merged = _merged(
+        _only(resolved, lambda key: not matching(FREE_KEYS, key)),
+        _only(values, lambda key: bool(matching(FREE_KEYS, key))),
+    )
+    config = load_config(merged)
+    plan = RunFolder(checkpoint.path.parent.parent).plan()
+    if plan is None:  # a stream
+        return config.replace(train=config.train.replace(epochs=config.train.epochs or checkpoint.config.train.epochs))
+    validates = bool(config.data.valid or config.data.valid_ratio)
+    return config.replace(train=with_epochs(config.train, plan.rows, validates))
+
+
+def scoring_config(stored: RunConfig, overrides: Overrides) -> RunConfig:
+    """The run's config for this machine: without the device and threads of its training, under `overrides`."""
+    portable = stored.replace(train=stored.train.replace(device="auto", threads=None, compile=False))
+    config = load_config(portable, overrides)
+    before, after = flatten(config_values(portable)), flatten(config_values(config))
+    for key in before.keys() | after.keys():
+        if before.get(key) != after.get(key) and not matching((*FREE_KEYS, *_SCORING_KEYS), key):
+            raise UserError(f"{key} cannot change once a model is trained.")
+    return config
+
+
+def check_same_files(files: Mapping[str, list[Any]], checkpoint: Checkpoint) -> None:
+    """Files may move, but their content and their order must stay."""
+    for split in ("train", "valid"):
+        before, after = (
+            {name: content for name, *content in found[split]} for found in (checkpoint.job["inputs"], files)
+        )
+        if list(before.values()) != list(after.values()):
+            changes = [f"{name} has other content" for name in before if name in after and after[name] != before[name]]
+            changes += [
+                f"{name} is gone" for name in before if name not in after and before[name] not in after.values()
+            ]
+            changes += [f"{name} is new" for name in after if name not in before and after[name] not in before.values()]
+            raise _refusal(
+                checkpoint,
+                f"the files of data.{split} have changed",
+                changes or ["they come in another order or number"],
+            )
+
+
+def _refusal(checkpoint: Checkpoint, what: str, changes: list[str]) -> UserError:
+    run, more = checkpoint.path.parent.parent, f"; and {len(changes) - 5} more" * (len(changes) > 5)
+    return UserError(
+        f"Cannot resume {run}, because {what}: {'; '.join(changes[:5])}{more}. Undo that, or choose another --out "
+        f"(with train.warm_start={run} to begin from these weights)."
+    )
+
+
+def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
+    """The features, tables and model of `base`, under whatever `given` sets."""
+    stored = config_values(base.config)
+    inherited = {section: stored[section] for section in _WARM_SECTIONS if section in stored}
+    inherited["data"] = {key: stored["data"][key] for key in _WARM_DATA_KEYS if key in stored["data"]}
+    # What the first run asked for is already part of what it resolved.
+    asked, now = flatten(config_values(load_config(base.job["requested"]))), flatten(config_values(given))
+    changed = _only(
+        given.model_dump(exclude_defaults=True),
+        lambda key: key.split(".")[0] not in _WARM_SECTIONS or now.get(key) != asked.get(key),
+    )
+    config = load_config(_merged(inherited, changed))
+    before, after = flatten(stored), flatten(config_values(config))
+    for key, value in after.items():
+        if matching(_WARM_FIXED_KEYS, key) and value != before.get(key):
+            raise UserError(
+                f"train.warm_start: {key} is {value!r}, but {before.get(key)!r} in {base.path.parent.parent}. "
+                f"A warm start cannot change it."
+            )
+    return config
+
+
+def _only(values: Mapping[str, Any], wanted: Callable[[str], bool], prefix: str = "") -> dict[str, Any]:
+    kept = {
+        key: _only(value, wanted, f"{prefix}{key}.") if isinstance(value, dict) else value
+        for key, value in values.items()
+    }
+    return {
+        key: value
+        for key, value in kept.items()
+        if (value != {} if isinstance(value, dict) else wanted(f"{prefix}{key}"))
+    }
+
+
+def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {
+        key: _merged(base[key], value)
+        for key, value in top.items()
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+    }
+    return {**base, **top, **nested}

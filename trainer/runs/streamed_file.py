@@ -1,0 +1,35 @@
+"""Writing a large file at little cost to the training that goes on beside it."""
+
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+from jagline.trainer.runs.files import new_digest
+
+_RUN_BYTES = 32 << 20
+
+
+class StreamedFile(io.BufferedWriter):
+    """Hashes what it writes, and sends it to the disk run by run.
+
+    Left in the page cache, a checkpoint would push out the data files, and fresh pages cost more than the copy does.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "wb"))
+        self.digest = new_digest()
+        self._cached_bytes = 0
+
+    def write(self, content: Any) -> int:
+        view = memoryview(content).cast("B")
+        for start in range(0, len(view), _RUN_BYTES):
+            run = view[start : start + _RUN_BYTES]
+            self.digest.update(run)
+            self._cached_bytes += super().write(run)
+            if self._cached_bytes >= _RUN_BYTES and hasattr(os, "posix_fadvise"):
+                self.flush()
+                os.fdatasync(self.fileno())
+                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                self._cached_bytes = 0
+        return len(view)

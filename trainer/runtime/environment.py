@@ -1,0 +1,126 @@
+"""Whether torch, torchrec and FBGEMM fit together. Neither of the last two declares the torch that it needs."""
+
+import importlib
+import logging
+import os
+import re
+import subprocess
+import sys
+import warnings
+from dataclasses import dataclass
+from importlib.metadata import Distribution
+from pathlib import Path
+
+from jagline.configs.common.errors import UserError
+
+RELEASES = {"torch": "2.13", "torchrec": "1.8", "FBGEMM": "1.8"}
+REMEDY = "Run `jagline doctor --fix`, which installs the matching builds."
+
+
+@dataclass(frozen=True)
+class Stack:
+    """What is installed. A version is None when its package is absent."""
+
+    torch: str | None
+    torch_cuda: str | None  # the CUDA version of a CUDA build
+    torchrec: str | None
+    fbgemm: str | None
+    fbgemm_build: str | None  # `cpu` or `cuda`, by the files on disk; None when they are gone
+    fbgemm_packages: tuple[str, ...]  # which of `fbgemm-gpu` and `fbgemm-gpu-cpu` pip has on record
+
+
+def installed_stack(path: list[str] | None = None) -> Stack:
+    """Reads package metadata and two small files. Imports none of the packages."""
+    found: dict[str, Distribution] = {}
+    for name in ("torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu"):
+        for package in Distribution.discover(name=name, path=sys.path if path is None else path):
+            found.setdefault(name, package)
+
+    def version(name: str) -> str | None:
+        return found[name].version if name in found else None
+
+    def value(name: str, file: str, key: str) -> str | None:
+        location = Path(str(found[name].locate_file(file))) if name in found else None
+        text = location.read_text() if location and location.is_file() else ""
+        match = re.search(rf"""^\W*{key}\b[^'"\n]*?"?\s*[:=]\s*['"]([^'"]+)""", text, re.MULTILINE)
+        return match[1] if match else None
+
+    # Both FBGEMM wheels write the same folder, so only this file of theirs tells which one came last.
+    packages = tuple(name for name in found if name.startswith("fbgemm"))
+    target = "fbgemm_gpu/docs/target.default.json.py"
+    owner = next((name for name in packages if value(name, target, "variant")), packages[-1] if packages else "")
+    return Stack(
+        torch=version("torch"),
+        torch_cuda=value("torch", "torch/version.py", "cuda"),
+        torchrec=version("torchrec"),
+        fbgemm=value(owner, target, "version") or version(owner),
+        fbgemm_build=value(owner, target, "variant"),
+        fbgemm_packages=packages,
+    )
+
+
+def gpu_driver() -> int | None:
+    """The major version of the NVIDIA driver, or None when no GPU is visible."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    try:
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return int(match[1]) if (match := re.match(r"\s*(\d+)\.", answer)) else None
+
+
+def is_supported(package: str, version: str | None) -> bool:
+    return version is not None and version.startswith(f"{RELEASES[package]}.")
+
+
+def problems(stack: Stack) -> list[str]:
+    """One sentence for each thing that is wrong."""
+    found = [
+        f"{package} {version} is installed, but jagline needs {RELEASES[package]}."
+        if version
+        else f"{package} is not installed."
+        for package, version in (("torch", stack.torch), ("torchrec", stack.torchrec), ("FBGEMM", stack.fbgemm))
+        if not is_supported(package, version)
+    ]
+    if is_supported("FBGEMM", stack.fbgemm) and not stack.fbgemm_build:
+        found.append("FBGEMM's files are gone: uninstalling its CPU or CUDA wheel removes those of both.")
+    elif stack.fbgemm_build == "cuda" and stack.torch and not stack.torch_cuda:
+        cause = "has overwritten its CPU build" if "fbgemm-gpu-cpu" in stack.fbgemm_packages else "is installed"
+        found.append(f"FBGEMM's CUDA build {cause}, and cannot load with torch {stack.torch}, a build without CUDA.")
+    elif stack.fbgemm_build == "cpu" and stack.torch_cuda and gpu_driver():
+        found.append("torch would use this machine's GPU, but FBGEMM is a CPU build.")
+    return found
+
+
+def check_environment() -> None:
+    if found := problems(installed_stack()):
+        raise UserError(" ".join([*found, REMEDY]))
+
+
+def import_torchrec() -> None:
+    """Imports torchrec quietly, or raises a UserError with the remedy."""
+    if sys.modules.get("torchrec"):
+        return
+    check_environment()
+    # FBGEMM logs through the root logger, which installs a handler for good unless it finds one.
+    root, placeholder = logging.getLogger(), logging.NullHandler()
+    disabled = root.manager.disable
+    root.addHandler(placeholder)
+    logging.disable()
+    try:
+        importlib.import_module("torch")  # first, as the warning filters that it sets must stay
+        with warnings.catch_warnings(action="ignore"):
+            importlib.import_module("torchrec")
+    except Exception as error:
+        raise UserError(f"torchrec does not import: {_root_cause(error)}. {REMEDY}") from error
+    finally:
+        logging.disable(disabled)
+        root.removeHandler(placeholder)
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"

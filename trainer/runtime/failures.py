@@ -1,0 +1,100 @@
+"""When one rank fails, all end promptly, and only the first cause is shown. Imports no torch."""
+
+import atexit
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from jagline.configs.common.errors import UserError
+from jagline.trainer.runtime.console import printable
+
+_POLL_SECONDS = 0.25
+# Long enough for rank 0 to reach the same mistake and print it before torchrun reacts to our exit.
+_GRACE_SECONDS = 10
+_LOST_PEER = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Broken pipe",
+    "Read error",
+    "remote process exited",
+)
+
+_store: Any = None
+_rank = 0
+_reporting = threading.Lock()
+_leaving = threading.Event()
+
+
+def watch(store: Any, rank: int) -> None:
+    """Ends this process once another rank has reported a failure, whatever the main thread is stuck in."""
+    global _store, _rank
+    _store, _rank = store, rank
+    done = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(done,), name="jagline-failures", daemon=True)
+    watcher.start()
+    at_normal_exit(watcher.join)
+    at_normal_exit(done.set)
+
+
+def at_normal_exit(action: Callable[[], object]) -> None:
+    """For threads that run C++ code, which abort the process if the interpreter shuts down under them."""
+    atexit.register(lambda: _leaving.is_set() or action())
+
+
+def _watch(done: threading.Event) -> None:
+    with suppress(Exception):  # the store goes away with rank 0, at a normal end too
+        while not _store.check(["shown"]):
+            if done.wait(_POLL_SECONDS):
+                return
+        _reporting.acquire()
+        first = json.loads(_store.get("failure"))
+        if first["host"] != os.environ.get("GROUP_RANK") and os.environ.get("LOCAL_RANK") == "0" and first["code"] != 2:
+            print(f"Rank {first['rank']} failed: {first['summary']}", file=sys.stderr)
+        leave(first["code"])
+
+
+def fail(error: BaseException) -> NoReturn:
+    """Shows the error, unless another rank has shown the cause, and ends the process: with 2 for a user's mistake."""
+    _reporting.acquire()
+    code = 2 if isinstance(error, UserError) else 1
+    lost_peer = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_PEER)
+    if code == 2:
+        text = f"Error: {printable(str(error))}"
+    elif lost_peer:
+        text = "Error: another rank has died. Run the same command again to resume from the last checkpoint."
+    else:
+        text = "".join(traceback.format_exception(error)).rstrip()
+        text = text if _store is None else f"Rank {_rank} failed:\n{text}"
+    if _store is None:
+        if code == 2 and os.environ.get("RANK", "0") != "0":
+            time.sleep(_GRACE_SECONDS)  # before the ranks meet, every one of them makes the same mistake
+        print(text, file=sys.stderr)
+        leave(code)
+    ours = json.dumps(
+        {"rank": _rank, "host": os.environ.get("GROUP_RANK"), "code": code, "summary": text.splitlines()[-1]}
+    )
+    try:
+        first = _store.compare_set("failure", "", ours).decode()
+    except Exception:
+        first = ours
+    if first == ours:
+        print(text, file=sys.stderr, flush=True)
+        with suppress(Exception):
+            _store.set("shown", "")
+    time.sleep(3 * _POLL_SECONDS)  # keeps our sockets open until the others have read why we leave
+    leave(json.loads(first)["code"])
+
+
+def leave(code: int) -> NoReturn:
+    """Skips the interpreter's shutdown, which takes a second with torch and may wait for collectives that never end."""
+    _leaving.set()
+    atexit._run_exitfuncs()  # temporary files
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

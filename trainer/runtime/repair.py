@@ -1,0 +1,121 @@
+"""Installs the builds of torch, torchrec and FBGEMM that fit this machine. Needs only the standard library and pip.
+
+`jagline doctor --fix` calls it, and `make setup` runs it as `python -m jagline.trainer.runtime.repair [auto|cpu|cuda]`.
+"""
+
+import argparse
+import importlib.util
+import shlex
+import subprocess
+import sys
+import tempfile
+import zipfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from jagline.configs.common.errors import UserError
+from jagline.trainer.runtime.environment import RELEASES, Stack, gpu_driver, installed_stack, is_supported, problems
+
+TORCH, TORCHREC, FBGEMM = (f"{RELEASES[package]}.0" for package in ("torch", "torchrec", "FBGEMM"))
+PYTORCH_INDEX = "https://download.pytorch.org/whl"
+CUDA_13_DRIVER = 580  # PyPI's builds of torch and FBGEMM use CUDA 13, which older drivers cannot run
+OLDER_CUDA = "12.6"
+
+
+@dataclass(frozen=True)
+class Step:
+    """The arguments of a pip command, and those to try if it fails."""
+
+    arguments: list[str]
+    fallback: list[str] | None = None
+
+
+def _install_build(package: str, version: str, cuda: str | None) -> Step:
+    if cuda and cuda.startswith("13."):
+        return Step(["install", f"{package}==={version}"])  # `===` admits no `+cpu` build
+    tag = f"cu{cuda.replace('.', '')}" if cuda else "cpu"
+    # The tag in the version rules out PyPI's build. A mirror that has this one spares the trip to PyTorch's index.
+    arguments = ["install", f"{package}=={version}+{tag}"]
+    from_pytorch = ["--index-url", f"{PYTORCH_INDEX}/{tag}", "--no-deps", "--timeout", "30", "--retries", "2"]
+    return Step(arguments, [*arguments, *from_pytorch])
+
+
+def write_redirect_wheel(folder: Path) -> Path:
+    """The package in `cpu/`, which an installed jagline does not have at hand."""
+    version = f"{FBGEMM}+cpu"
+    info = f"fbgemm_gpu-{version}.dist-info"
+    files = {
+        "METADATA": f"Metadata-Version: 2.1\nName: fbgemm-gpu\nVersion: {version}\n"
+        f"Requires-Dist: fbgemm-gpu-cpu=={FBGEMM}\n",
+        "WHEEL": "Wheel-Version: 1.0\nGenerator: jagline\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        "RECORD": "".join(f"{info}/{name},,\n" for name in ("METADATA", "WHEEL", "RECORD")),
+    }
+    path = folder / f"fbgemm_gpu-{version}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        for name, text in files.items():
+            wheel.writestr(f"{info}/{name}", text)
+    return path
+
+
+def repair_steps(stack: Stack, driver: int | None, redirect: Path, broken: bool = False) -> list[Step]:
+    """What leads from `stack` to one that fits a machine with this GPU driver. `broken`: it does not import."""
+    cuda = None if driver is None else "13.0" if driver >= CUDA_13_DRIVER else OLDER_CUDA
+    # A CUDA build of torch runs on a CPU too, and a driver runs the CUDA versions before its own.
+    keep_torch = is_supported("torch", stack.torch) and (
+        cuda is None or (stack.torch_cuda is not None and int(float(stack.torch_cuda)) <= int(float(cuda)))
+    )
+    steps = []
+    if not keep_torch:
+        steps.append(_install_build("torch", TORCH, cuda))
+    elif cuda:
+        cuda = stack.torch_cuda
+    fits = is_supported("FBGEMM", stack.fbgemm) and stack.fbgemm_build == ("cuda" if cuda else "cpu")
+    keep_fbgemm = fits and keep_torch and not broken
+    if stack.fbgemm_packages and not keep_fbgemm:
+        steps.append(Step(["uninstall", "--yes", *stack.fbgemm_packages]))
+    if not keep_fbgemm or "fbgemm-gpu" not in stack.fbgemm_packages:
+        steps.append(_install_build("fbgemm-gpu", FBGEMM, cuda) if cuda else Step(["install", str(redirect)]))
+    if broken or not keep_torch or not is_supported("torchrec", stack.torchrec):
+        # Naming torch brings in its dependencies, and stops another package from replacing it.
+        steps.append(Step(["install", f"torchrec=={TORCHREC}", f"torch=={RELEASES['torch']}.*"]))
+    return steps
+
+
+def run_pip(step: Step) -> None:
+    """Runs one step. pip's output is shown only if the step fails."""
+    for arguments in filter(None, (step.arguments, step.fallback)):
+        print(f"pip {shlex.join(arguments)}", file=sys.stderr, flush=True)
+        command = [sys.executable, "-m", "pip", "--no-input", "--quiet", *arguments]
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        if result.returncode == 0:
+            return
+    output = "\n".join(result.stderr.strip().splitlines()[-8:])
+    raise UserError(f"pip failed. Check that it can reach its index and write to {sys.prefix}, then retry.\n{output}")
+
+
+def repair(device: str = "auto", broken: bool = False) -> None:
+    if sys.platform != "linux":
+        raise UserError("FBGEMM is built for Linux only. Train in a Linux container, or under WSL on Windows.")
+    if importlib.util.find_spec("pip") is None:
+        raise UserError(f"{sys.executable} has no pip. Add it with `python -m ensurepip`, then retry.")
+    driver = None if device == "cpu" else gpu_driver()
+    if device == "cuda" and driver is None:
+        driver = CUDA_13_DRIVER  # an image being built for another machine
+    stack = installed_stack()
+    if device == "cpu" and stack.torch_cuda:
+        stack = replace(stack, torch=None)  # it would take the GPU if there is one
+    with tempfile.TemporaryDirectory() as folder:
+        for step in repair_steps(stack, driver, write_redirect_wheel(Path(folder)), broken):
+            run_pip(step)
+    importlib.invalidate_caches()
+    if remaining := problems(installed_stack()):
+        raise UserError(" ".join([*remaining, "Install jagline in a new virtual environment."]))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", nargs="?", default="auto", choices=["auto", "cpu", "cuda"])
+    try:
+        repair(parser.parse_args().device)
+    except UserError as error:
+        parser.exit(2, f"{error}\n")

@@ -1,0 +1,1 @@
+"""A training job: its setup, its feeds, the loop and its callbacks."""

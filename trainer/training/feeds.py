@@ -1,0 +1,93 @@
+"""What the training loop draws its batches from, and accounts to for them."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any, Protocol
+
+from jagline.batches.loading.loader import Span, deal_for, load_steps
+from jagline.batches.loading.training_batch import BatchMaker, Position
+from jagline.batches.loading.windows import WindowReader
+from jagline.batches.planning.assignment import complement, merged
+from jagline.batches.planning.receipts import AssignmentLease, DataReceipt, DataReceiptBuilder
+from jagline.trainer.runs.state import Progress
+from jagline.trainer.runtime.distributed import World
+
+
+class Feed(Protocol):
+    """All ranks call each method together, and get the same number of batches."""
+
+    steps_per_epoch: int | None  # None when nobody can know
+
+    def open(self, progress: Progress, maker: BatchMaker) -> AbstractContextManager[Iterator[Any]]:
+        """The batches that the current epoch still holds."""
+
+    def record(self, position: Position) -> None:
+        """Notes that a batch has been trained."""
+
+    def exhausted(self, progress: Progress) -> bool:
+        """Whether the whole of the current epoch is trained."""
+
+    def release(self) -> bool:
+        """Asks to stop early. Returns whether that loses nothing; if not, it is asked again after more batches."""
+
+    def settle(self, progress: Progress) -> list[DataReceipt]:
+        """Writes the position into `progress`, and gives this rank's receipts since the last call."""
+
+
+class FileFeed:
+    def __init__(self, reader: WindowReader, world: World) -> None:
+        self._reader, self._world, self._config = reader, world, reader.encoder.config
+        self._batch_size = self._config.train.batch_size or 1
+        self.steps_per_epoch: int | None = -(-reader.plan.rows // self._batch_size)
+        self._spans: list[tuple[Span, datetime]] = []
+
+    def open(self, progress: Progress, maker: BatchMaker) -> AbstractContextManager[Iterator[Any]]:
+        plan = self._reader.plan
+        remaining = complement([(start, stop) for start, stop in progress.trained], plan.rows)
+        deal = deal_for(plan, remaining, self._batch_size, self._world.size, progress.epoch_step)
+        steps = load_steps(self._reader, progress.epoch, deal, self._world.rank, count_tokens=True)
+        return closing(maker.prefetched(steps, self._config.data.prefetch))
+
+    def record(self, position: Position) -> None:
+        for span in position.spans:
+            last = self._spans[-1][0] if self._spans else None
+            if (
+                last is not None
+                and last.lease is span.lease
+                and last.stop == span.start
+                and last.unreadable == span.unreadable
+            ):
+                span = replace(
+                    last, stop=span.stop, examples=last.examples + span.examples, tokens=last.tokens + span.tokens
+                )
+                self._spans.pop()
+            self._spans.append((span, datetime.now(UTC)))
+
+    def exhausted(self, progress: Progress) -> bool:
+        return progress.epoch_step == self.steps_per_epoch
+
+    def release(self) -> bool:
+        return True
+
+    def settle(self, progress: Progress) -> list[DataReceipt]:
+        spans, self._spans = self._spans, []
+        ours = [
+            [span.lease.start + span.start, span.lease.start + span.stop]
+            for span, _ in spans
+            if span.lease.epoch == progress.epoch
+        ]
+        parts = self._world.exchange([ours, sum(span.stop - span.start - span.examples for span, _ in spans)])
+        progress.rows -= sum(skipped for _, skipped in parts)  # the steps counted them before they proved unreadable
+        intervals = [*progress.trained, *(interval for part, _ in parts for interval in part)]
+        progress.trained = [list(interval) for interval in merged((start, stop) for start, stop in intervals)]
+        return [receipt for span, time in spans for receipt in self._receipts(span, time)]
+
+    def _receipts(self, span: Span, time: datetime) -> Iterator[DataReceipt]:
+        outcomes = [(DataReceiptBuilder.accepted(span.examples, span.tokens), span.lease.cuts)]
+        if skipped := span.stop - span.start - span.examples:
+            outcomes.append((DataReceiptBuilder.skipped(skipped), span.unreadable))
+        for builder, cuts in outcomes:
+            lease = AssignmentLease(span.lease.id, f"rank-{self._world.rank}", self._reader.plan.microshards(cuts))
+            yield builder.covering(span.start, span.stop).build(lease, time)

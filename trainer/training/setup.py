@@ -1,0 +1,116 @@
+"""Settles what a training job is, fresh, warm or resumed, and gives every rank the same answer."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jagline.batches.encode.statistics import Statistics
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.schema.explain import summary
+from jagline.batches.schema.fit import fit
+from jagline.configs.common.errors import UserError
+from jagline.configs.loading import config_values, dump_config, load_config
+from jagline.configs.run import RunConfig
+from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.inputs import Inputs, open_rows, without_credentials
+from jagline.trainer.runs.resume import check_same_files, resumed_config, warm_config
+from jagline.trainer.runs.state import Progress
+from jagline.trainer.runtime.distributed import World
+
+if TYPE_CHECKING:
+    from jagline.trainer.training.stream_feed import Stream
+
+log = logging.getLogger("jagline")
+
+
+@dataclass
+class Prepared:
+    encoder: Encoder
+    inputs: Inputs
+    stream: "Stream | None"
+    progress: Progress
+    resumed: Checkpoint | None
+    warm: Checkpoint | None
+    constants: dict[str, bytes]  # the files that every checkpoint of this job holds; on rank 0
+
+
+def prepare(
+    given: RunConfig, in_memory: Mapping[str, Any], run: RunFolder, world: World, stream: "Stream | None" = None
+) -> Prepared:
+    inputs: Inputs | None = None
+    sample: Any = given.data.stream.sample if stream else None
+    if stream and not sample and world.decide(lambda: not run.checkpoints()):
+        sample = stream.sample()
+    message, stored = {}, b""
+    if world.leads:
+        resumed = run.latest() if run.checkpoints() else None
+        warm = RunFolder(given.train.warm_start).best() if given.train.warm_start and not resumed else None
+        if resumed:
+            config, statistics, inputs = _resume(given, in_memory, resumed)
+        else:
+            config, statistics, inputs = _start(given, in_memory, warm, sample)
+        paths = [checkpoint and str(checkpoint.path) for checkpoint in (resumed, warm)]
+        message, stored = (
+            {"config": config_values(config), "checkpoints": paths, "files": inputs.files()},
+            statistics.to_bytes(),
+        )
+    message, stored = world.decide(lambda: message), world.share_bytes(stored)
+    config = load_config(message["config"])
+    encoder = Encoder(config, Statistics.from_bytes(stored))
+    inputs = Inputs.open(config, in_memory, inputs.train if inputs else None)
+    if inputs.files() != message["files"]:
+        raise UserError(
+            f"Rank {world.rank} sees other input files than rank 0. Every rank needs the same data at the same paths."
+        )
+    if stream:
+        stream.reader.start(encoder, getattr(inputs.train, "side_tables", []))
+    resumed, warm = (path and Checkpoint(Path(path)) for path in message["checkpoints"])
+    progress = (
+        resumed.progress
+        if resumed
+        else Progress(earlier_steps=warm.progress.earlier_steps + warm.progress.step if warm else 0)
+    )
+    job = resumed.job if resumed else {"requested": config_values(without_credentials(given)), "inputs": inputs.files()}
+    constants = {
+        "config.yaml": dump_config(without_credentials(config)).encode(),
+        "job.json": json.dumps(job).encode(),
+        "encoders.safetensors": stored,
+    }
+    return Prepared(encoder, inputs, stream, progress, resumed, warm, constants)
+
+
+def _resume(
+    given: RunConfig, in_memory: Mapping[str, Any], checkpoint: Checkpoint
+) -> tuple[RunConfig, Statistics, Inputs]:
+    config = resumed_config(given, checkpoint)
+    inputs = Inputs.open(config, in_memory)
+    check_same_files(inputs.files(), checkpoint)
+    return config, checkpoint.statistics, inputs
+
+
+def _start(
+    given: RunConfig, in_memory: Mapping[str, Any], warm: Checkpoint | None, sample: Any
+) -> tuple[RunConfig, Statistics, Inputs]:
+    """`sample` is what a stream's features are inferred from."""
+    config = warm_config(given, warm) if warm else given
+    if warm:
+        RunFolder(str(given.train.warm_start)).check_head_is_outside(config)
+    inputs = Inputs.open(config, in_memory)
+    if sample is not None:  # a stream is one pass, and brings IDs that no sample holds
+        config = config.replace(
+            data=config.data.replace(valid_ratio=0.0),
+            embedding=config.embedding.replace(encoding=config.embedding.encoding or "dynamic"),
+            train=config.train.replace(epochs=config.train.epochs or 1),
+        )
+    source = inputs.train if sample is None else open_rows(sample, config, inputs.train)
+    fitted = fit(source, config, warm.statistics if warm else None)
+    for line in summary(fitted):
+        log.info("%s", line)
+    if warm:
+        known = warm.statistics.vocabulary_rows()
+        added = sum(rows - known[table] for table, rows in fitted.statistics.vocabulary_rows().items())
+        log.info("Warm start from %s; the vocabularies gain %s IDs.", warm.path, f"{added:,}")
+    return fitted.config, fitted.statistics, inputs

@@ -1,0 +1,161 @@
+"""Training from a stream: every rank listens, and they agree step by step on how many rows each has."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, Self
+
+import pyarrow as pa
+import torch
+
+from jagline.batches.loading.loader import Step
+from jagline.batches.planning.receipts import AssignmentLease, DataReceipt, DataReceiptBuilder, Microshard
+from jagline.batches.stream.endpoint import StreamEndpoint
+from jagline.batches.stream.reader import Portion, StreamReader
+from jagline.configs.common.errors import UserError
+from jagline.configs.run import RunConfig
+from jagline.trainer.runs.state import Progress
+from jagline.trainer.runtime.distributed import World
+
+if TYPE_CHECKING:
+    from jagline.batches.loading.training_batch import BatchMaker, Position
+
+log = logging.getLogger("jagline")
+
+# How long a rank waits to fill its batch. A rank must never wait for good: the producer may be blocked on another.
+_FILL_SECONDS = 0.2
+_SAMPLING_SECONDS = 60.0
+
+
+class Stream:
+    """Producers wait until `listen`, so a job that knows its features never acknowledges a batch unchecked."""
+
+    def __init__(self, config: RunConfig, world: World) -> None:
+        if len(config.data.train) > 1:
+            raise UserError("data.train must be one stream, or else files. Let a producer send the files' rows.")
+        if config.data.valid_ratio:
+            raise UserError("A stream cannot be split. Give validation rows with --valid, not data.valid_ratio.")
+        self._config, self._world = config, world
+        self.reader = StreamReader(StreamEndpoint(config.data.train[0], config.data.stream, world.rank))
+        self._listening = False
+
+    def listen(self) -> None:
+        if not self._listening:
+            self._listening = True
+            endpoint = self.reader.endpoint
+            endpoint.announce(self._world.exchange(endpoint.address))
+            log.info("Listening for producers on %s", endpoint.address)
+
+    def sample(self) -> pa.Table | None:
+        """On rank 0, the first rows of all ranks, to infer features from. They are trained like any others."""
+        self.listen()
+        world, first_seen = self._world, None
+        while True:
+            batches = self.reader.peek(_FILL_SECONDS)
+            overdue = first_seen is not None and time.monotonic() - first_seen > _SAMPLING_SECONDS
+            state = [sum(batch.num_rows for batch in batches), not self.reader.endpoint.ended, overdue]
+            rows, open_ranks, overdue_ranks = world.sum(torch.tensor(state)).tolist()
+            if rows >= self._config.data.stream.sample_rows or not open_ranks or overdue_ranks:
+                break
+            first_seen = first_seen or (time.monotonic() if rows else None)
+        if not rows:
+            raise UserError(f"The stream ended without a row: {self.reader.endpoint.reason}.")
+        parts = world.gather(torch.frombuffer(bytearray(_serialized(_joined(batches))), dtype=torch.uint8))
+        return _joined([pa.ipc.open_stream(part.numpy().tobytes()).read_all() for part in parts]) if parts else None
+
+
+@contextmanager
+def opened(config: RunConfig, world: World) -> Iterator[Stream]:
+    stream = Stream(config, world)
+    with stream.reader.endpoint:
+        yield stream
+
+
+def _joined(parts: list[Any]) -> pa.Table:
+    try:
+        return pa.concat_tables([pa.table(part) for part in parts] or [pa.table({})], promote_options="permissive")
+    except pa.ArrowException as error:
+        raise UserError(f"The stream's first batches disagree: {error}. Set data.stream.sample to a file.") from None
+
+
+def _serialized(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())
+
+
+class StreamFeed:
+    """Its batches also run out whenever the stream is idle, so that the pipeline empties and signals are heard."""
+
+    steps_per_epoch: int | None = None
+
+    def __init__(self, stream: Stream, batch_size: int, world: World) -> None:
+        self._stream, self._world = stream, world
+        self._rows = max(batch_size // world.size + (world.rank < batch_size % world.size), 1)
+        self._in_flight: deque[list[Portion]] = deque()
+        self._trained: list[tuple[Portion, datetime]] = []
+        self._ended = self._released = False
+
+    def open(self, progress: Progress, maker: "BatchMaker") -> AbstractContextManager[Iterator[Any]]:
+        self._maker = maker
+        self._stream.listen()
+        return nullcontext(self)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        reader, world = self._stream.reader, self._world
+        block, portions, counts = reader.take(self._rows, _FILL_SECONDS)
+        state = torch.zeros(world.size + 1, dtype=torch.long)
+        state[world.rank], state[-1] = len(block), not reader.ended
+        *rows, open_ranks = world.sum(state).tolist()
+        self._ended = not open_ranks
+        if not any(rows):
+            self._note(portions)
+            raise StopIteration
+        self._in_flight.append(portions)
+        return self._maker.make(Step(block.padded(max(rows)), len(block), sum(rows), counts=counts))
+
+    def record(self, position: "Position") -> None:
+        self._note(self._in_flight.popleft())
+
+    def exhausted(self, progress: Progress) -> bool:
+        over = self._ended and not self._in_flight and not self._released
+        if over and not progress.step:
+            raise UserError(f"The stream ended without a row: {self._stream.reader.endpoint.reason}.")
+        return over
+
+    def release(self) -> bool:
+        """Acknowledged batches are trained first."""
+        self._released = True
+        self._stream.reader.endpoint.stop("the trainer was told to stop")
+        return self._ended
+
+    def settle(self, progress: Progress) -> list[DataReceipt]:
+        endpoint = self._stream.reader.endpoint
+        progress.stream = self._world.decide(lambda: {"ended": endpoint.reason, "producers": endpoint.producers})
+        trained, self._trained = self._trained, []
+        receipts = []
+        for portion, moment in trained:
+            name, rows = f"{portion.producer}/{portion.sequence}", portion.stop - portion.start
+            lease = AssignmentLease(f"stream/{name}", f"rank-{self._world.rank}", [Microshard(name, 0, portion.rows)])
+            builder = (
+                DataReceiptBuilder.skipped(rows)
+                if portion.skipped
+                else DataReceiptBuilder.accepted(rows, portion.tokens)
+            )
+            receipts.append(builder.covering(portion.start, portion.stop).build(lease, moment))
+        return receipts
+
+    def _note(self, portions: list[Portion]) -> None:
+        for portion in portions:
+            if portion.start and self._trained:  # the rest of the batch before it
+                last, _ = self._trained.pop()
+                portion = replace(last, stop=portion.stop, tokens=last.tokens + portion.tokens)
+            self._trained.append((portion, datetime.now(UTC)))

@@ -1,0 +1,198 @@
+"""One training job, from a prepared config to `metrics.json`."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from jagline.batches.encode.counts import IdCounts
+from jagline.batches.loading.windows import WindowReader
+from jagline.batches.planning.plan import STREAM_PLAN, DataPlan
+from jagline.batches.planning.splits import Selection, split
+from jagline.configs.common.errors import UserError
+from jagline.embeddings.checkpoint.state import StoredTables
+from jagline.trainer.engine import Engine
+from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows, scoring_reader
+from jagline.trainer.runs.checkpoint import CheckpointWriter
+from jagline.trainer.runs.files import replacing, write_file, write_json
+from jagline.trainer.runs.folder import FORMAT, Checkpoint, RunFolder
+from jagline.trainer.runtime.distributed import World
+from jagline.trainer.runtime.timing import TRAINING
+from jagline.trainer.training.callbacks import Monitor
+from jagline.trainer.training.feeds import Feed, FileFeed
+from jagline.trainer.training.loop import Loop
+from jagline.trainer.training.setup import Prepared
+
+log = logging.getLogger("jagline")
+
+
+class Job:
+    def __init__(self, prepared: Prepared, run: RunFolder, world: World) -> None:
+        self._prepared, self._run, self._world = prepared, run, world
+        self._config, self._progress = prepared.encoder.config, prepared.progress
+        self._first_step = prepared.progress.step
+        self._plan: DataPlan | None = None
+        self._feed, self._readers = self._open_data()
+        self._engine = Engine(prepared.encoder, world)
+
+    def run(self) -> dict[str, Any]:
+        prepared, engine, progress, config = self._prepared, self._engine, self._progress, self._config
+        self._announce()
+        if start := prepared.resumed or prepared.warm:
+            engine.load(StoredTables(start.rank_folders), dense_optimizer=start is prepared.resumed)
+        if self._world.decide(self._write_folder) and progress.best:
+            progress.best, progress.stale = None, 0
+        receipts = prepared.resumed.manifest["receipts"] if prepared.resumed else {}
+        writer = CheckpointWriter(self._run, self._world, config.checkpoint.keep, prepared.constants, receipts)
+        publisher = None
+        if config.publish.to:
+            from jagline.trainer.serving.publisher import Publisher
+
+            publisher = Publisher(engine, progress, prepared.inputs.train)
+        with Monitor(self._run.path, config.train, self._world, self._feed.steps_per_epoch, progress.step) as monitor:
+            hooks = [publisher.after_step] if publisher else []
+            loop = Loop(engine, self._feed, self._readers.get("valid"), progress, writer, monitor, hooks)
+            loop.run()
+        log.info("Training ended after step %s: %s.", f"{progress.step:,}", progress.finished(config.train))
+        if publisher:
+            publisher.finish(progress)
+        if progress.best and progress.best["step"] != progress.step:
+            engine.load(
+                StoredTables(Checkpoint(self._run.checkpoint_folder / progress.best["checkpoint"]).rank_folders)
+            )
+            if publisher:
+                publisher.republish(progress)
+        return self._conclude(loop.best)
+
+    def _open_data(self) -> tuple[Feed, dict[str, WindowReader]]:
+        """Before any table is allocated, so that a missing column is refused at once."""
+        config, encoder, inputs, world = self._config, self._prepared.encoder, self._prepared.inputs, self._world
+        cache = config.data.cache if (config.train.epochs or 1) > 1 else 0
+        feed: Feed
+        if self._prepared.stream:
+            from jagline.trainer.training.stream_feed import StreamFeed
+
+            feed, held_out = StreamFeed(self._prepared.stream, config.train.batch_size or 1, world), None
+        else:
+            training, held_out = split(inputs.train, config.data)
+            self._plan = DataPlan(training, config.data.window_rows or 1, config.data.shuffle, config.train.seed)
+            if resumed := self._prepared.resumed:  # receipts keep the names that the files first had
+                self._plan.files = [name for name, *_ in resumed.job["inputs"]["train"]]
+            feed = FileFeed(WindowReader(self._plan, encoder, True, True, cache * 4 // 5, world.cores), world)
+        selections = {
+            "valid": Selection.everything(inputs.valid) if inputs.valid else held_out,
+            "test": Selection.everything(inputs.test) if inputs.test else None,
+        }
+        readers = {}
+        for name, selection in selections.items():
+            if selection is not None:
+                reader = scoring_reader(selection, encoder, world, True, cache // 5 if name == "valid" else 0)
+                if reader.plan.rows:
+                    readers[name] = reader
+                elif selection is not held_out:
+                    raise UserError(f"{selection.source.name} (data.{name}) has no rows.")
+        return feed, readers
+
+    def _announce(self) -> None:
+        config, world, valid = self._config, self._world, self._readers.get("valid")
+        log.info(
+            "Training %s on %s (%s to validate), up to %d epoch(s), batch size %s, dimension %d, on %d %s rank(s).",
+            config.model.name,
+            f"{self._plan.rows:,} rows" if self._plan else "a stream",
+            f"{valid.plan.rows:,}" if valid else "none",
+            config.train.epochs,
+            f"{config.train.batch_size:,}",
+            config.embedding.dim,
+            world.size,
+            world.device.type.upper(),
+        )
+        for line in self._engine.tables.plan.describe():
+            log.info("Tables, %s", line)
+        if self._prepared.resumed:
+            log.info("Resuming from step %s (%s).", f"{self._progress.step:,}", self._prepared.resumed.path)
+
+    def _write_folder(self) -> bool:
+        """Returns whether the best checkpoint so far has been lost."""
+        run, resumed, best = self._run, self._prepared.resumed, self._progress.best
+        run.mark()
+        run.roll_back_to(resumed)
+        write_file(run.path / "config.yaml", self._prepared.constants["config.yaml"])
+        write_file(run.path / "plan.json", json.dumps(self._plan.to_dict() if self._plan else STREAM_PLAN))
+        if resumed is None or best is None or best["checkpoint"] == resumed.path.name:
+            return False
+        if damage := Checkpoint(run.checkpoint_folder / best["checkpoint"]).damage():
+            log.warning("The best checkpoint, %s, is damaged: %s. The best is chosen anew.", best["checkpoint"], damage)
+        return damage is not None
+
+    def _conclude(self, best: Evaluation | None) -> dict[str, Any]:
+        progress, engine, run = self._progress, self._engine, self._run
+        results = {
+            name: best if name == "valid" and best else evaluate_rows(engine, reader)
+            for name, reader in self._readers.items()
+        }
+        seconds = progress.seconds
+        trained = {
+            "steps": progress.step,
+            "rows": progress.rows,
+            "rows_per_second": progress.rows / max(seconds.get(TRAINING, 0) + seconds.get("checkpoint", 0), 1e-9),
+            "resumed_from_step": self._first_step,
+            "epochs": progress.epoch,
+            "best_step": progress.best["step"] if progress.best else progress.step,
+            "world_size": self._world.size,
+            "device": self._world.device.type,
+            "seconds": seconds,
+            **({"stream": progress.stream} if progress.stream else {}),
+        }
+        counts = {"train": progress.id_counts} | {
+            name: {column: asdict(tally) for column, tally in result.counts.items()} for name, result in results.items()
+        }
+        metrics = {"format": FORMAT, "train": trained, **{name: result.metrics for name, result in results.items()}}
+        metrics |= {"tables": self._table_figures(), "ids": counts, "inputs": self._prepared.inputs.digest()}
+        for name, tallies in counts.items():
+            report_out_of_range({column: IdCounts(**tally) for column, tally in tallies.items()}, f"data.{name}")
+
+        def write() -> dict[str, Any]:
+            for name in ("valid", "test"):
+                path = run.path / "scores" / f"{name}.parquet"
+                path.unlink(missing_ok=True)
+                if name in results and results[name].scores is not None:
+                    with replacing(path) as temporary:
+                        pq.write_table(results[name].scores, temporary)
+            write_json(run.path / "metrics.json", metrics)
+            return metrics
+
+        return dict(self._world.decide(write))
+
+    def _table_figures(self) -> dict[str, dict[str, Any]]:
+        tables = {}
+        for name, spec in self._engine.tables.specs.items():
+            figures: dict[str, Any] = {"rows": spec.rows, "dim": spec.dim, **self._progress.tables.get(name, {})}
+            if spec.dynamic and "lookups" in figures:
+                figures |= {
+                    "occupancy": figures["touched"] / spec.rows,
+                    "hit_rate": figures["hits"] / max(figures["lookups"], 1),
+                }
+                log.info(
+                    "Dynamic table %s: %s of %s rows in use, hit rate %.1f%%, %s evictions.",
+                    name,
+                    f"{figures['touched']:,}",
+                    f"{spec.rows:,}",
+                    100 * figures["hit_rate"],
+                    f"{figures['evicted']:,}",
+                )
+            tables[name] = figures
+        return tables
+
+
+def report_out_of_range(counts: Mapping[str, IdCounts], where: str) -> None:
+    found = [
+        f"{column}: {tally.out_of_range:,}"
+        + (f" (from {tally.smallest} to {tally.largest})" if tally.smallest is not None else "")
+        for column, tally in counts.items()
+        if tally.out_of_range
+    ]
+    if found and log.isEnabledFor(logging.INFO):
+        log.warning("IDs out of range in %s were treated as missing. %s.", where, "; ".join(found))
