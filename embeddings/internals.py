@@ -1,4 +1,4 @@
-"""Every use of a private TorchRec or FBGEMM name that the tables need. `tests/embeddings/test_internals.py` guards each one.
+"""Every private TorchRec or FBGEMM name that the tables need. `tests/embeddings/test_internals.py` guards each one.
 
 A sharded collection offers no public way to the FBGEMM modules that hold its rows. We need them to update rows on a
 CPU, to serve dynamic tables, and to save rows in a form that does not depend on the plan.

@@ -8,41 +8,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jagline.configs.common.errors import UserError
-from jagline.configs.loading import ConfigLike, Overrides, load_config
-from jagline.configs.run import RunConfig
-from jagline.trainer.evaluation.writers import kept_columns
-from jagline.trainer.models.registry import check_head_name
-from jagline.trainer.runs.folder import Checkpoint, RunFolder
-from jagline.trainer.runs.inputs import IN_MEMORY, open_rows, streams
+from jagline.configs.loading import ConfigLike, Overrides
+from jagline.trainer.evaluation.stored_run import StoredRun
+from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runs.inputs import Data, PathLike, job_config, streams
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import check_environment, import_torchrec
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from jagline.batches.sources.base import Source
-    from jagline.trainer.evaluation.predict import LoadedRun
 
 log = logging.getLogger("jagline")
-
-PathLike = str | os.PathLike[str]
-# A file, folder, glob or URI, a list of those, an Arrow table, or a pandas DataFrame.
-Data = Any
-
-
-def job_config(
-    config: ConfigLike, overrides: Overrides = (), label: str | Sequence[str] | None = None, **splits: Data
-) -> tuple[RunConfig, dict[str, Data]]:
-    """The config with the data and labels written into it, and the splits that are in memory."""
-    given, in_memory = load_config(config, overrides), {}
-    changes: dict[str, Any] = {"label": [label] if isinstance(label, str) else list(label)} if label else {}
-    for name, data in splits.items():
-        if isinstance(data, str | os.PathLike | list | tuple):
-            changes[name] = [os.fspath(item) for item in (data if isinstance(data, list | tuple) else [data])]
-        elif data is not None:
-            changes[name], in_memory[name] = [IN_MEMORY], data
-    check_head_name(given.model.name)
-    return given.replace(data=given.data.replace(**changes)), in_memory
 
 
 def train(
@@ -111,38 +88,8 @@ def predict(
         return (
             predict_file(Path(run), data, path, keep, allow_custom_head) if os.environ.get("RANK", "0") == "0" else None
         )
-    stored = StoredRun(run, overrides)
-    source = stored.open(data, labelled=False)
-    columns = kept_columns(source, stored.encoder.layout.tasks, keep, path)
-    return stored.load().predict(source, columns, path)
+    return StoredRun(run, overrides).predict(data, keep, path)
 
 
 def is_bundle(path: PathLike) -> bool:
     return Path(path, "bundle.json").is_file()
-
-
-class StoredRun:
-    def __init__(self, path: PathLike, overrides: Overrides) -> None:
-        from jagline.batches.features.encoder import Encoder
-        from jagline.trainer.runs.resume import scoring_config
-
-        configure_logging()
-        self._folder = RunFolder(path)
-        latest = self._folder.latest(tensors=False)
-        config = scoring_config(latest.config, overrides)
-        self._folder.check_head_is_outside(config)
-        self.encoder = Encoder(config, latest.statistics)
-
-    def open(self, data: Data, labelled: bool) -> "Source":
-        source = open_rows(data, self.encoder.config)
-        for column in self.encoder.columns(labelled):
-            source.require(column)
-        return source
-
-    def load(self) -> "LoadedRun":
-        import_torchrec()
-        from jagline.trainer.evaluation.predict import LoadedRun
-        from jagline.trainer.runtime.distributed import join
-
-        world = join(self.encoder.config.train)
-        return LoadedRun(Checkpoint(Path(world.decide(lambda: str(self._folder.best().path)))), self.encoder, world)

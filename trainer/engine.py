@@ -13,7 +13,8 @@ from jagline.batches.loading.training_batch import BatchMaker
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.hashing import salted
 from jagline.embeddings.checkpoint.state import StoredTables
-from jagline.embeddings.planner.plan import Cluster, plan_tables
+from jagline.embeddings.planner.cluster import Cluster
+from jagline.embeddings.planner.plan import plan_tables
 from jagline.embeddings.sharded import ShardedTables
 from jagline.trainer.network.network import Network
 from jagline.trainer.network.pipeline import Pipeline

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 import pyarrow as pa
 
+from jagline.batches.sources import cells
 from jagline.batches.sources.files import DataFile
 from jagline.batches.sources.plain import TIMESTAMP
-from jagline.batches.sources.text import cells
 
 
 def partition_columns(

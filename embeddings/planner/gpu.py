@@ -1,7 +1,7 @@
 """TorchRec's planner, set up to be quick and to give every rank the same answer."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
@@ -15,10 +15,8 @@ from torchrec.distributed.types import EmbeddingModuleShardingPlan
 
 from jagline.configs.layout import Collection
 from jagline.configs.tables import TableSpec
+from jagline.embeddings.planner.cluster import Cluster
 from jagline.embeddings.tables import Tables, table_key
-
-if TYPE_CHECKING:
-    from jagline.embeddings.planner.plan import Cluster
 
 UVM = "fused_uvm_caching"
 RESERVED_SHARE = 0.2  # of a GPU, for the head, activations and communication buffers
@@ -33,7 +31,7 @@ def column_shards(table: TableSpec, world_size: int) -> int:
 
 
 def plan_for_gpus(
-    tables: Tables, collections: list[Collection], cluster: "Cluster", room: int
+    tables: Tables, collections: list[Collection], cluster: Cluster, room: int
 ) -> tuple[dict[str, EmbeddingModuleShardingPlan], dict[str, tuple[int, ...]]] | None:
     """Each collection's plan, and each table key's GPU bytes per shard, with `room` bytes per GPU; or None."""
     logging.getLogger("torchrec.distributed.planner.types").setLevel(logging.ERROR)
@@ -96,7 +94,7 @@ def _small_tables(tables: list[TableSpec], room: int, world_size: int) -> set[st
 
 
 def _constraints(
-    table: TableSpec, collection: Collection, cluster: "Cluster", kernels: list[str], small: bool
+    table: TableSpec, collection: Collection, cluster: Cluster, kernels: list[str], small: bool
 ) -> ParameterConstraints:
     kinds: list[str] = [table.sharding]
     if table.sharding == "auto":

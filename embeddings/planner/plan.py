@@ -13,22 +13,13 @@ from torchrec.distributed.types import EmbeddingModuleShardingPlan
 from jagline.configs.common.errors import UserError
 from jagline.configs.layout import Collection
 from jagline.configs.tables import TableSpec
+from jagline.embeddings.planner.cluster import Cluster
 from jagline.embeddings.planner.gpu import RESERVED_SHARE, UVM, column_shards, plan_for_gpus
 from jagline.embeddings.tables import Tables, table_key
 
 # On CPUs, a table smaller than this is not worth the extra traffic of splitting its rows.
 _ROW_WISE_BYTES = 256 << 20
 _CACHED_SHARE = 0.2  # of a table on the host, the part that FBGEMM caches on the GPU
-
-
-@dataclass(frozen=True)
-class Cluster:
-    world_size: int
-    local_size: int  # ranks per machine
-    device_type: str
-    device_bytes: int  # per GPU
-    host_bytes: int  # per machine
-    batch_size: int  # per rank
 
 
 @dataclass(frozen=True)

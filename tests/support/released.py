@@ -79,10 +79,10 @@ def _config_keys():
 
 def _routes():
     from jagline.trainer.serving.app import Service, build_app
-    from jagline.trainer.serving.follower import Follower
+    from jagline.trainer.serving.predictor import follow
     from jagline.trainer.serving.requests import Limits
 
-    app = build_app(Service(Follower(FIXTURES / "bundle_format_1"), Limits()))
+    app = build_app(Service(follow(FIXTURES / "bundle_format_1"), Limits()))
     return sorted(f"{method} {route.path}" for route in app.routes for method in route.methods)
 
 

@@ -54,11 +54,11 @@ def client_for(url):
 
 @contextmanager
 def serving(path, token=None, **limits):
-    from jagline.trainer.serving.follower import Follower
+    from jagline.trainer.serving.predictor import follow
     from jagline.trainer.serving.requests import Limits
     from jagline.trainer.serving.server import Server, listen
 
-    server = Server(Follower(path), listen("127.0.0.1", 0, False), Limits(**limits), token, 0.01)
+    server = Server(follow(path), listen("127.0.0.1", 0, False), Limits(**limits), token, 0.01)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

@@ -77,7 +77,7 @@ def serve(
     import torch
 
     from jagline.trainer.serving import server
-    from jagline.trainer.serving.follower import Follower
+    from jagline.trainer.serving.predictor import follow
     from jagline.trainer.serving.requests import Limits
 
     token = os.environ.get(server.TOKEN_VARIABLE, "").strip() or None
@@ -85,7 +85,7 @@ def serve(
         raise UserError(f"{server.TOKEN_VARIABLE} is set, but empty. Give it a secret, or unset it.")
     listener = server.listen(host, port, guarded=bool(token) or no_token)
     torch.set_num_threads(threads)
-    follower = Follower(bundle, allow_custom_head)
+    follower = follow(bundle, allow_custom_head)
     running = server.Server(follower, listener, Limits(max_rows, limit, max_pending, batch_rows), token, poll_seconds)
     running.own_process()
     print(f"Serving step {follower.predictor.step:,} at {running.url}", flush=True)

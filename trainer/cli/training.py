@@ -60,8 +60,7 @@ def init(
     """Print the config that `train` would infer, with comments."""
     from jagline.batches.schema.explain import commented_config
     from jagline.batches.schema.fit import fit
-    from jagline.trainer.api import job_config
-    from jagline.trainer.runs.inputs import open_rows, without_credentials
+    from jagline.trainer.runs.inputs import job_config, open_rows, without_credentials
 
     overrides = [argument for argument in data[1:] if "=" in argument and not Path(argument).exists()]
     config, _ = job_config(None, overrides, label, train=[argument for argument in data if argument not in overrides])

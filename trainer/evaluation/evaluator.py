@@ -1,6 +1,7 @@
 """Scores a set of rows on all ranks, each row once, and sums up the result."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -23,6 +24,8 @@ from jagline.trainer.engine import Engine
 from jagline.trainer.evaluation.writers import score_columns
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.tasks import metrics
+
+log = logging.getLogger("jagline")
 
 _BINS = 1 << 18
 _LOGIT_RANGE = 20.0
@@ -145,3 +148,14 @@ class _Bins:
             totals = metrics.Totals(float(negatives.sum() + positives.sum()), float(positives.sum()), scores, logloss)
             results.append(totals.metrics(auc) | {"auc_error_bound": bound})
         return results
+
+
+def report_out_of_range(counts: Mapping[str, IdCounts], where: str) -> None:
+    found = [
+        f"{column}: {tally.out_of_range:,}"
+        + (f" (from {tally.smallest} to {tally.largest})" if tally.smallest is not None else "")
+        for column, tally in counts.items()
+        if tally.out_of_range
+    ]
+    if found and log.isEnabledFor(logging.INFO):
+        log.warning("IDs out of range in %s were treated as missing. %s.", where, "; ".join(found))

@@ -16,12 +16,17 @@ from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer.engine import Engine
-from jagline.trainer.evaluation.evaluator import evaluate_rows, score_rows, scoring_reader, total_counts
+from jagline.trainer.evaluation.evaluator import (
+    evaluate_rows,
+    report_out_of_range,
+    score_rows,
+    scoring_reader,
+    total_counts,
+)
 from jagline.trainer.evaluation.writers import beside_scores, write_scores
 from jagline.trainer.runs.folder import Checkpoint
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.tasks.metrics import probabilities
-from jagline.trainer.training.trainer import report_out_of_range
 
 
 class LoadedRun:

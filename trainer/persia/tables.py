@@ -13,7 +13,8 @@ from torchrec import KeyedJaggedTensor
 from jagline.configs.common.hashing import mix
 from jagline.configs.layout import Collection
 from jagline.configs.tables import OptimizerSpec, TableSpec
-from jagline.embeddings.planner.plan import Cluster, plan_tables
+from jagline.embeddings.planner.cluster import Cluster
+from jagline.embeddings.planner.plan import plan_tables
 from jagline.embeddings.sharded import ShardedTables
 from jagline.embeddings.tables import Tables, collect
 from jagline.trainer.persia.slots import Slot, Slots

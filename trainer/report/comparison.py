@@ -11,10 +11,10 @@ import numpy as np
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, flatten
 from jagline.configs.yaml_text import dump_yaml
-from jagline.trainer.api import Data
 from jagline.trainer.report import text
 from jagline.trainer.report.delong import auc_difference
 from jagline.trainer.report.record import SPLITS, RunRecord, Scored, logloss
+from jagline.trainer.runs.inputs import Data
 from jagline.trainer.tasks.metrics import auc
 
 _LISTED_KEYS = 40

@@ -17,11 +17,10 @@ from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.layout import Layout
 from jagline.configs.loading import Overrides
-from jagline.trainer.api import Data, job_config
 from jagline.trainer.report import leakage, text
 from jagline.trainer.report.drift import column_drift
 from jagline.trainer.report.survey import Survey, survey
-from jagline.trainer.runs.inputs import open_rows
+from jagline.trainer.runs.inputs import Data, job_config, open_rows
 
 
 def inspect(

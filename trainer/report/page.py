@@ -12,7 +12,6 @@ import pyarrow as pa
 from jagline.batches.planning.splits import Selection
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import dump_config
-from jagline.trainer.api import Data
 from jagline.trainer.report import health, text
 from jagline.trainer.report.importance import Importance, rescore
 from jagline.trainer.report.record import SPLITS, RunRecord, Scored
@@ -20,6 +19,7 @@ from jagline.trainer.report.sampling import sample_rows
 from jagline.trainer.report.slices import slice_metrics, slices_of
 from jagline.trainer.report.survey import Values
 from jagline.trainer.runs.files import write_file
+from jagline.trainer.runs.inputs import Data
 from jagline.trainer.runtime.console import printable
 
 log = logging.getLogger("jagline")

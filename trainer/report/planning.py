@@ -17,10 +17,9 @@ from jagline.configs.layout import Layout
 from jagline.configs.loading import Overrides
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matches, matching, parse_bytes
-from jagline.trainer.api import job_config
 from jagline.trainer.report import text
 from jagline.trainer.runs.folder import RunFolder
-from jagline.trainer.runs.inputs import open_rows, streams
+from jagline.trainer.runs.inputs import job_config, open_rows, streams
 from jagline.trainer.runtime.environment import import_torchrec
 
 _GPU_MEMORY, _HOST_MEMORY, _GPUS_PER_HOST = "80GB", "512GB", 8
@@ -52,7 +51,8 @@ def plan(
     resolved, layout, notes = _resolve(config, overrides, data, label)
 
     import_torchrec()
-    from jagline.embeddings.planner.plan import Cluster, plan_tables
+    from jagline.embeddings.planner.cluster import Cluster
+    from jagline.embeddings.planner.plan import plan_tables
     from jagline.embeddings.tables import Tables
 
     batch_size = -(-(resolved.train.batch_size or 1) // world_size)

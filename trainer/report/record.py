@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 from jagline.batches.planning.splits import Selection, split
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
-from jagline.trainer.api import Data, StoredRun
+from jagline.trainer.evaluation.stored_run import StoredRun
 from jagline.trainer.evaluation.writers import score_columns
 from jagline.trainer.runs.folder import RunFolder
-from jagline.trainer.runs.inputs import IN_MEMORY, streams
+from jagline.trainer.runs.inputs import IN_MEMORY, Data, streams
 from jagline.trainer.tasks.metrics import probabilities
 
 SPLITS = {"valid": "validation", "test": "test"}

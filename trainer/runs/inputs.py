@@ -1,7 +1,8 @@
 """A job's data: where the config says it is, or in memory. Imports no torch."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -12,10 +13,31 @@ from jagline.batches.sources.base import Source
 from jagline.batches.sources.memory import MemorySource
 from jagline.batches.sources.opening import open_source, redact
 from jagline.configs.common.errors import UserError
+from jagline.configs.loading import ConfigLike, Overrides, load_config
 from jagline.configs.run import RunConfig
+from jagline.trainer.models.registry import check_head_name
 from jagline.trainer.runs.files import checksum
 
 IN_MEMORY = "<in memory>"
+
+PathLike = str | os.PathLike[str]
+# A file, folder, glob or URI, a list of those, an Arrow table, or a pandas DataFrame.
+Data = Any
+
+
+def job_config(
+    config: ConfigLike, overrides: Overrides = (), label: str | Sequence[str] | None = None, **splits: Data
+) -> tuple[RunConfig, dict[str, Data]]:
+    """The config with the data and labels written into it, and the splits that are in memory."""
+    given, in_memory = load_config(config, overrides), {}
+    changes: dict[str, Any] = {"label": [label] if isinstance(label, str) else list(label)} if label else {}
+    for name, data in splits.items():
+        if isinstance(data, str | os.PathLike | list | tuple):
+            changes[name] = [os.fspath(item) for item in (data if isinstance(data, list | tuple) else [data])]
+        elif data is not None:
+            changes[name], in_memory[name] = [IN_MEMORY], data
+    check_head_name(given.model.name)
+    return given.replace(data=given.data.replace(**changes)), in_memory
 
 
 def open_rows(location: Any, config: RunConfig, like: Source | None = None) -> Source:

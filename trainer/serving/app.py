@@ -34,7 +34,7 @@ _PENDING_BODIES = 16  # the bytes of all pending requests, in body limits
 class Service:
     """Admits, reads and scores requests. Everything here but the model runs on the event loop."""
 
-    def __init__(self, follower: Follower, limits: Limits) -> None:
+    def __init__(self, follower: Follower[Predictor], limits: Limits) -> None:
         self.follower, self.limits, self.metrics = follower, limits, ServerMetrics(follower)
         self.batcher = MicroBatcher(limits.batch_rows, self.metrics.scored)
         self._pending = self._pending_bytes = 0

@@ -19,9 +19,9 @@ from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.loading import Overrides
 from jagline.configs.run import RunConfig
 from jagline.embeddings.checkpoint.state import StoredTables
-from jagline.trainer import api
+from jagline.trainer.evaluation.stored_run import StoredRun
 from jagline.trainer.runs.folder import RunFolder
-from jagline.trainer.runs.inputs import IN_MEMORY, open_rows, streams
+from jagline.trainer.runs.inputs import IN_MEMORY, Data, PathLike, open_rows, streams
 from jagline.trainer.runs.resume import scoring_config
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.serving.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter, appearing, check_writable
@@ -39,11 +39,11 @@ _PARTS = {"table-": "tables", "side-": "side_tables", ENCODERS: "encoders", DENS
 
 
 def export(
-    run: api.PathLike,
-    out: api.PathLike,
+    run: PathLike,
+    out: PathLike,
     dtype: str = "fp32",
     *,
-    data: api.Data = None,
+    data: Data = None,
     onnx: bool = False,
     tolerance: float | None = None,
     overrides: Overrides = (),
@@ -143,14 +143,14 @@ def _write_weights(writer: BundleWriter, encoder: Encoder, stored: StoredTables,
     return dynamic_ids
 
 
-def _trained_scores(run: api.PathLike, joined_rows: pa.Table, overrides: Overrides) -> np.ndarray:
+def _trained_scores(run: PathLike, joined_rows: pa.Table, overrides: Overrides) -> np.ndarray:
     """Through TorchRec and FBGEMM, in the float32 that a bundle's head runs in."""
     ours: Overrides = (
         {**overrides, "data.joins": [], "train.precision": "fp32"}
         if isinstance(overrides, Mapping)
         else [*overrides, "data.joins=[]", "train.precision=fp32"]
     )
-    scores = api.predict(run, joined_rows, overrides=ours)
+    scores = StoredRun(run, ours).predict(joined_rows)
     if scores is None:
         raise UserError("Export runs in one process. Start it without torchrun.")
     return np.column_stack([column.to_numpy() for column in scores.columns])

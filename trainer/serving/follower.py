@@ -3,13 +3,14 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
 from jagline.configs.common.errors import UserError
 from jagline.trainer.serving.bundle import PUBLICATION, Bundle
-from jagline.trainer.serving.predictor import Predictor
 
 log = logging.getLogger("jagline")
 
@@ -29,20 +30,29 @@ def entries(folder: Path) -> list[Entry]:
     return sorted(Entry(int(match[1]), match[2] == "base", path) for match, path in matches if match)
 
 
-class Follower:
+class Updatable(Protocol):
+    id: str
+
+    def apply(self, path: Path) -> None: ...
+
+
+Model = TypeVar("Model", bound=Updatable)
+
+
+class Follower(Generic[Model]):
     """`predictor` is the last good model. An exported bundle simply never changes."""
 
-    predictor: Predictor
+    predictor: Model
 
-    def __init__(self, path: str | os.PathLike[str], allow_custom_head: bool = False) -> None:
+    def __init__(self, path: str | os.PathLike[str], load: Callable[[Bundle], Model]) -> None:
         bundle = Bundle(path)
-        self.path, self.live, self._allow_custom_head = bundle.path, bundle.kind == PUBLICATION, allow_custom_head
+        self.path, self.live, self._load = bundle.path, bundle.kind == PUBLICATION, load
         self.applied = self.refused = 0
         self.problem: str | None = None  # why the newest update is not in use
         self._number = 0
         self._refusals: dict[Path, tuple[object, str]] = {}
         if not self.live:
-            self.predictor = Predictor(bundle, allow_custom_head)
+            self.predictor = load(bundle)
             return
         self.poll()
         if not self._number:
@@ -86,7 +96,7 @@ class Follower:
             return self._refusals[entry.path][1]
         try:
             if entry.is_base:
-                self.predictor = Predictor(Bundle(entry.path), self._allow_custom_head)
+                self.predictor = self._load(Bundle(entry.path))
             else:
                 self.predictor.apply(entry.path)
         except Exception as error:  # whatever is wrong with an update, the last good model must go on serving

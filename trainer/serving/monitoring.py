@@ -8,13 +8,14 @@ from prometheus_client.registry import Collector
 
 from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.trainer.serving.follower import Follower
+from jagline.trainer.serving.predictor import Predictor
 
 _SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
 _SIZES = tuple(2**power for power in range(9))
 
 
 class ServerMetrics(Collector):
-    def __init__(self, follower: Follower) -> None:
+    def __init__(self, follower: Follower[Predictor]) -> None:
         self.registry = registry = CollectorRegistry()
         self._follower, self._ids = follower, dict[str, IdCounts]()
         self._requests = Counter("jagline_requests", "Scoring requests.", ["path", "status"], registry=registry)

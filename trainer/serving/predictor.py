@@ -23,8 +23,10 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.loading import load_config
 from jagline.trainer.models.registry import is_builtin
 from jagline.trainer.network.embedder import DenseModel
-from jagline.trainer.serving.bundle import DELTA, DENSE, ENCODERS, MODEL, PUBLICATION, Bundle
+from jagline.trainer.serving.bundle import DELTA, DENSE, ENCODERS, MODEL, Bundle
 from jagline.trainer.serving.columns import Columns, InputColumn, absent_column, joined, spelling
+from jagline.trainer.serving.follower import Follower
+from jagline.trainer.serving.onnx_inputs import graph_inputs
 from jagline.trainer.serving.rows import read_rows, to_array
 from jagline.trainer.serving.side_arrays import restore_side_table
 from jagline.trainer.serving.tables import BundleTables, TableRows
@@ -67,11 +69,7 @@ class Predictor:
     @staticmethod
     def load(path: str | os.PathLike[str], allow_custom_head: bool = False) -> "Predictor":
         """An exported bundle, or the newest model in a folder that training publishes to."""
-        if (bundle := Bundle(path)).kind != PUBLICATION:
-            return Predictor(bundle, allow_custom_head)
-        from jagline.trainer.serving.follower import Follower
-
-        return Follower(path, allow_custom_head).predictor
+        return follow(path, allow_custom_head).predictor
 
     def predict(self, data: Any) -> np.ndarray:
         """Probabilities for an Arrow table, a DataFrame or a list of dicts: [rows], or [rows, tasks] with several."""
@@ -114,9 +112,7 @@ class Predictor:
 
     def onnx_inputs(self, data: Any) -> dict[str, np.ndarray]:
         """The inputs of the bundle's `model.onnx` for these rows."""
-        from jagline.trainer.serving.onnx_model import graph_inputs
-
-        return graph_inputs(self, self.encode(self.read(data)))
+        return graph_inputs(self.encoder.layout, self.tables, self.encode(self.read(data)))
 
     def apply(self, path: str | os.PathLike[str]) -> None:
         """Takes the next delta. All of it is read and checked first, so a refused one changes nothing."""
@@ -198,3 +194,7 @@ class Predictor:
                 except (pa.ArrowException, OverflowError, TypeError) as error:
                     raise UserError(f"Column {label!r} cannot be used: {error}.") from None
         return self._from_arrow(pa.Table.from_arrays(arrays, names=names))
+
+
+def follow(path: str | os.PathLike[str], allow_custom_head: bool = False) -> Follower[Predictor]:
+    return Follower(path, lambda bundle: Predictor(bundle, allow_custom_head))

@@ -12,6 +12,7 @@ import uvicorn
 from jagline.configs.common.errors import UserError
 from jagline.trainer.serving.app import Service, build_app
 from jagline.trainer.serving.follower import Follower
+from jagline.trainer.serving.predictor import Predictor
 from jagline.trainer.serving.requests import Limits
 
 log = logging.getLogger("jagline")
@@ -41,7 +42,12 @@ def listen(host: str, port: int, guarded: bool) -> socket.socket:
 
 class Server:
     def __init__(
-        self, follower: Follower, listener: socket.socket, limits: Limits, token: str | None, poll_seconds: float
+        self,
+        follower: Follower[Predictor],
+        listener: socket.socket,
+        limits: Limits,
+        token: str | None,
+        poll_seconds: float,
     ) -> None:
         self.service = Service(follower, limits)
         self._listener, self._poll_seconds, self._stopped = listener, poll_seconds, threading.Event()

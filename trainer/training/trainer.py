@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -15,7 +14,7 @@ from jagline.batches.planning.splits import Selection, split
 from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer.engine import Engine
-from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows, scoring_reader
+from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows, report_out_of_range, scoring_reader
 from jagline.trainer.runs.checkpoint import CheckpointWriter
 from jagline.trainer.runs.files import replacing, write_file, write_json
 from jagline.trainer.runs.folder import FORMAT, Checkpoint, RunFolder
@@ -185,14 +184,3 @@ class Job:
                 )
             tables[name] = figures
         return tables
-
-
-def report_out_of_range(counts: Mapping[str, IdCounts], where: str) -> None:
-    found = [
-        f"{column}: {tally.out_of_range:,}"
-        + (f" (from {tally.smallest} to {tally.largest})" if tally.smallest is not None else "")
-        for column, tally in counts.items()
-        if tally.out_of_range
-    ]
-    if found and log.isEnabledFor(logging.INFO):
-        log.warning("IDs out of range in %s were treated as missing. %s.", where, "; ".join(found))

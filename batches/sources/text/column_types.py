@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline.batches.sources import cells
+from jagline.batches.sources.cells import fits, masked
 from jagline.batches.sources.plain import TIMESTAMP, UNTYPED, with_values
-from jagline.batches.sources.text import cells
-from jagline.batches.sources.text.cells import fits, masked
 from jagline.batches.sources.text.values import (
     ANY_NUMBER,
     COMMA,

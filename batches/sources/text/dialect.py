@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jagline.batches.sources.cells import HEX_ID, NULLS, TYPED_NULLS
 from jagline.batches.sources.limits import MAX_COLUMNS, check_columns
-from jagline.batches.sources.text.cells import HEX_ID, NULLS, TYPED_NULLS
 from jagline.configs.common.errors import UserError
 from jagline.configs.text import TextConfig
 

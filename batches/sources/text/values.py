@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline.batches.sources import cells
+from jagline.batches.sources.cells import NumberStyle, fits, masked
 from jagline.batches.sources.plain import TIMESTAMP
-from jagline.batches.sources.text import cells
-from jagline.batches.sources.text.cells import NumberStyle, fits, masked
 
 Convert = Callable[[pa.Array], pa.Array]
 # Yields a column's cells block by block, as often as asked. Repeats may be left out.

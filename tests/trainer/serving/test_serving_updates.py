@@ -15,7 +15,8 @@ from jagline.configs.layout import Collection
 from jagline.configs.tables import TableSpec
 from jagline.trainer.serving import Predictor, export
 from jagline.trainer.serving.bundle import Bundle
-from jagline.trainer.serving.follower import Follower, entries
+from jagline.trainer.serving.follower import entries
+from jagline.trainer.serving.predictor import follow
 from jagline.trainer.serving.tables import BundleTables, TableRows
 
 from support import click_rows, jagline
@@ -108,7 +109,7 @@ def test_every_answer_during_the_swaps_is_of_one_whole_version(published, tmp_pa
 def test_missing_damaged_and_foreign_deltas_are_refused(published, tmp_path):
     live, (second, third, *_) = staged(published, tmp_path, 1)
     train_small(tmp_path / "other", "publish.every_steps=2", f"publish.to={tmp_path / 'foreign'}")
-    follower = Follower(live)
+    follower = follow(live)
     before = follower.predictor.predict(ROWS)
 
     def refused(words):
@@ -142,7 +143,7 @@ def test_a_job_that_goes_back_publishes_a_new_base_and_old_ones_go(tmp_path):
     train_small(run, *options, "train.max_steps=4")
     shutil.copytree(run, tmp_path / "checkpointed")
     train_small(run, *options, "train.max_steps=15")
-    follower = Follower(live)
+    follower = follow(live)
     assert follower.predictor.step == 15
     train_small(tmp_path / "checkpointed", *options, "train.max_steps=11")  # as after a kill at step 15
     follower.poll()

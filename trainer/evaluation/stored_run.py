@@ -1,0 +1,49 @@
+"""A run on disk, about to score rows. Heavy imports wait until the rows have been checked."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.sources.base import Source
+from jagline.configs.loading import Overrides
+from jagline.trainer.evaluation.writers import kept_columns
+from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.inputs import Data, PathLike, open_rows
+from jagline.trainer.runs.resume import scoring_config
+from jagline.trainer.runtime.console import configure_logging
+from jagline.trainer.runtime.environment import import_torchrec
+
+if TYPE_CHECKING:
+    from jagline.trainer.evaluation.predict import LoadedRun
+
+
+class StoredRun:
+    def __init__(self, path: PathLike, overrides: Overrides) -> None:
+        configure_logging()
+        self._folder = RunFolder(path)
+        latest = self._folder.latest(tensors=False)
+        config = scoring_config(latest.config, overrides)
+        self._folder.check_head_is_outside(config)
+        self.encoder = Encoder(config, latest.statistics)
+
+    def open(self, data: Data, labelled: bool) -> Source:
+        source = open_rows(data, self.encoder.config)
+        for column in self.encoder.columns(labelled):
+            source.require(column)
+        return source
+
+    def load(self) -> "LoadedRun":
+        import_torchrec()
+        from jagline.trainer.evaluation.predict import LoadedRun
+        from jagline.trainer.runtime.distributed import join
+
+        world = join(self.encoder.config.train)
+        return LoadedRun(Checkpoint(Path(world.decide(lambda: str(self._folder.best().path)))), self.encoder, world)
+
+    def predict(self, data: Data, keep: Sequence[str] = (), out: Path | None = None) -> pa.Table | None:
+        source = self.open(data, labelled=False)
+        columns = kept_columns(source, self.encoder.layout.tasks, keep, out)
+        return self.load().predict(source, columns, out)

@@ -1,0 +1,31 @@
+"""Encoded rows as the inputs of a bundle's ONNX graph."""
+
+import numpy as np
+
+from jagline.batches.encode.block import Block
+from jagline.configs.layout import Layout
+from jagline.trainer.serving.tables import BundleTables
+
+
+def graph_inputs(layout: Layout, tables: BundleTables, block: Block) -> dict[str, np.ndarray]:
+    def row_numbers(ids: np.ndarray, names: list[str]) -> np.ndarray:
+        rows = np.empty(ids.shape, np.int64)
+        for place, name in enumerate(names):
+            rows[:, place] = tables.row_numbers(name, ids[:, place])
+        return rows
+
+    inputs = {
+        "dense": block.columns["dense"],
+        "single_rows": row_numbers(block.columns["singles"], [field.table for field in layout.singles]),
+    }
+    for number, (field, bag) in enumerate(zip(layout.bags, block.bags, strict=True)):
+        ids = bag.arrays["ids"]
+        inputs[f"bag_{number}_rows"] = tables.row_numbers(field.table, ids)
+        inputs[f"bag_{number}_weights"] = bag.arrays.get("weights", np.ones(len(ids), np.float32))
+        inputs[f"bag_{number}_lengths"] = bag.lengths
+    for number, (spec, events) in enumerate(zip(layout.sequences, block.sequences, strict=True)):
+        inputs[f"sequence_{number}_rows"] = row_numbers(events.arrays["ids"], list(spec.tables))
+        inputs[f"sequence_{number}_numbers"] = events.arrays["numbers"]
+        inputs[f"sequence_{number}_time_buckets"] = events.arrays["time_buckets"].astype(np.int64)
+        inputs[f"sequence_{number}_lengths"] = events.lengths
+    return inputs
