@@ -15,9 +15,9 @@ CALENDAR_ROWS = {"hour": 24, "weekday": 7, "day": 31, "month": 12}
 MAX_TABLE_ROWS = 2**31 - 1
 
 # pooled: an EmbeddingBagCollection. The rest look up each distinct ID once: unique and dynamic through an
-# EmbeddingCollection, replicated from a copy on every rank.
-Kind = Literal["pooled", "unique", "replicated", "dynamic"]
-_KINDS: tuple[Kind, ...] = ("pooled", "unique", "replicated", "dynamic")
+# EmbeddingCollection, data_parallel from a copy on every rank.
+Kind = Literal["pooled", "unique", "data_parallel", "dynamic"]
+_KINDS: tuple[Kind, ...] = ("pooled", "unique", "data_parallel", "dynamic")
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
@@ -98,7 +98,7 @@ class Layout:
         for table in self.tables.values():
             kind: Kind = "unique" if table.name in in_sequences or not sharded else "pooled"
             if table.dynamic or (sharded and table.sharding == "data_parallel"):
-                kind = "dynamic" if table.dynamic else "replicated"
+                kind = "dynamic" if table.dynamic else "data_parallel"
             rule = (table.optimizer, table.l2 * table.l2_whole_table) if sharded else None
             groups.setdefault((kind, table.dim, rule), []).append(table)
         collections = []

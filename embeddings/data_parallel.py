@@ -18,7 +18,7 @@ from jagline.embeddings.clock import Clock
 from jagline.embeddings.optimizers import state_widths, update_rows
 
 
-class ReplicatedTables(nn.Module):
+class DataParallelTables(nn.Module):
     def __init__(self, tables: Sequence[TableSpec]) -> None:
         super().__init__()
         self.tables = list(tables)
@@ -53,7 +53,7 @@ class ReplicatedTables(nn.Module):
         lazy = table.optimizer.name == "adam" and not table.l2_whole_table
         before = {name: tensor.clone() for name, tensor in tensors.items()} if lazy else {}
         rows = torch.arange(len(gradient), device=gradient.device)
-        update_rows(table.optimizer, table.optimizer.lr * clock.rate, clock.step, tensors, rows, gradient)
+        update_rows(table.optimizer, table.optimizer.lr * clock.lr_multiplier, clock.step, tensors, rows, gradient)
         if lazy:
             self.share_recency()
             touched = (self._recency == clock.step)[:, None]

@@ -106,7 +106,7 @@ class StaticKernel(Kernel):
             per_feature = offsets[:: (len(offsets) - 1) // len(self._feature_starts)].diff()
             rows = indices + self._feature_starts.repeat_interleave(per_feature, output_size=len(indices))
             self._recency.index_fill_(0, rows, self._clock.step)
-            self._module.set_learning_rate(self._optimizer.lr * self._clock.rate)
+            self._module.set_learning_rate(self._optimizer.lr * self._clock.lr_multiplier)
             if self._optimizer.name == "adam":
                 internals.set_adam_step(self._module, self._clock.step)
         output: Tensor = self._fbgemm_forward(indices=indices, offsets=offsets, per_sample_weights=weights)
@@ -156,7 +156,9 @@ class VectorizedKernel(StaticKernel):
         # In runs that fit the cache, so that a row is written back while it is still there.
         run = max(_CACHED_VALUES * torch.get_num_threads() // self._width, 1)
         for some, gradients in zip(torch.from_numpy(rows).split(run), summed.split(run), strict=True):
-            update_rows(self._optimizer, self._optimizer.lr * clock.rate, clock.step, self._tensors, some, gradients)
+            update_rows(
+                self._optimizer, self._optimizer.lr * clock.lr_multiplier, clock.step, self._tensors, some, gradients
+            )
 
 
 @lru_cache(maxsize=16)
@@ -209,5 +211,5 @@ class DynamicKernel(Kernel):
             summed = gradient.index_select(0, places)
             if self._ranks > 1:
                 summed = summed.new_zeros(len(slots), table.width).index_add_(0, groups, summed)
-            lr = table.optimizer.lr * clock.rate
+            lr = table.optimizer.lr * clock.lr_multiplier
             update_rows(table.optimizer, lr, clock.step, store.tensors, slots, summed, table.weight_bound)

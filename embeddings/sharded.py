@@ -20,7 +20,7 @@ from jagline.embeddings import internals
 from jagline.embeddings.checkpoint.shard import IDS, RECENCY, Shard, initialize, overlap, table_seed
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.embeddings.clock import Clock
-from jagline.embeddings.data_parallel import ReplicatedTables
+from jagline.embeddings.data_parallel import DataParallelTables
 from jagline.embeddings.dynamic.store import DynamicStore
 from jagline.embeddings.kernels import DynamicKernel, StaticKernel, VectorizedKernel
 from jagline.embeddings.planner.plan import Plan, sharders
@@ -51,8 +51,8 @@ class ShardedTables:
         self.stores: dict[str, DynamicStore] = {}
         self._seed, self._rank, self._ranks = seed, dist.get_rank(group), dist.get_world_size(group)
         self._static: list[StaticKernel] = []
-        self._replicated = [module for module in tables.lookups.values() if isinstance(module, ReplicatedTables)]
-        for module in self._replicated:
+        self._data_parallel = [module for module in tables.lookups.values() if isinstance(module, DataParallelTables)]
+        for module in self._data_parallel:
             module.allocate(self.clock, device)
         path = next(name for name, module in root.named_modules() if module is tables.lookups)
         with _root_logger_kept(), internals.without_initialization():
@@ -88,10 +88,10 @@ class ShardedTables:
                         VectorizedKernel(module, self.clock, specs, places, collection.kind == "pooled")
                     )
 
-    def update_replicated(self) -> None:
+    def update_data_parallel(self) -> None:
         """Call after backward, which has by then updated every other table."""
         with self.clock.updating():
-            for module in self._replicated:
+            for module in self._data_parallel:
                 module.update()
 
     def reset(self, names: Names[str]) -> None:
@@ -105,7 +105,7 @@ class ShardedTables:
 
     def owned_shards(self) -> list[Shard]:
         """Live views of the static rows that this rank answers for. Over all ranks, each value comes once."""
-        for module in self._replicated:
+        for module in self._data_parallel:
             module.share_recency()
         return self._held_shards(with_replicas=self._rank == 0)
 
@@ -151,7 +151,10 @@ class ShardedTables:
         return figures
 
     def _held_shards(self, with_replicas: bool = True) -> list[Shard]:
-        holders: list[StaticKernel | ReplicatedTables] = [*self._static, *(self._replicated if with_replicas else [])]
+        holders: list[StaticKernel | DataParallelTables] = [
+            *self._static,
+            *(self._data_parallel if with_replicas else []),
+        ]
         return [shard for holder in holders for shard in holder.shards() if shard.rows]
 
     def _written(self) -> None:

@@ -13,7 +13,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 
 from jagline.configs.layout import Collection
 from jagline.configs.tables import OptimizerSpec
-from jagline.embeddings.data_parallel import ReplicatedTables
+from jagline.embeddings.data_parallel import DataParallelTables
 
 _FUSED_OPTIMIZERS = {
     "sgd": torch.optim.SGD,
@@ -50,7 +50,7 @@ class Tables(nn.Module):
 
     @property
     def sharded(self) -> list[Collection]:
-        return [collection for collection in self.collections if collection.kind != "replicated"]
+        return [collection for collection in self.collections if collection.kind != "data_parallel"]
 
     def forward(self, batch: Any) -> list[Any]:
         return [lookup(getattr(batch, name)) for name, lookup in self.lookups.items()]
@@ -68,15 +68,15 @@ def collect(collections: Sequence[Collection], outputs: Sequence[Any]) -> tuple[
         if collection.kind == "pooled":
             pooled_fields += output.keys()
             output = output.values().unflatten(1, (-1, first.width))
-        elif collection.kind != "replicated":
+        elif collection.kind != "data_parallel":
             output = torch.cat([output[table.name].values() for table in collection.tables])
         tensors.append(output if first.dim == first.width else output[..., : first.dim])
     return tensors, pooled_fields
 
 
 def _lookup(collection: Collection, world_size: int, fused: bool) -> nn.Module:
-    if collection.kind == "replicated":
-        return ReplicatedTables(collection.tables)
+    if collection.kind == "data_parallel":
+        return DataParallelTables(collection.tables)
     pooled = collection.kind == "pooled"
     configs = [
         (EmbeddingBagConfig if pooled else EmbeddingConfig)(

@@ -41,7 +41,7 @@ def train(
 
     run, world = RunFolder(out), join(given.train)
     with ExitStack() as stack:
-        if world.leads:
+        if world.is_rank_zero:
             stack.enter_context(run.locked())
         stream = None
         if streams(given):
@@ -49,7 +49,7 @@ def train(
 
             stream = stack.enter_context(opened(given, world))
         prepared = prepare(given, in_memory, run, world, stream)
-        reason, metrics = prepared.progress.finished(prepared.encoder.config.train), world.decide(run.metrics)
+        reason, metrics = prepared.progress.finished(prepared.encoder.config.train), world.broadcast(run.metrics)
         current = prepared.progress.step, prepared.inputs.digest()
         if reason and metrics and (metrics["train"]["steps"], metrics["inputs"]) == current:
             log.info("%s is already finished: %s. Raise train.epochs or train.max_steps to go on.", out, reason)

@@ -60,13 +60,13 @@ class Engine:
     def _cluster(self) -> Cluster:
         world = self.world
         on_device = torch.cuda.mem_get_info(world.device)[0] if world.device.type == "cuda" else 0
-        device_bytes, host_bytes = map(min, zip(*world.exchange([on_device, free_memory()]), strict=True))
+        device_bytes, host_bytes = map(min, zip(*world.all_gather([on_device, free_memory()]), strict=True))
         batch_size = -(-(self.config.train.batch_size or 1) // world.size)
         return Cluster(world.size, world.local_size, world.device.type, device_bytes, host_bytes, batch_size)
 
     def prepare_step(self, step: int, rate: float) -> None:
         """Sets up the next training step: its number, counted from 1, and the factor on all learning rates."""
-        self.tables.clock.step, self.tables.clock.rate = step, rate
+        self.tables.clock.step, self.tables.clock.lr_multiplier = step, rate
         self._optimizer.param_groups[0]["lr"] = self.config.train.optimizer.lr * rate
         # Dropout is a pure function of seed, step and rank, so these three are all the random state there is to save.
         seed = int(salted(np.array([step * self.world.size + self.world.rank]), self.config.train.seed)[0])
@@ -116,7 +116,7 @@ class Engine:
         if self.config.train.clip_norm is not None:
             torch.nn.utils.clip_grad_norm_(self._parameters.values(), self.config.train.clip_norm)
         self._optimizer.step()
-        self.tables.update_replicated()
+        self.tables.update_data_parallel()
 
     def dense_state(self) -> dict[str, Tensor]:
         """The dense model and its optimizer, which are the same on every rank."""

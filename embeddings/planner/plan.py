@@ -187,7 +187,7 @@ def _placements(
     placements, ranks = [], range(cluster.world_size)
     for place, table in enumerate(collection.tables):
         key = table_key(collection, place)
-        if collection.kind == "replicated":
+        if collection.kind == "data_parallel":
             sharding, kernel, shards = "data_parallel", "dense", [(rank, _replica_bytes(table)) for rank in ranks]
         elif collection.kind == "dynamic":
             sharding, kernel, shards = "row_wise", "dynamic", [(rank, 0) for rank in ranks]

@@ -53,7 +53,7 @@ def score_rows(engine: Engine, reader: WindowReader, counts: dict[str, IdCounts]
 
 def total_counts(world: World, counts: dict[str, IdCounts]) -> dict[str, IdCounts]:
     total: dict[str, IdCounts] = {}
-    for part in world.exchange({column: asdict(tally) for column, tally in counts.items()}):
+    for part in world.all_gather({column: asdict(tally) for column, tally in counts.items()}):
         add_counts(total, {column: IdCounts(**tally) for column, tally in part.items()})
     return total
 
@@ -121,7 +121,7 @@ def evaluate_rows(engine: Engine, reader: WindowReader) -> Evaluation:
             ]
         return results[0] | ({"tasks": dict(zip(tasks, results, strict=True))} if len(tasks) > 1 else {})
 
-    return Evaluation(world.decide(summary), total_counts(world, counts), scores)
+    return Evaluation(world.broadcast(summary), total_counts(world, counts), scores)
 
 
 class _Bins:

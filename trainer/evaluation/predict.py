@@ -45,7 +45,7 @@ class LoadedRun:
         """Writes to `out`, or else returns the table on rank 0. Each rank's scores wait in a file of their own."""
         world, tasks = self._world, self.engine.encoder.layout.tasks
         reader = scoring_reader(Selection.everything(source), self.engine.encoder, world, False)
-        folder = Path(world.decide(lambda: _scratch_folder(out)))
+        folder = Path(world.broadcast(lambda: _scratch_folder(out)))
         try:
             counts: dict[str, IdCounts] = {}
             with (folder / str(world.rank)).open("wb") as file:
@@ -53,14 +53,14 @@ class LoadedRun:
                     file.write(probabilities(logits.cpu().numpy()).tobytes())
             report_out_of_range(total_counts(world, counts), source.name)
             table = None
-            if world.leads:
+            if world.is_rank_zero:
                 paths = [folder / str(rank) for rank in range(world.size)]
                 parts = (
                     np.memmap(path, np.float64, "r").reshape(-1, len(tasks)) for path in paths if path.stat().st_size
                 )
                 tables = beside_scores(source, keep, tasks, parts)
                 table = pa.concat_tables(tables) if out is None else write_scores(out, tables)  # type: ignore[func-returns-value]
-            world.exchange(None)
+            world.all_gather(None)
             return table
         finally:
             shutil.rmtree(folder, ignore_errors=True)

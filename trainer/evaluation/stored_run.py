@@ -41,7 +41,7 @@ class StoredRun:
         from jagline.trainer.runtime.distributed import join
 
         world = join(self.encoder.config.train)
-        return LoadedRun(Checkpoint(Path(world.decide(lambda: str(self._folder.best().path)))), self.encoder, world)
+        return LoadedRun(Checkpoint(Path(world.broadcast(lambda: str(self._folder.best().path)))), self.encoder, world)
 
     def predict(self, data: Data, keep: Sequence[str] = (), out: Path | None = None) -> pa.Table | None:
         source = self.open(data, labelled=False)

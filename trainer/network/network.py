@@ -14,7 +14,7 @@ from jagline.trainer.models.inputs import Inputs
 from jagline.trainer.models.registry import is_builtin
 from jagline.trainer.network.embedder import DenseModel
 from jagline.trainer.network.loss import Loss
-from jagline.trainer.network.sync_batch_norm import make_global
+from jagline.trainer.network.sync_batch_norm import convert_sync_batch_norm
 from jagline.trainer.runtime.timing import Timers
 
 
@@ -41,7 +41,7 @@ class Scorer(nn.Module):
         self._config, self._tasks = config, len(layout.tasks)
         self.dense = DenseModel(layout, self._collections, config.model)
         self.loss = Loss(config, layout)
-        self._batch_norms = make_global(self.dense.head)
+        self._batch_norms = convert_sync_batch_norm(self.dense.head)
         if config.train.compile:
             self.dense.head.compile(dynamic=True if layout.sequences else None)
 

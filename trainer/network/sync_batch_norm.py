@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class GlobalBatchNorm(nn.BatchNorm1d):
+class SyncBatchNorm(nn.BatchNorm1d):
     # False on a rank whose only row is padding. It still has to join the collectives.
     rows_are_real = True
 
@@ -56,9 +56,9 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.forward(context, gradients[0])
 
 
-def make_global(head: nn.Module) -> list[GlobalBatchNorm]:
-    """Turns the head's `nn.BatchNorm1d` layers into global ones, in place. Their stored state stays the same."""
+def convert_sync_batch_norm(head: nn.Module) -> list[SyncBatchNorm]:
+    """Turns the head's `nn.BatchNorm1d` layers into synchronized ones, in place. Their stored state stays the same."""
     for module in head.modules():
         if type(module) is nn.BatchNorm1d:
-            module.__class__ = GlobalBatchNorm
-    return [module for module in head.modules() if isinstance(module, GlobalBatchNorm)]
+            module.__class__ = SyncBatchNorm
+    return [module for module in head.modules() if isinstance(module, SyncBatchNorm)]

@@ -26,7 +26,7 @@ _FIELDS = {"generation": str, "files": list, "tables": dict, "optimizer": str, "
 
 def dump(tables: "SlotTables", folder: Path) -> None:
     world = tables.world
-    generation = world.decide(lambda: f"embedding-{uuid.uuid4().hex}")
+    generation = world.broadcast(lambda: f"embedding-{uuid.uuid4().hex}")
     ours = folder / generation / str(world.rank)
 
     def write() -> dict[str, str]:
@@ -56,7 +56,7 @@ def dump(tables: "SlotTables", folder: Path) -> None:
 
     try:
         files = agreed(world, write)
-        agreed(world, lambda: commit(files) if world.leads else None)
+        agreed(world, lambda: commit(files) if world.is_rank_zero else None)
     except UserError:
         shutil.rmtree(ours.parent, ignore_errors=True)
         raise
@@ -86,7 +86,7 @@ def load(tables: "SlotTables", folder: Path) -> None:
     agreed(world, lambda: tables.sharded.load(StoredTables(parts)))
     tables.lookups = manifest["lookups"]
     tables.updates = manifest["updates"] if manifest["optimizer"] == tables.rules.optimizer.name else 0
-    if (absent := sorted(shapes.keys() - manifest["tables"].keys())) and world.leads:
+    if (absent := sorted(shapes.keys() - manifest["tables"].keys())) and world.is_rank_zero:
         log.warning("%s has no rows for %s, which start empty.", folder, ", ".join(absent))
 
 

@@ -20,7 +20,7 @@ from jagline.trainer.persia.base_ctx import BaseCtx, PreprocessMode, trainer_ctx
 from jagline.trainer.persia.contents import Contents
 from jagline.trainer.persia.embedding import EmbeddingConfig
 from jagline.trainer.persia.embedding.data import PersiaBatch, contents_of
-from jagline.trainer.persia.ranks import Wish
+from jagline.trainer.persia.ranks import Collective
 from jagline.trainer.persia.training_batch import Features, PersiaTrainingBatch, device_of
 from jagline.trainer.runs.files import write_file
 from jagline.trainer.runtime.environment import import_torchrec
@@ -92,7 +92,7 @@ class EmbeddingCtx(BaseCtx):
         ranks, tables, rules = self.session.ranks, self.session.tables, self._rules()
         if rules != tables.rules:
             with ranks.turn:
-                self._await(Wish.MEET)
+                self._await(Collective.MEET)
                 with ranks.tables:
                     tables.configure(rules)
                     ranks.everywhere(True)
@@ -198,27 +198,27 @@ class EmbeddingCtx(BaseCtx):
             ranks, tables = self.session.ranks, self.session.tables
             if batch.lookup is None or batch.lookup is not tables.pending:
                 with ranks.turn:
-                    self._await(Wish.LOOK_UP)
+                    self._await(Collective.LOOK_UP)
                     with ranks.tables:
                         batch.lookup = tables.look_up(batch.pooling.keys, training=True)
         elif self.preprocess_mode == PreprocessMode.INFERENCE:
             self.session.warn_if_untrained()
 
-    def _await(self, wish: Wish) -> list[Wish]:
-        """Takes part in the other ranks' steps until it is time for `wish`. Returns the votes that chose it."""
+    def _await(self, collective: Collective) -> list[Collective]:
+        """Takes part in the other ranks' steps until it is time for `collective`. Returns the votes that chose it."""
         ranks = self.session.ranks
-        while (chosen := min(wishes := self._vote(wish))) != wish:
+        while (chosen := min(collectives := self._vote(collective))) != collective:
             with ranks.tables:
-                if chosen == Wish.LOOK_UP:
+                if chosen == Collective.LOOK_UP:
                     self.session.tables.look_up({}, training=True)
                 else:
-                    self._accompany(wishes)
-        return wishes
+                    self._accompany(collectives)
+        return collectives
 
-    def _vote(self, wish: Wish) -> list[Wish]:
-        return self.session.ranks.vote(wish)[0]
+    def _vote(self, collective: Collective) -> list[Collective]:
+        return self.session.ranks.vote(collective)[0]
 
-    def _accompany(self, wishes: Sequence[Wish]) -> None:
+    def _accompany(self, collectives: Sequence[Collective]) -> None:
         raise UserError("Another rank is training, but this one is not in a TrainCtx. Enter it on every rank.")
 
     def _dump(self, folder: str | Path, dense: dict[str, Stateful], jit_name: str | None) -> None:

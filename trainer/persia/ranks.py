@@ -1,8 +1,8 @@
 """How ranks whose loops belong to a user's script still make the same collective calls.
 
 Training is joint: before each lookup and each backward the ranks vote, and those with nothing to do take part
-empty-handed. Anything else is an errand: one rank posts it, and a thread on every rank runs it, whatever that rank's
-script is doing. A rank never votes while its own errand is open, so the two kinds cannot cross.
+empty-handed. Anything else is an RPC: one rank posts it, and a thread on every rank runs it, whatever that rank's
+script is doing. A rank never votes while its own RPC is open, so the two kinds cannot cross.
 """
 
 import json
@@ -32,8 +32,8 @@ _LAST_WORDS = timedelta(seconds=5)
 DEFAULT_PORT = 23456
 
 
-class Wish(IntEnum):
-    """What a rank wants next. The lowest wish of a vote is served, and the other ranks vote again."""
+class Collective(IntEnum):
+    """What a rank wants next. The lowest collective of a vote is served, and the other ranks vote again."""
 
     FAILED = 0
     BACKWARD = 1
@@ -63,7 +63,7 @@ def join(backend: str = "gloo", address: str | None = None, port: int = DEFAULT_
 
 
 class Ranks:
-    """`run(errand, asker, private)` does an errand; `private` is None on every rank but the one that asked."""
+    """`run(rpc, asker, private)` does an RPC; `private` is None on every rank but the one that asked."""
 
     def __init__(self, run: Callable[[dict[str, Any], int, Any], Any]) -> None:
         join()
@@ -71,7 +71,7 @@ class Ranks:
         alone = size == 1 and dist.get_backend() == "gloo"
         group: Any = dist.group.WORLD if alone else dist.new_group(timeout=PATIENCE, backend="gloo")
         self.world = World(rank, size, size, torch.device("cpu"), 1, group)
-        self.turn = threading.RLock()  # held by a caller from its vote to the end of the joint work, or for an errand
+        self.turn = threading.RLock()  # held by a caller from its vote to the end of the joint work, or for an RPC
         self.tables = threading.RLock()  # held while the tables or `world` are in use
         self.failed = False
         self._run, self._closed = run, False
@@ -80,24 +80,24 @@ class Ranks:
         self._cursor = 1
         if size > 1:
             self._votes: Any = dist.new_group(timeout=PATIENCE, backend="gloo")
-            self._store = cast(Any, dist.PrefixStore("errands", group.get_group_store()))
+            self._store = cast(Any, dist.PrefixStore("rpc", group.get_group_store()))
             self._thread = threading.Thread(
-                target=self._serve, args=(self._store.clone(),), name="jagline-errands", daemon=True
+                target=self._serve, args=(self._store.clone(),), name="jagline-rpc", daemon=True
             )
             self._thread.start()
 
-    def vote(self, wish: Wish, note: int = 0) -> tuple[list[Wish], list[int]]:
-        """Every rank's wish and note."""
+    def vote(self, collective: Collective, note: int = 0) -> tuple[list[Collective], list[int]]:
+        """Every rank's collective and note."""
         if self.world.size == 1:
-            return [wish], [note]
-        ballots = self._ballot(wish, note)
+            return [collective], [note]
+        ballots = self._ballot(collective, note)
         dist.all_reduce(ballots, group=self._votes)
-        wishes = list(map(Wish, ballots[0].tolist()))
-        for bad, what in ((Wish.FAILED, "has failed"), (Wish.LEAVE, "has ended")):
-            if bad in wishes and wish != Wish.LEAVE:
+        collectives = list(map(Collective, ballots[0].tolist()))
+        for bad, what in ((Collective.FAILED, "has failed"), (Collective.LEAVE, "has ended")):
+            if bad in collectives and collective != Collective.LEAVE:
                 self.failed = True
-                raise RuntimeError(f"Rank {wishes.index(bad)} {what}, so training cannot go on.")
-        return wishes, ballots[1].tolist()
+                raise RuntimeError(f"Rank {collectives.index(bad)} {what}, so training cannot go on.")
+        return collectives, ballots[1].tolist()
 
     def everywhere(self, holds: bool) -> bool:
         return not self.world.sum(torch.tensor([int(not holds)]))
@@ -110,40 +110,40 @@ class Ranks:
             options = dist.AllreduceOptions()
             options.timeout = _LAST_WORDS
             with suppress(RuntimeError, ValueError):
-                self._votes.allreduce([self._ballot(Wish.FAILED, 0)], options).wait()
+                self._votes.allreduce([self._ballot(Collective.FAILED, 0)], options).wait()
 
-    def ask(self, errand: dict[str, Any], private: Any = None) -> Any:
-        """Has every rank run `errand`, and returns this rank's result."""
+    def ask(self, rpc: dict[str, Any], private: Any = None) -> Any:
+        """Has every rank run `rpc`, and returns this rank's result."""
         with self.turn:
             if self.world.size == 1:
                 with self.tables:
-                    return self._run(errand, 0, private)
+                    return self._run(rpc, 0, private)
             answer: Future[Any] = Future()
             self._asked = (private, answer)
             if self._closed or self._broken:
                 raise RuntimeError("The ranks have parted, so the tables cannot be reached.") from self._broken
             number, ranks = self._store.add("posted", 1), range(self.world.size)
-            message = json.dumps([self.world.rank, errand])
+            message = json.dumps([self.world.rank, rpc])
             self._store.multi_set([f"{number}/{rank}" for rank in ranks], [message for _ in ranks])
             return answer.result()
 
     def close(self, wait: bool) -> None:
-        """With `wait`, first goes on running errands until every rank has come here."""
+        """With `wait`, first goes on serving RPCs until every rank has come here."""
         if self.world.size == 1 or self._closed:
             return
         self._closed = True
         wait = wait and not self.failed and dist.is_initialized()
         with suppress(RuntimeError, ValueError):
-            wait = wait and set(self.vote(Wish.LEAVE)[0]) == {Wish.LEAVE}
+            wait = wait and set(self.vote(Collective.LEAVE)[0]) == {Collective.LEAVE}
         with suppress(RuntimeError, ValueError):
             self._store.set(f"{self._cursor}/{self.world.rank}", "null")
             self._thread.join(5)
             if wait:  # rank 0 may host the store
                 dist.barrier(self._votes)
 
-    def _ballot(self, wish: Wish, note: int) -> torch.Tensor:
+    def _ballot(self, collective: Collective, note: int) -> torch.Tensor:
         ballots = torch.zeros(2, self.world.size, dtype=torch.int64)
-        ballots[:, self.world.rank] = torch.tensor([wish, note])
+        ballots[:, self.world.rank] = torch.tensor([collective, note])
         return ballots
 
     def _serve(self, store: Any) -> None:
@@ -152,11 +152,11 @@ class Ranks:
             while message := json.loads(store.get(key := f"{self._cursor}/{self.world.rank}")):
                 self._cursor += 1
                 store.delete_key(key)
-                asker, errand = message
+                asker, rpc = message
                 private, answer = self._asked if asker == self.world.rank else (None, Future())
                 try:
                     with self.tables:
-                        result = self._run(errand, asker, private)
+                        result = self._run(rpc, asker, private)
                 except UserError as error:  # raised on all ranks alike
                     answer.set_exception(error)
                 except Exception:
@@ -176,7 +176,7 @@ def agreed(world: World, work: Callable[[], Any]) -> list[Any]:
         outcome = [work(), None]
     except Exception as error:
         outcome = [None, str(error) if isinstance(error, UserError) else f"Rank {world.rank} failed: {error!r}."]
-    outcomes = world.exchange(outcome)
+    outcomes = world.all_gather(outcome)
     for _, problem in outcomes:
         if problem is not None:
             raise UserError(problem)

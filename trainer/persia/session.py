@@ -66,7 +66,7 @@ class Session:
         atexit.register(self._close_at_exit)
         with self.ranks.tables:
             self.tables = SlotTables(self.slots, self.ranks.world, rules or Rules())
-            self.ranks.everywhere(True)  # no errand may come before every rank has its tables
+            self.ranks.everywhere(True)  # no RPC may come before every rank has its tables
         if self.slots.checkpoint:
             self.load(self.slots.checkpoint)
 
@@ -109,16 +109,16 @@ class Session:
     def _close_at_exit(self) -> None:
         self.close(wait=not hasattr(sys, "last_value"))
 
-    def _run(self, errand: dict[str, Any], asker: int, keys: "Keys | None") -> Any:
-        match errand["do"]:
+    def _run(self, rpc: dict[str, Any], asker: int, keys: "Keys | None") -> Any:
+        match rpc["do"]:
             case "read":
                 return self.tables.look_up(keys or {}, training=False)
             case "dump" | "load" | "clear":
-                self._once(errand["do"], errand.get("folder", ""), asker)
+                self._once(rpc["do"], rpc.get("folder", ""), asker)
             case "listen":
-                self._listen(errand["queue_batches"])
-        # Also makes sure that no rank is still to start this errand when the asker goes on.
-        return self.ranks.world.exchange(self.tables.size())
+                self._listen(rpc["queue_batches"])
+        # Also makes sure that no rank is still to start this RPC when the asker goes on.
+        return self.ranks.world.all_gather(self.tables.size())
 
     def _once(self, action: str, folder: str, asker: int) -> None:
         """Between two steps, the same call from several ranks counts once.
@@ -143,7 +143,7 @@ class Session:
         if self.endpoint is not None:
             return
         world, opened = self.ranks.world, []
-        address, producers = agreed(world, _stream_settings if world.leads else list)[0]
+        address, producers = agreed(world, _stream_settings if world.is_rank_zero else list)[0]
         config = StreamConfig(
             producers=producers, idle_timeout=None, queue_batches=queue_batches, max_batch_bytes=1 << 30
         )

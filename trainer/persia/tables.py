@@ -120,7 +120,7 @@ class SlotTables:
         """At the owner, so that a row shrinks once however many ranks used it."""
         for name in self.sharded.specs:
             parts = self.world.gather(torch.from_numpy(keys.get(name, _NO_KEYS).view(np.int64)))
-            used = self.world.share_bytes(torch.cat(parts).unique().numpy().tobytes() if parts else b"")
+            used = self.world.broadcast_bytes(torch.cat(parts).unique().numpy().tobytes() if parts else b"")
             store = self.sharded.stores[name]
             slots = store.slots(np.frombuffer(used, np.uint64), self.lookups, training=False)
             store.tensors["weight"][slots[slots >= 0]] *= 1 - self.rules.optimizer.lr * self.rules.weight_decay

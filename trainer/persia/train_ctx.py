@@ -16,7 +16,7 @@ from jagline.trainer.persia.base_ctx import PreprocessMode
 from jagline.trainer.persia.distributed import DistributedBaseOption, get_default_distributed_option
 from jagline.trainer.persia.embedding.optim import Optimizer
 from jagline.trainer.persia.embedding_ctx import EmbeddingCtx, Stateful
-from jagline.trainer.persia.ranks import Wish
+from jagline.trainer.persia.ranks import Collective
 from jagline.trainer.persia.replica import Replica
 
 if TYPE_CHECKING:
@@ -78,16 +78,16 @@ class TrainCtx(EmbeddingCtx):
         if batch is None:
             raise UserError("backward came before any batch. Call forward or prepare_features first.")
         with ranks.turn:
-            wishes = self._await(Wish.BACKWARD)
+            collectives = self._await(Collective.BACKWARD)
             with ranks.tables:
                 pending = batch.lookup is not None and batch.lookup is self.session.tables.pending
-                self._step(loss, batch.rows if pending else {}, wishes)
+                self._step(loss, batch.rows if pending else {}, collectives)
         return loss
 
     def end_pass(self) -> None:
         """Takes part in the other ranks' steps until they too have run out of batches. DataLoader calls it."""
         with self.session.ranks.turn:
-            self._await(Wish.END_PASS)
+            self._await(Collective.END_PASS)
             self._settle()
 
     def wait_servers_ready(self) -> None:
@@ -122,7 +122,7 @@ class TrainCtx(EmbeddingCtx):
             ranks.give_up()
         elif not ranks.failed and dist.is_initialized():
             with ranks.turn:
-                self._await(Wish.MEET)
+                self._await(Collective.MEET)
                 self._settle()
 
     def _enter(self) -> None:
@@ -133,18 +133,18 @@ class TrainCtx(EmbeddingCtx):
         optimizer = self.embedding_optimizer
         return replace(super()._rules(), optimizer=optimizer.spec(), weight_decay=optimizer.weight_decay)
 
-    def _vote(self, wish: Wish) -> list[Wish]:
-        self.steps_asked += wish in (Wish.LOOK_UP, Wish.BACKWARD)
-        wishes, loads = self.session.ranks.vote(wish, self._dense_loads)
-        if min(wishes) == Wish.BACKWARD and len(set(loads)) > 1:
+    def _vote(self, collective: Collective) -> list[Collective]:
+        self.steps_asked += collective in (Collective.LOOK_UP, Collective.BACKWARD)
+        collectives, loads = self.session.ranks.vote(collective, self._dense_loads)
+        if min(collectives) == Collective.BACKWARD and len(set(loads)) > 1:
             self.session.ranks.failed = True
             raise UserError("Only some ranks called load_checkpoint, so their models differ. Call it on every rank.")
-        return wishes
+        return collectives
 
-    def _accompany(self, wishes: Sequence[Wish]) -> None:
-        if min(wishes) == Wish.BACKWARD:
+    def _accompany(self, collectives: Sequence[Collective]) -> None:
+        if min(collectives) == Collective.BACKWARD:
             with torch.inference_mode(False), torch.enable_grad():
-                self._step(None, {}, wishes)
+                self._step(None, {}, collectives)
         else:
             self._settle()
 
@@ -152,13 +152,13 @@ class TrainCtx(EmbeddingCtx):
         if isinstance(self.model, Replica):
             self.model.settle()
 
-    def _step(self, loss: Tensor | None, rows: dict[str, Tensor], wishes: Sequence[Wish]) -> None:
+    def _step(self, loss: Tensor | None, rows: dict[str, Tensor], collectives: Sequence[Collective]) -> None:
         """`loss` is None on a rank with no batch, which still steps, so that its optimizer's state stays the same."""
         scaler, optimizer, tables = self.grad_scaler, self.dense_optimizer, self.session.tables
-        active = [rank for rank, wish in enumerate(wishes) if wish == Wish.BACKWARD]
+        active = [rank for rank, collective in enumerate(collectives) if collective == Collective.BACKWARD]
         if isinstance(self.model, Replica):
             loss = self.model.synchronized(loss)
-        elif loss is None or len(active) < len(wishes):
+        elif loss is None or len(active) < len(collectives):
             raise UserError("A custom distributed_option needs the same number of batches on every rank.")
         scaler.scale(loss).backward()
         scale = scaler.get_scale()

@@ -71,10 +71,10 @@ class CheckpointWriter:
         self._give_up_at = math.inf
         pieces = list(pieces)
         size = sum(tensor.nbytes for piece in pieces for tensor in piece.tensors.values()) * (not self._staged)
-        wait = any(self._world.exchange(wait or 1.5 * size * self._world.local_size > free_memory()))
+        wait = any(self._world.all_gather(wait or 1.5 * size * self._world.local_size > free_memory()))
         if not wait:
             pieces = list(map(self._snapshot, pieces))
-        state = pieces, _copies(dense if self._world.leads else {}), [receipt.to_dict() for receipt in receipts]
+        state = pieces, _copies(dense if self._world.is_rank_zero else {}), [receipt.to_dict() for receipt in receipts]
         self._thread = threading.Thread(
             target=self._write, args=(folder, asdict(progress), *state), name="jagline-checkpoint", daemon=True
         )
@@ -87,16 +87,16 @@ class CheckpointWriter:
         if self._thread is None:
             return
         # A rank that could not even write its report would leave rank 0 waiting for it.
-        if not self._world.leads:
+        if not self._world.is_rank_zero:
             self._thread.join()
-        errors = self._world.exchange(self._error)
+        errors = self._world.all_gather(self._error)
         self._give_up_at = time.monotonic() + (0 if any(errors) else _VISIBILITY_SECONDS)
         self._thread.join()
         self._thread = None
-        if error := next(filter(None, errors), None) or self._world.decide(lambda: self._error):
-            if self._world.leads:
+        if error := next(filter(None, errors), None) or self._world.broadcast(lambda: self._error):
+            if self._world.is_rank_zero:
                 self._run.roll_back_to(next(iter(self._run.checkpoints()), None))
-            self._world.exchange(None)
+            self._world.all_gather(None)
             raise UserError(
                 f"Cannot save a checkpoint in {self._run.checkpoint_folder}: {error}. The earlier checkpoints "
                 f"are whole. "
@@ -133,7 +133,7 @@ class CheckpointWriter:
             pieces.clear()
             files = _sealed_files(ours.iterdir(), folder, streamed)
             write_json(ours.with_suffix(".json"), {"files": files, "receipts": receipts})
-            if self._world.leads:
+            if self._world.is_rank_zero:
                 self._commit(folder, progress, self._reports(folder))
         except Exception as error:
             cause = error.__cause__ or error

@@ -34,23 +34,23 @@ class World:
     control: Any  # a gloo group, for tensors on the host
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
-    def share_bytes(self, content: bytes = b"") -> bytes:
+    def broadcast_bytes(self, content: bytes = b"") -> bytes:
         """Rank 0's bytes, on every rank."""
         if self.size == 1:
             return content
         size = torch.tensor([len(content)])
         dist.broadcast(size, 0, self.control)
-        buffer = bytearray(content) if self.leads else bytearray(int(size))
+        buffer = bytearray(content) if self.is_rank_zero else bytearray(int(size))
         if buffer:
             dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, self.control)
         return bytes(buffer)
 
-    def decide(self, decision: Callable[[], Any]) -> Any:
+    def broadcast(self, decision: Callable[[], Any]) -> Any:
         """Calls `decision` on rank 0, and gives its JSON result to every rank."""
-        return json.loads(self.share_bytes(json.dumps(decision()).encode() if self.leads else b""))
+        return json.loads(self.broadcast_bytes(json.dumps(decision()).encode() if self.is_rank_zero else b""))
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """On rank 0, every rank's tensor, on the host; elsewhere nothing. They may differ in their first dimension."""
@@ -59,14 +59,14 @@ class World:
             return [tensor]
         lengths = self.sum(torch.tensor([len(tensor) * (rank == self.rank) for rank in range(self.size)])).tolist()
         padded = torch.cat([tensor, tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])])
-        parts = [torch.empty_like(padded) for _ in lengths] if self.leads else None
+        parts = [torch.empty_like(padded) for _ in lengths] if self.is_rank_zero else None
         dist.gather(padded, parts, 0, self.control)
         return [part[:length] for part, length in zip(parts or [], lengths, strict=False)]
 
-    def exchange(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank."""
         parts = self.gather(torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8))
-        return list(self.decide(lambda: [json.loads(part.numpy().tobytes()) for part in parts]))
+        return list(self.broadcast(lambda: [json.loads(part.numpy().tobytes()) for part in parts]))
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over all ranks, on the host."""

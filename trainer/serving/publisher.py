@@ -51,7 +51,7 @@ class Publisher:
         self._step: int | None = None  # of the last publication
         self._epoch, self._deltas = progress.epoch, 0
         self._number, self._id = 0, ""  # of the last publication; on rank 0
-        self._world.decide(self._prepare_folder)
+        self._world.broadcast(self._prepare_folder)
         for store in engine.tables.stores.values():
             store.track_removals()
 
@@ -89,11 +89,11 @@ class Publisher:
 
     def _publish(self, progress: Progress, step: int, base: bool) -> None:
         engine = self._engine
-        number, base = self._world.decide(lambda: self._next_entry(base))
+        number, base = self._world.broadcast(lambda: self._next_entry(base))
         path, shards = self._folder / f"{number:08d}-{'base' if base else 'delta'}", engine.tables.owned_shards()
         with ExitStack() as stack:
             writer = None
-            if self._world.leads:
+            if self._world.is_rank_zero:
                 lineage = {"kind": MODEL} if base else {"kind": DELTA, "parent": self._id}
                 writer = BundleWriter(
                     stack.enter_context(appearing(path)), **lineage, step=step, dtype=self._config.dtype
@@ -113,7 +113,7 @@ class Publisher:
                 self._id = writer.manifest["id"]
         self._number, self._step, self._epoch = number, step, progress.epoch
         self._deltas = 0 if base else self._deltas + 1
-        if base and self._world.leads:
+        if base and self._world.is_rank_zero:
             log.info("Published the model of step %s as %s.", f"{step:,}", path)
             self._prune()
 
@@ -128,9 +128,9 @@ class Publisher:
                 numbers.append(used.cpu() + shard.first_row)
             shapes.append([shard.first_row, shard.first_column, *weights.shape])
             values.append(weights.cpu().flatten())
-        shapes = [shape for part in self._world.exchange(shapes) for shape in part]
+        shapes = [shape for part in self._world.all_gather(shapes) for shape in part]
         row_numbers, flat = self._gathered(numbers), self._gathered(values)
-        if not self._world.leads:
+        if not self._world.is_rank_zero:
             return flat, None
         keys = np.unique(row_numbers)
         table = np.zeros((len(keys) if since else spec.rows, spec.width), np.float32)

@@ -27,7 +27,7 @@ class Monitor(ExitStack):
         self, folder: Path, train: TrainConfig, world: World, steps_per_epoch: int | None, first_step: int
     ) -> None:
         super().__init__()
-        self._train, self._leads = train, world.leads
+        self._train, self._is_rank_zero = train, world.is_rank_zero
         self._interval = min(max((steps_per_epoch or 2000) // _CURVE_POINTS_PER_EPOCH, 1), _LONGEST_CURVE_INTERVAL)
         self._losses: list[float] = []
         self._line = time.monotonic(), 0
@@ -35,11 +35,11 @@ class Monitor(ExitStack):
         self._events: Any = None
         self._bar: Any = None
         self._profiler: Any = None
-        if world.leads and train.tensorboard:
+        if world.is_rank_zero and train.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             self._events = self.enter_context(SummaryWriter(folder / "tensorboard", purge_step=first_step + 1))
-        if world.leads and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        if world.is_rank_zero and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             from rich import console, progress
 
             columns = [
@@ -76,7 +76,7 @@ class Monitor(ExitStack):
             )
             self._losses = []
         elapsed = time.monotonic() - self._line[0]
-        if self._leads and elapsed >= (0.2 if self._bar else _LINE_SECONDS):
+        if self._is_rank_zero and elapsed >= (0.2 if self._bar else _LINE_SECONDS):
             text = (
                 f"Epoch {progress.epoch + 1}, step {progress.step:,}: loss {loss:.4f}, "
                 f"{(self._rows - self._line[1]) / elapsed:,.0f} rows/s"

@@ -78,7 +78,7 @@ class FileFeed:
             for span, _ in spans
             if span.lease.epoch == progress.epoch
         ]
-        parts = self._world.exchange([ours, sum(span.stop - span.start - span.examples for span, _ in spans)])
+        parts = self._world.all_gather([ours, sum(span.stop - span.start - span.examples for span, _ in spans)])
         progress.rows -= sum(skipped for _, skipped in parts)  # the steps counted them before they proved unreadable
         intervals = [*progress.trained, *(interval for part, _ in parts for interval in part)]
         progress.trained = [list(interval) for interval in merged((start, stop) for start, stop in intervals)]

@@ -83,7 +83,7 @@ class Loop:
             raise
         if self._stopping:
             log.info("Stopped after step %s, and saved. Run the same command again to resume.", f"{progress.step:,}")
-            raise Interrupted(max(self._engine.world.exchange(self._signal)))
+            raise Interrupted(max(self._engine.world.all_gather(self._signal)))
 
     def _run_epoch(self) -> None:
         progress, epoch, tables = self._progress, self._progress.epoch, self._engine.tables
@@ -125,7 +125,7 @@ class Loop:
             self._act_on(*engine.votes)
             rate = self._prepare_step()
         if progress.step == first:  # an idle stream: there is no step to carry the votes
-            self._act_on(*map(any, zip(*engine.world.exchange(self._vote()), strict=True)))
+            self._act_on(*map(any, zip(*engine.world.all_gather(self._vote()), strict=True)))
 
     def _act_on(self, signalled: bool, overdue: bool, save_failed: bool) -> None:
         progress = self._progress
@@ -208,7 +208,7 @@ class Loop:
         self._saved_at, self._saved_step = time.monotonic(), progress.step
 
     def _update_table_figures(self) -> None:
-        tables, parts = self._progress.tables, self._engine.world.exchange(self._engine.tables.health())
+        tables, parts = self._progress.tables, self._engine.world.all_gather(self._engine.tables.health())
         for name in self._engine.tables.specs:
             figures = {key: value for key, value in tables.get(name, {}).items() if key in _DYNAMIC_COUNTERS}
             for key, value in (item for part in parts for item in part.get(name, {}).items()):

@@ -42,10 +42,10 @@ def prepare(
 ) -> Prepared:
     inputs: Inputs | None = None
     sample: Any = given.data.stream.sample if stream else None
-    if stream and not sample and world.decide(lambda: not run.checkpoints()):
+    if stream and not sample and world.broadcast(lambda: not run.checkpoints()):
         sample = stream.sample()
     message, stored = {}, b""
-    if world.leads:
+    if world.is_rank_zero:
         resumed = run.latest() if run.checkpoints() else None
         warm = RunFolder(given.train.warm_start).best() if given.train.warm_start and not resumed else None
         if resumed:
@@ -57,7 +57,7 @@ def prepare(
             {"config": config_values(config), "checkpoints": paths, "files": inputs.files()},
             statistics.to_bytes(),
         )
-    message, stored = world.decide(lambda: message), world.share_bytes(stored)
+    message, stored = world.broadcast(lambda: message), world.broadcast_bytes(stored)
     config = load_config(message["config"])
     encoder = Encoder(config, Statistics.from_bytes(stored))
     inputs = Inputs.open(config, in_memory, inputs.train if inputs else None)

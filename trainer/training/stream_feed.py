@@ -47,7 +47,7 @@ class Stream:
         if not self._listening:
             self._listening = True
             endpoint = self.reader.endpoint
-            endpoint.announce(self._world.exchange(endpoint.address))
+            endpoint.announce(self._world.all_gather(endpoint.address))
             log.info("Listening for producers on %s", endpoint.address)
 
     def sample(self) -> pa.Table | None:
@@ -139,7 +139,7 @@ class StreamFeed:
 
     def settle(self, progress: Progress) -> list[DataReceipt]:
         endpoint = self._stream.reader.endpoint
-        progress.stream = self._world.decide(lambda: {"ended": endpoint.reason, "producers": endpoint.producers})
+        progress.stream = self._world.broadcast(lambda: {"ended": endpoint.reason, "producers": endpoint.producers})
         trained, self._trained = self._trained, []
         receipts = []
         for portion, moment in trained:

@@ -42,7 +42,7 @@ class Job:
         self._announce()
         if start := prepared.resumed or prepared.warm:
             engine.load(StoredTables(start.rank_folders), dense_optimizer=start is prepared.resumed)
-        if self._world.decide(self._write_folder) and progress.best:
+        if self._world.broadcast(self._write_folder) and progress.best:
             progress.best, progress.stale = None, 0
         receipts = prepared.resumed.manifest["receipts"] if prepared.resumed else {}
         writer = CheckpointWriter(self._run, self._world, config.checkpoint.keep, prepared.constants, receipts)
@@ -163,7 +163,7 @@ class Job:
             write_json(run.path / "metrics.json", metrics)
             return metrics
 
-        return dict(self._world.decide(write))
+        return dict(self._world.broadcast(write))
 
     def _table_figures(self) -> dict[str, dict[str, Any]]:
         tables = {}
