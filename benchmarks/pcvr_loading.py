@@ -37,14 +37,14 @@ class Loader:
         self._plan = DataPlan(Selection.everything(source), fitted.config.data.window_rows or 1, shuffle=True)
 
     def batches(self, epoch: int, device: str = "cpu") -> Iterable[Any]:
-        from jagline.batches.loading.loader import deal_for, load_steps
+        from jagline.batches.loading.loader import assignment_for, load_steps
         from jagline.batches.loading.training_batch import BatchMaker
         from jagline.batches.loading.windows import WindowReader
 
         if epoch == 0:
             self._reader = WindowReader(self._plan, self.encoder, True, True, self.config.data.cache)
             self._maker = BatchMaker(self.encoder.layout, torch.device(device))
-        deal = deal_for(self._plan, [(0, self._plan.rows)], self.config.train.batch_size or 1, 1)
+        deal = assignment_for(self._plan, [(0, self._plan.rows)], self.config.train.batch_size or 1, 1)
         steps = load_steps(self._reader, epoch, deal, 0, count_tokens=True)
         with closing(self._maker.prefetched(steps, self.config.data.prefetch)) as batches:
             yield from batches

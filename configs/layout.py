@@ -33,7 +33,7 @@ class FieldSpec:
     column: str
     table: str
     part: str = "id"  # or "bucket", or a key of CALENDAR_ROWS
-    bag: bool = False  # whether it sums several rows
+    is_multi_hot: bool = False  # whether it sums several rows
     weighted: bool = False
 
 
@@ -58,7 +58,7 @@ class Collection:
     name: str
     kind: Kind
     tables: tuple[TableSpec, ...]
-    fields: tuple[FieldSpec, ...] = ()  # of a pooled collection; bags last
+    fields: tuple[FieldSpec, ...] = ()  # of a pooled collection; multi-hot fields last
 
     @property
     def weighted(self) -> bool:
@@ -68,8 +68,8 @@ class Collection:
 @dataclass(frozen=True)
 class Layout:
     tables: dict[str, TableSpec]
-    singles: tuple[FieldSpec, ...]
-    bags: tuple[FieldSpec, ...]
+    one_hot: tuple[FieldSpec, ...]
+    multi_hot: tuple[FieldSpec, ...]
     sequences: tuple[SequenceSpec, ...]
     dense: dict[str, int]  # how many inputs each column gives
     tasks: tuple[str, ...]
@@ -77,7 +77,7 @@ class Layout:
 
     @property
     def fields(self) -> tuple[FieldSpec, ...]:
-        return self.singles + self.bags
+        return self.one_hot + self.multi_hot
 
     @property
     def dense_width(self) -> int:
@@ -119,21 +119,23 @@ class Layout:
             feature = config.features[column]
             if feature.type == "id" or feature.as_id:
                 table = feature.table or column
-                bag = bool(feature.multi) or _stacks(config.embedding.table(table)) > 1
-                weighted = bag and (feature.weights is not None or feature.pooling not in (None, "sum"))
-                fields.append(FieldSpec(column, column, table, "id", bag, weighted))
+                is_multi_hot = bool(feature.multi) or _stacks(config.embedding.table(table)) > 1
+                weighted = is_multi_hot and (feature.weights is not None or feature.pooling not in (None, "sum"))
+                fields.append(FieldSpec(column, column, table, "id", is_multi_hot, weighted))
             parts = CALENDAR_ROWS if feature.type == "time" else {"bucket": feature.buckets} if feature.buckets else {}
             for part, rows in parts.items():
                 fields.append(FieldSpec(f"{column}:{part}", column, f"{column}:{part}", part))
                 fixed_rows[fields[-1].table] = rows
             if feature.type in ("number", "vector"):
                 dense[column] = feature.length or 1 + bool(feature.flag_missing)
-        singles, bags = (tuple(field for field in fields if field.bag == bag) for bag in (False, True))
-        names = [field.table for field in singles + bags] + [
+        one_hot, multi_hot = (
+            tuple(field for field in fields if field.is_multi_hot == is_multi_hot) for is_multi_hot in (False, True)
+        )
+        names = [field.table for field in one_hot + multi_hot] + [
             table for sequence in sequences for table in sequence.tables
         ]
         tables = {name: _table(config, name, fixed_rows.get(name) or vocabulary_rows.get(name)) for name in names}
-        return Layout(tables, singles, bags, sequences, dense, tuple(config.tasks), config.embedding.dim or 16)
+        return Layout(tables, one_hot, multi_hot, sequences, dense, tuple(config.tasks), config.embedding.dim or 16)
 
 
 def _stacks(options: TableConfig) -> int:

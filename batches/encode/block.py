@@ -10,7 +10,7 @@ from jagline.batches.encode.arrays import offsets_of, ranges
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.ids import MISSING
 
-_PADDING = {"singles": MISSING, "row_ids": -1, "labels": np.nan}
+_PADDING = {"one_hot": MISSING, "row_ids": -1, "labels": np.nan}
 _LONG_ROW = 64  # entries, from which copying row by row beats copying entry by entry
 
 
@@ -40,7 +40,7 @@ class Block:
     """`columns` has one entry per row: singles, dense, and where known labels, weights, groups and row_ids."""
 
     columns: dict[str, np.ndarray]
-    bags: list[Ragged]  # ids and maybe weights, per field that holds a list; MISSING entries keep their places
+    multi_hot: list[Ragged]  # ids and maybe weights, per field that holds a list; MISSING entries keep their places
     sequences: list[Ragged]  # ids, numbers and time_buckets, newest first
     counts: dict[str, IdCounts] = field(default_factory=dict)  # by column; not carried on by the methods below
 
@@ -49,13 +49,13 @@ class Block:
 
     @property
     def nbytes(self) -> int:
-        lists = [*self.bags, *self.sequences]
+        lists = [*self.multi_hot, *self.sequences]
         arrays = [*self.columns.values(), *(array for part in lists for array in (part.offsets, *part.arrays.values()))]
         return sum(array.nbytes for array in arrays)
 
     def take(self, rows: np.ndarray) -> "Block":
-        bags, sequences = ([part.take(rows) for part in parts] for parts in (self.bags, self.sequences))
-        return Block(_take(self.columns, rows), bags, sequences)
+        multi_hot, sequences = ([part.take(rows) for part in parts] for parts in (self.multi_hot, self.sequences))
+        return Block(_take(self.columns, rows), multi_hot, sequences)
 
     def padded(self, rows: int) -> "Block":
         """This block, filled up to `rows` with rows that have no ID, no label and weight 0."""
@@ -66,15 +66,15 @@ class Block:
             name: np.concatenate([array, np.full((extra, *array.shape[1:]), _PADDING.get(name, 0), array.dtype)])
             for name, array in self.columns.items()
         }
-        bags, sequences = (
+        multi_hot, sequences = (
             [Ragged(np.pad(part.offsets, (0, extra), "edge"), part.arrays) for part in parts]
-            for parts in (self.bags, self.sequences)
+            for parts in (self.multi_hot, self.sequences)
         )
-        return Block(columns, bags, sequences)
+        return Block(columns, multi_hot, sequences)
 
     def count_ids(self) -> int:
         """How many IDs these rows look up."""
-        arrays = [self.columns["singles"], *(part.arrays["ids"] for part in (*self.bags, *self.sequences))]
+        arrays = [self.columns["one_hot"], *(part.arrays["ids"] for part in (*self.multi_hot, *self.sequences))]
         return sum(int(np.count_nonzero(ids != MISSING)) for ids in arrays)
 
 
@@ -83,7 +83,7 @@ def concatenate(blocks: Sequence[Block]) -> Block:
         return blocks[0]
     return Block(
         _joined([block.columns for block in blocks]),
-        [_joined_ragged(parts) for parts in zip(*(block.bags for block in blocks), strict=True)],
+        [_joined_ragged(parts) for parts in zip(*(block.multi_hot for block in blocks), strict=True)],
         [_joined_ragged(parts) for parts in zip(*(block.sequences for block in blocks), strict=True)],
     )
 

@@ -36,14 +36,14 @@ class Collator:
         self._order = {table.name: place for place, table in enumerate(tables)}
         self._dynamic = np.array([table.dynamic for table in tables], bool)
         self._static = DistinctRows([None if table.dynamic else table.rows for table in tables])
-        self._singles = [place for place, field in enumerate(layout.singles) if field.table in self._order]
-        self._bags = [place for place, field in enumerate(layout.bags) if field.table in self._order]
-        self._single_places = {field.name: place for place, field in enumerate(layout.singles)}
-        self._bag_places = {field.name: place for place, field in enumerate(layout.bags)}
+        self._singles = [place for place, field in enumerate(layout.one_hot) if field.table in self._order]
+        self._bags = [place for place, field in enumerate(layout.multi_hot) if field.table in self._order]
+        self._single_places = {field.name: place for place, field in enumerate(layout.one_hot)}
+        self._bag_places = {field.name: place for place, field in enumerate(layout.multi_hot)}
 
     def collate(self, block: Block) -> dict[str, np.ndarray | Jagged]:
         result: dict[str, np.ndarray | Jagged] = {
-            name: array for name, array in block.columns.items() if name != "singles"
+            name: array for name, array in block.columns.items() if name != "one_hot"
         }
         for collection in self._pooled:
             result[collection.name] = self._pool(collection, block)
@@ -56,14 +56,14 @@ class Collator:
         return result
 
     def _pool(self, collection: Collection, block: Block) -> Jagged:
-        places = [self._single_places[field.name] for field in collection.fields if not field.bag]
-        matrix = block.columns["singles"]
+        places = [self._single_places[field.name] for field in collection.fields if not field.is_multi_hot]
+        matrix = block.columns["one_hot"]
         singles = (matrix if len(places) == matrix.shape[1] else matrix[:, places]).T.astype(np.int64, order="C")
         present = singles != MISSING
         values, lengths = [singles.ravel() if present.all() else singles[present]], [present]
         weights = [np.ones(len(values[0]) if collection.weighted else 0, np.float32)]
         for field in collection.fields[len(singles) :]:
-            ids, counts, scales = _present(block.bags[self._bag_places[field.name]])
+            ids, counts, scales = _present(block.multi_hot[self._bag_places[field.name]])
             values.append(ids)
             lengths.append(counts[None])
             weights.append(scales)
@@ -76,11 +76,13 @@ class Collator:
 
     def _deduplicate(self, block: Block) -> dict[str, np.ndarray | Jagged]:
         layout = self._layout
-        bags = [_present(block.bags[place]) for place in self._bags]
+        bags = [_present(block.multi_hot[place]) for place in self._bags]
         groups = [
-            (block.columns["singles"][:, self._singles], [layout.singles[place].table for place in self._singles])
+            (block.columns["one_hot"][:, self._singles], [layout.one_hot[place].table for place in self._singles])
         ]
-        groups += [(bag[0][:, None], [layout.bags[place].table]) for place, bag in zip(self._bags, bags, strict=True)]
+        groups += [
+            (bag[0][:, None], [layout.multi_hot[place].table]) for place, bag in zip(self._bags, bags, strict=True)
+        ]
         groups += [
             (part.arrays["ids"], list(spec.tables))
             for part, spec in zip(block.sequences, layout.sequences, strict=True)
@@ -90,13 +92,13 @@ class Collator:
         if self._dynamic.any():
             values = self._add_dynamic_places(matrices, values, counts, places)
 
-        result: dict[str, np.ndarray | Jagged] = {"single_places": places[0]}
+        result: dict[str, np.ndarray | Jagged] = {"one_hot_inverse": places[0]}
         if bags:
-            result["bag_places"] = np.concatenate(places[1 : 1 + len(bags)]).ravel()
-            result["bag_offsets"] = offsets_of(np.concatenate([bag[1] for bag in bags])).astype(np.int32)
-            result["bag_weights"] = np.concatenate([bag[2] for bag in bags])
+            result["multi_hot_inverse"] = np.concatenate(places[1 : 1 + len(bags)]).ravel()
+            result["multi_hot_offsets"] = offsets_of(np.concatenate([bag[1] for bag in bags])).astype(np.int32)
+            result["multi_hot_weights"] = np.concatenate([bag[2] for bag in bags])
         for number, sequence_places in enumerate(places[1 + len(bags) :]):
-            result[f"sequence_{number}_places"] = sequence_places
+            result[f"sequence_{number}_inverse"] = sequence_places
         bounds, first = offsets_of(counts), 0
         for collection in self._distinct:
             last = first + len(collection.tables)

@@ -6,7 +6,7 @@ import pyarrow as pa
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.keys import classified_keys
-from jagline.batches.encode.vocabulary import UNSEEN_ROW, Vocabulary
+from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
 from jagline.configs.common.hashing import mix, salted
 from jagline.configs.data import FeatureConfig
 from jagline.configs.embedding import TableConfig
@@ -58,7 +58,7 @@ class IdEncoder:
     def _rows(self, keys: np.ndarray, present: np.ndarray | None, counts: IdCounts) -> np.ndarray:
         if self._vocabulary is not None:
             rows = self._vocabulary.lookup(keys)
-            unseen = rows == UNSEEN_ROW
+            unseen = rows == OOV_ROW
             counts.unseen += int(np.count_nonzero(unseen if present is None else unseen & present))
             return rows
         if self._table.encoding == "hash":

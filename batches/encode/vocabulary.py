@@ -4,12 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-UNSEEN_ROW = 0
+OOV_ROW = 0
 _DIRECT_KEYS = 1 << 22
 
 
 class Vocabulary:
-    """`keys[i]` has row `i + 1`; every other key has `UNSEEN_ROW`."""
+    """`keys[i]` has row `i + 1`; every other key has `OOV_ROW`."""
 
     def __init__(self, keys: np.ndarray) -> None:
         self.keys = keys
@@ -23,11 +23,11 @@ class Vocabulary:
             return self._direct.take(np.minimum(keys, np.uint64(len(self._direct) - 1)).view(np.int64))
         ordered, rows = self._sorted
         places = np.minimum(np.searchsorted(ordered, keys), len(ordered) - 1)
-        return np.where(ordered[places] == keys, rows[places], np.int32(UNSEEN_ROW))
+        return np.where(ordered[places] == keys, rows[places], np.int32(OOV_ROW))
 
     def grown(self, keys: np.ndarray) -> "Vocabulary":
         """This vocabulary with the new ones among `keys` at its end, so that every known key keeps its row."""
-        return Vocabulary(np.concatenate([self.keys, keys[self.lookup(keys) == UNSEEN_ROW]]))
+        return Vocabulary(np.concatenate([self.keys, keys[self.lookup(keys) == OOV_ROW]]))
 
     @cached_property
     def _direct(self) -> np.ndarray | None:
@@ -35,7 +35,7 @@ class Vocabulary:
         largest = int(self.keys.max(initial=0))
         if largest > min(_DIRECT_KEYS, 4096 + 64 * len(self.keys)):
             return None
-        direct = np.full(largest + 2, UNSEEN_ROW, np.int32)
+        direct = np.full(largest + 2, OOV_ROW, np.int32)
         direct[self.keys] = np.arange(1, self.rows)
         return direct
 

@@ -13,7 +13,7 @@ from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.ids import MISSING, IdEncoder
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.statistics import Statistics
-from jagline.batches.encode.vocabulary import UNSEEN_ROW
+from jagline.batches.encode.vocabulary import OOV_ROW
 from jagline.batches.features.labels import encode_labels
 from jagline.configs.common.hashing import uniform
 from jagline.configs.layout import FieldSpec, Layout, SequenceSpec
@@ -73,11 +73,11 @@ class Encoder:
         if row_ids is None:
             row_ids = np.arange(len(next(iter(columns.values()))))
         work = _Work(self, columns, row_ids, training)
-        encoded = {"singles": work.singles(), "dense": work.dense(), "row_ids": row_ids}
+        encoded = {"one_hot": work.one_hot(), "dense": work.dense(), "row_ids": row_ids}
         if labelled:
             encoded |= work.targets()
-        bags = [work.bag(field) for field in self.layout.bags]
-        return Block(encoded, bags, [work.sequence(sequence) for sequence in self.layout.sequences], work.counts)
+        multi_hot = [work.bag(field) for field in self.layout.multi_hot]
+        return Block(encoded, multi_hot, [work.sequence(sequence) for sequence in self.layout.sequences], work.counts)
 
 
 class _Work:
@@ -90,9 +90,9 @@ class _Work:
         self._floats: dict[str, np.ndarray] = {}
         self._calendars: dict[str, dict[str, np.ndarray]] = {}
 
-    def singles(self) -> np.ndarray:
-        matrix = np.empty((len(self.layout.singles), len(self.row_ids)), self.encoder._id_type)
-        for place, field in enumerate(self.layout.singles):
+    def one_hot(self) -> np.ndarray:
+        matrix = np.empty((len(self.layout.one_hot), len(self.row_ids)), self.encoder._id_type)
+        for place, field in enumerate(self.layout.one_hot):
             with _reading(field.column):
                 if field.part == "id":
                     matrix[place] = self._ids(field.column, self.columns[field.column])
@@ -212,7 +212,7 @@ class _Work:
         rows = self.encoder._ids[column].encode(entries, self.counts.setdefault(column, IdCounts()))
         if self.training and (rate := self.encoder._unseen_rates.get(column)):
             chosen = uniform(self.row_ids, salt=100 + len(self.counts)) < rate
-            rows[(chosen if lengths is None else np.repeat(chosen, lengths)) & (rows != MISSING)] = UNSEEN_ROW
+            rows[(chosen if lengths is None else np.repeat(chosen, lengths)) & (rows != MISSING)] = OOV_ROW
         return rows
 
     def _number(self, column: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""One rank's steps of a deal, as encoded rows that know their position in the data."""
+"""One rank's steps of an assignment, as encoded rows that know their position in the data."""
 
 from bisect import bisect_right
 from collections.abc import Generator, Iterator
@@ -10,8 +10,8 @@ from jagline.batches.encode.block import Block, concatenate
 from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.batches.loading.prefetch import Prefetcher
 from jagline.batches.loading.windows import UNREADABLE, Window, WindowReader
-from jagline.batches.planning.assignment import Deal, Interval
-from jagline.batches.planning.plan import Cut, DataPlan, Lease
+from jagline.batches.planning.assignment import Assignment, Interval
+from jagline.batches.planning.plan import DataPlan, Lease, RowRange
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Span:
     stop: int
     examples: int
     tokens: int
-    unreadable: tuple[Cut, ...] = ()
+    unreadable: tuple[RowRange, ...] = ()
 
 
 @dataclass
@@ -37,18 +37,20 @@ class Step:
     counts: dict[str, IdCounts] = field(default_factory=dict)
 
 
-def deal_for(plan: DataPlan, remaining: list[Interval], batch_size: int, world_size: int, steps_done: int = 0) -> Deal:
-    """The deal for training."""
+def assignment_for(
+    plan: DataPlan, remaining: list[Interval], batch_size: int, world_size: int, steps_done: int = 0
+) -> Assignment:
+    """The assignment for training."""
     round_steps = None
     if plan.rows <= plan.window_rows:  # every rank decodes the one lease anyway, so the world size need not matter
         round_steps = 1
     elif not plan.shuffle:  # the ranks move through the files together, which keeps their order in time
         round_steps = -(-plan.window_rows * world_size // batch_size)
-    return Deal(remaining, batch_size, world_size, round_steps, steps_done)
+    return Assignment(remaining, batch_size, world_size, round_steps, steps_done)
 
 
 def load_steps(
-    reader: WindowReader, epoch: int, deal: Deal, rank: int, count_tokens: bool = False
+    reader: WindowReader, epoch: int, assignment: Assignment, rank: int, count_tokens: bool = False
 ) -> Generator[Step, None, None]:
     """The next window is read in the background while this one is cut into steps."""
     reader.check_unchanged()
@@ -56,17 +58,17 @@ def load_steps(
     starts = [lease.start for lease in leases]
 
     def offsets(step: int) -> Iterator[tuple[Lease, int, int]]:
-        for start, stop in deal.intervals(step, rank):
+        for start, stop in assignment.intervals(step, rank):
             while start < stop:
                 lease = leases[bisect_right(starts, start) - 1]
                 end = min(stop, lease.start + lease.rows)
                 yield lease, start - lease.start, end - lease.start
                 start = end
 
-    needed = groupby(lease.number for step in range(deal.steps) for lease, _, _ in offsets(step))
+    needed = groupby(lease.number for step in range(assignment.steps) for lease, _, _ in offsets(step))
     with closing(Prefetcher((reader.read(leases[number]) for number, _ in needed), limit=1)) as windows:
         window: Window | None = None
-        for step in range(deal.steps):
+        for step in range(assignment.steps):
             blocks, spans = [], []
             counts: dict[str, IdCounts] = {}
             for lease, start, stop in offsets(step):
@@ -80,4 +82,6 @@ def load_steps(
                 if start == 0:  # exactly one rank gets here for each lease
                     add_counts(counts, window.counts)
             block = concatenate(blocks or [reader.empty])
-            yield Step(block.padded(deal.padded_rows(step)), len(block), deal.global_rows(step), spans, counts)
+            yield Step(
+                block.padded(assignment.padded_rows(step)), len(block), assignment.global_rows(step), spans, counts
+            )

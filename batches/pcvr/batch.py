@@ -155,11 +155,11 @@ class PCVRBatchMaker:
     def _ids(self, block: Block, names: list[str]) -> Jagged:
         ones = np.ones(len(block), np.int32)
         parts = {
-            field.name: (ids, ones) for field, ids in zip(self._layout.singles, block.columns["singles"].T, strict=True)
+            field.name: (ids, ones) for field, ids in zip(self._layout.one_hot, block.columns["one_hot"].T, strict=True)
         }
         parts |= {
             field.name: (bag.arrays["ids"], bag.lengths)
-            for field, bag in zip(self._layout.bags, block.bags, strict=True)
+            for field, bag in zip(self._layout.multi_hot, block.multi_hot, strict=True)
         }
         ids = np.concatenate([np.zeros(0, np.int32), *(parts[name][0] for name in names)]).clip(min=0)
         lengths = np.array([parts[name][1] for name in names], np.int32).reshape(len(names), len(block))

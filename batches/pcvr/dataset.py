@@ -19,7 +19,7 @@ from jagline.batches.loading.loader import load_steps
 from jagline.batches.loading.prefetch import Prefetcher
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.pcvr.batch import PCVRBatch, PCVRBatchMaker, times_name
-from jagline.batches.planning.assignment import Deal
+from jagline.batches.planning.assignment import Assignment
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection, split
 from jagline.batches.schema import defaults
@@ -106,8 +106,8 @@ class PCVRParquetDataset(IterableDataset[PCVRBatch]):
         self._maker = PCVRBatchMaker(schema, encoder.layout, lengths)
         window = max(batch_size * buffer_batches, 1) if shuffle else 0
         window = max(window, defaults.window_rows(source.row_bytes([source.require(c) for c in encoder.columns()])))
-        self._parts = source.parts[slice(*row_group_range)] if row_group_range else source.parts
-        plan = DataPlan(Selection(source, self._parts), window, shuffle, seed)
+        self._row_groups = source.row_groups[slice(*row_group_range)] if row_group_range else source.row_groups
+        plan = DataPlan(Selection(source, self._row_groups), window, shuffle, seed)
         carried = ["timestamp", "user_id"]
         self._reader = WindowReader(plan, encoder, is_training, True, cache_bytes, threads, carried)
         self._counts: dict[str, IdCounts] = {}
@@ -143,11 +143,11 @@ class PCVRParquetDataset(IterableDataset[PCVRBatch]):
                 min(len(self) * number // worker.num_workers * self.batch_size, stop)
                 for number in (worker.id, worker.id + 1)
             )
-        deal = Deal([(start, stop)], self.batch_size, 1)
-        return self._batches(epoch, deal, by_value=worker is not None)
+        assignment = Assignment([(start, stop)], self.batch_size, 1)
+        return self._batches(epoch, assignment, by_value=worker is not None)
 
-    def _batches(self, epoch: int, deal: Deal, by_value: bool) -> Iterator[PCVRBatch]:
-        with closing(load_steps(self._reader, epoch, deal, 0)) as steps:
+    def _batches(self, epoch: int, assignment: Assignment, by_value: bool) -> Iterator[PCVRBatch]:
+        with closing(load_steps(self._reader, epoch, assignment, 0)) as steps:
             ready = Prefetcher(((step.counts, self._maker.make(step.block, by_value)) for step in steps), limit=2)
             with closing(ready):
                 for counts, batch in ready:
@@ -215,15 +215,15 @@ def get_pcvr_data(
 ) -> tuple[torch.utils.data.DataLoader[PCVRBatch], torch.utils.data.DataLoader[PCVRBatch], PCVRParquetDataset]:
     """The training loader, the validation loader and the training dataset. Workers are threads of this process."""
     source = open_source(data_dir)
-    if valid_ratio and len(source.parts) < 2:
+    if valid_ratio and len(source.row_groups) < 2:
         raise UserError(
-            f"{source.name} has {len(source.parts)} row group(s), too few to split. Write smaller row groups, "
+            f"{source.name} has {len(source.row_groups)} row group(s), too few to split. Write smaller row groups, "
             f"or pass valid_ratio=0."
         )
     training, validation = split(
         source, DataConfig(split="tail", valid_ratio=float(valid_ratio), train_ratio=float(train_ratio))
     )
-    held_out = len(validation.parts) if validation else 0
+    held_out = len(validation.row_groups) if validation else 0
     threads = max(min(num_workers, os.cpu_count() or 1), 1)
 
     def dataset(shuffle: bool, first: int, last: int) -> PCVRParquetDataset:
@@ -240,8 +240,8 @@ def get_pcvr_data(
             threads=threads,
         )
 
-    train = dataset(shuffle_train, 0, len(training.parts))
-    valid = dataset(False, len(source.parts) - held_out, len(source.parts))
+    train = dataset(shuffle_train, 0, len(training.row_groups))
+    valid = dataset(False, len(source.row_groups) - held_out, len(source.row_groups))
     return (
         torch.utils.data.DataLoader(train, batch_size=None),
         torch.utils.data.DataLoader(valid, batch_size=None),

@@ -26,11 +26,11 @@ def length(intervals: Iterable[Interval]) -> int:
     return sum(stop - start for start, stop in intervals)
 
 
-class Deal:
-    """Deals intervals of the epoch's line of rows to the ranks, in rounds of `round_steps` steps.
+class Assignment:
+    """Assigns intervals of the epoch's line of rows to the ranks, in rounds of `round_steps` steps.
 
     Within a round each rank reads one unbroken stretch. One long round decodes the least; rounds of one step give the
-    same global batches at every world size. Dealing out again what a deal left gives each rank the same batches.
+    same global batches at every world size. Assigning what is left anew gives each rank the same batches.
     """
 
     def __init__(

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jagline.batches.planning.reading import PartReader
+from jagline.batches.planning.reading import RowGroupReader
 from jagline.batches.planning.receipts import Microshard
 from jagline.batches.planning.splits import Selection
-from jagline.batches.sources.base import Part, UnreadablePartError
+from jagline.batches.sources.base import RowGroup, UnreadableRowGroupError
 from jagline.configs.common.hashing import salted
 
 FORMAT = 1
@@ -22,11 +22,11 @@ LANES = 4
 
 
 @dataclass(frozen=True)
-class Cut:
+class RowRange:
     """A microshard, as the reader needs it."""
 
-    part: Part
-    start: int  # within the part
+    row_group: RowGroup
+    start: int  # within the row group
     rows: int
     first_row_id: int  # within the source
     selected: int
@@ -41,7 +41,7 @@ class Lease:
 
     epoch: int
     number: int
-    cuts: tuple[Cut, ...]
+    row_ranges: tuple[RowRange, ...]
     start: int
     rows: int
 
@@ -64,32 +64,44 @@ def permutation(count: int, *seeds: int) -> np.ndarray:
 class Leasing:
     """How microshards become each epoch's leases. It needs no data, so an audit can rebuild it from `to_dict`."""
 
-    def __init__(self, files: list[str], cuts: list[Cut], window_rows: int, shuffle: bool, seed: int) -> None:
-        self.files, self.cuts, self.window_rows, self.shuffle, self.seed = files, cuts, window_rows, shuffle, seed
-        self.rows = sum(cut.selected for cut in cuts)
+    def __init__(
+        self, files: list[str], row_ranges: list[RowRange], window_rows: int, shuffle: bool, seed: int
+    ) -> None:
+        self.files, self.row_ranges, self.window_rows, self.shuffle, self.seed = (
+            files,
+            row_ranges,
+            window_rows,
+            shuffle,
+            seed,
+        )
+        self.rows = sum(row_range.selected for row_range in row_ranges)
 
     def to_dict(self) -> dict[str, Any]:
         settings = {"format": FORMAT, "window_rows": self.window_rows, "shuffle": self.shuffle, "seed": self.seed}
-        return settings | {"files": self.files, "microshards": [astuple(cut) for cut in self.cuts]}
+        return settings | {"files": self.files, "microshards": [astuple(row_range) for row_range in self.row_ranges]}
 
     @staticmethod
     def from_dict(stored: Mapping[str, Any]) -> "Leasing":
-        cuts = [Cut(Part(*part), *rest) for part, *rest in stored["microshards"]]
-        return Leasing(stored["files"], cuts, stored["window_rows"], stored["shuffle"], stored["seed"])
+        row_ranges = [RowRange(RowGroup(*row_group), *rest) for row_group, *rest in stored["microshards"]]
+        return Leasing(stored["files"], row_ranges, stored["window_rows"], stored["shuffle"], stored["seed"])
 
     def leases(self, epoch: int) -> list[Lease]:
-        windows: list[list[Cut]] = []
+        windows: list[list[RowRange]] = []
         room = 0
-        for cut in self._interleaved(epoch) if self.shuffle else self.cuts:
+        for row_range in self._interleaved(epoch) if self.shuffle else self.row_ranges:
             if room <= 0:
                 windows.append([])
                 room = self.window_rows
-            windows[-1].append(cut)
-            room -= cut.selected
+            windows[-1].append(row_range)
+            room -= row_range.selected
         leases, start = [], 0
-        for number, cuts in enumerate(windows):
-            rows = sum(cut.selected for cut in cuts)
-            leases.append(Lease(epoch, number, tuple(sorted(cuts, key=lambda cut: cut.first_row_id)), start, rows))
+        for number, row_ranges in enumerate(windows):
+            rows = sum(row_range.selected for row_range in row_ranges)
+            leases.append(
+                Lease(
+                    epoch, number, tuple(sorted(row_ranges, key=lambda row_range: row_range.first_row_id)), start, rows
+                )
+            )
             start += rows
         return leases
 
@@ -99,13 +111,20 @@ class Leasing:
             permutation(lease.rows, self.seed, lease.epoch, lease.number + 1) if self.shuffle else np.arange(lease.rows)
         )
 
-    def microshards(self, cuts: tuple[Cut, ...]) -> list[Microshard]:
-        return [Microshard(self.files[cut.part.file], cut.part.first_row + cut.start, cut.rows) for cut in cuts]
+    def microshards(self, row_ranges: tuple[RowRange, ...]) -> list[Microshard]:
+        return [
+            Microshard(
+                self.files[row_range.row_group.file], row_range.row_group.first_row + row_range.start, row_range.rows
+            )
+            for row_range in row_ranges
+        ]
 
-    def _interleaved(self, epoch: int) -> list[Cut]:
-        parts = [deque(cuts) for _, cuts in groupby(self.cuts, lambda cut: cut.part)]
-        waiting = deque(parts[place] for place in permutation(len(parts), self.seed, epoch, 0))
-        lanes: deque[deque[Cut]] = deque()
+    def _interleaved(self, epoch: int) -> list[RowRange]:
+        row_groups = [
+            deque(row_ranges) for _, row_ranges in groupby(self.row_ranges, lambda row_range: row_range.row_group)
+        ]
+        waiting = deque(row_groups[place] for place in permutation(len(row_groups), self.seed, epoch, 0))
+        lanes: deque[deque[RowRange]] = deque()
         order = []
         while waiting or lanes:
             lane = waiting.popleft() if waiting and len(lanes) < LANES else lanes.popleft()
@@ -118,24 +137,28 @@ class Leasing:
 class DataPlan(Leasing):
     def __init__(self, selection: Selection, window_rows: int, shuffle: bool = False, seed: int = 0) -> None:
         self.selection = selection
-        self.cut_rows = max(window_rows // _MICROSHARDS_PER_WINDOW, 1)
-        cuts = [cut for cut in self._cut_parts() if cut.selected]
-        super().__init__([file.name for file in selection.source.files], cuts, window_rows, shuffle, seed)
+        self.range_rows = max(window_rows // _MICROSHARDS_PER_WINDOW, 1)
+        row_ranges = [row_range for row_range in self._split_row_groups() if row_range.selected]
+        super().__init__([file.name for file in selection.source.files], row_ranges, window_rows, shuffle, seed)
 
-    def _cut_parts(self) -> list[Cut]:
-        selection, cuts = self.selection, []
+    def _split_row_groups(self) -> list[RowRange]:
+        selection, row_ranges = self.selection, []
         file_starts = selection.first_row_ids()
-        for part in selection.parts:
-            reader = PartReader(selection.source, part, [selection.column], self.cut_rows) if selection.column else None
-            for start in range(0, part.rows, self.cut_rows):
+        for row_group in selection.row_groups:
+            reader = (
+                RowGroupReader(selection.source, row_group, [selection.column], self.range_rows)
+                if selection.column
+                else None
+            )
+            for start in range(0, row_group.rows, self.range_rows):
                 rows, first = (
-                    min(self.cut_rows, part.rows - start),
-                    int(file_starts[part.file]) + part.first_row + start,
+                    min(self.range_rows, row_group.rows - start),
+                    int(file_starts[row_group.file]) + row_group.first_row + start,
                 )
-                cuts.append(Cut(part, start, rows, first, self._count(reader, start, rows, first)))
-        return cuts
+                row_ranges.append(RowRange(row_group, start, rows, first, self._count(reader, start, rows, first)))
+        return row_ranges
 
-    def _count(self, reader: PartReader | None, start: int, rows: int, first_row_id: int) -> int:
+    def _count(self, reader: RowGroupReader | None, start: int, rows: int, first_row_id: int) -> int:
         selection = self.selection
         if selection.rule is None:
             return rows
@@ -145,7 +168,7 @@ class DataPlan(Leasing):
                 if reader
                 else selection.rule(first_row_id, rows, None)
             )
-        except UnreadablePartError:
+        except UnreadableRowGroupError:
             if not selection.skip_unreadable:
                 raise
             return rows  # the loader will fail on it too, and write the receipt

@@ -1,30 +1,30 @@
-"""Row ranges of one part, in one pass over its bytes."""
+"""Row ranges of one row group, in one pass over its bytes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError
-from jagline.batches.sources.base import Part, Source, UnreadablePartError
+from jagline.batches.sources.base import RowGroup, Source, UnreadableRowGroupError
 from jagline.configs.common.errors import UserError
 
 
-class PartReader:
+class RowGroupReader:
     """Decodes forwards, and starts again only when asked for rows that it has passed."""
 
-    def __init__(self, source: Source, part: Part, columns: Sequence[str], chunk_rows: int) -> None:
-        self._source, self._part, self._columns, self._chunk_rows = source, part, list(columns), chunk_rows
+    def __init__(self, source: Source, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> None:
+        self._source, self._row_group, self._columns, self._chunk_rows = source, row_group, list(columns), chunk_rows
         self._chunks: Iterator[pa.RecordBatch] | None = None
         self._pending: pa.RecordBatch | None = None
         self._position = 0
-        self._failure: UnreadablePartError | None = None
+        self._failure: UnreadableRowGroupError | None = None
 
     def read(self, start: int, rows: int) -> pa.RecordBatch:
         if self._failure is not None:
             raise self._failure
         if self._chunks is None or start < self._position:
             self._chunks, self._pending, self._position = (
-                self._source.read(self._part, self._columns, self._chunk_rows),
+                self._source.read(self._row_group, self._columns, self._chunk_rows),
                 None,
                 0,
             )
@@ -32,7 +32,7 @@ class PartReader:
             for _ in self._advance(start - self._position):
                 pass
             pieces = list(self._advance(rows))
-        except UnreadablePartError as error:
+        except UnreadableRowGroupError as error:
             self._failure = error
             raise
         return pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
@@ -41,9 +41,9 @@ class PartReader:
         while rows:
             chunk = self._pending if self._pending is not None else next(self._chunks or iter(()), None)
             if chunk is None:
-                name = self._source.files[self._part.file].name
-                raise UnreadablePartError(
-                    f"Row group {self._part.index} of {name} ends before the rows that its footer promises."
+                name = self._source.files[self._row_group.file].name
+                raise UnreadableRowGroupError(
+                    f"Row group {self._row_group.index} of {name} ends before the rows that its footer promises."
                 )
             taken = min(rows, chunk.num_rows)
             self._pending = chunk.slice(taken) if taken < chunk.num_rows else None
@@ -57,7 +57,7 @@ def named_columns(rows: pa.RecordBatch, names: Mapping[str, str]) -> dict[str, p
     return {name: rows.column(spelling) for name, spelling in names.items()}
 
 
-def located(error: BadValueError, source: Source, part: Part, rows_in_part: Sequence[int]) -> UserError:
+def located(error: BadValueError, source: Source, row_group: RowGroup, rows_in_group: Sequence[int]) -> UserError:
     """The error with its file, and its row counted from 1 within that file."""
-    row = "" if error.row is None else f", row {part.first_row + rows_in_part[error.row] + 1:,}"
-    return UserError(f"{source.files[part.file].name}, column {error.column!r}{row}: {error.problem}")
+    row = "" if error.row is None else f", row {row_group.first_row + rows_in_group[error.row] + 1:,}"
+    return UserError(f"{source.files[row_group.file].name}, column {error.column!r}{row}: {error.problem}")

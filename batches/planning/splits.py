@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError, offsets_of, seconds
 from jagline.batches.encode.keys import canonical_keys
-from jagline.batches.sources.base import Part, Source, UnreadablePartError
+from jagline.batches.sources.base import RowGroup, Source, UnreadableRowGroupError
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.hashing import salted, uniform
 from jagline.configs.data import DataConfig
@@ -23,17 +23,17 @@ Rule = Callable[[int, int, pa.Array | None], np.ndarray]
 
 @dataclass(frozen=True)
 class Selection:
-    """Some rows of a source: those of `parts` that `rule` picks, or all of them."""
+    """Some rows of a source: those of `row_groups` that `rule` picks, or all of them."""
 
     source: Source
-    parts: list[Part]
+    row_groups: list[RowGroup]
     rule: Rule | None = None
     column: str | None = None
     skip_unreadable: bool = False
 
     @staticmethod
     def everything(source: Source) -> "Selection":
-        return Selection(source, source.parts)
+        return Selection(source, source.row_groups)
 
     def first_row_ids(self) -> np.ndarray:
         """Per file, the number of its first row within the source."""
@@ -50,14 +50,14 @@ class Selection:
 
 def split(source: Source, data: DataConfig) -> tuple[Selection, Selection | None]:
     """The training rows, and the validation rows if `data` splits some off."""
-    parts, skip = source.parts, data.on_error == "skip"
+    row_groups, skip = source.row_groups, data.on_error == "skip"
     ratio = 0.0 if data.valid else data.valid_ratio or 0.0
-    if ratio and data.split == "tail" and len(parts) > 1:
-        cut = len(parts) - max(1, int(len(parts) * ratio))
-        return Selection(source, _leading(parts[:cut], data.train_ratio), None, None, skip), Selection(
-            source, parts[cut:], None, None, skip
+    if ratio and data.split == "tail" and len(row_groups) > 1:
+        cut = len(row_groups) - max(1, int(len(row_groups) * ratio))
+        return Selection(source, _leading(row_groups[:cut], data.train_ratio), None, None, skip), Selection(
+            source, row_groups[cut:], None, None, skip
         )
-    leading = _leading(parts, data.train_ratio)
+    leading = _leading(row_groups, data.train_ratio)
     if not ratio:
         return Selection(source, leading, None, None, skip), None
     column = _split_column(source, data)
@@ -68,7 +68,7 @@ def split(source: Source, data: DataConfig) -> tuple[Selection, Selection | None
     else:
         validates = (_by_position if data.split == "tail" else _at_random)(source.rows, ratio)
     training = Selection(source, leading, lambda first, rows, values: ~validates(first, rows, values), column, skip)
-    return training, Selection(source, parts, validates, column, skip)
+    return training, Selection(source, row_groups, validates, column, skip)
 
 
 def _split_column(source: Source, data: DataConfig) -> str | None:
@@ -80,8 +80,8 @@ def _split_column(source: Source, data: DataConfig) -> str | None:
     return source.require(column)
 
 
-def _leading(parts: list[Part], ratio: float) -> list[Part]:
-    return parts[: max(1, int(len(parts) * ratio))]
+def _leading(row_groups: list[RowGroup], ratio: float) -> list[RowGroup]:
+    return row_groups[: max(1, int(len(row_groups) * ratio))]
 
 
 def _held_out(total: int, ratio: float) -> int:
@@ -144,10 +144,10 @@ def _by_time(source: Source, column: str, ratio: float, skip: bool) -> Rule:
 
 
 def _readable_chunks(source: Source, column: str, skip: bool) -> Iterator[pa.Array]:
-    for part in source.parts:
+    for row_group in source.row_groups:
         try:
-            for chunk in source.read(part, [column], _CHUNK_ROWS):
+            for chunk in source.read(row_group, [column], _CHUNK_ROWS):
                 yield chunk.column(0)
-        except UnreadablePartError:
+        except UnreadableRowGroupError:
             if not skip:
                 raise

@@ -37,7 +37,7 @@ def fit(source: Source, config: RunConfig, known: Statistics | None = None, need
     """Fills every gap in `config`. With `known` statistics, vocabularies grow and all else stays."""
     if not source.rows:
         raise UserError(f"{source.name} has no rows to train on.")
-    config = defaults.with_split(with_pcvr_schema(config, source), source.rows, len(source.parts))
+    config = defaults.with_split(with_pcvr_schema(config, source), source.rows, len(source.row_groups))
     tasks = declared_tasks(config) if needs_label or config.tasks or config.data.label else {}
     declared = declare(source, config, tasks)
     training, validation = split(source, config.data)

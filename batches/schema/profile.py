@@ -13,10 +13,10 @@ from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError, ListCutter
 from jagline.batches.encode.ids import real_ids
 from jagline.batches.features.labels import label_value
-from jagline.batches.planning.plan import Cut, DataPlan
-from jagline.batches.planning.reading import PartReader, located
+from jagline.batches.planning.plan import DataPlan, RowRange
+from jagline.batches.planning.reading import RowGroupReader, located
 from jagline.batches.schema.counter import KeyCounter
-from jagline.batches.sources.base import UnreadablePartError
+from jagline.batches.sources.base import UnreadableRowGroupError
 from jagline.configs.common.hashing import salted, uniform
 from jagline.configs.data import FeatureConfig
 
@@ -135,8 +135,8 @@ def read_profile(plan: DataPlan, columns: Mapping[str, ColumnProfile], labels: l
     source = plan.selection.source
     profile = Profile(0, dict(columns), {label: LabelProfile() for label in labels})
     names = {name: source.require(name) for name in [*columns, *labels]}
-    for cut, rows, kept in selected_rows(plan, list(names.values()), row_limit):
-        row_ids = kept + cut.first_row_id
+    for row_range, rows, kept in selected_rows(plan, list(names.values()), row_limit):
+        row_ids = kept + row_range.first_row_id
         draws = uniform(row_ids, _SAMPLE_SALT) * min(plan.rows, row_limit)
         for name, spelling in names.items():
             try:
@@ -146,31 +146,34 @@ def read_profile(plan: DataPlan, columns: Mapping[str, ColumnProfile], labels: l
                     profile.labels[name].add(rows.column(spelling))
             except BadValueError as error:
                 error.column = name
-                raise located(error, source, cut.part, (kept + cut.start).tolist()) from None
+                raise located(error, source, row_range.row_group, (kept + row_range.start).tolist()) from None
         profile.rows += len(kept)
     return profile
 
 
 def selected_rows(
     plan: DataPlan, columns: list[str], row_limit: int
-) -> Iterator[tuple[Cut, pa.RecordBatch, np.ndarray]]:
+) -> Iterator[tuple[RowRange, pa.RecordBatch, np.ndarray]]:
     """Each microshard's selected rows, with their places in it."""
-    selection, cuts = plan.selection, plan.cuts
+    selection, row_ranges = plan.selection, plan.row_ranges
     if plan.rows > row_limit:
         leases = DataPlan(selection, min(plan.window_rows, row_limit), shuffle=True).leases(0)
-        cuts = sorted(
-            (cut for lease in leases if lease.start < row_limit for cut in lease.cuts), key=lambda cut: cut.first_row_id
+        row_ranges = sorted(
+            (row_range for lease in leases if lease.start < row_limit for row_range in lease.row_ranges),
+            key=lambda row_range: row_range.first_row_id,
         )
     columns = list(dict.fromkeys([*columns, *filter(None, [selection.column])]))
-    for part, part_cuts in groupby(cuts, lambda cut: cut.part):
-        reader = PartReader(selection.source, part, columns, plan.cut_rows)
+    for row_group, group_ranges in groupby(row_ranges, lambda row_range: row_range.row_group):
+        reader = RowGroupReader(selection.source, row_group, columns, plan.range_rows)
         try:
-            for cut in part_cuts:
-                rows = reader.read(cut.start, cut.rows)
-                mask = selection.mask(cut.first_row_id, rows)
+            for row_range in group_ranges:
+                rows = reader.read(row_range.start, row_range.rows)
+                mask = selection.mask(row_range.first_row_id, rows)
                 yield (
-                    (cut, rows, np.arange(cut.rows)) if mask is None else (cut, rows.filter(mask), np.flatnonzero(mask))
+                    (row_range, rows, np.arange(row_range.rows))
+                    if mask is None
+                    else (row_range, rows.filter(mask), np.flatnonzero(mask))
                 )
-        except UnreadablePartError:
+        except UnreadableRowGroupError:
             if not selection.skip_unreadable:
                 raise

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import is_list, is_text
 from jagline.batches.side.table import SideTable, VectorTable
-from jagline.batches.sources.base import Source, SourceFile, UnreadablePartError
+from jagline.batches.sources.base import Source, SourceFile, UnreadableRowGroupError
 from jagline.batches.sources.files import DataFile, brief, redact
 from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
@@ -110,8 +110,8 @@ def _map_npy(path: str) -> tuple[np.ndarray, SourceFile]:
 
 def _read_all(source: Source, columns: list[str]) -> pa.Table:
     try:
-        batches = [batch for part in source.parts for batch in source.read(part, columns, _CHUNK_ROWS)]
-    except UnreadablePartError as error:
+        batches = [batch for part in source.row_groups for batch in source.read(part, columns, _CHUNK_ROWS)]
+    except UnreadableRowGroupError as error:
         raise UserError(str(error)) from None  # a side table is never skipped
     arrays = []
     for name in columns:

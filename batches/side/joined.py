@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import is_list, is_text
-from jagline.batches.sources.base import Part, Source
+from jagline.batches.sources.base import RowGroup, Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.stream import JoinConfig
 from jagline.configs.text import TextConfig
@@ -43,7 +43,7 @@ class JoinedSource(Source):
     def __init__(self, source: Source, table: "SideTable") -> None:
         self._source, self._table = source, table
         self.side_tables: list[SideTable] = [*(source.side_tables if isinstance(source, JoinedSource) else []), table]
-        self.name, self.parts = source.name, source.parts
+        self.name, self.row_groups = source.name, source.row_groups
         self.files = [*source.files, *(replace(file, rows=0) for file in table.files)]
         self._key = source.require(table.on)
         table.check_clashes([*source.schema.names, *source.skipped], table.schema.names)
@@ -59,9 +59,9 @@ class JoinedSource(Source):
         self._added = {field.name for field in added}
         self.schema = pa.schema([*source.schema, *added])
 
-    def read(self, part: Part, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+    def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
         names, own, added = self._split(columns)
-        for batch in self._source.read(part, own, chunk_rows):
+        for batch in self._source.read(row_group, own, chunk_rows):
             joined = self._table.join(batch, added)
             yield pa.RecordBatch.from_arrays([joined[name] for name in names], names=list(columns)) if names else batch
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 from jagline.configs.common.errors import UserError, suggestion
 
 
-class UnreadablePartError(UserError):
-    """A part's bytes cannot be decoded. This is the one error that `data.on_error=skip` passes over."""
+class UnreadableRowGroupError(UserError):
+    """A row group's bytes cannot be decoded. This is the one error that `data.on_error=skip` passes over."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class SourceFile:
 
 
 @dataclass(frozen=True)
-class Part:
+class RowGroup:
     """The smallest run of rows that decodes on its own, such as a Parquet row group. Never empty."""
 
     file: int
@@ -32,10 +32,10 @@ class Part:
 
 
 class Source(ABC):
-    """Rows in a fixed order: file after file, part after part.
+    """Rows in a fixed order: file after file, row group after row group.
 
     Columns come in plain types: integers, float32, float64, bool, (large) string, (large) binary, timestamp, and
-    (large) lists of those. Widths may differ between parts. A struct's members are the columns `struct.member`, and a
+    (large) lists of those. Widths may differ by row group. A struct's members are the columns `struct.member`, and a
     map is the two parallel lists `map.keys` and `map.values`.
     """
 
@@ -43,11 +43,11 @@ class Source(ABC):
     schema: pa.Schema
     skipped: dict[str, str]  # the columns that are not in the schema, each with the reason
     files: list[SourceFile]
-    parts: list[Part]
+    row_groups: list[RowGroup]
 
     @abstractmethod
-    def read(self, part: Part, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
-        """The part's rows with just these columns of `schema`, in chunks of at most `chunk_rows`. Thread-safe."""
+    def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        """The group's rows with just these columns of `schema`, in chunks of at most `chunk_rows`. Thread-safe."""
 
     @abstractmethod
     def row_bytes(self, columns: Sequence[str]) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from jagline.batches.sources.base import Part, Source, SourceFile
+from jagline.batches.sources.base import RowGroup, Source, SourceFile
 from jagline.batches.sources.decimals import DecimalSurvey
 from jagline.batches.sources.limits import check_columns, check_list_lengths
 from jagline.batches.sources.plain import UNTYPED, layout, one_array, rows_only, stored_values
@@ -36,8 +36,8 @@ class MemorySource(Source):
             (key, pa.list_(kind) if self._columns[key].listed else kind) for key, kind in self._types.items()
         )
         rows = self._table.num_rows
-        self.parts = [
-            Part(0, index, start, min(_PART_ROWS, rows - start))
+        self.row_groups = [
+            RowGroup(0, index, start, min(_PART_ROWS, rows - start))
             for index, start in enumerate(range(0, rows, _PART_ROWS))
         ]
 
@@ -49,9 +49,9 @@ class MemorySource(Source):
     def rows(self) -> int:
         return self._table.num_rows
 
-    def read(self, part: Part, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
-        end = part.first_row + part.rows
-        for start in range(part.first_row, end, chunk_rows):
+    def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        end = row_group.first_row + row_group.rows
+        for start in range(row_group.first_row, end, chunk_rows):
             rows = min(chunk_rows, end - start)
             arrays = [self._array(key, start, rows) for key in columns]
             for key, array in zip(columns, arrays, strict=True):

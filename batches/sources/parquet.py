@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jagline.batches.sources.base import Part, Source, SourceFile, UnreadablePartError
+from jagline.batches.sources.base import RowGroup, Source, SourceFile, UnreadableRowGroupError
 from jagline.batches.sources.decimals import DecimalSurvey
 from jagline.batches.sources.files import DataFile, brief, for_each
 from jagline.batches.sources.footer import DECODE_ERRORS, READER_OPTIONS, read_footer
@@ -21,7 +21,7 @@ log = logging.getLogger("jagline")
 
 # Shared by the columns of one read. Without a buffer Arrow loads whole column chunks, however large.
 _BUFFER_BYTES = 32 << 20
-_SIZED_PARTS = 3
+_SIZED_ROW_GROUPS = 3
 _SIZED_ROWS = 256
 # Up to this many rows, a wide decimal column is scanned. Beyond, the footers' statistics are asked first.
 _SCANNED_ROWS = 1 << 20
@@ -32,14 +32,14 @@ class ParquetSource(Source):
         self.name = name
         self._files = list(files)
         self._footers = for_each(read_footer, files)
-        self.files, self.parts = [], []
+        self.files, self.row_groups = [], []
         for number, (file, footer) in enumerate(zip(files, self._footers, strict=True)):
             if footer.metadata is None:
                 log.warning("%s has no bytes, and counts as a file of no rows.", file.name)
             first_row = 0
             for index, rows in enumerate(footer.group_rows):
                 if rows:
-                    self.parts.append(Part(number, index, first_row, rows))
+                    self.row_groups.append(RowGroup(number, index, first_row, rows))
                 first_row += rows
             self.files.append(SourceFile(file.name, first_row, file.fingerprint))
 
@@ -57,11 +57,11 @@ class ParquetSource(Source):
         self._types = fields | {key: values.type for key, values in self._partitions.items()}
         self.schema = pa.schema(self._types.items())
 
-    def read(self, part: Part, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+    def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
         keys = [key if key in self._types else self.require(key) for key in columns]
-        stored = self._columns[part.file]
-        for batch in self._decode(part, [stored[key] for key in keys if key in self._value_types], chunk_rows):
-            arrays = [self._array(batch, part.file, key) for key in keys]
+        stored = self._columns[row_group.file]
+        for batch in self._decode(row_group, [stored[key] for key in keys if key in self._value_types], chunk_rows):
+            arrays = [self._array(batch, row_group.file, key) for key in keys]
             yield pa.RecordBatch.from_arrays(arrays, names=list(columns)) if arrays else batch
 
     def row_bytes(self, columns: Sequence[str]) -> float:
@@ -78,33 +78,35 @@ class ParquetSource(Source):
     def _measure(self, keys: list[str]) -> dict[str, float]:
         """Bytes per row of lists and strings: the footers count the values, and a few rows show a value's size."""
         totals, rows = dict.fromkeys(keys, 0.0), 0
-        for part in self.parts[:: -(-len(self.parts) // _SIZED_PARTS) or 1]:
-            with contextlib.suppress(UnreadablePartError):  # reported, or skipped, when its rows are read
-                batch = next(self.read(part, keys, _SIZED_ROWS))
-                rows += part.rows
+        for row_group in self.row_groups[:: -(-len(self.row_groups) // _SIZED_ROW_GROUPS) or 1]:
+            with contextlib.suppress(UnreadableRowGroupError):  # reported, or skipped, when its rows are read
+                batch = next(self.read(row_group, keys, _SIZED_ROWS))
+                rows += row_group.rows
                 for key, array in zip(keys, batch.columns, strict=True):
-                    column = self._columns[part.file][key]
+                    column = self._columns[row_group.file][key]
                     values = array.flatten() if isinstance(array, pa.ListArray) else array
-                    count = self._footers[part.file].chunk(part.index, column.leaves[0]).num_values
+                    count = self._footers[row_group.file].chunk(row_group.index, column.leaves[0]).num_values
                     width = values.nbytes / len(values) if len(values) else 8
-                    totals[key] += max(count, part.rows) * width + 4 * column.listed * part.rows
+                    totals[key] += max(count, row_group.rows) * width + 4 * column.listed * row_group.rows
         return {key: total / rows for key, total in totals.items() if rows}
 
-    def _decode(self, part: Part, columns: Sequence[Column], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+    def _decode(self, row_group: RowGroup, columns: Sequence[Column], chunk_rows: int) -> Iterator[pa.RecordBatch]:
         """The row group as stored, with just the leaves that `columns` need."""
-        file = self._files[part.file]
+        file = self._files[row_group.file]
         file.check_unchanged()
         leaves = sorted({leaf for column in columns for leaf in column.leaves})
         if not leaves:
-            yield from (rows_only(min(chunk_rows, part.rows - start)) for start in range(0, part.rows, chunk_rows))
+            yield from (
+                rows_only(min(chunk_rows, row_group.rows - start)) for start in range(0, row_group.rows, chunk_rows)
+            )
             return
-        remaining, problem = part.rows, "it holds another number of rows than the footer says"
+        remaining, problem = row_group.rows, "it holds another number of rows than the footer says"
         with file.open() as stream:
             try:
                 reader = pq.ParquetReader()
                 reader.open(
                     stream,
-                    metadata=self._footers[part.file].metadata,
+                    metadata=self._footers[row_group.file].metadata,
                     buffer_size=max(
                         16 << 10, min(_BUFFER_BYTES // len(leaves), 4 << 20 if file.filesystem else 64 << 10)
                     ),
@@ -112,7 +114,9 @@ class ParquetSource(Source):
                     page_checksum_verification=True,
                     **READER_OPTIONS,
                 )
-                for batch in reader.iter_batches(min(chunk_rows, part.rows), [part.index], leaves, use_threads=False):
+                for batch in reader.iter_batches(
+                    min(chunk_rows, row_group.rows), [row_group.index], leaves, use_threads=False
+                ):
                     remaining -= batch.num_rows
                     if remaining <= 0:  # before the last chunk, as a caller may never ask for what follows it
                         file.check_unchanged()
@@ -125,8 +129,8 @@ class ParquetSource(Source):
                 remaining, problem = -1, brief(error)
         if remaining:
             file.check_unchanged()
-            raise UnreadablePartError(
-                f"Row group {part.index} of {file.name} cannot be read: {problem}. Write or copy the file again; "
+            raise UnreadableRowGroupError(
+                f"Row group {row_group.index} of {file.name} cannot be read: {problem}. Write or copy the file again; "
                 "in training rows, data.on_error=skip passes over it."
             )
 
@@ -173,9 +177,11 @@ class ParquetSource(Source):
             if isinstance(merged, str):
                 # A part in which the column is empty often has a type that its writer made up.
                 empty = set(filled)
-                for part in self.parts:
-                    if part.file in empty and any(values.null_count < len(values) for values in self._scan(part, key)):
-                        empty.remove(part.file)
+                for row_group in self.row_groups:
+                    if row_group.file in empty and any(
+                        values.null_count < len(values) for values in self._scan(row_group, key)
+                    ):
+                        empty.remove(row_group.file)
                 self._all_null |= {(number, key) for number in empty}
                 merged = self._merge_column(key, [[number] for number in filled if number not in empty])
             if isinstance(merged, str):
@@ -213,25 +219,25 @@ class ParquetSource(Source):
     def _survey_decimals(self, key: str, files: set[int]) -> pa.DataType:
         """The type for a wide decimal column: from the footers' statistics if they settle it, else from its values."""
         survey = DecimalSurvey()
-        parts = [part for part in self.parts if part.file in files]
-        settled = sum(part.rows for part in parts) > _SCANNED_ROWS
-        for part in parts if settled else ():
-            column = self._columns[part.file][key]
+        row_groups = [row_group for row_group in self.row_groups if row_group.file in files]
+        settled = sum(row_group.rows for row_group in row_groups) > _SCANNED_ROWS
+        for row_group in row_groups if settled else ():
+            column = self._columns[row_group.file][key]
             if len(column.leaves) == 1 and (
-                found := self._footers[part.file].decimal_range(part.index, column.leaves[0])
+                found := self._footers[row_group.file].decimal_range(row_group.index, column.leaves[0])
             ):
                 survey.add_range(column.stored.scale, *found)
             else:
                 settled = False
         if not settled or (survey.scale > 0 and not survey.small):
-            for part in parts:
-                for values in self._scan(part, key):
+            for row_group in row_groups:
+                for values in self._scan(row_group, key):
                     survey.add(values)
         return survey.type
 
-    def _scan(self, part: Part, key: str) -> Iterator[pa.Array]:
+    def _scan(self, row_group: RowGroup, key: str) -> Iterator[pa.Array]:
         """A column's values as stored."""
-        column = self._columns[part.file][key]
-        with contextlib.suppress(UnreadablePartError):  # reported, or skipped, when its rows are read
-            for batch in self._decode(part, [column], 1 << 14):
+        column = self._columns[row_group.file][key]
+        with contextlib.suppress(UnreadableRowGroupError):  # reported, or skipped, when its rows are read
+            for batch in self._decode(row_group, [column], 1 << 14):
                 yield stored_values(batch.column(column.field), column.members)

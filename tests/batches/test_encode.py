@@ -106,9 +106,9 @@ def test_vocabularies_keep_their_rows_as_they_grow(known):
 def test_an_identity_id_out_of_range_never_reads_another_row():
     sections = {"features": {"a": {"type": "id"}}, "embedding": {"encoding": "identity", "size": 4}}
     block = encoder(**sections).encode({"a": pa.array([3, 4, -1, None, 0, 2**32 + 1])})
-    assert block.columns["singles"][:, 0].tolist() == [3, -1, -1, -1, 0, -1]
+    assert block.columns["one_hot"][:, 0].tolist() == [3, -1, -1, -1, 0, -1]
     assert (block.counts["a"].out_of_range, block.counts["a"].smallest, block.counts["a"].largest) == (3, -1, 2**32 + 1)
-    assert encoder(**sections).encode({"a": pa.array([1.0, 1.5])}).columns["singles"][:, 0].tolist() == [1, -1]
+    assert encoder(**sections).encode({"a": pa.array([1.0, 1.5])}).columns["one_hot"][:, 0].tolist() == [1, -1]
     sections["embedding"]["out_of_range"] = "fail"
     with pytest.raises(BadValueError, match="Column 'a', row 1: the ID 4 "):
         encoder(**sections).encode({"a": pa.array([3, 4])})
@@ -132,7 +132,7 @@ def test_list_weights_count_only_the_ids_that_are_present(pooling, scale):
 
 def test_a_hash_stack_takes_one_row_from_each_round():
     made = encoder(features={"a": {"type": "id"}}, embedding={"encoding": "hash", "size": 10, "hash_rounds": 3})
-    ids = made.encode({"a": pa.array(["x", None, "y"])}).bags[0].arrays["ids"].reshape(3, 3)
+    ids = made.encode({"a": pa.array(["x", None, "y"])}).multi_hot[0].arrays["ids"].reshape(3, 3)
     assert made.layout.tables["a"].rows == 30
     assert (ids // 10).tolist() == [[0, 1, 2], [-1, -1, -1], [0, 1, 2]]
 
@@ -205,14 +205,14 @@ def test_places_lead_back_to_the_ids_and_each_id_is_looked_up_once(keys):
         for table, value in zip(np.repeat(jagged.keys, jagged.lengths[:, 0]), jagged.values, strict=True)
     ]
     assert len(set(found)) == len(found)
-    pairs = [(arrays["single_places"], block.columns["singles"], [field.table for field in made.layout.singles])]
-    pairs.append((arrays["sequence_0_places"], block.sequences[0].arrays["ids"], made.layout.sequences[0].tables))
+    pairs = [(arrays["one_hot_inverse"], block.columns["one_hot"], [field.table for field in made.layout.one_hot])]
+    pairs.append((arrays["sequence_0_inverse"], block.sequences[0].arrays["ids"], made.layout.sequences[0].tables))
     for places, ids, tables in pairs:
         expected = [
             [None if value == -1 else (table, value) for table, value in zip(tables, row, strict=True)] for row in ids
         ]
         assert [[[None, *found][place] for place in row] for row in places] == expected
-    assert [found[place - 1][1] for place in arrays["bag_places"]] == block.bags[0].arrays["ids"].tolist()
+    assert [found[place - 1][1] for place in arrays["multi_hot_inverse"]] == block.multi_hot[0].arrays["ids"].tolist()
 
 
 @pytest.mark.parametrize("longest", [0, 5, 400])

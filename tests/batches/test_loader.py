@@ -11,7 +11,7 @@ import pytest
 
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
-from jagline.batches.loading.loader import deal_for, load_steps
+from jagline.batches.loading.loader import assignment_for, load_steps
 from jagline.batches.loading.prefetch import Prefetcher
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning import assignment
@@ -41,7 +41,7 @@ def steps_of(plan, deal, rank, epoch=0, reader=None):
 
 def rows_of(selection, window=64):
     plan = DataPlan(selection, window)
-    return [row for rows, _ in steps_of(plan, assignment.Deal([(0, plan.rows)], 100, 1), 0) for row in rows]
+    return [row for rows, _ in steps_of(plan, assignment.Assignment([(0, plan.rows)], 100, 1), 0) for row in rows]
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -52,7 +52,7 @@ def test_every_row_comes_once_through_changes_of_world_size(seed, tmp_path):
     batch, done, seen, steps_done = rng.choice([2, 13, 50]), [], [], 0
     while remaining := assignment.complement(done, plan.rows):
         world = rng.randint(1, 4)
-        deal = deal_for(plan, remaining, batch, world, steps_done)
+        deal = assignment_for(plan, remaining, batch, world, steps_done)
         ranks = [steps_of(plan, deal, rank) for rank in range(world)]
         trained = rng.randint((deal.steps + 1) // 2, deal.steps)
         for step in range(trained):
@@ -61,7 +61,7 @@ def test_every_row_comes_once_through_changes_of_world_size(seed, tmp_path):
             seen += [row for rank in ranks for row in rank[step][0]]
             done += [interval for rank in range(world) for interval in deal.intervals(step, rank)]
         steps_done += trained
-        again = deal_for(plan, assignment.complement(done, plan.rows), batch, world, steps_done)
+        again = assignment_for(plan, assignment.complement(done, plan.rows), batch, world, steps_done)
         assert [steps_of(plan, again, rank) for rank in range(world)] == [rank[trained:] for rank in ranks]
     assert sorted(seen) == list(range(source.rows))
 
@@ -71,7 +71,7 @@ def test_the_shuffle_follows_seed_and_epoch_and_mixes_files(tmp_path):
 
     def order(seed, epoch):
         plan = DataPlan(Selection.everything(source), 256, True, seed)
-        return [row for rows, _ in steps_of(plan, deal_for(plan, [(0, 2000)], 50, 1), 0, epoch) for row in rows]
+        return [row for rows, _ in steps_of(plan, assignment_for(plan, [(0, 2000)], 50, 1), 0, epoch) for row in rows]
 
     assert order(1, 0) == order(1, 0) and order(1, 0) != order(1, 1) and order(1, 0) != order(2, 0)
     assert {row // 500 for row in order(1, 0)[:50]} == {0, 1, 2, 3}
@@ -90,7 +90,7 @@ def test_a_large_row_group_feeds_every_rank_and_is_decoded_once_and_in_chunks(tm
 
     monkeypatch.setattr(source, "read", spy)
     plan = DataPlan(Selection.everything(source), 256, True)
-    deal = deal_for(plan, [(0, 4000)], 100, 3)
+    deal = assignment_for(plan, [(0, 4000)], 100, 3)
     assert all(sum(len(rows) for rows, _ in steps_of(plan, deal, rank)) > 1300 for rank in range(3))
     assert opened == {("n",): 3} and max(chunks) <= 32
 
@@ -99,7 +99,7 @@ def test_the_cache_is_bounded_and_refuses_changed_files(tmp_path, monkeypatch):
     source = write(tmp_path, [1000], 100)
     plan, read, reads = DataPlan(Selection.everything(source), 800, True), source.read, []
     monkeypatch.setattr(source, "read", lambda *arguments: reads.append(1) or read(*arguments))
-    deal = deal_for(plan, [(0, 1000)], 100, 1)
+    deal = assignment_for(plan, [(0, 1000)], 100, 1)
     for budget, later_reads in ((0, 10), (10_000, 5), (10**6, 0)):
         reader = WindowReader(plan, ENCODER, False, True, budget)
         steps_of(plan, deal, 0, 0, reader)

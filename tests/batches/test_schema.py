@@ -93,9 +93,9 @@ def test_vocabularies_come_from_training_rows_and_have_a_trained_unseen_row():
         Encoder(result.config, result.statistics),
         {"rare_id": pa.array(ids), "common_id": pa.array(ids % 10)},
     )
-    common, rare = (encoder.encode(columns, training=True).columns["singles"] == 0).sum(0)
+    common, rare = (encoder.encode(columns, training=True).columns["one_hot"] == 0).sum(0)
     assert 0 < common < 30 and rare == 100
-    assert (encoder.encode(columns).columns["singles"] == 0).sum(0).tolist() == [0, 100]
+    assert (encoder.encode(columns).columns["one_hot"] == 0).sum(0).tolist() == [0, 100]
     held_out = fitted({"a_id": np.arange(ROWS) // 100}, "data.valid_ratio=0.5", "data.split=tail")
     assert held_out.statistics.vocabulary_rows() == {"a_id": 11}
 

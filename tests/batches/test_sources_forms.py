@@ -31,7 +31,7 @@ def test_form_reads_as_the_clean_table(form, tmp_path, monkeypatch, caplog):
         assert values(table[source.require(name)]) == CLEAN[name].to_pylist(), name
     assert form == "european" or not [record for record in caplog.records if record.levelname == "WARNING"]
 
-    part = source.parts[-1]
+    part = source.row_groups[-1]
     chunks = list(source.read(part, [source.require("label"), source.require("item")], 7))
     assert max(map(len, chunks)) <= 7
     assert [value for chunk in chunks for value in chunk[1].to_pylist()] == CLEAN["item"].to_pylist()[-part.rows :]
@@ -69,7 +69,7 @@ def test_files_of_other_writers_are_read_or_explained(path):
 def test_opening_parquet_imports_neither_torch_nor_pandas(tmp_path):
     script = (
         "import sys; from jagline.batches.sources.opening import open_source\n"
-        "source = open_source(sys.argv[1]); list(source.read(source.parts[0], source.schema.names, 100))\n"
+        "source = open_source(sys.argv[1]); list(source.read(source.row_groups[0], source.schema.names, 100))\n"
         "print(sorted({'torch', 'pandas'} & set(sys.modules)))"
     )
     command = [sys.executable, "-c", script, FORMS["parquet"](CLEAN, tmp_path)]

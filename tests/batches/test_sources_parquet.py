@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline.batches.sources import limits
-from jagline.batches.sources.base import UnreadablePartError
+from jagline.batches.sources.base import UnreadableRowGroupError
 from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
 
@@ -29,11 +29,11 @@ def test_many_files_are_in_natural_order_and_none_stays_open(tmp_path):
     for number in range(120):
         write(tmp_path / f"day{number // 10}" / f"part-{number}.parquet", {"a": [number] * (number % 3)})
     source = open_source(tmp_path)
-    abandoned = source.read(source.parts[1], ["a"], 1)
+    abandoned = source.read(source.row_groups[1], ["a"], 1)
     next(abandoned)
     abandoned.close()
     assert read_all(source)["a"].to_pylist() == [number for number in range(120) for _ in range(number % 3)]
-    assert (len(source.files), len(source.parts)) == (120, 80)
+    assert (len(source.files), len(source.row_groups)) == (120, 80)
     assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
 
 
@@ -127,9 +127,9 @@ def test_a_lossy_difference_names_the_file_and_column(tmp_path, first, second, m
     write(tmp_path / "1.parquet", {"a": [1], **first})
     write(tmp_path / "2.parquet", {"a": [2], **second})
     source = open_source(tmp_path)
-    assert [next(source.read(part, ["a"], 9))["a"][0].as_py() for part in source.parts] == [1, 2]
+    assert [next(source.read(part, ["a"], 9))["a"][0].as_py() for part in source.row_groups] == [1, 2]
     with pytest.raises(UserError, match=f"Column 'x' .*{message}"):
-        [list(source.read(part, ["x"], 9)) for part in source.parts]
+        [list(source.read(part, ["x"], 9)) for part in source.row_groups]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_a_lossy_difference_names_the_file_and_column(tmp_path, first, second, m
 )
 def test_a_harmless_difference_keeps_every_value(tmp_path, first, second):
     source = open_source([write(tmp_path / "1.parquet", {"x": first}), write(tmp_path / "2.parquet", {"x": second})])
-    found = [next(source.read(part, ["x"], 9))["x"].to_pylist() for part in source.parts]
+    found = [next(source.read(part, ["x"], 9))["x"].to_pylist() for part in source.row_groups]
     assert found == [first.to_pylist(), second.to_pylist()]
 
 
@@ -159,7 +159,7 @@ def test_a_damaged_footer_names_the_file(tmp_path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(UserError, match=r"bad\.parquet is not readable Parquet") as caught:
         open_source(path)
-    assert not isinstance(caught.value, UnreadablePartError)
+    assert not isinstance(caught.value, UnreadableRowGroupError)
 
 
 def test_a_flipped_bit_spoils_only_its_own_column_and_row_group(tmp_path):
@@ -169,10 +169,10 @@ def test_a_flipped_bit_spoils_only_its_own_column_and_row_group(tmp_path):
     data[pq.read_metadata(path).row_group(1).column(0).data_page_offset + 400] ^= 1
     path.write_bytes(data)
     source = open_source(path)
-    with pytest.raises(UnreadablePartError, match=r"Row group 1 of .*bad\.parquet"):
-        list(source.read(source.parts[1], ["s.a"], 1000))
-    assert next(source.read(source.parts[1], ["s.b"], 1000))[0].to_pylist() == list(range(100, 200))
-    assert next(source.read(source.parts[2], ["s.a"], 1000))[0].to_pylist() == list(range(200, 300))
+    with pytest.raises(UnreadableRowGroupError, match=r"Row group 1 of .*bad\.parquet"):
+        list(source.read(source.row_groups[1], ["s.a"], 1000))
+    assert next(source.read(source.row_groups[1], ["s.b"], 1000))[0].to_pylist() == list(range(100, 200))
+    assert next(source.read(source.row_groups[2], ["s.a"], 1000))[0].to_pylist() == list(range(200, 300))
 
 
 @pytest.mark.parametrize("name", ["rows.parquet", "rows.csv"])
@@ -195,7 +195,7 @@ def test_content_is_fingerprinted_and_watched(tmp_path, name):
     for action in (source.check_unchanged, lambda: read_all(source)):
         with pytest.raises(UserError, match=f"{name} changed") as caught:
             action()
-        assert not isinstance(caught.value, UnreadablePartError)
+        assert not isinstance(caught.value, UnreadableRowGroupError)
     path.unlink()
     with pytest.raises(UserError, match="disappeared"):
         source.check_unchanged()
@@ -206,16 +206,16 @@ def test_a_huge_row_group_streams_in_bounded_memory(tmp_path):
     path = write(tmp_path / "big.parquet", {"a": np.arange(rows)}, row_group_size=rows, compression="none")
     source = open_source(path)
     before, peak, total = pa.total_allocated_bytes(), 0, 0
-    for batch in source.read(source.parts[0], ["a"], 10_000):
+    for batch in source.read(source.row_groups[0], ["a"], 10_000):
         peak, total = max(peak, pa.total_allocated_bytes() - before), total + batch[0].to_numpy().sum()
-    assert (len(source.parts), total) == (1, rows * (rows - 1) // 2)
+    assert (len(source.row_groups), total) == (1, rows * (rows - 1) // 2)
     assert peak < path.stat().st_size / 5
 
 
 def test_threads_read_at_once(tmp_path):
     source = open_source(write(tmp_path / "rows.parquet", {"a": range(4000)}, row_group_size=100))
     with ThreadPoolExecutor(4) as pool:
-        parts = pool.map(lambda part: pa.Table.from_batches(source.read(part, ["a"], 9)), source.parts)
+        parts = pool.map(lambda part: pa.Table.from_batches(source.read(part, ["a"], 9)), source.row_groups)
     assert pa.concat_tables(parts)["a"].to_pylist() == list(range(4000))
 
 

@@ -123,7 +123,7 @@ def test_the_last_value_of_the_last_file_counts(tmp_path, monkeypatch, caplog):
     (tmp_path / "2.csv").write_text(body + "0.5,oops,1|2,word\n")
     source = open_source(tmp_path)
     assert source.schema.types == [pa.float64(), pa.string(), pa.list_(pa.int64()), pa.string()]
-    assert len(source.parts) > 6
+    assert len(source.row_groups) > 6
     assert read_all(source).to_pylist()[3] == {"a": 3.0, "b": "3", "c": [3], "d": None}
     assert re.search(r"'b' .* because of 'oops'.*data\.text\.nulls", caplog.text)
 

@@ -82,7 +82,9 @@ def test_type(case, tmp_path, monkeypatch):
         assert repr(read_all(source, chunk_rows=1).to_pydict()) == repr(expected)
         assert source.files[0].fingerprint and source.row_bytes(list(expected)) >= 1
         for name, values in expected.items():
-            assert [row for part in source.parts for row in next(source.read(part, [name], 9))[0].to_pylist()] == values
+            assert [
+                row for part in source.row_groups for row in next(source.read(part, [name], 9))[0].to_pylist()
+            ] == values
 
 
 def test_plain_columns_are_not_copied():

@@ -37,7 +37,7 @@ def joined(rows, *joins):
 
 def read(source, columns=None):
     columns = source.schema.names if columns is None else columns
-    batches = [batch for part in source.parts for batch in source.read(part, columns, 5)]
+    batches = [batch for part in source.row_groups for batch in source.read(part, columns, 5)]
     assert all(batch.schema.types == [source.schema.field(name).type for name in columns] for batch in batches)
     return pa.Table.from_batches(batches).to_pydict()
 
@@ -143,7 +143,7 @@ def test_joined_rows_equal_a_join_by_dictionary():
     }
     assert read(source) == expected and source.rows == 100 and "holds lists" in source.skipped["seen_tags"]
     assert list(read(source, ["margin", "history"]).items()) == [("margin", expected["margin"]), ("history", history)]
-    assert sum(batch.num_rows for batch in source.read(source.parts[0], [], 5)) == 7
+    assert sum(batch.num_rows for batch in source.read(source.row_groups[0], [], 5)) == 7
     assert source.row_bytes(["Item", "item_tags"]) > source.row_bytes(["Item"])
     assert read(with_joins(open_source("rows.parquet"), source.side_tables)) == expected
 

@@ -55,7 +55,7 @@ def sample_table(rows=300, seed=0):
 
 def read_all(source, chunk_rows=1000):
     """A source's rows as one table."""
-    batches = [batch for part in source.parts for batch in source.read(part, source.schema.names, chunk_rows)]
+    batches = [batch for part in source.row_groups for batch in source.read(part, source.schema.names, chunk_rows)]
     return pa.Table.from_batches(batches, source.schema)
 
 

@@ -16,7 +16,7 @@ from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.loading.loader import load_steps
 from jagline.batches.loading.windows import WindowReader
-from jagline.batches.planning.assignment import Deal
+from jagline.batches.planning.assignment import Assignment
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection
 from jagline.configs.common.errors import UserError
@@ -44,7 +44,7 @@ def score_rows(engine: Engine, reader: WindowReader, counts: dict[str, IdCounts]
     config, world = engine.config, engine.world
     # With sequences, memory grows with the events, and the training batch is the one size known to fit.
     batch_size = max(config.train.batch_size or 1, (64 if config.sequences else _SCORING_ROWS) * world.size)
-    steps = load_steps(reader, 0, Deal([(0, reader.plan.rows)], batch_size, world.size), world.rank)
+    steps = load_steps(reader, 0, Assignment([(0, reader.plan.rows)], batch_size, world.size), world.rank)
     with closing(engine.maker.prefetched(steps, config.data.prefetch)) as batches:
         for batch, logits in engine.score(batches):
             add_counts(counts, batch.position.counts)

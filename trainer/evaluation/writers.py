@@ -45,7 +45,7 @@ def beside_scores(
 ) -> Iterator[pa.Table]:
     """The kept columns with their rows' scores, which come as [rows, tasks] in the source's order. Never nothing."""
     schema = pa.schema([source.schema.field(column).with_nullable(True) for column in keep])
-    chunks = (chunk for part in source.parts for chunk in source.read(part, keep, _CHUNK_ROWS))
+    chunks = (chunk for part in source.row_groups for chunk in source.read(part, keep, _CHUNK_ROWS))
     waiting, empty = schema.empty_table(), True
 
     def table(values: np.ndarray) -> pa.Table:

@@ -40,7 +40,8 @@ class Embedder(nn.Module):
         self._layout, self._kinds = layout, [collection.kind for collection in collections]
         pooled = {field.name for collection in collections for field in collection.fields}
         self._singles, self._bags = (
-            [field.name for field in fields if field.name not in pooled] for fields in (layout.singles, layout.bags)
+            [field.name for field in fields if field.name not in pooled]
+            for fields in (layout.one_hot, layout.multi_hot)
         )
         self._orders: dict[tuple[str, ...], Tensor | None] = {}
         other_dims = sorted({table.dim for table in layout.tables.values()} - {layout.dim})
@@ -63,7 +64,7 @@ class Embedder(nn.Module):
             )
         rows = torch.cat(distinct)
         if self._singles:
-            pieces.append(expand(rows, arrays["single_places"]))
+            pieces.append(expand(rows, arrays["one_hot_inverse"]))
         if self._bags:
             pieces.append(self._pool(rows, arrays).view(len(self._bags), dense.shape[0], dim).transpose(0, 1))
         fields = (
@@ -83,7 +84,7 @@ class Embedder(nn.Module):
         )
 
     def _pool(self, rows: Tensor, arrays: Mapping[str, Tensor]) -> Tensor:
-        places, offsets, weights = arrays["bag_places"], arrays["bag_offsets"], arrays["bag_weights"]
+        places, offsets, weights = arrays["multi_hot_inverse"], arrays["multi_hot_offsets"], arrays["multi_hot_weights"]
         return F.embedding_bag(places, rows, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True)
 
     def _order(self, names: tuple[str, ...], device: torch.device) -> Tensor | None:
@@ -97,7 +98,7 @@ class Embedder(nn.Module):
 
 def _events(rows: Tensor, arrays: Mapping[str, Tensor], number: int, host_lengths: np.ndarray | None) -> Events:
     places, lengths, numbers, buckets = (
-        arrays[f"sequence_{number}_{part}"] for part in ("places", "lengths", "numbers", "time_buckets")
+        arrays[f"sequence_{number}_{part}"] for part in ("inverse", "lengths", "numbers", "time_buckets")
     )
     owners = torch.repeat_interleave(lengths, output_size=places.shape[0])
     positions = torch.arange(places.shape[0], device=rows.device) - (lengths.cumsum(0) - lengths)[owners]

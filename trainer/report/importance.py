@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from jagline.batches.encode import arrays
 from jagline.batches.planning.plan import permutation
-from jagline.batches.sources.base import Part, Source, SourceFile
+from jagline.batches.sources.base import RowGroup, Source, SourceFile
 from jagline.configs.run import RunConfig
 from jagline.trainer.report.delong import Difference, auc_difference
 from jagline.trainer.report.record import RunRecord, Scored, logloss
@@ -47,12 +47,12 @@ class Permuted(Source):
         """`rows` has its columns under the config's names."""
         self.name, self.skipped, self.schema = "the sampled rows", {}, rows.schema
         self.files = [SourceFile(self.name, len(rows) * len(groups), "")]
-        self.parts = [Part(0, number, number * len(rows), len(rows)) for number in range(len(groups))]
+        self.row_groups = [RowGroup(0, number, number * len(rows), len(rows)) for number in range(len(groups))]
         self._columns = {name: rows[name].combine_chunks() for name in rows.column_names}
         self._groups, self._config, self._row_bytes = groups, config, rows.nbytes / len(rows)
         self._donors = permutation(len(rows), 1)
 
-    def read(self, part: Part, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+    def read(self, part: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
         group, clock = self._groups[part.index], self._config.data.time
         found = self._columns | {name: self._columns[name].take(self._donors) for name in group}
         # The model sees an event's age, which must not change just because the event or the row's time has moved.

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.planning.splits import Selection
-from jagline.batches.sources.base import UnreadablePartError
+from jagline.batches.sources.base import UnreadableRowGroupError
 from jagline.configs.common.hashing import uniform
 
 _READ_BYTES = 2 << 30
@@ -20,7 +20,7 @@ def read_chunks(
     selection: Selection, columns: Sequence[str], row_limit: int
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """The selected rows with their numbers in the source: all, or those of row groups spread evenly over it."""
-    source, parts = selection.source, selection.parts
+    source, parts = selection.source, selection.row_groups
     columns = list(dict.fromkeys([*columns, *filter(None, [selection.column])]))
     row_bytes = max(source.row_bytes(columns), 1.0) if parts else 1.0
     limit, total = max(min(row_limit, int(_READ_BYTES / row_bytes)), 1), sum(part.rows for part in parts)
@@ -40,7 +40,7 @@ def read_chunks(
                     drawn = uniform(numbers, _SALT + 1) < share
                     kept = drawn if kept is None else kept & drawn
                 yield (chunk, numbers) if kept is None else (chunk.filter(kept), numbers[kept])
-        except UnreadablePartError:
+        except UnreadableRowGroupError:
             if not selection.skip_unreadable:
                 raise
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jagline.batches.encode.vocabulary import UNSEEN_ROW, Vocabulary
+from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
 from jagline.trainer.report.survey import Values
 from jagline.trainer.tasks.metrics import auc
 
@@ -32,7 +32,7 @@ def slices_of(values: Values, ordered: bool, vocabulary: Vocabulary | None) -> l
         return [*named, ("(other)", values.present & ~np.isin(values.keys, keys[top])), *missing]
     if vocabulary is None:
         return [("(present)", values.present), *missing]
-    known = vocabulary.lookup(values.keys) != UNSEEN_ROW
+    known = vocabulary.lookup(values.keys) != OOV_ROW
     return [("(known IDs)", values.present & known), ("(rare or new IDs)", values.present & ~known), *missing]
 
 

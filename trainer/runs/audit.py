@@ -134,7 +134,7 @@ def _receipts(run: RunFolder, checkpoint: Checkpoint, problems: list[str]) -> Re
 
 def _fits(receipt: DataReceipt, lease: Lease, plan: Leasing) -> bool:
     start, stop = receipt.offsets or (0, lease.rows)
-    planned = plan.microshards(lease.cuts)
+    planned = plan.microshards(lease.row_ranges)
     whole = receipt.disposition is WorkDisposition.ACCEPTED
     right = list(receipt.microshards) == planned if whole else all(shard in planned for shard in receipt.microshards)
     return right and start < stop <= lease.rows and receipt.examples_processed <= stop - start

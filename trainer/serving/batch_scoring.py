@@ -40,7 +40,7 @@ def predict_file(
 
 
 def _scores(predictor: Predictor, source: Source, names: list[str]) -> Iterator[np.ndarray]:
-    for part in source.parts:
+    for part in source.row_groups:
         start = 0
         for chunk in source.read(part, names, _CHUNK_ROWS):
             try:

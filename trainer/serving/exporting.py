@@ -64,7 +64,7 @@ def export(
     folder.check_head_is_outside(config)
     encoder = Encoder(config, checkpoint.statistics)
     source = _training_rows(encoder) if data is None else open_rows(data, config)
-    if source is not None and not source.parts:
+    if source is not None and not source.row_groups:
         raise UserError(f"{source.name} has no rows to check the export on.")
     side_tables, schema = side_tables_of(config, source), source.schema if source else None
     rows = _SAMPLE_ROWS_WITH_SEQUENCES if config.sequences else _SAMPLE_ROWS
@@ -122,7 +122,7 @@ def _training_rows(encoder: Encoder) -> Source | None:
             except UserError as error:
                 log.info("Cannot check the export on the run's data. %s", error)
                 continue
-            if source.parts:
+            if source.row_groups:
                 return source
     return None
 

@@ -16,9 +16,9 @@ def graph_inputs(layout: Layout, tables: BundleTables, block: Block) -> dict[str
 
     inputs = {
         "dense": block.columns["dense"],
-        "single_rows": row_numbers(block.columns["singles"], [field.table for field in layout.singles]),
+        "single_rows": row_numbers(block.columns["one_hot"], [field.table for field in layout.one_hot]),
     }
-    for number, (field, bag) in enumerate(zip(layout.bags, block.bags, strict=True)):
+    for number, (field, bag) in enumerate(zip(layout.multi_hot, block.multi_hot, strict=True)):
         ids = bag.arrays["ids"]
         inputs[f"bag_{number}_rows"] = tables.row_numbers(field.table, ids)
         inputs[f"bag_{number}_weights"] = bag.arrays.get("weights", np.ones(len(ids), np.float32))

@@ -43,8 +43,8 @@ class _Graph(nn.Module):
     def forward(self, tensors: list[Tensor]) -> Tensor:
         given, layout = dict(zip(self._names, tensors, strict=True)), self._layout
         batch = given["dense"].shape[0]
-        fields = [self._embed(given["single_rows"], [field.table for field in layout.singles])]
-        for number, field in enumerate(layout.bags):
+        fields = [self._embed(given["single_rows"], [field.table for field in layout.one_hot])]
+        for number, field in enumerate(layout.multi_hot):
             rows, weights, lengths = (given[f"bag_{number}_{part}"] for part in ("rows", "weights", "lengths"))
             entries = self._embed(rows[:, None], [field.table]) * weights[:, None, None]
             owners = _owners(lengths, rows.shape[0])[:, None, None].expand_as(entries)

@@ -156,7 +156,7 @@ class Predictor:
             total.ids += tally.ids
             total.unseen += tally.unseen + tally.out_of_range
         if unknown:
-            uses = np.bincount(np.concatenate([batch[name].ravel() for name in batch if name.endswith("_places")]))
+            uses = np.bincount(np.concatenate([batch[name].ravel() for name in batch if name.endswith("_inverse")]))
             for table, places in unknown.items():
                 counts[table].unseen += int(uses[places].sum())
 

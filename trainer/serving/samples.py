@@ -17,7 +17,7 @@ _SOME_TIME = 1_700_000_000
 
 def leading_rows(source: Source, columns: Sequence[str], rows: int) -> pa.Table:
     """The first rows of the first part that has any."""
-    batch = next(iter(source.read(source.parts[0], [source.require(name) for name in columns], rows)))
+    batch = next(iter(source.read(source.row_groups[0], [source.require(name) for name in columns], rows)))
     return pa.table(batch.columns, names=list(columns))
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, Protocol
 
-from jagline.batches.loading.loader import Span, deal_for, load_steps
+from jagline.batches.loading.loader import Span, assignment_for, load_steps
 from jagline.batches.loading.training_batch import BatchMaker, Position
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning.assignment import complement, merged
@@ -46,8 +46,8 @@ class FileFeed:
     def open(self, progress: Progress, maker: BatchMaker) -> AbstractContextManager[Iterator[Any]]:
         plan = self._reader.plan
         remaining = complement([(start, stop) for start, stop in progress.trained], plan.rows)
-        deal = deal_for(plan, remaining, self._batch_size, self._world.size, progress.epoch_step)
-        steps = load_steps(self._reader, progress.epoch, deal, self._world.rank, count_tokens=True)
+        assignment = assignment_for(plan, remaining, self._batch_size, self._world.size, progress.epoch_step)
+        steps = load_steps(self._reader, progress.epoch, assignment, self._world.rank, count_tokens=True)
         return closing(maker.prefetched(steps, self._config.data.prefetch))
 
     def record(self, position: Position) -> None:
@@ -85,7 +85,7 @@ class FileFeed:
         return [receipt for span, time in spans for receipt in self._receipts(span, time)]
 
     def _receipts(self, span: Span, time: datetime) -> Iterator[DataReceipt]:
-        outcomes = [(DataReceiptBuilder.accepted(span.examples, span.tokens), span.lease.cuts)]
+        outcomes = [(DataReceiptBuilder.accepted(span.examples, span.tokens), span.lease.row_ranges)]
         if skipped := span.stop - span.start - span.examples:
             outcomes.append((DataReceiptBuilder.skipped(skipped), span.unreadable))
         for builder, cuts in outcomes:

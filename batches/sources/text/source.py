@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.batches.sources.base import Part, Source, SourceFile
+from jagline.batches.sources.base import RowGroup, Source, SourceFile
 from jagline.batches.sources.files import DataFile, for_each
 from jagline.batches.sources.limits import check_columns, check_list_lengths
 from jagline.batches.sources.merging import spellings
@@ -53,13 +53,13 @@ class TextSource(Source):
         self._files, self._config, self._spool = list(files), config, Spool()
         self._first: _Parsed | None = None  # the first delimited file with rows
         self._spellings: dict[str, str] = {}
-        self.files, self.parts, self.skipped = [], [], {}
+        self.files, self.row_groups, self.skipped = [], [], {}
         self._blocks: dict[tuple[int, int], dict[str, Stored]] = {}
         parsed = [self._parse(file) for file in files]
         for number, (file, content) in enumerate(zip(files, parsed, strict=True)):
             first_row = 0
             for index, (rows, stored) in enumerate(content.blocks):
-                self.parts.append(Part(number, index, first_row, rows))
+                self.row_groups.append(RowGroup(number, index, first_row, rows))
                 self._blocks[number, index] = stored
                 first_row += rows
             self.files.append(SourceFile(file.name, first_row, file.fingerprint))
@@ -79,11 +79,11 @@ class TextSource(Source):
         self.skipped |= lacking
         self.schema = pa.schema((key, item.type) for key, item in (self._readings | self._partitions).items())
 
-    def read(self, part: Part, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
-        self._files[part.file].check_unchanged()
-        arrays = [self._array(part, key) for key in columns]
-        batch = pa.RecordBatch.from_arrays(arrays, names=list(columns)) if arrays else rows_only(part.rows)
-        for start in range(0, part.rows, chunk_rows):
+    def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        self._files[row_group.file].check_unchanged()
+        arrays = [self._array(row_group, key) for key in columns]
+        batch = pa.RecordBatch.from_arrays(arrays, names=list(columns)) if arrays else rows_only(row_group.rows)
+        for start in range(0, row_group.rows, chunk_rows):
             yield batch.slice(start, chunk_rows)
 
     def row_bytes(self, columns: Sequence[str]) -> float:
@@ -109,16 +109,16 @@ class TextSource(Source):
             )
         return super().require(column)
 
-    def _array(self, part: Part, key: str) -> pa.Array:
+    def _array(self, row_group: RowGroup, key: str) -> pa.Array:
         if key not in self._readings and key not in self._partitions:
             key = self.require(key)
         if key in self._partitions:
-            return pa.repeat(self._partitions[key][part.file], part.rows)
-        reading, stored = self._readings[key], self._blocks[part.file, part.index].get(key)
+            return pa.repeat(self._partitions[key][row_group.file], row_group.rows)
+        reading, stored = self._readings[key], self._blocks[row_group.file, row_group.index].get(key)
         if stored is None:
-            return pa.nulls(part.rows, reading.type)
+            return pa.nulls(row_group.rows, reading.type)
         values = reading.convert(self._spool.values(stored))
-        check_list_lengths(values, key, self._files[part.file].name)
+        check_list_lengths(values, key, self._files[row_group.file].name)
         return values.take(self._spool.indices(stored))
 
     def _values(self, key: str) -> Iterator[pa.Array]:

@@ -122,7 +122,7 @@ def test_a_sequence_moves_as_one_and_its_events_keep_their_ages(folder):
             (row["history_item_id"], [row["timestamp"] - t for t in row["history_time"]]) for row in table.to_pylist()
         ]
 
-    moved, retimed = (next(source.read(part, rows.column_names, 50)) for part in source.parts)
+    moved, retimed = (next(source.read(part, rows.column_names, 50)) for part in source.row_groups)
     assert histories(moved) != histories(rows) and sorted(histories(moved)) == sorted(histories(rows))
     assert histories(retimed) == histories(rows) and retimed["timestamp"].to_pylist() != rows["timestamp"].to_pylist()
 
