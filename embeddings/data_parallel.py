@@ -35,7 +35,8 @@ class DataParallelTables(nn.Module):
         self._recency = torch.zeros(rows, dtype=torch.int32, device=device)
 
     def forward(self, ids: KeyedJaggedTensor) -> Tensor:
-        rows = ids.values() + self._starts.repeat_interleave(ids.lengths(), output_size=len(ids.values()))
+        per_bag = self._starts.repeat_interleave(ids.stride())
+        rows = ids.values() + per_bag.repeat_interleave(ids.lengths(), output_size=len(ids.values()))
         if self.training and torch.is_grad_enabled():
             self._recency.index_fill_(0, rows, self._clock.step)
         return self.weight.index_select(0, rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,10 @@ from jagline.batches.encode.counts import IdCounts
 from jagline.batches.loading.loader import Span, Step
 from jagline.batches.loading.prefetch import Prefetcher
 from jagline.configs.layout import Layout
+
+# FBGEMM gives each bag one warp, or one thread, so a table's distinct IDs in a single bag would be read one by one.
+# The count is fixed because all ranks must send the same stride.
+_BAGS_PER_TABLE = {"cuda": 4096, "cpu": 8}
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,24 @@ def keyed_jagged(jagged: Jagged) -> KeyedJaggedTensor:
     )
 
 
+def split_into_bags(jagged: Jagged, bags: int) -> Jagged:
+    """The same IDs in the same order, with each key's cut into `bags` bags of nearly equal length."""
+    quotient, remainder = np.divmod(jagged.lengths.sum(1, np.int32, keepdims=True), bags)
+    return replace(jagged, lengths=quotient + (np.arange(bags, dtype=np.int32) < remainder))
+
+
 class BatchMaker:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         """Batches stay on the host, in pinned memory if `device` is a GPU."""
         self._collator, self._device = Collator(layout, layout.collections()), device
+        self._unpooled = {collection.name for collection in layout.collections() if collection.kind != "pooled"}
 
     def make(self, step: Step) -> Any:
         arrays = self._collator.collate(step.block)
         values: dict[str, Any] = {"dense": None}  # first, since the first field gives `batch_size`
         for name, array in arrays.items():
+            if isinstance(array, Jagged) and name in self._unpooled:
+                array = split_into_bags(array, _BAGS_PER_TABLE[self._device.type])
             values[name] = keyed_jagged(array) if isinstance(array, Jagged) else torch.from_numpy(array)
         lengths = [sequence.lengths for sequence in step.block.sequences]
         values["position"] = Position(
