@@ -34,7 +34,7 @@ def runs(request, tmp_path_factory):
         data = folder / f"{name}.parquet"
         pq.write_table(parity.rows(ROWS[case.get("batch_norm", False)]), data, row_group_size=20)
         calls.append(["train", [parity.config(**case)], {"data": data, "out": folder / name}])
-    run_calls(request.param, folder, calls)
+    run_calls(request.param, folder, calls, through_torchrun=request.param > 1)
     return folder
 
 

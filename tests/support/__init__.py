@@ -11,10 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from support.forking import Forked
+
 TESTS = Path(__file__).parents[1]
 SHARED = TESTS.parent.parent / "shared" / "data"
 FIXTURES = TESTS / "fixtures"
 TIMEOUT = 240
+_FORKED = ("train", "evaluate", "predict", "export", "compare", "report", "demo", "plan", "calls")
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the evaluation data is absent")
 
 
@@ -24,10 +27,16 @@ def free_port():
 
 
 def start(command, env=None, **options):
-    """A process in a session of its own, which can import the modules in tests/."""
+    """A process in a session of its own, which can import the modules in tests/.
+
+    Commands that would import torchrec come from the fork server, unless CUDA may have been set up there.
+    """
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(TESTS), **(env or {})}
+    command = list(map(str, command))
+    if command[1:3] == ["-P", "-m"] and command[4] in _FORKED and not os.path.exists("/dev/nvidiactl"):
+        return Forked(command, environment, **options)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(list(map(str, command)), env=environment, start_new_session=True, **pipes, **options)
+    return subprocess.Popen(command, env=environment, start_new_session=True, **pipes, **options)
 
 
 def finish(process, expect=0, timeout=TIMEOUT):
