@@ -6,6 +6,11 @@ __all__, __getattr__ = lazy_exports(
     __name__,
     {
         "batch": ("BatchBase", "DataclassBatch"),
+        "encode.arrays": ("BadValueError",),
+        "features.base": ("Feature", "FieldSpec", "Fit"),
+        "features.columns": ("InputColumn",),
+        "features.registry": ("FEATURE_TYPES",),
+        "features.rows": ("Encoded",),
         "planning.receipts": ("AssignmentLease", "DataReceipt", "DataReceiptBuilder", "Microshard", "WorkDisposition"),
         "pcvr.dataset": ("FeatureSchema", "PCVRParquetDataset", "get_pcvr_data"),
         "encode.times": ("BUCKET_BOUNDARIES", "NUM_TIME_BUCKETS"),

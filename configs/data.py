@@ -1,6 +1,6 @@
 """`data`, `features`, `sequences` and `tasks`: where the rows are and what their columns mean."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -46,8 +46,10 @@ class DataConfig(Section):
 class FeatureConfig(Section):
     """How a column becomes model input. Whatever is unset is inferred."""
 
-    type: Literal["id", "number", "vector", "time"] | None = Field(
-        None, description="`id` (one or a list), `number`, `vector` of floats, or `time` (calendar features)."
+    type: str | None = Field(
+        None,
+        description="`id` (categorical: one or a list), `number`, `vector` of floats, `time` (calendar features), "
+        "or your own as `module:Class`.",
     )
     table: Name | None = Field(None, description="id: its embedding table. Features that name the same one share it.")
     multi: Flag | None = Field(None, description="id: whether a row holds a list of IDs.")
@@ -65,6 +67,7 @@ class FeatureConfig(Section):
     buckets: int | None = Field(None, ge=0, description="number: quantile buckets, each with an embedding. 0: none.")
     as_id: Flag | None = Field(None, description="number: whether each frequent value also gets an embedding.")
     flag_missing: Flag | None = Field(None, description="number: whether a 0/1 input marks missing values.")
+    options: dict[str, Any] | None = Field(None, description="Free-form settings for your own feature type.")
 
 
 class SequenceConfig(Section):

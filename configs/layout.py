@@ -1,7 +1,7 @@
 """The tables and model inputs that a resolved config implies. Encoders, tables and heads all read this one layout."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -11,7 +11,6 @@ from jagline.configs.embedding import TableConfig
 from jagline.configs.run import RunConfig
 from jagline.configs.tables import OptimizerSpec, TableSpec
 
-CALENDAR_ROWS = {"hour": 24, "weekday": 7, "day": 31, "month": 12}
 MAX_TABLE_ROWS = 2**31 - 1
 
 # pooled: an EmbeddingBagCollection. The rest look up each distinct ID once: unique and dynamic through an
@@ -32,9 +31,13 @@ class FieldSpec:
     name: str
     column: str
     table: str
-    part: str = "id"  # or "bucket", or a key of CALENDAR_ROWS
+    rows: int | None = None  # of a table that its feature sizes. None: the table embeds the column's IDs
     is_multi_hot: bool = False  # whether it sums several rows
     weighted: bool = False
+
+    @staticmethod
+    def with_own_table(column: str, part: str, rows: int) -> "FieldSpec":
+        return FieldSpec(f"{column}:{part}", column, f"{column}:{part}", rows)
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ class Layout:
     @cached_property
     def id_columns(self) -> dict[str, str]:
         """The table of each column that holds IDs."""
-        tables = {field.column: field.table for field in self.fields if field.part == "id"}
+        tables = {field.column: field.table for field in self.fields if field.rows is None}
         for sequence in self.sequences:
             tables.update(zip(sequence.id_columns, sequence.tables, strict=True))
         return tables
@@ -108,56 +111,15 @@ class Layout:
             collections.append(Collection(f"{key[0]}_{number}", key[0], tuple(groups[key]), fields))
         return collections
 
-    @staticmethod
-    def of(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> "Layout":
-        sequences = tuple(_sequence(config, name) for name in natural_order(config.sequences))
-        in_sequences = {column for sequence in config.sequences.values() for column in sequence.columns}
-        fields: list[FieldSpec] = []
-        dense: dict[str, int] = {}
-        fixed_rows: dict[str, int] = {}
-        for column in natural_order(config.features.keys() - in_sequences):
-            feature = config.features[column]
-            if feature.type == "id" or feature.as_id:
-                table = feature.table or column
-                is_multi_hot = bool(feature.multi) or _stacks(config.embedding.table(table)) > 1
-                weighted = is_multi_hot and (feature.weights is not None or feature.pooling not in (None, "sum"))
-                fields.append(FieldSpec(column, column, table, "id", is_multi_hot, weighted))
-            parts = CALENDAR_ROWS if feature.type == "time" else {"bucket": feature.buckets} if feature.buckets else {}
-            for part, rows in parts.items():
-                fields.append(FieldSpec(f"{column}:{part}", column, f"{column}:{part}", part))
-                fixed_rows[fields[-1].table] = rows
-            if feature.type in ("number", "vector"):
-                dense[column] = feature.length or 1 + bool(feature.flag_missing)
-        one_hot, multi_hot = (
-            tuple(field for field in fields if field.is_multi_hot == is_multi_hot) for is_multi_hot in (False, True)
-        )
-        names = [field.table for field in one_hot + multi_hot] + [
-            table for sequence in sequences for table in sequence.tables
-        ]
-        tables = {name: _table(config, name, fixed_rows.get(name) or vocabulary_rows.get(name)) for name in names}
-        return Layout(tables, one_hot, multi_hot, sequences, dense, tuple(config.tasks), config.embedding.dim or 16)
 
-
-def _stacks(options: TableConfig) -> int:
+def hash_stacks(options: TableConfig) -> int:
     return (options.hash_rounds or 1) if options.encoding == "hash" else 1
 
 
-def _sequence(config: RunConfig, name: str) -> SequenceSpec:
-    sequence = config.sequences[name]
-    ids = tuple(column for column in sequence.columns if config.features[column].type == "id")
-    tables = tuple(config.features[column].table or column for column in ids)
-    for table in tables:
-        if _stacks(config.embedding.table(table)) > 1:
-            raise UserError(f"Table {table!r} serves the sequence {name!r}, so its hash_rounds must be 1.")
-    numbers = tuple(column for column in sequence.columns if column not in ids)
-    timed, ordered = sequence.times is not None, sequence.newest != "unknown"
-    return SequenceSpec(name, ids, tables, numbers, sequence.max_length or 256, timed, ordered)
-
-
-def _table(config: RunConfig, name: str, known_rows: int | None) -> TableSpec:
+def table_spec(config: RunConfig, name: str, known_rows: int | None) -> TableSpec:
     options = config.embedding.table(name)
     dynamic = options.encoding == "dynamic" and known_rows is None
-    rows = known_rows or (options.size or 1) * _stacks(options)
+    rows = known_rows or (options.size or 1) * hash_stacks(options)
     sharding, whole = options.sharding or "auto", options.l2_scope == "table" and bool(options.l2)
 
     def refuse(problem: str) -> UserError:

@@ -1,5 +1,7 @@
 """Arrow arrays as NumPy, around the traps: slices, nulls that turn integers into floats, null lists."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -125,6 +127,13 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     index = np.repeat(starts - offsets[:-1], lengths)
     index += np.arange(offsets[-1])
     return index
+
+
+def side_by_side(columns: Sequence[np.ndarray], rows: int, dtype: type[np.generic]) -> np.ndarray:
+    """Arrays of [rows] or [rows, n] as one row-major matrix."""
+    if all(column.ndim == 1 for column in columns):
+        return np.ascontiguousarray(np.array(columns, dtype).reshape(len(columns), rows).T)
+    return np.concatenate([column[:, None] if column.ndim == 1 else column for column in columns], 1, dtype=dtype)
 
 
 class ListCutter:

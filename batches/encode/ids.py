@@ -10,6 +10,7 @@ from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
 from jagline.configs.common.hashing import mix, salted
 from jagline.configs.data import FeatureConfig
 from jagline.configs.embedding import TableConfig
+from jagline.configs.layout import hash_stacks
 
 MISSING = -1
 
@@ -37,11 +38,15 @@ def real_ids(array: pa.Array, feature: FeatureConfig) -> tuple[np.ndarray, np.nd
 
 
 class IdEncoder:
-    def __init__(self, feature: FeatureConfig, table: TableConfig, vocabulary: Vocabulary | None) -> None:
+    def __init__(
+        self, feature: FeatureConfig, table: TableConfig, vocabulary: Vocabulary | None, oov_rate: float = 0.0
+    ) -> None:
+        """`oov_rate` is the share of training rows that get the out-of-vocabulary row whatever their ID."""
+        self.oov_rate = oov_rate
         self._feature, self._table, self._vocabulary = feature, table, vocabulary
         limits = [feature.limit, table.size if table.encoding == "identity" else None]
         self._limit = min((limit for limit in limits if limit is not None), default=None)
-        self.stacks = (table.hash_rounds or 1) if table.encoding == "hash" else 1
+        self.stacks = hash_stacks(table)
 
     def encode(self, array: pa.Array, counts: IdCounts) -> np.ndarray:
         """Each value's row, or `MISSING`; with hash stacks, that many rows per value in turn."""

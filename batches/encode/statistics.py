@@ -17,10 +17,10 @@ FORMAT = 1
 @dataclass
 class Statistics:
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)  # by table
-    # The vocabulary tables whose unseen row no rare ID trains.
+    # The vocabulary tables whose out-of-vocabulary row no rare ID trains.
     complete: list[str] = field(default_factory=list)
-    moments: dict[str, np.ndarray] = field(default_factory=dict)  # by column: [mean, deviation] x length
-    edges: dict[str, np.ndarray] = field(default_factory=dict)  # by column: where each quantile bucket ends
+    # What the features fitted, by name and then by column: "moments" ([mean, deviation] x length), bucket "edges", ...
+    arrays: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
     distinct: dict[str, int] = field(default_factory=dict)  # by table: the IDs met, where they were counted
     positive_rates: dict[str, float] = field(default_factory=dict)  # by task
 
@@ -38,8 +38,10 @@ class Statistics:
         }
         arrays = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
         arrays |= {f"vocabulary/{table}": vocabulary.keys for table, vocabulary in self.vocabularies.items()}
-        arrays |= {f"moments/{column}": values for column, values in self.moments.items()}
-        arrays |= {f"edges/{column}": values for column, values in self.edges.items()}
+        for name, by_column in self.arrays.items():
+            if not name.isidentifier() or name == "vocabulary":
+                raise ValueError(f"{name!r} cannot name a feature's fitted array. Use another identifier.")
+            arrays |= {f"{name}/{column}": values for column, values in by_column.items()}
         return safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in arrays.items()})
 
     @classmethod
@@ -48,15 +50,14 @@ class Statistics:
         header = json.loads(arrays.pop("header").tobytes())
         if header["format"] > FORMAT or header["hash"] != HASH_VERSION:
             raise UserError("These encoders were written by a newer jagline. Upgrade jagline to read them.")
-        groups: dict[str, dict[str, np.ndarray]] = {"vocabulary": {}, "moments": {}, "edges": {}}
+        groups: dict[str, dict[str, np.ndarray]] = {}
         for name, values in sorted(arrays.items()):
             group, _, key = name.partition("/")
-            groups[group][key] = values
+            groups.setdefault(group, {})[key] = values
         return cls(
-            {table: Vocabulary(keys) for table, keys in groups["vocabulary"].items()},
+            {table: Vocabulary(keys) for table, keys in groups.pop("vocabulary", {}).items()},
             header["complete"],
-            groups["moments"],
-            groups["edges"],
+            groups,
             header["distinct"],
             header["positive_rates"],
         )

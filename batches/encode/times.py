@@ -2,6 +2,7 @@
 
 import numpy as np
 
+CALENDAR_ROWS = {"hour": 24, "weekday": 7, "day": 31, "month": 12}
 BUCKET_BOUNDARIES = np.array(
     [
         *range(5, 61, 5),
@@ -32,7 +33,7 @@ def time_buckets(row_times: np.ndarray, event_times: np.ndarray) -> np.ndarray:
 
 
 def calendar(seconds: np.ndarray) -> dict[str, np.ndarray]:
-    """The parts named in `jagline.configs.layout.CALENDAR_ROWS`, in UTC and counted from 0."""
+    """The parts named in `CALENDAR_ROWS`, in UTC and counted from 0."""
     days = seconds // 86400
     months = days.astype("datetime64[D]").astype("datetime64[M]")
     return {

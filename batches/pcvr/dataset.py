@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.features.registry import feature_of
 from jagline.batches.loading.loader import load_steps
 from jagline.batches.loading.prefetch import Prefetcher
 from jagline.batches.loading.windows import WindowReader
@@ -175,8 +176,9 @@ class PCVRParquetDataset(IterableDataset[PCVRBatch]):
 
 def _raw_config(schema: PCVRSchema, lengths: Mapping[str, int], clip_vocab: bool) -> RunConfig:
     """IDs and floats as they are in the files. Times are sequences of their own, since they keep their own length."""
+    ids = {column: feature for column, feature in schema.features().items() if feature_of(column, feature).table}
     features = {
-        column: feature.replace(scale="none") if feature.type == "vector" else feature.replace(pooling="sum")
+        column: feature.replace(pooling="sum") if column in ids else feature.replace(scale="none")
         for column, feature in schema.features().items()
     }
     sequences: dict[str, SequenceConfig] = {}
@@ -186,9 +188,7 @@ def _raw_config(schema: PCVRSchema, lengths: Mapping[str, int], clip_vocab: bool
             sequences[name] = sequence.replace(times=None)
         if sequence.times:
             sequences[times_name(name)] = sequence.replace(columns=[])
-    tables = {
-        column: TableConfig(size=feature.limit or 1) for column, feature in features.items() if feature.type == "id"
-    }
+    tables = {column: TableConfig(size=feature.limit or 1) for column, feature in ids.items()}
     embedding = EmbeddingConfig(encoding="identity", out_of_range="count" if clip_vocab else "fail", tables=tables)
     return RunConfig(
         data=DataConfig(time="timestamp"),

@@ -3,19 +3,14 @@
 from dataclasses import dataclass
 
 from jagline.batches.encode import arrays
+from jagline.batches.features.base import Feature
+from jagline.batches.features.registry import FEATURE_TYPES, feature_of
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.data import FeatureConfig, SequenceConfig, TaskConfig
 from jagline.configs.layout import natural_order
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matches, matching
-
-_KEYS = {
-    "id": {"table", "multi", "pooling", "weights", "length", "padding_below", "limit", "text"},
-    "number": {"scale", "buckets", "as_id", "flag_missing", "table"},
-    "vector": {"scale", "length"},
-    "time": set(),
-}
 
 
 @dataclass
@@ -77,34 +72,41 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
     dropped = {
         column: why for column, why in source.skipped.items() if data.infer and not matching(data.ignore, column)
     }
-    return Declared({column: features[column] for column in natural_order(features)}, named, sequences, dropped)
+    return Declared(
+        {column: implied_type(features[column]) for column in natural_order(features)}, named, sequences, dropped
+    )
 
 
 def implied_type(feature: FeatureConfig) -> FeatureConfig:
     """The feature with its type, if the keys that it sets leave only one."""
     given = {key for key, value in feature if value is not None}
-    kinds = [kind for kind, keys in _KEYS.items() if given <= keys]
+    kinds = [kind for kind, entry in _builtin_types().items() if given <= entry.keys]
     return feature.replace(type=kinds[0]) if len(kinds) == 1 or given == {"table"} else feature
 
 
 def check_feature(source: Source, column: str, feature: FeatureConfig, in_sequence: bool) -> None:
     kind = source.schema.field(column).type
-    allowed = _KEYS[str(feature.type)]
-    if in_sequence:
-        allowed = allowed & {"table", "padding_below", "limit", "text", "scale"}
+    listed, chosen = arrays.is_list(kind), type(feature_of(column, feature, in_sequence))
+
+    def fits(entry: type[Feature]) -> bool:
+        return entry.sequence_keys is not None if in_sequence else entry.takes_lists if listed else entry.takes_scalars
+
+    allowed = chosen.sequence_keys if in_sequence and chosen.sequence_keys is not None else chosen.keys
     if extra := [key for key, value in feature if value is not None and key not in {"type", *allowed}]:
         where = " in a sequence" if in_sequence else ""
         raise UserError(
             f"features.{column}.{extra[0]} does not apply to a feature of type {feature.type}{where}. Remove "
             f"it, or set the type."
         )
-    wants_list = in_sequence or feature.type == "vector"
-    if (feature.type != "id" and arrays.is_list(kind) != wants_list) or (
-        in_sequence and feature.type in ("vector", "time")
-    ):
-        fitting = "id or number" if in_sequence else "id or vector" if arrays.is_list(kind) else "id, number or time"
+    if not fits(chosen):
+        *others, last = [name for name, entry in _builtin_types().items() if fits(entry)]
+        fitting = f"{', '.join(others)} or {last}"
         raise UserError(
             f"Column {column!r} of {source.name} holds {kind}, so its type cannot be {feature.type}. Use {fitting}."
         )
     if feature.weights is not None and not arrays.is_list(kind):
         raise UserError(f"features.{column}.weights needs a list column, and {column!r} holds {kind}.")
+
+
+def _builtin_types() -> dict[str, type[Feature]]:
+    return {name: FEATURE_TYPES.get(name) for name in FEATURE_TYPES if FEATURE_TYPES.is_builtin(name)}

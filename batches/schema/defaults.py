@@ -25,10 +25,6 @@ def window_rows(row_bytes: float) -> int:
     return _power_of_two(_WINDOW_BYTES / max(row_bytes, 1), 4096, 1 << 20)
 
 
-def buckets(rows: int) -> int:
-    return _power_of_two(rows / 500, 4, 64)
-
-
 def with_epochs(train: TrainConfig, rows: int, validates: bool) -> TrainConfig:
     # With a validation set, early stopping ends the run; without one, more than a few passes overfit the tables.
     passes = round(20e6 / rows) if validates else round(3e6 / rows)

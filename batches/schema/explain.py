@@ -1,5 +1,6 @@
 """What inference chose, in words: for the log of a run, and as the comments of `jagline init`."""
 
+from jagline.batches.features.registry import feature_of, sequences_of
 from jagline.batches.schema.fit import Fitted
 from jagline.configs.loading import config_values
 from jagline.configs.run import RunConfig
@@ -9,15 +10,7 @@ _LISTED = 8
 
 
 def role(config: RunConfig, column: str) -> str:
-    feature = config.features[column]
-    encoding = config.embedding.table(feature.table or column).encoding
-    if feature.type == "id":
-        return f"{'weighted ' * bool(feature.weights)}ID{' list' * bool(feature.multi)} by {encoding}"
-    if feature.type == "time":
-        return "time, as hour, weekday, day and month"
-    ways = [{"log": "log-scaled", "standard": "standardised", "none": "unscaled"}[str(feature.scale)]]
-    ways += [f"in {feature.buckets} buckets"] * bool(feature.buckets) + ["also as an ID"] * bool(feature.as_id)
-    return f"{feature.type}, {', '.join(ways)}"
+    return feature_of(column, config.features[column]).describe(config.embedding)
 
 
 def summary(fitted: Fitted) -> list[str]:
@@ -28,14 +21,8 @@ def summary(fitted: Fitted) -> list[str]:
         if column not in members:
             by_role.setdefault(role(config, column), []).append(column)
     lines = [f"{kind[0].upper()}{kind[1:]}: {_listed(columns)}" for kind, columns in by_role.items()]
-    for name, sequence in config.sequences.items():
-        times = f", with times from {sequence.times}" if sequence.times else ""
-        order = f"newest {sequence.newest}"
-        if sequence.newest == "unknown":
-            order = f"newest end unknown (set sequences.{name}.newest)"
-        lines.append(
-            f"Sequence {name}, up to {sequence.max_length} events, {order}{times}: {_listed(sequence.columns)}"
-        )
+    for sequence in sequences_of(config):
+        lines.append(f"Sequence {sequence.name}, {sequence.describe()}: {_listed(sequence.config.columns)}")
     lines += [
         f"{column} shares the table of {feature.table}"
         for column, feature in config.features.items()

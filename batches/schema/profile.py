@@ -13,6 +13,7 @@ from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError, ListCutter
 from jagline.batches.encode.ids import real_ids
 from jagline.batches.features.labels import label_value
+from jagline.batches.features.registry import feature_of
 from jagline.batches.planning.plan import DataPlan, RowRange
 from jagline.batches.planning.reading import RowGroupReader, located
 from jagline.batches.schema.counter import KeyCounter
@@ -40,8 +41,11 @@ class ColumnProfile:
         self.shortest, self.longest = np.inf, 0  # of the lists that are not empty
         self.length_signature = 0  # equal for two columns whose lengths agree in every row
         self.counter = KeyCounter(capacity) if capacity else None
-        self._feature = feature
-        self._numeric = not arrays.is_text(self.value_type) or feature.type in ("number", "vector")
+        self._kind, self._feature = kind, feature
+        typed = feature_of("column", feature) if feature.type else None
+        self._numeric = not arrays.is_text(self.value_type) or (typed is not None and typed.value_kind == "number")
+        self._holds_ids = typed is not None and typed.table is not None
+        self._samples_text = not self._numeric and typed is not None and typed.ordered
         self._samples: list[pa.Array] = []
 
     def add(self, array: pa.Array, row_ids: np.ndarray, draws: np.ndarray) -> None:
@@ -56,7 +60,7 @@ class ColumnProfile:
             self.length_signature = (self.length_signature + int(signature)) % 2**64
         try:
             present = self._add_numbers(entries, lengths) if self._numeric else None
-            if self.counter is not None and (self.whole or self._feature.type == "id" or self._feature.as_id):
+            if self.counter is not None and (self.whole or self._holds_ids):
                 keys, present, _ = real_ids(entries, self._feature)
                 self.counter.add(keys.copy() if present is None else keys[present])
         except BadValueError as error:
@@ -65,16 +69,18 @@ class ColumnProfile:
         found = len(entries) if present is None else int(np.count_nonzero(present))
         self.values += found
         self.missing += len(entries) - found
-        if self._numeric:
+        if self._numeric or self._samples_text:
             sample = array.filter(draws < (_SAMPLED_LISTS if self.is_list else _SAMPLED_ROWS))
-            if self.is_list:
+            if self._samples_text:
+                self._samples.append(sample.cast(self._kind))
+            elif self.is_list:
                 values, kept, _ = ListCutter(_SAMPLED_ENTRIES).cut(sample)
                 self._samples.append(pa.LargeListArray.from_arrays(arrays.offsets_of(kept), _as_floats(values)))
             else:
                 self._samples.append(_as_floats(sample))
 
     def sample(self) -> pa.Array:
-        """Rows drawn evenly from a numeric column, as float64 or lists of it."""
+        """Rows drawn evenly from the column: numbers as float64, and text as it is."""
         return pa.concat_arrays(self._samples)
 
     def sampled_values(self) -> np.ndarray:

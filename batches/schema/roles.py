@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from jagline.batches.encode import arrays, numeric
+from jagline.batches.encode import arrays
 from jagline.batches.schema.profile import ColumnProfile
 from jagline.configs.data import FeatureConfig
 
@@ -15,7 +15,6 @@ _FIRST_SECOND, _LAST_SECOND = 315_532_800, 4_102_444_800  # 1980 and 2100
 # Below this many rows, every value of an ordinary column may be unique by chance.
 _ROWS_TO_JUDGE = 50
 _FREQUENT = 5
-MAX_VECTOR_LENGTH = 4096
 
 
 def words(name: str) -> list[str]:
@@ -88,38 +87,3 @@ def _is_id(name: str, profile: ColumnProfile) -> bool:
     if arrays.is_text(profile.value_type) or pa.types.is_boolean(profile.value_type):
         return True
     return bool(_ID_WORDS & set(words(name))) or max(profile.maximum, -profile.minimum) > 2**48
-
-
-def choose_scale(values: np.ndarray) -> str:
-    """`log` where it tames a heavy tail: where a few values would otherwise make up most of the variance."""
-
-    def kurtosis(values: np.ndarray) -> float:
-        squares = np.square((values - values.mean()) / (np.abs(values).max() or 1))
-        return float(np.square(squares).mean() / max(squares.mean() ** 2, 1e-300))
-
-    if len(values) < 2:
-        return "standard"
-    plain = kurtosis(values)
-    return "log" if plain > 10 and kurtosis(numeric.signed_log(values)) < plain / 2 else "standard"
-
-
-def moments(values: np.ndarray, scale: str) -> np.ndarray:
-    """The mean and the deviation of each column of `values`, past its NaNs."""
-    values = numeric.signed_log(values) if scale == "log" else values
-    present = ~np.isnan(values)
-    count = np.maximum(present.sum(0), 1)
-    mean = np.where(present, values, 0).sum(0) / count
-    deviation = np.sqrt(np.square(np.where(present, values - mean, 0)).sum(0) / count)
-    return np.stack([mean, np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0)])
-
-
-def bucket_edges(values: np.ndarray, buckets: int) -> np.ndarray:
-    """At most `buckets - 1` edges, each midway between two values, so that rounding cannot move a value across one."""
-    distinct, counts = np.unique(values, return_counts=True)
-    last = np.arange(len(distinct) - 1)
-    if len(distinct) > buckets:
-        # One value that fills many quantiles, as 0 often does, must not use up the buckets of the others.
-        reach = np.cumsum(np.minimum(counts, max(len(values) // buckets, 1)))
-        last = np.unique(np.searchsorted(reach, reach[-1] * np.arange(1, buckets) / buckets))
-        last = last[last < len(distinct) - 1]
-    return np.asarray(distinct[last] / 2 + distinct[last + 1] / 2)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jagline.batches.encode import arrays
+from jagline.batches.features.sequence import DEFAULT_MAX_LENGTH
 from jagline.batches.schema.profile import ColumnProfile
 from jagline.batches.schema.roles import direction, is_fixed_vector, looks_like_time, words
 from jagline.configs.common.errors import UserError
@@ -13,7 +14,6 @@ from jagline.configs.data import SequenceConfig
 from jagline.configs.layout import natural_order
 
 _HISTORY_WORDS = {"hist", "history", "seq", "sequence", "recent", "past", "last", "clicked", "viewed", "session"}
-_DEFAULT_MAX_LENGTH = 256
 
 
 def group_lists(
@@ -55,8 +55,8 @@ def resolve_sequence(
         if sequence.times is not None:
             raise UserError(f"sequences.{name}.times needs each row's own time. Set data.time.")
         dropped[times], times = "event times, but no column has the row's time (data.time)", None
-    longest = max((profiles[column].longest for column in columns if column in profiles), default=_DEFAULT_MAX_LENGTH)
-    length = sequence.max_length or min(max(longest, 1), _DEFAULT_MAX_LENGTH)
+    longest = max((profiles[column].longest for column in columns if column in profiles), default=DEFAULT_MAX_LENGTH)
+    length = sequence.max_length or min(max(longest, 1), DEFAULT_MAX_LENGTH)
     return sequence.replace(columns=columns, times=times, newest=newest, max_length=length), dropped
 
 

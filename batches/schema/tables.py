@@ -1,17 +1,19 @@
 """Each table's encoding, size and vocabulary, within the memory budget."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jagline.batches.encode.statistics import Statistics
-from jagline.batches.encode.vocabulary import Vocabulary
+from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
+from jagline.batches.features.layout import layout_of
+from jagline.batches.features.registry import feature_of
 from jagline.batches.schema.counter import summed
 from jagline.batches.schema.profile import ColumnProfile
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.embedding import EmbeddingConfig, TableConfig
-from jagline.configs.layout import MAX_TABLE_ROWS, Layout
+from jagline.configs.layout import MAX_TABLE_ROWS
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matches
 
@@ -25,6 +27,9 @@ class _Choice:
     settings: TableConfig
     rows: int
     shrinkable: bool
+    distinct: int | None = None  # the IDs met, where they were counted
+    vocabulary: Vocabulary | None = None
+    complete: bool = False  # whether too few IDs are rare to train the out-of-vocabulary row
 
 
 def needs_counts(options: TableConfig, limit: int | None) -> bool:
@@ -35,10 +40,10 @@ def needs_counts(options: TableConfig, limit: int | None) -> bool:
 
 
 def resolve_tables(
-    config: RunConfig, profiles: Mapping[str, ColumnProfile], statistics: Statistics, seen_share: float, rows: int
-) -> tuple[EmbeddingConfig, list[str]]:
-    """Fills `statistics`, whose vocabularies grow if it has some. `seen_share` of the `rows` were profiled."""
-    embedding, draft = config.embedding, Layout.of(config, {})
+    config: RunConfig, profiles: Mapping[str, ColumnProfile], known: Statistics, seen_share: float, rows: int
+) -> tuple[EmbeddingConfig, Statistics, list[str]]:
+    """Also `known` with the tables' statistics, and notes. Its vocabularies grow. `seen_share` of `rows` were read."""
+    embedding, draft = config.embedding, layout_of(config, {})
     for pattern in embedding.tables:
         if not any(matches(pattern, table) for table in draft.tables):
             raise UserError(f"embedding.tables: there is no table {pattern!r}. {suggestion(pattern, draft.tables)}")
@@ -46,8 +51,13 @@ def resolve_tables(
     for column, table in draft.id_columns.items():
         columns.setdefault(table, []).append(column)
     choices = {
-        table: _choose(table, config, names, profiles, statistics, seen_share, rows) for table, names in columns.items()
+        table: _choose(table, config, names, profiles, known, seen_share, rows) for table, names in columns.items()
     }
+    distinct = known.distinct | {table: c.distinct for table, c in choices.items() if c.distinct is not None}
+    fitted = {table: choice.vocabulary for table, choice in choices.items() if choice.vocabulary is not None}
+    vocabularies = known.vocabularies | fitted
+    complete = [table for table in known.complete if table not in fitted]
+    complete += [table for table in fitted if choices[table].complete]
 
     notes = []
     row_bytes = {table: draft.tables[table].row_bytes for table, choice in choices.items() if choice.shrinkable}
@@ -58,14 +68,15 @@ def resolve_tables(
             f"Hashed down to {cap:,} rows each, to fit embedding.budget ({embedding.budget / 1e9:.1f} GB): {listed}."
         )
     for table in shrunk:
-        statistics.distinct.setdefault(table, choices[table].rows)
-        statistics.vocabularies.pop(table, None)
+        distinct.setdefault(table, choices[table].rows)
+        vocabularies.pop(table, None)
         choices[table] = _Choice(TableConfig(encoding="hash", size=cap), cap, False)
-    statistics.complete = [table for table in statistics.complete if table in statistics.vocabularies]
+    complete = [table for table in complete if table in vocabularies]
+    statistics = replace(known, vocabularies=vocabularies, complete=complete, distinct=distinct)
     settled = {
         table: embedding.tables.get(table, TableConfig()).overlay(choice.settings) for table, choice in choices.items()
     }
-    return embedding.replace(tables=embedding.tables | settled), notes
+    return embedding.replace(tables=embedding.tables | settled), statistics, notes
 
 
 def _choose(
@@ -92,30 +103,28 @@ def _choose(
     keys, counts = summed([counter.counts() for counter in counters])
     exact = all(counter.exact for counter in counters)
     distinct = len(keys) if exact else max(len(keys), *(counter.distinct for counter in counters))
-    statistics.distinct[table] = distinct
     if options.encoding == "identity":
         largest = max(0, *(profiles[column].maximum for column in columns), *keys[keys < MAX_TABLE_ROWS].tolist()[-1:])
         if largest >= MAX_TABLE_ROWS:
             raise UserError(
                 f"Table {table!r} has the ID {largest:,.0f}, too large for encoding=identity. Use hash or vocabulary."
             )
-        return _Choice(TableConfig(encoding="identity", size=int(largest) + 1), int(largest) + 1, False)
+        return _Choice(TableConfig(encoding="identity", size=int(largest) + 1), int(largest) + 1, False, distinct)
     # Good and Turing: the share of IDs met once estimates how often the unread rows bring a new one.
     open_ended = seen_share < 1 and np.count_nonzero(counts == 1) > 0.02 * counts.sum()
     if options.encoding == "hash" or (options.encoding is None and (open_ended or not exact)):
         size = options.size or min(max(int(4 * distinct / seen_share**0.5), _FEWEST_HASHED_ROWS), MAX_TABLE_ROWS)
-        return _Choice(TableConfig(encoding="hash", size=size), size, free)
+        return _Choice(TableConfig(encoding="hash", size=size), size, free, distinct)
 
-    only_numbers = all(feature.type == "number" for feature in features)
+    only_numbers = all(feature_of(column, config.features[column]).ordered for column in columns)
     min_count = options.min_count or (_NUMBER_MIN_COUNT if only_numbers else 2 if rows < 1_000_000 else 5)
     frequent = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts >= min_count)]
     known = statistics.vocabularies.get(table, Vocabulary(np.zeros(0, np.uint64)))
     room = None if options.size is None else max(options.size, known.rows) - 1
-    vocabulary = statistics.vocabularies[table] = Vocabulary(known.grown(keys[frequent]).keys[:room])
-    statistics.complete = [name for name in statistics.complete if name != table]
-    if counts[vocabulary.lookup(keys) == 0].sum() < (options.unseen_rate or 0) * counts.sum():
-        statistics.complete.append(table)
-    return _Choice(TableConfig(encoding="vocabulary", min_count=min_count), vocabulary.rows, free)
+    vocabulary = Vocabulary(known.grown(keys[frequent]).keys[:room])
+    complete = bool(counts[vocabulary.lookup(keys) == OOV_ROW].sum() < (options.unseen_rate or 0) * counts.sum())
+    settings = TableConfig(encoding="vocabulary", min_count=min_count)
+    return _Choice(settings, vocabulary.rows, free, distinct, vocabulary, complete)
 
 
 def _largest_cap(tables: list[tuple[int, int]], budget: int) -> int:

@@ -127,7 +127,7 @@ def test_a_null_label_leaves_the_row_out_of_that_task_only(tmp_path):
 
 
 def test_focal_loss_and_task_weights_follow_their_formulas():
-    from jagline.configs.layout import Layout
+    from jagline.batches.features.layout import layout_of
     from jagline.trainer.network.loss import Loss
 
     config = load_config(
@@ -140,7 +140,7 @@ def test_focal_loss_and_task_weights_follow_their_formulas():
             if not math.isnan(label := labels[row][task]):
                 right = 1 / (1 + math.exp(logits[row][task] * (1 - 2 * label)))
                 expected -= weight * task_weight * (0.2 if label else 0.8) * (1 - right) ** 1.5 * math.log(right)
-    assert Loss(config, Layout.of(config, {}))(
+    assert Loss(config, layout_of(config, {}))(
         *map(torch.tensor, (logits, labels, weights)), None
     ).item() == pytest.approx(expected)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jagline.configs.layout import Layout
+from jagline.batches.features.layout import layout_of
 from jagline.trainer.report import text
 from jagline.trainer.report.record import RunRecord
 
@@ -37,7 +37,7 @@ def collision_share(distinct: int, size: int, rounds: int = 1) -> float:
 def table_health(record: RunRecord) -> list[dict[str, Any]]:
     """Those with a warning first, then the largest tables of IDs."""
     statistics = record.checkpoint.statistics
-    layout = Layout.of(record.config, statistics.vocabulary_rows())
+    layout = layout_of(record.config, statistics.vocabulary_rows())
     counts = record.metrics["ids"] if record.metrics else {"train": record.progress.id_counts}
     sampled = sum(rows for _, rows, _ in record.checkpoint.job["inputs"]["train"]) > record.config.data.profile_rows
     tables = []

@@ -10,12 +10,13 @@ from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.features.labels import encode_labels
+from jagline.batches.features.layout import layout_of
+from jagline.batches.features.registry import feature_of
 from jagline.batches.schema.columns import declare
 from jagline.batches.schema.explain import role
 from jagline.batches.schema.fit import Fitted, fit
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
-from jagline.configs.layout import Layout
 from jagline.configs.loading import Overrides
 from jagline.trainer.report import leakage, text
 from jagline.trainer.report.drift import column_drift
@@ -83,7 +84,7 @@ def _roles(source: Source, fitted: Fitted) -> tuple[dict[str, str], dict[str, li
         roles[sequence.times] = f"times of sequence {name}"
     roles |= {task.label: "label" for task in config.tasks.values()}
 
-    layout = Layout.of(config, fitted.statistics.vocabulary_rows())
+    layout = layout_of(config, fitted.statistics.vocabulary_rows())
     tables: dict[str, list[dict[str, Any]]] = {}
     for column, name in dict.fromkeys([*((f.column, f.table) for f in layout.fields), *layout.id_columns.items()]):
         table = layout.tables[name]
@@ -94,7 +95,7 @@ def _roles(source: Source, fitted: Fitted) -> tuple[dict[str, str], dict[str, li
 
 def _is_ordered(found: Survey, column: str) -> bool:
     feature = found.columns[column].feature
-    return feature is None or feature.type != "id"
+    return feature is None or feature_of(column, feature).ordered
 
 
 def _leakage(found: Survey, fitted: Fitted, notes: list[str]) -> list[dict[str, str]]:
@@ -119,7 +120,7 @@ def _against(ours: Survey, theirs: Survey) -> dict[str, Any]:
     for column, other in spellings.items():
         if other is not None:
             feature = ours.columns[column].feature
-            ids = feature is not None and (feature.type == "id" or bool(feature.as_id))
+            ids = feature is not None and feature_of(column, feature).table is not None
             figures = column_drift(ours, theirs, column, other, _is_ordered(ours, column), ids)
             columns[column] = {"type": _type_name(theirs.columns[other].kind), **figures}
     return {

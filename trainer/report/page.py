@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from jagline.batches.features.registry import feature_of
 from jagline.batches.planning.splits import Selection
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import dump_config
@@ -157,9 +158,9 @@ def _slices(record: RunRecord, sample: _Sample, task: int) -> dict[str, list[dic
     found = {}
     for name in [entry.name for entry in sample.importances[task]]:
         column = columns.get(name, name)
-        if (feature := config.features[column]).type != "vector":
-            values = Values.of(sample.rows[column], feature)
-            slices = slices_of(values, feature.type != "id", vocabularies.get(feature.table or column))
+        if (feature := feature_of(column, config.features[column])).fixed_length is None:
+            values = Values.of(sample.rows[column], feature.config)
+            slices = slices_of(values, feature.ordered, vocabularies.get(feature.table or column))
             if rows := slice_metrics(slices, sample.scored.labels[:, task], sample.scored.scores[:, task]):
                 found[name] = rows
         if len(found) == _SLICED_COLUMNS:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jagline.batches.encode.statistics import Statistics
+from jagline.batches.features.layout import layout_of
+from jagline.batches.features.registry import feature_of
 from jagline.batches.schema import defaults
 from jagline.batches.schema.columns import implied_type
 from jagline.batches.schema.fit import fit
@@ -133,7 +135,7 @@ def _resolve(
         return *declared[:2], [f"The data was not read. {error}", *declared[2]]
     fitted = fit(source, config, needs_label=False)
     notes = [f"The tables were inferred from {source.name}.", *fitted.notes]
-    return fitted.config, Layout.of(fitted.config, fitted.statistics.vocabulary_rows()), notes
+    return fitted.config, layout_of(fitted.config, fitted.statistics.vocabulary_rows()), notes
 
 
 class _Undeclared(Exception):
@@ -167,15 +169,15 @@ def _declared(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> tuple[Ru
             feature = feature.overlay(config.features[pattern])
         if (feature := implied_type(feature)).type is None:
             raise _Undeclared(f"features.{column}.type is unset")
-        if feature.type == "number" and feature.buckets is None and column not in members:
-            feature, open_keys["the numbers' buckets"] = feature.replace(buckets=defaults.buckets(_ASSUMED_ROWS)), None
-        features[column] = feature
+        features[column] = feature_of(column, feature, column in members).sized(_ASSUMED_ROWS)
+        if features[column] != feature:
+            open_keys["the numbers' buckets"] = None
     if not features:
         raise _Undeclared("it names no features")
     config = defaults.with_training(config.replace(features=features, sequences=sequences), _ASSUMED_ROWS, True)
 
     sized, bounded = {}, []
-    id_columns = Layout.of(config, {}).id_columns
+    id_columns = layout_of(config, {}).id_columns
     for table in dict.fromkeys(id_columns.values()):
         options = config.embedding.table(table)
         limits = [features[column].limit for column in id_columns if id_columns[column] == table]
@@ -188,7 +190,7 @@ def _declared(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> tuple[Ru
             own = config.embedding.tables.get(table, TableConfig())
             sized[table] = own.replace(encoding="identity", size=rows)
     config = config.replace(embedding=config.embedding.replace(tables=config.embedding.tables | sized))
-    embedding, notes = resolve_tables(config, {}, Statistics(), 1.0, _ASSUMED_ROWS)
+    embedding, _, notes = resolve_tables(config, {}, Statistics(), 1.0, _ASSUMED_ROWS)
     if bounded:
         notes.append(f"{len(bounded)} vocabularies are planned at their size. The data may need fewer rows.")
     if assumed := [key for key, value in open_keys.items() if value is None]:
@@ -196,7 +198,7 @@ def _declared(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> tuple[Ru
     if config.data.infer:
         notes.append("Only the features that the config names are planned. With data.infer, training may add more.")
     config = config.replace(embedding=embedding)
-    return config, Layout.of(config, {}), notes
+    return config, layout_of(config, {}), notes
 
 
 def describe(result: Mapping[str, Any]) -> str:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from jagline.batches.encode import arrays
 from jagline.batches.encode.ids import real_ids
+from jagline.batches.features.registry import feature_of
 from jagline.batches.planning.splits import Selection
 from jagline.batches.schema.counter import KeyCounter
 from jagline.batches.sources.base import Source
@@ -68,7 +69,9 @@ class Values:
 
 
 def _is_time(kind: pa.DataType, feature: FeatureConfig | None) -> bool:
-    counts_seconds = feature is not None and feature.type == "time" and pa.types.is_integer(kind)
+    counts_seconds = (
+        pa.types.is_integer(kind) and feature and feature.type and feature_of("", feature).value_kind == "time"
+    )
     return bool(pa.types.is_timestamp(kind) or counts_seconds)
 
 

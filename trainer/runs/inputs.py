@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from jagline.batches.features.registry import model_columns
 from jagline.batches.side.joined import with_joins
 from jagline.batches.sources.base import Source
 from jagline.batches.sources.memory import MemorySource
@@ -56,9 +57,10 @@ def _list_columns(config: RunConfig) -> list[str] | None:
     """Which columns of a text file hold lists, once the config is resolved; until then the reader finds out."""
     if config.data.infer or config.data.window_rows is None:
         return None
-    lists = [column for column, feature in config.features.items() if feature.multi or feature.type == "vector"]
-    lists += [feature.weights for feature in config.features.values() if feature.weights]
-    return lists + [name for group in config.sequences.values() for name in (*group.columns, group.times) if name]
+    members = [column for sequence in config.sequences.values() for column in sequence.columns]
+    if not all(column in config.features and config.features[column].type for column in [*config.features, *members]):
+        return None
+    return [name for name, column in model_columns(config).items() if column.listed]
 
 
 def streams(config: RunConfig) -> bool:

@@ -1,41 +1,18 @@
 """The raw columns that a model reads, and their way through its side tables."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import is_list, is_text
+from jagline.batches.features.columns import InputColumn
+from jagline.batches.features.registry import model_columns
 from jagline.batches.side.table import SideTable
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.run import RunConfig
 
 Columns = dict[str, pa.Array]
-
-
-@dataclass(frozen=True)
-class InputColumn:
-    name: str
-    kind: str  # id, number or time
-    listed: bool = False
-    text: bool = False  # an ID that was text in training, so that "007" is not 7
-    float32: bool = False  # in training, so 0.1 must be rounded as it was then to find the same ID or bucket
-
-
-def model_columns(config: RunConfig) -> dict[str, InputColumn]:
-    """What the encoder reads."""
-    in_sequences = {name for sequence in config.sequences.values() for name in sequence.columns}
-    columns = {}
-    for name, feature in config.features.items():
-        listed = bool(feature.multi) or feature.type == "vector" or name in in_sequences
-        kind = "number" if feature.type == "vector" else str(feature.type)
-        columns[name] = InputColumn(name, kind, listed, bool(feature.text))
-    for weights in filter(None, (feature.weights for feature in config.features.values())):
-        columns.setdefault(weights, InputColumn(weights, "number", True))
-    for times in filter(None, (sequence.times for sequence in config.sequences.values())):
-        columns.setdefault(times, InputColumn(times, "time", True))
-        columns.setdefault(str(config.data.time), InputColumn(str(config.data.time), "time"))
-    return columns
 
 
 def input_columns(

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-from jagline.trainer.serving.columns import InputColumn
 from jagline.trainer.serving.predictor import Predictor
 from jagline.trainer.serving.requests import ARROW, Limits
 
 Schema = dict[str, Any]
-_TYPES = {"id": ["integer", "string", "null"], "number": ["number", "null"], "time": ["integer", "string", "null"]}
-_MEANINGS = {"id": "ID", "number": "Number", "time": "Time, as seconds since 1970 or in ISO 8601"}
 _REFUSALS = {
     "400": "The body cannot be parsed.",
     "401": "The bearer token is missing or wrong.",
@@ -20,9 +17,9 @@ _REFUSALS = {
 
 def describe(document: Schema, predictor: Predictor, limits: Limits, secured: bool) -> Schema:
     """Adds the bodies, which the server reads itself, to FastAPI's document."""
-    row = _object({column.name: _column(column) for column in predictor.columns})
+    row = _object({column.name: column.json_schema() for column in predictor.columns})
     row["description"] = "A row may leave a column out, but some row of the request must have it, if only as null."
-    row["examples"] = [{column.name: _example(column) for column in predictor.columns}]
+    row["examples"] = [{column.name: column.example() for column in predictor.columns}]
     error = _object({"error": {"type": "string"}, "row": {"type": "integer"}, "column": {"type": "string"}}, "error")
     document["components"] = {"schemas": {"Row": row, "Error": error}}
     if secured:
@@ -52,16 +49,6 @@ def describe(document: Schema, predictor: Predictor, limits: Limits, secured: bo
             "security": [{"token": []}] if secured else [],
         }
     return document
-
-
-def _column(column: InputColumn) -> Schema:
-    value = {"type": _TYPES[column.kind], "description": _MEANINGS[column.kind]}
-    return {"type": ["array", "null"], "items": value} if column.listed else value
-
-
-def _example(column: InputColumn) -> Any:
-    value = "text" if column.text else {"id": 1, "number": 0.5, "time": 1_700_000_000}[column.kind]
-    return [value] if column.listed else value
 
 
 def _object(properties: Schema, *required: str) -> Schema:

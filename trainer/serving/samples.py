@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.features.registry import features_of
 from jagline.batches.side.table import SideTable
 from jagline.batches.sources.base import Source
 from jagline.trainer.serving.columns import InputColumn, spelling
@@ -40,6 +41,8 @@ def made_up_rows(
         absent = rng.random(count) < 0.05
         if column.kind == "time":
             return pa.array(_SOME_TIME - rng.integers(0, 10**7, count) - 10**7 * column.listed, mask=absent)
+        if column.kind == "id" and column.text and table is None:
+            return pa.array(rng.integers(0, 1000, count), mask=absent).cast(pa.string())
         if column.kind == "id":
             known = statistics.vocabularies[table].keys if table in statistics.vocabularies else None
             known = dynamic_ids.get(table or "", known)
@@ -48,15 +51,15 @@ def made_up_rows(
             size = encoder.layout.tables[table].rows if table else 1
             return pa.array(rng.integers(0, max(min(size, (feature and feature.limit) or size), 1), count), mask=absent)
         drawn = rng.normal(size=count)
-        if feature and (moments := statistics.moments.get(column.name)) is not None:
+        if feature and (moments := statistics.arrays.get("moments", {}).get(column.name)) is not None:
             drawn = drawn * np.mean(moments[1]) + np.mean(moments[0])
             drawn = np.copysign(np.expm1(np.minimum(np.abs(drawn), 80)), drawn) if feature.scale == "log" else drawn
         return pa.array(drawn, mask=absent)
 
-    arrays = {}
+    arrays, features = {}, features_of(config)
     for column in columns:
-        feature = config.features.get(column.name)
-        lengths = np.full(rows, feature.length or 1) if feature and feature.type == "vector" else list_lengths
+        fixed = features[column.name].fixed_length if column.name in features else None
+        lengths = np.full(rows, fixed) if fixed else list_lengths
         arrays[column.name] = (
             pa.ListArray.from_arrays(offsets_of(lengths).astype(np.int32), values(column, int(lengths.sum())))
             if column.listed

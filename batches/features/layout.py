@@ -1,0 +1,27 @@
+"""The layout that a resolved config's features add up to."""
+
+from collections.abc import Mapping
+
+from jagline.batches.features.base import Feature
+from jagline.batches.features.registry import features_of, sequences_of
+from jagline.configs.layout import Layout, natural_order, table_spec
+from jagline.configs.run import RunConfig
+
+
+def row_features(config: RunConfig) -> list[Feature]:
+    """The features outside sequences, in the model's order."""
+    features = features_of(config)
+    return [features[column] for column in natural_order(features) if not features[column].in_sequence]
+
+
+def layout_of(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> Layout:
+    sequences = tuple(sequence.spec(config.embedding) for sequence in sequences_of(config))
+    features = row_features(config)
+    fields = [field for feature in features for field in feature.fields(config.embedding)]
+    one_hot = tuple(field for field in fields if not field.is_multi_hot)
+    multi_hot = tuple(field for field in fields if field.is_multi_hot)
+    known_rows = {**vocabulary_rows, **{field.table: field.rows for field in fields if field.rows}}
+    names = [field.table for field in one_hot + multi_hot] + [table for spec in sequences for table in spec.tables]
+    tables = {name: table_spec(config, name, known_rows.get(name)) for name in names}
+    dense = {feature.column: feature.dense_width for feature in features if feature.dense_width}
+    return Layout(tables, one_hot, multi_hot, sequences, dense, tuple(config.tasks), config.embedding.dim or 16)

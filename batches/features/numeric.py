@@ -1,0 +1,80 @@
+"""`type: number`: a scaled dense input, with embedded quantile buckets and, on request, its values as IDs."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.encode import arrays, numeric
+from jagline.batches.encode.block import Ragged
+from jagline.batches.features.base import Feature, Fit
+from jagline.batches.features.categorical import Categorical
+from jagline.batches.features.rows import Encoded, Rows
+from jagline.batches.features.scaling import SCALE_WORDS, bucket_edges, choose_scale, fitted_moments
+from jagline.configs.data import FeatureConfig
+from jagline.configs.embedding import EmbeddingConfig
+from jagline.configs.layout import FieldSpec
+
+if TYPE_CHECKING:
+    from jagline.batches.schema.profile import ColumnProfile
+
+_ROWS_PER_BUCKET = 500
+
+
+class Numeric(Feature):
+    keys = frozenset({"scale", "buckets", "as_id", "flag_missing", "table"})
+    sequence_keys = frozenset({"scale", "table"})
+
+    @property
+    def table(self) -> str | None:
+        return self._as_id.table if self.config.as_id else None
+
+    @property
+    def dense_width(self) -> int:
+        return 1 + bool(self.config.flag_missing)
+
+    def fields(self, embedding: EmbeddingConfig) -> list[FieldSpec]:
+        fields = self._as_id.fields(embedding) if self.config.as_id else []
+        buckets = self.config.buckets
+        return fields + ([FieldSpec.with_own_table(self.column, "bucket", buckets)] if buckets else [])
+
+    def sized(self, rows: int) -> FeatureConfig:
+        if self.in_sequence or self.config.buckets is not None:
+            return self.config
+        power_of_two = 1 << max((rows // _ROWS_PER_BUCKET).bit_length() - 1, 0)
+        return self.config.replace(buckets=min(max(power_of_two, 4), 64))
+
+    def fit(self, kind: pa.DataType, profile: "ColumnProfile") -> Fit:
+        values = profile.sampled_values()
+        config = self.sized(profile.rows).replace(scale=self.config.scale or choose_scale(values))
+        fitted = fitted_moments(values[:, None], config.scale)
+        if self.in_sequence:
+            return Fit(config, fitted)
+        if config.buckets:
+            fitted["edges"] = bucket_edges(values, config.buckets)
+        flag = profile.missing > 0 if config.flag_missing is None else config.flag_missing
+        return Fit(config.replace(flag_missing=flag, as_id=bool(config.as_id)), fitted)
+
+    def encode(self, rows: Rows) -> Encoded:
+        fields: list[np.ndarray | Ragged] = list(self._as_id.encode(rows).fields) if self.config.as_id else []
+        values = arrays.floats(rows[self.column])
+        if self.config.buckets:
+            fields.append(numeric.bucketed(values, rows.statistics.arrays["edges"][self.column]))
+        dense = [self._scaled(values, rows)]
+        return Encoded(fields, [*dense, np.isnan(values)] if self.config.flag_missing else dense)
+
+    def encode_events(self, entries: pa.Array, lengths: np.ndarray, rows: Rows) -> np.ndarray:
+        return self._scaled(arrays.floats(entries), rows)
+
+    def describe(self, embedding: EmbeddingConfig) -> str:
+        config = self.config
+        ways = [f"in {config.buckets} buckets"] * bool(config.buckets) + ["also as an ID"] * bool(config.as_id)
+        return ", ".join(["number", SCALE_WORDS[str(config.scale)], *ways])
+
+    @cached_property
+    def _as_id(self) -> Categorical:
+        return Categorical(self.column, self.config)
+
+    def _scaled(self, values: np.ndarray, rows: Rows) -> np.ndarray:
+        return numeric.scaled(values, self.config.scale, rows.fitted(self.column, "moments"))
