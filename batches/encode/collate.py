@@ -36,10 +36,19 @@ class Collator:
         self._order = {table.name: place for place, table in enumerate(tables)}
         self._dynamic = np.array([table.dynamic for table in tables], bool)
         self._static = DistinctRows([None if table.dynamic else table.rows for table in tables])
-        self._singles = [place for place, field in enumerate(layout.one_hot) if field.table in self._order]
-        self._bags = [place for place, field in enumerate(layout.multi_hot) if field.table in self._order]
-        self._single_places = {field.name: place for place, field in enumerate(layout.one_hot)}
-        self._bag_places = {field.name: place for place, field in enumerate(layout.multi_hot)}
+        self._one_hot = [place for place, field in enumerate(layout.one_hot) if field.table in self._order]
+        self._multi_hot = [place for place, field in enumerate(layout.multi_hot) if field.table in self._order]
+        self._one_hot_index = {field.name: place for place, field in enumerate(layout.one_hot)}
+        self._multi_hot_index = {field.name: place for place, field in enumerate(layout.multi_hot)}
+
+    def outputs(self) -> dict[str, type]:
+        """What `collate` gives beyond the block's own columns."""
+        names = ["one_hot_inverse"] if self._distinct or self._layout.sequences else []
+        names += [f"multi_hot_{part}" for part in ("inverse", "offsets", "weights") if self._multi_hot]
+        for number in range(len(self._layout.sequences)):
+            names += [f"sequence_{number}_{part}" for part in ("inverse", "lengths", "numbers", "time_buckets")]
+        collections = [collection.name for collection in (*self._pooled, *self._distinct)]
+        return {**dict.fromkeys(collections, Jagged), **dict.fromkeys(names, np.ndarray)}
 
     def collate(self, block: Block) -> dict[str, np.ndarray | Jagged]:
         result: dict[str, np.ndarray | Jagged] = {
@@ -56,14 +65,14 @@ class Collator:
         return result
 
     def _pool(self, collection: Collection, block: Block) -> Jagged:
-        places = [self._single_places[field.name] for field in collection.fields if not field.is_multi_hot]
+        places = [self._one_hot_index[field.name] for field in collection.fields if not field.is_multi_hot]
         matrix = block.columns["one_hot"]
         singles = (matrix if len(places) == matrix.shape[1] else matrix[:, places]).T.astype(np.int64, order="C")
         present = singles != MISSING
         values, lengths = [singles.ravel() if present.all() else singles[present]], [present]
         weights = [np.ones(len(values[0]) if collection.weighted else 0, np.float32)]
         for field in collection.fields[len(singles) :]:
-            ids, counts, scales = _present(block.multi_hot[self._bag_places[field.name]])
+            ids, counts, scales = _present(block.multi_hot[self._multi_hot_index[field.name]])
             values.append(ids)
             lengths.append(counts[None])
             weights.append(scales)
@@ -76,12 +85,12 @@ class Collator:
 
     def _deduplicate(self, block: Block) -> dict[str, np.ndarray | Jagged]:
         layout = self._layout
-        bags = [_present(block.multi_hot[place]) for place in self._bags]
+        bags = [_present(block.multi_hot[place]) for place in self._multi_hot]
         groups = [
-            (block.columns["one_hot"][:, self._singles], [layout.one_hot[place].table for place in self._singles])
+            (block.columns["one_hot"][:, self._one_hot], [layout.one_hot[place].table for place in self._one_hot])
         ]
         groups += [
-            (bag[0][:, None], [layout.multi_hot[place].table]) for place, bag in zip(self._bags, bags, strict=True)
+            (bag[0][:, None], [layout.multi_hot[place].table]) for place, bag in zip(self._multi_hot, bags, strict=True)
         ]
         groups += [
             (part.arrays["ids"], list(spec.tables))

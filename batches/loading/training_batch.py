@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
 from jagline.batches.batch import DataclassBatch
@@ -34,6 +35,22 @@ class Position:
     nbytes: int
 
 
+class TrainingBatch(DataclassBatch):
+    """What every layout's batch has. `batch_class` adds a KeyedJaggedTensor per collection, and `Collator`'s arrays."""
+
+    dense: Tensor  # first, since the first field gives `batch_size`
+    row_ids: Tensor
+    labels: Tensor  # with `weights`, None in a batch without labels
+    weights: Tensor
+    groups: Tensor  # None unless the batch is evaluated by group
+    position: Position
+
+
+def batch_class(collator: Collator) -> type[TrainingBatch]:
+    fields = {name: KeyedJaggedTensor if kind is Jagged else Tensor for name, kind in collator.outputs().items()}
+    return TrainingBatch.from_fields("Batch", TrainingBatch.__annotations__ | fields)
+
+
 def keyed_jagged(jagged: Jagged) -> KeyedJaggedTensor:
     per_key = jagged.lengths.sum(1)
     return KeyedJaggedTensor(
@@ -58,11 +75,12 @@ class BatchMaker:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         """Batches stay on the host, in pinned memory if `device` is a GPU."""
         self._collator, self._device = Collator(layout, layout.collections()), device
+        self.batch_class = batch_class(self._collator)
         self._unpooled = {collection.name for collection in layout.collections() if collection.kind != "pooled"}
 
-    def make(self, step: Step) -> Any:
+    def make(self, step: Step) -> TrainingBatch:
         arrays = self._collator.collate(step.block)
-        values: dict[str, Any] = {"dense": None}  # first, since the first field gives `batch_size`
+        values: dict[str, Any] = {}
         for name, array in arrays.items():
             if isinstance(array, Jagged) and name in self._unpooled:
                 array = split_into_bags(array, _BAGS_PER_TABLE[self._device.type])
@@ -71,14 +89,14 @@ class BatchMaker:
         values["position"] = Position(
             step.rows, step.global_rows, step.spans, step.counts, lengths, 2 * step.block.nbytes
         )
-        batch = DataclassBatch.from_fields("Batch", {name: type(value) for name, value in values.items()})(**values)
+        batch = self.batch_class(**values)
         if self._device.type != "cuda":
             return batch
         with torch.cuda.device(self._device):  # a new thread starts on GPU 0, and would open a context there
             return batch.pin_memory()
 
-    def prefetched(self, steps: Generator[Step, None, None], limit_bytes: int) -> Prefetcher[Any]:
-        def batches() -> Generator[Any, None, None]:
+    def prefetched(self, steps: Generator[Step, None, None], limit_bytes: int) -> Prefetcher[TrainingBatch]:
+        def batches() -> Generator[TrainingBatch, None, None]:
             with closing(steps):
                 yield from map(self.make, steps)
 
