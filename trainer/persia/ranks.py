@@ -8,7 +8,6 @@ script is doing. A rank never votes while its own RPC is open, so the two kinds 
 import json
 import logging
 import os
-import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -23,11 +22,10 @@ import torch.distributed as dist
 from jagline.configs.common.errors import UserError
 from jagline.trainer.persia import env
 from jagline.trainer.runtime.distributed import World
+from jagline.trainer.runtime.rendezvous import PATIENCE, attempt_prefix, start_process_group
 
 log = logging.getLogger("jagline")
 
-# A dead peer is noticed by its closed socket, not by this.
-PATIENCE = timedelta(days=7)
 _LAST_WORDS = timedelta(seconds=5)
 DEFAULT_PORT = 23456
 
@@ -51,15 +49,12 @@ def join(backend: str = "gloo", address: str | None = None, port: int = DEFAULT_
     if os.environ.get("MASTER_ADDR"):
         address, port = os.environ["MASTER_ADDR"], int(os.environ.get("MASTER_PORT") or port)
     local = size == env.number("LOCAL_WORLD_SIZE", 1) or (not file and address in (None, "127.0.0.1", "localhost"))
-    if local and "lo" in dict(socket.if_nameindex()).values():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    store: Any = dist.HashStore()
+    store: Any = None
     if size > 1:
         host = f"[{address}]" if ":" in (address or "") else address or "127.0.0.1"
         store = dist.FileStore(file, size) if file else next(dist.rendezvous(f"tcp://{host}:{port}", rank, size))[0]
-        # torchrun's store outlives a restart, and with it the addresses of the ranks that died.
-        store = dist.PrefixStore(f"jagline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        store = dist.PrefixStore(attempt_prefix(store, rank, size), store)
+    start_process_group(backend, store, rank, size, local)
 
 
 class Ranks:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,9 +15,8 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.run import TrainConfig
 from jagline.trainer.runtime import failures
 from jagline.trainer.runtime.machine import usable_cores
+from jagline.trainer.runtime.rendezvous import PATIENCE, attempt_prefix, start_process_group
 
-# Rank 0 may profile data or verify a checkpoint for hours. A dead peer is noticed by its closed socket, not by this.
-_PATIENCE = timedelta(days=7)
 _control_groups: dict[Any, Any] = {}
 
 
@@ -58,10 +56,16 @@ class World:
         if self.size == 1:
             return [tensor]
         lengths = self.sum(torch.tensor([len(tensor) * (rank == self.rank) for rank in range(self.size)])).tolist()
-        padded = torch.cat([tensor, tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])])
-        parts = [torch.empty_like(padded) for _ in lengths] if self.is_rank_zero else None
-        dist.gather(padded, parts, 0, self.control)
-        return [part[:length] for part, length in zip(parts or [], lengths, strict=False)]
+        if not self.is_rank_zero:
+            if tensor.numel():
+                dist.send(tensor, 0, self.control)
+            return []
+        # Point to point, since dist.gather would need every rank's tensor padded to the longest.
+        parts = [tensor, *(tensor.new_empty(length, *tensor.shape[1:]) for length in lengths[1:])]
+        for rank, part in enumerate(parts):
+            if rank and part.numel():
+                dist.recv(part, rank, self.control)
+        return parts
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank."""
@@ -75,13 +79,18 @@ class World:
             dist.all_reduce(total, group=self.control)
         return total
 
+    def barrier(self) -> None:
+        """Follows any work of uneven length. A rank that waited inside NCCL instead would run into its timeout."""
+        if self.size > 1:
+            dist.barrier(self.control)
+
 
 def join(train: TrainConfig) -> World:
     """Joins the process group that torchrun describes in the environment, or the one that is already up."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = _device(train.device, local_rank)
     if not dist.is_initialized():
-        _start_group(device)
+        _start_group(device, None)
     if dist.get_backend() == {"cpu": "nccl", "cuda": "gloo"}[device.type]:
         raise UserError(
             f"This process has already joined a {dist.get_backend()} group, which cannot serve "
@@ -90,13 +99,24 @@ def join(train: TrainConfig) -> World:
     size = dist.get_world_size()
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     if dist.group.WORLD not in _control_groups:
-        on_host = dist.get_backend() == "gloo"
+        patient = dist.get_backend() == "gloo"
         _control_groups[dist.group.WORLD] = (
-            dist.group.WORLD if on_host else dist.new_group(timeout=_PATIENCE, backend="gloo")
+            dist.group.WORLD if patient else dist.new_group(timeout=PATIENCE, backend="gloo")
         )
     cores = max(usable_cores() // local_size, 1)
     torch.set_num_threads(train.threads or min(torch.get_num_threads(), cores))
-    return World(dist.get_rank(), size, local_size, device, cores, _control_groups[dist.group.WORLD])
+    world = World(dist.get_rank(), size, local_size, device, cores, _control_groups[dist.group.WORLD])
+    check_local_sizes(world.all_gather(local_size), device.type)
+    return world
+
+
+def check_local_sizes(local_sizes: list[int], device_type: str) -> None:
+    """TorchRec puts rank r's shards on GPU `r % local size`, and plans by that size. A CPU's plan needs neither."""
+    if device_type == "cuda" and (fewest := min(local_sizes)) != max(local_sizes):
+        raise UserError(
+            f"Some machines run {fewest} ranks and others {max(local_sizes)}, but TorchRec needs the same number of "
+            f"GPUs on each. Start every machine with --nproc-per-node {fewest}."
+        )
 
 
 def _device(choice: str, local_rank: int) -> torch.device:
@@ -110,23 +130,19 @@ def _device(choice: str, local_rank: int) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-def _start_group(device: torch.device) -> None:
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    loopback = os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
-    if (loopback or size == int(os.environ.get("LOCAL_WORLD_SIZE", 1))) and "lo" in dict(
-        socket.if_nameindex()
-    ).values():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    store: Any = dist.HashStore()
-    rank = 0
+def _start_group(device: torch.device, timeout_seconds: float | None) -> None:
+    store, rank, size = None, 0, int(os.environ.get("WORLD_SIZE", 1))
     if size > 1:
         shared, rank, size = next(dist.rendezvous("env://"))
-        # torchrun's store outlives a restart, and with it the addresses of the ranks that died.
-        prefix = f"jagline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        prefix = attempt_prefix(shared, rank, size)
         store = dist.PrefixStore(prefix, shared)
         failures.watch(dist.PrefixStore(prefix, shared.clone()), rank)
-    backend, timeout = ("nccl", None) if device.type == "cuda" else ("gloo", _PATIENCE)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    loopback = os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
+    on_one_machine = loopback or size == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    backend, timeout = ("nccl", None) if device.type == "cuda" else ("gloo", PATIENCE)
+    if timeout_seconds is not None:
+        timeout = timedelta(seconds=timeout_seconds)
+    start_process_group(backend, store, rank, size, on_one_machine, timeout)
     failures.at_normal_exit(_end_group)
 
 
