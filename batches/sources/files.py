@@ -1,10 +1,12 @@
 """One file on a local disk or in an object store, and whether it still holds what it held when it was opened."""
 
 import hashlib
+import io
 import os
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -40,6 +42,23 @@ def brief(error: BaseException) -> str:
     return "".join(char if char.isprintable() else "?" for char in text[:240]).rstrip(".")
 
 
+class _WatchedStream(io.RawIOBase):
+    """Notes whether a read itself failed, which a decoder reports just as it does bad bytes."""
+
+    def __init__(self, stream: pa.NativeFile) -> None:
+        self._stream, self.failed = stream, False
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return int(self._stream.seek(offset, whence))
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            return bytes(self._stream.read(size))
+        except Exception:
+            self.failed = True
+            raise
+
+
 @dataclass
 class DataFile:
     name: str  # for messages: free of credentials
@@ -63,6 +82,19 @@ class DataFile:
     def head(self, count: int) -> bytes:
         with self.open() as stream:
             return stream.read(count)
+
+    def rule_out_outage(self, error: BaseException, decode: Callable[[pa.NativeFile], Iterable[object]]) -> None:
+        """Raises unless a remote file's `error` was damage: `decode` must fail again, on reads that all succeed."""
+        if self.filesystem is None:
+            return
+        with self.open() as stream:
+            watched, decoded = _WatchedStream(stream), False
+            with suppress(Exception):
+                decoded = all(True for _ in decode(pa.PythonFile(watched, "r")))
+        if decoded or watched.failed:
+            raise UserError(
+                f"Cannot reach {self.name}: {brief(error)}. Once the store is back, run the same command again."
+            ) from None
 
     def remember(self, stream: pa.NativeFile, tail_bytes: int = 0) -> None:
         """Takes the fingerprint: the size, evenly spread samples, and the last `tail_bytes`."""

@@ -100,23 +100,25 @@ class ParquetSource(Source):
                 rows_only(min(chunk_rows, row_group.rows - start)) for start in range(0, row_group.rows, chunk_rows)
             )
             return
+
+        def decode(stream: pa.NativeFile) -> Iterator[pa.RecordBatch]:
+            reader = pq.ParquetReader()
+            reader.open(
+                stream,
+                metadata=self._footers[row_group.file].metadata,
+                buffer_size=max(16 << 10, min(_BUFFER_BYTES // len(leaves), 4 << 20 if file.filesystem else 64 << 10)),
+                pre_buffer=False,
+                page_checksum_verification=True,
+                **READER_OPTIONS,
+            )
+            yield from reader.iter_batches(
+                min(chunk_rows, row_group.rows), [row_group.index], leaves, use_threads=False
+            )
+
         remaining, problem = row_group.rows, "it holds another number of rows than the footer says"
         with file.open() as stream:
             try:
-                reader = pq.ParquetReader()
-                reader.open(
-                    stream,
-                    metadata=self._footers[row_group.file].metadata,
-                    buffer_size=max(
-                        16 << 10, min(_BUFFER_BYTES // len(leaves), 4 << 20 if file.filesystem else 64 << 10)
-                    ),
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                    **READER_OPTIONS,
-                )
-                for batch in reader.iter_batches(
-                    min(chunk_rows, row_group.rows), [row_group.index], leaves, use_threads=False
-                ):
+                for batch in decode(stream):
                     remaining -= batch.num_rows
                     if remaining <= 0:  # before the last chunk, as a caller may never ask for what follows it
                         file.check_unchanged()
@@ -124,8 +126,7 @@ class ParquetSource(Source):
                         break
                     yield batch
             except DECODE_ERRORS as error:
-                if file.filesystem and "AWS Error" in str(error):  # a store that is down is not a damaged file
-                    raise UserError(f"Cannot reach {file.name}: {brief(error)}.") from None
+                file.rule_out_outage(error, decode)
                 remaining, problem = -1, brief(error)
         if remaining:
             file.check_unchanged()
