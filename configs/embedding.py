@@ -9,6 +9,7 @@ from jagline.configs.section import Bytes, Flag, Name, Section, matching
 OptimizerName = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
 Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "data_parallel"]
 Encoding = Literal["vocabulary", "hash", "identity", "dynamic"]
+TableDtype = Literal["fp32", "fp16"]
 
 DEFAULT_LEARNING_RATES = {"sgd": 1.0, "adagrad": 0.1, "rowwise_adagrad": 0.1, "adam": 0.003}
 
@@ -26,6 +27,9 @@ class TableOptimizerConfig(Section):
 
 class TableConfig(Section):
     dim: int | None = Field(None, ge=1, le=2048, description="Values per row. Chosen from the data's size when unset.")
+    dtype: TableDtype | None = Field(
+        None, description="`fp16` halves the weights' memory, except a data-parallel table's. `fp32` when unset."
+    )
     encoding: Encoding | None = Field(
         None, description="How an ID finds its row. Unset: `vocabulary`, or `hash` for very many IDs."
     )

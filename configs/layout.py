@@ -102,7 +102,7 @@ class Layout:
             kind: Kind = "unique" if table.name in in_sequences or not sharded else "pooled"
             if table.dynamic or (sharded and table.sharding == "data_parallel"):
                 kind = "dynamic" if table.dynamic else "data_parallel"
-            rule = (table.optimizer, table.l2 * table.l2_whole_table) if sharded else None
+            rule = (table.optimizer, table.l2 * table.l2_whole_table, table.dtype) if sharded else None
             groups.setdefault((kind, table.dim, rule), []).append(table)
         collections = []
         for number, key in enumerate(sorted(groups, key=lambda key: _KINDS.index(key[0]))):
@@ -156,4 +156,6 @@ def table_spec(config: RunConfig, name: str, known_rows: int | None) -> TableSpe
         dynamic,
         1.0 if options.admit_probability is None else options.admit_probability,
         options.weight_bound if dynamic else None,
+        # A data-parallel table is a dense parameter, whose copies stochastic rounding would drive apart.
+        "fp32" if whole or sharding == "data_parallel" else options.dtype or "fp32",
     )

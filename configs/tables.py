@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from jagline.configs.embedding import OptimizerName, Sharding
+from jagline.configs.embedding import OptimizerName, Sharding, TableDtype
 
 
 def _padded(dim: int) -> int:
@@ -43,6 +43,7 @@ class TableSpec:
     dynamic: bool = False
     admit_probability: float = 1.0
     weight_bound: float | None = None
+    dtype: TableDtype = "fp32"  # of the weights; optimizer state is always fp32
 
     @property
     def width(self) -> int:
@@ -50,7 +51,11 @@ class TableSpec:
         return _padded(self.dim)
 
     @property
+    def weight_bytes(self) -> int:
+        return self.width * (2 if self.dtype == "fp16" else 4)
+
+    @property
     def row_bytes(self) -> int:
         """One row with its optimizer state."""
         state = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": self.width, "adam": 2 * self.width}
-        return 4 * (self.width + state[self.optimizer.name])
+        return self.weight_bytes + 4 * state[self.optimizer.name]

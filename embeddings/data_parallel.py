@@ -15,7 +15,7 @@ from torchrec import KeyedJaggedTensor
 from jagline.configs.tables import TableSpec
 from jagline.embeddings.checkpoint.shard import RECENCY, Shard
 from jagline.embeddings.clock import Clock
-from jagline.embeddings.optimizers import state_widths, update_rows
+from jagline.embeddings.optimizers import state_widths, update_in_place
 
 
 class DataParallelTables(nn.Module):
@@ -49,17 +49,14 @@ class DataParallelTables(nn.Module):
             return
         tensors = {"weight": self.weight.data, **self._state}
         if table.l2_whole_table:
-            gradient = gradient.add(self.weight, alpha=table.l2)
-        # A zero gradient leaves a row alone, except under Adam, whose momentum would go on moving it.
-        lazy = table.optimizer.name == "adam" and not table.l2_whole_table
-        before = {name: tensor.clone() for name, tensor in tensors.items()} if lazy else {}
-        rows = torch.arange(len(gradient), device=gradient.device)
-        update_rows(table.optimizer, table.optimizer.lr * clock.lr_multiplier, clock.step, tensors, rows, gradient)
-        if lazy:
+            gradient.add_(self.weight, alpha=table.l2)
+        touched = None
+        if table.optimizer.name == "adam" and not table.l2_whole_table:
             self.share_recency()
-            touched = (self._recency == clock.step)[:, None]
-            for name, tensor in tensors.items():
-                torch.where(touched, tensor, before[name], out=tensor)
+            touched = (self._recency == clock.step)[:, None].float()
+        update_in_place(
+            table.optimizer, table.optimizer.lr * clock.lr_multiplier, clock.step, tensors, gradient, touched
+        )
         self.weight.grad = None
 
     def share_recency(self) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,12 @@ from jagline.embeddings.checkpoint.shard import RECENCY, Shard
 from jagline.embeddings.clock import Clock
 from jagline.embeddings.dynamic.store import DynamicStore
 from jagline.embeddings.internals import LocalTable
-from jagline.embeddings.optimizers import state_widths, update_rows
+from jagline.embeddings.optimizers import state_widths, update_rows, weight_dtype
+from jagline.embeddings.recency import RecencyLog
 
 _CACHED_VALUES = 1 << 16
+# One dynamic table's slots in use, and each requested ID's index among them (-1: no row), or None if they are in order.
+_Found = tuple[np.ndarray, np.ndarray | None]
 
 
 class Kernel:
@@ -72,18 +75,17 @@ class StaticKernel(Kernel):
         weights = module.split_embedding_weights()
         self._width = weights[0].shape[1]
         self._bounds = [0, *accumulate(len(table) for table in weights)]
-        device = module.current_device
-        self._feature_starts = torch.tensor([self._bounds[table] for table in module.feature_table_map], device=device)
-        self._recency = torch.zeros(self._bounds[-1], dtype=torch.int32, device=device)
+        self._feature_starts = [self._bounds[table] for table in module.feature_table_map]
+        self._recency = RecencyLog(self._bounds[-1], self._feature_starts, module.current_device)
+        self._lr_multiplier = 1.0  # as FBGEMM has it
+        self._forwards = 0  # as FBGEMM has counted them, for Adam
 
     def shards(self) -> list[Shard]:
         """Live views. Call `written` after changing them."""
         self._module.flush()  # a UVM cache holds the newest rows
-        shards = []
+        shards, recency = [], self._recency.steps()
         for number, (table, place) in enumerate(zip(self._tables, self._places, strict=True)):
-            tensors = self._table_tensors(number) | {
-                RECENCY: self._recency[self._bounds[number] : self._bounds[number + 1]]
-            }
+            tensors = self._table_tensors(number) | {RECENCY: recency[self._bounds[number] : self._bounds[number + 1]]}
             rows = max(table.rows - place.first_row, 0)
             tensors = {name: tensor[:rows] for name, tensor in tensors.items()}
             shards.append(Shard(table.name, place.first_row, place.first_column, tensors))
@@ -103,12 +105,15 @@ class StaticKernel(Kernel):
 
     def _look_up(self, indices: Tensor, offsets: Tensor, weights: Tensor | None, training: bool) -> Tensor:
         if training:
-            per_feature = offsets[:: (len(offsets) - 1) // len(self._feature_starts)].diff()
-            rows = indices + self._feature_starts.repeat_interleave(per_feature, output_size=len(indices))
-            self._recency.index_fill_(0, rows, self._clock.step)
-            self._module.set_learning_rate(self._optimizer.lr * self._clock.lr_multiplier)
-            if self._optimizer.name == "adam":
-                internals.set_adam_step(self._module, self._clock.step)
+            clock = self._clock
+            self._recency.note(indices, offsets, clock.step)
+            if clock.lr_multiplier != self._lr_multiplier:
+                self._lr_multiplier = clock.lr_multiplier
+                self._module.set_learning_rate(self._optimizer.lr * clock.lr_multiplier)
+            if self._optimizer.name == "adam" and self._forwards != clock.step - 1:
+                self._forwards = clock.step - 1
+                internals.set_adam_step(self._module, clock.step)
+        self._forwards += 1
         output: Tensor = self._fbgemm_forward(indices=indices, offsets=offsets, per_sample_weights=weights)
         return output
 
@@ -140,7 +145,7 @@ class VectorizedKernel(StaticKernel):
             return
         bounds, clock, features = offsets.numpy(), self._clock, len(self._feature_starts)
         per_feature = np.diff(bounds[:: (len(bounds) - 1) // features])
-        order, rows, starts = group(indices.numpy() + np.repeat(self._feature_starts.numpy(), per_feature))
+        order, rows, starts = group(indices.numpy() + np.repeat(self._feature_starts, per_feature))
         sources = order
         if self._pooled:
             sources, lengths = _gradient_rows(len(bounds) - 1, features), np.diff(bounds)
@@ -152,7 +157,7 @@ class VectorizedKernel(StaticKernel):
             mode="sum",
             per_sample_weights=None if weights is None else weights[torch.from_numpy(order)],
         )
-        self._recency.numpy()[rows] = clock.step
+        self._recency.steps().numpy()[rows] = clock.step
         # In runs that fit the cache, so that a row is written back while it is still there.
         run = max(_CACHED_VALUES * torch.get_num_threads() // self._width, 1)
         for some, gradients in zip(torch.from_numpy(rows).split(run), summed.split(run), strict=True):
@@ -185,31 +190,52 @@ class DynamicKernel(Kernel):
     def _look_up(self, indices: Tensor, offsets: Tensor, weights: Tensor | None, training: bool) -> Tensor:
         ids = unmix(indices.cpu().numpy().view(np.uint64) * self._ranks + self._rank)
         bounds = offsets[:: (len(offsets) - 1) // len(self._stores)].tolist()
-        output = torch.zeros(len(ids), self._tables[0].width, device=indices.device)
-        uses = []
-        for store, start, stop in zip(self._stores, bounds, bounds[1:], strict=False):
-            # Each rank sends an ID once, but several may send the same one.
-            distinct, inverse = (
-                np.unique(ids[start:stop], return_inverse=True)
-                if self._ranks > 1
-                else (ids[start:stop], np.arange(stop - start))
-            )
-            slots = store.slots(distinct, self._clock.step, training)
-            found = slots >= 0
-            served = np.flatnonzero(found[inverse])
-            held, places, groups = (
-                torch.from_numpy(array).to(indices.device)
-                for array in (slots[found], served + start, (np.cumsum(found) - 1)[inverse[served]])
-            )
-            output.index_copy_(0, places, store.tensors["weight"].index_select(0, held[groups]))
-            uses.append((held, places, groups))
-        return self._on_backward(output, lambda gradient: self._update(uses, gradient)) if training else output
+        found = [
+            self._find(store, ids[start:stop], training)
+            for store, (start, stop) in zip(self._stores, pairwise(bounds), strict=True)
+        ]
+        counts, device = [len(slots) for slots, _ in found], indices.device
+        # One transfer to the device for all tables.
+        slots = torch.from_numpy(np.concatenate([slots for slots, _ in found])).to(device).split(counts)
+        rows = torch.empty(sum(counts) + 1, self._tables[0].width, dtype=weight_dtype(self._tables[0]), device=device)
+        for store, some, part in zip(self._stores, slots, rows[:-1].split(counts), strict=True):
+            torch.index_select(store.tensors["weight"], 0, some, out=part)
+        if all(inverse is None for _, inverse in found):
+            inverse, output = None, rows[:-1].float()
+        else:
+            rows[-1] = 0  # for the IDs that have no row
+            inverse = torch.from_numpy(_joint_inverse(found)).to(device)
+            output = rows.index_select(0, inverse).float()
+        return (
+            self._on_backward(output, lambda gradient: self._update(slots, inverse, gradient)) if training else output
+        )
 
-    def _update(self, uses: Sequence[tuple[Tensor, Tensor, Tensor]], gradient: Tensor) -> None:
-        clock = self._clock
-        for table, store, (slots, places, groups) in zip(self._tables, self._stores, uses, strict=True):
-            summed = gradient.index_select(0, places)
-            if self._ranks > 1:
-                summed = summed.new_zeros(len(slots), table.width).index_add_(0, groups, summed)
+    def _find(self, store: DynamicStore, ids: np.ndarray, training: bool) -> _Found:
+        inverse = None
+        if self._ranks > 1:  # each rank sends an ID once, but several may send the same one
+            ids, inverse = np.unique(ids, return_inverse=True)
+        slots = store.slots(ids, self._clock.step, training)
+        if slots.min(initial=0) >= 0:
+            return slots, inverse
+        held = slots >= 0
+        numbers = np.where(held, np.cumsum(held) - 1, -1)
+        return slots[held], numbers if inverse is None else numbers[inverse]
+
+    def _update(self, slots: Sequence[Tensor], inverse: Tensor | None, gradient: Tensor) -> None:
+        clock, counts = self._clock, [some.shape[0] for some in slots]
+        if inverse is not None:
+            gradient = gradient.new_zeros(sum(counts) + 1, gradient.shape[1]).index_add_(0, inverse, gradient)[:-1]
+        for table, store, some, summed in zip(self._tables, self._stores, slots, gradient.split(counts), strict=True):
             lr = table.optimizer.lr * clock.lr_multiplier
-            update_rows(table.optimizer, lr, clock.step, store.tensors, slots, summed, table.weight_bound)
+            update_rows(table.optimizer, lr, clock.step, store.tensors, some, summed, table.weight_bound)
+
+
+def _joint_inverse(found: Sequence[_Found]) -> np.ndarray:
+    """Each requested ID's index among the slots of all tables, or one past them if it has no row."""
+    starts = [0, *accumulate(len(slots) for slots, _ in found)]
+    return np.concatenate(
+        [
+            np.arange(start, stop) if inverse is None else np.where(inverse < 0, starts[-1], inverse + start)
+            for (_, inverse), (start, stop) in zip(found, pairwise(starts), strict=True)
+        ]
+    )

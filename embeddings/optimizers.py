@@ -1,13 +1,16 @@
-"""The four table optimizers as plain tensor operations on touched rows, with FBGEMM's formulas.
+"""The four table optimizers as plain tensor operations, with FBGEMM's formulas.
 
 They serve wherever FBGEMM's fused update does not: on a CPU, and for data-parallel and dynamic tables.
 """
 
 import math
 
+import torch
 from torch import Tensor
 
-from jagline.configs.tables import OptimizerSpec
+from jagline.configs.tables import OptimizerSpec, TableSpec
+
+_BITS_LOST_IN_FP16 = 13  # of a float32's mantissa
 
 
 def state_widths(optimizer: OptimizerSpec, width: int) -> dict[str, int]:
@@ -18,6 +21,10 @@ def state_widths(optimizer: OptimizerSpec, width: int) -> dict[str, int]:
         "rowwise_adagrad": {"row_squares": 1},
         "adam": {"mean": width, "variance": width},
     }[optimizer.name]
+
+
+def weight_dtype(table: TableSpec) -> torch.dtype:
+    return torch.float16 if table.dtype == "fp16" else torch.float32
 
 
 def initial_state(optimizer: OptimizerSpec) -> float:
@@ -34,27 +41,56 @@ def update_rows(
     bound: float | None = None,
 ) -> None:
     """One update of distinct `rows`. `tensors` holds "weight" and the state; `step` counts from 1."""
-    weights = tensors["weight"].index_select(0, rows)
+    used = {name: tensor.index_select(0, rows).float() for name, tensor in tensors.items()}
+    update_in_place(optimizer, lr, step, used, gradient.clone() if optimizer.name == "adam" else gradient)
+    if bound is not None:
+        used["weight"].clamp_(-bound, bound)
+    if tensors["weight"].dtype == torch.float16:
+        used["weight"] = _round_stochastically(used["weight"])
+    for name, values in used.items():
+        _put(tensors[name], rows, values)
+
+
+def update_in_place(
+    optimizer: OptimizerSpec,
+    lr: float,
+    step: int,
+    tensors: dict[str, Tensor],
+    gradient: Tensor,
+    touched: Tensor | None = None,
+) -> None:
+    """One update of all rows of float32 `tensors`. Adam works in the gradient's memory, and allocates no more.
+
+    A zero gradient leaves a row alone, except under Adam, whose momentum would go on moving it. So Adam skips the rows
+    where `touched`, [rows, 1], is 0 and not 1.
+    """
+    weights = tensors["weight"]
     if optimizer.name == "sgd":
         weights.add_(gradient, alpha=-lr)
     elif optimizer.name == "adam":
-        mean = tensors["mean"].index_select(0, rows).lerp_(gradient, 1 - optimizer.beta1)
-        variance = tensors["variance"].index_select(0, rows).lerp_(gradient.square(), 1 - optimizer.beta2)
-        _put(tensors["mean"], rows, mean)
-        _put(tensors["variance"], rows, variance)
+        share = 1.0 if touched is None else touched
+        mean = tensors["mean"].lerp_(gradient, share * (1 - optimizer.beta1))
+        variance = tensors["variance"].lerp_(gradient.square_(), share * (1 - optimizer.beta2))
         # Epsilon sits where torch.optim.SparseAdam has it, before the bias correction.
+        denominator = torch.sqrt(variance, out=gradient).add_(optimizer.eps)
+        if touched is not None:
+            denominator.div_(touched)  # infinite for a skipped row
         lr *= math.sqrt(1 - optimizer.beta2**step) / (1 - optimizer.beta1**step)
-        weights.addcdiv_(mean, variance.sqrt_().add_(optimizer.eps), value=-lr)
+        weights.addcdiv_(mean, denominator, value=-lr)
     else:
-        state = tensors["squares" if optimizer.name == "adagrad" else "row_squares"]
-        squares = state.index_select(0, rows)
         if optimizer.name == "adagrad":
-            squares.addcmul_(gradient, gradient)
+            squares = tensors["squares"].addcmul_(gradient, gradient)
         else:
-            squares += gradient.square().mean(1, keepdim=True)
-        _put(state, rows, squares)
-        weights.addcdiv_(gradient, squares.sqrt_().add_(optimizer.eps), value=-lr)
-    _put(tensors["weight"], rows, weights if bound is None else weights.clamp_(-bound, bound))
+            squares = tensors["row_squares"].add_(gradient.square().mean(1, keepdim=True))
+        weights.addcdiv_(gradient, squares.sqrt().add_(optimizer.eps), value=-lr)
+
+
+def _round_stochastically(weights: Tensor) -> Tensor:
+    """To float16 and right on average, as FBGEMM does. Rounding to the nearest would drop every small update."""
+    bits = weights.view(torch.int32)
+    bits += torch.randint_like(bits, 1 << _BITS_LOST_IN_FP16)
+    bits &= -1 << _BITS_LOST_IN_FP16
+    return weights.half()
 
 
 def _put(table: Tensor, rows: Tensor, values: Tensor) -> None:

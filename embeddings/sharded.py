@@ -2,8 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Callable, Iterator
 from collections.abc import Collection as Names
-from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,7 +44,10 @@ class ShardedTables:
         seed: int,
         all_to_all: str = "fp32",
         group: Any = None,
+        barrier: Callable[[], None] = lambda: None,
     ) -> None:
+        """`barrier` waits on the host for the other ranks, after work whose length differs between them."""
+        self._barrier = barrier
         group = group or dist.group.WORLD
         self.specs = {table.name: table for collection in tables.collections for table in collection.tables}
         self.plan, self.clock = plan, Clock()
@@ -110,12 +113,14 @@ class ShardedTables:
         return self._held_shards(with_replicas=self._rank == 0)
 
     def pieces(self) -> Iterator[Shard]:
-        """This rank's share of all tables in bounded pieces: views of static rows, and copies of dynamic ones."""
+        """This rank's share of all tables in bounded pieces, which refer to the live rows and copy none."""
         for shard in self.owned_shards():
             yield from shard.split(_PIECE_BYTES // self.specs[shard.table].row_bytes)
         for name, store in self.stores.items():
-            for chunk in store.chunks(_PIECE_BYTES // self.specs[name].row_bytes):
-                yield Shard(name, 0, 0, chunk)
+            _, slots = store.used_since(0)
+            rows = _PIECE_BYTES // self.specs[name].row_bytes
+            for start in range(0, len(slots), rows):
+                yield Shard(name, 0, 0, store.live_tensors(), torch.from_numpy(slots[start : start + rows]))
 
     def load(self, stored: StoredTables) -> None:
         """Takes this rank's rows from pieces that any plan and world size wrote. Static rows that they lack stay."""
@@ -160,6 +165,7 @@ class ShardedTables:
     def _written(self) -> None:
         for kernel in self._static:
             kernel.written()
+        self._barrier()
 
 
 @contextmanager

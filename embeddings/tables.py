@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torchrec.optim
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig
 from torchrec.distributed.types import Awaitable
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
@@ -19,7 +19,7 @@ _FUSED_OPTIMIZERS = {
     "sgd": torch.optim.SGD,
     "adagrad": torch.optim.Adagrad,
     "rowwise_adagrad": torchrec.optim.RowWiseAdagrad,
-    "adam": torch.optim.Adam,
+    "adam": torchrec.optim.Adam,  # it takes FBGEMM's keywords, which torch's own would refuse
 }
 
 
@@ -69,7 +69,8 @@ def collect(collections: Sequence[Collection], outputs: Sequence[Any]) -> tuple[
             pooled_fields += output.keys()
             output = output.values().unflatten(1, (-1, first.width))
         elif collection.kind != "data_parallel":
-            output = torch.cat([output[table.name].values() for table in collection.tables])
+            parts = [output[table.name].values() for table in collection.tables]
+            output = torch.cat(parts) if len(parts) > 1 else parts[0]
         tensors.append(output if first.dim == first.width else output[..., : first.dim])
     return tensors, pooled_fields
 
@@ -86,6 +87,7 @@ def _lookup(collection: Collection, world_size: int, fused: bool) -> nn.Module:
             num_embeddings=world_size * (1 if table.dynamic else -(-table.rows // world_size)),
             embedding_dim=table.width,
             feature_names=[field.name for field in collection.fields if field.table == table.name] or [table.name],
+            data_type=DataType.FP16 if table.dtype == "fp16" else DataType.FP32,
             init_fn=_leave_as_is,
         )
         for place, table in enumerate(collection.tables)
@@ -105,9 +107,10 @@ def _leave_as_is(weights: Tensor) -> Tensor:
 
 
 def _fused_options(optimizer: OptimizerSpec) -> dict[str, Any]:
+    """TorchRec hands these to FBGEMM as they are, renaming only `lr`."""
     options: dict[str, Any] = {"lr": optimizer.lr}
     if optimizer.name != "sgd":
         options["eps"] = optimizer.eps
     if optimizer.name == "adam":
-        options["betas"] = (optimizer.beta1, optimizer.beta2)
+        options |= {"beta1": optimizer.beta1, "beta2": optimizer.beta2}
     return options

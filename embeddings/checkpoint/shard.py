@@ -27,14 +27,29 @@ class Shard:
     first_row: int
     first_column: int
     tensors: dict[str, Tensor]
+    # A piece of a dynamic table is these rows of the live `tensors`, so that it takes no memory until it is read.
+    selection: Tensor | None = None
 
     @property
     def rows(self) -> range:
-        return range(self.first_row, self.first_row + self.tensors["weight"].shape[0])
+        count = len(self.tensors["weight"] if self.selection is None else self.selection)
+        return range(self.first_row, self.first_row + count)
 
     @property
     def columns(self) -> range:
         return range(self.first_column, self.first_column + self.tensors["weight"].shape[1])
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.rows) * sum(tensor[:1].nbytes for tensor in self.tensors.values())
+
+    def tensor(self, name: str) -> Tensor:
+        tensor = self.tensors[name]
+        return tensor if self.selection is None else tensor.index_select(0, self.selection.to(tensor.device))
+
+    def host_copy(self) -> "Shard":
+        tensors = {name: self.tensor(name).to("cpu", copy=self.selection is None) for name in self.tensors}
+        return Shard(self.table, self.first_row, self.first_column, tensors)
 
     def split(self, rows: int) -> Iterator["Shard"]:
         for start in range(0, len(self.rows), rows):

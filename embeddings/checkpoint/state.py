@@ -9,7 +9,7 @@ import json
 import os
 import pickle
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +24,7 @@ from torch.utils.serialization import config as serialization_config
 
 from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.shard import IDS, Shard
+from jagline.embeddings.checkpoint.streamed_file import StreamedFile, new_digest
 
 FORMAT = 1
 _INDEX = "index.json"
@@ -45,42 +46,67 @@ _METADATA_CLASSES = {
 warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
 
 
-class _OpenedBy(FileSystem):
-    def __init__(self, create: Callable[[Path], io.IOBase]) -> None:
-        self._create = create
+class _StreamingFileSystem(FileSystem):
+    def __init__(self) -> None:
+        self.files: dict[str, StreamedFile] = {}
 
     @contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
-        with self._create(Path(path)) as stream:
+        with StreamedFile(Path(path)) as stream:
+            self.files[Path(path).name] = stream
             yield stream
 
 
-def write_state(
-    folder: Path,
-    pieces: Iterable[Shard],
-    others: Mapping[str, Tensor],
-    create: Callable[[Path], io.IOBase] | None = None,
-) -> None:
-    """Writes table pieces, and `others` under their own names. `create` opens the files, if given."""
-    tensors, index = {f"other/{name}": tensor for name, tensor in others.items()}, []
+class _OneAtATime(dcp.DefaultSavePlanner):
+    """Brings each piece's tensors to the host only as they are written, all through one buffer.
+
+    The writer keeps every tensor that it is given until its file is closed, so fresh copies would add up to the tables.
+    """
+
+    def __init__(self, sources: Mapping[str, tuple[Shard, str]]) -> None:
+        super().__init__()
+        self._sources = sources
+        self._buffer = torch.empty(max((piece.nbytes for piece, _ in sources.values()), default=0), dtype=torch.uint8)
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
+        if write_item.index.fqn not in self._sources:
+            return super().resolve_data(write_item)
+        piece, name = self._sources[write_item.index.fqn]
+        tensor = piece.tensor(name)
+        if piece.selection is not None or not tensor.is_cpu:
+            tensor = self._buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        # The same memory as a storage of its own, since the writer copies every view.
+        return torch.from_numpy(tensor.numpy())
+
+
+def write_state(folder: Path, pieces: Iterable[Shard], others: Mapping[str, Tensor]) -> dict[str, str]:
+    """Writes table pieces, and `others` under their own names. Returns each file's checksum."""
+    tensors, index, sources = {f"other/{name}": tensor for name, tensor in others.items()}, [], {}
     for number, piece in enumerate(pieces):
         index.append([piece.table, piece.rows.start, piece.rows.stop, piece.columns.start, piece.columns.stop])
-        tensors |= {f"{number}/{name}": _standalone(tensor) for name, tensor in piece.tensors.items()}
+        for name, tensor in piece.tensors.items():
+            sources[f"{number}/{name}"] = piece, name
+            tensors[f"{number}/{name}"] = tensor[: len(piece.rows)]  # read only for its shape and type
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead would open a context on GPU 0
-    if create is not None:
-        writer.fs = _OpenedBy(create)
+    writer.fs = streams = _StreamingFileSystem()
     try:
-        # The caller checksums whole files with a far faster hash.
+        # Whole files are checksummed, with a far faster hash.
         with serialization_config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-            dcp.save(tensors, storage_writer=writer, no_dist=True)
+            dcp.save(tensors, storage_writer=writer, planner=_OneAtATime(sources), no_dist=True)
     except dcp.CheckpointException as wrapped:
         raise _first_cause(wrapped) from None
     (folder / _INDEX).write_text(json.dumps({"format": FORMAT, "pieces": index}))
+    digests = {name: file.digest for name, file in streams.files.items()}
+    return {
+        path.name: (digests.get(path.name) or new_digest(path.read_bytes())).hexdigest() for path in folder.iterdir()
+    }
 
 
-def _standalone(tensor: Tensor) -> Tensor:
-    """The same memory as a storage of its own. The writer would copy every view, and hold all the copies at once."""
-    return torch.from_numpy(tensor.numpy()) if tensor.is_cpu and tensor.numel() else tensor
+def host_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
 
 
 def _first_cause(wrapped: dcp.CheckpointException) -> BaseException:
@@ -161,7 +187,7 @@ class StoredTables:
         return (self.read(piece) for piece in self.pieces if piece.table == table)
 
     def weights(self, table: str) -> tuple[Tensor, Tensor | None]:
-        """One whole table's weights, and for a dynamic table the IDs of its rows."""
+        """One whole table's weights as float32, and for a dynamic table the IDs of its rows."""
         pieces = [piece for piece in self.pieces if piece.table == table]
         rows, columns = (
             max((getattr(piece, axis).stop for piece in pieces), default=0) for axis in ("rows", "columns")
@@ -169,7 +195,7 @@ class StoredTables:
         whole, chunks = Shard(table, 0, 0, {"weight": torch.empty(rows, columns)}), []
         for shard in self.shards(table):
             if IDS in shard.tensors:
-                chunks.append((shard.tensors["weight"], shard.tensors[IDS]))
+                chunks.append((shard.tensors["weight"].float(), shard.tensors[IDS]))
             else:
                 whole.copy_from(shard)
         if chunks:

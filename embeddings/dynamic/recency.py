@@ -41,10 +41,9 @@ class Recency:
         self.steps[slots] = _FREE
 
     def since(self, step: int) -> np.ndarray:
-        """The IDs last used at `step` or later, oldest first."""
+        """The slots last used at `step` or later, oldest first."""
         slots = ((self.steps >= step) & (self.steps != _FREE)).nonzero()[0]
-        ids = self.ids[slots]
-        return ids[by_age(self.steps[slots], ids)]
+        return slots[by_age(self.steps[slots], self.ids[slots])]
 
     def oldest(self, count: int, spared: np.ndarray = _NONE) -> np.ndarray:
         """The `count` oldest slots, in order, apart from `spared` ones, which were touched just now."""

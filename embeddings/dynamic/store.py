@@ -11,7 +11,7 @@ from jagline.configs.common.hashing import GOLDEN, mix, salted, uniform
 from jagline.configs.tables import TableSpec
 from jagline.embeddings.dynamic.id_map import IdMap
 from jagline.embeddings.dynamic.recency import Recency, by_age
-from jagline.embeddings.optimizers import initial_state, state_widths
+from jagline.embeddings.optimizers import initial_state, state_widths, weight_dtype
 
 _FIRST_ROWS = 256
 
@@ -70,6 +70,16 @@ class DynamicStore:
         """
         return map(self._read, self._runs(rows, since_step))
 
+    def live_tensors(self) -> dict[str, Tensor]:
+        """What a chunk holds, by slot, and not copied."""
+        ids, steps = torch.from_numpy(self._recency.ids.view(np.int64)), torch.from_numpy(self._recency.steps)
+        return {"ids": ids, "recency": steps, **self.tensors}
+
+    def used_since(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The IDs last used at `step` or later, least recent first, and their slots."""
+        slots = self._recency.since(step)
+        return self._recency.ids[slots], slots
+
     def drain(self, rows: int = 65536) -> Iterator[dict[str, Tensor]]:
         """As `chunks`, removing what it yields."""
         for slots in self._runs(rows, 0):
@@ -102,7 +112,7 @@ class DynamicStore:
     def clear(self) -> None:
         """Removes every row and frees the memory. The counters stay."""
         if self._removed is not None:
-            self._removed.append(self._recency.since(0))
+            self._removed.append(self.used_since(0)[0])
         self._start_empty()
 
     def track_removals(self) -> None:
@@ -122,16 +132,23 @@ class DynamicStore:
         self._map, self._recency = IdMap(self.capacity), Recency()
         self._free: list[np.ndarray] = []  # drained slots
         self._unused = 0  # slots from here up were never given out
-        self.tensors.update({name: self._zeros(0, width) for name, width in self._widths.items()})
+        self.tensors.update({name: self._zeros(name, 0) for name in self._widths})
         self._grow(max(1, min(self.capacity, _FIRST_ROWS)))
 
-    def _zeros(self, rows: int, width: int) -> Tensor:
-        return torch.zeros(rows, width, dtype=torch.float32, device=self.device)
+    def _zeros(self, name: str, rows: int) -> Tensor:
+        dtype = weight_dtype(self.spec) if name == "weight" else torch.float32
+        try:
+            return torch.zeros(rows, self._widths[name], dtype=dtype, device=self.device)
+        except torch.OutOfMemoryError:
+            raise UserError(
+                f"The dynamic table {self.spec.name!r} has no room on {self.device} to grow to {rows:,} rows. "
+                "Lower its embedding.size, so that it evicts rows sooner, or resume on more GPUs."
+            ) from None
 
     def _grow(self, rows: int) -> None:
         self._recency.grow(rows)
-        for name, width in self._widths.items():
-            grown = self._zeros(rows, width)
+        for name in self._widths:
+            grown = self._zeros(name, rows)
             grown[: len(self.tensors[name])] = self.tensors[name].detach()
             self.tensors[name] = grown
 
@@ -180,12 +197,12 @@ class DynamicStore:
         rows = torch.from_numpy(slots).to(self.device)
         for name, tensor in self.tensors.items():
             if name in values:
-                tensor.detach().index_copy_(0, rows, values[name].to(self.device, torch.float32))
+                tensor.detach().index_copy_(0, rows, values[name].to(self.device, tensor.dtype))
             else:
                 tensor.index_fill_(0, rows, initial_state(self.spec.optimizer))
 
     def _runs(self, rows: int, since_step: int) -> Iterator[np.ndarray]:
-        ids = self._recency.since(since_step)
+        ids, _ = self.used_since(since_step)
         for start in range(0, len(ids), rows):
             # Found anew for each run, since the caller may train in between.
             slots = self._map.find(ids[start : start + rows])
@@ -193,11 +210,9 @@ class DynamicStore:
                 yield slots
 
     def _read(self, slots: np.ndarray) -> dict[str, Tensor]:
-        rows = torch.from_numpy(slots).to(self.device)
+        rows = torch.from_numpy(slots)
         return {
-            "ids": torch.from_numpy(self._recency.ids[slots].view(np.int64)),
-            "recency": torch.from_numpy(self._recency.steps[slots]),
-            **{name: tensor.detach().index_select(0, rows).cpu() for name, tensor in self.tensors.items()},
+            name: tensor.index_select(0, rows.to(tensor.device)).cpu() for name, tensor in self.live_tensors().items()
         }
 
     def _check(self, chunk: Mapping[str, Tensor]) -> None:

@@ -125,9 +125,16 @@ class _Enumerator(EmbeddingEnumerator):
         for option in options:
             # TorchRec knows nothing of each row's recency. And it puts a cached table's row-wise accumulators on the
             # host, where FBGEMM keeps them on the GPU.
-            rowwise = option.compute_kernel == UVM and self._specs[option.name].optimizer.name == "rowwise_adagrad"
+            table, cached = self._specs[option.name], option.compute_kernel == UVM
+            rowwise = cached and table.optimizer.name == "rowwise_adagrad"
+            # It also sizes the optimizer's state by the weights' type, where FBGEMM keeps it in float32.
+            missed = (table.row_bytes - table.weight_bytes) // 2 if table.dtype == "fp16" else 0
             for shard in option.shards:
-                shard.storage.hbm += 4 * shard.size[0] * (1 + rowwise)
+                rows, columns = shard.size
+                shard.storage.hbm += 4 * rows * (1 + rowwise)
+                state = missed * rows * columns // table.width
+                shard.storage.ddr += state * cached
+                shard.storage.hbm += state * (not cached)
         # TorchRec lists a table's options in the order of a set of strings, which differs between processes. Ties
         # would then give the ranks different plans.
         places = {key: place for place, key in enumerate(self._specs)}

@@ -20,6 +20,8 @@ from jagline.embeddings.tables import Tables, table_key
 # On CPUs, a table smaller than this is not worth the extra traffic of splitting its rows.
 _ROW_WISE_BYTES = 256 << 20
 _CACHED_SHARE = 0.2  # of a table on the host, the part that FBGEMM caches on the GPU
+# Dynamic tables get room for their full size, but no more than this share, since the default size is far beyond need.
+_DYNAMIC_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,9 @@ def _planned(
         )
     if not static:
         return {}, {}
+    dynamic = [table for collection in tables.collections for table in collection.tables if table.dynamic]
+    reserve = dynamic_reserve(dynamic, cluster.world_size, room)
+    room -= reserve
     if planned := plan_for_gpus(tables, static, cluster, room):
         return planned
     total = sum(table.rows * table.row_bytes for table in specs)
@@ -166,11 +171,19 @@ def _planned(
     per_host = 1.1 * total * cluster.local_size / cluster.world_size
     if 1.1 * total * _CACHED_SHARE < room * cluster.world_size and per_host > cluster.host_bytes:
         grow += f" (or hosts of {_gigabytes(per_host)}, which is slower)"
+    kept = f", and {_gigabytes(reserve)} for dynamic tables, which a lower embedding.size shrinks" if reserve else ""
     raise UserError(
         f"{_need(specs)} They do not fit in {cluster.world_size} x {_gigabytes(cluster.device_bytes)} of GPU memory "
-        f"({RESERVED_SHARE:.0%} of it kept for the model), even when cached from {_gigabytes(cluster.host_bytes)} of "
-        f"memory per host. {_remedy(specs, grow)}"
+        f"({RESERVED_SHARE:.0%} of it kept for the model{kept}), even when cached from "
+        f"{_gigabytes(cluster.host_bytes)} of memory per host. {_remedy(specs, grow)}"
     )
+
+
+def dynamic_reserve(tables: list[TableSpec], world_size: int, room: int) -> int:
+    """The bytes of each GPU that static tables leave to these dynamic ones."""
+    sizes = [-(-table.rows // world_size) * table.row_bytes for table in tables]
+    # One more of the largest, since a store that grows holds its old rows beside the new ones for a moment.
+    return int(min(sum(sizes) + max(sizes, default=0), _DYNAMIC_SHARE * room))
 
 
 def _replica_bytes(table: TableSpec) -> int:

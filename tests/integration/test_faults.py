@@ -14,7 +14,8 @@ from jagline.configs import UserError
 from jagline.trainer import predict, train
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.files import checksum
-from jagline.trainer.runs.folder import RunFolder, sealed
+from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runs.sealed_folder import sealed
 
 from support import finish, jagline, jagline_command, jobs, start
 from support.worker import run_calls

@@ -1,6 +1,5 @@
 """`jagline export` and `serve`."""
 
-import importlib.util
 import os
 from collections.abc import Callable
 from typing import Annotated
@@ -8,8 +7,10 @@ from typing import Annotated
 import typer
 
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.extras import require_extra
 from jagline.trainer.cli import options
 from jagline.trainer.cli.options import show
+from jagline.trainer.serving.limits import Limits
 
 
 def export(
@@ -52,10 +53,16 @@ def serve(
     no_token: Annotated[
         bool, typer.Option("--no-token", help="Listen beyond loopback although JAGLINE_SERVE_TOKEN is not set.")
     ] = False,
-    max_rows: Annotated[int, typer.Option(min=1, metavar="N", help="Rows per request; more get 413.")] = 10_000,
-    max_body: Annotated[str, typer.Option(metavar="SIZE", help="Bytes per request; more get 413.")] = "16MiB",
-    max_pending: Annotated[int, typer.Option(min=1, metavar="N", help="Requests under way; more get 503.")] = 256,
-    batch_rows: Annotated[int, typer.Option(min=1, metavar="N", help="The most rows of a micro-batch.")] = 2048,
+    max_rows: Annotated[int, typer.Option(min=1, metavar="N", help="Rows per request; more get 413.")] = Limits.rows,
+    max_body: Annotated[
+        str, typer.Option(metavar="SIZE", help="Bytes per request; more get 413.")
+    ] = f"{Limits.body_bytes >> 20}MiB",
+    max_pending: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Requests under way; more get 503.")
+    ] = Limits.pending,
+    batch_rows: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most rows of a micro-batch.")
+    ] = Limits.batch_rows,
     threads: Annotated[int, typer.Option(min=1, metavar="N", help="Threads that the head computes on.")] = 1,
     poll_seconds: Annotated[float, typer.Option(min=0.01, metavar="S", help="Time between looks for deltas.")] = 1.0,
     allow_custom_head: Annotated[
@@ -66,9 +73,7 @@ def serve(
     from jagline.configs.section import parse_bytes
     from jagline.trainer.serving.bundle import Bundle
 
-    for package in ("fastapi", "orjson", "prometheus_client", "uvicorn"):
-        if importlib.util.find_spec(package) is None:
-            raise UserError(f"The server needs {package}. Install jagline with its `serve` extra.")
+    require_extra("serve", "The server", "fastapi", "orjson", "prometheus_client", "uvicorn")
     try:
         limit = parse_bytes(max_body)
     except ValueError as error:
@@ -78,7 +83,6 @@ def serve(
 
     from jagline.trainer.serving import server
     from jagline.trainer.serving.predictor import follow
-    from jagline.trainer.serving.requests import Limits
 
     token = os.environ.get(server.TOKEN_VARIABLE, "").strip() or None
     if token is None and server.TOKEN_VARIABLE in os.environ and not no_token:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.state import StoredTables, write_state
 from jagline.trainer.persia.ranks import agreed
-from jagline.trainer.runs.files import checksum, write_json
+from jagline.trainer.runs.sealed_folder import SealedFolder, first_damage
 
 if TYPE_CHECKING:
     from jagline.trainer.persia.tables import SlotTables
@@ -27,15 +27,17 @@ _FIELDS = {"generation": str, "files": list, "tables": dict, "optimizer": str, "
 def dump(tables: "SlotTables", folder: Path) -> None:
     world = tables.world
     generation = world.broadcast(lambda: f"embedding-{uuid.uuid4().hex}")
-    ours = folder / generation / str(world.rank)
+    sealing = SealedFolder(folder / generation)
+    ours = sealing.path / str(world.rank)
 
     def write() -> dict[str, str]:
         try:
             ours.mkdir(parents=True)
-            write_state(ours, tables.sharded.pieces(), {})
+            checksums = write_state(ours, tables.sharded.pieces(), {})
+            sealing.add_subfolder(ours.name, checksums)
         except OSError as error:
             raise UserError(f"Cannot write {folder}: {error.strerror or error}. Choose another folder.") from None
-        return {file.name: checksum(file) for file in ours.iterdir()}
+        return checksums
 
     def commit(files: list[dict[str, str]]) -> None:
         if not all((ours.parent / str(rank)).is_dir() for rank in range(world.size)):
@@ -50,7 +52,7 @@ def dump(tables: "SlotTables", folder: Path) -> None:
             "updates": tables.updates,
         }
         previous = _current(folder)
-        write_json(folder / _MANIFEST, manifest)
+        sealing.seal(folder / _MANIFEST, manifest)
         if previous:
             shutil.rmtree(folder / previous, ignore_errors=True)
 
@@ -77,9 +79,8 @@ def load(tables: "SlotTables", folder: Path) -> None:
 
     def verify() -> None:
         for part, files in list(zip(parts, manifest["files"], strict=True))[world.rank :: world.size]:
-            for name, expected in files.items():
-                if not (part / name).is_file() or checksum(part / name) != expected:
-                    raise UserError(f"{part / name} is missing or damaged. Load another checkpoint.")
+            if damage := first_damage(part, files):
+                raise UserError(f"A file in {part} is missing or damaged: {damage}. Load another checkpoint.")
 
     agreed(world, verify)
     tables.pending = None

@@ -6,21 +6,20 @@ import shutil
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from jagline.batches.planning.receipts import DataReceipt
 from jagline.configs.common.errors import UserError
-from jagline.embeddings.checkpoint.shard import IDS, Shard
-from jagline.embeddings.checkpoint.state import write_state
+from jagline.embeddings.checkpoint.shard import Shard
+from jagline.embeddings.checkpoint.state import host_copies, write_state
 from jagline.trainer.runs.files import checksum, sync, write_file, write_json
-from jagline.trainer.runs.folder import FORMAT, MANIFEST, RunFolder, sealed
+from jagline.trainer.runs.folder import FORMAT, MANIFEST, RunFolder
+from jagline.trainer.runs.sealed_folder import SealedFolder, sealed
 from jagline.trainer.runs.state import Progress
-from jagline.trainer.runs.streamed_file import StreamedFile
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.runtime.machine import free_memory
 
@@ -64,23 +63,31 @@ class CheckpointWriter:
         receipts: Sequence[DataReceipt],
         wait: bool,
     ) -> None:
-        """Returns once the state is copied, or with `wait` once it is committed. All ranks call it."""
+        """Returns once the state is copied to the host. All ranks call it.
+
+        With `wait`, or with no room for that copy, it writes the live rows piece by piece and returns once committed.
+        """
         self.wait()
         folder = self._run.checkpoint_folder / f"{checkpoint_name(progress)}.partial"
         progress.checkpoints += 1
         self._give_up_at = math.inf
         pieces = list(pieces)
-        size = sum(tensor.nbytes for piece in pieces for tensor in piece.tensors.values()) * (not self._staged)
+        size = sum(piece.nbytes for piece in pieces if _corner(piece) not in self._staged)
         wait = any(self._world.all_gather(wait or 1.5 * size * self._world.local_size > free_memory()))
         if not wait:
             pieces = list(map(self._snapshot, pieces))
-        state = pieces, _copies(dense if self._world.is_rank_zero else {}), [receipt.to_dict() for receipt in receipts]
+        state = (
+            pieces,
+            host_copies(dense if self._world.is_rank_zero else {}),
+            [receipt.to_dict() for receipt in receipts],
+        )
         self._thread = threading.Thread(
             target=self._write, args=(folder, asdict(progress), *state), name="jagline-checkpoint", daemon=True
         )
         self._thread.start()
         if wait:
             self.wait()
+        self._world.barrier()
 
     def wait(self) -> None:
         """Until the save under way is committed. All ranks call it, and all raise if any failed."""
@@ -108,13 +115,12 @@ class CheckpointWriter:
 
         Its memory is used again, since fresh pages would be most of the pause.
         """
-        if IDS in piece.tensors:  # a copy already
-            return piece
-        key = piece.table, piece.first_row, piece.first_column
-        if key in self._staged:
+        if piece.selection is not None:  # other rows every time
+            return piece.host_copy()
+        if (key := _corner(piece)) in self._staged:
             self._staged[key].copy_from(piece)
         else:
-            self._staged[key] = replace(piece, tensors=_copies(piece.tensors))
+            self._staged[key] = piece.host_copy()
         return self._staged[key]
 
     def finish_commit(self) -> None:
@@ -128,13 +134,12 @@ class CheckpointWriter:
         try:
             ours = folder / f"rank-{self._world.rank}"
             ours.mkdir(parents=True)
-            streamed: dict[Path, StreamedFile] = {}
-            write_state(ours, pieces, dense, lambda path: streamed.setdefault(path, StreamedFile(path)))
+            sealing = SealedFolder(folder)
+            sealing.add_subfolder(ours.name, write_state(ours, pieces, dense))
             pieces.clear()
-            files = _sealed_files(ours.iterdir(), folder, streamed)
-            write_json(ours.with_suffix(".json"), {"files": files, "receipts": receipts})
+            write_json(ours.with_suffix(".json"), {"files": sealing.checksums, "receipts": receipts})
             if self._world.is_rank_zero:
-                self._commit(folder, progress, self._reports(folder))
+                self._commit(sealing, progress, self._reports(folder))
         except Exception as error:
             cause = error.__cause__ or error
             self._error = getattr(cause, "strerror", None) or f"{type(cause).__name__}: {cause}"
@@ -152,11 +157,9 @@ class CheckpointWriter:
             path.unlink()
         return reports
 
-    def _commit(self, folder: Path, progress: dict[str, Any], reports: list[Any]) -> None:
-        small = {**self._constants, "progress.json": json.dumps(progress).encode()}
-        for name, content in small.items():
-            (folder / name).write_bytes(content)
-        files = _sealed_files((folder / name for name in small), folder, {})
+    def _commit(self, folder: SealedFolder, progress: dict[str, Any], reports: list[Any]) -> None:
+        for name, content in {**self._constants, "progress.json": json.dumps(progress).encode()}.items():
+            folder.write(name, content)
         receipts = dict(self._receipts)
         if lines := "".join(
             json.dumps(receipt) + "\n" for report in reports for receipt in report["receipts"]
@@ -165,14 +168,10 @@ class CheckpointWriter:
             write_file(self._run.receipt_folder / segment, lines)
             sync(self._run.receipt_folder)
             receipts[segment] = checksum(lines)
-        files |= {name: digest for report in reports for name, digest in report["files"].items()}
-        write_json(
-            folder / MANIFEST,
-            sealed({"format": FORMAT, "world_size": self._world.size, "files": files, "receipts": receipts}),
-        )
-        sync(folder)
-        folder.rename(folder.with_suffix(""))
-        sync(folder.parent)
+        files = folder.checksums | {name: digest for report in reports for name, digest in report["files"].items()}
+        manifest = {"format": FORMAT, "world_size": self._world.size, "files": files, "receipts": receipts}
+        folder.seal(folder.path / MANIFEST, sealed(manifest))
+        folder.commit(folder.path.with_suffix(""))
         self._receipts = receipts
         self._prune()
 
@@ -190,19 +189,5 @@ class CheckpointWriter:
                 shutil.rmtree(checkpoint.path.rename(checkpoint.path.with_suffix(".partial")))
 
 
-def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
-
-
-def _sealed_files(paths: Iterable[Path], root: Path, streamed: Mapping[Path, StreamedFile]) -> dict[str, str]:
-    """Flushes the files to disk, and gives their checksums."""
-    checksums = {}
-    for path in paths:
-        sync(path)
-        sync(path.parent)
-        name = path.relative_to(root).as_posix()
-        checksums[name] = streamed[path].digest.hexdigest() if path in streamed else checksum(path)
-    return checksums
+def _corner(piece: Shard) -> tuple[str, int, int]:
+    return piece.table, piece.first_row, piece.first_column

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from jagline.configs.common.errors import UserError
+from jagline.embeddings.checkpoint.streamed_file import new_digest
 
 
 @contextmanager
@@ -43,10 +42,6 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def new_digest(content: bytes = b"") -> xxhash.xxh3_128:
-    return xxhash.xxh3_128(content)
 
 
 def checksum(source: Path | bytes) -> str:

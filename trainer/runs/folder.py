@@ -15,7 +15,6 @@ import shutil
 import socket
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +25,8 @@ from jagline.batches.planning.plan import STREAM_PLAN, Leasing
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import load_config
 from jagline.configs.run import RunConfig
-from jagline.trainer.runs.files import checksum, write_json
+from jagline.trainer.runs.files import write_json
+from jagline.trainer.runs.sealed_folder import first_damage, sealed
 from jagline.trainer.runs.state import Progress
 
 log = logging.getLogger("jagline")
@@ -34,12 +34,6 @@ log = logging.getLogger("jagline")
 FORMAT = 1
 MANIFEST = "manifest.json"
 _CHECKPOINT = re.compile(r"(\d+)-step-\d+")
-
-
-def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
-    """The manifest with a checksum of its own content."""
-    content = {key: value for key, value in manifest.items() if key != "checksum"}
-    return content | {"checksum": checksum(json.dumps(content, sort_keys=True).encode())}
 
 
 class Checkpoint:
@@ -80,22 +74,8 @@ class Checkpoint:
             return f"{MANIFEST} is missing or unreadable"
         if self.manifest["format"] > FORMAT:
             raise UserError(f"{self.path} was written by a newer jagline. Upgrade jagline to read it.")
-
-        def check(name: str) -> str | None:
-            try:
-                return (
-                    None
-                    if checksum(self.path / name) == self.manifest["files"][name]
-                    else f"{name} does not match its checksum"
-                )
-            except OSError as error:
-                return f"{name} cannot be read ({error.strerror})"
-
-        with ThreadPoolExecutor(8) as pool:
-            return next(
-                filter(None, pool.map(check, [name for name in self.manifest["files"] if tensors or "/" not in name])),
-                None,
-            )
+        files = self.manifest["files"]
+        return first_damage(self.path, {name: files[name] for name in files if tensors or "/" not in name})
 
 
 class RunFolder:
@@ -195,6 +175,13 @@ class RunFolder:
                 raise UserError(
                     f"Another job ({lock.read_text().strip()}) is using {self.path}. Stop it, or choose another --out."
                 ) from None
+            except OSError as error:
+                if os.environ.get("JAGLINE_NO_LOCK") != "1":
+                    raise UserError(
+                        f"Cannot lock {self.path}: {error.strerror}. Its file system seems to lack flock, which keeps "
+                        "two jobs out of one run. Mount it with locking (`-o flock` on Lustre, no `nolock` on NFS), "
+                        "choose another --out, or set JAGLINE_NO_LOCK=1 and see to it yourself that only one job runs."
+                    ) from None
             file.truncate(0)
             print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
             try:

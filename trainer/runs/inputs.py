@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from jagline.batches.features.registry import model_columns
 from jagline.batches.side.joined import with_joins
+from jagline.batches.side.table import SideTable
 from jagline.batches.sources.base import Source
 from jagline.batches.sources.memory import MemorySource
 from jagline.batches.sources.opening import open_source, redact
@@ -67,12 +68,16 @@ def streams(config: RunConfig) -> bool:
     return any(location.startswith(("flight://", "flight+tls://")) for location in config.data.train)
 
 
-def _side_tables_alone(config: RunConfig) -> Source:
-    """What stands in for a stream's files: no rows, but its side tables."""
+def open_side_tables(config: RunConfig) -> list[SideTable]:
     from jagline.batches.side.files import open_side_table
 
     text_columns = [column for column, feature in config.features.items() if feature.text]
-    tables = [open_side_table(join, config.data.text, text_columns) for join in config.data.joins]
+    return [open_side_table(join, config.data.text, text_columns) for join in config.data.joins]
+
+
+def _side_tables_alone(config: RunConfig) -> Source:
+    """What stands in for a stream's files: no rows, but its side tables."""
+    tables = open_side_tables(config)
     keys = {table.on for table in tables} - {name for table in tables for name in table.schema.names}
     return with_joins(MemorySource(pa.table({key: pa.nulls(0) for key in sorted(keys)}), "the stream"), tables)
 

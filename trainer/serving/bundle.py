@@ -2,10 +2,8 @@
 
 import json
 import os
-import shutil
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,8 @@ import numpy as np
 import safetensors.numpy
 
 from jagline.configs.common.errors import UserError
-from jagline.trainer.runs.files import checksum, sync, write_json
-from jagline.trainer.runs.folder import sealed
+from jagline.trainer.runs.files import checksum
+from jagline.trainer.runs.sealed_folder import SealedFolder, sealed
 
 FORMAT = 1
 MANIFEST = "bundle.json"
@@ -62,43 +60,18 @@ class Bundle:
 
 
 class BundleWriter:
-    def __init__(self, folder: Path, **manifest: Any) -> None:
+    def __init__(self, folder: SealedFolder, **manifest: Any) -> None:
         self.folder = folder
-        self.manifest: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex, **manifest, "files": {}}
+        self.manifest: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex, **manifest}
 
     def write(self, name: str, content: bytes | Mapping[str, np.ndarray]) -> str:
         if not isinstance(content, bytes):
             content = safetensors.numpy.save({key: np.ascontiguousarray(array) for key, array in content.items()})
-        (self.folder / name).write_bytes(content)
-        return self.add(name)
-
-    def add(self, name: str) -> str:
-        """Lists a file that is already in the folder."""
-        sync(self.folder / name)
-        self.manifest["files"][name] = checksum(self.folder / name)
+        self.folder.write(name, content)
         return name
 
     def seal(self) -> None:
-        write_json(self.folder / MANIFEST, sealed(self.manifest))
-        sync(self.folder)
-
-
-@contextmanager
-def appearing(path: Path) -> Iterator[Path]:
-    """An empty folder, which takes the place of `path` by a rename if the block ends well."""
-    temporary, old = (path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{end}") for end in ("partial", "old"))
-    try:
-        temporary.mkdir(parents=True)
-        yield temporary
-        if path.exists():
-            path.rename(old)
-        temporary.rename(path)
-        sync(path.parent)
-        shutil.rmtree(old, ignore_errors=True)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+        self.folder.seal(self.folder.path / MANIFEST, sealed(self.manifest | {"files": self.folder.checksums}))
 
 
 def check_writable(path: Path, kind: str, option: str) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.features.encoder import Encoder
-from jagline.batches.side.files import open_side_table
 from jagline.batches.side.joined import with_joins
 from jagline.batches.side.table import SideTable
 from jagline.batches.sources.base import Source
@@ -21,11 +20,11 @@ from jagline.configs.run import RunConfig
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer.evaluation.stored_run import StoredRun
 from jagline.trainer.runs.folder import RunFolder
-from jagline.trainer.runs.inputs import IN_MEMORY, Data, PathLike, open_rows, streams
+from jagline.trainer.runs.inputs import IN_MEMORY, Data, PathLike, open_rows, open_side_tables, streams
 from jagline.trainer.runs.resume import scoring_config
+from jagline.trainer.runs.sealed_folder import appearing
 from jagline.trainer.runtime.console import configure_logging
-from jagline.trainer.serving.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter, appearing, check_writable
-from jagline.trainer.serving.columns import input_columns
+from jagline.trainer.serving.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter, check_writable
 from jagline.trainer.serving.predictor import Predictor
 from jagline.trainer.serving.samples import leading_rows, made_up_rows
 from jagline.trainer.serving.writing import write_dense, write_inputs, write_table
@@ -70,17 +69,15 @@ def export(
     rows = _SAMPLE_ROWS_WITH_SEQUENCES if config.sequences else _SAMPLE_ROWS
     with appearing(path) as temporary:
         writer = BundleWriter(temporary, kind=MODEL, step=checkpoint.progress.step, dtype=dtype)
-        write_inputs(writer, encoder, side_tables, schema)
+        columns, used = write_inputs(writer, encoder, side_tables, schema)
         dynamic_ids = _write_weights(writer, encoder, StoredTables(checkpoint.rank_folders), rows)
         writer.seal()
-        columns, joins = input_columns(config, side_tables, schema)
         result: dict[str, Any] = {"dtype": dtype, "step": checkpoint.progress.step, "made_up_rows": source is None}
         if source is None:
-            used = [side for side, _ in joins]
             source = with_joins(MemorySource(made_up_rows(encoder, columns, used, dynamic_ids, rows)), used)
         raw = leading_rows(source, [column.name for column in columns], rows)
         expected = _trained_scores(run, leading_rows(source, encoder.columns(), rows), overrides)
-        predictor = Predictor(Bundle(temporary), allow_custom_head=True)
+        predictor = Predictor(Bundle(temporary.path), allow_custom_head=True)
         scores = predictor.score(predictor.read(raw))
         gap = float(np.abs(scores - expected).max())
         if not gap <= tolerance:
@@ -93,9 +90,9 @@ def export(
             result["onnx_largest_gap"] = onnx_model.write_checked(writer, predictor, raw, scores)
             writer.seal()
         sizes = dict.fromkeys(_PARTS.values(), 0)
-        for name in writer.manifest["files"]:
+        for name in temporary.checksums:
             sizes[next(part for start, part in _PARTS.items() if name.startswith(start))] += os.path.getsize(
-                temporary / name
+                temporary.path / name
             )
         return result | {"bytes": sizes}
 
@@ -104,9 +101,8 @@ def side_tables_of(config: RunConfig, source: Source | None) -> list[SideTable]:
     """Those that `source` has already read, or else from their files."""
     if opened := getattr(source, "side_tables", None):
         return list(opened)
-    texts = [column for column, feature in config.features.items() if feature.text]
     try:
-        return [open_side_table(join, config.data.text, texts) for join in config.data.joins]
+        return open_side_tables(config)
     except UserError as error:
         raise UserError(f"{error} A bundle holds the side tables: if they have moved, set data.joins=[...].") from None
 
@@ -134,11 +130,12 @@ def _write_weights(writer: BundleWriter, encoder: Encoder, stored: StoredTables,
     for name, spec in encoder.layout.tables.items():
         weights, ids = stored.weights(name)
         if not spec.dynamic:
-            write_table(writer, name, weights[: spec.rows, : spec.dim].numpy(), None)
+            write_table(writer, name, (spec.rows, spec.dim), [(None, weights[: spec.rows].numpy())], keyed=False)
         elif ids is None:
-            write_table(writer, name, np.zeros((0, spec.dim), np.float32), np.zeros(0, np.int64))
+            write_table(writer, name, (0, spec.dim), [], keyed=True)
         else:
-            write_table(writer, name, weights[:, : spec.dim].numpy(), ids.numpy())
+            keys, order = ids.sort()
+            write_table(writer, name, (len(ids), spec.dim), [(keys.numpy(), weights[order].numpy())], keyed=True)
             dynamic_ids[name] = ids.numpy()[:: max(len(ids) // rows, 1)].copy()
     return dynamic_ids
 

@@ -1,6 +1,5 @@
 """Tables and head as one ONNX graph, from row numbers to probabilities."""
 
-import importlib.util
 import logging
 import warnings
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from jagline.batches.encode.arrays import offsets_of
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.extras import require_extra
 from jagline.trainer.models.inputs import Events, Inputs
 from jagline.trainer.serving.bundle import ONNX, BundleWriter
 from jagline.trainer.serving.predictor import Predictor
@@ -74,9 +74,7 @@ def _owners(lengths: Tensor, entries: int) -> Tensor:
 
 
 def require_packages() -> None:
-    for package in ("onnx", "onnxruntime", "onnxscript"):
-        if importlib.util.find_spec(package) is None:
-            raise UserError(f"ONNX export needs {package}. Install jagline with its `onnx` extra.")
+    require_extra("onnx", "ONNX export", "onnx", "onnxruntime", "onnxscript")
 
 
 def write_checked(writer: BundleWriter, predictor: Predictor, rows: pa.Table, scores: np.ndarray) -> float:
@@ -99,10 +97,10 @@ def write_checked(writer: BundleWriter, predictor: Predictor, rows: pa.Table, sc
     for node in program.model.graph.all_nodes():  # their stack traces name this machine's files
         node.metadata_props.clear()
     program.model.graph.metadata_props.clear()
-    program.save(writer.folder / ONNX, external_data=graph.matrix.nbytes > _INLINE_BYTES)
-    for file in sorted(writer.folder.glob(f"{ONNX}*")):
-        writer.add(file.name)
-    session = onnxruntime.InferenceSession(writer.folder / ONNX, providers=["CPUExecutionProvider"])
+    program.save(writer.folder.path / ONNX, external_data=graph.matrix.nbytes > _INLINE_BYTES)
+    for file in sorted(writer.folder.path.glob(f"{ONNX}*")):
+        writer.folder.add(file.name)
+    session = onnxruntime.InferenceSession(writer.folder.path / ONNX, providers=["CPUExecutionProvider"])
     gaps = [session.run(None, predictor.onnx_inputs(rows[:count]))[0] - scores[:count] for count in (len(rows), 1)]
     if not (gap := float(np.abs(np.concatenate(gaps)).max())) <= _TOLERANCE:
         raise UserError(f"The ONNX model's scores differ from the bundle's by up to {gap:.2g}. Export without --onnx.")

@@ -2,20 +2,20 @@
 
 import logging
 import shutil
+from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.tables import TableSpec
-from jagline.embeddings.checkpoint.shard import IDS, RECENCY, Shard
+from jagline.embeddings.checkpoint.shard import RECENCY, Shard
 from jagline.trainer.runs.files import write_json
-from jagline.trainer.runs.folder import sealed
+from jagline.trainer.runs.sealed_folder import appearing, sealed
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.serving.bundle import (
     DELTA,
@@ -24,11 +24,11 @@ from jagline.trainer.serving.bundle import (
     MODEL,
     PUBLICATION,
     BundleWriter,
-    appearing,
     check_writable,
 )
 from jagline.trainer.serving.exporting import side_tables_of
 from jagline.trainer.serving.follower import entries
+from jagline.trainer.serving.gathering import LocalRows, count_rows, gather_blocks
 from jagline.trainer.serving.writing import write_dense, write_inputs, write_table
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ _KEPT_BASES = 2
 
 
 class Publisher:
-    """All ranks call every method. Rank 0 collects one table at a time, and writes.
+    """All ranks call every method. Rank 0 collects one block of one table at a time, and writes.
 
     A job's first publication is always a base. So a resumed job never builds on steps that its checkpoint lacks.
     """
@@ -98,12 +98,10 @@ class Publisher:
                 writer = BundleWriter(
                     stack.enter_context(appearing(path)), **lineage, step=step, dtype=self._config.dtype
                 )
-            for name, spec in engine.tables.specs.items():
+            for spec in engine.tables.specs.values():
                 whole = base or spec.l2_whole_table or (spec.reinitialize and progress.epoch != self._epoch)
                 since = 0 if whole else progress.earlier_steps + (self._step or 0) + 1
-                rows = self._dynamic_rows(spec, since) if spec.dynamic else self._static_rows(spec, shards, since)
-                if writer:
-                    write_table(writer, name, *rows)
+                self._write_table(writer, spec, shards, since)
             if writer:
                 if base:
                     schema = self._source.schema if self._source else None
@@ -116,44 +114,26 @@ class Publisher:
         if base and self._world.is_rank_zero:
             log.info("Published the model of step %s as %s.", f"{step:,}", path)
             self._prune()
+        self._world.barrier()
 
-    def _static_rows(self, spec: TableSpec, shards: list[Shard], since: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """On rank 0, the rows used at step `since` or later and their numbers; or with 0, the whole table."""
-        shapes, numbers, values = [], [torch.zeros(0, dtype=torch.int64)], [torch.zeros(0)]
-        for shard in (shard for shard in shards if shard.table == spec.name):
-            weights = shard.tensors["weight"]
-            if since:
-                used = (shard.tensors[RECENCY] >= since).nonzero()[:, 0]
-                weights = weights[used.to(weights.device)]
-                numbers.append(used.cpu() + shard.first_row)
-            shapes.append([shard.first_row, shard.first_column, *weights.shape])
-            values.append(weights.cpu().flatten())
-        shapes = [shape for part in self._world.all_gather(shapes) for shape in part]
-        row_numbers, flat = self._gathered(numbers), self._gathered(values)
-        if not self._world.is_rank_zero:
-            return flat, None
-        keys = np.unique(row_numbers)
-        table = np.zeros((len(keys) if since else spec.rows, spec.width), np.float32)
-        for first_row, first_column, rows, columns in shapes:
-            places = np.searchsorted(keys, row_numbers[:rows]) if since else slice(first_row, first_row + rows)
-            table[places, first_column : first_column + columns] = flat[: rows * columns].reshape(rows, columns)
-            row_numbers, flat = row_numbers[rows:], flat[rows * columns :]
-        return table[:, : spec.dim], keys if since else None
-
-    def _dynamic_rows(self, spec: TableSpec, since: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        store = self._engine.tables.stores[spec.name]
-        weights, ids = [torch.zeros(0, spec.dim)], [torch.zeros(0, dtype=torch.int64)]
-        for chunk in store.chunks(since_step=since):
-            weights.append(chunk["weight"][:, : spec.dim])
-            ids.append(chunk[IDS])
-        removed = torch.from_numpy(store.take_removed().view(np.int64))
-        return self._gathered(weights), self._gathered(ids), self._gathered([removed]) if since else None
-
-    def _gathered(self, tensors: list[Tensor]) -> np.ndarray:
-        """Every rank's tensors end to end on rank 0; elsewhere no rows."""
-        ours = torch.cat(tensors)
-        parts = self._world.gather(ours) or [ours[:0]]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).numpy()
+    def _write_table(self, writer: BundleWriter | None, spec: TableSpec, shards: list[Shard], since: int) -> None:
+        """The rows used at step `since` or later; with 0, the whole table. Only rank 0 has a writer."""
+        removed = None
+        if spec.dynamic:
+            store = self._engine.tables.stores[spec.name]
+            ids, slots = store.used_since(since)
+            order = np.argsort(ids.view(np.int64))
+            parts = [LocalRows(store.tensors["weight"], 0, ids.view(np.int64)[order], slots[order])]
+            ours = torch.from_numpy(store.take_removed().view(np.int64))
+            if since and (gathered := self._world.gather(ours)):
+                removed = np.sort(torch.cat(gathered).numpy())
+        else:
+            parts = [_static_rows(shard, since) for shard in shards if shard.table == spec.name]
+        rows, blocks = count_rows(self._world, parts), gather_blocks(self._world, parts, spec.width)
+        if writer:
+            write_table(writer, spec.name, (rows, spec.dim), blocks, spec.dynamic or since > 0, removed)
+        else:
+            deque(blocks, maxlen=0)
 
     def _prune(self) -> None:
         """The base before the newest stays, for a server that is just loading it."""
@@ -162,3 +142,10 @@ class Publisher:
         for entry in found:
             if entry.number < oldest:
                 shutil.rmtree(entry.path, ignore_errors=True)
+
+
+def _static_rows(shard: Shard, since: int) -> LocalRows:
+    if not since:
+        return LocalRows(shard.tensors["weight"], shard.first_column, shard.rows, range(len(shard.rows)))
+    used = (shard.tensors[RECENCY] >= since).nonzero()[:, 0].cpu().numpy()
+    return LocalRows(shard.tensors["weight"], shard.first_column, used + shard.first_row, used)

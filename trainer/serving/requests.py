@@ -13,20 +13,13 @@ import pyarrow.compute as pc
 from jagline.batches.encode.arrays import BadValueError, is_list, is_text
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.trainer.serving.columns import Columns, absent_column
+from jagline.trainer.serving.limits import Limits
 from jagline.trainer.serving.predictor import Predictor
 from jagline.trainer.serving.rows import check_rows, column_values, key_names, read_rows, to_array
 
 ARROW = "application/vnd.apache.arrow.stream"
 # Dictionaries, and a context repeated for each candidate, make a request grow. This is the most, in body limits.
 _GROWTH = 8
-
-
-@dataclass(frozen=True)
-class Limits:
-    rows: int = 10_000
-    body_bytes: int = 16 << 20
-    pending: int = 256  # requests being read, queued or scored
-    batch_rows: int = 2048  # of a micro-batch, unless one request has more
 
 
 class Refusal(UserError):

@@ -1,31 +1,37 @@
 """Writes the parts of a model into a bundle or a delta."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.side.table import SideTable
 from jagline.configs.loading import config_values
+from jagline.embeddings.checkpoint.state import host_copies
 from jagline.trainer.serving.bundle import DENSE, ENCODERS, BundleWriter
-from jagline.trainer.serving.columns import input_columns
+from jagline.trainer.serving.columns import InputColumn, input_columns
 from jagline.trainer.serving.side_arrays import flatten_side_table
 from jagline.trainer.serving.tables import TableRows, stored_rows
 
 # Listed one by one, so that no path, address or credential of the run can reach a bundle.
 _SECTIONS = ("tasks", "features", "sequences", "embedding", "model")
 _KEYS = {"data": ("time", "text"), "train": ("batch_size",)}
+_SAFETENSORS_TYPES = {"int64": "I64", "float32": "F32", "float16": "F16", "uint8": "U8"}
 
 
 def write_inputs(
     writer: BundleWriter, encoder: Encoder, side_tables: Sequence[SideTable], schema: pa.Schema | None
-) -> None:
-    """All that training never changes. `schema` is that of the training rows, where known."""
+) -> tuple[list[InputColumn], list[SideTable]]:
+    """All that training never changes. `schema` is that of the training rows, where known.
+
+    Returns the columns that a request gives, and the side tables that the bundle holds.
+    """
     values = config_values(encoder.config)
     config = {section: values[section] for section in _SECTIONS if section in values}
     config |= {part: {key: values[part][key] for key in keys if key in values[part]} for part, keys in _KEYS.items()}
@@ -37,27 +43,50 @@ def write_inputs(
         writer.manifest["side_tables"].append(
             description | {"file": writer.write(f"side-{number}.safetensors", arrays)}
         )
+    return columns, [side for side, _ in joins]
 
 
 def write_dense(writer: BundleWriter, tensors: Mapping[str, Tensor]) -> None:
     """Takes the tensors named `model/...`. They are copied, since safetensors refuses tied weights."""
-    model = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-        if name.startswith("model/")
-    }
-    writer.write(DENSE, safetensors.torch.save(model))
+    model = {name: tensor for name, tensor in tensors.items() if name.startswith("model/")}
+    writer.write(DENSE, safetensors.torch.save(host_copies(model)))
 
 
 def write_table(
-    writer: BundleWriter, name: str, weights: np.ndarray, keys: np.ndarray | None, removed: np.ndarray | None = None
+    writer: BundleWriter,
+    name: str,
+    shape: tuple[int, int],
+    blocks: Iterable[tuple[np.ndarray | None, np.ndarray]],
+    keyed: bool,
+    removed: np.ndarray | None = None,
 ) -> None:
-    """As `TableRows`. Keys are stored in ascending order, so the file does not depend on the sharding."""
-    if keys is not None:
-        order = np.argsort(keys)
-        weights, keys = weights[order], keys[order]
-    rows = TableRows(
-        stored_rows(weights, writer.manifest["dtype"]), keys, None if removed is None else np.sort(removed)
-    )
-    tables = writer.manifest.setdefault("tables", {})
-    tables[name] = writer.write(f"table-{len(tables)}.safetensors", rows.to_arrays())
+    """Writes `TableRows` from blocks of (keys, weights), one at a time, which the safetensors library cannot do.
+
+    Keys must ascend, so that the file does not depend on the sharding.
+    """
+    (rows, dim), dtype, tables = shape, writer.manifest["dtype"], writer.manifest.setdefault("tables", {})
+    tables[name] = f"table-{len(tables)}.safetensors"
+    no_keys = np.zeros(0, np.int64) if keyed else None
+    first = TableRows(stored_rows(np.zeros((0, dim), np.float32), dtype), no_keys, removed).to_arrays()
+    header: dict[str, Any] = {}
+    ends, size = {}, 0
+    for key, array in sorted(first.items(), key=lambda item: -item[1].itemsize):  # widest first keeps each aligned
+        whole = [len(array) if key == "removed" else rows, *array.shape[1:]]
+        ends[key], size = size, size + array.itemsize * int(np.prod(whole))
+        header[key] = {"dtype": _SAFETENSORS_TYPES[array.dtype.name], "shape": whole, "data_offsets": [ends[key], size]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (writer.folder.path / tables[name]).open("wb") as file:
+        start = file.write(len(text).to_bytes(8, "little") + text)
+
+        def append(arrays: Mapping[str, np.ndarray]) -> None:
+            for key, array in arrays.items():
+                file.seek(start + ends[key])
+                ends[key] += file.write(np.ascontiguousarray(array).data)
+
+        append(first)
+        for keys, weights in blocks:
+            append(TableRows(stored_rows(weights[:, :dim], dtype), keys if keyed else None).to_arrays())
+    if any(ends[key] != entry["data_offsets"][1] for key, entry in header.items()):
+        raise RuntimeError(f"The blocks of table {name!r} do not add up to its {rows:,} rows.")
+    writer.folder.add(tables[name])

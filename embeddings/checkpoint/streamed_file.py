@@ -5,9 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jagline.trainer.runs.files import new_digest
+import xxhash
 
 _RUN_BYTES = 32 << 20
+
+
+def new_digest(content: bytes = b"") -> xxhash.xxh3_128:
+    return xxhash.xxh3_128(content)
 
 
 class StreamedFile(io.BufferedWriter):

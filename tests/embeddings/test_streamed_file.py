@@ -1,7 +1,7 @@
 import numpy as np
 import xxhash
 
-from jagline.trainer.runs.streamed_file import StreamedFile
+from jagline.embeddings.checkpoint.streamed_file import StreamedFile
 
 
 def test_a_streamed_file_holds_and_hashes_every_byte_across_its_runs(tmp_path):

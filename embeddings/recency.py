@@ -1,0 +1,41 @@
+"""The step that last used each row behind a fused kernel, worked out many steps at a time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_PENDING_LOOKUPS = 64
+_PENDING_IDS = 1 << 20
+
+
+class RecencyLog:
+    """A step only sets its indices aside, which launches no kernel. They are applied when read, or when many wait."""
+
+    def __init__(self, rows: int, feature_starts: Sequence[int], device: torch.device) -> None:
+        self._steps = torch.zeros(rows, dtype=torch.int32, device=device)
+        self._feature_starts = torch.tensor(feature_starts, device=device)
+        self._pending: list[tuple[Tensor, Tensor, int]] = []
+        self._pending_ids = 0
+
+    def note(self, indices: Tensor, offsets: Tensor, step: int) -> None:
+        self._pending.append((indices, offsets, step))
+        self._pending_ids += indices.numel() + offsets.numel()
+        if len(self._pending) >= _PENDING_LOOKUPS or self._pending_ids >= _PENDING_IDS:
+            self.steps()
+
+    def steps(self) -> Tensor:
+        """The live tensor, up to date: per row its last step, or 0."""
+        if self._pending:
+            indices, offsets, steps = zip(*self._pending, strict=True)
+            self._pending, self._pending_ids = [], 0
+            features, ids = len(self._feature_starts), torch.cat(indices)
+            per_feature = torch.stack([bags[:: (len(bags) - 1) // features] for bags in offsets]).diff().flatten()
+            runs = torch.repeat_interleave(per_feature, output_size=len(ids))
+            rows = ids + self._feature_starts.repeat(len(steps)).index_select(0, runs)
+            # Not blocking, or the host would wait here for the device to catch up.
+            per_run = (
+                torch.tensor(steps, dtype=torch.int32).repeat_interleave(features).to(ids.device, non_blocking=True)
+            )
+            self._steps.scatter_reduce_(0, rows, per_run.index_select(0, runs), "amax")
+        return self._steps
