@@ -36,7 +36,13 @@ def ours(loader: Loader, steps: int) -> Callable[[], float]:
 
     engine = Engine(loader.encoder, join(loader.config.train))
     batches = list(islice(loader.batches(0, str(engine.world.device)), steps))
-    return _seconds_per_step(lambda: list(engine.train(batches)), steps)
+
+    def train() -> None:
+        source = iter(batches)
+        while engine.train_step(source, step=1) is not None:
+            engine.guard.results()
+
+    return _seconds_per_step(train, steps)
 
 
 def padded(data: Path, loader: Loader, steps: int) -> Callable[[], float]:

@@ -8,7 +8,7 @@ from jagline.configs.data import DataConfig, FeatureConfig, SequenceConfig, Task
 from jagline.configs.embedding import EmbeddingConfig
 from jagline.configs.model import ModelConfig
 from jagline.configs.publish import PublishConfig
-from jagline.configs.section import Flag, Name, Section
+from jagline.configs.section import Flag, Name, Names, Section
 
 
 class DenseOptimizerConfig(Section):
@@ -37,15 +37,28 @@ class TrainConfig(Section):
     loss: Literal["bce", "focal"] = Field("bce", description="Binary cross-entropy, or focal loss.")
     focal_alpha: float = Field(0.1, ge=0, le=1, description="focal: the weight of positive rows.")
     focal_gamma: float = Field(2.0, ge=0, description="focal: how strongly easy rows are discounted.")
-    precision: Literal["fp32", "bf16"] = Field("fp32", description="`bf16` runs the head in mixed precision.")
+    precision: Literal["fp32", "tf32", "bf16"] = Field(
+        "fp32",
+        description="The head's arithmetic: `tf32` for TF32 matrix products on GPUs, `bf16` for mixed precision.",
+    )
+    run_ahead: int | None = Field(
+        None, ge=0, le=16, description="Steps by which the host may lead the device. Unset: 2 on a GPU, 0 on a CPU."
+    )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes a GPU if there is one.")
     threads: int | None = Field(
         None, ge=1, description="Compute threads per rank. Unset: the rank's share of the cores."
+    )
+    timeout_seconds: float | None = Field(
+        None,
+        gt=0,
+        description="How long a rank waits for the others inside a step. "
+        "Unset: NCCL's 10 minutes, or no limit on CPUs.",
     )
     compile: Flag = Field(False, description="Compile the head with `torch.compile`.")
     trace_steps: int = Field(0, ge=0, description="Write a profiler trace of this many steps to `RUN/trace`.")
     exact_metric_rows: int = Field(20_000_000, ge=0, description="Past this many rows, AUC is binned.")
     tensorboard: Flag = Field(True, description="Write scalars to `RUN/tensorboard`.")
+    callbacks: Names = Field([], description="Callbacks, built in or your own as `module:Class`.")
     warm_start: str | None = Field(
         None, description="Another run, whose best weights and encoders this one starts from."
     )

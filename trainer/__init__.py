@@ -3,5 +3,10 @@
 from jagline.configs.common.lazy import lazy_exports
 
 __all__, __getattr__ = lazy_exports(
-    __name__, {"api": ("evaluate", "predict", "train"), "serving": ("Predictor", "export")}
+    __name__,
+    {
+        "api": ("evaluate", "predict", "train"),
+        "training.callbacks": ("Callback", "TrainingState"),
+        "serving": ("Predictor", "export"),
+    },
 )

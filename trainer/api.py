@@ -14,6 +14,7 @@ from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Data, PathLike, job_config, streams
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import check_environment, import_torchrec
+from jagline.trainer.training.callbacks import Callback
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -31,6 +32,7 @@ def train(
     valid: Data = None,
     test: Data = None,
     label: str | Sequence[str] | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Trains into the folder `out`, or resumes what is there. Returns the content of its `metrics.json`."""
     configure_logging()
@@ -55,9 +57,9 @@ def train(
             log.info("%s is already finished: %s. Raise train.epochs or train.max_steps to go on.", out, reason)
             return dict(metrics)
         import_torchrec()
-        from jagline.trainer.training.trainer import Job
+        from jagline.trainer.training.trainer import Trainer
 
-        return Job(prepared, run, world).run()
+        return Trainer(prepared, run, world, callbacks).run()
 
 
 def evaluate(run: PathLike, data: Data, overrides: Overrides = ()) -> dict[str, Any]:

@@ -1,33 +1,29 @@
 """A model on its ranks: it trains on batches or scores them, and gives and takes its state."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from jagline.batches.features.encoder import Encoder
-from jagline.batches.loading.training_batch import BatchMaker
-from jagline.configs.common.errors import UserError
+from jagline.batches.loading.training_batch import BatchMaker, TrainingBatch
 from jagline.configs.common.hashing import salted
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.embeddings.planner.cluster import Cluster
 from jagline.embeddings.planner.plan import plan_tables
 from jagline.embeddings.sharded import ShardedTables
 from jagline.trainer.network.network import Network
+from jagline.trainer.network.optimizer import DenseOptimizer
 from jagline.trainer.network.pipeline import Pipeline
+from jagline.trainer.network.step_guard import StepGuard, Votes
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.runtime.machine import free_memory
 from jagline.trainer.runtime.timing import Timers
 
-_OPTIMIZERS = {
-    "adamw": torch.optim.AdamW,
-    "adam": torch.optim.Adam,
-    "adagrad": torch.optim.Adagrad,
-    "sgd": torch.optim.SGD,
-}
+# Steps by which the host may lead a GPU. More would only hold more batches on the device.
+_GPU_RUN_AHEAD = 2
+_NO_VOTES = Votes()
 
 
 class Engine:
@@ -38,24 +34,81 @@ class Engine:
         config, device, train = self.config, world.device, encoder.config.train
         self.timers = Timers()
         self.maker = BatchMaker(encoder.layout, device)
+        self.run_ahead = _GPU_RUN_AHEAD * (device.type == "cuda") if train.run_ahead is None else train.run_ahead
+        self.guard = StepGuard(world.size, device, self.run_ahead)
+        if device.type == "cuda":
+            torch.backends.cuda.matmul.allow_tf32 = train.precision == "tf32"
         torch.default_generator.manual_seed(train.seed)
-        network = Network(config, encoder.layout, world.size, device, self.timers)
+        network = Network(config, encoder.layout, world.size, device, self.timers, self.guard)
         self.dense = network.scorer.dense
         plan = plan_tables(network.tables, self._cluster())
         self.tables = ShardedTables(network, network.tables, plan, device, train.seed, config.embedding.all_to_all)
-        self._parameters = {
-            name: parameter for name, parameter in self.dense.named_parameters() if parameter.requires_grad
-        }
-        if not self._parameters:
-            raise UserError(f"model.name: {config.model.name} has no parameter to train.")
-        fused = {"fused": True} if train.optimizer.name in ("adam", "adamw") else {}
-        self._optimizer = _OPTIMIZERS[train.optimizer.name](
-            self._parameters.values(), lr=train.optimizer.lr, weight_decay=train.optimizer.weight_decay, **fused
-        )
-        self._pipeline = Pipeline(self.tables.model, self, device, self.timers, self._agree)
-        self.loss = float("nan")  # of the last step, over all ranks
-        self.votes: list[bool] = []
-        self._vote: Callable[[], list[bool]] = list
+        self._optimizer = DenseOptimizer(self.dense, self.tables, config)
+        self._pipeline = Pipeline(self.tables.model, self._optimizer, device, self.timers)
+
+    def train_step(
+        self, batches: Iterator[TrainingBatch], step: int, lr_multiplier: float = 1.0, votes: Votes = _NO_VOTES
+    ) -> TrainingBatch | None:
+        """Trains the next batch as step `step`, counted from 1, and returns it; or None once `batches` is spent.
+
+        Pass the same iterator until then, as the pipeline reads two batches ahead. The loss is in `guard.results`.
+        """
+        if not self.tables.model.training:
+            self.tables.model.train()
+        self.tables.clock.step, self.tables.clock.lr_multiplier = step, lr_multiplier
+        self._optimizer.set_lr_multiplier(lr_multiplier)
+        self._seed_dropout(step)
+        self.guard.begin(step, votes)
+        try:
+            # Copies batch n+2 to the device and starts the input_dist of n+1. Then, for batch n:
+            #   Network.forward      lookups, output_dist, head and loss; `guard` all-reduces the loss and the votes
+            #   backward             updates the sharded tables in their fused kernels, and all-reduces dense gradients
+            #   DenseOptimizer.step  updates the head and the data-parallel tables
+            batch, _ = self._pipeline.progress(batches)
+        except StopIteration:
+            return None
+        return batch
+
+    def score(self, batches: Iterable[TrainingBatch]) -> Iterator[tuple[TrainingBatch, Tensor]]:
+        """Each batch, with the head's outputs for its real rows."""
+        self.tables.model.eval()
+        source = self.timed(iter(batches))
+        while True:
+            try:
+                with torch.no_grad():
+                    result = self._pipeline.progress(source)
+            except StopIteration:
+                return
+            yield result
+
+    def timed(self, batches: Iterator[TrainingBatch]) -> Iterator[TrainingBatch]:
+        """The batches, with the waits for them booked."""
+        while True:
+            with self.timers.measure("data"):
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
+
+    def dense_state(self) -> dict[str, Tensor]:
+        """The dense model and its optimizer, which are the same on every rank. Raises if a step so far was bad."""
+        self.guard.check()
+        tensors = {f"model/{name}": tensor for name, tensor in self.dense.state_dict().items()}
+        return tensors | self._optimizer.state_dict()
+
+    def load(self, stored: StoredTables, dense_optimizer: bool = True) -> None:
+        tensors = stored.others()
+        self.dense.load(tensors)
+        if dense_optimizer:
+            self._optimizer.load_state_dict(tensors)
+        self.tables.load(stored)
+
+    def _seed_dropout(self, step: int) -> None:
+        """A pure function of seed, step and rank, so these three are all the random state there is to save."""
+        seed = int(salted(np.array([step * self.world.size + self.world.rank]), self.config.train.seed)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def _cluster(self) -> Cluster:
         world = self.world
@@ -63,81 +116,3 @@ class Engine:
         device_bytes, host_bytes = map(min, zip(*world.all_gather([on_device, free_memory()]), strict=True))
         batch_size = -(-(self.config.train.batch_size or 1) // world.size)
         return Cluster(world.size, world.local_size, world.device.type, device_bytes, host_bytes, batch_size)
-
-    def prepare_step(self, step: int, rate: float) -> None:
-        """Sets up the next training step: its number, counted from 1, and the factor on all learning rates."""
-        self.tables.clock.step, self.tables.clock.lr_multiplier = step, rate
-        self._optimizer.param_groups[0]["lr"] = self.config.train.optimizer.lr * rate
-        # Dropout is a pure function of seed, step and rank, so these three are all the random state there is to save.
-        seed = int(salted(np.array([step * self.world.size + self.world.rank]), self.config.train.seed)[0])
-        torch.default_generator.manual_seed(seed)
-        if self.world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-
-    def train(self, batches: Iterable[Any], vote: Callable[[], list[bool]] = list) -> Iterator[Any]:
-        """Yields each batch once it is trained. By then `votes` says, per item of `vote()`, whether any rank set it."""
-        self._vote = vote
-        self.tables.model.train()
-        for batch, _ in self._pipeline.run(batches):
-            yield batch
-
-    def score(self, batches: Iterable[Any]) -> Iterator[tuple[Any, Tensor]]:
-        """Each batch, with the logits of its real rows."""
-        self.tables.model.eval()
-        results = self._pipeline.run(batches)
-        while True:
-            with torch.no_grad():
-                result = next(results, None)
-            if result is None:
-                return
-            yield result
-
-    def _agree(self, loss: Tensor) -> None:
-        """The one wait for the device in a step: the NaN check, which also carries the votes."""
-        figures = torch.cat(
-            [loss[None], torch.tensor(self._vote(), dtype=loss.dtype).to(loss.device, non_blocking=True)]
-        )
-        if self.world.size > 1:
-            dist.all_reduce(figures)
-        total, *votes = figures.tolist()
-        self.loss, self.votes = total / self.world.size, [count > 0 for count in votes]
-        if not np.isfinite(total):
-            raise UserError(
-                f"The loss is {total} at step {self.tables.clock.step:,}, so training stopped before the "
-                f"step's update. Lower "
-                "train.optimizer.lr or embedding.optimizer.lr, set train.clip_norm, or scale the inputs."
-            )
-
-    # The pipeline sees this object as its optimizer.
-    def zero_grad(self) -> None:
-        self._optimizer.zero_grad()
-
-    def step(self) -> None:
-        if self.config.train.clip_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self._parameters.values(), self.config.train.clip_norm)
-        self._optimizer.step()
-        self.tables.update_data_parallel()
-
-    def dense_state(self) -> dict[str, Tensor]:
-        """The dense model and its optimizer, which are the same on every rank."""
-        tensors = {f"model/{name}": tensor for name, tensor in self.dense.state_dict().items()}
-        for name, parameter in self._parameters.items():
-            tensors |= {
-                f"optimizer/{name}/{key}": value
-                for key, value in self._optimizer.state.get(parameter, {}).items()
-                if value is not None
-            }
-        return tensors
-
-    def load(self, stored: StoredTables, dense_optimizer: bool = True) -> None:
-        tensors = stored.others()
-        self.dense.load(tensors)
-        if dense_optimizer:
-            places = {name: place for place, name in enumerate(self._parameters)}
-            state: dict[int, dict[str, Tensor]] = {}
-            for name, key in (
-                path.removeprefix("optimizer/").rsplit("/", 1) for path in tensors if path.startswith("optimizer/")
-            ):
-                state.setdefault(places[name], {})[key] = tensors[f"optimizer/{name}/{key}"]
-            self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
-        self.tables.load(stored)

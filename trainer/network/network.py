@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jagline.batches.loading.training_batch import TrainingBatch
 from jagline.configs.common.errors import UserError
 from jagline.configs.layout import Layout
 from jagline.configs.run import RunConfig
@@ -14,19 +15,20 @@ from jagline.trainer.models.inputs import Inputs
 from jagline.trainer.models.registry import is_builtin
 from jagline.trainer.network.embedder import DenseModel
 from jagline.trainer.network.loss import Loss
+from jagline.trainer.network.step_guard import StepGuard
 from jagline.trainer.network.sync_batch_norm import convert_sync_batch_norm
 from jagline.trainer.runtime.timing import Timers
 
 
 class Network(nn.Module):
     def __init__(
-        self, config: RunConfig, layout: Layout, world_size: int, device: torch.device, timers: Timers
+        self, config: RunConfig, layout: Layout, world_size: int, device: torch.device, timers: Timers, guard: StepGuard
     ) -> None:
         super().__init__()
         self.tables = Tables(layout.collections(), world_size, device.type, config.embedding.cpu_update)
-        self.scorer = Scorer(config, layout, world_size, timers).to(device)
+        self.scorer = Scorer(config, layout, world_size, timers, guard).to(device)
 
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: TrainingBatch) -> Any:
         if not self.tables.sharded and isinstance(batch, torch.fx.Proxy):
             return None  # the tracer stops at the scorer only if it has a sharded sibling, and there is nothing to find
         return self.scorer(self.tables(batch), batch)
@@ -35,20 +37,21 @@ class Network(nn.Module):
 class Scorer(nn.Module):
     """All that depends on the data, hidden from the tracer. Returns the loss, and the logits of the real rows."""
 
-    def __init__(self, config: RunConfig, layout: Layout, world_size: int, timers: Timers) -> None:
+    def __init__(self, config: RunConfig, layout: Layout, world_size: int, timers: Timers, guard: StepGuard) -> None:
         super().__init__()
         self._collections, self._world_size, self._timers = layout.collections(), world_size, timers
-        self._config, self._tasks = config, len(layout.tasks)
+        self._config, self._tasks, self._guard = config, len(layout.tasks), guard
         self.dense = DenseModel(layout, self._collections, config.model)
         self.loss = Loss(config, layout)
         self._batch_norms = convert_sync_batch_norm(self.dense.head)
         if config.train.compile:
             self.dense.head.compile(dynamic=True if layout.sequences else None)
 
-    def forward(self, pending: list[Any], batch: Any) -> tuple[Tensor, Tensor]:
+    def forward(self, pending: list[Any], batch: TrainingBatch) -> tuple[Tensor, Tensor]:
         position = batch.position
         with self._timers.measure("communication"):
             lookups, pooled_fields = collect(self._collections, pending)
+        self._guard.protect(lookups)
         inputs = self.dense.embedder(lookups, batch.as_dict(), pooled_fields, position.sequence_lengths)
         # The head never sees padding, except on a rank that has nothing else and must keep in step with the others.
         rows = max(position.rows, 1)
@@ -68,7 +71,11 @@ class Scorer(nn.Module):
         if not is_builtin(self._config.model.name):
             # A user's head may skip a weight or an input on one rank only, and the others would wait for its gradient.
             loss = loss + 0 * sum(part.flatten()[:1].sum() for part in (*self.dense.parameters(), *lookups))
-        return loss + head.penalty() if hasattr(head, "penalty") else loss, logits[: position.rows].detach()
+        if hasattr(head, "penalty"):
+            loss = loss + head.penalty()
+        with self._timers.measure("communication"):
+            self._guard.post(loss)
+        return loss, logits[: position.rows].detach()
 
     def _checked(self, logits: Any, rows: int) -> Tensor:
         if not isinstance(logits, Tensor) or logits.shape not in (

@@ -15,7 +15,11 @@ FREE_KEYS = (
     *(f"data.{key}" for key in ("train", "valid", "test", "on_error", "prefetch", "cache", "stream.*")),
     *(f"embedding.{key}" for key in ("sharding", "tables.*.sharding", "cpu_update", "all_to_all")),
     *(f"train.{key}" for key in ("epochs", "max_steps", "patience", "eval_every_steps", "device", "threads")),
-    *(f"train.{key}" for key in ("compile", "trace_steps", "exact_metric_rows", "tensorboard")),
+    *(
+        f"train.{key}"
+        for key in ("compile", "trace_steps", "exact_metric_rows", "tensorboard", "run_ahead", "callbacks")
+    ),
+    "train.timeout_seconds",
     "checkpoint.*",
     "publish.*",
 )

@@ -20,8 +20,8 @@ from jagline.batches.features.encoder import Encoder
 from jagline.batches.sources.limits import check_list_lengths
 from jagline.batches.sources.plain import layout, one_array
 from jagline.configs.common.errors import UserError
+from jagline.configs.extensions import own_classes
 from jagline.configs.loading import load_config
-from jagline.trainer.models.registry import is_builtin
 from jagline.trainer.network.embedder import DenseModel
 from jagline.trainer.serving.bundle import DELTA, DENSE, ENCODERS, MODEL, Bundle
 from jagline.trainer.serving.columns import Columns, InputColumn, absent_column, joined, spelling
@@ -43,9 +43,9 @@ class Predictor:
         if bundle.kind != MODEL:
             raise UserError(f"{bundle.path} is a {bundle.kind}, not a whole model. Name the folder that holds it.")
         config = load_config(manifest["config"])
-        if not (allow_custom_head or is_builtin(config.model.name)):
+        if not allow_custom_head and (own := own_classes(config, scoring=True)):
             raise UserError(
-                f"{bundle.path} would import and run the head {config.model.name}. If you trust that, pass "
+                f"{bundle.path} would import and run {', '.join(sorted(set(own.values())))}. If you trust that, pass "
                 "--allow-custom-head (in Python, allow_custom_head=True)."
             )
         self.encoder = Encoder(config, Statistics.from_bytes(bundle.read(ENCODERS)))

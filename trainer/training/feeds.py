@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any, Protocol
+from typing import Protocol
 
 from jagline.batches.loading.loader import Span, assignment_for, load_steps
-from jagline.batches.loading.training_batch import BatchMaker, Position
+from jagline.batches.loading.training_batch import BatchMaker, Position, TrainingBatch
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning.assignment import complement, merged
 from jagline.batches.planning.receipts import AssignmentLease, DataReceipt, DataReceiptBuilder
@@ -20,7 +20,7 @@ class Feed(Protocol):
 
     steps_per_epoch: int | None  # None when nobody can know
 
-    def open(self, progress: Progress, maker: BatchMaker) -> AbstractContextManager[Iterator[Any]]:
+    def open(self, progress: Progress, maker: BatchMaker) -> AbstractContextManager[Iterator[TrainingBatch]]:
         """The batches that the current epoch still holds."""
 
     def record(self, position: Position) -> None:
@@ -32,7 +32,7 @@ class Feed(Protocol):
     def release(self) -> bool:
         """Asks to stop early. Returns whether that loses nothing; if not, it is asked again after more batches."""
 
-    def settle(self, progress: Progress) -> list[DataReceipt]:
+    def checkpoint(self, progress: Progress) -> list[DataReceipt]:
         """Writes the position into `progress`, and gives this rank's receipts since the last call."""
 
 
@@ -43,7 +43,7 @@ class FileFeed:
         self.steps_per_epoch: int | None = -(-reader.plan.rows // self._batch_size)
         self._spans: list[tuple[Span, datetime]] = []
 
-    def open(self, progress: Progress, maker: BatchMaker) -> AbstractContextManager[Iterator[Any]]:
+    def open(self, progress: Progress, maker: BatchMaker) -> AbstractContextManager[Iterator[TrainingBatch]]:
         plan = self._reader.plan
         remaining = complement([(start, stop) for start, stop in progress.trained], plan.rows)
         assignment = assignment_for(plan, remaining, self._batch_size, self._world.size, progress.epoch_step)
@@ -71,7 +71,7 @@ class FileFeed:
     def release(self) -> bool:
         return True
 
-    def settle(self, progress: Progress) -> list[DataReceipt]:
+    def checkpoint(self, progress: Progress) -> list[DataReceipt]:
         spans, self._spans = self._spans, []
         ours = [
             [span.lease.start + span.start, span.lease.start + span.stop]

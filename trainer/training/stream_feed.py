@@ -22,7 +22,7 @@ from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
 
 if TYPE_CHECKING:
-    from jagline.batches.loading.training_batch import BatchMaker, Position
+    from jagline.batches.loading.training_batch import BatchMaker, Position, TrainingBatch
 
 log = logging.getLogger("jagline")
 
@@ -101,7 +101,7 @@ class StreamFeed:
         self._trained: list[tuple[Portion, datetime]] = []
         self._ended = self._released = False
 
-    def open(self, progress: Progress, maker: "BatchMaker") -> AbstractContextManager[Iterator[Any]]:
+    def open(self, progress: Progress, maker: "BatchMaker") -> AbstractContextManager[Iterator["TrainingBatch"]]:
         self._maker = maker
         self._stream.listen()
         return nullcontext(self)
@@ -109,7 +109,7 @@ class StreamFeed:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> "TrainingBatch":
         reader, world = self._stream.reader, self._world
         block, portions, counts = reader.take(self._rows, _FILL_SECONDS)
         state = torch.zeros(world.size + 1, dtype=torch.long)
@@ -137,7 +137,7 @@ class StreamFeed:
         self._stream.reader.endpoint.stop("the trainer was told to stop")
         return self._ended
 
-    def settle(self, progress: Progress) -> list[DataReceipt]:
+    def checkpoint(self, progress: Progress) -> list[DataReceipt]:
         endpoint = self._stream.reader.endpoint
         progress.stream = self._world.broadcast(lambda: {"ended": endpoint.reason, "producers": endpoint.producers})
         trained, self._trained = self._trained, []

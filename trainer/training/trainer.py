@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
@@ -20,20 +22,22 @@ from jagline.trainer.runs.files import replacing, write_file, write_json
 from jagline.trainer.runs.folder import FORMAT, Checkpoint, RunFolder
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.runtime.timing import TRAINING
-from jagline.trainer.training.callbacks import Monitor
+from jagline.trainer.training.callbacks import Callback, TrainingState, named_callbacks
 from jagline.trainer.training.feeds import Feed, FileFeed
+from jagline.trainer.training.logging_callbacks import logging_callbacks
 from jagline.trainer.training.loop import Loop
 from jagline.trainer.training.setup import Prepared
 
 log = logging.getLogger("jagline")
 
 
-class Job:
-    def __init__(self, prepared: Prepared, run: RunFolder, world: World) -> None:
+class Trainer:
+    def __init__(self, prepared: Prepared, run: RunFolder, world: World, callbacks: Sequence[Callback] = ()) -> None:
         self._prepared, self._run, self._world = prepared, run, world
         self._config, self._progress = prepared.encoder.config, prepared.progress
         self._first_step = prepared.progress.step
         self._plan: DataPlan | None = None
+        self._callbacks = self._all_callbacks(callbacks)
         self._feed, self._readers = self._open_data()
         self._engine = Engine(prepared.encoder, world)
 
@@ -46,25 +50,34 @@ class Job:
             progress.best, progress.stale = None, 0
         receipts = prepared.resumed.manifest["receipts"] if prepared.resumed else {}
         writer = CheckpointWriter(self._run, self._world, config.checkpoint.keep, prepared.constants, receipts)
-        publisher = None
-        if config.publish.to:
-            from jagline.trainer.serving.publisher import Publisher
-
-            publisher = Publisher(engine, progress, prepared.inputs.train)
-        with Monitor(self._run.path, config.train, self._world, self._feed.steps_per_epoch, progress.step) as monitor:
-            hooks = [publisher.after_step] if publisher else []
-            loop = Loop(engine, self._feed, self._readers.get("valid"), progress, writer, monitor, hooks)
+        state = TrainingState(config, self._run.path, progress, engine, self._feed.steps_per_epoch)
+        with ExitStack() as stack:
+            for callback in self._callbacks:
+                stack.callback(callback.close)
+                callback.before_training(state)
+            loop = Loop(state, self._feed, self._readers.get("valid"), writer, self._callbacks)
             loop.run()
-        log.info("Training ended after step %s: %s.", f"{progress.step:,}", progress.finished(config.train))
-        if publisher:
-            publisher.finish(progress)
-        if progress.best and progress.best["step"] != progress.step:
-            engine.load(
-                StoredTables(Checkpoint(self._run.checkpoint_folder / progress.best["checkpoint"]).rank_folders)
-            )
-            if publisher:
-                publisher.republish(progress)
-        return self._conclude(loop.best)
+            log.info("Training ended after step %s: %s.", f"{progress.step:,}", progress.finished(config.train))
+            for callback in self._callbacks:
+                callback.after_last_step(state)
+            if progress.best and progress.best["step"] != progress.step:
+                best = Checkpoint(self._run.checkpoint_folder / progress.best["checkpoint"])
+                engine.load(StoredTables(best.rank_folders))
+                for callback in self._callbacks:
+                    callback.after_restore(state)
+            metrics = self._final_evaluation(loop.best)
+            for callback in self._callbacks:
+                callback.after_training(state, metrics)
+        return metrics
+
+    def _all_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
+        config = self._config
+        callbacks = [*logging_callbacks(config.train), *named_callbacks(config), *given]
+        if config.publish.to:
+            from jagline.trainer.training.publishing import Publishing
+
+            callbacks.append(Publishing(self._prepared.inputs.train))
+        return [callback for callback in callbacks if callback.on_all_ranks or self._world.is_rank_zero]
 
     def _open_data(self) -> tuple[Feed, dict[str, WindowReader]]:
         """Before any table is allocated, so that a missing column is refused at once."""
@@ -126,7 +139,7 @@ class Job:
             log.warning("The best checkpoint, %s, is damaged: %s. The best is chosen anew.", best["checkpoint"], damage)
         return damage is not None
 
-    def _conclude(self, best: Evaluation | None) -> dict[str, Any]:
+    def _final_evaluation(self, best: Evaluation | None) -> dict[str, Any]:
         progress, engine, run = self._progress, self._engine, self._run
         results = {
             name: best if name == "valid" and best else evaluate_rows(engine, reader)

@@ -1,0 +1,35 @@
+"""Which validation was the best, and when to give up on a better one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jagline.configs.run import TrainConfig
+from jagline.trainer.runs.checkpoint import checkpoint_name
+from jagline.trainer.runs.state import Progress, limits
+
+
+class EarlyStopping:
+    """Keeps all its state in `progress`. `monitored` makes one figure of a validation's metrics; higher is better."""
+
+    def __init__(self, train: TrainConfig, progress: Progress, monitored: Callable[[dict[str, Any]], float]) -> None:
+        self._train, self._progress, self._monitored = train, progress, monitored
+        if progress.stopped_early_under not in (None, limits(train)):  # the user has raised a limit to go on
+            progress.stopped_early_under, progress.stale = None, 0
+
+    def observe(self, metrics: dict[str, Any]) -> bool:
+        """Whether this validation is the best so far. The next checkpoint must then be of this step."""
+        progress, value = self._progress, self._monitored(metrics)
+        if progress.best is None or value > self._monitored(progress.best["metrics"]):
+            name = checkpoint_name(progress)
+            progress.best = {"step": progress.step, "checkpoint": name, "value": value, "metrics": metrics}
+            progress.stale = 0
+            return True
+        progress.stale += 1
+        if self._train.decay == "plateau":
+            progress.plateau_rate *= self._train.decay_to
+        return False
+
+    def stop_if_out_of_patience(self) -> None:
+        train, progress = self._train, self._progress
+        if train.patience is not None and progress.stale >= train.patience and not progress.finished(train):
+            progress.stopped_early_under = limits(train)

@@ -1,0 +1,136 @@
+"""Shows training as it goes: a bar on a terminal, plain lines in a log, TensorBoard scalars and a profiler trace."""
+
+import logging
+import sys
+import time
+from typing import Any
+
+import torch
+
+from jagline.configs.run import TrainConfig
+from jagline.trainer.tasks.metrics import describe
+from jagline.trainer.training.callbacks import Callback, TrainingState
+
+log = logging.getLogger("jagline")
+
+_LINE_SECONDS, _BAR_SECONDS = 10.0, 0.2
+_STEPS_BEFORE_TRACE = 3
+
+
+def logging_callbacks(train: TrainConfig) -> list[Callback]:
+    return [Console(), *[TensorBoard()] * train.tensorboard, *[ProfilerTrace()] * bool(train.trace_steps)]
+
+
+class Console(Callback):
+    _bar: Any = None
+
+    def before_training(self, state: TrainingState) -> None:
+        self._shown_at, self._shown_rows = time.monotonic(), state.progress.rows
+        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            from rich import console, progress
+
+            columns = [
+                progress.TextColumn("{task.description}"),
+                progress.BarColumn(),
+                progress.MofNCompleteColumn(),
+                progress.TimeRemainingColumn(),
+            ]
+            self._bar = progress.Progress(
+                *columns, console=console.Console(stderr=True), transient=True, refresh_per_second=4
+            )
+            self._bar.start()
+            self._task = self._bar.add_task("", total=state.steps_per_epoch)
+
+    def after_step(self, state: TrainingState) -> None:
+        progress, elapsed = state.progress, time.monotonic() - self._shown_at
+        if state.loss is None or elapsed < (_BAR_SECONDS if self._bar else _LINE_SECONDS):
+            return
+        speed = (progress.rows - self._shown_rows) / elapsed
+        text = f"Epoch {progress.epoch + 1}, step {progress.step:,}: loss {state.loss:.4f}, {speed:,.0f} rows/s"
+        self._shown_at, self._shown_rows = time.monotonic(), progress.rows
+        if not self._bar:
+            return log.info("%s", text)
+        if progress.epoch_step < self._bar.tasks[0].completed:
+            self._bar.reset(self._task)
+        self._bar.update(self._task, description=text, completed=progress.epoch_step)
+
+    def after_validation(self, state: TrainingState, metrics: dict[str, Any], best: bool) -> None:
+        epoch, step = state.progress.epoch + 1, f"{state.progress.step:,}"
+        log.info("Epoch %d, step %s: validation %s%s", epoch, step, describe(metrics), " (best)" * best)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+
+class Curves(Callback):
+    """Hands each new point of the run's history to `record`, as scalars by tag."""
+
+    _progress: Any = None
+
+    def record(self, step: int, scalars: dict[str, float]) -> None:
+        raise NotImplementedError
+
+    def before_training(self, state: TrainingState) -> None:
+        self._progress, self._recorded = state.progress, len(state.progress.history)
+
+    def after_step(self, state: TrainingState) -> None:
+        self._catch_up()
+
+    def after_validation(self, state: TrainingState, metrics: dict[str, Any], best: bool) -> None:
+        self._catch_up()
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        for point in self._progress.history[self._recorded :]:
+            if (valid := point.get("valid")) is None:
+                scalars = {"train/loss": point["loss"], "train/lr": point["lr"]}
+            else:
+                by_task = {f"{task}/": found for task, found in valid.get("tasks", {}).items()} or {"": valid}
+                scalars = {f"valid/{task}{key}": found[key] for task, found in by_task.items() for key in found}
+            self.record(point["step"], {tag: value for tag, value in scalars.items() if value is not None})
+            self._recorded += 1
+
+
+class TensorBoard(Curves):
+    _events: Any = None
+
+    def before_training(self, state: TrainingState) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._events = SummaryWriter(state.folder / "tensorboard", purge_step=state.progress.step + 1)
+        super().before_training(state)
+
+    def record(self, step: int, scalars: dict[str, float]) -> None:
+        for tag, value in scalars.items():
+            self._events.add_scalar(tag, value, step)
+
+    def close(self) -> None:
+        super().close()
+        if self._events is not None:
+            self._events.close()
+
+
+class ProfilerTrace(Callback):
+    on_all_ranks = True
+    _profiler: Any = None
+
+    def before_training(self, state: TrainingState) -> None:
+        path = state.folder / "trace" / f"rank-{state.engine.world.rank}.json"
+        path.parent.mkdir(exist_ok=True)
+        steps = state.config.train.trace_steps
+        self._profiler = torch.profiler.profile(
+            schedule=torch.profiler.schedule(wait=_STEPS_BEFORE_TRACE - 1, warmup=1, active=steps, repeat=1),
+            on_trace_ready=lambda trace: trace.export_chrome_trace(str(path)),
+        )
+        self._profiler.start()
+
+    def after_step(self, state: TrainingState) -> None:
+        self._profiler.step()
+
+    def close(self) -> None:
+        if self._profiler is not None:
+            self._profiler.stop()

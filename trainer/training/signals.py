@@ -1,0 +1,34 @@
+"""SIGINT and SIGTERM during training."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training, and a checkpoint holds all that was trained."""
+
+    def __init__(self, number: int) -> None:
+        self.exit_code = 128 + number
+
+
+class Signals:
+    """The first signal asks for a checkpoint and a stop. A second Ctrl-C stops at once."""
+
+    received = 0
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        if self.received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = number
