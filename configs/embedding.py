@@ -84,6 +84,9 @@ class EmbeddingConfig(TableConfig):
         ge=1,
         description="Bytes of weights and optimizer state that tables of inferred size are hashed down to.",
     )
+    gpu_memory: Bytes | None = Field(
+        None, ge=1, description="The most memory of each GPU that the planner counts on. Unset: all that is free."
+    )
     reinitialize_above: int | None = Field(None, ge=0, description="`reinitialize` every table with more rows.")
     cpu_update: Literal["vectorized", "fbgemm"] = Field(
         "vectorized", description="Who updates rows on a CPU: jagline's faster routine, or FBGEMM's fused backward."

@@ -42,7 +42,9 @@ class Engine:
         network = Network(config, encoder.layout, world.size, device, self.timers, self.guard)
         self.dense = network.scorer.dense
         plan = plan_tables(network.tables, self._cluster())
-        self.tables = ShardedTables(network, network.tables, plan, device, train.seed, config.embedding.all_to_all)
+        self.tables = ShardedTables(
+            network, network.tables, plan, device, train.seed, config.embedding.all_to_all, barrier=world.barrier
+        )
         self._optimizer = DenseOptimizer(self.dense, self.tables, config)
         self._pipeline = Pipeline(self.tables.model, self._optimizer, device, self.timers)
 
@@ -113,6 +115,7 @@ class Engine:
     def _cluster(self) -> Cluster:
         world = self.world
         on_device = torch.cuda.mem_get_info(world.device)[0] if world.device.type == "cuda" else 0
+        on_device = min(on_device, self.config.embedding.gpu_memory or on_device)
         device_bytes, host_bytes = map(min, zip(*world.all_gather([on_device, free_memory()]), strict=True))
         batch_size = -(-(self.config.train.batch_size or 1) // world.size)
         return Cluster(world.size, world.local_size, world.device.type, device_bytes, host_bytes, batch_size)

@@ -13,7 +13,7 @@ from jagline.trainer.runs.folder import Checkpoint, RunFolder
 # These change neither which rows a step trains nor what it learns from them. Data is known by its content.
 FREE_KEYS = (
     *(f"data.{key}" for key in ("train", "valid", "test", "on_error", "prefetch", "cache", "stream.*")),
-    *(f"embedding.{key}" for key in ("sharding", "tables.*.sharding", "cpu_update", "all_to_all")),
+    *(f"embedding.{key}" for key in ("sharding", "tables.*.sharding", "cpu_update", "all_to_all", "gpu_memory")),
     *(f"train.{key}" for key in ("epochs", "max_steps", "patience", "eval_every_steps", "device", "threads")),
     *(
         f"train.{key}"

@@ -90,7 +90,7 @@ def join(train: TrainConfig) -> World:
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = _device(train.device, local_rank)
     if not dist.is_initialized():
-        _start_group(device, None)
+        _start_group(device, train.timeout_seconds)
     if dist.get_backend() == {"cpu": "nccl", "cuda": "gloo"}[device.type]:
         raise UserError(
             f"This process has already joined a {dist.get_backend()} group, which cannot serve "
@@ -99,7 +99,7 @@ def join(train: TrainConfig) -> World:
     size = dist.get_world_size()
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     if dist.group.WORLD not in _control_groups:
-        patient = dist.get_backend() == "gloo"
+        patient = dist.get_backend() == "gloo" and train.timeout_seconds is None
         _control_groups[dist.group.WORLD] = (
             dist.group.WORLD if patient else dist.new_group(timeout=PATIENCE, backend="gloo")
         )
