@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline.configs.common import compiled
 from jagline.configs.common.errors import UserError
 
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -132,7 +133,14 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def side_by_side(columns: Sequence[np.ndarray], rows: int, dtype: type[np.generic]) -> np.ndarray:
     """Arrays of [rows] or [rows, n] as one row-major matrix."""
     if all(column.ndim == 1 for column in columns):
-        return np.ascontiguousarray(np.array(columns, dtype).reshape(len(columns), rows).T)
+        stacked = np.array(columns, dtype).reshape(len(columns), rows)
+        if len(columns) < 2 or not compiled.active():
+            return np.ascontiguousarray(stacked.T)
+        from jagline.batches.encode import kernels
+
+        matrix = np.empty((rows, len(columns)), dtype)
+        kernels.columns_to_rows(stacked, matrix)
+        return matrix
     return np.concatenate([column[:, None] if column.ndim == 1 else column for column in columns], 1, dtype=dtype)
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from jagline.batches.encode.arrays import offsets_of, ranges
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.ids import MISSING
+from jagline.configs.common import compiled
 
 _PADDING = {"one_hot": MISSING, "row_ids": -1, "labels": np.nan}
 _LONG_ROW = 64  # entries, from which copying row by row beats copying entry by entry
@@ -40,7 +41,7 @@ class Block:
     """`columns` has one entry per row: singles, dense, and where known labels, weights, groups and row_ids."""
 
     columns: dict[str, np.ndarray]
-    multi_hot: list[Ragged]  # ids and maybe weights, per field that holds a list; MISSING entries keep their places
+    multi_hot: list[Ragged]  # ids and maybe weights, per field that holds a list; MISSING entries keep their positions
     sequences: list[Ragged]  # ids, numbers and time_buckets, newest first
     counts: dict[str, IdCounts] = field(default_factory=dict)  # by column; not carried on by the methods below
 
@@ -89,7 +90,18 @@ def concatenate(blocks: Sequence[Block]) -> Block:
 
 
 def _take(arrays: dict[str, np.ndarray], index: np.ndarray) -> dict[str, np.ndarray]:
-    return {name: array.take(index, axis=0) for name, array in arrays.items()}
+    return {name: _take_rows(array, index) for name, array in arrays.items()}
+
+
+def _take_rows(array: np.ndarray, index: np.ndarray) -> np.ndarray:
+    if array.ndim != 2 or array.shape[1] < 4 or array.itemsize % 4 or not array.size or not compiled.active():
+        return array.take(index, axis=0)
+    from jagline.batches.encode import kernels
+
+    out = np.empty((len(index), array.shape[1]), array.dtype)
+    words = array.view(np.uint32)
+    kernels.take_rows(words.ravel(), words.shape[1], index, out.view(np.uint32).ravel())
+    return out
 
 
 def _copy_runs(array: np.ndarray, offsets: np.ndarray, rows: np.ndarray, entries: int) -> np.ndarray:

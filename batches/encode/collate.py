@@ -8,6 +8,8 @@ from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.block import Block, Ragged
 from jagline.batches.encode.distinct import DistinctRows, Matrix
 from jagline.batches.encode.ids import MISSING
+from jagline.configs.common import compiled
+from jagline.configs.common.grouping import factorize
 from jagline.configs.layout import Collection, Layout
 
 
@@ -22,10 +24,10 @@ class Jagged:
 
 
 class Collator:
-    """Makes one `Jagged` per collection, and for all but the pooled ones the places of each ID among the distinct IDs.
+    """Makes one `Jagged` per collection and, for all but the pooled ones, inverse indices into the distinct IDs.
 
-    Places count from 1 through the collections in order; 0 means missing. They come as `single_places` [rows, fields],
-    `bag_places` with `bag_offsets` and `bag_weights` (field after field), and `sequence_N_places` [events, columns].
+    Those count from 1 through the collections in order; 0 means missing. They come as `one_hot_inverse` [rows, fields],
+    `multi_hot_inverse` with its offsets and weights (field after field), and `sequence_N_inverse` [events, columns].
     """
 
     def __init__(self, layout: Layout, collections: list[Collection]) -> None:
@@ -65,13 +67,11 @@ class Collator:
         return result
 
     def _pool(self, collection: Collection, block: Block) -> Jagged:
-        places = [self._one_hot_index[field.name] for field in collection.fields if not field.is_multi_hot]
-        matrix = block.columns["one_hot"]
-        singles = (matrix if len(places) == matrix.shape[1] else matrix[:, places]).T.astype(np.int64, order="C")
-        present = singles != MISSING
-        values, lengths = [singles.ravel() if present.all() else singles[present]], [present]
+        columns = [self._one_hot_index[field.name] for field in collection.fields if not field.is_multi_hot]
+        ids, counts = _present_by_column(block.columns["one_hot"], columns)
+        values, lengths = [ids], [counts]
         weights = [np.ones(len(values[0]) if collection.weighted else 0, np.float32)]
-        for field in collection.fields[len(singles) :]:
+        for field in collection.fields[len(columns) :]:
             ids, counts, scales = _present(block.multi_hot[self._multi_hot_index[field.name]])
             values.append(ids)
             lengths.append(counts[None])
@@ -79,7 +79,7 @@ class Collator:
         return Jagged(
             [field.name for field in collection.fields],
             np.concatenate(values, dtype=np.int64) if len(values) > 1 else values[0],
-            np.concatenate(lengths, dtype=np.int32),
+            np.concatenate(lengths, dtype=np.int32) if len(lengths) > 1 else lengths[0],
             np.concatenate(weights) if collection.weighted else None,
         )
 
@@ -97,17 +97,17 @@ class Collator:
             for part, spec in zip(block.sequences, layout.sequences, strict=True)
         ]
         matrices = [(ids, np.array([self._order[table] for table in tables], np.int64)) for ids, tables in groups]
-        values, counts, places = self._static.find(matrices)
+        values, counts, inverse = self._static.find(matrices)
         if self._dynamic.any():
-            values = self._add_dynamic_places(matrices, values, counts, places)
+            values = self._add_dynamic(matrices, values, counts, inverse)
 
-        result: dict[str, np.ndarray | Jagged] = {"one_hot_inverse": places[0]}
+        result: dict[str, np.ndarray | Jagged] = {"one_hot_inverse": inverse[0]}
         if bags:
-            result["multi_hot_inverse"] = np.concatenate(places[1 : 1 + len(bags)]).ravel()
+            result["multi_hot_inverse"] = np.concatenate(inverse[1 : 1 + len(bags)]).ravel()
             result["multi_hot_offsets"] = offsets_of(np.concatenate([bag[1] for bag in bags])).astype(np.int32)
             result["multi_hot_weights"] = np.concatenate([bag[2] for bag in bags])
-        for number, sequence_places in enumerate(places[1 + len(bags) :]):
-            result[f"sequence_{number}_inverse"] = sequence_places
+        for number, sequence_inverse in enumerate(inverse[1 + len(bags) :]):
+            result[f"sequence_{number}_inverse"] = sequence_inverse
         bounds, first = offsets_of(counts), 0
         for collection in self._distinct:
             last = first + len(collection.tables)
@@ -118,24 +118,24 @@ class Collator:
             first = last
         return result
 
-    def _add_dynamic_places(
+    def _add_dynamic(
         self,
         matrices: list[Matrix],
         values: np.ndarray,
         counts: np.ndarray,
-        places: list[np.ndarray],
+        inverse: list[np.ndarray],
     ) -> np.ndarray:
-        """Dynamic tables come last. Their keys take all 64 bits, so each table is sorted on its own."""
+        """Dynamic tables come last. Their keys take all 64 bits, so each table is hashed on its own."""
         found = [values]
         for table in np.flatnonzero(self._dynamic):
             uses = [
                 (ids[:, column], target[:, column])
-                for (ids, tables), target in zip(matrices, places, strict=True)
+                for (ids, tables), target in zip(matrices, inverse, strict=True)
                 for column in np.flatnonzero(tables == table)
             ]
-            distinct, inverse = np.unique(np.concatenate([keys for keys, _ in uses]), return_inverse=True)
+            distinct, codes = factorize(np.concatenate([keys for keys, _ in uses]))
             real = distinct != MISSING
-            numbered = ((np.cumsum(real) + counts.sum()) * real)[inverse]
+            numbered = ((np.cumsum(real) + counts.sum()) * real).take(codes)
             for (_, target), part in zip(
                 uses, np.split(numbered, np.cumsum([len(keys) for keys, _ in uses])), strict=False
             ):
@@ -143,6 +143,20 @@ class Collator:
             found.append(distinct[real])
             counts[table] = len(found[-1])
         return np.concatenate(found)
+
+
+def _present_by_column(matrix: np.ndarray, columns: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """These columns' IDs end to end without the missing ones, and as [columns, rows] whether each row has one."""
+    if compiled.active():
+        from jagline.batches.encode import kernels
+
+        values = np.empty(len(columns) * len(matrix), np.int64)
+        lengths = np.empty((len(columns), len(matrix)), np.int32)
+        count = kernels.present_by_column(matrix, np.array(columns, np.int64), values, lengths.ravel())
+        return values[:count], lengths
+    ids = (matrix if len(columns) == matrix.shape[1] else matrix[:, columns]).T.astype(np.int64, order="C")
+    present = ids != MISSING
+    return ids.ravel() if present.all() else ids[present], present.astype(np.int32)
 
 
 def _present(bag: Ragged) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""The distinct rows that a batch uses of its static tables, and each ID's place among them."""
+"""The distinct rows that a batch uses of its static tables, and each ID's inverse index among them."""
 
 import threading
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ import numpy as np
 import pyarrow.compute as pc
 
 from jagline.batches.encode.arrays import offsets_of
+from jagline.configs.common import compiled
 from jagline.configs.common.grouping import group, run_starts
 
-# A directory of places is as long as the tables, so it serves only where that is in proportion to the batch.
+# A directory of inverse indices is as long as the tables, so it serves only where that is in proportion to the batch.
 _ROWS_PER_ID = 64
 _CACHED_IDS = 1 << 14
+_BITMAP_ROWS = 1 << 29  # at a quarter of a byte each, per thread
 
 Matrix = tuple[np.ndarray, np.ndarray]  # IDs as [rows, columns], and each column's table
 
@@ -20,7 +22,7 @@ class DistinctRows:
     """Numbers all tables as one, so that the work takes no loop over them. Thread-safe."""
 
     def __init__(self, table_rows: Sequence[int | None]) -> None:
-        """The IDs of a table whose size is None are passed over, as missing ones are."""
+        """The IDs of a table whose size is None are skipped, as missing ones are."""
         self._skipped = np.array([rows is None for rows in table_rows], bool)
         # Each table takes one number for "missing", and then one per row.
         self._starts = offsets_of(np.array([0 if rows is None else rows + 1 for rows in table_rows], np.int64))
@@ -28,19 +30,44 @@ class DistinctRows:
         self._scratch = threading.local()
 
     def find(self, matrices: Sequence[Matrix]) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-        """The sorted distinct rows of table after table, how many each has, and places from 1, with 0 for missing."""
+        """The sorted distinct rows of table after table, how many each has, and inverse indices (0: missing)."""
+        compiles = compiled.active() and self._total <= _BITMAP_ROWS
+        distinct, inverse = self._by_bitmap(matrices) if compiles else self._by_sorting(matrices)
+        counts = np.diff(np.searchsorted(distinct, self._starts))
+        return distinct - np.repeat(self._starts[:-1] + 1, counts), counts, inverse
+
+    def _by_bitmap(self, matrices: Sequence[Matrix]) -> tuple[np.ndarray, list[np.ndarray]]:
+        """A bit per row gives the sorted order with no sort, and stays in the cache where a directory would not."""
+        from jagline.configs.common import kernels
+
+        stretches = (self._total >> 11) + 1
+        # Taken out while in use, so that an error cannot leave a dirty one behind.
+        words = vars(self._scratch).pop("words", None)
+        words = np.zeros(64 * stretches, np.uint64) if words is None else words
+        touched, firsts = np.zeros(stretches, np.uint8), np.where(self._skipped, -1, self._starts[:-1] + 1)
+        given = [(np.ascontiguousarray(ids), firsts[tables]) for ids, tables in matrices]
+        for ids, starts in given:
+            kernels.mark(ids, starts, words, touched)
+        distinct = np.empty(sum(ids.size for ids, _ in given), np.int64)
+        distinct = distinct[: kernels.rank(words, touched, distinct)]
+        inverse = [np.empty(ids.shape, np.int32) for ids, _ in given]
+        for (ids, starts), out in zip(given, inverse, strict=True):
+            kernels.read_ranks(ids, starts, words, out)
+        kernels.unmark(distinct, words)
+        self._scratch.words = words
+        return distinct, inverse
+
+    def _by_sorting(self, matrices: Sequence[Matrix]) -> tuple[np.ndarray, list[np.ndarray]]:
         bounds = offsets_of(np.array([ids.size for ids, _ in matrices]))
         numbers = np.empty(bounds[-1], np.int32 if self._total < 2**31 else np.int64)
         for (ids, tables), start, stop in zip(matrices, bounds, bounds[1:], strict=False):
             self._number(ids, tables, numbers[start:stop])
         short = self._total <= _ROWS_PER_ID * len(numbers)
         distinct, flat = self._by_directory(numbers) if short else self._by_grouping(numbers)
-        counts = np.diff(np.searchsorted(distinct, self._starts))
-        places = [
+        return distinct, [
             flat[start:stop].reshape(ids.shape)
             for (ids, _), start, stop in zip(matrices, bounds, bounds[1:], strict=False)
         ]
-        return distinct - np.repeat(self._starts[:-1] + 1, counts), counts, places
 
     def _number(self, ids: np.ndarray, tables: np.ndarray, out: np.ndarray) -> None:
         if not ids.size:
@@ -63,15 +90,15 @@ class DistinctRows:
             self._scratch.directory = np.zeros(self._total, np.int32)
         directory = self._scratch.directory
         directory[distinct] = np.arange(1, len(distinct) + 1, dtype=np.int32)
-        places = pc.take(directory, numbers, boundscheck=False)  # NumPy would widen the index first
-        return distinct, np.frombuffer(places.buffers()[1], np.int32, len(numbers))
+        inverse = pc.take(directory, numbers, boundscheck=False)  # NumPy would widen the index first
+        return distinct, np.frombuffer(inverse.buffers()[1], np.int32, len(numbers))
 
     def _by_grouping(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         order, distinct, runs = group(numbers)
         real = self._real(distinct)
-        places = np.empty(len(numbers), np.int32)
-        places[order] = np.repeat(np.cumsum(real, dtype=np.int32) * real, np.diff(runs, append=len(numbers)))
-        return distinct[real], places
+        inverse = np.empty(len(numbers), np.int32)
+        inverse[order] = np.repeat(np.cumsum(real, dtype=np.int32) * real, np.diff(runs, append=len(numbers)))
+        return distinct[real], inverse
 
     def _real(self, distinct: np.ndarray) -> np.ndarray:
         """Which of the sorted numbers do not stand for "missing"."""

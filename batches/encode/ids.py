@@ -37,6 +37,12 @@ def real_ids(array: pa.Array, feature: FeatureConfig) -> tuple[np.ndarray, np.nd
     return keys, present, integral
 
 
+def entry_indices(array: pa.DictionaryArray) -> np.ndarray:
+    """Each value's index in the dictionary, and for a null the index just past its end."""
+    indices = array.indices
+    return np.asarray((indices.fill_null(len(array.dictionary)) if indices.null_count else indices).to_numpy())
+
+
 class IdEncoder:
     def __init__(
         self, feature: FeatureConfig, table: TableConfig, vocabulary: Vocabulary | None, oov_rate: float = 0.0
@@ -50,6 +56,8 @@ class IdEncoder:
 
     def encode(self, array: pa.Array, counts: IdCounts) -> np.ndarray:
         """Each value's row, or `MISSING`; with hash stacks, that many rows per value in turn."""
+        if pa.types.is_dictionary(array.type):
+            return self._encode_dictionary(array, counts)
         keys, present, integral = real_ids(array, self._feature)
         counts.ids += len(keys) if present is None else int(np.count_nonzero(present))
         if self._limit is not None and (integral is not None or keys.max(initial=0) >= self._limit):
@@ -60,11 +68,25 @@ class IdEncoder:
         # True - 1 is 0 and False - 1 is all ones, so this writes MISSING without a branch per value.
         return rows | (np.repeat(present, self.stacks) if self.stacks > 1 else present).view(np.int8) - np.int8(1)
 
+    def _encode_dictionary(self, array: pa.DictionaryArray, counts: IdCounts) -> np.ndarray:
+        """Only the entries are hashed and looked up."""
+        if self._limit is not None or self.stacks > 1:
+            return self.encode(array.dictionary_decode(), counts)
+        try:
+            by_entry = self.encode(array.dictionary, IdCounts())
+        except BadValueError:  # which row has that entry, if any does?
+            return self.encode(array.dictionary_decode(), counts)
+        rows = np.append(by_entry, by_entry.dtype.type(MISSING)).take(entry_indices(array))
+        counts.ids += int(np.count_nonzero(rows != MISSING))
+        if self._vocabulary is not None:
+            counts.unseen += int(np.count_nonzero(rows == OOV_ROW))
+        return rows
+
     def _rows(self, keys: np.ndarray, present: np.ndarray | None, counts: IdCounts) -> np.ndarray:
         if self._vocabulary is not None:
             rows = self._vocabulary.lookup(keys)
-            unseen = rows == OOV_ROW
-            counts.unseen += int(np.count_nonzero(unseen if present is None else unseen & present))
+            oov = rows == OOV_ROW
+            counts.unseen += int(np.count_nonzero(oov if present is None else oov & present))
             return rows
         if self._table.encoding == "hash":
             stacks = [hashed_rows(keys, self._table.size or 1, stack) for stack in range(self.stacks)]

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import is_text, numbers, offsets_of, ranges
+from jagline.configs.common import compiled
 from jagline.configs.common.hashing import GOLDEN, mix, salted
 
 HASH_VERSION = 1
@@ -39,18 +40,40 @@ def classified_keys(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None, np.
 
 
 def _text_keys(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    if compiled.active() and len(array):
+        return _compiled_text_keys(array)
     coded = array.cast(pa.large_binary()).fill_null(b"").dictionary_encode()
     distinct, codes = coded.dictionary, coded.indices.to_numpy()
     if not len(distinct):
         return np.zeros(0, np.uint64), None, np.zeros(0, bool)
-    _, offset_buffer, data_buffer = distinct.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(distinct) + 1, 8 * distinct.offset)
-    data = np.zeros(offsets[-1] + 8, np.uint8)
-    data[:-8] = np.frombuffer(data_buffer or b"", np.uint8, offsets[-1])
+    offsets, data = _padded_bytes(distinct)
     starts, lengths = offsets[:-1], np.diff(offsets)
     keys = _hash_bytes(data, starts, lengths)
     integral = _overwrite_integers(keys, data, starts, lengths)
     return keys[codes], None if lengths.all() else (lengths > 0)[codes], integral[codes]
+
+
+def _compiled_text_keys(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    from jagline.batches.encode import kernels
+
+    offsets, data = _padded_bytes(array)
+    if array.null_count and np.diff(offsets)[array.is_null().to_numpy(zero_copy_only=False)].any():
+        offsets, data = _padded_bytes(array.cast(pa.large_binary()).fill_null(b""))  # a null may own bytes
+    keys, integral = np.empty(len(array), np.uint64), np.empty(len(array), bool)
+    kernels.text_keys(offsets, data, keys, integral)
+    present = offsets[1:] > offsets[:-1]
+    return keys, None if present.all() else present, integral
+
+
+def _padded_bytes(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The texts' offsets from 0, and their bytes with eight more, so that the last can be read by whole words."""
+    _, offset_buffer, data_buffer = array.buffers()
+    width = np.dtype(np.int32 if array.type in (pa.string(), pa.binary()) else np.int64)
+    offsets = np.frombuffer(offset_buffer, width, len(array) + 1, width.itemsize * array.offset)
+    first, size = int(offsets[0]), int(offsets[-1] - offsets[0])
+    data = np.empty(size + 8, np.uint8)
+    data[:size], data[size:] = np.frombuffer(data_buffer or b"", np.uint8, size, first), 0
+    return np.subtract(offsets, first, dtype=np.int64), data
 
 
 def _hash_bytes(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError, ListCutter, floats, ranges, row_of_entry
 from jagline.batches.encode.ids import MISSING
+from jagline.configs.common import compiled
 
 # In deviations. One wild value must not wreck a step, or a served score.
 _CLIP = 10.0
@@ -17,6 +18,13 @@ def signed_log(values: np.ndarray) -> np.ndarray:
 
 def scaled(values: np.ndarray, scale: str | None, moments: np.ndarray | None) -> np.ndarray:
     """Model input: standardised unless there are no moments, and 0 where a value is missing."""
+    if compiled.active() and values.ndim == 1 and moments is not None:
+        from jagline.batches.encode import kernels
+
+        out = np.empty(len(values), np.float32)
+        values = signed_log(values.astype(np.float64)) if scale == "log" else values
+        kernels.standardised(values, moments[0].item(), moments[1].item(), _CLIP, out)
+        return out
     values = values.astype(np.float64)
     if moments is None:
         np.clip(values, -_FLOAT32_MAX, _FLOAT32_MAX, out=values)
@@ -32,6 +40,13 @@ def scaled(values: np.ndarray, scale: str | None, moments: np.ndarray | None) ->
 
 
 def bucketed(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    if compiled.active():
+        from jagline.batches.encode import kernels
+
+        padded, out = np.full(1 << len(edges).bit_length(), np.inf), np.empty(len(values), np.int32)
+        padded[: len(edges)] = edges
+        kernels.bucketed(values, padded, out)
+        return out
     return np.where(np.isnan(values), MISSING, np.searchsorted(edges, values))
 
 

@@ -4,6 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
+from jagline.configs.common import compiled
+from jagline.configs.common.grouping import empty_slots
+
 OOV_ROW = 0
 _DIRECT_KEYS = 1 << 22
 
@@ -21,9 +24,15 @@ class Vocabulary:
     def lookup(self, keys: np.ndarray) -> np.ndarray:
         if self._direct is not None:
             return self._direct.take(np.minimum(keys, np.uint64(len(self._direct) - 1)).view(np.int64))
+        if compiled.active():
+            from jagline.configs.common import kernels
+
+            found = np.empty(len(keys), np.int32)
+            kernels.find_keys(np.ascontiguousarray(keys), self.keys, self._slots, found)
+            return found
         ordered, rows = self._sorted
-        places = np.minimum(np.searchsorted(ordered, keys), len(ordered) - 1)
-        return np.where(ordered[places] == keys, rows[places], np.int32(OOV_ROW))
+        nearest = np.minimum(np.searchsorted(ordered, keys), len(ordered) - 1)
+        return np.where(ordered[nearest] == keys, rows[nearest], np.int32(OOV_ROW))
 
     def grown(self, keys: np.ndarray) -> "Vocabulary":
         """This vocabulary with the new ones among `keys` at its end, so that every known key keeps its row."""
@@ -38,6 +47,14 @@ class Vocabulary:
         direct = np.full(largest + 2, OOV_ROW, np.int32)
         direct[self.keys] = np.arange(1, self.rows)
         return direct
+
+    @cached_property
+    def _slots(self) -> np.ndarray:
+        from jagline.configs.common import kernels
+
+        slots = empty_slots(len(self.keys))
+        kernels.index_keys(self.keys, slots)
+        return slots
 
     @cached_property
     def _sorted(self) -> tuple[np.ndarray, np.ndarray]:

@@ -31,6 +31,7 @@ class Feature(ABC):
     value_kind: ClassVar[ValueKind] = "number"
     takes_scalars: ClassVar[bool] = True
     takes_lists: ClassVar[bool] = False
+    takes_dictionaries: ClassVar[bool] = False  # whether its own column may come as an Arrow dictionary array
     ordered: ClassVar[bool] = True  # whether values are amounts. If not, only their counts are profiled
 
     def __init__(self, column: str, config: FeatureConfig, in_sequence: bool = False) -> None:

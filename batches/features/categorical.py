@@ -24,6 +24,7 @@ class Categorical(Feature):
     keys = sequence_keys | {"multi", "pooling", "weights", "length"}
     value_kind = "id"
     takes_lists = True
+    takes_dictionaries = True
     ordered = False
 
     @property

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jagline.batches.sources.base import RowGroup, Source, SourceFile, UnreadableRowGroupError
@@ -25,6 +26,8 @@ _SIZED_ROW_GROUPS = 3
 _SIZED_ROWS = 256
 # Up to this many rows, a wide decimal column is scanned. Beyond, the footers' statistics are asked first.
 _SCANNED_ROWS = 1 << 20
+# Arrow hashes every entry of a dictionary, and copies them all into each chunk. With fewer rows, plain text is cheaper.
+_ROWS_PER_ENTRY = 4
 
 
 class ParquetSource(Source):
@@ -50,6 +53,7 @@ class ParquetSource(Source):
         self._columns: dict[int, dict[str, Column]] = {}
         self._value_types: dict[str, pa.DataType] = {}
         self._all_null: set[tuple[int, str]] = set()
+        self._many_valued: set[str] = set()
         self._row_bytes: dict[str, float] = {}
         fields = self._merge(filled)
         self._partitions, lacking = partition_columns(files, filled, [*fields, *self.skipped], text_columns)
@@ -58,10 +62,21 @@ class ParquetSource(Source):
         self.schema = pa.schema(self._types.items())
 
     def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        return self.read_fast(row_group, columns, chunk_rows, (), False)
+
+    def read_fast(
+        self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int, dictionaries: Collection[str], threads: bool
+    ) -> Iterator[pa.RecordBatch]:
         keys = [key if key in self._types else self.require(key) for key in columns]
-        stored = self._columns[row_group.file]
-        for batch in self._decode(row_group, [stored[key] for key in keys if key in self._value_types], chunk_rows):
-            arrays = [self._array(batch, row_group.file, key) for key in keys]
+        stored = {key: self._columns[row_group.file][key] for key in keys if key in self._value_types}
+        coded = [key for key in stored if key in dictionaries and self._suits_dictionary(key, row_group.file)]
+        leaves = [stored[key].leaves[0] for key in coded]
+        for batch in self._decode(row_group, list(stored.values()), chunk_rows, leaves, use_threads=threads):
+            found = {key: batch.column(stored[key].field) for key in coded}
+            for key, array in found.items():
+                if len(array.dictionary) * _ROWS_PER_ENTRY > min(chunk_rows, row_group.rows):
+                    self._many_valued.add(key)
+            arrays = [found[key] if key in found else self._array(batch, row_group.file, key) for key in keys]
             yield pa.RecordBatch.from_arrays(arrays, names=list(columns)) if arrays else batch
 
     def row_bytes(self, columns: Sequence[str]) -> float:
@@ -74,6 +89,14 @@ class ParquetSource(Source):
 
     def check_unchanged(self) -> None:
         for_each(DataFile.check_unchanged, self._files)
+
+    def _suits_dictionary(self, key: str, file: int) -> bool:
+        column = self._columns[file][key]
+        text = column.stored in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+        flat = not column.members and not column.listed and (file, key) not in self._all_null
+        # pandas stores a category as a dictionary type, which is not `ready`.
+        plain = column.ready or pa.types.is_dictionary(self._footers[file].schema.field(column.field).type)
+        return text and flat and plain and column.stored == self._value_types[key] and key not in self._many_valued
 
     def _measure(self, keys: list[str]) -> dict[str, float]:
         """Bytes per row of lists and strings: the footers count the values, and a few rows show a value's size."""
@@ -90,7 +113,14 @@ class ParquetSource(Source):
                     totals[key] += max(count, row_group.rows) * width + 4 * column.listed * row_group.rows
         return {key: total / rows for key, total in totals.items() if rows}
 
-    def _decode(self, row_group: RowGroup, columns: Sequence[Column], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+    def _decode(
+        self,
+        row_group: RowGroup,
+        columns: Sequence[Column],
+        chunk_rows: int,
+        dictionary_leaves: Sequence[int] = (),
+        threads: bool = False,
+    ) -> Iterator[pa.RecordBatch]:
         """The row group as stored, with just the leaves that `columns` need."""
         file = self._files[row_group.file]
         file.check_unchanged()
@@ -108,12 +138,16 @@ class ParquetSource(Source):
                 metadata=self._footers[row_group.file].metadata,
                 buffer_size=max(16 << 10, min(_BUFFER_BYTES // len(leaves), 4 << 20 if file.filesystem else 64 << 10)),
                 pre_buffer=False,
+                read_dictionary=list(dictionary_leaves) or None,
                 page_checksum_verification=True,
                 **READER_OPTIONS,
             )
-            yield from reader.iter_batches(
-                min(chunk_rows, row_group.rows), [row_group.index], leaves, use_threads=False
-            )
+            for batch in reader.iter_batches(
+                min(chunk_rows, row_group.rows), [row_group.index], leaves, use_threads=threads
+            ):
+                for array in batch.columns if dictionary_leaves else ():
+                    _check_indices(array)
+                yield batch
 
         remaining, problem = row_group.rows, "it holds another number of rows than the footer says"
         with file.open() as stream:
@@ -242,3 +276,11 @@ class ParquetSource(Source):
         with contextlib.suppress(UnreadableRowGroupError):  # reported, or skipped, when its rows are read
             for batch in self._decode(row_group, [column], 1 << 14):
                 yield stored_values(batch.column(column.field), column.members)
+
+
+def _check_indices(array: pa.Array) -> None:
+    """Arrow takes a dictionary's indices from the file unchecked."""
+    if pa.types.is_dictionary(array.type) and array.null_count < len(array):
+        lowest, highest = pc.min_max(array.indices).as_py().values()
+        if lowest < 0 or highest >= len(array.dictionary):
+            raise pa.ArrowInvalid("an index lies outside its dictionary")

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from jagline.configs.common import compiled
+
 
 def group(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For non-negative integers: their stable sorting order, the distinct ones, and where each starts in that order."""
@@ -23,3 +25,23 @@ def run_starts(ordered: np.ndarray) -> np.ndarray:
     first = np.ones(len(ordered), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
     return np.flatnonzero(first)
+
+
+def factorize(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For 64-bit integers: the distinct ones in the order in which they first appear, and the inverse indices."""
+    if compiled.active():
+        from jagline.configs.common import kernels
+
+        bits = np.ascontiguousarray(keys).view(np.uint64)
+        distinct, inverse = np.empty_like(bits), np.empty(len(keys), np.int32)
+        count = kernels.factorize(bits, empty_slots(len(keys)), distinct, inverse)
+        return distinct[:count].view(keys.dtype), inverse
+    import pyarrow as pa
+
+    coded = pa.array(keys).dictionary_encode()
+    return coded.dictionary.to_numpy().copy(), coded.indices.to_numpy().copy()
+
+
+def empty_slots(keys: int) -> np.ndarray:
+    """An open-addressing table that this many keys fill to between a sixth and a third."""
+    return np.zeros(1 << (3 * keys).bit_length(), np.int32)

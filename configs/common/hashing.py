@@ -3,15 +3,15 @@
 import numpy as np
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+FIRST_MULTIPLIER, SECOND_MULTIPLIER = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 def mix(keys: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser: a bijection of uint64 that spreads nearby keys evenly."""
     mixed = keys ^ (keys >> np.uint64(30))
-    mixed *= np.uint64(_FIRST)
+    mixed *= np.uint64(FIRST_MULTIPLIER)
     mixed ^= mixed >> np.uint64(27)
-    mixed *= np.uint64(_SECOND)
+    mixed *= np.uint64(SECOND_MULTIPLIER)
     mixed ^= mixed >> np.uint64(31)
     return mixed
 
@@ -19,9 +19,9 @@ def mix(keys: np.ndarray) -> np.ndarray:
 def unmix(mixed: np.ndarray) -> np.ndarray:
     """The inverse of `mix`."""
     keys = mixed ^ (mixed >> np.uint64(31)) ^ (mixed >> np.uint64(62))
-    keys *= np.uint64(pow(_SECOND, -1, 2**64))
+    keys *= np.uint64(pow(SECOND_MULTIPLIER, -1, 2**64))
     keys ^= (keys >> np.uint64(27)) ^ (keys >> np.uint64(54))
-    keys *= np.uint64(pow(_FIRST, -1, 2**64))
+    keys *= np.uint64(pow(FIRST_MULTIPLIER, -1, 2**64))
     keys ^= (keys >> np.uint64(30)) ^ (keys >> np.uint64(60))
     return keys
 

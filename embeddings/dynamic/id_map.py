@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jagline.configs.common import compiled
 from jagline.configs.common.hashing import mix
 
 _CELLS = 8  # a bucket's keys fill one cache line, and its flags one word
@@ -81,6 +82,12 @@ class IdMap:
         return np.where(flags, buckets * _CELLS + _cell_of(flags), -1)
 
     def _locate(self, keys: np.ndarray, buckets: np.ndarray) -> np.ndarray:
+        if compiled.active():
+            from jagline.configs.common import kernels
+
+            cells = np.empty(len(keys), np.int64)
+            kernels.locate_in_buckets(keys, buckets, self._keys, self._used, self._passed, cells)
+            return cells
         cells = self._probe(keys, buckets)
         pending = (cells < 0).nonzero()[0]
         buckets = buckets[pending]
@@ -96,6 +103,13 @@ class IdMap:
 
     def _place(self, keys: np.ndarray, values: np.ndarray) -> None:
         buckets = self._home(keys)
+        if compiled.active():
+            from jagline.configs.common import kernels
+
+            cells = np.empty(len(keys), np.int64)
+            kernels.claim_cells(buckets, self._used, self._passed, cells)
+            self._keys[cells], self._values[cells] = keys, values
+            return
         while len(keys):
             free = self._used.view(np.uint64).take(buckets) ^ _ALL_USED
             if not free.all():

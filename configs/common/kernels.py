@@ -1,0 +1,218 @@
+"""Numba kernels for hash tables and distinct IDs. Import this only where `compiled.active()`.
+
+Nothing here checks bounds, and unsigned indices spare Numba its test for negative ones.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types, uint64
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from jagline.configs.common import hashing
+
+Array = np.ndarray
+AHEAD = 16  # how many keys ahead a probe asks for its cache line
+_FIRST, _SECOND = np.uint64(hashing.FIRST_MULTIPLIER), np.uint64(hashing.SECOND_MULTIPLIER)
+_CELLS = 8  # of an `IdMap` bucket
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compiled at its first call, and run without the GIL."""
+    try:
+        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
+    except RuntimeError:  # neither the package's folder nor the user's cache folder can be written
+        return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address, word = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(call, [address, word(0), word(3), word(1)])  # to read, into every level of the data cache
+
+    return types.void(array, types.uint64), generate
+
+
+@intrinsic
+def _count_ones(_: Any, word: Any) -> Any:
+    return types.uint64(types.uint64), lambda _, builder, __, arguments: builder.ctpop(arguments[0])
+
+
+@intrinsic
+def _lowest_one(_: Any, word: Any) -> Any:
+    return types.uint64(types.uint64), lambda _, builder, __, arguments: builder.cttz(arguments[0], cgutils.true_bit)
+
+
+@kernel
+def mix(key: Any) -> Any:
+    """`hashing.mix` of one key."""
+    key = (key ^ (key >> uint64(30))) * _FIRST
+    key = (key ^ (key >> uint64(27))) * _SECOND
+    return key ^ (key >> uint64(31))
+
+
+@kernel
+def index_keys(keys: Array, slots: Array) -> None:
+    """Fills an open-addressing table with each key's position from 1. `slots` is zero, and a power of two long."""
+    last = uint64(len(slots) - 1)
+    for position in range(len(keys)):
+        slot = mix(keys[position]) & last
+        while slots[slot]:
+            slot = (slot + uint64(1)) & last
+        slots[slot] = position + 1
+
+
+@kernel
+def find_keys(wanted: Array, keys: Array, slots: Array, out: Array) -> None:
+    """Each wanted key's position from 1 in the table of `index_keys`, or 0. `keys` must not be empty."""
+    last, count = uint64(len(slots) - 1), len(wanted)
+    homes, unsettled = np.empty(1024, np.uint64), np.empty(1024, np.uint64)
+    for start in range(0, count, len(homes)):
+        # Loops without a branch on the data let the processor wait for many cache misses at once.
+        block, found = wanted[start : start + len(homes)], out[start : start + len(homes)]
+        for at in range(len(block)):
+            homes[at] = mix(block[at]) & last
+        for at in range(len(block)):
+            found[at] = slots[homes[at]]
+        pending = uint64(0)
+        for at in range(len(block)):
+            unsettled[pending] = at
+            pending += uint64((found[at] != 0) & (keys[uint64(max(found[at], 1) - 1)] != block[at]))
+        while pending:
+            left = uint64(0)
+            for turn in range(pending):
+                index = unsettled[turn]
+                homes[index] = (homes[index] + uint64(1)) & last
+                position = found[index] = slots[homes[index]]
+                unsettled[left] = index
+                left += uint64((position != 0) & (keys[uint64(max(position, 1) - 1)] != block[index]))
+            pending = left
+
+
+@kernel
+def factorize(keys: Array, slots: Array, distinct: Array, inverse: Array) -> int:
+    """Writes the distinct keys as they first appear, and returns their number. `slots` is as for `index_keys`."""
+    last, count = uint64(len(slots) - 1), 0
+    for at in range(len(keys)):
+        key = keys[at]
+        slot = mix(key) & last
+        while slots[slot] and distinct[uint64(slots[slot] - 1)] != key:
+            slot = (slot + uint64(1)) & last
+        if not slots[slot]:
+            distinct[count] = key
+            count += 1
+            slots[slot] = count
+        inverse[at] = slots[slot] - 1
+    return count
+
+
+@kernel
+def merge_tallies(keys: Array, counts: Array, others: Array, more: Array, merged: Array, sums: Array) -> Any:
+    """Adds up two tallies of sorted distinct keys, and returns the length of the result."""
+    left = right = length = uint64(0)
+    while left < uint64(len(keys)) and right < uint64(len(others)):
+        from_left, from_right = keys[left] <= others[right], others[right] <= keys[left]
+        merged[length] = min(keys[left], others[right])
+        sums[length] = counts[left] * from_left + more[right] * from_right
+        left, right, length = left + uint64(from_left), right + uint64(from_right), length + uint64(1)
+    for rest, rest_counts in ((keys[left:], counts[left:]), (others[right:], more[right:])):
+        for at in range(len(rest)):
+            merged[length], sums[length] = rest[at], rest_counts[at]
+            length += uint64(1)
+    return np.int64(length)
+
+
+@kernel
+def mark(ids: Array, firsts: Array, words: Array, touched: Array) -> None:
+    """Sets the bit `firsts[column] + id` in a bitmap that has 32 bits in the low half of each of its `words`.
+
+    `touched` has a byte per 64 words, so that an empty stretch costs nothing later. Negative IDs are skipped, as are
+    columns whose first bit is negative.
+    """
+    last = uint64(32 * len(words) - 1)
+    for row in range(len(ids)):
+        for column in range(len(firsts)):
+            if firsts[column] >= 0:
+                number = min(uint64(firsts[column] + ids[row, column]), last)
+                words[number >> uint64(5)] |= uint64(ids[row, column] >= 0) << (number & uint64(31))
+                touched[number >> uint64(11)] = 1
+
+
+@kernel
+def rank(words: Array, touched: Array, marked: Array) -> Any:
+    """Lists the set bits in `marked`, and writes into each used word's high half how many come before it."""
+    count = uint64(0)
+    for stretch in range(len(touched)):
+        if not touched[stretch]:
+            continue
+        first, used = uint64(64 * stretch), uint64(0)
+        for at in range(64):
+            used |= uint64(words[first + uint64(at)] != 0) << uint64(at)
+        while used:
+            word = first + _lowest_one(used)
+            bits = words[word]
+            words[word] = bits | count << uint64(32)
+            while bits:
+                marked[count] = word << uint64(5) | _lowest_one(bits)
+                count += uint64(1)
+                bits &= bits - uint64(1)
+            used &= used - uint64(1)
+    return np.int64(count)
+
+
+@kernel
+def read_ranks(ids: Array, firsts: Array, words: Array, out: Array) -> None:
+    """Each ID's position from 1 among the set bits, after `rank`; 0 for one that `mark` skipped."""
+    last = uint64(32 * len(words) - 1)
+    for row in range(len(ids)):
+        for column in range(len(firsts)):
+            number = min(uint64(firsts[column] + ids[row, column]), last)
+            word = words[number >> uint64(5)]
+            position = (word >> uint64(32)) + _count_ones(word << (uint64(63) - (number & uint64(31))))
+            out[row, column] = position * uint64((ids[row, column] >= 0) & (firsts[column] >= 0))
+
+
+@kernel
+def unmark(marked: Array, words: Array) -> None:
+    for number in marked:
+        words[uint64(number) >> uint64(5)] = 0
+
+
+@kernel
+def locate_in_buckets(wanted: Array, homes: Array, keys: Array, used: Array, passed: Array, cells: Array) -> None:
+    """`IdMap._locate`."""
+    last = len(passed) - 1
+    for at in range(len(wanted)):
+        ahead = uint64(homes[min(at + AHEAD, len(wanted) - 1)] * _CELLS)
+        prefetch(keys, ahead)
+        prefetch(used, ahead)
+        bucket, found = homes[at], -1
+        for _ in range(len(passed)):
+            for cell in range(bucket * _CELLS, (bucket + 1) * _CELLS):
+                found = cell if (keys[uint64(cell)] == wanted[at]) & used[uint64(cell)] else found
+            if found >= 0 or not passed[bucket]:
+                break
+            bucket = (bucket + 1) & last
+        cells[at] = found
+
+
+@kernel
+def claim_cells(homes: Array, used: Array, passed: Array, cells: Array) -> None:
+    """Takes a free cell of an `IdMap` for each key, in its home bucket or the first one after it with room."""
+    for at in range(len(homes)):
+        cell = homes[at] * _CELLS
+        while used[cell]:
+            cell += 1
+            if cell % _CELLS == 0:
+                passed[cell // _CELLS - 1] += 1
+                cell &= len(used) - 1
+        used[cell] = True
+        cells[at] = cell
