@@ -71,7 +71,7 @@ class ParquetSource(Source):
         stored = {key: self._columns[row_group.file][key] for key in keys if key in self._value_types}
         coded = [key for key in stored if key in dictionaries and self._suits_dictionary(key, row_group.file)]
         leaves = [stored[key].leaves[0] for key in coded]
-        for batch in self._decode(row_group, list(stored.values()), chunk_rows, leaves, use_threads=threads):
+        for batch in self._decode(row_group, list(stored.values()), chunk_rows, leaves, threads):
             found = {key: batch.column(stored[key].field) for key in coded}
             for key, array in found.items():
                 if len(array.dictionary) * _ROWS_PER_ENTRY > min(chunk_rows, row_group.rows):
