@@ -48,6 +48,9 @@ class _WatchedStream(io.RawIOBase):
     def __init__(self, stream: pa.NativeFile) -> None:
         self._stream, self.failed = stream, False
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = 0) -> int:
         return int(self._stream.seek(offset, whence))
 
@@ -89,8 +92,9 @@ class DataFile:
             return
         with self.open() as stream:
             watched, decoded = _WatchedStream(stream), False
-            with suppress(Exception):
-                decoded = all(True for _ in decode(pa.PythonFile(watched, "r")))
+            source = pa.PythonFile(watched, "r")
+            with suppress(OSError, type(error)):
+                decoded = all(True for _ in decode(source))
         if decoded or watched.failed:
             raise UserError(
                 f"Cannot reach {self.name}: {brief(error)}. Once the store is back, run the same command again."
