@@ -28,8 +28,14 @@ from jagline.embeddings.tables import Tables, table_key
 
 _PIECE_BYTES = 64 << 20
 
-# TorchRec passes DDP an argument that torch has deprecated.
-warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
+# TorchRec uses parts of torch that are deprecated, which users can do nothing about.
+for _message in (
+    "`broadcast_buffers` is deprecated",
+    "`torch.distributed.(reduce_scatter|all_gather_into)_tensor` is deprecated",
+    "`_get_pg_default_device` will be deprecated",
+    "Multiple backends are registered with this ProcessGroup",
+):
+    warnings.filterwarnings("ignore", message=_message)
 
 
 class ShardedTables:

@@ -6,6 +6,7 @@ index says which rectangle of which table each tensor is. No torchrec here: expo
 
 import io
 import json
+import math
 import os
 import pickle
 import warnings
@@ -66,15 +67,21 @@ class _OneAtATime(dcp.DefaultSavePlanner):
     def __init__(self, sources: Mapping[str, tuple[Shard, str]]) -> None:
         super().__init__()
         self._sources = sources
-        self._buffer = torch.empty(max((piece.nbytes for piece, _ in sources.values()), default=0), dtype=torch.uint8)
+        largest = max((piece.nbytes for piece, _ in sources.values()), default=0)
+        self._buffer = torch.empty(largest // 8 + 1, dtype=torch.int64)
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Any:
         if write_item.index.fqn not in self._sources:
             return super().resolve_data(write_item)
         piece, name = self._sources[write_item.index.fqn]
-        tensor = piece.tensor(name)
+        tensor = piece.tensors[name]
         if piece.selection is not None or not tensor.is_cpu:
-            tensor = self._buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+            shape = (len(piece.rows), *tensor.shape[1:])
+            staged = self._buffer.view(tensor.dtype)[: math.prod(shape)].view(shape)
+            if piece.selection is not None and tensor.is_cpu:
+                tensor = torch.index_select(tensor, 0, piece.selection, out=staged)
+            else:
+                tensor = staged.copy_(piece.tensor(name))
         # The same memory as a storage of its own, since the writer copies every view.
         return torch.from_numpy(tensor.numpy())
 

@@ -1,0 +1,70 @@
+"""Prints how far rank 0's memory rises while large tables are saved and published. Run as `-m support.peaks`."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from jagline.configs.run import TrainConfig
+from jagline.configs.tables import TableSpec
+from jagline.embeddings.checkpoint.shard import Shard
+from jagline.embeddings.checkpoint.state import StoredTables, write_state
+from jagline.embeddings.dynamic.store import DynamicStore
+from jagline.trainer.runs.sealed_folder import appearing
+from jagline.trainer.runtime.distributed import join
+from jagline.trainer.runtime.failures import leave
+from jagline.trainer.serving.bundle import MODEL, Bundle, BundleWriter
+from jagline.trainer.serving.gathering import LocalRows, count_rows, gather_blocks
+from jagline.trainer.serving.writing import write_table
+
+ROWS, WIDTH = 1 << 18, 128  # 134 MB
+
+
+def rise(work):
+    """In MB, from the kernel's own high-water mark."""
+
+    def status(key):
+        return int(Path("/proc/self/status").read_text().split(key)[1].split()[0]) / 1000
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS:")
+    work()
+    return status("VmHWM:") - before
+
+
+def main(folder):
+    world, rises = join(TrainConfig(device="cpu")), {}
+    table = torch.arange(ROWS, dtype=torch.float32)[:, None].repeat(1, WIDTH if world.rank < 2 else 0)
+    ours = table if world.rank == 1 else table.new_zeros(0, WIDTH)
+    rises["gather"] = rise(lambda: world.gather(ours))
+
+    def publish():
+        parts = [LocalRows(ours, 0, range(ROWS), range(ROWS))] * (world.rank == 1)
+        rows, blocks = count_rows(world, parts), gather_blocks(world, parts, WIDTH)
+        if not world.is_rank_zero:
+            assert not list(blocks)
+            return
+        with appearing(folder / "bundle") as sealing:
+            writer = BundleWriter(sealing, kind=MODEL, dtype="fp32")
+            write_table(writer, "a", (rows, WIDTH), blocks, keyed=False)
+            writer.seal()
+
+    rises["publish"] = rise(publish)
+    if world.is_rank_zero:
+        assert np.array_equal(Bundle(folder / "bundle").arrays("table-0.safetensors")["weight"], table.numpy())
+        store = DynamicStore(TableSpec("a", ROWS, WIDTH, dynamic=True), ROWS, 0, torch.device("cpu"))
+        store.load({"ids": torch.arange(ROWS), "recency": torch.ones(ROWS, dtype=torch.int64), "weight": table})
+        # Selected rows pass through the same buffer as those of a GPU.
+        slots = torch.from_numpy(store.used_since(0)[1]).split(ROWS // 32)
+        pieces = [Shard("a", 0, 0, store.live_tensors(), some) for some in slots]
+        rises["checkpoint"] = rise(lambda: write_state(folder / "state", pieces, {}))
+        assert torch.equal(StoredTables([folder / "state"]).weights("a")[0], table)
+        print(json.dumps(rises))
+    world.barrier()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[2]))
+    leave(0)
