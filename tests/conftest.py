@@ -2,3 +2,8 @@ import os
 
 # Tests run side by side, and results must not depend on the machine's thread count.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Tests of several ranks would each ask for a GPU. Only test_cuda.py hands the machine's GPUs to its processes.
+if "JAGLINE_TEST_GPUS" not in os.environ:
+    os.environ["JAGLINE_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(64))))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -1,14 +1,32 @@
 """The CUDA path: NCCL, pinned memory, the planner and FBGEMM's fused kernels. Skipped without a GPU."""
 
+import os
+import shutil
+import sys
+
 import pyarrow.parquet as pq
 import pytest
-import torch
 
-from support import click_rows, parity
+from support import click_rows, finish, jagline_command, parity, start
 from support.worker import run_calls
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-RANKS = sorted({1, min(max(torch.cuda.device_count(), 1), 2)})
+GPUS = {"CUDA_VISIBLE_DEVICES": os.environ["JAGLINE_TEST_GPUS"]}
+
+
+def python_on_gpus(code):
+    return finish(start([sys.executable, "-P", "-c", code], GPUS)).stdout
+
+
+COUNT = int(python_on_gpus("import torch; print(torch.cuda.device_count())")) if shutil.which("nvidia-smi") else 0
+RANKS = [1, 2] if COUNT > 1 else [1]
+ON_GPUS = {"env": GPUS, "through_torchrun": True}
+pytestmark = pytest.mark.skipif(not COUNT, reason="needs a GPU")
+
+
+@pytest.mark.timeout(1800)
+def test_every_check_of_the_doctor_passes():
+    done = finish(start(jagline_command("doctor", "--gpu"), GPUS), timeout=1700)
+    assert "cuda x1  UVM caching" in done.stdout and "FAILED" not in done.stdout
 
 
 @pytest.mark.parametrize("ranks", RANKS)
@@ -27,12 +45,13 @@ def test_fused_optimizers_match_plain_pytorch(ranks, tmp_path):
         ranks,
         tmp_path,
         [["train", [c], {"data": tmp_path / "rows.parquet", "out": tmp_path / name}] for name, c in configs.items()],
+        **ON_GPUS,
     )
-    start = parity.stored_weights(tmp_path / "start")
+    first = parity.stored_weights(tmp_path / "start")
     for optimizer, sharding in cases:
         fused_adam = optimizer == "adam" and sharding != "data_parallel"
-        expected = parity.reference(table, start, optimizer, fused_adam=fused_adam)
-        parity.assert_matches(tmp_path / f"{optimizer}-{sharding}", expected, start)
+        expected = parity.reference(table, first, optimizer, fused_adam=fused_adam)
+        parity.assert_matches(tmp_path / f"{optimizer}-{sharding}", expected, first)
 
 
 @pytest.mark.parametrize("ranks", RANKS)
@@ -47,7 +66,7 @@ def test_a_resumed_gpu_run_scores_alike_on_a_cpu(ranks, tmp_path):
     ]
     job = {"data": data, "test": data, "label": ["clicked", "bought"], "out": tmp_path / "run"}
     _, trained = run_calls(
-        ranks, tmp_path, [["train", [None, [*keys, f"train.epochs={epochs}"]], job] for epochs in (1, 3)]
+        ranks, tmp_path, [["train", [None, [*keys, f"train.epochs={epochs}"]], job] for epochs in (1, 3)], **ON_GPUS
     )
     (on_cpu,) = run_calls(1, tmp_path, [["evaluate", [tmp_path / "run", data, ["train.device=cpu"]], {}]])
     assert trained["train"]["resumed_from_step"] > 0 and trained["test"]["auc"] > 0.8
@@ -55,13 +74,16 @@ def test_a_resumed_gpu_run_scores_alike_on_a_cpu(ranks, tmp_path):
 
 
 def test_batches_pin_move_and_record_streams():
-    from torchrec import KeyedJaggedTensor
+    python_on_gpus("""
+import torch
+from torchrec import KeyedJaggedTensor
 
-    from jagline.batches import DataclassBatch
+from jagline.batches import DataclassBatch
 
-    kind = DataclassBatch.from_fields("Batch", {"ids": KeyedJaggedTensor, "dense": torch.Tensor})
-    batch = kind(KeyedJaggedTensor(["a"], torch.tensor([3]), lengths=torch.tensor([1, 0])), torch.ones(2)).pin_memory()
-    assert batch.dense.is_pinned() and batch.ids.values().is_pinned()
-    moved = batch.to("cuda", non_blocking=True)
-    moved.record_stream(torch.cuda.Stream())
-    assert moved.dense.is_cuda and moved.ids.values().tolist() == [3]
+kind = DataclassBatch.from_fields("Batch", {"ids": KeyedJaggedTensor, "dense": torch.Tensor})
+batch = kind(KeyedJaggedTensor(["a"], torch.tensor([3]), lengths=torch.tensor([1, 0])), torch.ones(2)).pin_memory()
+assert batch.dense.is_pinned() and batch.ids.values().is_pinned()
+moved = batch.to("cuda", non_blocking=True)
+moved.record_stream(torch.cuda.Stream())
+assert moved.dense.is_cuda and moved.ids.values().tolist() == [3]
+""")

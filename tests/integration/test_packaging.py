@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from dataclasses import astuple
 from email import message_from_bytes
 from importlib.resources import files
 from pathlib import Path
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from packaging.requirements import Requirement
 
-from jagline.trainer.runtime.environment import RELEASES
+from jagline.trainer.runtime.environment import DEFAULT_SET, MATCHED_SETS, release
 from jagline.trainer.runtime.repair import write_redirect_wheel
 
 ROOT = Path(__file__).parents[2]
@@ -51,13 +52,22 @@ def test_the_wheel_holds_every_source_and_data_file_under_one_name(built):
 
 def test_the_wheel_pins_the_releases_that_the_check_accepts(built):
     requirements = [Requirement(line) for line in metadata(built[1]).get_all("Requires-Dist")]
-    pins = {requirement.name: str(requirement.specifier) for requirement in requirements}
-    assert [pins[name] for name in ("torch", "torchrec", "fbgemm-gpu")] == [f"=={one}.*" for one in RELEASES.values()]
+    for place, name in enumerate(("torch", "torchrec", "fbgemm-gpu")):
+        versions = [astuple(matched)[place] for matched in MATCHED_SETS]
+        (base,) = (one.specifier for one in requirements if one.name == name and not one.marker)
+        major, minor = map(int, release(versions[-1]).split("."))
+        # The newest releases that pip may take are a matched set too.
+        assert base == f">={release(versions[0])},<{major}.{minor + 1}"
+        assert {str(one.marker): str(one.specifier) for one in requirements if one.name == name and one.marker} == {
+            f'extra == "torch{release(matched.torch).replace(".", "")}"': f"=={release(version)}.*"
+            for matched, version in zip(MATCHED_SETS, versions, strict=True)
+        }
     assert not any(requirement.url for requirement in requirements)
 
 
 def test_make_setup_installs_every_extra():
-    assert f".[{','.join(SETUP['options.extras_require'])}]" in (ROOT / "Makefile").read_text()
+    extras = [extra for extra in SETUP["options.extras_require"] if not extra.startswith("torch")]
+    assert f".[{','.join(extras)}]" in (ROOT / "Makefile").read_text()
 
 
 def test_the_serving_requirements_follow_setup_cfg():
@@ -73,7 +83,8 @@ def test_the_cpu_redirect_satisfies_the_pin_and_equals_the_one_that_doctor_write
     with zipfile.ZipFile(write_redirect_wheel(tmp_path)) as wheel:
         written = metadata(wheel)
     assert (written["Name"], written["Version"]) == (project["name"], project["version"])
-    assert written.get_all("Requires-Dist") == project["dependencies"]
+    matched = [f"torch=={release(DEFAULT_SET.torch)}.*", f"torchrec=={release(DEFAULT_SET.torchrec)}.*"]
+    assert [*written.get_all("Requires-Dist"), *matched] == project["dependencies"]
 
 
 def test_the_demo_data_is_the_published_split():

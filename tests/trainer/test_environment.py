@@ -1,4 +1,5 @@
 import os
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ CUDA_WHEEL = ("fbgemm_gpu", "1.8.0")
 CPU = {"torch": "2.13.0+cpu", "cuda": None, "wheels": [REDIRECT, CPU_WHEEL], "on_disk": ("1.8.0", "cpu")}
 CUDA = {"torch": "2.13.0", "cuda": "13.0", "wheels": [CUDA_WHEEL], "on_disk": ("1.8.0", "cuda")}
 OVERWRITTEN = CPU | {"wheels": [CPU_WHEEL, CUDA_WHEEL], "on_disk": ("1.8.0", "cuda")}
+OLDER = CUDA | {"torch": "2.11.0", "torchrec": "1.6.1", "on_disk": ("1.6.0", "cuda")}
 NOTHING = {"torch": None, "cuda": None, "wheels": [], "on_disk": None, "torchrec": None}
 
 
@@ -64,8 +66,8 @@ def test_the_metadata_says_what_the_real_packages_say():
 
 @pytest.mark.parametrize(
     "site",
-    [CPU, CUDA, CPU | {"wheels": [CPU_WHEEL]}, CPU | {"torch": "2.13.1", "cuda": "13.0"}],
-    ids=["cpu", "cuda", "no redirect", "cuda torch on a cpu"],
+    [CPU, CUDA, CPU | {"wheels": [CPU_WHEEL]}, CPU | {"torch": "2.13.1", "cuda": "13.0"}, OLDER],
+    ids=["cpu", "cuda", "no redirect", "cuda torch on a cpu", "an older set"],
 )
 def test_a_working_mix_passes(tmp_path, nvidia_smi, site):
     assert problems(fake_site(tmp_path, **site)) == []
@@ -74,11 +76,12 @@ def test_a_working_mix_passes(tmp_path, nvidia_smi, site):
 @pytest.mark.parametrize(
     ("site", "message"),
     [
-        (CPU | {"torch": "2.14.1"}, "torch 2.14.1 is installed, but jagline needs 2.13."),
+        (CPU | {"torch": "2.15.0"}, "torch 2.15.0 is installed, but jagline needs 2.11 to 2.14."),
+        (OLDER | {"torchrec": "1.8.0"}, "torchrec 1.8.0 is installed, but torch 2.11 needs 1.6."),
         (CPU | {"torch": "2.130.0"}, "torch 2.130.0 is installed"),
         (CPU | {"torchrec": None}, "torchrec is not installed."),
         (CPU | {"wheels": [], "on_disk": None}, "FBGEMM is not installed."),
-        (CPU | {"on_disk": ("1.9.0", "cpu")}, "FBGEMM 1.9.0 is installed, but jagline needs 1.8."),
+        (CPU | {"on_disk": ("1.9.0", "cpu")}, "FBGEMM 1.9.0 is installed, but torch 2.13 needs 1.8."),
         (CPU | {"on_disk": None}, "FBGEMM's files are gone"),
         (OVERWRITTEN, "CUDA build has overwritten its CPU build"),
         (OVERWRITTEN | {"wheels": [CUDA_WHEEL]}, "CUDA build is installed, and cannot load with torch 2.13.0+cpu"),
@@ -113,6 +116,12 @@ CUDA_12 = ["install torch==2.13.0+cu126", "install fbgemm-gpu==1.8.0+cu126"]
         (CUDA, 580, []),
         (CUDA | {"cuda": "12.6"}, 580, []),
         (NOTHING, None, ["install torch==2.13.0+cpu", "install redirect.whl", TORCHREC]),
+        (OLDER, 580, []),
+        (
+            CUDA | {"torch": "2.12.0"},
+            580,
+            ["uninstall --yes fbgemm-gpu", "install fbgemm-gpu===1.7.0", "install torchrec==1.7.0 torch==2.12.*"],
+        ),
         (NOTHING, 580, [*CUDA_13, TORCHREC]),
         (NOTHING, 550, [*CUDA_12, TORCHREC]),
         (CPU | {"wheels": [CPU_WHEEL]}, None, ["install redirect.whl"]),
@@ -124,12 +133,12 @@ CUDA_12 = ["install torch==2.13.0+cu126", "install fbgemm-gpu==1.8.0+cu126"]
     ],
 )
 def test_the_repair_fits_the_machine(tmp_path, site, driver, expected):
-    steps = repair_steps(fake_site(tmp_path, **site), driver, Path("redirect.whl"))
+    steps = repair_steps(fake_site(tmp_path, **site), driver, lambda _: Path("redirect.whl"))
     assert [" ".join(step.arguments) for step in steps] == expected
 
 
 def test_cpu_torch_falls_back_to_pytorchs_index(tmp_path):
-    step = repair_steps(fake_site(tmp_path, **NOTHING), None, Path("redirect.whl"))[0]
+    step = repair_steps(fake_site(tmp_path, **NOTHING), None, lambda _: Path("redirect.whl"))[0]
     assert step.fallback[:4] == [*step.arguments, "--index-url", f"{repair.PYTORCH_INDEX}/cpu"]
 
 
@@ -208,3 +217,25 @@ def test_doctor_finds_a_library_that_does_not_load(tmp_path, nvidia_smi, monkeyp
     fake_site(tmp_path, **CPU)
     write(tmp_path / "fbgemm_gpu/__init__.py", "raise OSError('undefined symbol')")
     assert "fbgemm_gpu does not import: OSError: undefined symbol" in str(run_doctor(tmp_path, monkeypatch).exception)
+
+
+def test_doctor_names_a_gpu_that_fbgemm_has_no_kernels_for(tmp_path, nvidia_smi, monkeypatch):
+    fake_site(tmp_path, **CUDA)
+    write(tmp_path / "fbgemm_gpu/__init__.py", "")
+    gpus = ["Tesla T4, 7.5", "NVIDIA A10, 8.6", "NVIDIA H100, 9.0", "NVIDIA GeForce RTX 5090, 12.0"]
+    listing = "; ".join(f"echo '{index}, GPU-{index}a, {gpu}'" for index, gpu in enumerate(gpus))
+    nvidia_smi(f'case "$1" in *driver_version) echo 580.65;; *) {listing};; esac')
+
+    def refusal(*targets):
+        entries = b"".join(struct.pack("<H2xIQ12xI32x8x", kind, 64, 8, capability) for kind, capability in targets)
+        fatbin = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
+        (tmp_path / "fbgemm_gpu/fbgemm_gpu_tbe_training_forward.so").write_bytes(b"\x7fELF" + fatbin + bytes(99))
+        return str(run_doctor(tmp_path, monkeypatch).exception or "")
+
+    cubins = (2, 80), (2, 90), (2, 100)
+    message = refusal(*cubins)
+    assert "Tesla T4 (compute capability 7.5): this build is for 8.0, 9.0, 10.0" in message and "RTX 5090" in message
+    assert "A10" not in message and "H100" not in message
+    assert "RTX 5090" not in refusal(*cubins, (1, 90))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,GPU-2a")
+    assert refusal(*cubins) == ""

@@ -4,36 +4,56 @@ import os
 import platform
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from jagline.configs.common.errors import UserError
 from jagline.trainer.runtime.environment import REMEDY, Stack, gpu_driver, installed_stack, problems
+from jagline.trainer.runtime.gpus import Gpu, gpus_without_kernels, visible_gpus
 from jagline.trainer.runtime.repair import repair
+from jagline.trainer.selfcheck import runner
 
 
 def doctor(
     fix: Annotated[bool, typer.Option("--fix", help="Install the builds that fit this machine, with pip.")] = False,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Also train small jobs on the GPUs, and hold them against plain PyTorch.")
+    ] = False,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="WORD", help="With --gpu: leave out the checks whose name has this.")
+    ] = None,
+    run_checks: Annotated[Path | None, typer.Option(hidden=True)] = None,  # how --gpu starts its ranks
 ) -> None:
     """Describe this machine, and check that torch, torchrec and FBGEMM fit it and each other."""
+    if run_checks:
+        return runner.run_on_this_rank(run_checks)
     if fix:
         repair()
         if _import_failure("torchrec"):
             repair(broken=True)
-    stack = installed_stack()
-    for name, value in _facts(stack).items():
+    stack, gpus = installed_stack(), visible_gpus()
+    for name, value in _facts(stack, gpus).items():
         typer.echo(f"{name:<9} {value}")
     # A mismatch shows when FBGEMM loads its libraries. torchrec takes seconds more, worth it only after a repair.
     if found := problems(stack) or _import_failure("torchrec" if fix else "fbgemm_gpu"):
         raise UserError(" ".join([*found, "Install jagline in a new virtual environment." if fix else REMEDY]))
+    if stack.fbgemm_folder and (found := gpus_without_kernels(gpus, stack.fbgemm_folder)):
+        raise UserError(" ".join(found))
     typer.echo("The installed packages fit together.")
+    if gpu:
+        failures = runner.run_checks(skip or ())
+        typer.echo(f"{failures} of the checks failed." if failures else "Every check passed.")
+        raise typer.Exit(min(failures, 1))
 
 
-def _facts(stack: Stack) -> dict[str, str]:
+def _facts(stack: Stack, gpus: list[Gpu]) -> dict[str, str]:
     driver = gpu_driver()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    gpu = f"NVIDIA driver {driver}" if driver else "none visible"
+    kinds = "".join(f"{count} x {kind.name}, " for kind, count in Counter(gpus).items())
+    gpu = f"{kinds}NVIDIA driver {driver}" if driver else "none visible"
     if driver and not stack.torch_cuda:
         gpu += "; unused until `jagline doctor --fix` installs the CUDA builds"
     torch_build = f"CUDA {stack.torch_cuda}" if stack.torch_cuda else "CPU"

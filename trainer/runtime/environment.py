@@ -2,9 +2,7 @@
 
 import importlib
 import logging
-import os
 import re
-import subprocess
 import sys
 import warnings
 from dataclasses import dataclass
@@ -12,8 +10,25 @@ from importlib.metadata import Distribution
 from pathlib import Path
 
 from jagline.configs.common.errors import UserError
+from jagline.trainer.runtime.gpus import nvidia_smi
 
-RELEASES = {"torch": "2.13", "torchrec": "1.8", "FBGEMM": "1.8"}
+
+@dataclass(frozen=True)
+class MatchedSet:
+    """Releases that were built for each other, each as the version that `doctor --fix` installs."""
+
+    torch: str
+    torchrec: str
+    fbgemm: str
+
+
+DEFAULT_SET = MatchedSet("2.13.0", "1.8.0", "1.8.0")
+MATCHED_SETS = (
+    MatchedSet("2.11.0", "1.6.1", "1.6.0"),
+    MatchedSet("2.12.1", "1.7.0", "1.7.0"),
+    DEFAULT_SET,
+    MatchedSet("2.14.1", "1.9.2", "1.9.0"),
+)
 REMEDY = "Run `jagline doctor --fix`, which installs the matching builds."
 
 
@@ -27,6 +42,7 @@ class Stack:
     fbgemm: str | None
     fbgemm_build: str | None  # `cpu` or `cuda`, by the files on disk; None when they are gone
     fbgemm_packages: tuple[str, ...]  # which of `fbgemm-gpu` and `fbgemm-gpu-cpu` pip has on record
+    fbgemm_folder: Path | None = None
 
 
 def installed_stack(path: list[str] | None = None) -> Stack:
@@ -56,35 +72,39 @@ def installed_stack(path: list[str] | None = None) -> Stack:
         fbgemm=value(owner, target, "version") or version(owner),
         fbgemm_build=value(owner, target, "variant"),
         fbgemm_packages=packages,
+        fbgemm_folder=Path(str(found[owner].locate_file("fbgemm_gpu"))) if owner else None,
     )
 
 
 def gpu_driver() -> int | None:
     """The major version of the NVIDIA driver, or None when no GPU is visible."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
-    try:
-        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-        answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return int(match[1]) if (match := re.match(r"\s*(\d+)\.", answer)) else None
+    rows = nvidia_smi("driver_version")
+    return int(match[1]) if rows and (match := re.match(r"(\d+)\.", rows[0][0])) else None
 
 
-def is_supported(package: str, version: str | None) -> bool:
-    return version is not None and version.startswith(f"{RELEASES[package]}.")
+def release(version: str | None) -> str:
+    """`2.13` of `2.13.0+cpu`."""
+    return ".".join((version or "").split(".")[:2])
+
+
+def set_for(torch: str | None) -> MatchedSet | None:
+    return next((matched for matched in MATCHED_SETS if release(matched.torch) == release(torch)), None)
 
 
 def problems(stack: Stack) -> list[str]:
     """One sentence for each thing that is wrong."""
-    found = [
-        f"{package} {version} is installed, but jagline needs {RELEASES[package]}."
-        if version
-        else f"{package} is not installed."
-        for package, version in (("torch", stack.torch), ("torchrec", stack.torchrec), ("FBGEMM", stack.fbgemm))
-        if not is_supported(package, version)
-    ]
-    if is_supported("FBGEMM", stack.fbgemm) and not stack.fbgemm_build:
+    installed = {"torch": stack.torch, "torchrec": stack.torchrec, "FBGEMM": stack.fbgemm}
+    found = [f"{package} is not installed." for package, version in installed.items() if not version]
+    if matched := set_for(stack.torch):
+        found += [
+            f"{package} {version} is installed, but torch {release(stack.torch)} needs {release(wanted)}."
+            for package, wanted in (("torchrec", matched.torchrec), ("FBGEMM", matched.fbgemm))
+            if (version := installed[package]) and release(version) != release(wanted)
+        ]
+    elif stack.torch:
+        first, last = release(MATCHED_SETS[0].torch), release(MATCHED_SETS[-1].torch)
+        found.append(f"torch {stack.torch} is installed, but jagline needs {first} to {last}.")
+    if stack.fbgemm and not stack.fbgemm_build:
         found.append("FBGEMM's files are gone: uninstalling its CPU or CUDA wheel removes those of both.")
     elif stack.fbgemm_build == "cuda" and stack.torch and not stack.torch_cuda:
         cause = "has overwritten its CPU build" if "fbgemm-gpu-cpu" in stack.fbgemm_packages else "is installed"

@@ -10,13 +10,22 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from jagline.configs.common.errors import UserError
-from jagline.trainer.runtime.environment import RELEASES, Stack, gpu_driver, installed_stack, is_supported, problems
+from jagline.trainer.runtime.environment import (
+    DEFAULT_SET,
+    Stack,
+    gpu_driver,
+    installed_stack,
+    problems,
+    release,
+    set_for,
+)
 
-TORCH, TORCHREC, FBGEMM = (f"{RELEASES[package]}.0" for package in ("torch", "torchrec", "FBGEMM"))
 PYTORCH_INDEX = "https://download.pytorch.org/whl"
 CUDA_13_DRIVER = 580  # PyPI's builds of torch and FBGEMM use CUDA 13, which older drivers cannot run
 OLDER_CUDA = "12.6"
@@ -40,13 +49,13 @@ def _install_build(package: str, version: str, cuda: str | None) -> Step:
     return Step(arguments, [*arguments, *from_pytorch])
 
 
-def write_redirect_wheel(folder: Path) -> Path:
-    """The package in `cpu/`, which an installed jagline does not have at hand."""
-    version = f"{FBGEMM}+cpu"
+def write_redirect_wheel(folder: Path, fbgemm: str = DEFAULT_SET.fbgemm) -> Path:
+    """A redirect like the one in `cpu/`, for any release of FBGEMM."""
+    version = f"{fbgemm}+cpu"
     info = f"fbgemm_gpu-{version}.dist-info"
     files = {
         "METADATA": f"Metadata-Version: 2.1\nName: fbgemm-gpu\nVersion: {version}\n"
-        f"Requires-Dist: fbgemm-gpu-cpu=={FBGEMM}\n",
+        f"Requires-Dist: fbgemm-gpu-cpu=={fbgemm}\n",
         "WHEEL": "Wheel-Version: 1.0\nGenerator: jagline\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         "RECORD": "".join(f"{info}/{name},,\n" for name in ("METADATA", "WHEEL", "RECORD")),
     }
@@ -57,27 +66,35 @@ def write_redirect_wheel(folder: Path) -> Path:
     return path
 
 
-def repair_steps(stack: Stack, driver: int | None, redirect: Path, broken: bool = False) -> list[Step]:
-    """What leads from `stack` to one that fits a machine with this GPU driver. `broken`: it does not import."""
+def repair_steps(stack: Stack, driver: int | None, redirect: Callable[[str], Path], broken: bool = False) -> list[Step]:
+    """What leads from `stack` to one that fits a machine with this GPU driver. `broken`: it does not import.
+
+    A torch that can stay does, since a cluster's is often fixed. `redirect` gives the CPU wheel for an FBGEMM version.
+    """
     cuda = None if driver is None else "13.0" if driver >= CUDA_13_DRIVER else OLDER_CUDA
     # A CUDA build of torch runs on a CPU too, and a driver runs the CUDA versions before its own.
-    keep_torch = is_supported("torch", stack.torch) and (
+    keep_torch = set_for(stack.torch) is not None and (
         cuda is None or (stack.torch_cuda is not None and int(float(stack.torch_cuda)) <= int(float(cuda)))
     )
+    wanted = (set_for(stack.torch) if keep_torch else None) or DEFAULT_SET
     steps = []
     if not keep_torch:
-        steps.append(_install_build("torch", TORCH, cuda))
+        steps.append(_install_build("torch", wanted.torch, cuda))
     elif cuda:
         cuda = stack.torch_cuda
-    fits = is_supported("FBGEMM", stack.fbgemm) and stack.fbgemm_build == ("cuda" if cuda else "cpu")
+    fits = release(stack.fbgemm) == release(wanted.fbgemm) and stack.fbgemm_build == ("cuda" if cuda else "cpu")
     keep_fbgemm = fits and keep_torch and not broken
     if stack.fbgemm_packages and not keep_fbgemm:
         steps.append(Step(["uninstall", "--yes", *stack.fbgemm_packages]))
     if not keep_fbgemm or "fbgemm-gpu" not in stack.fbgemm_packages:
-        steps.append(_install_build("fbgemm-gpu", FBGEMM, cuda) if cuda else Step(["install", str(redirect)]))
-    if broken or not keep_torch or not is_supported("torchrec", stack.torchrec):
+        steps.append(
+            _install_build("fbgemm-gpu", wanted.fbgemm, cuda)
+            if cuda
+            else Step(["install", str(redirect(wanted.fbgemm))])
+        )
+    if broken or not keep_torch or release(stack.torchrec) != release(wanted.torchrec):
         # Naming torch brings in its dependencies, and stops another package from replacing it.
-        steps.append(Step(["install", f"torchrec=={TORCHREC}", f"torch=={RELEASES['torch']}.*"]))
+        steps.append(Step(["install", f"torchrec=={wanted.torchrec}", f"torch=={release(wanted.torch)}.*"]))
     return steps
 
 
@@ -105,7 +122,7 @@ def repair(device: str = "auto", broken: bool = False) -> None:
     if device == "cpu" and stack.torch_cuda:
         stack = replace(stack, torch=None)  # it would take the GPU if there is one
     with tempfile.TemporaryDirectory() as folder:
-        for step in repair_steps(stack, driver, write_redirect_wheel(Path(folder)), broken):
+        for step in repair_steps(stack, driver, partial(write_redirect_wheel, Path(folder)), broken):
             run_pip(step)
     importlib.invalidate_caches()
     if remaining := problems(installed_stack()):

@@ -1,0 +1,66 @@
+"""This machine's GPUs, and whether the installed FBGEMM holds kernels for them. Imports no torch."""
+
+import mmap
+import os
+import struct
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+_FATBIN_START = struct.pack("<IHH", 0xBA55ED50, 1, 16)  # magic, version and header size of NVIDIA's kernel container
+_PTX = 1  # an entry that the driver compiles for any later GPU; the other kind runs within its own major version
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: int  # 86 for compute capability 8.6
+
+
+def nvidia_smi(fields: str) -> list[list[str]]:
+    """A row per GPU; none where CUDA_VISIBLE_DEVICES hides all, or without a driver."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    try:
+        query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [[cell.strip() for cell in line.split(",")] for line in answer.splitlines()]
+
+
+def visible_gpus() -> list[Gpu]:
+    chosen = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
+    return [
+        Gpu(name, int(capability.replace(".", "")))
+        for index, uuid, name, capability in (row for row in nvidia_smi("index,uuid,name,compute_cap") if len(row) == 4)
+        if capability.replace(".", "").isdigit() and (not chosen or index in chosen or uuid.startswith(tuple(chosen)))
+    ]
+
+
+def kernel_targets(library: Path) -> list[tuple[int, bool]]:
+    """The compute capabilities that a CUDA library was built for, each with whether it is PTX."""
+    targets = []
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if (start := data.find(_FATBIN_START)) >= 0:
+            entry = start + 16
+            end = entry + struct.unpack_from("<Q", data, start + 8)[0]
+            while entry < end:
+                kind, header, size, capability = struct.unpack_from("<H2xIQ12xI", data, entry)
+                targets.append((capability, kind == _PTX))
+                entry += header + size
+    return targets
+
+
+def gpus_without_kernels(gpus: list[Gpu], fbgemm_folder: Path) -> list[str]:
+    """One sentence for each kind of GPU on which FBGEMM would fail with "no kernel image is available"."""
+    library = fbgemm_folder / "fbgemm_gpu_tbe_training_forward.so"
+    if not gpus or not library.is_file() or not (targets := kernel_targets(library)):
+        return []
+    built_for = ", ".join(f"{capability / 10:.1f}" for capability in sorted({capability for capability, _ in targets}))
+    return [
+        f"FBGEMM has no kernels for the {gpu.name} (compute capability {gpu.capability / 10:.1f}): this build is for "
+        f"{built_for}. Build FBGEMM from source for that GPU, or hide it with CUDA_VISIBLE_DEVICES."
+        for gpu in dict.fromkeys(gpus)
+        if not any(gpu.capability >= built and (ptx or built // 10 == gpu.capability // 10) for built, ptx in targets)
+    ]

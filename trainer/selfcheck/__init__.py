@@ -1,0 +1,1 @@
+"""`jagline doctor --gpu`: small real jobs on this machine's devices, each held against plain PyTorch."""
