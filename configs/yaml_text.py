@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from jagline.configs.common.encoding import encoding_of
 from jagline.configs.common.errors import UserError
 
 MAX_BYTES = 8 << 20
@@ -99,10 +100,7 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is Parquet, not a config. Pass data with --data.")
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config. Pass data with --data.")
-    try:
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    return content.decode(encoding_of(content), errors="replace").removeprefix("\ufeff")
 
 
 def dump_yaml(value: Any, inline: bool | None = None, quoted: bool = False) -> str:

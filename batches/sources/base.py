@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from jagline.configs.common.errors import UserError, suggestion
+from jagline.configs.contract import Contract, folded
 
 
 class UnreadableRowGroupError(UserError):
@@ -44,6 +45,9 @@ class Source(ABC):
     skipped: dict[str, str]  # the columns that are not in the schema, each with the reason
     files: list[SourceFile]
     row_groups: list[RowGroup]
+    # How the columns that were text are read, and the shape of the file that held them. Not yet with each one's use.
+    reading: Contract = Contract()
+    categorical: frozenset[str] = frozenset()  # the columns whose own type says that they are IDs
 
     @abstractmethod
     def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
@@ -56,16 +60,20 @@ class Source(ABC):
     def check_unchanged(self) -> None:  # noqa: B027 (rows that cannot change need no check)
         """Raises `UserError` if a file's content changed since it was opened. Cheap enough to call at each epoch."""
 
+    def as_given(self) -> "Source":
+        """The same rows before a contract was applied to them, to be written beside their scores."""
+        return self
+
     @property
     def rows(self) -> int:
         return sum(file.rows for file in self.files)
 
     def find(self, column: str) -> str | None:
-        """The schema's spelling of `column`: the same name, or the only one that differs just in case."""
+        """The schema's spelling of `column`: itself, or the only name that differs in case or a `:type` ending."""
         names = self.schema.names
         if column in names:
             return column
-        alike = [name for name in names if name.casefold() == column.casefold()]
+        alike = [name for name in names if folded(name) == folded(column)]
         return alike[0] if len(alike) == 1 else None
 
     def require(self, column: str) -> str:

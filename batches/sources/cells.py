@@ -1,9 +1,11 @@
-"""The spellings of values in text cells, and how each becomes a typed Arrow array."""
+"""The spellings of values in text cells. Every function here reads each cell on its own."""
 
 import json
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,11 +17,15 @@ _DASHES = ("-", "--", "\u2013", "\u2014", ".")
 TYPED_NULLS = (*_DASHES, "na", "none", "NONE", "nil", "NAN", "-nan", "missing", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!")
 
 WHOLE = r"[-+]?(?:0|[1-9]\d*)(?:\.0+)?"
+ANY_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:inf|infinity))"
 HEX_ID = re.compile(r"(?=.*\d)[0-9a-fA-F]{8,}")
 BOOLEAN = r"(?i:true|false)"
 _CURRENCY = r"[$€£¥₹]"
 _FULL_WIDTH = r"\x{ff0d}?[\x{ff10}-\x{ff19}]+(?:\x{ff0e}[\x{ff10}-\x{ff19}]+)?"
 _SPACE = r"[ \x{a0}\x{202f}\x{2009}]"
+
+# Gives null for each cell that it cannot read.
+Reader = Callable[[pa.Array], pa.Array]
 
 
 def fits(values: pa.Array, pattern: str) -> pa.Array:
@@ -27,24 +33,26 @@ def fits(values: pa.Array, pattern: str) -> pa.Array:
 
 
 def replaced(values: pa.Array, pattern: str, replacement: str) -> pa.Array:
-    found = pc.any(pc.match_substring_regex(values, pattern)).as_py()
+    found = pc.match_substring_regex(values, pattern).true_count
     return pc.replace_substring_regex(values, pattern, replacement) if found else values
 
 
-def masked(values: pa.Array, nulls: pa.Array) -> pa.Array:
-    missing = pc.is_in(values, nulls)
-    return pc.if_else(missing, pa.scalar(None, values.type), values) if missing.true_count else values
+def only(values: pa.Array, kept: pa.Array) -> pa.Array:
+    return pc.if_else(kept, values, pa.scalar(None, values.type)) if kept.false_count else values
 
 
-def integers(values: pa.Array, kind: pa.DataType) -> pa.Array:
-    try:
-        return values.cast(kind)
-    except pa.ArrowInvalid:
-        return replaced(values, r"^\+|\.0+$", "").cast(kind)
+def masked(values: pa.Array, nulls: Iterable[str]) -> pa.Array:
+    return only(values, pc.invert(pc.is_in(values, pa.array(["", *nulls], values.type))))
 
 
-def booleans(values: pa.Array) -> pa.Array:
-    return pc.equal(pc.ascii_lower(values), "true")
+def first_fit(values: pa.Array, readers: Iterable[Reader]) -> pa.Array:
+    """Each cell by the first reader that can read it."""
+    found = None
+    for read in readers:
+        found = read(values) if found is None else pc.coalesce(found, read(only(values, found.is_null())))
+        if found.null_count == values.null_count:
+            break
+    return found
 
 
 @dataclass(frozen=True)
@@ -69,108 +77,121 @@ class NumberStyle:
         sign = r"[-+\x{2212}]?"
         amount = rf"{sign}(?:{_CURRENCY}{_SPACE}?{sign})?{number}(?:{_SPACE}?(?:{_CURRENCY}|%))?"
         # Accountants write a negative amount as (5) or 5-, and East Asian keyboards give full-width digits.
-        return rf"{amount}|\({amount}\)|{number}-|{_FULL_WIDTH}"
+        return rf"{amount}|\({amount}\)|{number}-|{_FULL_WIDTH}|[-+]?(?i:inf|infinity)"
 
     def __call__(self, values: pa.Array) -> pa.Array:
+        values = only(values, fits(values, self.pattern))
         if self.dressed:
-            values = replaced(values, rf"{self._group}|{_CURRENCY}|[)+]", "")
+            values = replaced(values, rf"{self._group}|{_CURRENCY}|\)|^\+", "")
             values = replaced(replaced(values, r"^[(\x{2212}]+", "-"), "^(.+)-$", r"-\1")
             values = pc.utf8_normalize(replaced(values, "%", "e-2"), "NFKC")
-        return (values if self.mark == "." else pc.replace_substring(values, ",", ".")).cast(pa.float64())
+        values = values if self.mark == "." else pc.replace_substring(values, ",", ".")
+        return plain_numbers(values) if self.dressed else values.cast(pa.float64())
 
 
-_TIME = r"(?:(?:T|,? +)\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?i:[ap]m)? ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?)?"
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MONTH = rf"(?i:{'|'.join(_MONTHS)})[A-Za-z]{{0,6}}\.?"
+def plain_numbers(values: pa.Array) -> pa.Array:
+    return only(values, fits(values, ANY_NUMBER)).cast(pa.float64())
+
+
+POINT, COMMA = NumberStyle("."), NumberStyle(",")
+MARKS = {"point": NumberStyle(".", dressed=True), "comma": NumberStyle(",", dressed=True)}
+
+_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+_MONTH = rf"(?P<m>(?i:{'|'.join(_MONTHS)}))[A-Za-z]{{0,6}}\.?"
+_TIME = (
+    r"(?:(?:T|,? +)(?P<H>\d\d?):(?P<M>\d\d)(?::(?P<S>\d\d)(?:[.,](?P<f>\d{1,6})\d*)?)? ?(?P<half>(?i:[ap]m))? ?"
+    r"(?:Z|UTC|GMT|(?P<sign>[-+])(?P<zH>\d\d)(?::?(?P<zM>\d\d))?)?)?"
+)
+
+
+def instants(year: np.ndarray, month: np.ndarray, day: np.ndarray, *clock: np.ndarray) -> np.ma.MaskedArray:
+    """Seconds since 1970, masked where there is no such time. `clock` is hours, minutes and seconds, or fewer."""
+    months = ((np.where(year < 100, year + 1900 + 100 * (year < 70), year) - 1970) * 12 + month - 1).astype("M8[M]")
+    days = months.astype("M8[D]") + (day - 1)
+    seconds, real = days.astype(np.int64) * 86400, (month >= 1) & (month <= 12) & (days.astype("M8[M]") == months)
+    for part, unit, limit in zip(clock, (3600, 60, 1), (24, 60, 60), strict=False):
+        seconds, real = seconds + part * unit, real & (part < limit)
+    return np.ma.array(seconds, mask=~real)
 
 
 @dataclass(frozen=True)
 class DateStyle:
-    """Dates whose three parts are the groups of `date`. `order` puts those as year, month and day."""
+    """UTC instants, from dates with the groups y, m and d, and perhaps a time. One without a zone counts as UTC."""
 
     date: str
-    order: str
-
-    @property
-    def pattern(self) -> str:
-        return self.date + _TIME
 
     def __call__(self, values: pa.Array) -> pa.Array:
-        """UTC instants. A time without a zone counts as UTC."""
-        try:
-            return values.cast(TIMESTAMP)
-        except pa.ArrowInvalid:
-            pass
-        values = replaced(values, "^" + self.date, self.order)
-        if _MONTH in self.date:
-            for number, month in enumerate(_MONTHS, 1):
-                values = replaced(values, rf"-(?i:{month})[A-Za-z]*\.?-", f"-{number}-")
-        afternoon, morning = (pc.match_substring_regex(values, rf"(?i){half}m") for half in "pa")
-        twelve = pc.match_substring_regex(values, r"[T ]12:")
-        for pattern, replacement in _TOWARDS_ISO:
-            values = replaced(values, pattern, replacement)
-        instants = values.cast(pa.timestamp("us", "UTC")).cast(pa.int64())
-        later, earlier = pc.and_not(afternoon, twelve).cast(pa.int64()), pc.and_(morning, twelve).cast(pa.int64())
-        return pc.add(instants, pc.multiply(pc.subtract(later, earlier), 12 * 3600 * 10**6)).cast(TIMESTAMP)
+        fitting = fits(values, self.date + _TIME).fill_null(False)
+        if not fitting.true_count:
+            return pa.nulls(len(values), TIMESTAMP)
+        parts = pc.extract_regex(values.filter(fitting), f"^{self.date}{_TIME}$")
+
+        def number(name: str) -> np.ndarray:
+            text = pc.ascii_lower(parts.field(name))
+            if name == "m" and _MONTH in self.date:
+                return pc.index_in(text, pa.array(_MONTHS)).to_numpy() + 1
+            digits = pc.ascii_rpad(text, 6, "0") if name == "f" else pc.ascii_lpad(text, 1, "0")
+            return digits.cast(pa.int64()).to_numpy()
+
+        half, sign = (pc.ascii_lower(parts.field(name)).to_numpy(zero_copy_only=False) for name in ("half", "sign"))
+        hour = np.where(half == "", number("H"), number("H") % 12 + 12 * (half == "pm"))
+        seconds = instants(number("y"), number("m"), number("d"), hour, number("M"), number("S"))
+        micros = (seconds - np.where(sign == "-", -60, 60) * (60 * number("zH") + number("zM"))) * 10**6 + number("f")
+        return pc.replace_with_mask(pa.nulls(len(values), TIMESTAMP), fitting, pa.array(micros).cast(TIMESTAMP))
 
 
-_TOWARDS_ISO = (
-    (r"^([0-6]\d)-", r"20\1-"),
-    (r"^(\d\d)-", r"19\1-"),
-    (r"^(\d+)-(\d)-", r"\1-0\2-"),
-    (r"^(\d+-\d+)-(\d)(\D|$)", r"\1-0\2\3"),
-    (r"^(.{10})$", r"\1T00:00"),
-    (r"^(.{10}),? +", r"\1T"),
-    (r"T(\d):", r"T0\1:"),
-    (r"(?i) |[ap]m|UTC|GMT", ""),
-    (r"[.,](\d{1,6})\d*", r".\1"),
-    (r"(T[\d:.]+)$", r"\1Z"),
-)
-_NUMERIC_DATE = r"(\d\d?)[/-](\d\d?)[/-]([12]\d\d\d)"
-_SHORT_DATE = r"(\d\d?)/(\d\d?)/(\d\d)"
+ISO_DATE = DateStyle(r"(?P<y>\d{4})-(?P<m>\d\d?)-(?P<d>\d\d?)")
 EVIDENT_DATES = (
-    DateStyle(r"(\d\d\d\d)-(\d\d?)-(\d\d?)", r"\1-\2-\3"),
-    DateStyle(r"([12]\d\d\d)/(\d\d?)/(\d\d?)", r"\1-\2-\3"),
-    DateStyle(r"(\d\d?)\.(\d\d?)\.((?:19|20)\d\d)", r"\3-\2-\1"),
-    DateStyle(rf"(\d\d?)[ -]({_MONTH})[ -](\d\d\d\d|\d\d)", r"\3-\2-\1"),
-    DateStyle(rf"({_MONTH}) (\d\d?),? (\d\d\d\d)", r"\3-\1-\2"),
+    ISO_DATE,
+    DateStyle(r"(?P<y>[12]\d\d\d)/(?P<m>\d\d?)/(?P<d>\d\d?)"),
+    DateStyle(r"(?P<d>\d\d?)\.(?P<m>\d\d?)\.(?P<y>(?:19|20)\d\d)"),
+    DateStyle(rf"(?P<d>\d\d?)[ -]{_MONTH}[ -](?P<y>\d{{4}}|\d\d)"),
+    DateStyle(rf"{_MONTH} (?P<d>\d\d?),? (?P<y>\d{{4}})"),
 )
-# Each pair reads the same cells day first and month first.
-TWO_WAY_DATES = tuple(
-    (DateStyle(date, r"\3-\2-\1"), DateStyle(date, r"\3-\1-\2")) for date in (_NUMERIC_DATE, _SHORT_DATE)
-)
+
+
+def _ordered(first: str, second: str) -> Reader:
+    long = DateStyle(rf"(?P<{first}>\d\d?)[/-](?P<{second}>\d\d?)[/-](?P<y>[12]\d\d\d)")
+    short = DateStyle(rf"(?P<{first}>\d\d?)/(?P<{second}>\d\d?)/(?P<y>\d\d)")
+    return lambda values: first_fit(values, (long, short))
+
+
+ORDERS = {True: _ordered("d", "m"), False: _ordered("m", "d")}  # by whether the day comes first
 
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _BARE = r"""[^\[\]{},"']"""
 BRACKETED = rf"\((?:-?[\d.]+, ?)+(?:-?[\d.]+)?\)|\(\)|\[(?:{_QUOTED}|{_BARE}|,)*\]|\{{(?:{_QUOTED}|[^\[\]{{}}:\"'])*\}}"
 _ITEM = re.compile(rf"""{_QUOTED}|[^\s,"'][^,"']*""")
+# What may stand between items, each with what a word between two of them looks like. Prose has spaces around its marks.
+ITEM_MARKS = {mark: rf"[^\x{{{ord(mark):x}}}]*" for mark in "\x01\x02\x03\x04\x05\x06\x1c\x1d\x1e\x1f"}
+ITEM_MARKS |= {"|": r"[^|\s](?:[^|]*[^|\s])?", "^": r"[^^\s]+", ";": r"[^;=\s](?:[^;=]*[^;=\s])?", ",": r"[^,=\s/]+"}
 
 
-def split_lists(values: pa.Array, separator: str | None) -> pa.Array:
-    """Lists of trimmed strings. With no separator the cells are bracketed, as in JSON, Python, NumPy and SQL."""
-    if separator is None:
-        values = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(values, 1, -1))
-        values = replaced(values, r"np\.\w+\(([^()]*)\)", r"\1")  # a list of NumPy scalars prints as [np.int64(1)]
-        if pc.any(pc.match_substring_regex(values, "[\"']")).as_py():
-            return pa.array([_quoted_items(cell) for cell in values.to_pylist()], pa.list_(pa.string()))
-        spaced = fits(values, r"[-+\d.eE\s]*|(?:[-+\d.eE\s]|nan|inf)*")
-        values = pc.if_else(spaced, replaced(values, r"\s+", ","), values)
-    values = pc.utf8_rtrim(values, separator or ",")
-    lists = pc.utf8_split_whitespace(values) if separator == " " else pc.split_pattern(values, separator or ",")
+def unbracketed(values: pa.Array) -> pa.Array:
+    """Lists of strings, from cells as JSON, Python, NumPy and SQL write lists."""
+    values = only(values, fits(values, BRACKETED))
+    values = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(values, 1, -1))
+    values = replaced(values, r"np\.\w+\(([^()]*)\)", r"\1")  # a list of NumPy scalars prints as [np.int64(1)]
+    quoted = only(values, pc.match_substring_regex(values, "[\"']"))
+    spaced = fits(values, r"(?:[-+\d.eE\s]|nan|inf)*")
+    lists = split(pc.if_else(spaced, replaced(values, r"\s+", ","), values), ",")
+    if quoted.null_count == len(quoted):
+        return lists
+    items = [cell and [_unquoted(item) for item in _ITEM.findall(cell)] for cell in quoted.to_pylist()]
+    return pc.coalesce(pa.array(items, lists.type), lists)
+
+
+def split(values: pa.Array, separator: str) -> pa.Array:
+    values = pc.utf8_rtrim(values, separator)
+    lists = pc.utf8_split_whitespace(values) if separator == " " else pc.split_pattern(values, separator)
     lists = pc.if_else(pc.equal(values, ""), pa.scalar([], lists.type), lists)
     return with_values(lists, pc.utf8_trim_whitespace(lists.flatten()))
-
-
-def _quoted_items(cell: str | None) -> list[str] | None:
-    return None if cell is None else [_unquoted(item) for item in _ITEM.findall(cell)]
 
 
 def _unquoted(item: str) -> str:
     if item[0] not in "\"'":
         return item.strip()
-    if "\\" not in item:
-        return item[1:-1]
     try:
-        return json.loads(item).encode().decode()
+        return json.loads(item).encode().decode() if "\\" in item else item[1:-1]
     except ValueError:
         return re.sub(r"\\(.)", r"\1", item[1:-1])

@@ -10,8 +10,9 @@ import pyarrow as pa
 from jagline.batches.sources.base import RowGroup, Source, SourceFile
 from jagline.batches.sources.decimals import DecimalSurvey
 from jagline.batches.sources.limits import check_columns, check_list_lengths
+from jagline.batches.sources.objects import as_table
 from jagline.batches.sources.plain import UNTYPED, layout, one_array, rows_only, stored_values
-from jagline.configs.common.errors import UserError
+from jagline.configs.contract import Contract
 
 _PART_ROWS = 1 << 16
 _SAMPLED_RUNS = 64
@@ -19,15 +20,14 @@ _RUN_ROWS = 256
 
 
 class MemorySource(Source):
-    """An Arrow table or batch, or a pandas DataFrame. Columns become plain as they are read, so none is copied."""
+    """Arrow data, a DataFrame or a list of dicts. Columns become plain as they are read, so none is copied."""
 
-    def __init__(self, table: Any, name: str = "the in-memory table") -> None:
+    def __init__(self, table: Any, name: str = "the in-memory table", contract: Contract | None = None) -> None:
         self.name = name
-        check_columns(table.shape[1], name)
         self.skipped = {}
-        if isinstance(table, pa.RecordBatch):
-            table = pa.Table.from_batches([table])
-        self._table = table if isinstance(table, pa.Table) else _from_frame(table, self.skipped)
+        self._table = as_table(table, contract or Contract(), self.skipped)
+        check_columns(self._table.num_columns, name)
+        self.categorical = frozenset(field.name for field in self._table.schema if pa.types.is_dictionary(field.type))
         found = layout(self._table.schema)
         self.skipped |= found.skipped
         self._columns = found.columns
@@ -97,20 +97,3 @@ def _digest_values(digest: Any, array: pa.Array) -> None:
         digest.update(array.to_numpy(zero_copy_only=False).tobytes())
     else:
         digest.update(b"\0".join(array.cast(pa.large_binary()).to_pylist()))
-
-
-def _from_frame(frame: Any, skipped: dict[str, str]) -> pa.Table:
-    arrays, names = [], []
-    for name, series in frame.items():
-        try:
-            arrays.append(pa.array(series, from_pandas=True))
-        except (pa.ArrowException, OverflowError, TypeError, UnicodeError) as error:
-            if not all(isinstance(value, str | int) for value in series.dropna()):
-                skipped[str(name)] = f"its values are not of one type that Arrow knows ({error})"
-                continue
-            # IDs that are partly numbers and partly text, or too long for 64 bits, are the same IDs as text.
-            arrays.append(pa.array(series.astype(object).map(str, na_action="ignore"), pa.string(), from_pandas=True))
-        names.append(str(name))
-    if not arrays:
-        raise UserError("The DataFrame has no usable column. Its index does not count as one: call reset_index().")
-    return pa.Table.from_arrays(arrays, names=names)

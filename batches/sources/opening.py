@@ -3,18 +3,17 @@
 import logging
 import os
 import re
-import sys
 from collections.abc import Collection
 from typing import Any
-
-import pyarrow as pa
 
 from jagline.batches.sources.base import Source
 from jagline.batches.sources.files import DataFile, for_each, redact
 from jagline.batches.sources.listing import list_files
 from jagline.batches.sources.memory import MemorySource
+from jagline.batches.sources.objects import is_table
 from jagline.batches.sources.parquet import ParquetSource
 from jagline.configs.common.errors import UserError
+from jagline.configs.contract import Contract
 from jagline.configs.text import TextConfig
 
 __all__ = ["open_source", "redact"]
@@ -22,12 +21,15 @@ __all__ = ["open_source", "redact"]
 log = logging.getLogger("jagline")
 
 _PARQUET = re.compile(r"\.(parquet|parq|pq|pqt)$")
-_TEXT = re.compile(r"(\.(csv|tsv|tab|psv|jsonl|ndjson)|^part-.*\.(json|txt))(\.(gz|bz2|xz|zst|zstd|lz4|zip))?$")
+_TEXT = re.compile(
+    r"(\.(csv|tsv|tab|psv|jsonl|ndjson|libsvm|svm|libffm|ffm|inter)|^part-.*\.(json|txt))(\.(gz|bz2|xz|zst|zstd|lz4|zip))?$"
+)
 _COMPANION = re.compile(
     r"^(readme|licen[cs]e|notice|changelog|copying|manifest|makefile|(md5|sha\d+)sums)(\.\w+)?$|_\$folder\$$"
     r"|^(schema|truth|expected|meta|metadata|config|stats|dataset_info)\.json$|^(thumbs\.db|desktop\.ini)$"
     r"|\.(crc|md|rst|ya?ml|toml|ini|cfg|py|ipynb|sh|sql|html?|pdf|png|jpe?g|svg|md5|sha\d+|names|lock|metadata)$"
 )
+_FORMATS = ("Parquet", "ORC", "text")
 _PART = re.compile(r"(part[-_.]|\d)[^.]*$")
 
 
@@ -36,21 +38,23 @@ def open_source(
     text: TextConfig | None = None,
     text_columns: Collection[str] = (),
     list_columns: Collection[str] | None = None,
+    contract: Contract | None = None,
+    every_row: bool = False,
 ) -> Source:
-    """Opens a file, folder, glob or URI, a list of those, an Arrow table or batch, or a pandas DataFrame.
+    """Opens a file, folder, glob or URI, a list of those, anything with Arrow's stream interface, or a list of dicts.
 
     `text_columns` stay strings in text files and folder names, even where every value looks like a number. Given
     `list_columns`, those are lists in text files however few items they show, and no other text column is split.
+    Text is parsed as `contract` says, and `with_contract` does the rest. A row of empty cells counts with `every_row`.
     """
     if isinstance(location, Source):
         return location
-    pandas = sys.modules.get("pandas")
-    if isinstance(location, pa.Table | pa.RecordBatch) or (pandas and isinstance(location, pandas.DataFrame)):
-        return MemorySource(location)
+    if is_table(location):
+        return MemorySource(location, contract=contract)
     locations = list(location) if isinstance(location, list | tuple) else [location]
     if not locations or not all(isinstance(item, str | os.PathLike) for item in locations):
         raise UserError(
-            "Data must be a file, folder, glob or URI, a list of those, an Arrow table or a pandas DataFrame, "
+            "Data must be a file, folder, glob or URI, a list of those, Arrow data, a DataFrame or a list of dicts, "
             f"not {'a ' + type(location).__name__ if locations else 'an empty list'}."
         )
     locations = [os.fsdecode(item) for item in locations]
@@ -59,24 +63,28 @@ def open_source(
     files = [file for file, _ in found]
     formats = {form: file for file, form in reversed(found)}
     if len(formats) > 1:
-        raise UserError(
-            f"{name} mixes Parquet ({formats['parquet'].name}) and text ({formats['text'].name}). "
-            "Choose one kind with a glob such as '*.parquet'."
-        )
-    if "parquet" in formats:
+        kinds = " and ".join(f"{form} ({formats[form].name})" for form in _FORMATS if form in formats)
+        raise UserError(f"{name} mixes {kinds}. Choose one kind with a glob such as '*.parquet'.")
+    if "Parquet" in formats:
         return ParquetSource(name, files, text_columns)
+    if "ORC" in formats:
+        from jagline.batches.sources.orc import OrcSource
+
+        return OrcSource(name, files, text_columns)
     from jagline.batches.sources.text.source import TextSource
 
-    return TextSource(name, files, text or TextConfig(), text_columns, list_columns)
+    return TextSource(name, files, text or TextConfig(), text_columns, list_columns, contract or Contract(), every_row)
 
 
 def _data_files(location: str) -> list[tuple[DataFile, str]]:
-    """The location's data files, each with its format: `parquet` or `text`."""
+    """The location's data files, each with one of `_FORMATS`."""
     files = [file for file in list_files(location) if file.named or not _is_companion(_base_name(file))]
     if not files:
-        raise UserError(f"{redact(location)} holds no data file. jagline reads Parquet, CSV, TSV and JSON Lines.")
+        raise UserError(
+            f"{redact(location)} holds no data file. jagline reads Parquet, ORC, CSV, JSON Lines and libsvm."
+        )
     formats = for_each(_format, files)
-    evident = "parquet" if "parquet" in formats else "text" if "text" in formats else None
+    evident = next((form for form in _FORMATS if form in formats), None)
     chosen = []
     for file, form in zip(files, formats, strict=True):
         if form or not evident or _PART.match(_base_name(file)):
@@ -96,6 +104,8 @@ def _base_name(file: DataFile) -> str:
 
 def _format(file: DataFile) -> str | None:
     name = _base_name(file)
-    if _PARQUET.search(name) or file.head(4) in (b"PAR1", b"PARE"):
-        return "parquet"
+    if _PARQUET.search(name) or (start := file.head(64))[:4] in (b"PAR1", b"PARE"):
+        return "Parquet"
+    if name.endswith(".orc") or re.match(rb"(?s)ORC.*[\0-\x08]", start):  # a header may start with ORCID
+        return "ORC"
     return "text" if _TEXT.search(name) else None

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jagline.batches.sources import cells
 from jagline.batches.sources.files import DataFile
-from jagline.batches.sources.plain import TIMESTAMP
 
 
 def partition_columns(
@@ -33,14 +33,14 @@ def _typed(values: pa.Array) -> pa.Array:
     def all_fit(pattern: str) -> bool:
         return not cells.fits(values, pattern).false_count
 
-    floats, dates = cells.NumberStyle("."), cells.EVIDENT_DATES[0]
     try:
         if all_fit(r"-?(?:0|[1-9]\d*)|0\d"):  # month=01 and hour=07 are numbers, as they are for Spark; 007 is an ID
             return values.cast(pa.int64())
-        if all_fit(floats.pattern):
-            return floats(values)
+        if all_fit(cells.POINT.pattern):
+            return cells.POINT(values)
         if all_fit(cells.BOOLEAN):
-            return cells.booleans(values)
-        return dates(values).cast(TIMESTAMP) if all_fit(dates.pattern) else values
+            return pc.equal(pc.ascii_lower(values), "true")
+        dates = cells.ISO_DATE(values)
+        return dates if dates.null_count == values.null_count else values
     except pa.ArrowInvalid:
         return values

@@ -177,7 +177,7 @@ def test_criteo_raw_format(opened, rows):
         ("1,x\n3,y\n", {"columns": ["a", "b"]}, {"a": [1, 3], "b": ["x", "y"]}),
         ("p,q\n1,2\n", {"columns": ["a", "b"]}, {"a": [1], "b": [2]}),
         ("b,a\n1,2\n", {"columns": ["a", "b", "label"]}, {"a": [2], "b": [1]}),
-        ("May,,\n1,2,x\n3,4,y\n", {}, {"column_1": [1, 3], "column_2": [2, 4], "column_3": ["x", "y"]}),
+        ("May,,\n1,2,x\n", {}, {"column_1": ["May", "1"], "column_2": [None, 2], "column_3": [None, "x"]}),
         (
             "oops,9,1\n1,2,0\n3,4,1\n",
             {},
@@ -252,7 +252,7 @@ FAULTS = {
     "open quote": (b'a,b\n1,x\n2,"y\n3,z\n', r"line 3 .*data\.text\.quoting"),
     "two open quotes": (b'a,b\n1,"x\n2,y\n3,"z\n4,w\n', r"line 2 .*data\.text\.quoting"),
     "two separators": (b"x,1;y\nz,2;w\n", r"data\.text\.separator"),
-    "mixed encodings": ("a,b\n1,Zürich é\n".encode() + b"2,\xe9\n", r"Line 3 .*data\.text\.encoding"),
+    "no known encoding": (b"a,b\n1,x\n2,\x81\n", r"line 3.*data\.text\.encoding"),
     "cut gzip": (gzip.compress(b"a,b\n" + b"1,2\n" * 999)[:-9], "cut short"),
     "binary": (bytes(range(256)), "neither Parquet nor text"),
     "feather": (b"ARROW1\0\0", "Feather"),

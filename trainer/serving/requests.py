@@ -9,6 +9,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
+from flatbuffers.table import Table
 
 from jagline.batches.encode.arrays import BadValueError, is_list, is_text
 from jagline.configs.common.errors import UserError, suggestion
@@ -20,6 +21,8 @@ from jagline.trainer.serving.rows import check_rows, column_values, key_names, r
 ARROW = "application/vnd.apache.arrow.stream"
 # Dictionaries, and a context repeated for each candidate, make a request grow. This is the most, in body limits.
 _GROWTH = 8
+# The slots of Message.header, DictionaryBatch.data and RecordBatch.compression in Arrow's Message.fbs.
+_HEADER, _DICTIONARY_DATA, _COMPRESSION = 8, 6, 10
 
 
 class Refusal(UserError):
@@ -157,17 +160,11 @@ def _value_bytes(array: pa.Array) -> np.ndarray:
 
 
 def _is_compressed(message: pa.ipc.Message) -> bool:
-    """pyarrow does not tell before it decompresses, so this follows the header's FlatBuffers tables."""
-    header = message.metadata.to_pybytes()
-
-    def member(table: int, number: int) -> int:
-        vtable = table - struct.unpack_from("<i", header, table)[0]
-        listed = 4 + 2 * number < struct.unpack_from("<H", header, vtable)[0]
-        offset = struct.unpack_from("<H", header, vtable + 4 + 2 * number)[0] if listed else 0
-        return offset and int(table + offset + struct.unpack_from("<I", header, table + offset)[0])
-
+    """pyarrow does not tell before it decompresses, so this asks the message's header."""
     if message.type == "schema":
         return False
-    batch = member(struct.unpack_from("<I", header)[0], 2)  # Message.header
-    batch = member(batch, 1) if message.type == "dictionary" else batch  # DictionaryBatch.data
-    return bool(member(batch, 3))  # RecordBatch.compression
+    header = message.metadata.to_pybytes()
+    table = Table(header, Table(header, 0).Indirect(0))
+    for field in [_HEADER, *[_DICTIONARY_DATA] * (message.type == "dictionary")]:
+        table = Table(header, table.Indirect(table.Pos + table.Offset(field)))
+    return bool(table.Offset(_COMPRESSION))

@@ -1,106 +1,138 @@
-"""Splits delimited text into cells with Arrow's parser, after checking the quoting that Arrow would let pass."""
+"""Delimited text to cells: by Arrow's parser where lines are plain, and by Python's stricter one elsewhere."""
 
+import csv
+import io
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jagline.batches.sources.files import brief
 from jagline.batches.sources.limits import MAX_LINE_BYTES
-from jagline.batches.sources.text.dialect import COMMENT_MARKS, SPACES, Dialect
 from jagline.configs.common.errors import UserError
 
 log = logging.getLogger("jagline")
 
-# Stands in for a separator that Arrow cannot take: one of several bytes.
-_STAND_IN = "\x1f"
+COMMENT_MARKS = ("#", "//")
+SPACES = "  "  # as a separator: any number of spaces, as in aligned columns
+_STAND_IN = "\x1f"  # for a separator of several bytes, which neither parser takes
 _FOOTER = re.compile(r"\(\d+ rows?( affected)?\)|```")
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum:?")
-_INSIDE_QUOTES = {"double": rb'[^"]*+(?:""[^"]*+)*+', "backslash": rb'[^"\\]*+(?:\\[\s\S][^"\\]*+)*+'}
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+
+Columns = list[pa.DictionaryArray]
 
 
 class QuotingError(UserError):
     """The quotes do not pair up under one style of quoting. Another style may fit."""
 
 
-def split_cells(
-    blocks: Iterable[bytes], name: str, line: int, dialect: Dialect, quoting: str
-) -> Iterator[list[pa.DictionaryArray]]:
-    """Each block's columns of trimmed strings, without blank rows and repeated headers. `line` numbers the first."""
-    separator = " " if dialect.separator == SPACES else dialect.separator
-    mark = separator if len(separator.encode()) == 1 else _STAND_IN
-    if mark != separator:
-        blocks = (block.replace(separator.encode(), mark.encode()) for block in blocks)
-    quotes = None if quoting == "none" else _Quotes(mark, quoting)
-    pending = b""
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    skip: int  # the lines above the first row
+    names: list[str]  # one per cell of a row; empty where nothing gives one
+    header: list[str] | None = None  # as written
+    units: list[str] | None = None
+
+
+def tokenise(text: str, separator: str, quoting: str, strict: bool = True) -> Any:
+    """A `csv.reader` of the rows."""
+    if separator == SPACES:
+        text = re.sub(r"(?m)^ +| +$", "", text)
+    elif separator != " " and '" ' in text:
+        text = re.sub(rf'(?<!")" +(?=\n|{re.escape(separator)})', '"', text)
+    if quoting == "backslash":  # only a quote or a backslash is escaped: \N is a null
+        text = re.sub(r'\\(["\\])?', lambda match: match[0] if match[1] else "\\\\", text)
+    return csv.reader(
+        io.StringIO(text.replace(separator, _STAND_IN) if _is_long(separator) else text),
+        delimiter=_STAND_IN if _is_long(separator) else separator[0],
+        quoting=csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL,
+        escapechar="\\" if quoting == "backslash" else None,
+        skipinitialspace=separator == SPACES or (separator != " " and ' "' in text),
+        strict=strict,
+    )
+
+
+def split_cells(blocks: Iterable[str], name: str, dialect: Dialect, quoting: str, every_row: bool) -> Iterator[Columns]:
+    """Each block's columns, less repeated headers and, unless `every_row`, the rows whose cells are all empty."""
+    line, pending, last = dialect.skip + 1, "", None
     for block in blocks:
-        data, pending = pending + block, b""
-        if quotes and b'"' in data:
-            end = quotes.rows.match(data).end()  # type: ignore[union-attr]
-            data, pending = data[:end], data[end:]
-            if pending and (len(pending) > MAX_LINE_BYTES or not quotes.open_row.fullmatch(pending)):
-                raise _quoting_error(name, line + data.count(b"\n"))
-            data = quotes.standardised(data)
-        if dialect.separator == SPACES:
-            data = _single_spaces(data)
-        if data:
-            columns = [_trimmed(column, mark, separator) for column in _parse(data, name, line, mark, dialect, quotes)]
-            columns = _without(columns, [""] * len(columns))
-            yield _without(columns, dialect.header) if dialect.header else columns
-        line += data.count(b"\n")
+        text, pending = pending + block, ""
+        columns = None if quoting != "none" and '"' in text else _plain_columns(text, dialect)
+        if columns is None:
+            columns, pending = _columns(text, name, line, dialect, quoting)
+        line += text.count("\n") - pending.count("\n")
+        for cells in filter(None, [dialect.header, [""] * len(columns) * (not every_row)]):
+            columns = _without(columns, cells)
+        if len(columns[0]):
+            yield from [last] if last else []
+            last = columns
     if pending:
         raise _quoting_error(name, line)
+    if last and _ends_in_total(last):
+        log.warning("Passing over the last row of %s, which starts with %r.", name, last[0][-1].as_py())
+        last = [column[:-1].dictionary_decode().dictionary_encode() for column in last]
+    yield from [last] if last else []
 
 
-def without_total(blocks: Iterable[list[pa.DictionaryArray]], name: str) -> Iterator[list[pa.DictionaryArray]]:
-    """The blocks that have rows, less the line of sums that a spreadsheet may end in."""
-    last = None
-    for columns in blocks:
-        if len(columns[0]):
-            if last:
-                yield last
-            last = columns
-    if last is None:
-        return
-    cells, first = [column[-1].as_py() for column in last], last[0].dictionary_decode()
-    numbers_above = pc.all(pc.match_substring_regex(first[:-1], r"^[-+]?\d")).as_py()
-    if _TOTAL.fullmatch(cells[0]) and pc.equal(first, cells[0]).true_count == 1 and (numbers_above or "" in cells):
-        log.warning("Passing over the last row of %s, which starts with %r.", name, cells[0])
-        last = _without(last, cells)
-    if len(last[0]):
-        yield last
+def _plain_columns(text: str, dialect: Dialect) -> Columns | None:
+    names = [str(index) for index in range(len(dialect.names))]
+    if len(dialect.separator.encode()) > 1 or len(names) == 1:
+        return None
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data := text.encode()),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=dialect.separator, quote_char=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.dictionary(pa.int32(), pa.string()))),
+        )
+    except pa.ArrowException:
+        return None
+    return [column.combine_chunks() for column in table.columns]
 
 
-class _Quotes:
-    def __init__(self, mark: str, quoting: str) -> None:
-        self._backslash = quoting == "backslash"
-        sep, inside = re.escape(mark.encode()), _INSIDE_QUOTES[quoting]
-        pad = b"" if mark == " " else b" *+"
-        cell = rb'%b(?:"%b"%b|(?!")[^%b\n]*+)' % (pad, inside, pad, sep)
-        self.rows = re.compile(rb"(?:%b(?:%b%b)*+\n)*+" % (cell, sep, cell))
-        self.open_row = re.compile(rb'(?:%b%b)*+%b"%b' % (cell, sep, pad, inside))
-        self._quoted = re.compile(rb'(?<![^%b\n])%b"(%b)"' % (sep, pad, inside))
-        self._padded = mark != " "
+def _columns(text: str, name: str, line: int, dialect: Dialect, quoting: str) -> tuple[Columns, str]:
+    """Also gives the lines of a last row whose quote is still open."""
+    reader = tokenise(text, dialect.separator, quoting)
+    width, rows, done, pending = len(dialect.names), [], 0, ""
+    lines = text.split("\n") if width == 1 else []
+    try:
+        for row in reader:
+            if len(row) == width and (width > 1 or lines[done].strip()):
+                rows.append(row)
+            elif (whole := dialect.separator.join(row).strip(" ")) and row != dialect.header and not _is_remark(whole):
+                # An editor trims the tabs that end a line, and a spreadsheet pads an empty row as it likes.
+                if (len(row) < width and dialect.separator == "\t") or not "".join(row).strip():
+                    rows += [[*row[:width], *[""] * (width - len(row))]] * (len(row) > 1 or bool(whole.strip()))
+                else:
+                    raise UserError(
+                        f"Line {line + done} of {name} has {len(row)} cells where the others have {width}: "
+                        f"{whole[:60]!r}. Correct or remove it; a cell that holds {dialect.separator!r} needs quotes. "
+                        "If that is not the separator, set data.text.separator."
+                    )
+            done = reader.line_num
+    except csv.Error as error:
+        if "end of data" not in str(error):
+            raise _quoting_error(name, line + done) from None
+        pending = text.split("\n", done)[-1]
+    arrays = [pa.array(cells, pa.string()) for cells in (zip(*rows, strict=True) if rows else [()] * width)]
+    if _is_long(dialect.separator):
+        arrays = [pc.replace_substring(array, _STAND_IN, dialect.separator) for array in arrays]
+    return [array.dictionary_encode() for array in arrays], pending
 
-    def standardised(self, data: bytes) -> bytes:
-        """`data` with doubled quotes, and no spaces before an opening one."""
-        if self._backslash:
-            return self._quoted.sub(lambda match: b'"%b"' % re.sub(rb'\\(["\\])', _unescaped, match[1]), data)
-        return self._quoted.sub(rb'"\1"', data) if self._padded and b' "' in data else data
+
+def _is_long(separator: str) -> bool:
+    return len(separator) > 1 and separator != SPACES
 
 
-def _unescaped(match: re.Match[bytes]) -> bytes:
-    return b'""' if match[1] == b'"' else match[1]
-
-
-def _single_spaces(data: bytes) -> bytes:
-    if not (b"  " in data or b" \n" in data or b"\n " in data or data.startswith(b" ")):
-        return data
-    return re.sub(rb'(?m)((?<![^ \n])"[^"]*+(?:""[^"]*+)*+")|^ ++| ++$|( ) ++', rb"\1\2", data)
+def _is_remark(line: str) -> bool:
+    return line.startswith(COMMENT_MARKS) or bool(_FOOTER.fullmatch(line))
 
 
 def _quoting_error(name: str, line: int) -> QuotingError:
@@ -110,58 +142,25 @@ def _quoting_error(name: str, line: int) -> QuotingError:
     )
 
 
-def _parse(data: bytes, name: str, line: int, mark: str, dialect: Dialect, quotes: _Quotes | None) -> list[pa.Array]:
-    faulty = []
-
-    def judge(row: pyarrow.csv.InvalidRow) -> str:
-        text = row.text.strip()
-        repeated_header = [cell.strip(' "') for cell in row.text.split(mark)] == dialect.header
-        if (
-            text.startswith(COMMENT_MARKS)
-            or _FOOTER.fullmatch(text)
-            or not text.strip(f'{mark} \t"')
-            or repeated_header
-        ):
-            return "skip"
-        faulty.append(row)
-        return "error"
-
-    names = [str(index) for index in range(len(dialect.names))]
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(data),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-            pyarrow.csv.ParseOptions(
-                delimiter=mark, quote_char='"' if quotes else False, newlines_in_values=True, invalid_row_handler=judge
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.dictionary(pa.int32(), pa.string())), check_utf8=False
-            ),
-        )
-    except pa.ArrowException as error:
-        if not faulty:
-            raise UserError(f"{name} cannot be read as text from line {line} on: {brief(error)}.") from None
-        row = faulty[0]
-        line += (b"\n" + data).count(b"\n", 0, max(0, (b"\n" + data).find(b"\n%b\n" % row.text.encode())))
-        raise UserError(
-            f"Line {line} of {name} has {row.actual_columns} cells where the others have {row.expected_columns}: "
-            f"{row.text[:60]!r}. Correct or remove it; a cell that holds {dialect.separator!r} needs quotes. "
-            "If that is not the separator, set data.text.separator."
-        ) from None
-    return [column.combine_chunks() for column in table.columns]
-
-
-def _trimmed(column: pa.DictionaryArray, mark: str, separator: str) -> pa.DictionaryArray:
-    values = column.dictionary if mark == separator else pc.replace_substring(column.dictionary, mark, separator)
-    return pa.DictionaryArray.from_arrays(column.indices, pc.utf8_trim_whitespace(values), safe=False)
-
-
-def _without(columns: list[pa.DictionaryArray], cells: list[str]) -> list[pa.DictionaryArray]:
+def _without(columns: Columns, cells: list[str]) -> Columns:
     """The columns without the rows that equal `cells`."""
     equal = np.ones(len(columns[0]), bool)
     for column, cell in zip(columns, cells, strict=False):
-        equal &= pc.equal(column.dictionary, cell).to_numpy(zero_copy_only=False)[column.indices.to_numpy()]
-        if not equal.any():
+        same = pc.equal(pc.utf8_trim_whitespace(column.dictionary), cell).to_numpy(zero_copy_only=False)
+        if not (equal := equal & same[column.indices.to_numpy()]).any():
             return columns
-    keep = pa.array(~equal)
-    return [column.filter(keep).dictionary_decode().dictionary_encode() for column in columns]
+    return [column.filter(~equal).dictionary_decode().dictionary_encode() for column in columns]
+
+
+def _ends_in_total(columns: Columns) -> bool:
+    """Whether the last row cannot be data: `Total` below numbers or dates, or a count below nothing but 0 and 1."""
+    first, *cells = (column[-1].as_py().strip() for column in columns)
+    if not _TOTAL.fullmatch(first) or any(re.search(r"^\D*$", cell) for cell in cells if cell) or len(columns[0]) < 3:
+        return False
+    above = [column[:-1].dictionary_decode() for column in columns]
+    counted = (
+        cell.isdecimal() and 1 < int(cell[:18]) == pc.equal(column, "1").true_count
+        for cell, column in zip(cells, above[1:], strict=True)
+        if not pc.match_substring_regex(column, "^[01]?$").false_count
+    )
+    return any(cells) and (not pc.match_substring_regex(above[0], r"^[-+]?\d").false_count or any(counted))

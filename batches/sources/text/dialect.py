@@ -1,256 +1,263 @@
 """Reads off a file's first lines its separator, where its table starts, and whether a header names the columns."""
 
+import contextlib
+import csv
+import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from jagline.batches.sources.cells import HEX_ID, NULLS, TYPED_NULLS
-from jagline.batches.sources.limits import MAX_COLUMNS, check_columns
+from jagline.batches.sources.limits import check_columns
+from jagline.batches.sources.text.delimited import COMMENT_MARKS, SPACES, Dialect, tokenise
 from jagline.configs.common.errors import UserError
+from jagline.configs.contract import Contract, folded
 from jagline.configs.text import TextConfig
 
 log = logging.getLogger("jagline")
 
-COMMENT_MARKS = ("#", "//")
-SPACES = "  "  # as a separator: any number of spaces, as in aligned columns
-
-_SEPARATORS = ("\t", "\x01", "::", ";", ",", "|")  # the likelier to be meant, the earlier
-_SAMPLE_ROWS = 200
-_SAMPLE_CELLS = 100_000
-_MISSING = {"", *NULLS, *TYPED_NULLS}
+_SEPARATORS = ("\t", "\x01", "::", ";", ",", "|", SPACES, " ")  # the likelier to be meant, the earlier
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 1 << 19
 # Numbers, dates and lists of numbers in any spelling, and booleans: what a column name hardly ever looks like.
-_VALUE = re.compile(r"(?i)[-+\[($€£]*+[.,]?\d(?:[\d\s.,:;|/'%$€£\])+\uff0e-]|e[-+]?\d|t\d)*+z?|true|false|\[\]")
+_VALUE = re.compile(r"(?i)[-+\[($€£]*+[.,]?\d(?:[\d\s.,:;|^/'%$€£\])+\uff0e-]|e[-+]?\d|t\d)*+z?|true|false|\[\]")
 _INNOCENT_COMMAS = re.compile(r"[-+]?[\d.]+,\d+|(?:[^,]|, )*+")
 
 
-@dataclass(frozen=True)
-class Dialect:
-    separator: str
-    start: int  # where the rows begin, in characters
-    names: list[str]  # one per cell of a row; empty where the header gives none
-    header: list[str] | None  # as written
-
-
-@dataclass(frozen=True)
-class _Row:
-    start: int
+class _Row(NamedTuple):
+    line: int  # the lines above it
     end: int
     cells: list[str]
-    spaced: bool = False
 
     @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
+    def comment(self) -> bool:
+        return self.cells[0].startswith(COMMENT_MARKS)
 
 
-def sniff(text: str, name: str, config: TextConfig, expected: Sequence[str] = ()) -> Dialect | None:
-    """The dialect of a file that starts with `text`, or None if that is blank. `expected` names an earlier file's."""
-    start, separator = 0, config.separator
-    for _ in range(min(config.skip_lines or 0, len(text))):
-        start = text.find("\n", start) + 1 or len(text)
-    if hint := re.compile(r'(?i)"?sep=([^\w"\n])"?[,;\t]*\n').match(text, start):  # Excel's own hint
-        start, separator = hint.end(), separator or hint[1]
-    quoted = config.quoting != "none"
-    if separator == " ":
-        separator = _even_spacing(text, start, quoted) or SPACES
-    separator = separator or _separator(text, start, name, quoted)
-    rows = _rows(text, start, separator, quoted)
-    if not rows:
+def sniff(text: str, name: str, config: TextConfig, contract: Contract, earlier: Dialect | None) -> Dialect | None:
+    """The dialect of a file that starts with `text`, or None if that is blank. `earlier` is its source's first."""
+    skip, separator = min(config.skip_lines or 0, len(text)), config.separator
+    text = "".join(text.split("\n", skip)[skip:])
+    if contract.version and separator and separator not in text:
+        separator = None  # it was the training file's
+    if hint := re.match(r'(?i)"?sep=([^\w"\n])"?[,;\t]*\n', text):  # Excel's own hint
+        text, skip, separator = text[hint.end() :], skip + 1, separator or hint[1]
+    text = text[: max(text.rfind("\n", 0, _SAMPLE_CHARACTERS) + 1, sum(map(len, text.split("\n", 5)[:5])) + 5)]
+    marks = [SPACES, " "] if separator == " " else [separator] if separator else _SEPARATORS
+    samples = {mark: _rows(text, mark, config) for mark in marks if mark[0] in text or mark in (",", separator)}
+    known = {*map(folded, config.columns or (earlier and earlier.header) or contract.names or contract.columns)}
+    separator = _separator(samples, known, contract, name) if len(samples) > 1 else next(iter(samples))
+    if not (rows := samples[separator]):
         return None
-    width = _usual_width(rows)[0]
-    check_columns(width, name)
-    table = _Table(rows, width, config, expected)
-    first = 0 if config.skip_lines is not None else table.first_row()
-    header = table.is_header(first) if config.header is None else config.header
-    stray = rows[first - 1]
-    if first and not (header or table.fits(stray) or len(stray.cells) == 1 or stray.cells[0].startswith(COMMENT_MARKS)):
-        first -= 1  # without a header below it, this is no title but a faulty row or header: refuse it
+    table = _Table(rows, separator == "\t", known, config, contract)
+    check_columns(table.width, name)
+    first, named = table.start(config.skip_lines is not None, config.header, bool(config.columns or earlier))
     row = rows[first]
     if first:
-        log.info("Passing over %d line(s) above the table in %s.", text.count("\n", 0, row.start), name)
-    names = table.names(row) if header else [""] * width
-    if names is None or not (header or table.fits(row)):
-        line = text.count("\n", 0, row.start) + 1
+        log.info("Passing over %d line(s) above the table in %s.", skip + row.line, name)
+    if not named:
+        return Dialect(separator, skip + row.line, table.stored_names(name) if contract.names else [""] * table.width)
+    if (names := table.names(row)) is None:
         raise UserError(
-            f"Line {line} of {name} has {len(row.cells)} cells, but the rows below it have {width}. "
-            "Correct it, or set data.text.separator or data.text.skip_lines."
+            f"Line {skip + row.line + 1} of {name} has {len(row.cells)} cells, but the rows below it have "
+            f"{table.width}. Correct it, or set data.text.separator or data.text.skip_lines."
         )
-    if not header:
-        return Dialect(separator, row.start, names, None)
-    if units := table.units_below(first):
+    if units := table.units_below(first, names):
         log.warning("Passing over the line below the header of %s, which holds no numbers: %r.", name, units.cells[:8])
-    return Dialect(separator, (units or row).end, names, row.cells)
+    return Dialect(separator, skip + (units or row).end, names, row.cells, units.cells if units else None)
 
 
-def _rows(text: str, start: int, separator: str, quoted: bool) -> list[_Row]:
-    """The first rows that are not blank. Faulty quotes are tolerated here and reported by the real parser."""
-    mark, pad = " +" if separator == SPACES else re.escape(separator), "" if separator == " " else " *"
-    inside = r'"((?:[^"]|"")*+)"|"((?:[^"\\]|\\.)*+)"' if quoted else r"(?!)()()"
-    cell = re.compile(rf"(?>{pad})(?:(?:{inside})|((?:(?!{mark})[^\n])*+))(?:(?>{pad})(\n)|{pad}{mark})")
-    rows: list[_Row] = []
-    count = 0
-    while start < len(text) and len(rows) < _SAMPLE_ROWS and (count < _SAMPLE_CELLS or len(rows) < 5):
-        end = text.index("\n", start) + 1
-        line = text[start:end]
-        if not quoted or '"' not in line:
-            cells = line.split(None if separator == SPACES else separator)
-        else:
-            cells, end = [], start
-            while len(cells) <= MAX_COLUMNS and (match := cell.match(text, end)):
-                cells.append(match[1].replace('""', '"') if match[1] else match[2] or match[3] or "")
-                end = match.end()
-                if match[4]:
-                    break
-        if len(cells) > MAX_COLUMNS:
-            return [*rows, *[_Row(start, end, cells)] * (len(rows) + 1)]  # outweighs the rest, and is refused
-        if any(cells := [item.strip() for item in cells]):
-            rows.append(_Row(start, end, cells, " " in line))
-        start, count = end, count + len(cells) + len(line) // 16
+def _rows(text: str, separator: str, config: TextConfig) -> list[_Row]:
+    """The first rows that are not blank. Faulty quotes are tolerated here and reported by the real parse."""
+    quoting = config.quoting or ("backslash" if '\\"' in text and '""' not in text.replace('\\""', "") else "double")
+    reader, rows, line = tokenise(text, separator, quoting, strict=False), [], 0
+    with contextlib.suppress(csv.Error):
+        for cells in itertools.islice(reader, _SAMPLE_ROWS):
+            if len(cells) > 1 or "".join(cells).strip():
+                rows.append(_Row(line, reader.line_num, [cell.strip() for cell in cells]))
+            line = reader.line_num
     return rows
 
 
-def _usual_width(rows: list[_Row]) -> tuple[int, int]:
-    """The commonest number of cells, and how many rows have it. In a tie the lower rows count for more."""
-    rows = [row for row in rows if not row.cells[0].startswith(COMMENT_MARKS)] or rows
-    widths = Counter(len(row.cells) for row in reversed(rows))
-    if len(widths) > 1 and len(rows[-1].cells) > 1:
-        widths.pop(1, None)  # titles may outnumber the rows of a small table
-    if len(rows) == 2 and len(rows[0].cells) > len(rows[1].cells):
-        return len(rows[0].cells), 1
-    return widths.most_common(1)[0] if widths else (1, 0)
+def _widths(rows: list[_Row]) -> list[int]:
+    return [len(row.cells) for row in rows if not row.comment and any(row.cells)] or [len(row.cells) for row in rows]
 
 
-def _separator(text: str, start: int, name: str, quoted: bool) -> str:
-    samples = {mark: _rows(text, start, mark, quoted) for mark in _SEPARATORS if mark in text}
-    shares = {}
+def _usual_width(widths: list[int]) -> int:
+    """In a tie the lower rows count for more. Titles may outnumber the rows of a small table."""
+    if len(widths) == 2 and widths[0] > widths[1]:
+        return widths[0]
+    return Counter(width for width in reversed(widths) if width > 1 or widths[-1] == 1).most_common(1)[0][0]
+
+
+def _overlap(row: _Row, known: set[str]) -> int:
+    return len(known & {folded(cell.removeprefix("# ")) for cell in row.cells}) if known else 0
+
+
+def _separator(samples: dict[str, list[_Row]], known: set[str], contract: Contract, name: str) -> str:
+    """The mark that shows the known names or else splits the most rows alike."""
+    scores = {}
     for mark, rows in samples.items():
-        width, count = _usual_width(rows)
-        rows = [row for row in rows if not row.cells[0].startswith(COMMENT_MARKS)] or rows
-        if 1 < width <= MAX_COLUMNS or (width > MAX_COLUMNS and count == len(rows)):
-            below_titles = rows[next(index for index, row in enumerate(rows) if len(row.cells) > 1) :]
-            if 2 * sum(len(row.cells) > 1 for row in below_titles) > len(below_titles):
-                shares[mark] = count / len(rows)
-    if not shares and (wide := [mark for mark, rows in samples.items() if _usual_width(rows)[0] > MAX_COLUMNS]):
-        return wide[0]
-    if max(shares.values(), default=0) < 0.5 and (spacing := _even_spacing(text, start, quoted)):
-        return spacing
-    if not shares:
-        return ","
-    best = [mark for mark, share in shares.items() if share == max(shares.values())]
-    # A mark that cuts through quoted cells leaves their quotes behind.
-    cut = {mark: sum(cell.count('"') for row in samples[mark] for cell in row.cells) for mark in best}
-    best = [mark for mark in best if cut[mark] == min(cut.values())]
-    if best[0] in (";", "::") and "," in best:
+        if not (widths := _widths(rows)):
+            continue
+        width, named = _usual_width(widths), max(rows, key=lambda row: _overlap(row, known))
+        body = list(itertools.dropwhile(lambda count: count == 1, widths))
+        trimmed = mark == "\t" and body and max(body) == body[0] and not any(map(_VALUE.fullmatch, rows[0].cells))
+        share = (len(body) if trimmed else widths.count(width) * (width > 1)) / len(widths)
+        if mark in (SPACES, " "):  # prose has spaces too, so every row must agree
+            share = 0.49 * (share == 1 and len(widths) > 1)
+        elif 2 * sum(count > 1 for count in body) <= len(body) and not trimmed:
+            share = 0
+        if len(named.cells) == _overlap(named, known) == 1 and max(widths) == 1:
+            share = 2  # a lone column, whose cells may hold any other mark
+        sizes = len(contract.names or ()), len(contract.names or ()) - len(contract.labels or ())
+        # A mark that cuts through quoted cells leaves their quotes behind.
+        cut = sum(cell.count('"') for row in rows for cell in row.cells)
+        scores[mark] = _overlap(named, known), width in sizes, share, share > 0 and mark == contract.separator, -cut
+    best = [mark for mark, score in scores.items() if score == max(scores.values())]
+    if not best or not any(scores[best[0]][:3]):
+        return "," if "," in samples else next(iter(samples))
+    if best[0] in (";", "::") and "," in best and scores[","][2]:
         cells = (cell for row in samples[best[0]] for cell in row.cells)
         if best[0] == "::" or not all(map(_INNOCENT_COMMAS.fullmatch, cells)):
-            raise UserError(
-                f"Both {best[0]!r} and ',' split every line of {name} evenly. Say which with data.text.separator."
-            )
+            raise UserError(f"Both {best[0]!r} and ',' split every line of {name} evenly. Set data.text.separator.")
     return best[0]
-
-
-def _even_spacing(text: str, start: int, quoted: bool) -> str | None:
-    """Runs of spaces or single ones, whichever splits every row alike. Prose has spaces too, so every row must."""
-    for mark in (SPACES, " "):
-        rows = [row for row in _rows(text, start, mark, quoted) if not row.cells[0].startswith(COMMENT_MARKS)]
-        width, count = _usual_width(rows)
-        if width > 1 and count == len(rows) > 1:
-            return mark
-    return None
 
 
 class _Table:
     """The sampled rows, and which of their columns hold numbers, dates or the like."""
 
-    def __init__(self, rows: list[_Row], width: int, config: TextConfig, expected: Sequence[str]) -> None:
-        self._rows, self._width, self._named = rows, width, bool(config.columns)
-        self._expected = {name.casefold() for name in config.columns or expected}
-        body = [row.cells for row in rows[len(rows) // 2 :] if len(row.cells) == width]
-        body = [cells for cells in body if any(map(_VALUE.fullmatch, cells))]
-        self._typed = []
-        for index, column in enumerate(zip(*body, strict=True)):
-            present = [cell for cell in column if cell not in _MISSING]
-            if present and sum(bool(_VALUE.fullmatch(cell)) for cell in present) >= 0.8 * len(present):
-                self._typed.append(index)
-        self._nulls = _MISSING | set(config.nulls or ())
+    def __init__(self, rows: list[_Row], tabs: bool, known: set[str], config: TextConfig, contract: Contract) -> None:
+        self._rows, self._known, self._contract = rows, known, contract
+        self._nulls, widths = {"", *NULLS, *TYPED_NULLS, *(config.nulls or ())}, _widths(rows)
+        self.width, self._trimmed = _usual_width(widths), tabs
+        if tabs:  # an editor may have trimmed the empty cells that end a line
+            words = (row for row in rows[:3] if not row.comment and not any(map(_VALUE.fullmatch, row.cells)))
+            header = max((len(row.cells) for row in words if all(row.cells[1:])), default=0)
+            self.width = header if header >= max(self.width, 2) else max(*widths, len(config.columns))
+        body = [
+            row.cells for row in rows[len(rows) // 2 :] if self._fits(row) and any(map(_VALUE.fullmatch, row.cells))
+        ]
+        present = (
+            [cell for cell in cells if cell not in self._nulls] for cells in itertools.zip_longest(*body, fillvalue="")
+        )
+        self._typed = [
+            index
+            for index, cells in enumerate(present)
+            if cells and sum(bool(_VALUE.fullmatch(cell)) for cell in cells) >= 0.8 * len(cells)
+        ]
 
-    def fits(self, row: _Row) -> bool:
-        return len(row.cells) == self._width
-
-    def first_row(self) -> int:
-        """The header or, without one, the first row: what comes after titles and comments."""
-        rows = self._rows
-        for index, row in enumerate(rows[:-1]):
-            if self._is_expected(row):
-                return index
-            following = rows[index + 1]
-            named_below = self._has_names(following) and following.cells != row.cells
-            if row.cells[0].startswith(COMMENT_MARKS):
-                commented_header = self._has_names(row) and not following.cells[0].startswith(COMMENT_MARKS)
-                if self.fits(row) and not named_below and (commented_header or self._has_values(row)):
-                    return index
-            elif not self.fits(row):
-                if self._has_names(row) and len(row.cells) > 1 and not named_below:
-                    return index
-            elif 2 * row.filled > self._width:
+    def start(self, fixed: bool, header: bool | None, continued: bool) -> tuple[int, bool]:
+        """The first row below any titles and comments, and whether it is a header."""
+        rows, stored = self._rows[: 1 if fixed else None], self._contract.names is not None
+        best = max(range(len(rows)), key=lambda index: _overlap(rows[index], self._known))
+        needed = len(self._known) / 2 if continued or stored else 0
+        if _overlap(rows[best], self._known) > needed and not any(map(self._is_data, rows[:best])):
+            return best, header is not False
+        for index, (row, below) in enumerate(itertools.zip_longest(rows, rows[1:])):
+            dense, named_below = self._is_dense(row), below and self._has_names(below) and below.cells != row.cells
+            if self._has_names(row) and not (stored and self._is_readable(row)):
                 # A title with a comma in it is as wide as a narrow table.
-                set_apart = following.start > row.end or (row.spaced and not following.spaced)
-                if not (named_below and set_apart and self._width <= 3 and not self._has_values(following)):
-                    return index
-            else:
-                # A spreadsheet pads a title with empty cells. A sparse row is one if it cannot be data.
-                full = next((later for later in range(index, len(rows)) if 2 * rows[later].filled > self._width), None)
-                word_on_number = (
-                    0 in self._typed and row.cells[0] not in self._nulls and not _VALUE.fullmatch(row.cells[0])
+                set_apart = (
+                    below and self.width <= 3 and (below.line > row.end or self._is_prose(row) > self._is_prose(below))
                 )
-                if full is None or not (word_on_number or self.is_header(full)):
-                    return index
-        return len(rows) - 1
-
-    def is_header(self, index: int) -> bool:
-        row = self._rows[index]
-        counted = [cell for cell in row.cells if cell]
-        if self._is_expected(row) or self._has_names(row):
-            return True
-        if len(counted) > 3 and counted == [str(number) for number in range(len(counted))]:  # pandas' default names
-            return not self._named
-        if self._has_values(row) or self._named or self._expected or not self.fits(row) or 2 * row.filled < self._width:
-            return False
-        # Nothing but text: names are distinct, and do not come again as values.
-        below = [other.cells for other in self._rows[index + 1 :] if self.fits(other) and other.cells != row.cells]
-        recurs = any(cell and cell == cells[column] for cells in below for column, cell in enumerate(row.cells))
-        return not recurs and not all(map(HEX_ID.fullmatch, counted))
+                title = named_below and (row.comment or not self._fits(row) or set_apart)
+                if not (title or (row.comment and below and below.comment)):
+                    return index, header is not False
+            elif dense and not (row.comment and not self._has_values(row)):
+                if header or (header is None and not (continued or stored) and self._reads_as_names(index)):
+                    return index, True
+                break
+        data = (index for index, row in enumerate(rows) if self._has_values(row) or not self._is_remark(row))
+        return next(data, len(rows) - 1), bool(header)
 
     def names(self, row: _Row) -> list[str] | None:
         """The header's cells, lined up with those of the rows. None if they cannot be."""
         cells = [re.sub(r"^(#|//)\s+", "", row.cells[0]), *row.cells[1:]]
-        if len(cells) >= self._width:
-            return None if any(cells[self._width :]) else cells[: self._width]
-        body = [other.cells for other in self._rows if self.fits(other)]
+        if len(cells) >= self.width:
+            return None if any(cells[self.width :]) else cells[: self.width]
+        body = [other.cells for other in self._rows if len(other.cells) == self.width]
         if not any(any(other[len(cells) :]) for other in body):  # rows end in a separator
-            return cells + [""] * (self._width - len(cells))
+            return cells + [""] * (self.width - len(cells))
         numbered = all(other[0] == str(number) for number, other in enumerate(body, 1))  # R's row names
-        return ["", *cells] if numbered and len(cells) == self._width - 1 else None
+        return ["", *cells] if numbered and len(cells) == self.width - 1 else None
 
-    def units_below(self, index: int) -> _Row | None:
-        """A second header line, such as one of units or types: words, and no values, where the numbers are."""
-        if index + 3 >= len(self._rows) or not self.fits(row := self._rows[index + 1]) or self._has_values(row):
+    def stored_names(self, name: str) -> list[str]:
+        """The training file's columns, with or without its labels: whichever the cells fit."""
+        full, labels = list(self._contract.names or ()), self._contract.labels or ()
+
+        def misfits(names: list[str]) -> tuple[int, bool]:
+            pairs = (pair for row in self._rows for pair in zip(names, row.cells, strict=False) if pair[1])
+            rules = ((self._contract.rule(column), cell) for column, cell in pairs)
+            odd = sum((rule.type == "text") == bool(_VALUE.fullmatch(cell)) for rule, cell in rules if rule)
+            return odd, len(names) != self.width
+
+        choices = [full, [column for column in full if column not in labels]]
+        if fitting := [
+            names for names in choices if self.width == len(names) or self._trimmed * len(names) > self.width
+        ]:
+            return min(fitting, key=misfits)
+        if self.width == len(full) + 1 and not any(any(row.cells[len(full) :]) for row in self._rows):
+            return [*full, ""]
+        raise UserError(
+            f"{name} has no header and {self.width} columns, but the model was trained on {len(full)}, or "
+            f"{len(choices[1])} without the label. Give the same columns, or a header."
+        )
+
+    def units_below(self, index: int, names: list[str]) -> _Row | None:
+        """A second header line, which cannot be data: words above all numbers, and no cell that comes again."""
+        if index + 1 >= len(self._rows) or (row := self._rows[index + 1]).cells == self._rows[index].cells:
             return None
-        words = [row.cells[column] for column in self._typed if row.cells[column] not in self._nulls]
-        return row if words and row.cells != self._rows[index].cells and not any(map(HEX_ID.fullmatch, words)) else None
+        if row.cells == self._contract.units:
+            return row
+        if index + 3 >= len(self._rows) or len(row.cells) != self.width or any(map(_VALUE.fullmatch, row.cells)):
+            return None
+        words = [column for column in self._typed if row.cells[column] not in self._nulls]
+        if not words or any(HEX_ID.fullmatch(row.cells[column]) for column in words) or self._recurs(index + 1):
+            return None
+        return None if self._contract.version and self._is_readable(row, names) else row
 
-    def _is_expected(self, row: _Row) -> bool:
-        return 2 * len(self._expected & {cell.casefold() for cell in row.cells}) > len(self._expected)
+    def _fits(self, row: _Row) -> bool:
+        return len(row.cells) == self.width or (self._trimmed and len(row.cells) < self.width)
+
+    def _is_dense(self, row: _Row) -> bool:
+        return self._fits(row) and 2 * sum(map(bool, row.cells)) > self.width
+
+    def _is_data(self, row: _Row) -> bool:
+        return self._is_dense(row) and self._has_values(row) and self.width > 3 and not row.comment
+
+    def _is_remark(self, row: _Row) -> bool:
+        return row.comment or len(row.cells) == 1 < self.width
+
+    def _is_prose(self, row: _Row) -> bool:
+        return any(" " in cell or cell.istitle() for cell in row.cells)
+
+    def _is_readable(self, row: _Row, names: list[str] | None = None) -> bool:
+        """Whether the contract takes the row as data: it has no word where the model needs a number or a time."""
+        pairs = zip(names or self.stored_names("The file"), row.cells, strict=False)
+        rules = (
+            self._contract.rule(name) for name, cell in pairs if cell not in self._nulls and not _VALUE.fullmatch(cell)
+        )
+        return all(rule is None or rule.use == "id" for rule in rules)
 
     def _has_values(self, row: _Row) -> bool:
-        return self.fits(row) and any(_VALUE.fullmatch(row.cells[index]) for index in self._typed)
+        return self._fits(row) and any(_VALUE.fullmatch(row.cells[at]) for at in self._typed if at < len(row.cells))
+
+    def _recurs(self, index: int) -> bool:
+        cells = self._rows[index].cells
+        below = (other.cells for other in self._rows[index + 1 :] if self._fits(other) and other.cells != cells)
+        return any(cell and cell == again for other in below for cell, again in zip(cells, other, strict=False))
+
+    def _reads_as_names(self, index: int) -> bool:
+        """With nothing but text to go by: names are distinct, and do not come again as values."""
+        cells = [cell for cell in self._rows[index].cells if cell]
+        if len(cells) > 3 and cells == [str(number) for number in range(len(cells))]:  # pandas' default names
+            return True
+        return not (self._has_values(self._rows[index]) or self._recurs(index) or all(map(HEX_ID.fullmatch, cells)))
 
     def _has_names(self, row: _Row) -> bool:
         """Whether words stand above columns of numbers."""
-        cells = self.names(row) if 2 * row.filled >= min(self._width, 8) else None
-        if cells is None:
+        if 2 * sum(map(bool, row.cells)) < min(self.width, 8) or (cells := self.names(row)) is None:
             return False
         above = [cells[index] for index in self._typed if cells[index] not in self._nulls]
         words = [cell for cell in above if not _VALUE.fullmatch(cell) and not HEX_ID.fullmatch(cell)]

@@ -1,43 +1,43 @@
-"""CSV, TSV and JSON Lines files. They are parsed once, when opened, since only all the values settle the types."""
+"""CSV, TSV, JSON Lines and libsvm files. They are parsed once, when opened, since only all the values settle a type."""
 
 import functools
+import hashlib
 import itertools
 import logging
+import os
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jagline.batches.encode.arrays import BadValueError, is_list
 from jagline.batches.sources.base import RowGroup, Source, SourceFile
+from jagline.batches.sources.cells import fits
+from jagline.batches.sources.convert import convert
 from jagline.batches.sources.files import DataFile, for_each
 from jagline.batches.sources.limits import check_columns, check_list_lengths
 from jagline.batches.sources.merging import spellings
 from jagline.batches.sources.partitions import partition_columns
-from jagline.batches.sources.plain import rows_only
-from jagline.batches.sources.text.column_types import Inference, Known
+from jagline.batches.sources.plain import TIMESTAMP, rows_only, with_values
+from jagline.batches.sources.text.column_types import Inference
 from jagline.batches.sources.text.decoding import line_blocks
-from jagline.batches.sources.text.delimited import QuotingError, split_cells, without_total
-from jagline.batches.sources.text.dialect import Dialect, sniff
-from jagline.batches.sources.text.json_lines import is_json, json_cells
+from jagline.batches.sources.text.delimited import Dialect, QuotingError, split_cells
+from jagline.batches.sources.text.dialect import sniff
+from jagline.batches.sources.text.records import record_cells, record_format
 from jagline.batches.sources.text.spool import Spool, Stored
 from jagline.configs.common.errors import UserError
+from jagline.configs.contract import ColumnRule, Contract, folded
 from jagline.configs.text import TextConfig
 
 log = logging.getLogger("jagline")
 
 _SLOW_BYTES = 256 << 20
-
-
-@dataclass
-class _Parsed:
-    """One file: its blocks, each with its number of rows and its stored columns."""
-
-    names: list[str] = field(default_factory=list)
-    blocks: list[tuple[int, dict[str, Stored]]] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)
-    dialect: Dialect | None = None  # None for JSON, where a key may be absent
+_TYPES = {"integer": pa.int64(), "float": pa.float64(), "boolean": pa.bool_(), "time": TIMESTAMP, "text": pa.string()}
 
 
 class TextSource(Source):
@@ -46,115 +46,188 @@ class TextSource(Source):
         name: str,
         files: Sequence[DataFile],
         config: TextConfig,
-        text_columns: Collection[str] = (),
-        list_columns: Collection[str] | None = None,
+        text_columns: Collection[str],
+        list_columns: Collection[str] | None,
+        contract: Contract,
+        every_row: bool,
     ) -> None:
-        self.name = name
-        self._files, self._config, self._spool = list(files), config, Spool()
-        self._first: _Parsed | None = None  # the first delimited file with rows
+        self.name, self._files, self._config, self._spool = name, list(files), config, Spool()
+        self._contract, self._every_row = contract, every_row
+        self._first: Dialect | None = None  # of the first delimited file with rows
         self._spellings: dict[str, str] = {}
+        parsed = self._spool.fill(lambda: [self._parse(file) for file in files], self._job_key())
         self.files, self.row_groups, self.skipped = [], [], {}
-        self._blocks: dict[tuple[int, int], dict[str, Stored]] = {}
-        parsed = [self._parse(file) for file in files]
+        self._blocks: dict[str, dict[tuple[int, int], Stored]] = {}
         for number, (file, content) in enumerate(zip(files, parsed, strict=True)):
-            first_row = 0
-            for index, (rows, stored) in enumerate(content.blocks):
-                self.row_groups.append(RowGroup(number, index, first_row, rows))
-                self._blocks[number, index] = stored
-                first_row += rows
-            self.files.append(SourceFile(file.name, first_row, file.fingerprint))
+            starts = [0, *itertools.accumulate(rows for rows, _ in content["blocks"])]
+            for index, (rows, stored) in enumerate(content["blocks"]):
+                self.row_groups.append(RowGroup(number, index, starts[index], rows))
+                for key, place in stored.items():
+                    self._blocks.setdefault(key, {})[number, index] = place
+            self.files.append(SourceFile(file.name, starts[-1], file.fingerprint))
 
         filled = [number for number, file in enumerate(self.files) if file.rows] or [0]
-        names = dict.fromkeys(key for number in filled for key in parsed[number].names)
+        names = dict.fromkeys(key for number in filled for key in parsed[number]["names"])
         check_columns(len(names), name)
         for number in filled:
-            self.skipped |= parsed[number].skipped
-            for key in names.keys() - parsed[number].names if parsed[number].dialect else ():
+            self.skipped |= parsed[number]["skipped"]
+            for key in names.keys() - parsed[number]["names"] if parsed[number]["dialect"] else ():
                 self.skipped.setdefault(key, f"{files[number].name} lacks it, though other files have it")
+        first = parsed[filled[0]]
+        self._form, dialect = first["form"], first["dialect"] or {}
+        self._unnamed = bool(dialect) and not dialect["header"]
         columns = {key: functools.partial(self._values, key) for key in names if key not in self.skipped}
-        separator = self._first.dialect.separator if self._first and self._first.dialect else ","
-        inference = Inference(name, columns, config, Known(text_columns, list_columns), separator)
-        self._readings = {key: inference.reading(key) for key in columns}
+        inference = Inference(name, columns, config, dialect.get("separator", ","))
+        texts, lists = {*map(folded, text_columns)}, None if list_columns is None else {*map(folded, list_columns)}
+        rules = {key: self._rule(inference, key, folded(key) in texts, lists) for key in columns}
+        self.reading = Contract.model_construct(
+            nulls=inference.nulls,
+            separator=dialect.get("separator"),
+            names=first["names"] if self._unnamed else None,
+            units=dialect.get("units"),
+            columns=rules,
+        )
+        self.categorical = frozenset(key for key in columns if key.endswith((":token", ":token_seq")))
+        self._types = {key: self._type(key) for key in columns}
         self._partitions, lacking = partition_columns(files, filled, names, text_columns)
         self.skipped |= lacking
-        self.schema = pa.schema((key, item.type) for key, item in (self._readings | self._partitions).items())
+        types = {key: kind or pa.string() for key, kind in self._types.items()}
+        self.schema = pa.schema(types | {key: values.type for key, values in self._partitions.items()})
 
     def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
         self._files[row_group.file].check_unchanged()
-        arrays = [self._array(row_group, key) for key in columns]
-        batch = pa.RecordBatch.from_arrays(arrays, names=list(columns)) if arrays else rows_only(row_group.rows)
+        coded = [self._coded(row_group, key) for key in columns]
         for start in range(0, row_group.rows, chunk_rows):
-            yield batch.slice(start, chunk_rows)
+            arrays = [values.take(indices[start : start + chunk_rows]) for values, indices in coded]
+            rows = min(chunk_rows, row_group.rows - start)
+            yield pa.RecordBatch.from_arrays(arrays, names=list(columns)) if arrays else rows_only(rows)
 
     def row_bytes(self, columns: Sequence[str]) -> float:
-        total = 0.0
-        for key in columns:
-            kind = self.schema.field(key).type
-            if key in self._partitions or pa.types.is_primitive(kind):
-                total += 8
-            else:
-                text = sum(block[key].text_bytes for block in self._blocks.values() if key in block)
-                total += text / max(1, self.rows) * (2 if pa.types.is_list(kind) else 1)
-        return max(1.0, total)
+        def width(key: str) -> float:
+            if key in self._partitions or pa.types.is_primitive(kind := self.schema.field(key).type):
+                return 8
+            return (
+                sum(place[3] for place in self._blocks.get(key, {}).values()) / max(1, self.rows) * (1 + is_list(kind))
+            )
+
+        return max(1.0, sum(map(width, columns)))
 
     def check_unchanged(self) -> None:
         for_each(DataFile.check_unchanged, self._files)
 
+    def find(self, column: str) -> str | None:
+        return super().find("label" if column == "column_1" and self._form.startswith("libsvm") else column)
+
     def require(self, column: str) -> str:
-        first = self._first
-        if first and first.dialect and not first.dialect.header and not self._config.columns and not self.find(column):
+        if self._unnamed and not self._config.columns and not self._contract.names and not self.find(column):
             raise UserError(
                 f"{self.name} has no column {column!r}. It seems to have no header, so its columns are column_1 to "
-                f"column_{len(first.dialect.names)}. Name them with data.text.columns, or set data.text.header=true."
+                f"column_{len(self.reading.names or ())}. Set data.text.columns, or data.text.header=true."
             )
         return super().require(column)
 
-    def _array(self, row_group: RowGroup, key: str) -> pa.Array:
-        if key not in self._readings and key not in self._partitions:
-            key = self.require(key)
+    def _job_key(self) -> str | None:
+        """The same for the ranks that one launcher started on this machine, while they open the same files."""
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) < 2:
+            return None
+        for file in self._files:
+            with file.open() as stream:
+                file.remember(stream)
+        files = [(file.path, file.fingerprint) for file in self._files]
+        job = os.getppid(), os.environ.get("MASTER_PORT"), files, self._config, self._every_row
+        return hashlib.sha256(repr(job).encode(errors="replace")).hexdigest()[:32]
+
+    def _rule(self, inference: Inference, key: str, is_text: bool, lists: set[str] | None) -> ColumnRule:
+        if stored := self._contract.rule(key):
+            return inference.adapted(key, stored)
+        if self._form.startswith("libsvm") and re.fullmatch(r"feature_\d+", key):
+            return ColumnRule(type="float", use="number", absent="zero")
+        try:
+            rule = inference.rule(key, is_text, None if lists is None else folded(key) in lists, lists is not None)
+        except UserError:
+            if not self._contract.version:
+                raise
+            rule = ColumnRule(type="text")  # the model does not read it
+        if self._form == "delimited":
+            return rule
+        places = self._blocks[key]
+        sparse = len(places) < len(self.row_groups) or any(block.null_count for block in self._values(key))
+        # JSON has no cause to pad its text.
+        return rule.replace(absent="missing" if sparse else None, padded=rule.type == "text" or None)
+
+    def _type(self, key: str) -> pa.DataType | None:
+        """The rule's type if every cell has it. Otherwise the cells stay as they are, for the contract to read."""
+        rule = self.reading.columns[key]
+        kinds = [_TYPES[rule.type], *[pa.uint64(), *[pa.float64()] * (rule.use == "number")] * (rule.type == "integer")]
+        sure = rule.type == "text" or (rule.type != "integer" and not self._contract.rule(key))
+        for kind in kinds:
+            with suppress(pa.ArrowInvalid, BadValueError):
+                for block in () if sure else self._values(key):
+                    self._typed(block, key, kind)
+                return pa.list_(kind) if rule.listed else kind
+        return None
+
+    def _typed(self, cells: pa.Array, key: str, kind: pa.DataType) -> pa.Array:
+        use = "number" if kind == pa.float64() else "id"
+        rule: Any = self.reading.rule(key)
+        values = convert(cells, rule.replace(use=use, float32=None, type="float" if use == "number" else rule.type))
+        items = values.flatten() if rule.listed else values
+        if items.type != kind and fits(items, "[01]" if kind == pa.bool_() else r"-?\d+").false_count:
+            raise pa.ArrowInvalid
+        return with_values(values, items.cast(kind)) if rule.listed else items.cast(kind)
+
+    def _coded(self, row_group: RowGroup, key: str) -> tuple[pa.Array, pa.Array]:
+        """A block's distinct values, and each row's index into them."""
+        key = key if key in self._types or key in self._partitions else self.require(key)
+        place = self._blocks.get(key, {}).get((row_group.file, row_group.index))
         if key in self._partitions:
-            return pa.repeat(self._partitions[key][row_group.file], row_group.rows)
-        reading, stored = self._readings[key], self._blocks[row_group.file, row_group.index].get(key)
-        if stored is None:
-            return pa.nulls(row_group.rows, reading.type)
-        values = reading.convert(self._spool.values(stored))
+            return self._partitions[key], pa.repeat(row_group.file, row_group.rows)
+        values = self._spool.values(place) if place else pa.nulls(1, pa.string())
+        if kind := self._types[key]:
+            values = self._typed(values, key, kind.value_type if is_list(kind) else kind)
         check_list_lengths(values, key, self._files[row_group.file].name)
-        return values.take(self._spool.indices(stored))
+        return values, self._spool.indices(place) if place else pa.repeat(0, row_group.rows)
 
     def _values(self, key: str) -> Iterator[pa.Array]:
-        return (self._spool.values(block[key]) for block in self._blocks.values() if key in block)
+        return map(self._spool.values, self._blocks.get(key, {}).values())
 
-    def _parse(self, file: DataFile) -> _Parsed:
-        blocks = line_blocks(file, self._config.encoding)
-        start = next((block for block in blocks), b"")
-        while start.isspace() and (more := next(blocks, b"")):
-            start = more
+    def _lines(self, file: DataFile) -> tuple[str, Iterator[str]]:
+        """The first block, with any blank ones before it, and the rest."""
+        encoding = self._config.encoding
+        # A later file need not be in the training file's encoding.
+        blocks = line_blocks(file, *((None, encoding) if self._contract.version else (encoding,)))
+        start = next(blocks, "")
+        while start.isspace() and (more := next(blocks, "")):
+            start = "\n" * start.count("\n") + more
+        return start, blocks
+
+    def _parse(self, file: DataFile) -> dict[str, Any]:
+        """One file's names, unusable columns, dialect and blocks, each with its number of rows and stored columns."""
+        start, blocks = self._lines(file)
         if file.size > _SLOW_BYTES:
             log.info("Parsing %s. Parquet would open at once.", file.name)
-        if is_json(start):
-            return self._parse_json(file, itertools.chain([start], blocks))
-        text = start.decode()
-        expected = self._first.names if self._first and self._first.dialect and self._first.dialect.header else ()
-        dialect = sniff(text, file.name, self._config, expected)
-        if dialect is None:
-            if next(blocks, None):
-                raise UserError(f"No table starts in the first lines of {file.name}. Remove what stands above it.")
+        parsed: dict[str, Any] = {"form": "delimited", "names": [], "skipped": {}, "dialect": None, "blocks": []}
+        if form := record_format(start, self._contract, bool(self._config.columns or self._config.separator)):
+            for rows, columns in record_cells(itertools.chain([start], blocks), file.name, *form):
+                stored = {key: self._spool.write(column) for key, column in columns}
+                names = spellings(stored, self._spellings)
+                parsed["blocks"].append((rows, {names[key]: place for key, place in stored.items()}))
+            names = dict.fromkeys(key for _, stored in parsed["blocks"] for key in stored)
+            return parsed | {"form": form[0], "names": list(names)}
+        if not (dialect := sniff(start, file.name, self._config, self._contract, self._first)):
             if file.named:
                 raise UserError(f"{file.name} is empty: it has neither a header nor rows.")
-            return _Parsed()
-        above = text[: dialect.start].encode()
+            return parsed
         styles = [self._config.quoting] if self._config.quoting else ["double", "backslash"]
         if not self._config.quoting and dialect.separator in ("\t", "\x01", "::"):
             styles.append("none")  # such files are usually written with no quoting at all
         errors: list[UserError] = []
         for quoting in styles:
-            if errors:
-                blocks = line_blocks(file, self._config.encoding)
-                next(block for block in blocks if not block.isspace())
-            rows = itertools.chain([start[len(above) :]], blocks)
+            start, blocks = self._lines(file) if errors else (start, blocks)
+            rows = itertools.chain(start.split("\n", dialect.skip)[dialect.skip :], blocks)
             try:
-                return self._store(
-                    file, dialect, split_cells(rows, file.name, above.count(b"\n") + 1, dialect, quoting)
+                return parsed | self._store(
+                    file, dialect, split_cells(rows, file.name, dialect, quoting, self._every_row)
                 )
             except UserError as error:
                 if not errors and not isinstance(error, QuotingError):
@@ -162,35 +235,24 @@ class TextSource(Source):
                 errors.append(error)
         raise errors[0]
 
-    def _parse_json(self, file: DataFile, blocks: Iterator[bytes]) -> _Parsed:
-        parsed = _Parsed()
-        for columns in json_cells(blocks, file.name):
-            names = spellings(columns, self._spellings)
-            stored = {names[key]: self._spool.write(column) for key, column in columns.items() if key}
-            parsed.blocks.append((len(next(iter(columns.values()))), stored))
-            parsed.names = list(dict.fromkeys([*parsed.names, *stored]))
-            check_columns(len(parsed.names), file.name)
-        return parsed
-
-    def _store(self, file: DataFile, dialect: Dialect, blocks: Iterator[list[pa.DictionaryArray]]) -> _Parsed:
+    def _store(self, file: DataFile, dialect: Dialect, blocks: Iterator[list[pa.DictionaryArray]]) -> dict[str, Any]:
         given = self._given_names(file, dialect)
         names = [name or f"column_{number}" for number, name in enumerate(given, 1)]
-        spelt = spellings(names, self._spellings)
-        names = [spelt[name] for name in names]
-        parsed = _Parsed(dialect=dialect)
+        names = list(map(spellings(names, self._spellings).__getitem__, names))
         # Unnamed columns under a header are dropped if they stay empty, as a separator at each line's end makes one.
-        blank = {index for index, name in enumerate(given) if not name and any(given)}
-        for columns in without_total(blocks, file.name):
-            parsed.blocks.append((len(columns[0]), dict(zip(names, map(self._spool.write, columns), strict=True))))
-            blank = {index for index in blank if not pc.not_equal(columns[index].dictionary, "").true_count}
-        parsed.names = [name for index, name in enumerate(names) if index not in blank]
-        repeated = (name for name, count in Counter(parsed.names).items() if count > 1)
-        parsed.skipped = dict.fromkeys(repeated, "several columns have this name; rename them")
+        blank, stored = {index for index, name in enumerate(given) if not name and any(given)}, []
+        for columns in blocks:
+            stored.append((len(columns[0]), dict(zip(names, map(self._spool.write, columns), strict=True))))
+            blank = {at for at in blank if not pc.match_substring_regex(columns[at].dictionary, r"\S").true_count}
+        kept = [name for index, name in enumerate(names) if index not in blank]
+        skipped = {
+            name: "several columns have this name; rename them" for name, count in Counter(kept).items() if count > 1
+        }
         if dialect.header and given[0] in ("", "Unnamed: 0") and 0 not in blank and not self._config.columns:
-            parsed.skipped[names[0]] = "it has no name, like the index of a saved DataFrame; name it to use it"
-        if parsed.blocks:
-            self._first = self._first or parsed
-        return parsed
+            skipped[names[0]] = "it has no name, like the index of a saved DataFrame; name it to use it"
+        if stored:
+            self._first = self._first or dialect
+        return {"names": kept, "skipped": skipped, "dialect": asdict(dialect), "blocks": stored}
 
     def _given_names(self, file: DataFile, dialect: Dialect) -> list[str]:
         width = len(dialect.names)
@@ -201,6 +263,5 @@ class TextSource(Source):
             if len(columns) != width:
                 raise UserError(f"data.text.columns names {len(columns)} columns, but {file.name} has {width}.")
             return list(columns)
-        first = self._first.dialect if self._first else None
-        continues_first = first and dialect.header is None and len(first.names) == width  # as `split` leaves them
-        return first.names if first and continues_first else dialect.names
+        continues = self._first and dialect.header is None and len(self._first.names) == width  # as `split` leaves them
+        return self._first.names if self._first and continues else dialect.names

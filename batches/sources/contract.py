@@ -1,0 +1,121 @@
+"""Applies an input contract to a source or to a batch, whatever its format."""
+
+import difflib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from jagline.batches.encode.arrays import BadValueError, is_list, is_text
+from jagline.batches.sources.base import RowGroup, Source
+from jagline.batches.sources.convert import convert
+from jagline.batches.sources.limits import check_list_lengths
+from jagline.batches.sources.plain import rows_only
+from jagline.configs.common.errors import UserError
+from jagline.configs.contract import ColumnRule, Contract, folded
+
+
+def converted(values: pa.Array, column: str, rule: ColumnRule | None) -> pa.Array:
+    """With no rule, the values as they are."""
+    try:
+        values = values if rule is None else convert(values, rule)
+    except BadValueError as error:
+        error.column = column
+        raise
+    check_list_lengths(values, column, "the rows")
+    return values
+
+
+def may_be_absent(column: str, contract: Contract, given: Iterable[str]) -> bool:
+    """Whether training rows left the column out too, and no unknown name among `given` looks like a slip for it."""
+    rule = contract.rule(column)
+    if rule is None or rule.absent is None:
+        return False
+    digits = str.maketrans("", "", "0123456789")  # tag_17 is another key than tag_1, and no slip
+    unknown = [name for name in given if not contract.rule(name) and name.translate(digits) != column.translate(digits)]
+    return not difflib.get_close_matches(column, unknown[:256], 1, 0.8)
+
+
+def with_contract(
+    source: Source, contract: Contract, columns: Collection[str] | None = None, trained_on: bool = False
+) -> Source:
+    """The source with its columns, or just `columns`, read by their rules.
+
+    The rules of text IDs were found from the rows that are `trained_on`, so those pass as they are.
+    """
+    rules = {}
+    for field in source.schema:
+        if (rule := contract.rule(field.name)) is None or (columns is not None and field.name not in columns):
+            continue
+        own = source.reading.rule(field.name) if contract.version else None
+        if own:  # a text file may plainly spell things its own way
+            rule = rule.replace(decimal=own.decimal, day_first=own.day_first, separator=own.separator)
+        textual = is_text(field.type.value_type if is_list(field.type) else field.type)
+        settled = bool(rule.listed) == is_list(field.type)
+        if textual:
+            settled &= (rule.type, rule.use) == ("text", "id") and (trained_on or own is not None)
+        else:
+            settled &= convert(pa.nulls(0, field.type), rule).type == field.type and rule.absent != "zero"
+        if not settled:
+            rules[field.name] = rule
+    names = source.schema.names
+    present = {*map(folded, [*names, *source.skipped])}
+    lacking = [name for name in contract.columns if folded(name) not in present and columns is None]
+    absent = {name: rule for name in lacking if may_be_absent(name, contract, names) and (rule := contract.rule(name))}
+    return ContractSource(source, rules, absent) if rules or absent else source
+
+
+class ContractSource(Source):
+    def __init__(self, source: Source, rules: Mapping[str, ColumnRule], absent: Mapping[str, ColumnRule]) -> None:
+        self._source, self._rules, self._absent = source, {**rules, **absent}, set(absent)
+        self.name, self.skipped, self.files, self.row_groups = (
+            source.name,
+            source.skipped,
+            source.files,
+            source.row_groups,
+        )
+        self.categorical = source.categorical
+        self.reading = source.reading.replace(columns=source.reading.columns | self._rules)
+        self.side_tables: list[Any] = getattr(source, "side_tables", [])
+        given = dict(zip(source.schema.names, source.schema.types, strict=True)) | dict.fromkeys(absent, pa.int64())
+        self.schema = pa.schema(
+            (name, convert(pa.nulls(0, kind), self._rules[name]).type if name in self._rules else kind)
+            for name, kind in given.items()
+        )
+        self._names = set(given)
+
+    def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        names, own = self._split(columns)
+        start = row_group.first_row
+        for batch in self._source.read(row_group, own, chunk_rows):
+            given = dict(zip(own, batch.columns, strict=True)) | dict.fromkeys(
+                self._absent, pa.nulls(len(batch), "int64")
+            )
+            try:
+                arrays = [converted(given[name], name, self._rules.get(name)) for name in names]
+            except BadValueError as error:
+                row = "" if error.row is None else f", row {start + error.row + 1:,}"
+                place = f"{self.files[row_group.file].name}, column {error.column!r}{row}"
+                raise UserError(f"{place}: {error.problem}") from None
+            start += len(batch)
+            yield pa.RecordBatch.from_arrays(arrays, names=list(columns)) if arrays else rows_only(len(batch))
+
+    def row_bytes(self, columns: Sequence[str]) -> float:
+        return self._source.row_bytes(self._split(columns)[1])
+
+    def check_unchanged(self) -> None:
+        self._source.check_unchanged()
+
+    def as_given(self) -> Source:
+        return self._source.as_given()
+
+    def find(self, column: str) -> str | None:
+        return column if column in self._names else self._source.find(column) or super().find(column)
+
+    def require(self, column: str) -> str:
+        return self.find(column) or self._source.require(column)
+
+    def _split(self, columns: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The columns as `schema` spells them, and those of them that the source has."""
+        names = list(map(self.require, columns))
+        return names, [name for name in dict.fromkeys(names) if name not in self._absent]

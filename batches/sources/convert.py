@@ -1,0 +1,274 @@
+"""The one converter: values from any file, frame or request, as a column's rule says. No value affects another."""
+
+import datetime
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline.batches.encode.arrays import BadValueError, is_list, is_text, row_of_entry, seconds
+from jagline.batches.sources import cells
+from jagline.batches.sources.cells import Reader, first_fit, fits, only, replaced
+from jagline.batches.sources.plain import TIMESTAMP, with_values
+from jagline.configs.contract import ColumnRule, Packing
+
+PACKINGS: tuple[Packing, ...] = get_args(Packing)
+# Up to this many cells, Python looks them over faster than Arrow's kernels start.
+_FEW = 32
+
+
+def convert(values: pa.Array, rule: ColumnRule) -> pa.Array:
+    """Plain values as the encoders need them. The result's type follows from the type of `values` and the rule alone.
+
+    Integer IDs that come as text stay text, in the spelling of the integer, so a word among them is just another ID.
+    """
+    if isinstance(values, pa.DictionaryArray):
+        return _from_dictionary(values, rule)
+    if rule.listed and not is_list(values.type):
+        values = as_lists(values, rule)
+    if not is_list(values.type):
+        values = _single(values, rule)
+        return values.fill_null(0) if rule.absent == "zero" and values.null_count else values
+    entries = values.flatten()
+    try:
+        items = convert(entries, rule.replace(listed=None, decimal="point"))
+    except BadValueError as error:
+        error.row = row_of_entry(error.row, values.value_lengths().fill_null(0).to_numpy())
+        raise
+    return values if items is entries else with_values(values, items)
+
+
+def spelt(text: pa.Array, rule: ColumnRule) -> pa.Array:
+    """The cells, trimmed, and null where they spell a missing value."""
+    nulls = cells.NULLS if rule.nulls is None else rule.nulls
+    if rule.type != "text" or rule.use != "id":
+        nulls = (*nulls, *cells.NULLS, *cells.TYPED_NULLS)
+    if len(text) <= _FEW and all(cell and cell == cell.strip() and cell not in nulls for cell in text.to_pylist()):
+        return text
+    return cells.masked(text if rule.padded else pc.utf8_trim_whitespace(text), nulls)
+
+
+def numbers(text: pa.Array, decimal: str | None) -> pa.Array:
+    return first_fit(text, [*[cells.POINT] * (decimal != "comma"), _either(cells.MARKS, decimal), cells.plain_numbers])
+
+
+def dates(text: pa.Array, day_first: bool | None) -> pa.Array:
+    return first_fit(text, [*cells.EVIDENT_DATES, _either(cells.ORDERS, day_first)])
+
+
+def unpacked(values: np.ndarray, packing: str) -> np.ma.MaskedArray:
+    """Seconds since 1970 from integers such as 25031114, masked where they are no such time."""
+    fitting = (values < 10 ** len(packing)) & (values >= 10 ** (len(packing) - 2))
+    rest, parts = np.where(fitting, values, 0).astype(np.int64), []
+    for _ in range(len(packing.lstrip("Y")) // 2):
+        rest, part = np.divmod(rest, 100)
+        parts.insert(0, part)
+    if packing.startswith("YYYY"):
+        fitting &= (rest >= 1900) & (rest < 2100)
+    return np.ma.masked_where(~fitting, cells.instants(rest, *parts))
+
+
+def _either(readers: Mapping[Any, Reader], stored: Any) -> Reader:
+    """Where both readers can read a cell, the stored one does. With none stored, they must agree."""
+
+    def read(text: pa.Array) -> pa.Array:
+        if stored is not None:
+            return first_fit(text, [readers[key] for key in sorted(readers, key=lambda key: key != stored)])
+        first, second = (reader(text) for reader in readers.values())
+        return only(pc.coalesce(first, second), pc.equal(first, second).fill_null(True))
+
+    return read
+
+
+def _from_dictionary(values: pa.DictionaryArray, rule: ColumnRule) -> pa.Array:
+    if rule.type != "text" or rule.use != "id" or rule.listed:
+        return convert(values.dictionary_decode(), rule)
+    distinct = convert(values.dictionary, rule)
+    indices = only(values.indices, distinct.is_valid().take(values.indices)) if distinct.null_count else values.indices
+    return pa.DictionaryArray.from_arrays(indices, distinct.fill_null(""), safe=False)
+
+
+def _single(values: pa.Array, rule: ColumnRule) -> pa.Array:
+    timed = rule.use == "time" or rule.type == "time"
+    if not is_text(values.type):
+        if rule.type == "text" and rule.use == "id":
+            return _text_ids(values)
+        if rule.use == "time" and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+            return _from_packed(values, rule)
+        return _rounded(values, rule)
+    if values.type in (pa.binary(), pa.large_binary()):
+        if rule.type == "text" and rule.use == "id" and not rule.listed:
+            return _binary_ids(values, rule)
+        values = _as_text(values)
+    text = spelt(values, rule)
+    if timed:
+        return _checked(text, _times(text, rule), "a time. Write ISO 8601, or seconds since 1970", "day_first", rule)
+    if rule.use == "number":
+        return _rounded(_checked(text, _floats(text, rule), "a number", "decimal", rule), rule)
+    if rule.type == "text":
+        return text
+    return _float_ids(text, rule) if rule.type == "float" else _integer_ids(text, rule)
+
+
+def _text_ids(values: pa.Array) -> pa.Array:
+    """As a text file spells them, for a library may have typed a few cells of a column of words."""
+    if pa.types.is_boolean(values.type):
+        return pc.if_else(values, "True", "False")
+    if pa.types.is_timestamp(values.type):
+        return replaced(values.cast(pa.string()), r"( 00:00:00)?\.0+$", "")
+    if not pa.types.is_floating(values.type):
+        return values
+    return pc.coalesce(_whole(values).cast(pa.string()), only(values, pc.invert(pc.is_nan(values))).cast(pa.string()))
+
+
+def _whole(values: pa.Array) -> pa.Array:
+    whole = pc.and_(pc.equal(pc.trunc(values), values), pc.less(pc.abs(values), 2.0**53))
+    return only(values, whole).cast(pa.int64())
+
+
+def _as_text(values: pa.Array) -> pa.Array:
+    try:
+        return values.cast(pa.string())
+    except pa.ArrowInvalid:
+        return pa.array([cell and cell.decode(errors="replace") for cell in values.to_pylist()], pa.string())
+
+
+def _binary_ids(values: pa.Array, rule: ColumnRule) -> pa.Array:
+    """Bytes that are no UTF-8, as those of a UUID, stay as they are."""
+    text = _as_text(values)
+    intact = pc.equal(text.cast(values.type), values)
+    return pc.if_else(intact, spelt(text, rule).cast(values.type), values)
+
+
+def _rounded(values: pa.Array, rule: ColumnRule) -> pa.Array:
+    return values.cast(pa.float32(), safe=False) if rule.float32 and values.type in ("int64", "double") else values
+
+
+def _checked(text: pa.Array, read: pa.Array, meaning: str, key: str, rule: ColumnRule) -> pa.Array:
+    if read.null_count == text.null_count:
+        return read
+    row = pc.index(pc.and_(text.is_valid(), read.is_null()), True).as_py()
+    cell = text[row : row + 1]
+    if (dates(cell, True) if key == "day_first" else numbers(cell, "point")).null_count or getattr(rule, key):
+        raise BadValueError(f"{cell[0].as_py()!r:.60} is not {meaning}.", row)
+    raise BadValueError(
+        f"{cell[0].as_py()!r} can be read in two ways, and training met neither. Write it as "
+        f"{'ISO 8601' if key == 'day_first' else 'a plain number'}, or set data.text.{key}.",
+        row,
+    )
+
+
+def _booleans(text: pa.Array) -> pa.Array:
+    return pc.index_in(pc.ascii_lower(text), pa.array(["false", "true"], text.type)).cast(pa.float64())
+
+
+def _floats(text: pa.Array, rule: ColumnRule) -> pa.Array:
+    if rule.decimal != "comma":
+        with suppress(pa.ArrowInvalid):
+            return text[:_FEW].cast(pa.float64()) and text.cast(pa.float64())
+    return first_fit(text, [lambda rest: numbers(rest, rule.decimal), _booleans])
+
+
+def _integer_ids(text: pa.Array, rule: ColumnRule) -> pa.Array:
+    with suppress(pa.ArrowInvalid):
+        if all(part.cast(pa.int64()).cast(text.type).equals(part) for part in (text[:_FEW], text)):
+            return text
+
+    def exact(rest: pa.Array) -> pa.Array:
+        rest = only(rest, fits(rest, r"[-+]?\d+(?:[.,]0{1,2}|[.,]0{4,})?|[-+]?(?:0|\d{4,})[.,]000"))
+        return replaced(replaced(rest, r"^\+|[.,]0+$", ""), r"^(-?)0+(\d)", r"\1\2")
+
+    def through_floats(rest: pa.Array) -> pa.Array:
+        values = first_fit(rest, [_booleans, cells.POINT if rule.decimal != "comma" else cells.COMMA, dressed])
+        return _whole(values).cast(text.type)
+
+    dressed = _either(cells.MARKS, rule.decimal)
+    return first_fit(text, [exact, through_floats, lambda rest: rest])
+
+
+def _float_ids(text: pa.Array, rule: ColumnRule) -> pa.Array:
+    def words(rest: pa.Array) -> pa.Array:
+        """A word becomes a fraction that no ID is likely to be."""
+        hashes = [cell and -(2.0**33) - zlib.crc32(cell.encode()) - 0.3125 for cell in rest.to_pylist()]
+        return pa.array(hashes, pa.float64())
+
+    def finite(rest: pa.Array) -> pa.Array:
+        values = first_fit(rest, [lambda cell: numbers(cell, rule.decimal), _booleans])
+        return only(values, pc.is_finite(values))
+
+    return _rounded(first_fit(text, [finite, words]), rule)
+
+
+def _from_packed(values: pa.Array, rule: ColumnRule) -> pa.Array:
+    """Integers in any unit since 1970 pass as they are. Where training saw none, those of eight digits are dates."""
+    if rule.packed is None and rule.type != "time":
+        return values
+    given = values.fill_null(0).to_numpy()
+    found = np.ma.masked_all(len(given), np.int64)
+    for packing in dict.fromkeys([rule.packed or "YYYYMMDD", "YYYYMMDD", "YYMMDDHH"]):
+        found = np.ma.where(np.ma.getmaskarray(found), unpacked(given, packing), found)
+    other = np.ma.getmaskarray(found)
+    # As seconds, these would lie before 1974.
+    if rule.packed and (bad := other & (given > 0) & (given < 10**8)).any():
+        raise BadValueError(f"{given[bad.argmax()]} is no time in the form {rule.packed}.", int(bad.argmax()))
+    absent = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    counted = seconds(pa.array(np.where(absent, 0, given)))[0]
+    return pa.array(np.where(other, counted, found.filled(0)) * 10**6, TIMESTAMP, mask=absent)
+
+
+def _times(text: pa.Array, rule: ColumnRule) -> pa.Array:
+    with suppress(pa.ArrowInvalid):  # a failed cast is slow, so a few cells try it first
+        return text[:_FEW].cast(TIMESTAMP) and text.cast(TIMESTAMP)
+
+    def counted(rest: pa.Array) -> pa.Array:
+        digits = replaced(only(rest, fits(rest, r"-?\d{1,18}(?:\.\d*(?:e0)?)?|[1-8]\d{18}")), r"\..*", "")
+        values = seconds(_from_packed(digits.cast(pa.int64()), rule))[0]
+        return pa.array(values * 10**6, TIMESTAMP, mask=digits.is_null().to_numpy(zero_copy_only=False))
+
+    def rare(rest: pa.Array) -> pa.Array:
+        return pa.array(map(_from_iso, rest.to_pylist()), pa.timestamp("us", "UTC"), size=len(rest)).cast(TIMESTAMP)
+
+    return first_fit(text, [counted, lambda rest: dates(rest, rule.day_first), rare])
+
+
+def _from_iso(cell: str | None) -> datetime.datetime | None:
+    try:
+        return datetime.datetime.fromisoformat(cell) if cell else None
+    except ValueError:
+        return None
+
+
+def as_lists(values: pa.Array, rule: ColumnRule) -> pa.Array:
+    """A lone value is a list of one."""
+    if not is_text(values.type):
+        absent = values.is_null(nan_is_null=True)
+        offsets = np.concatenate([[0], np.cumsum(~absent.to_numpy(zero_copy_only=False))]).astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, values.filter(pc.invert(absent)), mask=absent)
+    text = spelt(_as_text(values), rule.replace(type="text", use="id", padded=None))
+
+    def marked(mark: str) -> Reader:
+        word, between = cells.ITEM_MARKS[mark], rf"\x{{{ord(mark):x}}}"
+        return lambda rest: cells.split(only(rest, fits(rest, f"{word}(?:{between}{word})+")), mark)
+
+    if rule.separator is None and rule.type == "text":
+        readers = [*map(marked, cells.ITEM_MARKS), lambda rest: cells.split(rest, "\0")]
+    elif rule.type in ("text", "time") and rule.separator is not None:
+        readers = [lambda rest: cells.split(rest, str(rule.separator))]
+    else:
+        readers = [lambda rest: _split_numbers(rest, rule)]
+    return first_fit(text, [cells.unbracketed, *readers])
+
+
+def _split_numbers(text: pa.Array, rule: ColumnRule) -> pa.Array:
+    """No number in a list holds a separator, so any of them splits. A date may hold a space."""
+    if rule.separator and rule.separator not in (" ", *cells.ITEM_MARKS):
+        return cells.split(text, rule.separator)
+    mark = rule.separator if rule.separator not in (None, " ") else "|"
+    others = "".join(other for other in cells.ITEM_MARKS if other != mark).replace("^", r"\^")
+    text = replaced(text, f"[{others}]", str(mark))
+    spaced = fits(text, rf"(?:{cells.ANY_NUMBER}|nan|NaN)(?:\s+(?:{cells.ANY_NUMBER}|nan|NaN))+")
+    return cells.split(pc.if_else(spaced, replaced(text, r"\s+", str(mark)), text), str(mark))

@@ -1,0 +1,135 @@
+"""Formats whose every line names its own columns: JSON Lines, libsvm and libffm. Their values become cells of text."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.sources.files import brief
+from jagline.batches.sources.limits import MAX_NESTING, check_columns
+from jagline.batches.sources.text.delimited import COMMENT_MARKS
+from jagline.configs.common.errors import UserError
+from jagline.configs.contract import Contract
+
+_COMMENTS = r"(?:\s*+(?:#|//).*+)*+\s*+"
+_JSON = re.compile(_COMMENTS + r'(\[\s*+)?\{\s*+("[^"\n]*+"\s*+:|\})')
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_PAIR = rf"(?:\d+:)?(?:0|[1-9]\d*):{_NUMBER}"
+_SVM_LINE = re.compile(rf"\s*(?:({_NUMBER})(?!\S))?(?:\s*qid:(\d+))?((?:\s*{_PAIR}(?!\S))*+)\s*(?:#.*)?")
+_BATCH_CELLS = 64_000_000
+
+Record = dict[str, str]
+
+
+class _Number(str):
+    """A number as it was written, so that a long integer is never rounded."""
+
+
+_DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=_Number)
+
+
+def record_format(start: str, contract: Contract, delimited: bool) -> tuple[str, Callable[[str], Record]] | None:
+    """The format's name and its reader of a line, if a file that starts so has one. Keys may say `delimited`."""
+    if _JSON.match(start):
+        return "JSON Lines", lambda line: _json_record(line, contract)
+    lines = [line for line in start.split("\n", 200)[:-1] if line.strip() and not line.startswith(COMMENT_MARKS)]
+    trained = any(contract.rule(name) for name in ("features.keys", "field_0.keys", "field_1.keys"))
+    trained = trained or any(rule.absent == "zero" for rule in contract.columns.values())
+    matches = [_SVM_LINE.fullmatch(line) for line in lines[:100]]
+    if (
+        delimited
+        or contract.version == 0
+        or not (matches and all(matches))
+        or not (trained or any(m and m[1] and m[3] for m in matches))
+    ):
+        return None
+    # Indices below 1,000 are each a column of numbers. More of them are one weighted list of IDs.
+    dense = not contract.rule("features.keys") if trained else not re.search(r"\s[1-9]\d{3,}:", start)
+    return "libsvm or libffm", lambda line: _svm_record(line, dense)
+
+
+def record_cells(
+    blocks: Iterable[str], name: str, form: str, read: Callable[[str], Record]
+) -> Iterator[tuple[int, Iterator[tuple[str, pa.DictionaryArray]]]]:
+    """Batches: their number of rows, and the columns that some row has. A row that lacks one is null there."""
+    line = 0
+    for block in blocks:
+        count, columns = 0, dict[str, tuple[list[int], list[str]]]()
+        lines = block.split("\n")[:-1]
+        for number, text in enumerate(lines, 1):
+            if text.strip() and not text.lstrip().startswith(COMMENT_MARKS):
+                try:
+                    for key, cell in read(text).items():
+                        rows, cells = columns.get(key) or columns.setdefault(key, ([], []))
+                        rows.append(count)
+                        cells.append(cell)
+                except (ValueError, RecursionError) as error:
+                    deep = f"it is nested more than {MAX_NESTING} levels deep, which is the limit"
+                    problem = brief(error) if isinstance(error, ValueError) else deep
+                    raise UserError(f"Line {line + number} of {name} is not {form}: {problem}.") from None
+                check_columns(len(columns), name)
+                count += 1
+            if count and (number == len(lines) or count * len(columns) > _BATCH_CELLS):
+                yield count, (_column(key, count, *cells, name) for key, cells in columns.items() if key)
+                count, columns = 0, {}
+        line += len(lines)
+
+
+def _column(key: str, count: int, rows: list[int], cells: list[str], name: str) -> tuple[str, pa.DictionaryArray]:
+    try:
+        key.encode()
+        coded = pa.array(cells + [None] * (len(rows) < count), pa.string()).dictionary_encode("encode")
+    except UnicodeError:
+        raise UserError(f"{name} has a \\u escape that is half of a character. Write the file again.") from None
+    indices = np.full(count, len(coded.dictionary) - 1, np.int32)
+    indices[rows] = coded.indices.to_numpy()[: len(rows)]
+    return key, pa.DictionaryArray.from_arrays(indices, coded.dictionary, safe=False)
+
+
+def _json_record(line: str, contract: Contract) -> Record:
+    try:
+        row = _DECODER.decode(line)
+    except ValueError as error:
+        raise ValueError(f"{brief(error)}. Write one object per line") from None
+    if not isinstance(row, dict):
+        raise ValueError("write one object per line")
+    cells: Record = {}
+
+    def add(key: str, value: Any, depth: int) -> None:
+        if depth > MAX_NESTING:
+            raise RecursionError
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            items = [item if isinstance(item, dict) else {} for item in value]
+            value = {member: [item.get(member) for item in items] for member in {k: 0 for i in items for k in i}}
+        if isinstance(value, dict):
+            for member, inner in value.items():
+                add(f"{key}.{member}", inner, depth + 1)
+        elif isinstance(value, list):
+            items = [item if isinstance(item, _Number) else json.dumps(item, ensure_ascii=False) for item in value]
+            cells[key] = f"[{','.join(items)}]"
+        elif isinstance(value, _Number) and value[-4:-3] == "." and (rule := contract.rule(key)):
+            cells[key] = value + "0" * (rule.decimal == "comma" and value[-3:].isdigit())  # 1.125 is never 1125
+        else:
+            cells[key] = "" if value is None else str(value)
+
+    for key, value in row.items():
+        add(key, value, 0)
+    return cells
+
+
+def _svm_record(line: str, dense: bool) -> Record:
+    if not (match := _SVM_LINE.fullmatch(line)):
+        raise ValueError(f"{line[:60]!r} should be a label, then index:value or field:index:value for each feature")
+    cells = {key: cell for key, cell in (("label", match[1]), ("qid", match[2])) if cell}
+    lists: dict[str, list[str]] = {}
+    for *field, index, value in (pair.split(":") for pair in match[3].split()):
+        if dense and not field:
+            cells[f"feature_{index}"] = value
+        else:
+            name = f"field_{field[0]}" if field else "features"
+            lists.setdefault(f"{name}.keys", []).append(index)
+            lists.setdefault(f"{name}.values", []).append(value)
+    return cells | {key: f"[{','.join(items)}]" for key, items in lists.items()}

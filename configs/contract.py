@@ -1,0 +1,86 @@
+"""`data.contract`: how training read each column, and so how every later row is read."""
+
+import re
+from functools import cached_property
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from jagline.configs.section import Flag, Name, Section, matching
+from jagline.configs.text import TextConfig
+
+VERSION = 1
+# RecBole's headers are `name:type`.
+TYPED_NAME = re.compile(r":(token|token_seq|float|float_seq)$")
+
+Packing = Literal["YYYYMMDD", "YYMMDDHH", "YYYYMMDDHH", "YYYYMMDDHHMM", "YYYYMMDDHHMMSS", "YYMMDD"]
+
+
+def folded(name: str) -> str:
+    """Equal for two spellings of one column's name."""
+    name = name.casefold()
+    return TYPED_NAME.sub("", name) if ":" in name else name
+
+
+class ColumnRule(Section):
+    type: Literal["integer", "float", "boolean", "time", "text"] = Field(
+        description="What its values, or the items of its lists, were in training."
+    )
+    use: Literal["id", "number", "time"] = Field(
+        "id", description="What the model needs. Only an `id` may be any text; elsewhere that is an error."
+    )
+    listed: Flag | None = Field(None, description="Whether a cell is a list.")
+    separator: str | None = Field(None, min_length=1, description="What stands between a list's items.")
+    decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark.")
+    day_first: Flag | None = Field(None, description="Whether 01/02/2024 is the first of February.")
+    packed: Packing | None = Field(None, description="How an integer spells a time.")
+    float32: Flag | None = Field(None, description="Whether numbers are rounded to float32, as they were in training.")
+    nulls: list[str] | None = Field(None, description="Its spellings of a missing value, where they are its own.")
+    padded: Flag | None = Field(None, description="Whether spaces around text count.")
+    absent: Literal["missing", "zero"] | None = Field(
+        None, description="What rows that leave the column out hold, if training rows did so too."
+    )
+
+
+class Contract(Section):
+    version: int | None = Field(
+        None, ge=0, description="Training writes this section. Its format: 1, or 0 for a model stored without one."
+    )
+    nulls: list[str] | None = Field(None, description="The spellings of a missing value.")
+    separator: str | None = Field(None, description="The training file's separator.")
+    names: list[str] | None = Field(None, description="The training file's columns in order, if it had no header.")
+    labels: list[str] | None = Field(None, description="Those of `names` that a later file may leave out.")
+    units: list[str] | None = Field(None, description="The line of units below the training file's header.")
+    columns: dict[Name, ColumnRule] = Field({}, description="How each column is read, by name.")
+
+    @field_validator("version")
+    @classmethod
+    def _known(cls, version: int | None) -> int | None:
+        if version is not None and version > VERSION:
+            raise ValueError("a newer jagline wrote it. Upgrade jagline to read it")
+        return version
+
+    def rule(self, column: str) -> ColumnRule | None:
+        """The column's rule with its `nulls` filled in."""
+        return self._rules.get(column) or self._rules.get(folded(column))
+
+    @cached_property
+    def _rules(self) -> dict[str, ColumnRule]:
+        rules = {
+            name: rule if rule.nulls is not None else rule.replace(nulls=self.nulls)
+            for name, rule in self.columns.items()
+        }
+        return {folded(name): rule for name, rule in rules.items()} | rules
+
+    def replace(self, **changes: object) -> "Contract":
+        return Contract.model_construct(**dict(self) | changes)  # a copy would keep `_rules`
+
+    def under(self, text: TextConfig) -> "Contract":
+        """With what `text` says about values on top."""
+        columns = {}
+        for name, rule in self.columns.items():
+            given = ColumnRule(type=rule.type, use=rule.use, decimal=text.decimal, day_first=text.day_first)
+            if rule.listed and (patterns := matching(text.lists, name)):
+                given = given.replace(separator=text.lists[patterns[-1]])
+            columns[name] = rule.overlay(given)
+        return self.replace(columns=columns, nulls=self.nulls if text.nulls is None else text.nulls)
