@@ -73,6 +73,8 @@ def _parsed(array: pa.Array) -> pa.Array:
 
 def floats(array: pa.Array) -> np.ndarray:
     """The values as floats, with NaN where one is missing."""
+    if pa.types.is_floating(array.type) and not array.null_count and np.isfinite(plain := array.to_numpy()).all():
+        return np.asarray(plain)
     values, present = numbers(array)
     if values.dtype.kind != "f":
         values = values.astype(np.float64)
@@ -101,6 +103,12 @@ def _parsed_times(array: pa.Array) -> pa.Array:
         except pa.ArrowInvalid:
             continue
     raise BadValueError("expected times, as seconds since 1970 or in one ISO 8601 form.")
+
+
+def entry_indices(array: pa.DictionaryArray) -> np.ndarray:
+    """Each value's index in the dictionary, and for a null the index just past its end."""
+    indices = array.indices
+    return np.asarray((indices.fill_null(len(array.dictionary)) if indices.null_count else indices).to_numpy())
 
 
 def list_parts(array: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
@@ -133,13 +141,15 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def side_by_side(columns: Sequence[np.ndarray], rows: int, dtype: type[np.generic]) -> np.ndarray:
     """Arrays of [rows] or [rows, n] as one row-major matrix."""
     if all(column.ndim == 1 for column in columns):
-        stacked = np.array(columns, dtype).reshape(len(columns), rows)
         if len(columns) < 2 or not compiled.active():
-            return np.ascontiguousarray(stacked.T)
+            return np.ascontiguousarray(np.array(columns, dtype).reshape(len(columns), rows).T)
         from jagline.batches.encode import kernels
 
         matrix = np.empty((rows, len(columns)), dtype)
-        kernels.columns_to_rows(stacked, matrix)
+        wide = np.empty(0, f"{matrix.dtype.kind}8")
+        held = [np.ascontiguousarray(c, c.dtype if c.dtype == wide.dtype else dtype).reshape(rows) for c in columns]
+        pointers = np.array([column.ctypes.data for column in held], np.uint64)
+        kernels.columns_to_rows(pointers, np.array([column.dtype == dtype for column in held]), wide, matrix)
         return matrix
     return np.concatenate([column[:, None] if column.ndim == 1 else column for column in columns], 1, dtype=dtype)
 

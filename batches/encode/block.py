@@ -9,7 +9,6 @@ import pyarrow as pa
 from jagline.batches.encode.arrays import offsets_of, ranges
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.ids import MISSING
-from jagline.configs.common import compiled
 
 _PADDING = {"one_hot": MISSING, "row_ids": -1, "labels": np.nan}
 _LONG_ROW = 64  # entries, from which copying row by row beats copying entry by entry
@@ -90,18 +89,7 @@ def concatenate(blocks: Sequence[Block]) -> Block:
 
 
 def _take(arrays: dict[str, np.ndarray], index: np.ndarray) -> dict[str, np.ndarray]:
-    return {name: _take_rows(array, index) for name, array in arrays.items()}
-
-
-def _take_rows(array: np.ndarray, index: np.ndarray) -> np.ndarray:
-    if array.ndim != 2 or array.shape[1] < 4 or array.itemsize % 4 or not array.size or not compiled.active():
-        return array.take(index, axis=0)
-    from jagline.batches.encode import kernels
-
-    out = np.empty((len(index), array.shape[1]), array.dtype)
-    words = array.view(np.uint32)
-    kernels.take_rows(words.ravel(), words.shape[1], index, out.view(np.uint32).ravel())
-    return out
+    return {name: array.take(index, axis=0) for name, array in arrays.items()}
 
 
 def _copy_runs(array: np.ndarray, offsets: np.ndarray, rows: np.ndarray, entries: int) -> np.ndarray:

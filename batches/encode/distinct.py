@@ -13,7 +13,7 @@ from jagline.configs.common.grouping import group, run_starts
 # A directory of inverse indices is as long as the tables, so it serves only where that is in proportion to the batch.
 _ROWS_PER_ID = 64
 _CACHED_IDS = 1 << 14
-_BITMAP_ROWS = 1 << 29  # at a quarter of a byte each, per thread
+_ROWS_PER_ID_IN_BITMAP = 1024
 
 Matrix = tuple[np.ndarray, np.ndarray]  # IDs as [rows, columns], and each column's table
 
@@ -31,31 +31,33 @@ class DistinctRows:
 
     def find(self, matrices: Sequence[Matrix]) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         """The sorted distinct rows of table after table, how many each has, and inverse indices (0: missing)."""
-        compiles = compiled.active() and self._total <= _BITMAP_ROWS
-        distinct, inverse = self._by_bitmap(matrices) if compiles else self._by_sorting(matrices)
+        if self._skipped.all():
+            nothing = [np.zeros(ids.shape, np.int32) for ids, _ in matrices]
+            return np.zeros(0, np.int64), np.zeros(len(self._skipped), np.int64), nothing
+        count = sum(ids.size for ids, _ in matrices)
+        if compiled.active() and self._total <= _ROWS_PER_ID_IN_BITMAP * count:
+            return self._by_bitmap(matrices, count)
+        distinct, inverse = self._by_sorting(matrices)
         counts = np.diff(np.searchsorted(distinct, self._starts))
         return distinct - np.repeat(self._starts[:-1] + 1, counts), counts, inverse
 
-    def _by_bitmap(self, matrices: Sequence[Matrix]) -> tuple[np.ndarray, list[np.ndarray]]:
+    def _by_bitmap(self, matrices: Sequence[Matrix], count: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         """A bit per row gives the sorted order with no sort, and stays in the cache where a directory would not."""
         from jagline.configs.common import kernels
 
-        stretches = (self._total >> 11) + 1
-        # Taken out while in use, so that an error cannot leave a dirty one behind.
-        words = vars(self._scratch).pop("words", None)
-        words = np.zeros(64 * stretches, np.uint64) if words is None else words
-        touched, firsts = np.zeros(stretches, np.uint8), np.where(self._skipped, -1, self._starts[:-1] + 1)
-        given = [(np.ascontiguousarray(ids), firsts[tables]) for ids, tables in matrices]
-        for ids, starts in given:
-            kernels.mark(ids, starts, words, touched)
-        distinct = np.empty(sum(ids.size for ids, _ in given), np.int64)
-        distinct = distinct[: kernels.rank(words, touched, distinct)]
+        words, given = np.zeros(self._total // 64 + 1, np.uint64), []
+        for ids, tables in matrices:
+            skipped = self._skipped[tables]
+            ids = np.ascontiguousarray(np.where(skipped, -1, ids) if skipped.any() else ids)
+            given.append((ids, self._starts[tables] + 1))
+            kernels.mark(*given[-1], words)
+        ranks, counts = np.empty(len(words), np.uint32), np.empty(len(self._skipped), np.int64)
+        distinct = np.empty(min(count, self._total) + 1, np.int64)
+        kernels.rank(words, self._starts, ranks, distinct, counts)
         inverse = [np.empty(ids.shape, np.int32) for ids, _ in given]
-        for (ids, starts), out in zip(given, inverse, strict=True):
-            kernels.read_ranks(ids, starts, words, out)
-        kernels.unmark(distinct, words)
-        self._scratch.words = words
-        return distinct, inverse
+        for (ids, firsts), out in zip(given, inverse, strict=True):
+            kernels.read_ranks(ids, firsts, words, ranks, out)
+        return distinct[: counts.sum()].copy(), counts, inverse
 
     def _by_sorting(self, matrices: Sequence[Matrix]) -> tuple[np.ndarray, list[np.ndarray]]:
         bounds = offsets_of(np.array([ids.size for ids, _ in matrices]))

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from jagline.batches.encode.arrays import BadValueError
+from jagline.batches.encode.arrays import BadValueError, entry_indices
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.keys import classified_keys
 from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
@@ -35,12 +35,6 @@ def real_ids(array: pa.Array, feature: FeatureConfig) -> tuple[np.ndarray, np.nd
             real |= ~integral
         present = real if present is None else present & real
     return keys, present, integral
-
-
-def entry_indices(array: pa.DictionaryArray) -> np.ndarray:
-    """Each value's index in the dictionary, and for a null the index just past its end."""
-    indices = array.indices
-    return np.asarray((indices.fill_null(len(array.dictionary)) if indices.null_count else indices).to_numpy())
 
 
 class IdEncoder:

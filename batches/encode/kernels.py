@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types, uint64
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -13,18 +12,29 @@ from jagline.configs.common.kernels import AHEAD, Array, kernel, mix, prefetch
 
 _ALL = np.uint64(2**64 - 1)
 _ZEROS, _PAST_NINES, _HIGH_BITS = (np.uint64(byte * 0x0101010101010101) for byte in (0x30, 0x76, 0x80))
+_MINUS, _ZERO = b"-0"
 _TILE_ROWS = 128  # of a transposition, so that the strided side stays in the first cache
 
 
 @intrinsic
-def _load(_: Any, data: Any, start: Any) -> Any:
-    """Eight bytes from any address, as a little-endian machine reads them."""
+def _load(_: Any, address: Any, like: Any) -> Any:
+    """The value at any address, of the type of the array `like`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        return builder.load(builder.bitcast(builder.gep(first, [arguments[1]]), ir.IntType(64).as_pointer()), align=1)
+        return builder.load(builder.inttoptr(arguments[0], context.get_data_type(like.dtype).as_pointer()), align=1)
 
-    return types.uint64(data, types.int64), generate
+    return like.dtype(types.uint64, like), generate
+
+
+@intrinsic
+def _copy(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """Bytes from one address to another."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        into, out_of = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, into, out_of, arguments[2], 1)
+
+    return types.void(types.uint64, types.uint64, types.uint64), generate
 
 
 @kernel
@@ -35,12 +45,12 @@ def _low_bytes(count: int) -> Any:
 @kernel
 def _integer(data: Array, start: int, length: int) -> tuple[bool, Any]:
     """Whether the text is exactly how a 64-bit integer prints, and that integer's bits."""
-    negative = data[start] == 45
+    negative = data[start] == _MINUS
     first, digits, value = start + negative, length - negative, uint64(0)
-    if digits < 1 or digits > 20 or (data[first] == 48 and length > 1):
+    if digits < 1 or digits > 20 or (data[first] == _ZERO and length > 1):
         return False, value
     for at in range(first, first + digits):
-        figure = uint64(data[at]) - uint64(48)
+        figure = uint64(data[at]) - uint64(_ZERO)
         if figure > uint64(9) or value > (_ALL - figure) // uint64(10):
             return False, value
         value = value * uint64(10) + figure
@@ -50,37 +60,54 @@ def _integer(data: Array, start: int, length: int) -> tuple[bool, Any]:
 
 
 @kernel
-def text_keys(offsets: Array, data: Array, keys: Array, integral: Array) -> None:
-    """`keys._hash_bytes` and `keys._overwrite_integers`. `data` has eight bytes to spare after the last text."""
+def text_keys(offsets: Array, data: Array, keys: Array, integral: Array) -> int:
+    """`keys._hash_bytes` and `keys._overwrite_integers`, on a little-endian machine. Counts the empty texts.
+
+    It reads whole words, so `data` must go on for eight bytes after the last text.
+    """
+    empty, first = 0, data.ctypes.data
     for at in range(len(keys)):
-        start, length = np.int64(offsets[at]), np.int64(offsets[at + 1] - offsets[at])
-        word = _load(data, start) & _low_bytes(length)
-        total, salt = mix(word + GOLDEN), GOLDEN
-        for done in range(8, length, 8):
+        start, length = uint64(offsets[at]), np.int64(offsets[at + 1] - offsets[at])
+        word = _load(first + start, keys) & _low_bytes(length)
+        total, salt, done = mix(word + GOLDEN), GOLDEN, 8
+        while done < length:
             salt += GOLDEN
-            total += mix((_load(data, start + done) & _low_bytes(length - done)) + salt)
-        keys[at], integral[at] = mix(total + uint64(length)), False
+            total += mix((_load(first + start + uint64(done), keys) & _low_bytes(length - done)) + salt)
+            done += 8
+        keys[at] = mix(total + uint64(length))
         figures = (word ^ _ZEROS) & _low_bytes(length)
         all_digits = ((figures + _PAST_NINES) | figures) & _HIGH_BITS == 0
-        if length and (all_digits or word & uint64(255) == 45):
-            exact, value = _integer(data, start, length)
-            if exact:
-                keys[at], integral[at] = value, True
+        integral[at] = (length > 0) & (all_digits | (word & uint64(255) == _MINUS))  # so far, only perhaps
+        empty += length == 0
+    for at in np.flatnonzero(integral):
+        integral[at], value = _integer(data, np.int64(offsets[at]), np.int64(offsets[at + 1] - offsets[at]))
+        keys[at] = value if integral[at] else keys[at]
+    return empty
 
 
 @kernel
 def bucketed(values: Array, edges: Array, out: Array) -> None:
-    """`numeric.bucketed`. `edges` is padded with infinity to a power of two. All values take each halving together."""
+    """`numeric.bucketed`, down a search tree laid out as a heap, which takes no branch on the data."""
+    size = 1
+    while size <= len(edges):
+        size *= 2
+    tree, level = np.full(size, np.inf), 1
+    while level < size:
+        for node in range(level):
+            edge = (2 * node + 1) * (size // level // 2) - 1
+            if edge < len(edges):
+                tree[level + node] = edges[edge]
+        level *= 2
     for start in range(0, len(values), 512):
         block, found = values[start : start + 512], out[start : start + 512]
-        found[:] = 0
-        step = len(edges) // 2
-        while step:
+        found[:], level = 1, 1
+        while level < size:
             for at in range(len(block)):
-                found[at] += step * (edges[uint64(found[at] + step - 1)] < block[at])
-            step //= 2
+                node = np.uint32(found[at])
+                found[at] = 2 * node + (tree[node] < block[at])
+            level *= 2
         for at in range(len(block)):
-            found[at] = found[at] if block[at] == block[at] else -1
+            found[at] = found[at] - size - (block[at] != block[at])  # NaN has gone left all the way
 
 
 @kernel
@@ -91,60 +118,77 @@ def standardised(values: Array, mean: float, deviation: float, limit: float, out
 
 
 @kernel
-def columns_to_rows(columns: Array, out: Array) -> None:
+def columns_to_rows(pointers: Array, narrow: Array, like: Array, out: Array) -> None:
+    """The columns at `pointers` hold the type of `like` or, where `narrow`, that of `out`."""
     for start in range(0, len(out), _TILE_ROWS):
-        tile = out[start : start + _TILE_ROWS]
-        for column in range(len(columns)):
-            values = columns[column, start : start + _TILE_ROWS]
-            for row in range(len(tile)):
-                tile[row, column] = values[row]
+        rows = min(_TILE_ROWS, len(out) - start)
+        for column in range(len(pointers)):
+            size = uint64(out.itemsize if narrow[column] else like.itemsize)
+            first = pointers[column] + uint64(start) * size
+            for line in range(
+                0, _TILE_ROWS * np.int64(size), 64
+            ):  # there are too many streams for the processor to see
+                prefetch(first + uint64(_TILE_ROWS) * size + uint64(line))
+            for row in range(rows):
+                address = first + uint64(row) * size
+                out[uint64(start + row), column] = _load(address, out) if narrow[column] else _load(address, like)
 
 
 @kernel
 def present_by_column(matrix: Array, columns: Array, values: Array, lengths: Array) -> Any:
     """Writes these columns' IDs end to end without the negative ones, and returns their number."""
-    rows, lowest = len(matrix), 0
+    rows, signs = len(matrix), 0
     for start in range(0, rows, _TILE_ROWS):
-        tile = matrix[start : start + _TILE_ROWS]
         for turn in range(len(columns)):
-            column, target = uint64(columns[turn]), values[turn * rows + start :]
-            for row in range(len(tile)):
-                target[row] = tile[row, column]
-    for at in range(len(lengths)):
-        lengths[at] = values[at] >= 0
-        lowest |= values[at]
-    if lowest >= 0:
+            column, first = uint64(columns[turn]), uint64(turn * rows)
+            for row in range(start, min(start + _TILE_ROWS, rows)):
+                value = values[first + uint64(row)] = matrix[uint64(row), column]
+                signs |= value
+    if signs >= 0:
+        lengths[:] = 1
         return len(lengths)
     count = uint64(0)
     for at in range(len(lengths)):
-        values[count] = values[at]
+        values[count], lengths[at] = values[at], values[at] >= 0
         count += uint64(lengths[at])
     return np.int64(count)
 
 
 @kernel
-def take_rows(words: Array, width: int, rows: Array, out: Array) -> None:
-    """`take` along the first axis of a matrix given flat, as `width` 32-bit words a row."""
-    size = uint64(width)
+def copy_rows(pointers: Array, row_bytes: int, blocks: Array, rows: Array, out: Array) -> None:
+    """Row `rows[i]` of the array at `pointers[blocks[i]]`, for each `i`."""
+    size, count, target = uint64(row_bytes), len(rows), out.ctypes.data
+    for at in range(count):
+        later = uint64(min(at + (AHEAD if row_bytes > 8 else 4 * AHEAD), count - 1))
+        ahead = pointers[uint64(blocks[later])] + uint64(rows[later]) * size
+        source = pointers[uint64(blocks[at])] + uint64(rows[at]) * size
+        prefetch(ahead)
+        if row_bytes == 4:  # a size that the compiler knows needs no call
+            _copy(target, source, uint64(4))
+        elif row_bytes == 8:
+            _copy(target, source, uint64(8))
+        else:
+            for line in range(64, min(row_bytes + 63, 256), 64):
+                prefetch(ahead + uint64(min(line, row_bytes - 1)))
+            _copy(target, source, size)
+        target += size
+
+
+@kernel
+def find_runs(pointers: Array, blocks: Array, rows: Array, starts: Array, offsets: Array) -> None:
+    """From the blocks' offsets at `pointers`: where these rows' entries start, and their offsets once end to end."""
+    offsets[0] = 0
     for at in range(len(rows)):
-        ahead = uint64(rows[min(at + AHEAD, len(rows) - 1)]) * size
-        for word in range(0, min(width, 64), 16):
-            prefetch(words, ahead + uint64(word))
-        prefetch(words, ahead + size - uint64(1))
-        _copy(out, uint64(at) * size, words, uint64(rows[at]) * size, size)
+        address = pointers[blocks[at]] + uint64(8 * rows[at])
+        starts[at] = _load(address, starts)
+        offsets[at + 1] = offsets[at] + _load(address + uint64(8), starts) - starts[at]
 
 
-@intrinsic
-def _copy(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
-    """`target[to : to + count] = source[start : start + count]`, without the cost of making two slices."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        into, out_of = (
-            builder.gep(
-                context.make_array(signature.args[at])(context, builder, arguments[at]).data, [arguments[at + 1]]
-            )
-            for at in (0, 2)
-        )
-        cgutils.raw_memcpy(builder, into, out_of, arguments[4], source.dtype.bitwidth // 8)
-
-    return types.void(target, types.uint64, source, types.uint64, types.uint64), generate
+@kernel
+def copy_runs(pointers: Array, entry_bytes: int, blocks: Array, starts: Array, offsets: Array, out: Array) -> None:
+    for at in range(len(starts)):
+        later = min(at + AHEAD, len(starts) - 1)
+        prefetch(pointers[blocks[later]] + uint64(starts[later] * entry_bytes))
+        source = pointers[blocks[at]] + uint64(starts[at] * entry_bytes)
+        size = uint64((offsets[at + 1] - offsets[at]) * entry_bytes)
+        _copy(out.ctypes.data + uint64(offsets[at] * entry_bytes), source, size)

@@ -7,7 +7,7 @@ keys, so any change needs a new `HASH_VERSION`, and the old one kept.
 import numpy as np
 import pyarrow as pa
 
-from jagline.batches.encode.arrays import is_text, numbers, offsets_of, ranges
+from jagline.batches.encode.arrays import entry_indices, is_text, numbers, offsets_of, ranges
 from jagline.configs.common import compiled
 from jagline.configs.common.hashing import GOLDEN, mix, salted
 
@@ -25,6 +25,12 @@ def canonical_keys(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
 
 def classified_keys(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
     """As `canonical_keys`, and which values are integers (None: all)."""
+    if pa.types.is_dictionary(array.type):
+        null = pa.nulls(1, array.dictionary.type)
+        keys, present, integral = classified_keys(pa.concat_arrays([array.dictionary, null]))
+        indices = entry_indices(array)
+        present, integral = (None if flags is None else flags.take(indices) for flags in (present, integral))
+        return keys.take(indices), present, integral
     if is_text(array.type):
         return _text_keys(array)
     values, present = numbers(array)
@@ -46,7 +52,7 @@ def _text_keys(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None, np.ndarr
     distinct, codes = coded.dictionary, coded.indices.to_numpy()
     if not len(distinct):
         return np.zeros(0, np.uint64), None, np.zeros(0, bool)
-    offsets, data = _padded_bytes(distinct)
+    offsets, data = _padded(*_text_buffers(distinct))
     starts, lengths = offsets[:-1], np.diff(offsets)
     keys = _hash_bytes(data, starts, lengths)
     integral = _overwrite_integers(keys, data, starts, lengths)
@@ -56,24 +62,27 @@ def _text_keys(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None, np.ndarr
 def _compiled_text_keys(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     from jagline.batches.encode import kernels
 
-    offsets, data = _padded_bytes(array)
+    offsets, data = _text_buffers(array)
     if array.null_count and np.diff(offsets)[array.is_null().to_numpy(zero_copy_only=False)].any():
-        offsets, data = _padded_bytes(array.cast(pa.large_binary()).fill_null(b""))  # a null may own bytes
+        offsets, data = _text_buffers(array.cast(pa.large_binary()).fill_null(b""))  # a null may own bytes
     keys, integral = np.empty(len(array), np.uint64), np.empty(len(array), bool)
-    kernels.text_keys(offsets, data, keys, integral)
-    present = offsets[1:] > offsets[:-1]
-    return keys, None if present.all() else present, integral
+    # Only the last few texts lack eight bytes after them, so only those are copied.
+    safe = max(int(np.searchsorted(offsets, offsets.dtype.type(len(data) - 8), "right")) - 1, 0)
+    empty = kernels.text_keys(offsets, data, keys[:safe], integral[:safe])
+    empty += kernels.text_keys(*_padded(offsets[safe:], data), keys[safe:], integral[safe:])
+    return keys, offsets[1:] > offsets[:-1] if empty else None, integral
 
 
-def _padded_bytes(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The texts' offsets from 0, and their bytes with eight more, so that the last can be read by whole words."""
+def _text_buffers(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     _, offset_buffer, data_buffer = array.buffers()
     width = np.dtype(np.int32 if array.type in (pa.string(), pa.binary()) else np.int64)
     offsets = np.frombuffer(offset_buffer, width, len(array) + 1, width.itemsize * array.offset)
-    first, size = int(offsets[0]), int(offsets[-1] - offsets[0])
-    data = np.empty(size + 8, np.uint8)
-    data[:size], data[size:] = np.frombuffer(data_buffer or b"", np.uint8, size, first), 0
-    return np.subtract(offsets, first, dtype=np.int64), data
+    return offsets, np.frombuffer(data_buffer or b"", np.uint8, int(offsets[-1]))
+
+
+def _padded(offsets: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """These texts alone, with eight more bytes, so that the last can be read by whole words."""
+    return offsets - offsets[0], np.concatenate([data[offsets[0] :], np.zeros(8, np.uint8)])
 
 
 def _hash_bytes(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

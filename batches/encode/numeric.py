@@ -43,9 +43,8 @@ def bucketed(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
     if compiled.active():
         from jagline.batches.encode import kernels
 
-        padded, out = np.full(1 << len(edges).bit_length(), np.inf), np.empty(len(values), np.int32)
-        padded[: len(edges)] = edges
-        kernels.bucketed(values, padded, out)
+        out = np.empty(len(values), np.int32)
+        kernels.bucketed(values, edges, out)
         return out
     return np.where(np.isnan(values), MISSING, np.searchsorted(edges, values))
 

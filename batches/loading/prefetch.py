@@ -1,11 +1,14 @@
-"""Runs an iterator ahead of its consumer, on a thread."""
+"""Runs an iterator ahead of its consumer, on threads."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Prefetcher(Generic[Item]):
@@ -63,3 +66,30 @@ class Prefetcher(Generic[Item]):
             with self._changed:
                 self._finished = True
                 self._changed.notify_all()
+
+
+def mapped(
+    function: Callable[[Item], Result], items: Generator[Item, None, None], workers: int
+) -> Generator[Result, None, None]:
+    """`map` on threads, at most `workers` items ahead. Results and errors come in the order of a plain loop."""
+    with closing(items):
+        if workers == 1:
+            yield from map(function, items)
+            return
+        with ThreadPoolExecutor(workers, "jagline-collate") as pool:
+            running: deque[Future[Result]] = deque()
+            failure = None
+            while True:
+                try:
+                    running.append(pool.submit(function, next(items)))
+                except StopIteration:
+                    break
+                except Exception as error:
+                    failure = error
+                    break
+                while running and (len(running) == workers or running[0].done()):
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+            if failure is not None:
+                raise failure

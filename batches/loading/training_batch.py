@@ -1,7 +1,6 @@
 """The batch that the trainer runs on: a DataclassBatch generated from the layout."""
 
 from collections.abc import Generator
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,12 +14,14 @@ from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.collate import Collator, Jagged
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.loading.loader import Span, Step
-from jagline.batches.loading.prefetch import Prefetcher
+from jagline.batches.loading.prefetch import Prefetcher, mapped
+from jagline.configs.common import compiled
 from jagline.configs.layout import Layout
 
 # FBGEMM gives each bag one warp, or one thread, so a table's distinct IDs in a single bag would be read one by one.
 # The count is fixed because all ranks must send the same stride.
 _BAGS_PER_TABLE = {"cuda": 4096, "cpu": 8}
+_MOST_COLLATORS = 8  # each holds a batch beyond `data.prefetch`
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def batch_class(collator: Collator) -> type[TrainingBatch]:
 
 
 def keyed_jagged(jagged: Jagged) -> KeyedJaggedTensor:
-    per_key = jagged.lengths.sum(1)
+    per_key = jagged.lengths.sum(1, np.int32)
     return KeyedJaggedTensor(
         jagged.keys,
         torch.from_numpy(jagged.values),
@@ -79,6 +80,7 @@ class BatchMaker:
         self._unpooled = {collection.name for collection in layout.collections() if collection.kind != "pooled"}
 
     def make(self, step: Step) -> TrainingBatch:
+        compiled.count_work(step.block.nbytes // 4)
         arrays = self._collator.collate(step.block)
         values: dict[str, Any] = {}
         for name, array in arrays.items():
@@ -95,9 +97,8 @@ class BatchMaker:
         with torch.cuda.device(self._device):  # a new thread starts on GPU 0, and would open a context there
             return batch.pin_memory()
 
-    def prefetched(self, steps: Generator[Step, None, None], limit_bytes: int) -> Prefetcher[TrainingBatch]:
-        def batches() -> Generator[TrainingBatch, None, None]:
-            with closing(steps):
-                yield from map(self.make, steps)
-
-        return Prefetcher(batches(), limit_bytes, lambda batch: batch.position.nbytes)
+    def prefetched(
+        self, steps: Generator[Step, None, None], limit_bytes: int, cores: int = 1
+    ) -> Prefetcher[TrainingBatch]:
+        workers = min(max(cores // 2, 1), _MOST_COLLATORS)  # the other cores decode
+        return Prefetcher(mapped(self.make, steps, workers), limit_bytes, lambda batch: batch.position.nbytes)

@@ -1,6 +1,6 @@
 """Row ranges of one row group, in one pass over its bytes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -12,7 +12,16 @@ from jagline.configs.common.errors import UserError
 class RowGroupReader:
     """Decodes forwards, and starts again only when asked for rows that it has passed."""
 
-    def __init__(self, source: Source, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> None:
+    def __init__(
+        self,
+        source: Source,
+        row_group: RowGroup,
+        columns: Sequence[str],
+        chunk_rows: int,
+        dictionaries: Collection[str] = (),
+        threads: bool = False,
+    ) -> None:
+        self._hints = dictionaries, threads
         self._source, self._row_group, self._columns, self._chunk_rows = source, row_group, list(columns), chunk_rows
         self._chunks: Iterator[pa.RecordBatch] | None = None
         self._pending: pa.RecordBatch | None = None
@@ -24,7 +33,7 @@ class RowGroupReader:
             raise self._failure
         if self._chunks is None or start < self._position:
             self._chunks, self._pending, self._position = (
-                self._source.read(self._row_group, self._columns, self._chunk_rows),
+                self._source.read_fast(self._row_group, self._columns, self._chunk_rows, *self._hints),
                 None,
                 0,
             )

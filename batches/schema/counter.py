@@ -1,7 +1,11 @@
 """How often each key occurs, in bounded memory."""
 
+from collections.abc import Mapping
+from functools import reduce
+
 import numpy as np
 
+from jagline.configs.common import compiled
 from jagline.configs.common.grouping import run_starts
 from jagline.configs.common.hashing import mix
 
@@ -44,10 +48,22 @@ class KeyCounter:
         self._flush()
         return self._keys, self._counts
 
+    def state(self) -> dict[str, np.ndarray]:
+        keys, counts = self.counts()
+        sketch = {} if self._smallest_hashes is None else {"smallest_hashes": self._smallest_hashes}
+        return {"keys": keys, "counts": counts, "total": np.array([self.total]), **sketch}
+
+    def load(self, state: Mapping[str, np.ndarray]) -> None:
+        self._keys, self._counts, self.total = state["keys"], state["counts"], int(state["total"][0])
+        self._smallest_hashes = state.get("smallest_hashes")
+
     def _flush(self) -> None:
         if not self._buffered:
             return
-        fresh = np.unique(np.concatenate(self._buffer), return_counts=True)
+        ordered = np.concatenate(self._buffer)
+        ordered.sort()
+        starts = run_starts(ordered)
+        fresh = ordered.take(starts), np.diff(starts, append=len(ordered))
         self._buffer, self._buffered = [], 0
         self._keys, self._counts = summed([(self._keys, self._counts), fresh])
         if self._smallest_hashes is not None:
@@ -63,10 +79,22 @@ class KeyCounter:
 
 def summed(tallies: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
     """Several tallies of sorted keys as one."""
+    tallies = [tally for tally in tallies if len(tally[0])] or tallies[:1]
+    if len(tallies) == 1:
+        return tallies[0]
+    if compiled.active():
+        return reduce(_merged, tallies)
     keys, counts = (np.concatenate(parts) for parts in zip(*tallies, strict=True))
-    if not len(keys):
-        return keys, counts
     order = np.argsort(keys, kind="stable")
     keys = keys[order]
     starts = run_starts(keys)
     return keys[starts], np.add.reduceat(counts[order], starts)
+
+
+def _merged(left: tuple[np.ndarray, np.ndarray], right: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    from jagline.configs.common import kernels
+
+    room = len(left[0]) + len(right[0])
+    keys, counts = np.empty(room, np.uint64), np.empty(room, np.int64)
+    length = kernels.merge_tallies(*left, *right, keys, counts)
+    return keys[:length], counts[:length]

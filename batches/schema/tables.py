@@ -12,6 +12,7 @@ from jagline.batches.features.registry import feature_of
 from jagline.batches.schema.counter import summed
 from jagline.batches.schema.profile import ColumnProfile
 from jagline.configs.common.errors import UserError, suggestion
+from jagline.configs.common.grouping import group
 from jagline.configs.embedding import EmbeddingConfig, TableConfig
 from jagline.configs.layout import MAX_TABLE_ROWS
 from jagline.configs.run import RunConfig
@@ -118,7 +119,8 @@ def _choose(
 
     only_numbers = all(feature_of(column, config.features[column]).ordered for column in columns)
     min_count = options.min_count or (_NUMBER_MIN_COUNT if only_numbers else 2 if rows < 1_000_000 else 5)
-    frequent = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts >= min_count)]
+    frequent = np.flatnonzero(counts >= min_count)
+    frequent = frequent[group(counts.max(initial=0) - counts[frequent])[0]]  # the most frequent first
     known = statistics.vocabularies.get(table, Vocabulary(np.zeros(0, np.uint64)))
     room = None if options.size is None else max(options.size, known.rows) - 1
     vocabulary = Vocabulary(known.grown(keys[frequent]).keys[:room])

@@ -1,7 +1,7 @@
 """What the loader needs from any collection of rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -52,6 +52,12 @@ class Source(ABC):
     @abstractmethod
     def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
         """The group's rows with just these columns of `schema`, in chunks of at most `chunk_rows`. Thread-safe."""
+
+    def read_fast(
+        self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int, dictionaries: Collection[str], threads: bool
+    ) -> Iterator[pa.RecordBatch]:
+        """As `read`, but text in the columns `dictionaries` may come as dictionary arrays, and threads may help."""
+        return self.read(row_group, columns, chunk_rows)
 
     @abstractmethod
     def row_bytes(self, columns: Sequence[str]) -> float:

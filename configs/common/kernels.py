@@ -30,15 +30,15 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
+def prefetch(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        address, word = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t), ir.IntType(32)
+        word = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(call, [address, word(0), word(3), word(1)])  # to read, into every level of the data cache
+        # To read, into every level of the data cache.
+        builder.call(call, [builder.inttoptr(arguments[0], cgutils.voidptr_t), word(0), word(3), word(1)])
 
-    return types.void(array, types.uint64), generate
+    return types.void(types.uint64), generate
 
 
 @intrinsic
@@ -131,59 +131,50 @@ def merge_tallies(keys: Array, counts: Array, others: Array, more: Array, merged
 
 
 @kernel
-def mark(ids: Array, firsts: Array, words: Array, touched: Array) -> None:
-    """Sets the bit `firsts[column] + id` in a bitmap that has 32 bits in the low half of each of its `words`.
+def mark(ids: Array, firsts: Array, words: Array) -> None:
+    """Sets the bit `firsts[column] + id` of a bitmap, for each ID of a matrix."""
+    last = uint64(len(words) - 1)
+    for row in range(len(ids)):
+        for column in range(len(firsts)):
+            bit = uint64(firsts[column] + ids[row, column])
+            words[min(bit >> uint64(6), last)] |= uint64(1) << (bit & uint64(63))
 
-    `touched` has a byte per 64 words, so that an empty stretch costs nothing later. Negative IDs are skipped, as are
-    columns whose first bit is negative.
+
+@kernel
+def rank(words: Array, starts: Array, ranks: Array, marked: Array, counts: Array) -> None:
+    """Writes for each word how many bits are set before it, and lists the set bits of table after table.
+
+    A table's bits begin at its start. That first one stands for a missing ID, and is cleared.
     """
-    last = uint64(32 * len(words) - 1)
-    for row in range(len(ids)):
-        for column in range(len(firsts)):
-            if firsts[column] >= 0:
-                number = min(uint64(firsts[column] + ids[row, column]), last)
-                words[number >> uint64(5)] |= uint64(ids[row, column] >= 0) << (number & uint64(31))
-                touched[number >> uint64(11)] = 1
-
-
-@kernel
-def rank(words: Array, touched: Array, marked: Array) -> Any:
-    """Lists the set bits in `marked`, and writes into each used word's high half how many come before it."""
+    for start in starts:
+        words[start >> 6] &= ~(uint64(1) << uint64(start & 63))
     count = uint64(0)
-    for stretch in range(len(touched)):
-        if not touched[stretch]:
-            continue
-        first, used = uint64(64 * stretch), uint64(0)
-        for at in range(64):
-            used |= uint64(words[first + uint64(at)] != 0) << uint64(at)
-        while used:
-            word = first + _lowest_one(used)
+    for word in range(len(words)):
+        ranks[word] = count
+        count += _count_ones(words[word])
+    count = uint64(0)
+    for table in range(len(counts)):
+        start, stop, before = starts[table], starts[table + 1], count
+        for word in range(start >> 6, (stop >> 6) + 1):
             bits = words[word]
-            words[word] = bits | count << uint64(32)
             while bits:
-                marked[count] = word << uint64(5) | _lowest_one(bits)
-                count += uint64(1)
+                bit = 64 * word + np.int64(_lowest_one(bits))
+                marked[count] = bit - start - 1
+                count += uint64((bit > start) & (bit < stop))
                 bits &= bits - uint64(1)
-            used &= used - uint64(1)
-    return np.int64(count)
+        counts[table] = count - before
 
 
 @kernel
-def read_ranks(ids: Array, firsts: Array, words: Array, out: Array) -> None:
-    """Each ID's position from 1 among the set bits, after `rank`; 0 for one that `mark` skipped."""
-    last = uint64(32 * len(words) - 1)
+def read_ranks(ids: Array, firsts: Array, words: Array, ranks: Array, out: Array) -> None:
+    """Each ID's position from 1 among the set bits, after `rank`. A missing ID gets 0, since its bit is clear."""
+    last = uint64(len(words) - 1)
     for row in range(len(ids)):
         for column in range(len(firsts)):
-            number = min(uint64(firsts[column] + ids[row, column]), last)
-            word = words[number >> uint64(5)]
-            position = (word >> uint64(32)) + _count_ones(word << (uint64(63) - (number & uint64(31))))
-            out[row, column] = position * uint64((ids[row, column] >= 0) & (firsts[column] >= 0))
-
-
-@kernel
-def unmark(marked: Array, words: Array) -> None:
-    for number in marked:
-        words[uint64(number) >> uint64(5)] = 0
+            bit = uint64(firsts[column] + ids[row, column])
+            word = min(bit >> uint64(6), last)
+            below = words[word] << (~bit & uint64(63))
+            out[row, column] = (ranks[word] + _count_ones(below)) * (below >> uint64(63))
 
 
 @kernel
@@ -192,8 +183,8 @@ def locate_in_buckets(wanted: Array, homes: Array, keys: Array, used: Array, pas
     last = len(passed) - 1
     for at in range(len(wanted)):
         ahead = uint64(homes[min(at + AHEAD, len(wanted) - 1)] * _CELLS)
-        prefetch(keys, ahead)
-        prefetch(used, ahead)
+        prefetch(keys.ctypes.data + uint64(8) * ahead)
+        prefetch(used.ctypes.data + ahead)
         bucket, found = homes[at], -1
         for _ in range(len(passed)):
             for cell in range(bucket * _CELLS, (bucket + 1) * _CELLS):

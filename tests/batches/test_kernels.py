@@ -13,6 +13,7 @@ from jagline.batches.encode import numeric
 from jagline.batches.encode.collate import Collator, Jagged
 from jagline.batches.encode.distinct import DistinctRows
 from jagline.batches.encode.keys import classified_keys
+from jagline.batches.encode.shuffling import BLOCK_SHIFT, RowPool
 from jagline.batches.encode.vocabulary import Vocabulary
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.schema.fit import fit
@@ -86,7 +87,7 @@ def test_buckets_and_scaling(agreed, dtype):
 
 
 def test_distinct_rows_and_keys(agreed):
-    rng, sizes = np.random.default_rng(0), [1, 31, 32, 2047, 3_000_000, None]
+    rng, sizes = np.random.default_rng(0), [1, 62, 63, 2047, 3_000_000, None]
     finder = DistinctRows(sizes)
     for rows in (3000, 0, 1, 500):
         columns = [rng.integers(-1, size or 2**62, rows) for size in sizes]
@@ -122,7 +123,10 @@ def test_whole_batches(agreed, keys):
     def batch():
         encoder = Encoder(fitted.config, fitted.statistics)
         block = encoder.encode({name: rows[name].combine_chunks() for name in rows.column_names}, None, True, True)
-        return Collator(encoder.layout, encoder.layout.collections()).collate(block.take(order).padded(303))
+        pool = RowPool([block.take(np.arange(250)), block.take(np.arange(0)), block.take(np.arange(250, 400))])
+        taken = pool.take(np.where(order < 250, order, (2 << BLOCK_SHIFT) + order - 250))
+        assert np.array_equal(taken.columns["row_ids"], order) and not len(pool.take(order[:0]))
+        return Collator(encoder.layout, encoder.layout.collections()).collate(taken.padded(303))
 
     assert len(agreed(batch)["dense"]) == 303
 

@@ -80,15 +80,15 @@ def test_the_shuffle_follows_seed_and_epoch_and_mixes_files(tmp_path):
 
 def test_a_large_row_group_feeds_every_rank_and_is_decoded_once_and_in_chunks(tmp_path, monkeypatch):
     source, chunks, opened = write(tmp_path, [4000], 4000), [], Counter()
-    read = source.read
+    read = source.read_fast
 
-    def spy(part, columns, chunk_rows):
+    def spy(row_group, columns, *options):
         opened[tuple(columns)] += 1
-        for chunk in read(part, columns, chunk_rows):
+        for chunk in read(row_group, columns, *options):
             chunks.append(chunk.num_rows)
             yield chunk
 
-    monkeypatch.setattr(source, "read", spy)
+    monkeypatch.setattr(source, "read_fast", spy)
     plan = DataPlan(Selection.everything(source), 256, True)
     deal = assignment_for(plan, [(0, 4000)], 100, 3)
     assert all(sum(len(rows) for rows, _ in steps_of(plan, deal, rank)) > 1300 for rank in range(3))
@@ -97,8 +97,8 @@ def test_a_large_row_group_feeds_every_rank_and_is_decoded_once_and_in_chunks(tm
 
 def test_the_cache_is_bounded_and_refuses_changed_files(tmp_path, monkeypatch):
     source = write(tmp_path, [1000], 100)
-    plan, read, reads = DataPlan(Selection.everything(source), 800, True), source.read, []
-    monkeypatch.setattr(source, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    plan, read, reads = DataPlan(Selection.everything(source), 800, True), source.read_fast, []
+    monkeypatch.setattr(source, "read_fast", lambda *arguments: reads.append(1) or read(*arguments))
     deal = assignment_for(plan, [(0, 1000)], 100, 1)
     for budget, later_reads in ((0, 10), (10_000, 5), (10**6, 0)):
         reader = WindowReader(plan, ENCODER, False, True, budget)

@@ -1,0 +1,83 @@
+"""Rows picked from several blocks at once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jagline.batches.encode.arrays import offsets_of
+from jagline.batches.encode.block import Block, Ragged, concatenate
+from jagline.configs.common import compiled
+
+BLOCK_SHIFT = 32
+
+
+class RowPool:
+    """A row's address is its block's number, shifted left by `BLOCK_SHIFT`, plus its index in that block.
+
+    NumPy must join the blocks first. The kernels read them where they lie, which spares a copy of every row.
+    """
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self._joined = None if compiled.active() else concatenate(blocks)
+        self._starts = offsets_of(np.array([len(block) for block in blocks]))
+        if self._joined is None:
+            self._columns = _scattered([block.columns for block in blocks])
+            lists = zip(*([*block.multi_hot, *block.sequences] for block in blocks), strict=True)
+            self._lists = [
+                (_Scattered([part.offsets for part in parts]), _scattered([part.arrays for part in parts]))
+                for parts in lists
+            ]
+            self._multi_hot = len(blocks[0].multi_hot)
+
+    def take(self, addresses: np.ndarray) -> Block:
+        if self._joined is not None:
+            return self._joined.take(self._positions(addresses))
+        from jagline.batches.encode import kernels
+
+        blocks, rows = addresses >> BLOCK_SHIFT, addresses & (1 << BLOCK_SHIFT) - 1
+        columns = {
+            name: column.take_rows(blocks, rows)
+            if column.objects is None
+            else column.objects[self._positions(addresses)]
+            for name, column in self._columns.items()
+        }
+        lists = []
+        for bounds, arrays in self._lists:
+            starts, offsets = np.empty(len(rows), np.int64), np.empty(len(rows) + 1, np.int64)
+            kernels.find_runs(bounds.pointers, blocks, rows, starts, offsets)
+            lists.append(Ragged(offsets, {name: a.take_runs(blocks, starts, offsets) for name, a in arrays.items()}))
+        return Block(columns, lists[: self._multi_hot], lists[self._multi_hot :])
+
+    def _positions(self, addresses: np.ndarray) -> np.ndarray:
+        return np.asarray(self._starts[addresses >> BLOCK_SHIFT] + (addresses & (1 << BLOCK_SHIFT) - 1))
+
+
+class _Scattered:
+    """One array of each block. The kernels get their pointers, which are good for as long as this holds them."""
+
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        self._dtype, self._shape = np.result_type(*{array.dtype for array in arrays}), arrays[0].shape[1:]
+        if any(array.shape[1:] != self._shape for array in arrays):
+            raise ValueError("A feature's encoded rows differ in shape from one block to the next.")
+        self._arrays = [np.ascontiguousarray(array, self._dtype) for array in arrays]
+        self._row_bytes = self._dtype.itemsize * int(np.prod(self._shape))
+        self.pointers = np.array([array.ctypes.data for array in self._arrays], np.uint64)
+        self.objects = np.concatenate(arrays) if self._dtype.hasobject else None  # these need their references counted
+
+    def take_rows(self, blocks: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        from jagline.batches.encode import kernels
+
+        out = np.empty((len(rows), *self._shape), self._dtype)
+        kernels.copy_rows(self.pointers, self._row_bytes, blocks, rows, out.reshape(-1).view(np.uint8))
+        return out
+
+    def take_runs(self, blocks: np.ndarray, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        from jagline.batches.encode import kernels
+
+        out = np.empty((offsets[-1], *self._shape), self._dtype)
+        kernels.copy_runs(self.pointers, self._row_bytes, blocks, starts, offsets, out.reshape(-1).view(np.uint8))
+        return out
+
+
+def _scattered(groups: Sequence[dict[str, np.ndarray]]) -> dict[str, _Scattered]:
+    return {name: _Scattered([group[name] for group in groups]) for name in groups[0]}
