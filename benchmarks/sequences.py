@@ -47,10 +47,13 @@ def ours(loader: Loader, steps: int) -> Callable[[], float]:
 
 def padded(data: Path, loader: Loader, steps: int) -> Callable[[], float]:
     from jagline.trainer.network.embedder import shapes_of
+    from jagline.trainer.tasks.registry import Tasks
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     schema = json.loads((data / "schema.json").read_text())
-    model = PaddedHyFormer(schema, shapes_of(loader.encoder.layout), loader.config.model).to(device)
+    model = PaddedHyFormer(
+        schema, shapes_of(loader.encoder.layout, Tasks(loader.encoder.config)), loader.config.model
+    ).to(device)
     tables = [*model.fields.parameters(), *model.events.parameters()]
     dense = [parameter for parameter in model.parameters() if not any(parameter is table for table in tables)]
     optimizers = [torch.optim.Adagrad(tables, 0.05), torch.optim.AdamW(dense, fused=True)]

@@ -8,8 +8,6 @@ from jagline.configs.section import Bytes, Flag, Name, Names, Section
 from jagline.configs.stream import JoinConfig, StreamConfig
 from jagline.configs.text import TextConfig
 
-LabelValue = bool | int | float | str
-
 
 class DataConfig(Section):
     train: Names = Field([], description="Training rows: files, folders, globs or URIs (`--data`).")
@@ -78,13 +76,3 @@ class SequenceConfig(Section):
         None, description="The end that holds the newest event. Read from the event times when unset."
     )
     ragged: Flag | None = Field(None, description="Whether columns may differ in length; short ones are then padded.")
-
-
-class TaskConfig(Section):
-    label: Name | None = Field(None, description="The label column. The task's name when unset.")
-    positive: LabelValue | None = Field(None, description="The value that means positive.")
-    negative: LabelValue | None = Field(
-        None, description="The value that means negative. If only `positive` is set, every other value does."
-    )
-    missing: Literal["skip", "negative"] = Field("skip", description="What a null label means for this task.")
-    weight: float = Field(1.0, ge=0, description="This task's weight in the loss.")

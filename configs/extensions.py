@@ -7,6 +7,9 @@ def own_classes(config: RunConfig, scoring: bool = False) -> dict[str, str]:
     """Each `module:Class` by its key. With `scoring`, only those that a bundle needs."""
     names = {"model.name": config.model.name}
     names |= {f"features.{column}.type": feature.type or "" for column, feature in config.features.items()}
+    names |= {f"tasks.{name}.type": task.type or "" for name, task in config.tasks.items()}
     if not scoring:
+        names |= {f"train.metrics[{index}]": name for index, name in enumerate(config.train.metrics)}
+        names["train.monitor"] = (config.train.monitor or "").rpartition("/")[2]
         names |= {f"train.callbacks[{index}]": name for index, name in enumerate(config.train.callbacks)}
     return {key: name for key, name in names.items() if ":" in name}

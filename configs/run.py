@@ -4,11 +4,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from jagline.configs.data import DataConfig, FeatureConfig, SequenceConfig, TaskConfig
+from jagline.configs.data import DataConfig, FeatureConfig, SequenceConfig
 from jagline.configs.embedding import EmbeddingConfig
 from jagline.configs.model import ModelConfig
 from jagline.configs.publish import PublishConfig
 from jagline.configs.section import Flag, Name, Names, Section
+from jagline.configs.tasks import TaskConfig
 
 
 class DenseOptimizerConfig(Section):
@@ -25,7 +26,12 @@ class TrainConfig(Section):
     batch_size: int | None = Field(None, ge=1, description="Rows per step, over all ranks. Unset: by data size.")
     seed: int = Field(0, ge=0, lt=2**63, description="Seeds the weights, the shuffle and dropout.")
     patience: int | None = Field(2, ge=1, description="Stop after this many validations with no gain. `null`: never.")
-    monitor: Literal["auc", "logloss"] = Field("auc", description="The validation metric that picks the best model.")
+    monitor: str | None = Field(
+        None,
+        description="The validation metric that picks the best model, or `TASK/METRIC` for one task's. Unset: `auc`, "
+        "`rmse` or `logloss` by the task's type, or `loss` for tasks that differ in type or units.",
+    )
+    metrics: Names = Field([], description="More metrics to measure, such as `ndcg@5` or your own as `module:Class`.")
     eval_every_steps: int | None = Field(None, ge=1, description="Validate this often, and at each epoch's end.")
     optimizer: DenseOptimizerConfig = DenseOptimizerConfig()
     warmup_steps: int = Field(0, ge=0, description="Steps over which all learning rates rise from zero.")

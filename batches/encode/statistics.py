@@ -22,7 +22,6 @@ class Statistics:
     # What the features fitted, by name and then by column: "moments" ([mean, deviation] x length), bucket "edges", ...
     arrays: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
     distinct: dict[str, int] = field(default_factory=dict)  # by table: the IDs met, where they were counted
-    positive_rates: dict[str, float] = field(default_factory=dict)  # by task
 
     def vocabulary_rows(self) -> dict[str, int]:
         return {table: vocabulary.rows for table, vocabulary in self.vocabularies.items()}
@@ -34,7 +33,7 @@ class Statistics:
             "hash": HASH_VERSION,
             "complete": self.complete,
             "distinct": self.distinct,
-            "positive_rates": self.positive_rates,
+            "positive_rates": {},  # unused, but part of format 1
         }
         arrays = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
         arrays |= {f"vocabulary/{table}": vocabulary.keys for table, vocabulary in self.vocabularies.items()}
@@ -59,5 +58,4 @@ class Statistics:
             header["complete"],
             groups,
             header["distinct"],
-            header["positive_rates"],
         )

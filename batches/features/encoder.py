@@ -12,13 +12,14 @@ from jagline.batches.encode.block import Block
 from jagline.batches.encode.ids import IdEncoder
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.statistics import Statistics
-from jagline.batches.features.labels import encode_labels
+from jagline.batches.features.labels.registry import label_of
 from jagline.batches.features.layout import layout_of, row_features
 from jagline.batches.features.registry import model_columns, sequences_of
 from jagline.batches.features.rows import Rows, reading
 from jagline.configs.run import RunConfig
 
 Columns = Mapping[str, pa.Array]
+NO_GROUP = np.iinfo(np.int64).min
 
 
 class Encoder:
@@ -32,6 +33,7 @@ class Encoder:
         fields = [(feature, feature.fields(config.embedding)) for feature in row_features(config)]
         # ID columns take their turns in the layout's order, which has the multi-hot ones last.
         self._features = sorted(fields, key=lambda pair: any(field.is_multi_hot for field in pair[1]))
+        self.labels = [label_of(name, task) for name, task in config.tasks.items()]
         self._ids: dict[str, IdEncoder] = {}
         for column, table in self.layout.id_columns.items():
             options = config.embedding.table(table)
@@ -50,6 +52,10 @@ class Encoder:
                 config.data.weight if training else config.data.group,
             ]
         return list(dict.fromkeys(name for name in names if name is not None))
+
+    def optional_columns(self, labelled: bool = False, training: bool = False) -> list[str]:
+        """Those that `encode` also reads if they are there: rows to evaluate on need no weights."""
+        return [self.config.data.weight] if labelled and not training and self.config.data.weight else []
 
     def empty(self, labelled: bool = False, training: bool = False) -> Block:
         columns = {name: pa.nulls(0) for name in self.columns(labelled, training)}
@@ -84,24 +90,20 @@ class Encoder:
 
     def _targets(self, rows: Rows) -> dict[str, np.ndarray]:
         data = self.config.data
-        labels = np.empty((len(rows.row_ids), len(self.config.tasks)), np.float32)
-        for place, task in enumerate(self.config.tasks.values()):
-            with reading(task.label):
-                labels[:, place] = encode_labels(rows[str(task.label)], task)
-        targets = {"labels": labels, "weights": np.ones(len(labels), np.float32)}
-        if rows.training and data.weight is not None:
+        labels = []
+        for label in self.labels:
+            with reading(label.config.label):
+                labels.append(label.encode(rows[str(label.config.label)]))
+        targets = {"labels": np.stack(labels, 1), "weights": np.ones(len(rows.row_ids), np.float32)}
+        if data.weight is not None and data.weight in rows.columns:
             with reading(data.weight):
                 weights = arrays.floats(rows[data.weight])
-                if (bad := ~(weights >= 0)).any():
+                if (bad := ~(weights >= 0)).any() and rows.training:
                     raise BadValueError("a sample weight must be 0 or more, and not missing.", int(bad.argmax()))
-            targets["weights"] = weights.astype(np.float32)
+            targets["weights"] = np.where(bad, np.nan, weights).astype(np.float32)
         if not rows.training and data.group is not None:
             with reading(data.group):
                 keys, present = canonical_keys(rows[data.group])
-            # A row without a group is a group of its own, which group AUC passes over.
-            targets["groups"] = (
-                keys.view(np.int64)
-                if present is None
-                else np.where(present, keys.view(np.int64), -(2**62) - rows.row_ids)
-            )
+            groups = keys.view(np.int64)
+            targets["groups"] = groups if present is None else np.where(present, groups, NO_GROUP)
         return targets

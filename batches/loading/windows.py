@@ -51,7 +51,9 @@ class WindowReader:
         self.plan, self.encoder = plan, encoder
         self._mode = {"labelled": labelled, "training": training}
         self._source = plan.selection.source
-        self._names = {name: self._source.require(name) for name in [*encoder.columns(labelled, training), *carried]}
+        optional = filter(self._source.find, encoder.optional_columns(labelled, training))
+        names = [*encoder.columns(labelled, training), *optional, *carried]
+        self._names = {name: self._source.require(name) for name in names}
         self._carried = carried
         self._columns = list(dict.fromkeys([*self._names.values(), *filter(None, [plan.selection.column])]))
         self._workers = min(workers, LANES)

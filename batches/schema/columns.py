@@ -7,10 +7,11 @@ from jagline.batches.features.base import Feature
 from jagline.batches.features.registry import FEATURE_TYPES, feature_of
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError, suggestion
-from jagline.configs.data import FeatureConfig, SequenceConfig, TaskConfig
+from jagline.configs.data import FeatureConfig, SequenceConfig
 from jagline.configs.layout import natural_order
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matches, matching
+from jagline.configs.tasks import TaskConfig
 
 
 @dataclass

@@ -46,9 +46,9 @@ def fit(source: Source, config: RunConfig, known: Statistics | None = None, need
     if not profile.rows:
         raise UserError(f"No rows of {source.name} are left to train on. Lower data.valid_ratio, or check the files.")
 
-    known, notes, positive_rates = known or Statistics(), [], {}
+    known, notes = known or Statistics(), []
     for name, task in tasks.items():
-        tasks[name], positive_rates[name], note = resolve_task(name, task, profile.labels[str(task.label)], source.name)
+        tasks[name], note = resolve_task(name, task, profile.labels[str(task.label)], source.name)
         notes.append(note)
     features = resolve_features(source, config.replace(tasks=tasks), declared, profile.columns)
     config = defaults.with_training(features.config, plan.rows, bool(config.data.valid or validation))
@@ -57,7 +57,7 @@ def fit(source: Source, config: RunConfig, known: Statistics | None = None, need
         notes.append(f"Inferred from {profile.rows:,} of {plan.rows:,} training rows (data.profile_rows).")
     embedding, statistics, table_notes = resolve_tables(config, profile.columns, known, seen_share, plan.rows)
     arrays = {name: columns | known.arrays.get(name, {}) for name, columns in features.arrays.items()}
-    statistics = replace(statistics, arrays=known.arrays | arrays, positive_rates=known.positive_rates | positive_rates)
+    statistics = replace(statistics, arrays=known.arrays | arrays)
     config, notes = config.replace(embedding=embedding), notes + table_notes
     if tasks:
         window, window_notes = _window_rows(source, config, statistics, profile, plan.rows)
@@ -97,12 +97,8 @@ def _window_rows(
     columns = [source.require(column) for column in Encoder(config, statistics).columns(True, True)]
     row_bytes = source.row_bytes(columns)
     window = config.data.window_rows or defaults.window_rows(row_bytes)
-    name, task = next(iter(config.tasks.items()))
-    if (
-        rows > window
-        and config.data.shuffle
-        and is_clustered(profile.labels[str(task.label)], task, statistics.positive_rates[name])
-    ):
+    task = next(iter(config.tasks.values()))
+    if rows > window and config.data.shuffle and is_clustered(profile.labels[str(task.label)]):
         if config.data.window_rows is None and rows * row_bytes <= _LARGEST_WINDOW_BYTES:
             return rows, []
         return window, [

@@ -8,9 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
-from jagline.configs.data import FeatureConfig, SequenceConfig, TaskConfig
+from jagline.configs.data import FeatureConfig, SequenceConfig
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matching
+from jagline.configs.tasks import TaskConfig
 from jagline.configs.yaml_text import read_text
 
 DEFAULT_MAX_LENGTH = 256

@@ -1,10 +1,8 @@
 """One streaming pass over the training rows: counts, samples, nulls and list lengths."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +10,7 @@ import pyarrow as pa
 from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError, ListCutter
 from jagline.batches.encode.ids import real_ids
-from jagline.batches.features.labels import label_value
+from jagline.batches.features.labels.profile import LabelProfile
 from jagline.batches.features.registry import feature_of
 from jagline.batches.planning.plan import DataPlan, RowRange
 from jagline.batches.planning.reading import RowGroupReader, located
@@ -25,7 +23,6 @@ _SAMPLED_ROWS = 200_000
 _SAMPLED_LISTS = 4096
 _SAMPLED_ENTRIES = 4096
 _SAMPLE_SALT = 11
-_LABEL_VALUES = 64
 
 
 class ColumnProfile:
@@ -107,26 +104,6 @@ class ColumnProfile:
 
 def _as_floats(values: pa.Array) -> pa.Array:
     return pa.array(arrays.floats(values).astype(np.float64))
-
-
-@dataclass
-class LabelProfile:
-    counts: Counter[Any] = field(default_factory=Counter)  # by `label_value`
-    spellings: dict[Any, Any] = field(default_factory=dict)
-    by_microshard: list[Counter[Any]] = field(default_factory=list)
-
-    def add(self, array: pa.Array) -> None:
-        if arrays.is_list(array.type):
-            raise BadValueError("a label must be a single value, not a list.")
-        counts: Counter[Any] = Counter()
-        tally = array.value_counts()
-        for entry in tally.sort("descending", by="counts")[:_LABEL_VALUES].to_pylist():
-            value = label_value(entry["values"])
-            if value in self.counts or len(self.counts) < _LABEL_VALUES:
-                counts[value] += entry["counts"]
-                self.spellings.setdefault(value, entry["values"])
-        self.counts += counts
-        self.by_microshard.append(counts)
 
 
 @dataclass

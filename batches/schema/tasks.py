@@ -1,15 +1,18 @@
-"""Which value of a label is the positive one."""
+"""Which kind of task each label makes."""
 
-from typing import Any
+import numpy as np
 
-from jagline.batches.features.labels import label_value
-from jagline.batches.schema.profile import LabelProfile
+from jagline.batches.features.labels.base import LabelError
+from jagline.batches.features.labels.binary import has_strays
+from jagline.batches.features.labels.profile import LabelProfile
+from jagline.batches.features.labels.registry import LABELS, label_of
 from jagline.configs.common.errors import UserError
-from jagline.configs.data import LabelValue, TaskConfig
 from jagline.configs.run import RunConfig
+from jagline.configs.tasks import TaskConfig
 
-_POSITIVE_WORDS = {"yes", "y", "t", "positive", "pos", "click", "clicked", "converted", "conversion", "bought", "liked"}
-_NEGATIVE_WORDS = {"no", "n", "f", "negative", "neg", "none", "not", "non"}
+_COMMON_KEYS = {"label", "type", "weight"}
+# Up to this many whole numbers could as well be classes, or a binary label with mistakes in it.
+_FEW_NUMBERS = 20
 
 
 def declared_tasks(config: RunConfig) -> dict[str, TaskConfig]:
@@ -28,62 +31,47 @@ def declared_tasks(config: RunConfig) -> dict[str, TaskConfig]:
     return tasks
 
 
-def resolve_task(name: str, task: TaskConfig, profile: LabelProfile, source: str) -> tuple[TaskConfig, float, str]:
-    """The task with its two values settled, its share of positive rows, and a sentence that says so."""
-    counts = {value: count for value, count in profile.counts.most_common() if value is not None}
+def resolve_task(name: str, task: TaskConfig, profile: LabelProfile, source: str) -> tuple[TaskConfig, str]:
+    """The task with every gap filled, and a sentence that says how its label is read."""
     where = f"The label {task.label!r} in the training rows of {source}"
-    listed = ", ".join(repr(profile.spellings[value])[:40] for value in list(counts)[:5]) + (
-        ", ..." if len(counts) > 5 else ""
-    )
-    if not counts:
+    if not profile.present:
         raise UserError(f"{where} is null in every row.")
-    if task.positive is None:
-        if len(counts) == 1:
-            raise UserError(f"{where} has only one class, {listed}. Training needs positive and negative rows.")
-        if len(counts) > 2 or (positive := _positive(counts, label_value(task.negative))) is None:
-            raise UserError(
-                f"{where} is not binary: it holds {listed}. Use 0/1, -1/1, booleans or two strings, "
-                f"or name the positive value with tasks.{name}.positive=VALUE."
-            )
-        negative = next(value for value in counts if value != positive)
-        task = task.replace(positive=_spelling(profile, positive), negative=_spelling(profile, negative))
-    positives, nulls = counts.get(label_value(task.positive), 0), profile.counts[None]
-    labelled = sum(counts.values()) + nulls * (task.missing == "negative")
-    if positives in (0, labelled):
+    given = task.model_dump(exclude_defaults=True).keys() - _COMMON_KEYS
+    kind, reason = (task.type, "") if task.type else _implied_type(name, task, given, profile)
+    label = label_of(name, task.replace(type=kind))
+    if extra := given - label.keys:
         raise UserError(
-            f"{where} has only one class: {task.positive!r} is positive, and it holds {listed}. Check "
-            f"tasks.{name}.positive."
+            f"tasks.{name}.{min(extra)} does not apply to a {kind} task. Remove it, or set tasks.{name}.type."
         )
+    try:
+        task, clause = label.fit(profile)
+    except LabelError as error:
+        raise UserError(f"{where} {error}") from None
+    nulls = profile.counts[None]
     left_out = f"; {nulls:,} rows without a label are left out" if nulls and task.missing == "skip" else ""
-    return (
-        task,
-        positives / labelled,
-        f"Label {task.label}: {task.positive!r} is positive ({positives / labelled:.1%} of rows){left_out}.",
-    )
+    return task, f"Label {task.label}: {clause}{left_out}.{reason}"
 
 
-def is_clustered(profile: LabelProfile, task: TaskConfig, rate: float) -> bool:
+def _implied_type(name: str, task: TaskConfig, given: set[str], profile: LabelProfile) -> tuple[str, str]:
+    """By the keys that are set, or else by the values; and then a sentence on why."""
+    if task.loss is not None:
+        return "binary" if task.loss in ("bce", "focal") else "regression", ""
+    if given:
+        return max(LABELS, key=lambda kind: len(given & LABELS.get(kind).keys)), ""
+    values = profile.present
+    fractions = any(isinstance(value, float) for value in values)
+    mostly_numbers = sum(not isinstance(value, str) for value in values) > _FEW_NUMBERS
+    if not (mostly_numbers or (fractions and profile.is_numeric)) or has_strays(profile):
+        return "binary", ""
+    why = "fractions" if fractions else "many distinct numbers"
+    return "regression", f" It holds {why}; if it is no regression, set tasks.{name}.type."
+
+
+def is_clustered(profile: LabelProfile) -> bool:
     """Whether a row's place in the files explains much of its label, as in data that is sorted by it."""
-    positive = label_value(task.positive)
-    sizes = [(counts[positive], counts.total() - counts[None]) for counts in profile.by_microshard]
-    spread = sum(total * (positives / total - rate) ** 2 for positives, total in sizes if total >= 100)
-    return spread > 0.2 * rate * (1 - rate) * sum(total for _, total in sizes)
-
-
-def _positive(counts: dict[Any, int], negative: Any) -> Any:
-    common, rare = counts
-    if negative is not None:
-        return {common: rare, rare: common}.get(negative)
-    if set(counts) in ({0, 1}, {-1, 1}):
-        return 1
-    if not all(isinstance(value, str) for value in counts):
-        return None
-    for value, other in ((rare, common), (common, rare)):
-        if value in _POSITIVE_WORDS or other.replace("_", " ").replace("-", " ").split(" ")[0] in _NEGATIVE_WORDS:
-            return value
-    return max(counts) if counts[common] == counts[rare] else rare
-
-
-def _spelling(profile: LabelProfile, value: Any) -> LabelValue:
-    raw = profile.spellings[value]
-    return raw.strip() if isinstance(raw, str) else raw if isinstance(raw, bool) else value  # type: ignore[no-any-return]
+    values = {value for _, sample in profile.samples for value in sample} - {None}
+    ranks = {value: rank for rank, value in enumerate(sorted(values, key=lambda value: (type(value) is str, value)))}
+    samples = [np.array([ranks[value] for value in sample if value is not None]) for _, sample in profile.samples]
+    everything = np.concatenate(samples)
+    between = sum(len(sample) * (sample.mean() - everything.mean()) ** 2 for sample in samples if len(sample) >= 100)
+    return bool(between > 0.2 * everything.var() * len(everything))

@@ -129,6 +129,7 @@ def test_a_null_label_leaves_the_row_out_of_that_task_only(tmp_path):
 def test_focal_loss_and_task_weights_follow_their_formulas():
     from jagline.batches.features.layout import layout_of
     from jagline.trainer.network.loss import Loss
+    from jagline.trainer.tasks.registry import Tasks
 
     config = load_config(
         {"tasks": {"a": {}, "b": {"weight": 3}}, "train": {"loss": "focal", "focal_alpha": 0.2, "focal_gamma": 1.5}}
@@ -140,8 +141,8 @@ def test_focal_loss_and_task_weights_follow_their_formulas():
             if not math.isnan(label := labels[row][task]):
                 right = 1 / (1 + math.exp(logits[row][task] * (1 - 2 * label)))
                 expected -= weight * task_weight * (0.2 if label else 0.8) * (1 - right) ** 1.5 * math.log(right)
-    assert Loss(config, layout_of(config, {}))(
-        *map(torch.tensor, (logits, labels, weights)), None
+    assert Loss(Tasks(config), layout_of(config, {}))(
+        *map(torch.tensor, (logits, labels, weights)), None, 1.0
     ).item() == pytest.approx(expected)
 
 

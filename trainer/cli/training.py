@@ -38,7 +38,7 @@ def train(
 
 def _train(config: Any, out: str, **inputs: Any) -> None:
     from jagline.trainer import api
-    from jagline.trainer.tasks.metrics import describe
+    from jagline.trainer.tasks.metrics.registry import describe
 
     try:
         metrics = api.train(config, out=out, **inputs)

@@ -2,7 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer.engine import Engine
-from jagline.trainer.evaluation.evaluator import (
-    evaluate_rows,
+from jagline.trainer.evaluation.evaluator import evaluate_rows
+from jagline.trainer.evaluation.scoring import (
     report_out_of_range,
     score_rows,
     scoring_reader,
@@ -26,7 +27,6 @@ from jagline.trainer.evaluation.evaluator import (
 from jagline.trainer.evaluation.writers import beside_scores, write_scores
 from jagline.trainer.runs.folder import Checkpoint
 from jagline.trainer.runtime.distributed import World
-from jagline.trainer.tasks.metrics import probabilities
 
 
 class LoadedRun:
@@ -42,26 +42,36 @@ class LoadedRun:
         return result.metrics
 
     def predict(self, source: Source, keep: Sequence[str], out: Path | None) -> pa.Table | None:
-        """Writes to `out`, or else returns the table on rank 0. Each rank's scores wait in a file of their own."""
-        world, tasks = self._world, self.engine.encoder.layout.tasks
+        """Writes to `out`, or else returns the table on rank 0."""
+        with self._scored(source, out) as parts:
+            if not self._world.is_rank_zero:
+                return None
+            tables = beside_scores(source, keep, self.engine.dense.tasks, parts)
+            if out is None:
+                return pa.concat_tables(tables)
+            write_scores(out, tables)
+            return None
+
+    def scores(self, source: Source) -> np.ndarray | None:
+        """[rows, scores], on rank 0."""
+        with self._scored(source, None) as parts:
+            return np.concatenate(parts) if parts else None
+
+    @contextmanager
+    def _scored(self, source: Source, out: Path | None) -> Iterator[list[np.ndarray]]:
+        """On rank 0, the scores in order. Each rank's wait in a file of their own."""
+        world, tasks = self._world, self.engine.dense.tasks
         reader = scoring_reader(Selection.everything(source), self.engine.encoder, world, False)
         folder = Path(world.broadcast(lambda: _scratch_folder(out)))
         try:
             counts: dict[str, IdCounts] = {}
             with (folder / str(world.rank)).open("wb") as file:
-                for _, logits in score_rows(self.engine, reader, counts):
-                    file.write(probabilities(logits.cpu().numpy()).tobytes())
+                for _, outputs in score_rows(self.engine, reader, counts):
+                    file.write(tasks.scores(outputs).tobytes())
             report_out_of_range(total_counts(world, counts), source.name)
-            table = None
-            if world.is_rank_zero:
-                paths = [folder / str(rank) for rank in range(world.size)]
-                parts = (
-                    np.memmap(path, np.float64, "r").reshape(-1, len(tasks)) for path in paths if path.stat().st_size
-                )
-                tables = beside_scores(source, keep, tasks, parts)
-                table = pa.concat_tables(tables) if out is None else write_scores(out, tables)  # type: ignore[func-returns-value]
-            world.all_gather(None)
-            return table
+            paths = [folder / str(rank) for rank in range(world.size) if world.is_rank_zero]
+            yield [np.memmap(path, np.float64, "r").reshape(-1, tasks.width) for path in paths if path.stat().st_size]
+            world.barrier()
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

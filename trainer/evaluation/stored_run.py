@@ -15,6 +15,7 @@ from jagline.trainer.runs.inputs import Data, PathLike, open_rows
 from jagline.trainer.runs.resume import scoring_config
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import import_torchrec
+from jagline.trainer.tasks.registry import Tasks
 
 if TYPE_CHECKING:
     from jagline.trainer.evaluation.predict import LoadedRun
@@ -45,5 +46,5 @@ class StoredRun:
 
     def predict(self, data: Data, keep: Sequence[str] = (), out: Path | None = None) -> pa.Table | None:
         source = self.open(data, labelled=False)
-        columns = kept_columns(source, self.encoder.layout.tasks, keep, out)
+        columns = kept_columns(source, Tasks(self.encoder.config), keep, out)
         return self.load().predict(source, columns, out)

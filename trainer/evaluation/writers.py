@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.trainer.runs.files import replacing
+from jagline.trainer.tasks.registry import Tasks
 
 log = logging.getLogger("jagline")
 
@@ -20,11 +21,7 @@ _CHUNK_ROWS = 1 << 16
 _JSON_KEY = "user_id"
 
 
-def score_columns(tasks: Sequence[str]) -> list[str]:
-    return ["score"] if len(tasks) == 1 else [f"score_{task}" for task in tasks]
-
-
-def kept_columns(source: Source, tasks: Sequence[str], keep: Sequence[str], out: Path | None) -> list[str]:
+def kept_columns(source: Source, tasks: Tasks, keep: Sequence[str], out: Path | None) -> list[str]:
     """The input columns that go beside the scores. Call it before scoring: it refuses what could not be written."""
     if out is not None:
         if out.is_dir() or any(Path(file.name).resolve() == out.resolve() for file in source.files):
@@ -35,15 +32,15 @@ def kept_columns(source: Source, tasks: Sequence[str], keep: Sequence[str], out:
             raise UserError(f"{out} maps one key to each score. Name its column with a single --keep.")
         keep = keep or [_JSON_KEY] * (out.suffix == ".json")
     columns = list(dict.fromkeys(map(source.require, keep)))
-    for column in set(columns) & set(score_columns(tasks)):
+    for column in set(columns) & set(tasks.column_names):
         raise UserError(f"Cannot keep the column {column!r}, because the scores have that name.")
     return columns
 
 
 def beside_scores(
-    source: Source, keep: Sequence[str], tasks: Sequence[str], scores: Iterable[np.ndarray]
+    source: Source, keep: Sequence[str], tasks: Tasks, scores: Iterable[np.ndarray]
 ) -> Iterator[pa.Table]:
-    """The kept columns with their rows' scores, which come as [rows, tasks] in the source's order. Never nothing."""
+    """The kept columns with their rows' scores, which come as [rows, scores] in the source's order. Never nothing."""
     schema = pa.schema([source.schema.field(column).with_nullable(True) for column in keep])
     chunks = (chunk for part in source.row_groups for chunk in source.read(part, keep, _CHUNK_ROWS))
     waiting, empty = schema.empty_table(), True
@@ -53,14 +50,14 @@ def beside_scores(
         while keep and waiting.num_rows < len(values):
             waiting = pa.concat_tables([waiting, pa.table(next(chunks)).cast(schema)])
         columns, waiting = waiting[: len(values)].columns, waiting[len(values) :]
-        return pa.table([*columns, *values.T], [*keep, *score_columns(tasks)])
+        return pa.table([*columns, *tasks.columns(values).values()], [*keep, *tasks.column_names])
 
     for values in scores:
         for start in range(0, len(values), _CHUNK_ROWS):
             empty = False
             yield table(np.asarray(values[start : start + _CHUNK_ROWS]))
     if empty:
-        yield table(np.zeros((0, len(tasks))))
+        yield table(np.zeros((0, tasks.width)))
 
 
 def write_scores(out: Path, tables: Iterator[pa.Table]) -> None:

@@ -33,7 +33,7 @@ class DCNv2(nn.Module):
         self.pooled = Pooled(shapes, config)
         self.cross = CrossNetwork(self.pooled.width, config.cross_layers, config.cross_rank)
         self.deep = mlp(self.pooled.width, config)
-        self.output = nn.Linear(self.pooled.width + self.deep.outputs, len(shapes.tasks))
+        self.output = nn.Linear(self.pooled.width + self.deep.outputs, shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
         features = flatten(*self.pooled(inputs))

@@ -15,20 +15,20 @@ def pairwise_products(fields: Tensor) -> Tensor:
     return 0.5 * (fields.sum(1).square() - (fields * fields).sum(1)).sum(1, keepdim=True)
 
 
-def pair_weights(fields: int, tasks: int) -> nn.Parameter | None:
-    """Each task's factor on `pairwise_products`. At 1, many pairs would swamp the other terms from the first step."""
-    return nn.Parameter(torch.full((tasks,), math.comb(fields, 2) ** -0.5)) if fields > 1 else None
+def pair_weights(fields: int, outputs: int) -> nn.Parameter | None:
+    """Each output's factor on `pairwise_products`. At 1, many pairs would swamp the other terms from the first step."""
+    return nn.Parameter(torch.full((outputs,), math.comb(fields, 2) ** -0.5)) if fields > 1 else None
 
 
 class DeepFM(nn.Module):
     def __init__(self, shapes: Shapes, config: ModelConfig) -> None:
         super().__init__()
-        tasks = len(shapes.tasks)
+        outputs = shapes.outputs
         self.pooled = Pooled(shapes, config)
         # An ID's first-order weight is read from its embedding, which spares a second set of tables.
-        self.first_order = nn.Linear(self.pooled.width, tasks, bias=False)
-        self.second_order = pair_weights(self.pooled.fields, tasks)
-        self.deep = tower(self.pooled.width, config, outputs=tasks)
+        self.first_order = nn.Linear(self.pooled.width, outputs, bias=False)
+        self.second_order = pair_weights(self.pooled.fields, outputs)
+        self.deep = tower(self.pooled.width, config, outputs=outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
         fields, dense = self.pooled(inputs)

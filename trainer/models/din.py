@@ -56,7 +56,7 @@ class DIN(nn.Module):
         interests = [Interest(sequence, shapes, config) for sequence in shapes.sequences]
         self.interests = nn.ModuleList(interests)
         width = context_width(shapes) + sum(interest.outputs for interest in interests)
-        self.deep = tower(width, config, outputs=len(shapes.tasks))
+        self.deep = tower(width, config, outputs=shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
         known = context(inputs)

@@ -18,7 +18,7 @@ class DLRM(nn.Module):
         vectors = self.pooled.fields + bool(self.pooled.dense)
         left, right = torch.triu_indices(vectors, vectors, offset=1)
         self.register_buffer("pairs", left * vectors + right, persistent=False)
-        self.top = tower(shapes.dim + len(self.pairs), config, outputs=len(shapes.tasks))
+        self.top = tower(shapes.dim + len(self.pairs), config, outputs=shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
         vectors, dense = self.pooled(inputs)

@@ -11,7 +11,7 @@ class DNN(nn.Module):
     def __init__(self, shapes: Shapes, config: ModelConfig) -> None:
         super().__init__()
         self.pooled = Pooled(shapes, config)
-        self.deep = tower(self.pooled.width, config, outputs=len(shapes.tasks))
+        self.deep = tower(self.pooled.width, config, outputs=shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
         return self.deep(flatten(*self.pooled(inputs)))

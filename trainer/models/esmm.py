@@ -1,6 +1,6 @@
 """ESMM (Ma et al. 2018): the tasks form a funnel, and each tower predicts one step given the step before.
 
-The outputs are for the entire space: pCTR, then pCTR * pCVR, and so on.
+The outputs are for the entire space: pCTR, then pCTR * pCVR, and so on. Tasks that are not binary stand outside it.
 """
 
 from itertools import accumulate
@@ -22,15 +22,17 @@ def logit_of_product(first: Tensor, second: Tensor) -> Tensor:
 class ESMM(nn.Module):
     def __init__(self, shapes: Shapes, config: ModelConfig) -> None:
         super().__init__()
-        if len(shapes.tasks) < 2:
+        if sum(shapes.binary) < 2:
             raise UserError(
-                "model.name: esmm needs two or more tasks, such as click and then conversion. "
+                "model.name: esmm needs two or more tasks that are binary, such as click and then conversion. "
                 "List them under `tasks` in the funnel's order, or choose another head."
             )
         self.pooled = Pooled(shapes, config)
-        self.towers = nn.ModuleList(tower(self.pooled.width, config) for _ in shapes.tasks)
+        self.towers = nn.ModuleList(tower(self.pooled.width, config, outputs=width) for width in shapes.widths)
+        self.funnel = [index for index, binary in enumerate(shapes.binary) if binary]
 
     def forward(self, inputs: Inputs) -> Tensor:
         features = flatten(*self.pooled(inputs))
         steps = [step(features).float() for step in self.towers]
-        return torch.cat(list(accumulate(steps, logit_of_product)), 1)
+        products = dict(zip(self.funnel, accumulate([steps[i] for i in self.funnel], logit_of_product), strict=True))
+        return torch.cat([products.get(index, step) for index, step in enumerate(steps)], 1)

@@ -37,22 +37,22 @@ class FeatureGate(nn.Module):
 class BilinearFusion(nn.Module):
     """b + u.x + v.y + the sum over heads of x_h W_h y_h, where each head takes its own slice of x and of y."""
 
-    def __init__(self, first: int, second: int, heads: int | None, tasks: int) -> None:
+    def __init__(self, first: int, second: int, heads: int | None, outputs: int) -> None:
         super().__init__()
         heads = heads or math.gcd(first, second, 4)
         if first % heads or second % heads:
             raise UserError(
                 f"model.fusion_heads: {heads} must divide the last widths of both streams, {first} and {second}."
             )
-        self.linear = nn.Linear(first + second, tasks)
+        self.linear = nn.Linear(first + second, outputs)
         self.weight = nn.Parameter(
-            torch.randn(heads, first // heads, tasks, second // heads) / math.sqrt(first * second)
+            torch.randn(heads, first // heads, outputs, second // heads) / math.sqrt(first * second)
         )
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        heads, first_slice, tasks, second_slice = self.weight.shape
+        heads, first_slice, outputs, second_slice = self.weight.shape
         halves = first.unflatten(1, (heads, first_slice)).transpose(0, 1) @ self.weight.flatten(2)
-        products = halves.unflatten(2, (tasks, second_slice)).transpose(0, 1)
+        products = halves.unflatten(2, (outputs, second_slice)).transpose(0, 1)
         products = products * second.unflatten(1, (heads, 1, second_slice))
         return self.linear(torch.cat([first, second], 1)) + products.sum((1, 3))
 
@@ -67,7 +67,7 @@ class FinalMLP(nn.Module):
         self.second_gate = FeatureGate(width, "second_context", shapes, config)
         self.first = mlp(width, config)
         self.second = mlp(width, config.replace(dropout=dropout), config.second_hidden)
-        self.fusion = BilinearFusion(self.first.outputs, self.second.outputs, config.fusion_heads, len(shapes.tasks))
+        self.fusion = BilinearFusion(self.first.outputs, self.second.outputs, config.fusion_heads, shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
         features = flatten(*self.pooled(inputs))

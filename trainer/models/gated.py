@@ -24,10 +24,10 @@ class Gated(nn.Module):
         self.pooled = Pooled(shapes, config)
         self.strength = config.gate_penalty or 0.0
         self.openings = nn.Parameter(torch.zeros(self.pooled.fields + self.pooled.dense))
-        width, tasks = self.pooled.width, len(shapes.tasks)
-        self.tower = tower(width, config, outputs=tasks)
-        self.cross = nn.Sequential(CrossNetwork(width, _CROSS_LAYERS, _CROSS_RANK), nn.Linear(width, tasks))
-        self.second_order = pair_weights(self.pooled.fields, tasks)
+        width, outputs = self.pooled.width, shapes.outputs
+        self.tower = tower(width, config, outputs=outputs)
+        self.cross = nn.Sequential(CrossNetwork(width, _CROSS_LAYERS, _CROSS_RANK), nn.Linear(width, outputs))
+        self.second_order = pair_weights(self.pooled.fields, outputs)
 
     def gates(self) -> Tensor:
         """One per field, then one per dense value: 1 at first, and always between 0 and 2."""

@@ -85,7 +85,7 @@ class HyFormer(nn.Module):
         )
         self.blocks = nn.ModuleList(Block(sequences, config) for _ in range(config.blocks))
         self.final_tokens = sequences * config.queries or config.field_tokens
-        self.deep = tower(self.final_tokens * width, config, outputs=len(shapes.tasks))
+        self.deep = tower(self.final_tokens * width, config, outputs=shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
         known = context(inputs)

@@ -26,6 +26,16 @@ class Shapes:
     dense: int
     sequences: tuple[SequenceShape, ...]
     tasks: tuple[str, ...]
+    widths: tuple[int, ...] = ()  # each task's outputs: 1, or its number of classes
+    binary: tuple[bool, ...] = ()  # whether each task's output is the logit of a probability
+
+    def __post_init__(self) -> None:
+        vars(self).update(widths=self.widths or (1,) * len(self.tasks), binary=self.binary or (True,) * len(self.tasks))
+
+    @property
+    def outputs(self) -> int:
+        """The width of a head's result, which has each task's outputs in turn."""
+        return sum(self.widths)
 
 
 @dataclass

@@ -15,7 +15,7 @@ class MMoE(nn.Module):
         experts = [mlp(self.pooled.width, config) for _ in range(config.experts)]
         self.experts = nn.ModuleList(experts)
         self.gates = nn.Linear(self.pooled.width, len(shapes.tasks) * config.experts)
-        self.towers = nn.ModuleList(tower(experts[0].outputs, config, config.tower) for _ in shapes.tasks)
+        self.towers = nn.ModuleList(tower(experts[0].outputs, config, config.tower, width) for width in shapes.widths)
 
     def forward(self, inputs: Inputs) -> Tensor:
         features = flatten(*self.pooled(inputs))

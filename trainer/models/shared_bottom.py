@@ -13,7 +13,7 @@ class SharedBottom(nn.Module):
         super().__init__()
         self.pooled = Pooled(shapes, config)
         self.bottom = mlp(self.pooled.width, config)
-        self.towers = nn.ModuleList(tower(self.bottom.outputs, config, config.tower) for _ in shapes.tasks)
+        self.towers = nn.ModuleList(tower(self.bottom.outputs, config, config.tower, width) for width in shapes.widths)
 
     def forward(self, inputs: Inputs) -> Tensor:
         shared = self.bottom(flatten(*self.pooled(inputs)))

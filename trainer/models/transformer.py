@@ -29,7 +29,7 @@ class Transformer(nn.Module):
     def __init__(self, shapes: Shapes, config: ModelConfig) -> None:
         super().__init__()
         self.readers = nn.ModuleList(HistoryReader(sequence, shapes, config) for sequence in shapes.sequences)
-        self.deep = tower(context_width(shapes) + len(self.readers) * config.width, config, outputs=len(shapes.tasks))
+        self.deep = tower(context_width(shapes) + len(self.readers) * config.width, config, outputs=shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
         known = context(inputs)

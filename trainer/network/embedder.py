@@ -1,4 +1,4 @@
-"""From looked-up rows to a head's logits. No torchrec here: a bundle runs the same modules."""
+"""From looked-up rows to a head's outputs. No torchrec here: a bundle runs the same modules."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from jagline.configs.common.errors import UserError
 from jagline.configs.layout import Collection, Layout
-from jagline.configs.model import ModelConfig
+from jagline.configs.run import RunConfig
 from jagline.embeddings.expanding import expand
 from jagline.trainer.models.inputs import Events, Inputs, SequenceShape, Shapes
 from jagline.trainer.models.registry import build_head
+from jagline.trainer.tasks.registry import Tasks
 
 
-def shapes_of(layout: Layout) -> Shapes:
+def shapes_of(layout: Layout, tasks: Tasks) -> Shapes:
     candidates = {field.table: place for place, field in reversed(list(enumerate(layout.fields)))}
     sequences = tuple(
         SequenceShape(
@@ -29,7 +30,8 @@ def shapes_of(layout: Layout) -> Shapes:
         )
         for spec in layout.sequences
     )
-    return Shapes(tuple(field.name for field in layout.fields), layout.dim, layout.dense_width, sequences, layout.tasks)
+    names, binary = tuple(field.name for field in layout.fields), [task.score_kind == "probability" for task in tasks]
+    return Shapes(names, layout.dim, layout.dense_width, sequences, tasks.names, tasks.widths, tuple(binary))
 
 
 class Embedder(nn.Module):
@@ -108,10 +110,11 @@ def _events(rows: Tensor, arrays: Mapping[str, Tensor], number: int, host_length
 class DenseModel(nn.Module):
     """Everything that a run learns besides its tables."""
 
-    def __init__(self, layout: Layout, collections: Sequence[Collection], config: ModelConfig) -> None:
+    def __init__(self, layout: Layout, collections: Sequence[Collection], config: RunConfig) -> None:
         super().__init__()
         self.embedder = Embedder(layout, collections)
-        self.head = build_head(shapes_of(layout), config)
+        self.tasks = Tasks(config)
+        self.head = build_head(shapes_of(layout, self.tasks), config.model)
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         """Takes the tensors named `model/...`."""

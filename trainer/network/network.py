@@ -35,14 +35,14 @@ class Network(nn.Module):
 
 
 class Scorer(nn.Module):
-    """All that depends on the data, hidden from the tracer. Returns the loss, and the logits of the real rows."""
+    """All that depends on the data, hidden from the tracer. Returns the loss, and the outputs for the real rows."""
 
     def __init__(self, config: RunConfig, layout: Layout, world_size: int, timers: Timers, guard: StepGuard) -> None:
         super().__init__()
         self._collections, self._world_size, self._timers = layout.collections(), world_size, timers
-        self._config, self._tasks, self._guard = config, len(layout.tasks), guard
-        self.dense = DenseModel(layout, self._collections, config.model)
-        self.loss = Loss(config, layout)
+        self._config, self._guard = config, guard
+        self.dense = DenseModel(layout, self._collections, config)
+        self.loss = Loss(self.dense.tasks, layout)
         self._batch_norms = convert_sync_batch_norm(self.dense.head)
         if config.train.compile:
             self.dense.head.compile(dynamic=True if layout.sequences else None)
@@ -65,9 +65,8 @@ class Scorer(nn.Module):
         if not self.training:
             return logits.new_zeros(()), logits[: position.rows]
         # Gradients are averaged over the ranks, so this makes them those of the mean over all real rows.
-        loss = self.loss(logits, batch.labels[:rows], batch.weights[:rows], inputs) * (
-            self._world_size / position.global_rows
-        )
+        factor = self._world_size / position.global_rows
+        loss = self.loss(logits, batch.labels[:rows], batch.weights[:rows], inputs, factor)
         if not is_builtin(self._config.model.name):
             # A user's head may skip a weight or an input on one rank only, and the others would wait for its gradient.
             loss = loss + 0 * sum(part.flatten()[:1].sum() for part in (*self.dense.parameters(), *lookups))
@@ -78,16 +77,16 @@ class Scorer(nn.Module):
         return loss, logits[: position.rows].detach()
 
     def _checked(self, logits: Any, rows: int) -> Tensor:
-        if not isinstance(logits, Tensor) or logits.shape not in (
-            (rows, self._tasks),
-            (rows,) * (self._tasks == 1) or None,
-        ):
-            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise UserError(
-                f"model.name: {self._config.model.name} must return logits of shape [{rows}, {self._tasks}], "
-                f"not {found}."
-            )
-        return logits.view(rows, self._tasks)
+        width = self.dense.tasks.width
+        if isinstance(logits, Tensor) and logits.shape == (rows, width):
+            return logits
+        if isinstance(logits, Tensor) and logits.shape == (rows,) and width == 1:
+            return logits[:, None]
+        found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise UserError(
+            f"model.name: {self._config.model.name} must return logits of shape [{rows}, {width}], not {found}. "
+            "`shapes.outputs` is their width."
+        )
 
 
 def _leading(inputs: Inputs, rows: int) -> Inputs:

@@ -39,7 +39,7 @@ _STYLE: Any = {
 }
 _MOST_POINTS = 300
 
-Splits = Mapping[str, tuple[np.ndarray, np.ndarray]]  # which rows are positive, and their scores
+Splits = Mapping[str, tuple[np.ndarray, np.ndarray]]  # the labels, and their scores
 Curve = Sequence[tuple[int, float]]
 
 
@@ -92,7 +92,7 @@ def roc_points(positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np
 
 
 def calibration_points(positive: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean score and the positive rate, in bins of about equally many rows. Equal scores share a bin."""
+    """The mean score and the mean label, in bins of about equally many rows. Equal scores share a bin."""
     count = min(max(len(scores) // 200, 4), 20)
     _, bins = np.unique(np.searchsorted(np.quantile(scores, np.arange(1, count) / count), scores), return_inverse=True)
     rows = np.bincount(bins)
@@ -100,22 +100,22 @@ def calibration_points(positive: np.ndarray, scores: np.ndarray) -> tuple[np.nda
 
 
 def roc(splits: Splits) -> Markup | None:
-    mixed = {name: pair for name, pair in splits.items() if pair[0].any() and not pair[0].all()}
+    mixed = {name: (labels > 0, scores) for name, (labels, scores) in splits.items() if len(np.unique(labels)) == 2}
     points = {name: roc_points(*pair) for name, pair in mixed.items()}
     return _beside_diagonal(points, "false positive rate", "true positive rate", "")
 
 
-def calibration(splits: Splits) -> Markup | None:
+def calibration(splits: Splits, actual: str) -> Markup | None:
     points = {name: calibration_points(*pair) for name, pair in splits.items() if len(pair[0])}
-    return _beside_diagonal(points, "mean score", "positive rate", "o")
+    return _beside_diagonal(points, "mean score", actual, "o")
 
 
 def _beside_diagonal(points: Splits, x: str, y: str, marker: str) -> Markup | None:
     if not points:
         return None
     with (chart := _Chart()).drawing(x, y) as axes:
-        end = max(np.max(pair) for pair in points.values())
-        axes.plot([0, end], [0, end], color=_COLOURS["muted"], linewidth=0.8, linestyle="--")
+        ends = [min(np.min(pair) for pair in points.values()), max(np.max(pair) for pair in points.values())]
+        axes.plot(ends, ends, color=_COLOURS["muted"], linewidth=0.8, linestyle="--")
         for name, pair in points.items():
             axes.plot(*pair, color=_COLOURS[name], label=_NAMES[name], marker=marker, markersize=3)
     return chart.svg

@@ -1,4 +1,4 @@
-"""`jagline compare`: what differs between runs, and whether their AUCs differ by more than chance."""
+"""`jagline compare`: what differs between runs, and whether their metrics differ by more than chance."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -12,13 +12,16 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, flatten
 from jagline.configs.yaml_text import dump_yaml
 from jagline.trainer.report import text
-from jagline.trainer.report.delong import auc_difference
-from jagline.trainer.report.record import SPLITS, RunRecord, Scored, logloss
+from jagline.trainer.report.paired import compared_by, difference
+from jagline.trainer.report.record import SPLITS, RunRecord, Scored
 from jagline.trainer.runs.inputs import Data
-from jagline.trainer.tasks.metrics import auc
+from jagline.trainer.tasks.base import Task
+from jagline.trainer.tasks.metrics.base import Outcomes
+from jagline.trainer.tasks.metrics.registry import MetricSpec
+from jagline.trainer.tasks.metrics.registry import title as metric_title
 
 _LISTED_KEYS = 40
-_METRICS = {"auc": "AUC", "gauc": "group AUC", "logloss": "log loss", "rows": "rows"}
+_UNLISTED_METRICS = ("normalized_entropy", "positive_rate", "weighted_normalized_entropy", "weighted_positive_rate")
 
 
 def compare(runs: Sequence[str | os.PathLike[str]], data: Data = None) -> dict[str, Any]:
@@ -38,7 +41,7 @@ def compare(runs: Sequence[str | os.PathLike[str]], data: Data = None) -> dict[s
         # Records of their own, so that only one model is in memory at a time.
         fresh = [RunRecord(run).score(source) for run, source in zip(runs, sources, strict=True)]
         for record, result, found in zip(records, results, fresh, strict=True):
-            result["data"] = {task: _metrics(*found.task(place)) for place, task in enumerate(record.tasks)}
+            result["data"] = {task.name: _metrics(task, found.task(place)) for place, task in enumerate(record.tasks)}
         scored = {"data": fresh}
     configs = [flatten(config_values(record.config)) for record in records]
     settings = {key: [config.get(key) for config in configs] for config in configs for key in config}
@@ -59,13 +62,13 @@ def compare(runs: Sequence[str | os.PathLike[str]], data: Data = None) -> dict[s
             | _difference(name, task, (records[0], records[number]), (found[0], found[number]))
             for name, found in scored.items()
             for number in range(1, len(runs))
-            for task in records[0].tasks
+            for task in records[0].tasks.names
         ],
     }
 
 
-def _metrics(positive: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
-    return {"rows": len(scores), "auc": auc(positive, scores), "logloss": logloss(positive, scores)}
+def _metrics(task: Task, rows: Outcomes) -> dict[str, Any]:
+    return {"rows": len(rows.labels)} | {spec.key: spec.measure(task, rows) for spec in compared_by(task)}
 
 
 def _difference(
@@ -80,7 +83,7 @@ def _difference(
             return unpaired(f"{record.folder.path} {why}")
     first, second = scored
     assert first is not None and second is not None
-    baseline, other = (record.tasks for record in records)
+    baseline, other = (record.tasks.names for record in records)
     if task not in other and len(baseline + other) > 2:
         return unpaired(f"that run has no task {task}")
     places = baseline.index(task), other.index(task) if task in other else 0
@@ -90,10 +93,13 @@ def _difference(
         return unpaired("the runs hold out different rows" if name in SPLITS else "the runs read different rows")
     if not np.array_equal(first.labels[:, places[0]], second.labels[:, places[1]], equal_nan=True):
         return unpaired("the labels differ")
-    (positive, before), (_, after) = first.task(places[0]), second.task(places[1])
-    if (difference := auc_difference(positive, before, after)) is None:
+    ours, theirs = (record.tasks[place] for record, place in zip(records, places, strict=True))
+    if (ours.score_kind, ours.classes) != (theirs.score_kind, theirs.classes):
+        return unpaired("the tasks differ in their type or classes")
+    before, after = first.task(places[0]), second.task(places[1])
+    if (change := difference(ours, before, after)) is None:
         return unpaired("there are fewer than two rows of a class")
-    return {"paired": True, "rows": len(positive), **asdict(difference)}
+    return {"paired": True, "rows": len(before.labels), "metric": compared_by(ours)[0].key, **asdict(change)}
 
 
 def _origin(record: RunRecord, name: str) -> str:
@@ -119,17 +125,24 @@ def describe(result: Mapping[str, Any]) -> str:
 
     found = dict.fromkeys((split, task) for run in runs for split, tasks in run["metrics"].items() for task in tasks)
     for split, task in found:
-        for key, word in _METRICS.items():
-            values = [run["metrics"].get(split, {}).get(task, {}).get(key) for run in runs]
-            if any(value is not None for value in values):
+        results = [run["metrics"].get(split, {}).get(task, {}) for run in runs]
+        for key in sorted(dict.fromkeys(key for own in results for key in own), key=lambda key: key == "rows"):
+            values = [own.get(key) for own in results]
+            if key not in _UNLISTED_METRICS and any(value is not None for value in values):
                 form = "," if key == "rows" else ".4f"
-                rows.append([f"{title(split, task)} {word}", *(text.figure(value, form) for value in values)])
+                rows.append(
+                    [f"{title(split, task)} {metric_title(key)}", *(text.figure(value, form) for value in values)]
+                )
 
     lines = []
+    compared = list(dict.fromkeys(metric_title(entry["metric"]) for entry in result["differences"] if entry["paired"]))
     for entry in result["differences"]:
         start = f"{names[paths.index(entry['run'])]}, {title(entry['split'], entry['task'])}"
         if entry["paired"]:
-            verdict = "better" if entry["low"] > 0 else "worse" if entry["high"] < 0 else "within chance"
+            spec = MetricSpec.parse(entry["metric"])
+            worst, best = sorted(spec.kind.goodness(entry[end]) for end in ("low", "high"))
+            verdict = "better" if worst > 0 else "worse" if best < 0 else "within chance"
+            start += f" {spec.title}" * (len(compared) > 1)
             lines.append(
                 f"{start}: {entry['difference']:+.4f} ({entry['low']:+.4f} to {entry['high']:+.4f}), {verdict}"
             )
@@ -141,7 +154,10 @@ def describe(result: Mapping[str, Any]) -> str:
     if not lines or any(not entry["paired"] and entry["split"] != "data" for entry in result["differences"]):
         ending.append("Pass --data P to score every run on the same rows.")
     table = text.table(["", *names], [row + [""] * (len(runs) + 1 - len(row)) for row in rows])
-    heading = text.one_line(f"AUC against {names[0]}, with a paired 95% interval (DeLong):")
+    method = " (DeLong)" * (compared == ["AUC"])
+    heading = text.one_line(
+        f"{', '.join(compared) or 'Difference'} against {names[0]}, with a paired 95% interval{method}:"
+    )
     return "\n".join([table, "", *([heading, text.bullets(lines)] if lines else []), *ending])
 
 

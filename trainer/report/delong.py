@@ -16,6 +16,12 @@ class Difference:
     high: float
     p_value: float
 
+    @staticmethod
+    def of(difference: float, error: float) -> "Difference":
+        """From a normal estimate and its standard error."""
+        p_value = math.erfc(abs(difference) / error / math.sqrt(2)) if error else float(difference == 0)
+        return Difference(difference, difference - _Z * error, difference + _Z * error, p_value)
+
 
 def _placements(positive: np.ndarray, scores: np.ndarray) -> list[np.ndarray]:
     """For each positive row, then each negative one, the share of the other class below it. Ties count half."""
@@ -31,6 +37,4 @@ def auc_difference(positive: np.ndarray, first: np.ndarray, second: np.ndarray) 
     if min(np.count_nonzero(positive), np.count_nonzero(~positive)) < 2:
         return None
     gains = [b - a for a, b in zip(_placements(positive, first), _placements(positive, second), strict=True)]
-    difference, error = float(gains[0].mean()), math.sqrt(sum(gain.var(ddof=1) / len(gain) for gain in gains))
-    p_value = math.erfc(abs(difference) / error / math.sqrt(2)) if error else float(difference == 0)
-    return Difference(difference, difference - _Z * error, difference + _Z * error, p_value)
+    return Difference.of(float(gains[0].mean()), math.sqrt(sum(gain.var(ddof=1) / len(gain) for gain in gains)))

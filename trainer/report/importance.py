@@ -11,8 +11,9 @@ from jagline.batches.encode import arrays
 from jagline.batches.planning.plan import permutation
 from jagline.batches.sources.base import RowGroup, Source, SourceFile
 from jagline.configs.run import RunConfig
-from jagline.trainer.report.delong import Difference, auc_difference
-from jagline.trainer.report.record import RunRecord, Scored, logloss
+from jagline.trainer.report.delong import Difference
+from jagline.trainer.report.paired import compared_by, difference
+from jagline.trainer.report.record import RunRecord, Scored
 
 _FEWEST_ROWS = 256
 _MOST_SCORES = 2_000_000
@@ -22,8 +23,8 @@ _SAMPLE_SECONDS, _IMPORTANCE_SECONDS = 10.0, 20.0
 @dataclass
 class Importance:
     name: str
-    auc_drop: Difference
-    logloss_rise: float
+    lost: Difference  # in the first metric of `compared_by`; above 0 when the model does worse
+    also_lost: float  # in the second
 
 
 def feature_groups(config: RunConfig) -> list[tuple[str, list[str]]]:
@@ -90,15 +91,14 @@ def rescore(record: RunRecord, rows: pa.Table) -> tuple[Scored, list[list[Import
     score(1)  # loads the model
     plain, rate = score(affordable(score(_FEWEST_ROWS)[1] * _SAMPLE_SECONDS))
     count = min(affordable(min(rate * _IMPORTANCE_SECONDS, _MOST_SCORES) / len(groups)), len(plain.rows))
-    shuffled = score(count, [columns for _, columns in groups])[0].scores.reshape(len(groups), count, -1)
+    shuffled = score(count, [columns for _, columns in groups])[0]
     by_task = []
-    for task in range(len(record.tasks)):
-        known = ~np.isnan(plain.labels[:count, task])
-        positive, before = plain.labels[:count, task][known] > 0, plain.scores[:count, task][known]
-        found = [
-            Importance(name, drop, (logloss(positive, after) or 0) - (logloss(positive, before) or 0))
-            for (name, _), after in zip(groups, shuffled[:, known, task], strict=True)
-            if (drop := auc_difference(positive, after, before))
-        ]
-        by_task.append(sorted(found, key=lambda entry: -entry.auc_drop.difference))
+    for index, task in enumerate(record.tasks):
+        before, (first, second), found = plain.task(index, slice(count)), compared_by(task), []
+        for number, (name, _) in enumerate(groups):
+            after = shuffled.task(index, slice(number * count, (number + 1) * count))
+            if lost := difference(task, *((after, before) if first.kind.higher_is_better else (before, after))):
+                good, bad = (second.kind.goodness(second.measure(task, rows) or 0) for rows in (before, after))
+                found.append(Importance(name, lost, good - bad))
+        by_task.append(sorted(found, key=lambda entry: -entry.lost.difference))
     return plain, by_task, count

@@ -9,7 +9,7 @@ import pyarrow as pa
 from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.features.encoder import Encoder
-from jagline.batches.features.labels import encode_labels
+from jagline.batches.features.labels.registry import label_of
 from jagline.batches.features.layout import layout_of
 from jagline.batches.features.registry import feature_of
 from jagline.batches.schema.columns import declare
@@ -103,9 +103,10 @@ def _leakage(found: Survey, fitted: Fitted, notes: list[str]) -> list[dict[str, 
     inputs = [source.require(column) for column in Encoder(fitted.config, fitted.statistics).columns()]
     for name, task in fitted.config.tasks.items():
         try:
-            labels = encode_labels(found.sample[source.require(str(task.label))].combine_chunks(), task)
+            labels = label_of(name, task).encode(found.sample[source.require(str(task.label))].combine_chunks())
         except BadValueError as error:
             raise UserError(f"{source.name}, column {task.label!r}: {error.problem}") from None
+        labels = leakage.two_classes(labels)
         if not leakage.can_judge(labels):
             notes.append(f"Too few rows of each class of {task.label} to test for leakage.")
         for column in inputs:

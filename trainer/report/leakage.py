@@ -10,7 +10,7 @@ import pyarrow as pa
 from jagline.batches.encode.arrays import offsets_of
 from jagline.trainer.report import text
 from jagline.trainer.report.survey import Values
-from jagline.trainer.tasks.metrics import auc
+from jagline.trainer.tasks.metrics.curves import auc
 
 _NEAR_PERFECT_AUC = 0.98
 _TELLING_NULL_AUC = 0.9
@@ -39,6 +39,15 @@ def find_leakage(values: Values, labels: np.ndarray, ordered: bool) -> Finding |
     word = "missing" if values.lengths is None else "empty"
     views = (_judge(what, view, known, positive, amounts) for what, view, amounts in _views(values, ordered))
     return _null_pattern(values.real_lengths()[known] > 0, positive, word) or next(filter(None, views), None)
+
+
+def two_classes(labels: np.ndarray) -> np.ndarray:
+    """Labels of any kind as 1, 0 or NaN: split where the two sides are most nearly even."""
+    values, counts = np.unique(labels[~np.isnan(labels)], return_counts=True)
+    if len(values) < 2 or set(values[:3]) == {0, 1}:
+        return labels
+    last_low = values[np.abs(counts.cumsum()[:-1] / counts.sum() - 0.5).argmin()]
+    return np.where(np.isnan(labels), np.nan, labels > last_low)
 
 
 def can_judge(labels: np.ndarray) -> bool:

@@ -15,18 +15,21 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.loading import dump_config
 from jagline.trainer.report import health, text
 from jagline.trainer.report.importance import Importance, rescore
-from jagline.trainer.report.record import SPLITS, RunRecord, Scored
+from jagline.trainer.report.paired import compared_by
+from jagline.trainer.report.record import SPLITS, RunRecord, Scored, calibrated_pair
 from jagline.trainer.report.sampling import sample_rows
 from jagline.trainer.report.slices import slice_metrics, slices_of
 from jagline.trainer.report.survey import Values
 from jagline.trainer.runs.files import write_file
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.runtime.console import printable
+from jagline.trainer.tasks.metrics.registry import title as metric_title
 
 log = logging.getLogger("jagline")
 
 _SAMPLED_ROWS, _READ_ROWS = 1 << 16, 5_000_000
 _SLICED_COLUMNS = 30
+_ACTUAL = {"probability": "positive rate", "amount": "mean label", "classes": "accuracy"}
 
 
 @dataclass
@@ -84,25 +87,29 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
     validations = [(point["step"], record.by_task(point["valid"])) for point in progress.history if "valid" in point]
     losses = [(point["step"], point["loss"]) for point in progress.history if "loss" in point]
     results, tasks = record.results(), []
-    for place, name in enumerate(record.tasks):
+    for place, task in enumerate(record.tasks):
+        name, (first, second) = task.name, compared_by(task)
         curves = {
-            key: [(step, found[name][key]) for step, found in validations if found[name][key] is not None]
-            for key in ("logloss", "auc")
+            key: [(step, found[name][key]) for step, found in validations if found[name].get(key) is not None]
+            for key in ("logloss", first.key)
         }
-        pairs = {split: found.task(place) for split, found in scored.items()}
+        pairs = {split: calibrated_pair(task, found.task(place)) for split, found in scored.items()}
         # The training loss is the sum over all tasks, which no single task's log loss compares with.
         loss = {"train": losses if len(record.tasks) == 1 else [], "valid": curves["logloss"]}
         plots = {
             "Loss": charts.learning_curves(loss, "loss", best_step),
-            "Validation AUC": charts.learning_curves({"valid": curves["auc"]}, "AUC", best_step),
-            "ROC": charts.roc(pairs),
-            "Calibration": charts.calibration(pairs),
+            f"Validation {first.title}": charts.learning_curves({"valid": curves[first.key]}, first.title, best_step),
+            "ROC": charts.roc(pairs) if first.name == "auc" else None,
+            "Calibration": charts.calibration(pairs, _ACTUAL[task.score_kind]),
         }
         importances = sample.importances[place] if sample else []
         tasks.append(
             {
                 "name": name,
                 "results": {SPLITS[split]: found[name] for split, found in results.items()},
+                "first": first,
+                "second": second,
+                "kind": task.score_kind,
                 "plots": {title: plot for title, plot in plots.items() if plot},
                 "importances": importances,
                 "slices": _slices(record, sample, place) if sample else {},
@@ -161,7 +168,7 @@ def _slices(record: RunRecord, sample: _Sample, task: int) -> dict[str, list[dic
         if (feature := feature_of(column, config.features[column])).fixed_length is None:
             values = Values.of(sample.rows[column], feature.config)
             slices = slices_of(values, feature.ordered, vocabularies.get(feature.table or column))
-            if rows := slice_metrics(slices, sample.scored.labels[:, task], sample.scored.scores[:, task]):
+            if rows := slice_metrics(slices, sample.scored, task):
                 found[name] = rows
         if len(found) == _SLICED_COLUMNS:
             break
@@ -179,5 +186,5 @@ def _render(content: dict[str, Any]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters |= {"percent": text.percent, "size": text.size, "figure": text.figure}
+    environment.filters |= {"percent": text.percent, "size": text.size, "figure": text.figure, "metric": metric_title}
     return environment.get_template("page.html").render(content)

@@ -13,10 +13,11 @@ from jagline.batches.planning.splits import Selection, split
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.trainer.evaluation.stored_run import StoredRun
-from jagline.trainer.evaluation.writers import score_columns
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import IN_MEMORY, Data, streams
-from jagline.trainer.tasks.metrics import probabilities
+from jagline.trainer.tasks.base import Task
+from jagline.trainer.tasks.metrics.base import Outcomes
+from jagline.trainer.tasks.registry import Tasks
 
 SPLITS = {"valid": "validation", "test": "test"}
 
@@ -24,17 +25,26 @@ SPLITS = {"valid": "validation", "test": "test"}
 @dataclass
 class Scored:
     rows: np.ndarray  # each row's number in its source
-    labels: np.ndarray  # [rows, tasks]: 1, 0, or NaN where a task leaves the row out
-    scores: np.ndarray  # [rows, tasks]
+    labels: np.ndarray  # [rows, tasks], encoded: NaN where a task leaves the row out
+    scores: np.ndarray  # [rows, scores]
+    tasks: Tasks
 
-    def task(self, place: int) -> tuple[np.ndarray, np.ndarray]:
-        """Which of the task's labelled rows are positive, and their scores."""
-        known = ~np.isnan(self.labels[:, place])
-        return self.labels[known, place] > 0, self.scores[known, place]
+    def task(self, index: int, chosen: np.ndarray | slice = slice(None)) -> Outcomes:
+        """The task's labelled rows among those `chosen`. Only scores are stored, so logits are taken back from them."""
+        labels, scores = self.labels[chosen, index], self.scores[chosen, self.tasks.spans[index]]
+        outputs, kind = scores, self.tasks[index].score_kind
+        if kind != "amount":
+            outputs = np.log(np.maximum(scores, 1e-16)) - (kind == "probability") * np.log(
+                np.maximum(1 - scores, 1e-16)
+            )
+        return Outcomes(labels, outputs, scores, np.ones(len(labels))).take(~np.isnan(labels))
 
 
-def logloss(positive: np.ndarray, scores: np.ndarray) -> float | None:
-    return float(-np.log(np.maximum(np.where(positive, scores, 1 - scores), 1e-16)).mean()) if len(scores) else None
+def calibrated_pair(task: Task, rows: Outcomes) -> tuple[np.ndarray, np.ndarray]:
+    """Two figures per row whose means should agree: label and score, or being right and the top class's score."""
+    if task.score_kind == "classes":
+        return (rows.scores.argmax(1) == rows.labels).astype(np.float64), rows.scores.max(1)
+    return rows.labels, rows.score
 
 
 class RunRecord:
@@ -42,7 +52,8 @@ class RunRecord:
         self.folder = RunFolder(path)
         self.checkpoint = self.folder.latest(tensors=False)
         self.config, self.progress = self.checkpoint.config, self.checkpoint.progress
-        self.tasks = list(self.config.tasks)
+        self.folder.check_head_is_outside(self.config)
+        self.tasks = Tasks(self.config)
         metrics = self.folder.metrics()
         # A run that was taken further, and then stopped, still holds the results of its earlier end.
         self.metrics = metrics if metrics and metrics["train"]["steps"] == self.progress.step else None
@@ -53,19 +64,18 @@ class RunRecord:
         return {name: self.by_task(found[name]) for name in SPLITS if name in found}
 
     def by_task(self, metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        return metrics.get("tasks") or {self.tasks[0]: metrics}
+        return metrics.get("tasks") or {self.tasks.names[0]: metrics}
 
     def stored_scores(self, name: str) -> Scored | None:
         if self.metrics is None:
             return None
-        scores = score_columns(self.tasks)
-        labels = [column.replace("score", "label", 1) for column in scores]
+        scores, labels = self.tasks.score_names(), [self.tasks.column_name("label", task) for task in self.tasks]
         try:
             table = pq.ParquetFile(self.folder.path / "scores" / f"{name}.parquet").read().sort_by("row")
             matrices = [np.stack([table[column].to_numpy() for column in names], 1) for names in (labels, scores)]
         except (OSError, KeyError, pa.ArrowException):
             return None
-        return Scored(table["row"].to_numpy(), *matrices)
+        return Scored(table["row"].to_numpy(), matrices[0].astype(np.float64), matrices[1], self.tasks)
 
     def held_out(self, name: str) -> Selection | None:
         """The rows of a split, if the run has it. Raises `UserError` if they cannot be read as they were."""
@@ -99,13 +109,13 @@ class RunRecord:
     def score(self, source: Source) -> Scored:
         """Every row of `source`, by the run's best model."""
         engine = self._engine
-        from jagline.trainer.evaluation.evaluator import score_rows, scoring_reader
+        from jagline.trainer.evaluation.scoring import score_rows, scoring_reader
 
         reader = scoring_reader(Selection.everything(source), engine.encoder, engine.world, True)
-        labels, scores = np.empty((2, source.rows, len(self.tasks)))
+        labels, scores = np.empty((source.rows, len(self.tasks))), np.empty((source.rows, self.tasks.width))
         start = 0
         for batch, logits in score_rows(engine, reader, {}):
             labels[start : start + len(logits)] = batch.labels[: len(logits)].cpu().numpy()
-            scores[start : start + len(logits)] = probabilities(logits.float().cpu().numpy())
+            scores[start : start + len(logits)] = self.tasks.scores(logits)
             start += len(logits)
-        return Scored(np.arange(start), labels[:start], scores[:start])
+        return Scored(np.arange(start), labels[:start], scores[:start], self.tasks)

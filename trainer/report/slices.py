@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
+from jagline.trainer.report.paired import compared_by
+from jagline.trainer.report.record import Scored, calibrated_pair
 from jagline.trainer.report.survey import Values
-from jagline.trainer.tasks.metrics import auc
 
 _VALUES = 5
 _FEWEST_ROWS = 20
@@ -50,13 +51,14 @@ def _quartiles(numbers: np.ndarray, spelled: Callable[[float], str], prefix: str
     return slices
 
 
-def slice_metrics(slices: list[Slice], labels: np.ndarray, scores: np.ndarray) -> list[dict[str, Any]]:
-    """Of the slices that are large enough to say something, if there are several."""
-    found = []
+def slice_metrics(slices: list[Slice], scored: Scored, index: int) -> list[dict[str, Any]]:
+    """One task's, for the slices that are large enough to say something, if there are several."""
+    found, task = [], scored.tasks[index]
+    spec = compared_by(task)[0]
     for name, chosen in slices:
-        rows = chosen & ~np.isnan(labels)
-        if len(positive := labels[rows] > 0) >= _FEWEST_ROWS:
-            mixed = min(positive.sum(), (~positive).sum()) >= _FEWEST_OF_A_CLASS
-            figures = {"rows": len(positive), "actual": positive.mean(), "predicted": scores[rows].mean()}
-            found.append({"name": name, **figures, "auc": auc(positive, scores[rows]) if mixed else None})
+        if len((rows := scored.task(index, chosen)).labels) >= _FEWEST_ROWS:
+            actual, predicted = calibrated_pair(task, rows)
+            enough = spec.name != "auc" or min(actual.sum(), (1 - actual).sum()) >= _FEWEST_OF_A_CLASS
+            figures = {"rows": len(actual), "actual": actual.mean(), "predicted": predicted.mean()}
+            found.append({"name": name, **figures, spec.key: spec.measure(task, rows) if enough else None})
     return found if len(found) > 1 else []

@@ -17,12 +17,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.planning.plan import STREAM_PLAN, Leasing
 from jagline.configs.common.errors import UserError
+from jagline.configs.extensions import own_classes
 from jagline.configs.loading import load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.files import write_json
@@ -141,15 +143,15 @@ class RunFolder:
         return self.latest()
 
     def check_head_is_outside(self, config: RunConfig) -> None:
-        """A run's config names a module to import, which must not be one that came with the run."""
-        parts = config.model.name.partition(":")[0].split(".") if ":" in config.model.name else []
-        for root in [Path.cwd(), *map(Path, sys.path)]:
-            for depth in range(1, len(parts) + 1):
-                folder = root.joinpath(*parts[: depth - 1]).resolve()
-                for found in (*folder.glob(f"{parts[depth - 1]}.*"), *folder.glob(f"{parts[depth - 1]}/__init__.*")):
+        """A run's config may name modules to import, which must not be ones that came with the run."""
+        for (key, name), root in product(own_classes(config).items(), [Path.cwd(), *map(Path, sys.path)]):
+            parts = name.partition(":")[0].split(".")
+            for depth, part in enumerate(parts):
+                folder = root.joinpath(*parts[:depth]).resolve()
+                for found in (*folder.glob(f"{part}.*"), *folder.glob(f"{part}/__init__.*")):
                     if found.suffix in (".py", ".pyc", ".so") and found.resolve().is_relative_to(self.path.resolve()):
                         raise UserError(
-                            f"model.name would run {found}, a file inside the run. If you trust it, move it "
+                            f"{key} would run {found}, a file inside the run. If you trust it, move it "
                             f"out of {self.path}."
                         )
 

@@ -20,6 +20,7 @@ FREE_KEYS = (
         for key in ("compile", "trace_steps", "exact_metric_rows", "tensorboard", "run_ahead", "callbacks")
     ),
     "train.timeout_seconds",
+    "train.metrics",
     "checkpoint.*",
     "publish.*",
 )
@@ -31,7 +32,7 @@ _WARM_FIXED_KEYS = (
     "features.*",
     "sequences.*.columns",
     "tasks.*.label",
-    "tasks.*.positive",
+    *(f"tasks.*.{key}" for key in ("positive", "threshold", "type", "classes", "scale", "offset", "unit")),
     "*.dim",
     "*.encoding",
     "*.size",
@@ -45,6 +46,8 @@ def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
     values, resolved = config_values(given), config_values(checkpoint.config)
     now, settled = flatten(values), flatten(resolved)
     asked = flatten(config_values(load_config(checkpoint.job["requested"])))
+    if asked.get("train.monitor") == "auc":  # runs from when that was the default hold it as asked for
+        del asked["train.monitor"]
     changes = [
         f"{key} was {settled.get(key, asked.get(key))!r} and is now {now.get(key)!r}"
         for key in {**now, **asked}

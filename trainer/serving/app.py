@@ -60,7 +60,7 @@ class Service:
     async def _predict(self, request: Request, body: bytes, predictor: Predictor) -> Answer:
         arrow = request.headers.get("content-type", "").lower().startswith(ARROW) or body.startswith(b"\xff" * 4)
         columns = await self._parse(read_arrow if arrow else read_json, body, predictor)
-        return _scores(await self.batcher.score(predictor, columns), predictor, 0)
+        return _scores(await self.batcher.score(predictor, columns), predictor)
 
     async def _rank(self, request: Request, body: bytes, predictor: Predictor) -> Answer:
         ranking = await self._parse(read_ranking, body, predictor)
@@ -154,10 +154,15 @@ def _overload() -> Refusal:
     return Refusal(503, "The server has too many requests pending. Try again shortly.")
 
 
-def _scores(scores: np.ndarray, predictor: Predictor, task: int) -> Answer:
-    by_task = np.ascontiguousarray(scores.T)
-    tasks = {"tasks": dict(zip(predictor.tasks, by_task, strict=True))} if len(by_task) > 1 else {}
-    return {"scores": by_task[task], **tasks}
+def _scores(scores: np.ndarray, predictor: Predictor, column: int | None = None) -> Answer:
+    """`scores` in the answer is that column, or else the first task's."""
+    tasks, by_task, answer = predictor.dense.tasks, {}, dict[str, Any]()
+    for task, span in zip(tasks, tasks.spans, strict=True):
+        by_task[task.name] = np.ascontiguousarray(scores[:, span if task.classes else span.start])
+        if task.classes:
+            answer.setdefault("classes", {})[task.name] = task.classes
+    first = by_task[tasks.names[0]] if column is None else np.ascontiguousarray(scores[:, column])
+    return {"scores": first, **({"tasks": by_task} if len(tasks) > 1 else {}), **answer}
 
 
 def _json(status: int, content: Answer) -> Response:

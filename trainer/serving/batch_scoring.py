@@ -31,8 +31,8 @@ def predict_file(
     lists = [column.name for column in predictor.columns if column.listed]
     source = open_source(data, predictor.encoder.config.data.text, texts, lists)
     names = [source.require(column.name) for column in predictor.columns]
-    kept = kept_columns(source, predictor.tasks, [keep] if isinstance(keep, str) else keep, path)
-    tables = beside_scores(source, kept, predictor.tasks, _scores(predictor, source, names))
+    kept = kept_columns(source, predictor.dense.tasks, [keep] if isinstance(keep, str) else keep, path)
+    tables = beside_scores(source, kept, predictor.dense.tasks, _scores(predictor, source, names))
     if path is None:
         return pa.concat_tables(tables)
     write_scores(path, tables)

@@ -31,7 +31,7 @@ from jagline.trainer.serving.writing import write_dense, write_inputs, write_tab
 
 log = logging.getLogger("jagline")
 
-# The largest gap in probability that an export accepts.
+# The largest gap that an export accepts: in probability, or as a share of a regression's unit.
 TOLERANCES = {"fp32": 1e-5, "fp16": 5e-3, "int8": 5e-2}
 _SAMPLE_ROWS, _SAMPLE_ROWS_WITH_SEQUENCES = 2048, 256
 _PARTS = {"table-": "tables", "side-": "side_tables", ENCODERS: "encoders", DENSE: "head", "model.onnx": "onnx"}
@@ -79,7 +79,7 @@ def export(
         expected = _trained_scores(run, leading_rows(source, encoder.columns(), rows), overrides)
         predictor = Predictor(Bundle(temporary.path), allow_custom_head=True)
         scores = predictor.score(predictor.read(raw))
-        gap = float(np.abs(scores - expected).max())
+        gap = predictor.dense.tasks.largest_gap(scores, expected)
         if not gap <= tolerance:
             raise UserError(
                 f"The {dtype} bundle's scores differ from the run's by up to {gap:.2g}, beyond the tolerance of "
@@ -147,7 +147,9 @@ def _trained_scores(run: PathLike, joined_rows: pa.Table, overrides: Overrides) 
         if isinstance(overrides, Mapping)
         else [*overrides, "data.joins=[]", "train.precision=fp32"]
     )
-    scores = StoredRun(run, ours).predict(joined_rows)
+    stored = StoredRun(run, ours)
+    source = stored.open(joined_rows, labelled=False)
+    scores = stored.load().scores(source)
     if scores is None:
         raise UserError("Export runs in one process. Start it without torchrun.")
-    return np.column_stack([column.to_numpy() for column in scores.columns])
+    return scores

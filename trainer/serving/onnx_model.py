@@ -1,4 +1,4 @@
-"""Tables and head as one ONNX graph, from row numbers to probabilities."""
+"""Tables and head as one ONNX graph, from row numbers to scores."""
 
 import logging
 import warnings
@@ -31,6 +31,7 @@ class _Graph(nn.Module):
     def __init__(self, predictor: Predictor, names: list[str]) -> None:
         super().__init__()
         self.head, self._layout, self._names = predictor.dense.head, predictor.encoder.layout, names
+        self._tasks = predictor.dense.tasks
         dim, projections = self._layout.dim, predictor.dense.embedder.projections
         parts = [torch.zeros(1, dim)]
         for name, spec in self._layout.tables.items():
@@ -58,7 +59,7 @@ class _Graph(nn.Module):
             positions = torch.arange(rows.shape[0]) - (lengths.cumsum(0) - lengths).index_select(0, owners)
             sequences.append(Events(self._embed(rows, list(spec.tables)), numbers, buckets, lengths, owners, positions))
         logits = self.head(Inputs(torch.cat(fields, 1), given["dense"], sequences))
-        return torch.sigmoid(logits.reshape(batch, len(layout.tasks)))
+        return self._tasks.link(logits.reshape(batch, self._tasks.width))
 
     def _embed(self, rows: Tensor, tables: list[str]) -> Tensor:
         if not tables:
@@ -101,8 +102,9 @@ def write_checked(writer: BundleWriter, predictor: Predictor, rows: pa.Table, sc
     for file in sorted(writer.folder.path.glob(f"{ONNX}*")):
         writer.folder.add(file.name)
     session = onnxruntime.InferenceSession(writer.folder.path / ONNX, providers=["CPUExecutionProvider"])
-    gaps = [session.run(None, predictor.onnx_inputs(rows[:count]))[0] - scores[:count] for count in (len(rows), 1)]
-    if not (gap := float(np.abs(np.concatenate(gaps)).max())) <= _TOLERANCE:
+    found = [session.run(None, predictor.onnx_inputs(part))[0] for part in (rows, rows[:1])]
+    gap = predictor.dense.tasks.largest_gap(np.concatenate(found), np.concatenate([scores, scores[:1]]))
+    if not gap <= _TOLERANCE:
         raise UserError(f"The ONNX model's scores differ from the bundle's by up to {gap:.2g}. Export without --onnx.")
     return gap
 

@@ -26,25 +26,32 @@ def describe(document: Schema, predictor: Predictor, limits: Limits, secured: bo
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     reference = {"$ref": "#/components/schemas/Row"}
     rows, scores = _list(reference) | {"maxItems": limits.rows}, _list({"type": "number"})
-    answer = {"scores": scores}
-    if len(predictor.tasks) > 1:
-        answer["tasks"] = _object(dict.fromkeys(predictor.tasks, scores))
+    tasks = predictor.dense.tasks
+    by_task = {task.name: _list(scores) if task.classes else scores for task in tasks}
+    answer = {"scores": by_task[tasks.names[0]]}
+    if len(tasks) > 1:
+        answer["tasks"] = _object(by_task)
+    if classes := {task.name: {"const": task.classes} for task in tasks if task.classes}:
+        answer["classes"] = _object(classes)
     ranking = {
         "context": reference,
         "candidates": rows,
         "top_k": {"type": "integer", "minimum": 1},
-        "task": {"enum": list(predictor.tasks)},
+        "task": {"enum": tasks.rankings()},
     }
     arrow = {ARROW: {"schema": {"type": "string", "format": "binary"}}}
     forms = {
         "/predict": (_json(_object({"rows": rows}, "rows")) | arrow, answer),
-        "/rank": (_json(_object(ranking, "candidates")), {"indices": _list({"type": "integer"}), **answer}),
+        "/rank": (
+            _json(_object(ranking, "candidates")),
+            {"indices": _list({"type": "integer"}), **answer, "scores": scores},
+        ),
     }
     refused = _json({"$ref": "#/components/schemas/Error"})
     for path, (body, fields) in forms.items():
         document["paths"][path]["post"] |= {
             "requestBody": {"required": True, "content": body},
-            "responses": {"200": {"description": "Probabilities.", "content": _json(_object(fields, *fields))}}
+            "responses": {"200": {"description": "Scores.", "content": _json(_object(fields, *fields))}}
             | {status: {"description": meaning, "content": refused} for status, meaning in _REFUSALS.items()},
             "security": [{"token": []}] if secured else [],
         }

@@ -30,7 +30,6 @@ from jagline.trainer.serving.onnx_inputs import graph_inputs
 from jagline.trainer.serving.rows import read_rows, to_array
 from jagline.trainer.serving.side_arrays import restore_side_table
 from jagline.trainer.serving.tables import BundleTables, TableRows
-from jagline.trainer.tasks.metrics import probabilities
 
 _CHUNK_ROWS = 4096
 
@@ -62,7 +61,7 @@ class Predictor:
         for name in model.tables:
             self.tables.apply(name, self._table_rows(bundle, name))
         with torch.random.fork_rng([]):
-            self.dense = DenseModel(model, collections, config.model).eval().requires_grad_(False)
+            self.dense = DenseModel(model, collections, config).eval().requires_grad_(False)
         self.dense.load(safetensors.torch.load(bundle.read(DENSE)))
         self._lock = threading.Lock()
 
@@ -72,9 +71,14 @@ class Predictor:
         return follow(path, allow_custom_head).predictor
 
     def predict(self, data: Any) -> np.ndarray:
-        """Probabilities for an Arrow table, a DataFrame or a list of dicts: [rows], or [rows, tasks] with several."""
+        """Scores for an Arrow table, a DataFrame or a list of dicts: [rows], or [rows, scores] with several."""
         scores = self.score(self.read(data))
-        return scores[:, 0] if len(self.tasks) == 1 else scores
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    @property
+    def score_names(self) -> list[str]:
+        """What the columns of the scores are: each task's in turn, and one per class of a multi-class task."""
+        return self.dense.tasks.score_names()
 
     def read(self, data: Any) -> Columns:
         """The model's `columns` out of `data`, as plain arrays."""
@@ -89,9 +93,9 @@ class Predictor:
         raise UserError(f"Pass an Arrow table, a DataFrame or a list of dicts, not a {type(data).__name__}.")
 
     def score(self, columns: Columns, counts: dict[str, IdCounts] | None = None) -> np.ndarray:
-        """[rows, tasks] for what `read` gave. `counts` gains the tallies of IDs, by table."""
+        """[rows, scores] for what `read` gave. `counts` gains the tallies of IDs, by table."""
         rows = len(next(iter(columns.values())))
-        parts = [np.zeros((0, len(self.tasks)))]
+        parts = [np.zeros((0, self.dense.tasks.width))]
         with self._lock, torch.inference_mode():
             for start in range(0, rows, size := self._chunk_rows):
                 chunk = columns if rows <= size else {name: array.slice(start, size) for name, array in columns.items()}
@@ -145,8 +149,7 @@ class Predictor:
         logits = self.dense.head(self.dense.embedder(list(map(torch.from_numpy, lookups)), tensors, (), lengths))
         if counts is not None:
             self._count(counts, block, batch, unknown)
-        with np.errstate(invalid="ignore"):
-            return probabilities(logits.float().reshape(len(block), len(self.tasks)).numpy())
+        return self.dense.tasks.scores(logits.reshape(len(block), -1))
 
     def _count(
         self, counts: dict[str, IdCounts], block: Block, batch: Mapping[str, Any], unknown: Mapping[str, np.ndarray]

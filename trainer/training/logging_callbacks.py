@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from jagline.configs.run import TrainConfig
-from jagline.trainer.tasks.metrics import describe
+from jagline.trainer.tasks.metrics.registry import describe
 from jagline.trainer.training.callbacks import Callback, TrainingState
 
 log = logging.getLogger("jagline")

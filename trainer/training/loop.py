@@ -5,15 +5,16 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
 
 from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.batches.loading.training_batch import TrainingBatch
 from jagline.batches.loading.windows import WindowReader
-from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows, total_counts
+from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows
+from jagline.trainer.evaluation.scoring import total_counts
 from jagline.trainer.network.step_guard import Votes
 from jagline.trainer.runs.checkpoint import CheckpointWriter, checkpoint_name
 from jagline.trainer.runtime.timing import TRAINING, TimeBook
+from jagline.trainer.tasks.monitor import Monitor
 from jagline.trainer.training.callbacks import Callback, TrainingState
 from jagline.trainer.training.early_stopping import EarlyStopping
 from jagline.trainer.training.feeds import Feed
@@ -41,10 +42,7 @@ class Loop:
         self._state, self._engine, self._progress = state, state.engine, state.progress
         self._feed, self._validation, self._writer, self._callbacks = feed, validation, writer, callbacks
         self._train, self._every = state.config.train, state.config.checkpoint
-        weights = {name: task.weight for name, task in state.config.tasks.items()}
-        self._early_stopping = EarlyStopping(
-            self._train, self._progress, lambda m: _monitored(m, self._train.monitor, weights)
-        )
+        self._early_stopping = EarlyStopping(self._train, self._progress, Monitor(state.config))
         planned = feed.steps_per_epoch and feed.steps_per_epoch * (self._train.epochs or 1)
         self._total_steps = min(filter(None, [planned, self._train.max_steps]), default=None)
         self._curve_interval = min(
@@ -215,13 +213,3 @@ class Loop:
             "communication": timers["communication"],
             "lookup": clock.lookup_seconds + clock.update_seconds,
         }
-
-
-def _monitored(metrics: dict[str, Any], name: str, weights: dict[str, float]) -> float:
-    """Higher is better. Several tasks count by their weights; a task without an AUC counts by its log loss."""
-    tasks = metrics.get("tasks") or dict.fromkeys(weights, metrics)
-    values = {
-        task: found["auc"] if name == "auc" and found["auc"] is not None else -(found["logloss"] or 0)
-        for task, found in tasks.items()
-    }
-    return float(sum(weights[task] * value for task, value in values.items()))

@@ -16,12 +16,14 @@ from jagline.batches.planning.splits import Selection, split
 from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer.engine import Engine
-from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows, report_out_of_range, scoring_reader
+from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows
+from jagline.trainer.evaluation.scoring import report_out_of_range, scoring_reader
 from jagline.trainer.runs.checkpoint import CheckpointWriter
 from jagline.trainer.runs.files import replacing, write_file, write_json
 from jagline.trainer.runs.folder import FORMAT, Checkpoint, RunFolder
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.runtime.timing import TRAINING
+from jagline.trainer.tasks.monitor import Monitor
 from jagline.trainer.training.callbacks import Callback, TrainingState, named_callbacks
 from jagline.trainer.training.feeds import Feed, FileFeed
 from jagline.trainer.training.logging_callbacks import logging_callbacks
@@ -37,6 +39,7 @@ class Trainer:
         self._config, self._progress = prepared.encoder.config, prepared.progress
         self._first_step = prepared.progress.step
         self._plan: DataPlan | None = None
+        Monitor(self._config)  # refuses a wrong metric before the tables are allocated
         self._callbacks = self._all_callbacks(callbacks)
         self._feed, self._readers = self._open_data()
         self._engine = Engine(prepared.encoder, world)

@@ -96,7 +96,7 @@ def test_slices_and_importance_agree_with_predict(folder):
         chosen = cities == found["name"]
         expected = chosen.sum(), scores[chosen].mean(), roc_auc_score(labels[chosen], scores[chosen])
         assert (found["rows"], found["predicted"], found["auc"]) == pytest.approx(expected, abs=1e-5)
-    drops = {entry.name: entry.auc_drop.difference for entry in task["importances"]}
+    drops = {entry.name: entry.lost.difference for entry in task["importances"]}
     assert set(list(drops)[:2]) == {"user_id", "price"}
     order = np.random.default_rng(0).permutation(len(rows))
     shuffled = rows.drop_columns("price").append_column("price", rows["price"].take(order))

@@ -1,0 +1,112 @@
+"""Yes or no: two values, a rule over many, or a probability."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.encode.arrays import BadValueError, floats
+from jagline.batches.features.labels.base import Label, LabelError, encode_values, refuse_rows
+from jagline.batches.features.labels.profile import LabelProfile, Value, label_value
+from jagline.configs.tasks import TaskConfig
+
+_POSITIVE_WORDS = {"yes", "y", "t", "positive", "pos", "click", "clicked", "converted", "conversion", "bought", "liked"}
+_NEGATIVE_WORDS = {"no", "n", "f", "negative", "neg", "none", "not", "non"}
+_FEW_VALUES, _USUAL_SHARE = 5, 0.95
+
+
+class BinaryLabel(Label):
+    keys = frozenset({"positive", "negative", "threshold", "soft", "missing", "loss"})
+
+    def fit(self, profile: LabelProfile) -> tuple[TaskConfig, str]:
+        task, counts = self.config, profile.present
+        if sum([task.positive is not None, task.threshold is not None, bool(task.soft)]) > 1:
+            raise LabelError(f"has several rules. Set one of positive, threshold and soft under tasks.{self.name}.")
+        if (task.threshold is not None or task.soft) and not profile.is_numeric:
+            raise LabelError(f"holds text ({profile.listed()}), but tasks.{self.name} has a rule for numbers.")
+        numbers, rows = profile.numbers()
+        if task.positive is None and task.threshold is None and not task.soft:
+            fractions = profile.is_numeric and numbers.min() >= 0 and numbers.max() <= 1 and (numbers % 1).any()
+            soft = fractions and task.soft is None and not has_strays(profile)
+            task = task.replace(soft=True) if soft else self._with_two_values(profile)
+        if task.soft:
+            return task, f"soft, between 0 and 1 (mean {np.average(numbers, weights=rows):.3g})"
+        if task.threshold is not None:
+            rule, positives, labelled = f"{task.threshold:g} or more", rows[numbers >= task.threshold].sum(), rows.sum()
+        else:
+            rule, labelled = " or ".join(map(repr, _listed(task.positive))), sum(counts.values())
+            positives = sum(counts.get(value, 0) for value in _values(task.positive))
+        labelled += profile.counts[None] * (task.missing == "negative")
+        if positives in (0, labelled):
+            key = "positive" if task.threshold is None else "threshold"
+            raise LabelError(
+                f"has only one class: {rule} is positive, and it holds {profile.listed()}. "
+                f"Check tasks.{self.name}.{key}."
+            )
+        return task, f"{rule} is positive ({positives / labelled:.1%} of rows)"
+
+    def _with_two_values(self, profile: LabelProfile) -> TaskConfig:
+        task, counts, key = self.config, profile.present, f"tasks.{self.name}"
+        if len(counts) == 1:
+            raise LabelError(f"has only one class, {profile.listed()}. Training needs positive and negative rows.")
+        negatives = _values(task.negative)
+        if len(counts) > 2 or (positive := _positive(counts, negatives)) is None:
+            others = f"{key}.type=multiclass"
+            if profile.is_numeric:
+                others += f", {key}.type=regression for amounts, or {key}.soft=true for probabilities"
+            raise LabelError(
+                f"is not binary: it holds {profile.listed()}. Use 0/1, -1/1, booleans or two strings, or name the "
+                f"positive values with {key}.positive=VALUE. For another kind of task, set {others}."
+            )
+        negative = next(value for value in counts if value != positive)
+        return task.replace(positive=profile.spellings[positive], negative=profile.spellings[negative])
+
+    def encode(self, array: pa.Array) -> np.ndarray:
+        task = self.config
+        missing = np.nan if task.missing == "skip" else 0.0
+        if task.soft or task.threshold is not None:
+            values = floats(array)
+            if task.soft:
+                refuse_rows((values < 0) | (values > 1), values, "is not between 0 and 1")
+            known = values if task.threshold is None else values >= values.dtype.type(task.threshold)
+            return np.where(np.isnan(values), missing, known).astype(np.float32)
+        positives, negatives = _values(task.positive), _values(task.negative)
+
+        def number_of(value: Value, raw: Any) -> float:
+            if value is not None and negatives and value not in positives | negatives:
+                raise BadValueError(
+                    f"the label {raw!r:.60} is neither {task.positive!r} (positive) nor {task.negative!r} (negative). "
+                    "Correct it, or make it null to leave the row out."
+                )
+            return missing if value is None else value in positives
+
+        return encode_values(array, number_of)
+
+
+def has_strays(profile: LabelProfile) -> bool:
+    """Whether the label is 0/1 or -1/1 but for a few values in a few rows, which are then likely mistakes."""
+    counts = profile.present
+    usual = sum(count for value, count in counts.items() if value in (-1, 0, 1))
+    return len(counts) <= 2 + _FEW_VALUES and 1 in counts and usual >= _USUAL_SHARE * sum(counts.values())
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else given if isinstance(given, list) else [given]
+
+
+def _values(given: Any) -> set[Value]:
+    return set(map(label_value, _listed(given)))
+
+
+def _positive(counts: dict[Any, int], negatives: set[Value]) -> Any:
+    common, rare = counts
+    if negatives:
+        return next(iter(rest)) if len(rest := counts.keys() - negatives) == 1 else None
+    if set(counts) in ({0, 1}, {-1, 1}):
+        return 1
+    if not all(isinstance(value, str) for value in counts):
+        return None
+    for value, other in ((rare, common), (common, rare)):
+        if value in _POSITIVE_WORDS or other.replace("_", " ").replace("-", " ").split(" ")[0] in _NEGATIVE_WORDS:
+            return value
+    return max(counts) if counts[common] == counts[rare] else rare

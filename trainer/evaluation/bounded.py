@@ -1,0 +1,57 @@
+"""Metrics in bounded memory: each rank updates its own, and rank 0 merges them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagline.batches.features.encoder import NO_GROUP
+from jagline.batches.loading.training_batch import TrainingBatch
+from jagline.configs.common.hashing import uniform
+from jagline.trainer.evaluation.collecting import Collector, figures
+from jagline.trainer.runtime.distributed import World
+from jagline.trainer.tasks.metrics.base import Metric
+from jagline.trainer.tasks.metrics.registry import Figures, MetricSpec
+from jagline.trainer.tasks.registry import Tasks
+
+_ROWS_PER_UPDATE = 1 << 18  # each update waits for the device
+_SAMPLE_SALT = 17
+
+
+class BoundedMetrics(Collector):
+    """A metric that keeps rows, and has no bounded form, sees `share` of the groups, or of the rows without groups."""
+
+    def __init__(self, tasks: Tasks, specs: list[list[MetricSpec]], world: World, share: float) -> None:
+        specs = [own + [MetricSpec.parse("auc_error_bound")] * any(spec.key == "auc" for spec in own) for own in specs]
+        super().__init__(tasks, specs, world)
+        self._share = share
+        self._metrics = [{spec: spec.build(task, True) for spec in own} for task, own in zip(tasks, specs, strict=True)]
+        self._counts = torch.zeros(len(tasks), 2, dtype=torch.long)  # labelled rows, and those without a weight
+
+    def add(self, batch: TrainingBatch, outputs: Tensor) -> None:
+        super().add(batch, outputs)
+        if self._waiting_rows >= _ROWS_PER_UPDATE:
+            self._update()
+
+    def finish(self) -> list[Figures]:
+        self._update()
+        results = []
+        for metrics, (rows, unweighed) in zip(self._metrics, self._world.sum(self._counts).tolist(), strict=True):
+            usable = [spec for spec in metrics if not (spec.weighted and unweighed)]
+            values = {spec.key: self._merged(metrics.pop(spec)) for spec in usable}
+            results.append(figures(rows, values, unweighed and self._world.is_rank_zero))
+        return list(self._world.broadcast(lambda: results))
+
+    def _update(self) -> None:
+        columns = self._take()
+        for index, rows in enumerate(self._by_task(columns, self._tasks.scores(columns[0]))):
+            self._counts[index] += torch.tensor([len(rows.row_ids), int(np.isnan(rows.weighted.weights).sum())])
+            groups = np.asarray(rows.plain.groups)
+            sampled = uniform(np.where(groups == NO_GROUP, rows.row_ids, groups), _SAMPLE_SALT) < self._share
+            samples = {False: rows.plain.take(sampled), True: rows.weighted.take(sampled)}
+            for spec, metric in self._metrics[index].items():
+                metric.update(samples[spec.weighted] if metric.keeps_rows else rows.seen_by(spec))
+
+    def _merged(self, metric: Metric) -> float | None:
+        for state in self._world.gather(torch.from_numpy(np.atleast_1d(metric.state())))[1:]:
+            metric.merge(state.numpy())
+        return metric.compute() if self._world.is_rank_zero else None

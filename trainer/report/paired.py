@@ -1,0 +1,31 @@
+"""How two sets of scores for the same rows differ, by a metric that suits the task, with an interval."""
+
+import numpy as np
+
+from jagline.trainer.report.delong import Difference, auc_difference
+from jagline.trainer.tasks.base import Task
+from jagline.trainer.tasks.metrics.base import Outcomes
+from jagline.trainer.tasks.metrics.pointwise import MeanMetric
+from jagline.trainer.tasks.metrics.registry import MetricSpec
+
+
+def compared_by(task: Task) -> tuple[MetricSpec, MetricSpec]:
+    """The metric that gets an interval, and a second to show beside it. DeLong's interval needs hard labels."""
+    by_kind = {"probability": ("auc", "logloss"), "amount": ("rmse", "mae"), "classes": ("logloss", "accuracy")}
+    first, second = ("logloss", "auc") if task.config.soft else by_kind[task.score_kind]
+    return MetricSpec.parse(first), MetricSpec.parse(second)
+
+
+def difference(task: Task, first: Outcomes, second: Outcomes) -> Difference | None:
+    """The second's metric less the first's. None with too few rows."""
+    spec = compared_by(task)[0]
+    metric = spec.build(task)
+    if not isinstance(metric, MeanMetric):
+        return auc_difference(first.labels > 0, first.score, second.score)
+    if len(first.labels) < 2:
+        return None
+    gains = metric.per_row(second) - metric.per_row(first)
+    change = (spec.measure(task, second) or 0) - (spec.measure(task, first) or 0)
+    # The delta method, for a metric such as RMSE that is a function of the mean.
+    slope = change / gains.mean() if gains.mean() else 1.0
+    return Difference.of(change, float(abs(slope) * gains.std(ddof=1) / np.sqrt(len(gains))))

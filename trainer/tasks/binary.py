@@ -1,0 +1,29 @@
+"""The probability of a click, a conversion or any other yes."""
+
+from typing import TYPE_CHECKING
+
+from jagline.batches.features.labels.binary import BinaryLabel
+from jagline.trainer.tasks.base import Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Binary(BinaryLabel, Task):
+    score_kind = "probability"
+    metrics = ("auc", "logloss", "normalized_entropy", "calibration", "positive_rate", "pr_auc", "accuracy")
+    group_metrics = ("gauc", "ndcg@10", "recall@10", "mrr@10")
+    losses = ("bce", "focal")
+
+    def loss(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
+        import torch.nn.functional as F
+
+        logits, labels = outputs.squeeze(1), labels.to(outputs.dtype)
+        if (self.config.loss or self.train.loss) == "bce":
+            return F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        alpha, gamma = self.train.focal_alpha, self.train.focal_gamma
+        yes, no = F.logsigmoid(logits), F.logsigmoid(-logits)
+        return -alpha * labels * (gamma * no).exp() * yes - (1 - alpha) * (1 - labels) * (gamma * yes).exp() * no
+
+    def link(self, outputs: "Tensor") -> "Tensor":
+        return outputs.sigmoid()

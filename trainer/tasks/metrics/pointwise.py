@@ -1,0 +1,108 @@
+"""Metrics that are means over the rows."""
+
+import math
+from abc import abstractmethod
+
+import numpy as np
+
+from jagline.trainer.tasks.metrics.base import Outcomes, SumMetric
+
+
+class MeanMetric(SumMetric):
+    """The weighted mean of a figure per row. `report` and `compare` can put an interval on these."""
+
+    @abstractmethod
+    def per_row(self, rows: Outcomes) -> np.ndarray: ...
+
+    def sums(self, rows: Outcomes) -> list[float]:
+        return [np.sum(self.per_row(rows) * rows.weights), rows.weights.sum()]
+
+
+def log_losses(rows: Outcomes) -> np.ndarray:
+    """From the logits, as scores round to 0 and 1."""
+    if "log_losses" not in rows.shared:
+        logits = rows.outputs
+        if logits.shape[1] == 1:
+            losses = np.maximum(logits[:, 0], 0) - logits[:, 0] * rows.labels + np.log1p(np.exp(-np.abs(logits[:, 0])))
+        else:
+            losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(len(logits)), rows.labels.astype(np.int64)]
+        rows.shared["log_losses"] = losses
+    return np.asarray(rows.shared["log_losses"])
+
+
+class LogLoss(MeanMetric):
+    title, higher_is_better, score_kinds = "log loss", False, ("probability", "classes")
+
+    def per_row(self, rows: Outcomes) -> np.ndarray:
+        return log_losses(rows)
+
+
+class Accuracy(MeanMetric):
+    score_kinds = ("probability", "classes")
+
+    def per_row(self, rows: Outcomes) -> np.ndarray:
+        if self.task.score_kind == "classes":
+            return np.asarray(rows.scores.argmax(1) == rows.labels, np.float64)
+        return np.where(rows.score > 0.5, rows.labels, 1 - rows.labels)
+
+
+class Mae(MeanMetric):
+    title, higher_is_better, score_kinds = "MAE", False, ("probability", "amount")
+
+    def per_row(self, rows: Outcomes) -> np.ndarray:
+        return np.asarray(np.abs(rows.score - rows.labels))
+
+
+class Rmse(MeanMetric):
+    title, higher_is_better, score_kinds = "RMSE", False, ("probability", "amount")
+
+    def per_row(self, rows: Outcomes) -> np.ndarray:
+        return np.asarray(np.square(rows.score - rows.labels))
+
+    def of_sums(self, sums: np.ndarray) -> float | None:
+        return math.sqrt(max(sums[0] / sums[1], 0)) if sums[1] else None
+
+
+class TrainingLoss(MeanMetric):
+    """The task's own loss, which is the one figure that tasks of any kinds can add up."""
+
+    higher_is_better = False
+
+    def per_row(self, rows: Outcomes) -> np.ndarray:
+        import torch
+
+        return self.task.loss(torch.from_numpy(rows.outputs), torch.from_numpy(rows.labels)).numpy()
+
+
+class PositiveRate(MeanMetric):
+    title, higher_is_better, score_kinds = "positive rate", None, ("probability",)
+
+    def per_row(self, rows: Outcomes) -> np.ndarray:
+        return rows.labels
+
+
+class Calibration(SumMetric):
+    title, score_kinds = "predicted / actual", ("probability", "amount")
+
+    @classmethod
+    def goodness(cls, value: float) -> float:
+        return -abs(value - 1)
+
+    def sums(self, rows: Outcomes) -> list[float]:
+        return [np.sum(rows.score * rows.weights), np.sum(rows.labels * rows.weights)]
+
+
+class NormalizedEntropy(SumMetric):
+    """The log loss over that of the best constant."""
+
+    title, higher_is_better, score_kinds = "normalized entropy", False, ("probability",)
+
+    def sums(self, rows: Outcomes) -> list[float]:
+        return [np.sum(log_losses(rows) * rows.weights), np.sum(rows.labels * rows.weights), rows.weights.sum()]
+
+    def of_sums(self, sums: np.ndarray) -> float | None:
+        loss, positives, total = sums
+        if not 0 < positives < total:
+            return None
+        rate = positives / total
+        return float(loss / total / -(rate * math.log(rate) + (1 - rate) * math.log1p(-rate)))

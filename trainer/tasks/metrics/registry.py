@@ -1,0 +1,136 @@
+"""The metrics by name, and which of them a run measures."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jagline.configs.common.errors import UserError
+from jagline.configs.common.registry import Registry
+from jagline.configs.run import RunConfig
+from jagline.trainer.tasks.base import Task
+from jagline.trainer.tasks.metrics.base import Metric, Outcomes
+from jagline.trainer.tasks.registry import Tasks
+
+METRICS = Registry[Metric](
+    "metric",
+    {
+        "auc": "jagline.trainer.tasks.metrics.curves:Auc",
+        "pr_auc": "jagline.trainer.tasks.metrics.curves:PrAuc",
+        "auc_error_bound": "jagline.trainer.tasks.metrics.curves:AucErrorBound",
+        "logloss": "jagline.trainer.tasks.metrics.pointwise:LogLoss",
+        "normalized_entropy": "jagline.trainer.tasks.metrics.pointwise:NormalizedEntropy",
+        "calibration": "jagline.trainer.tasks.metrics.pointwise:Calibration",
+        "positive_rate": "jagline.trainer.tasks.metrics.pointwise:PositiveRate",
+        "accuracy": "jagline.trainer.tasks.metrics.pointwise:Accuracy",
+        "rmse": "jagline.trainer.tasks.metrics.pointwise:Rmse",
+        "mae": "jagline.trainer.tasks.metrics.pointwise:Mae",
+        "loss": "jagline.trainer.tasks.metrics.pointwise:TrainingLoss",
+        "gauc": "jagline.trainer.tasks.metrics.ranking:GroupAuc",
+        "ndcg": "jagline.trainer.tasks.metrics.ranking:Ndcg",
+        "recall": "jagline.trainer.tasks.metrics.ranking:Recall",
+        "mrr": "jagline.trainer.tasks.metrics.ranking:Mrr",
+    },
+)
+_WEIGHTED = "weighted_"
+_HEADLINE = ("auc", "gauc", "rmse", "mae", "logloss")
+
+Figures = dict[str, Any]  # one task's metrics by key, with "rows"
+
+
+@dataclass(frozen=True)
+class MetricSpec:
+    """`[weighted_]NAME[@K]`."""
+
+    name: str
+    kind: type[Metric]
+    k: int | None = None
+    weighted: bool = False
+
+    @staticmethod
+    def parse(text: str, key: str = "") -> "MetricSpec":
+        match = re.fullmatch(r"(.*?)(?:@([1-9]\d*))?", text, re.DOTALL)
+        assert match
+        weighted = text.startswith(_WEIGHTED) and ":" not in text
+        name = match[1].removeprefix(_WEIGHTED) if weighted else match[1]
+        kind = METRICS.get(name, key)
+        if not (isinstance(kind, type) and issubclass(kind, Metric)):
+            raise UserError(f"{key}: {name!r} must be a subclass of jagline.trainer.Metric.")
+        if match[2] and kind.default_k is None:
+            raise UserError(f"{key}: {name} has no cut-off. Write it without @{match[2]}.")
+        return MetricSpec(name, kind, int(match[2]) if match[2] else kind.default_k, weighted)
+
+    @property
+    def key(self) -> str:
+        """In `metrics.json`."""
+        return _WEIGHTED * self.weighted + self.name + (f"@{self.k}" if self.k else "")
+
+    @property
+    def title(self) -> str:
+        return "weighted " * self.weighted + (self.kind.title or self.name) + (f"@{self.k}" if self.k else "")
+
+    def build(self, task: Task, bounded: bool = False) -> Metric:
+        return (self.kind.bounded if bounded and self.kind.bounded else self.kind)(task, self.k)
+
+    def measure(self, task: Task, rows: Outcomes) -> float | None:
+        metric = self.build(task)
+        metric.update(rows)
+        return metric.compute()
+
+
+def metric_specs(config: RunConfig, tasks: Tasks) -> list[list[MetricSpec]]:
+    """Per task: its own, then those of `train.metrics` and `train.monitor`, and with `data.weight` each again."""
+    named = [(text, "train.metrics") for text in config.train.metrics]
+    named += [(config.train.monitor.rpartition("/")[2], "train.monitor")] if config.train.monitor else []
+    asked = [_asked(text, key, config, tasks) for text, key in named]
+    if len({task.score_kind for task in tasks}) > 1 or sum(task.score_kind == "amount" for task in tasks) > 1:
+        asked.append(MetricSpec.parse("loss"))
+    by_task = []
+    for task in tasks:
+        specs = [MetricSpec.parse(name) for name in (*task.metrics, *(task.group_metrics if config.data.group else ()))]
+        specs += [replace(spec, weighted=False) for spec in asked if task.score_kind in spec.kind.score_kinds]
+        specs += [replace(spec, weighted=True) for spec in specs] if config.data.weight else []
+        by_task.append(list(dict.fromkeys(specs)))
+    return by_task
+
+
+def _asked(text: str, key: str, config: RunConfig, tasks: Tasks) -> MetricSpec:
+    spec = MetricSpec.parse(text, key)
+    if not any(task.score_kind in spec.kind.score_kinds for task in tasks):
+        raise UserError(
+            f"{key}: {spec.name} does not measure {' or '.join(tasks.names)}. Choose {tasks[0].metrics[0]}."
+        )
+    if spec.kind.needs_groups and not config.data.group:
+        raise UserError(f"{key}: {spec.name} is measured within groups. Name their column with data.group.")
+    if spec.weighted and not config.data.weight:
+        raise UserError(f"{key}: {text} needs sample weights. Name their column with data.weight.")
+    return spec
+
+
+def outcomes_of(
+    tasks: Tasks, labels: np.ndarray, outputs: np.ndarray, scores: np.ndarray, groups: np.ndarray | None = None
+) -> list[tuple[np.ndarray, Outcomes]]:
+    """For each task, which of the rows it has a label for, and those rows."""
+    found = []
+    for index, span in enumerate(tasks.spans):
+        own = labels[:, index].astype(np.float64)
+        rows = Outcomes(own, outputs[:, span].astype(np.float64), scores[:, span], np.ones(len(own)), groups)
+        known = ~np.isnan(own)
+        found.append((known, rows if known.all() else rows.take(known)))
+    return found
+
+
+def title(key: str) -> str:
+    """Of a key in stored metrics. It imports no class of a user's."""
+    return key if ":" in key or key == "rows" else MetricSpec.parse(key).title
+
+
+def describe(metrics: Mapping[str, Any]) -> str:
+    """One line for a person."""
+    if "tasks" in metrics:
+        return "; ".join(f"{task}: {describe(values)}" for task, values in metrics["tasks"].items())
+    keys = [*_HEADLINE, *["accuracy"] * ("auc" not in metrics)]
+    figures = [f"{title(key)} {metrics[key]:.4f}" for key in keys if metrics.get(key) is not None]
+    return ", ".join([*figures, f"{metrics['rows']:,} rows"])

@@ -1,0 +1,97 @@
+"""The tasks by type, and a model's tasks side by side."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.configs.common.errors import UserError, suggestion
+from jagline.configs.common.registry import Registry
+from jagline.configs.run import RunConfig
+from jagline.trainer.tasks.base import Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TASKS = Registry[Task](
+    "task type",
+    {
+        "binary": "jagline.trainer.tasks.binary:Binary",
+        "regression": "jagline.trainer.tasks.regression:Regression",
+        "multiclass": "jagline.trainer.tasks.multiclass:Multiclass",
+    },
+)
+
+
+class Tasks:
+    """The head's outputs, and the scores, are one matrix with each task's columns in turn."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self._tasks = [_task(name, config) for name in config.tasks]
+        self.names = tuple(config.tasks)
+        self.widths = tuple(task.width for task in self._tasks)
+        self.width = sum(self.widths)
+        self.spans = [slice(end - width, end) for width, end in zip(self.widths, accumulate(self.widths), strict=True)]
+        self.column_names = list(self.columns(np.zeros((0, self.width))))
+
+    def __iter__(self) -> Iterator[Task]:
+        return iter(self._tasks)
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def __getitem__(self, index: int) -> Task:
+        return self._tasks[index]
+
+    def link(self, outputs: "Tensor") -> "Tensor":
+        import torch
+
+        if len(self._tasks) == 1:
+            return self._tasks[0].link(outputs)
+        return torch.cat([task.link(outputs[:, span]) for task, span in zip(self, self.spans, strict=True)], 1)
+
+    def scores(self, outputs: "Tensor") -> np.ndarray:
+        """In float64, where different outputs stay different scores."""
+        return self.link(outputs.cpu().double()).numpy()
+
+    def columns(self, scores: np.ndarray) -> dict[str, np.ndarray | pa.Array]:
+        """What `predict` writes."""
+        columns: dict[str, np.ndarray | pa.Array] = {}
+        for task, span in zip(self, self.spans, strict=True):
+            for name, values in task.columns(scores[:, span]).items():
+                if (name := self.column_name(name, task)) in columns:
+                    raise UserError(f"Two scores would both be written as {name!r}. Rename the task {task.name!r}.")
+                columns[name] = values
+        return columns
+
+    def score_names(self) -> list[str]:
+        """A column name for each score."""
+        own = [(task, [f"score_{name}" for name in task.classes] or ["score"]) for task in self]
+        return [self.column_name(name, task) for task, names in own for name in names]
+
+    def rankings(self) -> list[str]:
+        """What a request calls each score to rank by it: `TASK`, or `TASK=CLASS`."""
+        return [name for task in self for name in [f"{task.name}={own}" for own in task.classes] or [task.name]]
+
+    def column_name(self, name: str, task: Task) -> str:
+        """With several tasks, the task's name follows the first word: `score_clicked`, `score_genre_drama`."""
+        first, *rest = name.split("_", 1)
+        return name if len(self._tasks) == 1 else "_".join([first, task.name, *rest])
+
+    def largest_gap(self, scores: np.ndarray, expected: np.ndarray) -> float:
+        """As a share of each task's unit or, for larger scores, of the score. For probabilities, the plain gap."""
+        units = np.repeat([task.unit for task in self], self.widths)
+        return float((np.abs(scores - expected) / np.maximum(np.abs(expected), units)).max())
+
+
+def _task(name: str, config: RunConfig) -> Task:
+    options = config.tasks[name]
+    kind = TASKS.get(options.type or "binary", f"tasks.{name}.type")
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        raise UserError(f"tasks.{name}.type: {options.type!r} must be a subclass of jagline.trainer.Task.")
+    if options.loss is not None and options.loss not in kind.losses:
+        advice = suggestion(options.loss, kind.losses)
+        raise UserError(f"tasks.{name}.loss: a {options.type} task has no loss {options.loss!r}. {advice}")
+    return kind(name, options, config.train)
