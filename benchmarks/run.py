@@ -12,6 +12,7 @@ from common import Result
 from jagline.trainer.runtime.machine import tune_allocators, usable_cores
 
 BENCHMARKS = ("criteo", "scale", "pcvr_loading", "sequences", "frappe", "streaming", "serving")
+GPU_BENCHMARKS = ("dlrm",)
 
 
 def row(result: Result) -> str:
@@ -28,15 +29,15 @@ def main(names: list[str]) -> None:
         for result in importlib.import_module(names[1]).measure(Path(names[2])):
             print(row(result), flush=True)
         return
-    if unknown := set(names) - set(BENCHMARKS):
-        sys.exit(f"There is no benchmark {min(unknown)!r}. The choices are {', '.join(BENCHMARKS)}.")
+    if unknown := set(names) - {*BENCHMARKS, *GPU_BENCHMARKS}:
+        sys.exit(f"There is no benchmark {min(unknown)!r}. The choices are {', '.join(BENCHMARKS + GPU_BENCHMARKS)}.")
     import torch
 
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     print(f"{usable_cores()} {platform.machine()} cores, {device}, torch {torch.__version__}\n")
     print("| benchmark | median | spread | target | behind it |\n|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory(prefix="jagline-bench-") as folder:
-        for name in names or BENCHMARKS:
+        for name in names or BENCHMARKS + GPU_BENCHMARKS * torch.cuda.is_available():
             subprocess.run([sys.executable, __file__, "--one", name, folder], check=True)
 
 

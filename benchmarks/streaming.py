@@ -40,7 +40,7 @@ def measure(folder: Path) -> list[Result]:
         Result(
             title,
             ratios(speeds[side], speeds["file"]),
-            at_least=0.5,
+            at_least=0.8 if side == "dynamic" else 0.5,
             detail=f"{median(speeds[side]):,.0f} and {median(speeds['file']):,.0f} rows/s",
         )
         for side, title in titles.items()
