@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jagline.configs.common.grouping import group
+from jagline.configs.common import compiled
+from jagline.configs.common.grouping import factorize, group
 from jagline.configs.common.hashing import unmix
 from jagline.configs.tables import TableSpec
 from jagline.embeddings import internals
@@ -23,6 +24,7 @@ from jagline.embeddings.optimizers import state_widths, update_rows, weight_dtyp
 from jagline.embeddings.recency import RecencyLog
 
 _CACHED_VALUES = 1 << 16
+_DYNAMIC_WORK = 8  # finding or admitting an ID costs about as much as encoding this many values
 # One dynamic table's slots in use, and each requested ID's index among them (-1: no row), or None if they are in order.
 _Found = tuple[np.ndarray, np.ndarray | None]
 
@@ -189,6 +191,7 @@ class DynamicKernel(Kernel):
 
     def _look_up(self, indices: Tensor, offsets: Tensor, weights: Tensor | None, training: bool) -> Tensor:
         ids = unmix(indices.cpu().numpy().view(np.uint64) * self._ranks + self._rank)
+        compiled.count_work(_DYNAMIC_WORK * len(ids))
         bounds = offsets[:: (len(offsets) - 1) // len(self._stores)].tolist()
         found = [
             self._find(store, ids[start:stop], training)
@@ -213,7 +216,7 @@ class DynamicKernel(Kernel):
     def _find(self, store: DynamicStore, ids: np.ndarray, training: bool) -> _Found:
         inverse = None
         if self._ranks > 1:  # each rank sends an ID once, but several may send the same one
-            ids, inverse = np.unique(ids, return_inverse=True)
+            ids, inverse = factorize(ids)
         slots = store.slots(ids, self._clock.step, training)
         if slots.min(initial=0) >= 0:
             return slots, inverse

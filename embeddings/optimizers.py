@@ -48,7 +48,7 @@ def update_rows(
     if tensors["weight"].dtype == torch.float16:
         used["weight"] = _round_stochastically(used["weight"])
     for name, values in used.items():
-        _put(tensors[name], rows, values)
+        put_rows(tensors[name], rows, values)
 
 
 def update_in_place(
@@ -93,7 +93,7 @@ def _round_stochastically(weights: Tensor) -> Tensor:
     return weights.half()
 
 
-def _put(table: Tensor, rows: Tensor, values: Tensor) -> None:
+def put_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
     if table.is_cpu and len(rows):
         # NumPy moves a row as one item, in under half the time that index_copy_ takes.
         row = f"V{table.shape[1] * table.element_size()}"

@@ -7,6 +7,7 @@ from jagline.configs.common.hashing import mix
 
 _CELLS = 8  # a bucket's keys fill one cache line, and its flags one word
 _REHASH_BUCKETS = 1 << 14
+_SMALL_BITS = 17  # a map of fewer buckets grows fourfold, to rehash less
 _ONE = np.uint64(1)
 _ALL_USED = np.uint64(0x0101010101010101)
 
@@ -33,6 +34,11 @@ class IdMap:
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """Each key's value as int64, or -1."""
+        if compiled.active():
+            from jagline.embeddings.dynamic.kernels import find
+
+            found: np.ndarray = find(keys, self._shift, self._keys, self._values, self._used, self._passed)
+            return found
         cells = self._locate(keys, self._home(keys))
         values = self._values.take(cells).astype(np.int64, copy=False)
         values[cells < 0] = -1
@@ -66,7 +72,8 @@ class IdMap:
 
     def _grow(self) -> None:
         keys, values, used = self._keys, self._values, self._used
-        self._allocate(((2 * self._size - 1) // _CELLS).bit_length())
+        bits = ((2 * self._size - 1) // _CELLS).bit_length()
+        self._allocate(bits + (bits < _SMALL_BITS))
         for start in range(0, len(keys), _REHASH_BUCKETS * _CELLS):
             cells = start + used[start : start + _REHASH_BUCKETS * _CELLS].nonzero()[0]
             self._place(keys[cells], values[cells])

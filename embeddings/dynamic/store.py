@@ -6,14 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagline.configs.common import compiled
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.hashing import GOLDEN, mix, salted, uniform
 from jagline.configs.tables import TableSpec
 from jagline.embeddings.dynamic.id_map import IdMap
 from jagline.embeddings.dynamic.recency import Recency, by_age
-from jagline.embeddings.optimizers import initial_state, state_widths, weight_dtype
+from jagline.embeddings.optimizers import initial_state, put_rows, state_widths, weight_dtype
 
 _FIRST_ROWS = 256
+# A small store on the host grows fourfold, to copy less. Rows that were never used take no memory there.
+_SMALL_BYTES = 256 << 20
 
 
 class DynamicStore:
@@ -132,13 +135,13 @@ class DynamicStore:
         self._map, self._recency = IdMap(self.capacity), Recency()
         self._free: list[np.ndarray] = []  # drained slots
         self._unused = 0  # slots from here up were never given out
-        self.tensors.update({name: self._zeros(name, 0) for name in self._widths})
+        self.tensors.update({name: self._allocate(name, 0) for name in self._widths})
         self._grow(max(1, min(self.capacity, _FIRST_ROWS)))
 
-    def _zeros(self, name: str, rows: int) -> Tensor:
+    def _allocate(self, name: str, rows: int) -> Tensor:
         dtype = weight_dtype(self.spec) if name == "weight" else torch.float32
         try:
-            return torch.zeros(rows, self._widths[name], dtype=dtype, device=self.device)
+            return torch.empty(rows, self._widths[name], dtype=dtype, device=self.device)
         except torch.OutOfMemoryError:
             raise UserError(
                 f"The dynamic table {self.spec.name!r} has no room on {self.device} to grow to {rows:,} rows. "
@@ -148,7 +151,7 @@ class DynamicStore:
     def _grow(self, rows: int) -> None:
         self._recency.grow(rows)
         for name in self._widths:
-            grown = self._zeros(name, rows)
+            grown = self._allocate(name, rows)
             grown[: len(self.tensors[name])] = self.tensors[name].detach()
             self.tensors[name] = grown
 
@@ -163,7 +166,8 @@ class DynamicStore:
         found.append(np.arange(self._unused, self._unused + count))
         self._unused += count
         if self._unused > (allocated := len(self._recency.ids)):
-            self._grow(min(self.capacity, max(self._unused, allocated * 3 // 2)))
+            small = self.device.type == "cpu" and allocated * self.spec.row_bytes < _SMALL_BYTES
+            self._grow(min(self.capacity, max(self._unused, allocated * 4 if small else allocated * 3 // 2)))
         return found
 
     def _admit(self, ids: np.ndarray, steps: int | np.ndarray, evicted: np.ndarray) -> np.ndarray:
@@ -184,12 +188,18 @@ class DynamicStore:
 
     def _first_weights(self, ids: np.ndarray) -> Tensor:
         low, high = self.spec.init_range
-        columns = np.arange(1, self.spec.width // 2 + 1, dtype=np.uint64) * GOLDEN
-        halves = mix(salted(ids, self.seed)[:, None] + columns).view(np.int32)
-        halves >>= 8  # 24 bits convert to float32 exactly
-        weights = halves.astype(np.float32)
-        weights *= np.float32((high - low) / 2**24)
-        weights += np.float32((high + low) / 2)
+        seeds, scale, middle = salted(ids, self.seed), np.float32((high - low) / 2**24), np.float32((high + low) / 2)
+        if compiled.active():
+            from jagline.embeddings.dynamic import kernels
+
+            kernels.first_weights(seeds, scale, middle, weights := np.empty((len(ids), self.spec.width), np.float32))
+        else:
+            columns = np.arange(1, self.spec.width // 2 + 1, dtype=np.uint64) * GOLDEN
+            halves = mix(seeds[:, None] + columns).view(np.int32)
+            halves >>= 8  # 24 bits convert to float32 exactly
+            weights = halves.astype(np.float32)
+            weights *= scale
+            weights += middle
         weights[:, self.spec.dim :] = 0
         return torch.from_numpy(weights)
 
@@ -197,7 +207,7 @@ class DynamicStore:
         rows = torch.from_numpy(slots).to(self.device)
         for name, tensor in self.tensors.items():
             if name in values:
-                tensor.detach().index_copy_(0, rows, values[name].to(self.device, tensor.dtype))
+                put_rows(tensor.detach(), rows, values[name].to(self.device, tensor.dtype).contiguous())
             else:
                 tensor.index_fill_(0, rows, initial_state(self.spec.optimizer))
 

@@ -140,6 +140,8 @@ def _explicit(table: TableSpec, owners: dict[str, int], world_size: int) -> Any:
     # Without compute_kernel, TorchRec would pick the dense kernel on a CPU.
     if table.name in owners:
         return sharding_plan.table_wise(owners[table.name], compute_kernel="fused")
+    if table.dynamic and world_size == 1:  # row-wise would bucketize every ID, and permute every row back
+        return sharding_plan.table_wise(0, compute_kernel="fused")
     if table.sharding == "column_wise":
         return sharding_plan.column_wise(list(range(column_shards(table, world_size))), compute_kernel="fused")
     return sharding_plan.row_wise(compute_kernel="fused")

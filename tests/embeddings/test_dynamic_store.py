@@ -101,12 +101,14 @@ def test_the_id_map_equals_a_dictionary(crowded):
     assert len(id_map) == 0 and not id_map._passed.any()
 
 
-def test_memory_grows_with_use():
+@pytest.mark.parametrize(("small_bytes", "most"), [(256 << 20, 400_000), (0, 150_000)])
+def test_memory_grows_with_use(small_bytes, most, monkeypatch):
+    monkeypatch.setattr("jagline.embeddings.dynamic.store._SMALL_BYTES", small_bytes)
     store = make(10**9)
     assert len(store.tensors["weight"]) <= 256
     ids = np.arange(100_000, dtype=np.uint64)
     slots = np.concatenate([store.slots(part, 1, True) for part in np.split(ids, 20)])
-    assert len(np.unique(slots)) == 100_000 <= len(store.tensors["weight"]) <= 150_000
+    assert len(np.unique(slots)) == 100_000 <= len(store.tensors["weight"]) <= most
     assert np.array_equal(store.slots(ids, 2, False), slots)
 
 
@@ -151,3 +153,12 @@ def test_rows_that_do_not_fit_are_refused(change, message):
     with pytest.raises(UserError, match=message):
         store.load({"ids": torch.tensor([5, 6]), "recency": torch.tensor([1, 1]), "weight": torch.zeros(2, 8)} | change)
     assert len(store) == 0
+
+
+def test_first_weights_are_the_same_from_numba_and_numpy(monkeypatch):
+    ids, found = np.random.default_rng(0).integers(0, 2**64, 1000, np.uint64), []
+    for kernels in ("numpy", "numba"):
+        monkeypatch.setenv("JAGLINE_KERNELS", kernels)
+        slots = (store := make(1000)).slots(ids, 1, True)
+        found.append(store.tensors["weight"][slots])
+    assert torch.equal(*found) and found[0].std() > 0

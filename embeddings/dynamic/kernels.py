@@ -1,0 +1,30 @@
+"""Numba twins of the dynamic store's NumPy code. Import this only where `compiled.active()`."""
+
+from typing import Any
+
+import numpy as np
+from numba import uint64
+
+from jagline.configs.common.hashing import GOLDEN
+from jagline.configs.common.kernels import Array, kernel, locate_in_buckets, mix
+
+
+@kernel
+def first_weights(seeds: Array, scale: Any, middle: Any, weights: Array) -> None:
+    for row in range(len(seeds)):
+        for pair in range(weights.shape[1] // 2):
+            bits = mix(seeds[row] + uint64(pair + 1) * GOLDEN)
+            weights[row, 2 * pair] = np.float32(np.int32(bits) >> 8) * scale + middle
+            weights[row, 2 * pair + 1] = np.float32(np.int32(bits >> uint64(32)) >> 8) * scale + middle
+
+
+@kernel
+def find(wanted: Array, shift: Any, keys: Array, values: Array, used: Array, passed: Array) -> Array:
+    """`IdMap.find`."""
+    homes, found = np.empty(len(wanted), np.int64), np.empty(len(wanted), np.int64)
+    for at in range(len(wanted)):
+        homes[at] = mix(wanted[at]) >> shift
+    locate_in_buckets(wanted, homes, keys, used, passed, found)
+    for at in range(len(wanted)):
+        found[at] = values[uint64(found[at])] if found[at] >= 0 else -1
+    return found
