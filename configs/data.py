@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from jagline.configs.contract import Contract
 from jagline.configs.section import Bytes, Flag, Name, Names, Section
 from jagline.configs.stream import JoinConfig, StreamConfig
 from jagline.configs.text import TextConfig
@@ -37,6 +38,7 @@ class DataConfig(Section):
     prefetch: Bytes = Field(64 << 20, ge=1, description="Bytes of ready batches that each rank keeps queued.")
     cache: Bytes = Field(2 << 30, ge=0, description="Bytes of encoded rows that each rank keeps for later epochs.")
     text: TextConfig = TextConfig()
+    contract: Contract = Contract()
     joins: list[JoinConfig] = Field([], description="Side tables, joined onto every row by key.")
     stream: StreamConfig = StreamConfig()
 

@@ -96,6 +96,8 @@ def _parse_override(text: str) -> tuple[str, Any]:
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     parts = [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|([^."]+)', key)] or [key]
+    if parts[0] in ("features", "sequences", "tasks") and len(parts) > 3 and "options" not in parts[2:-1]:
+        parts = [parts[0], ".".join(parts[1:-1]), parts[-1]]  # a name with dots, as nested columns have
     for part in parts[:-1]:
         if values.get(part) is None:
             values[part] = {}

@@ -13,7 +13,7 @@ from jagline.batches.encode.ids import IdEncoder
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.labels.registry import label_of
-from jagline.batches.features.layout import layout_of, row_features
+from jagline.batches.features.layout import layout_of, row_fields
 from jagline.batches.features.registry import model_columns, sequences_of
 from jagline.batches.features.rows import Rows, reading
 from jagline.configs.run import RunConfig
@@ -30,7 +30,7 @@ class Encoder:
         self.layout = layout_of(config, statistics.vocabulary_rows())
         self._id_type = np.int64 if any(table.dynamic for table in self.layout.tables.values()) else np.int32
         self._inputs, self._sequences = list(model_columns(config)), sequences_of(config)
-        fields = [(feature, feature.fields(config.embedding)) for feature in row_features(config)]
+        fields = row_fields(config)
         # ID columns take their turns in the layout's order, which has the multi-hot ones last.
         self._features = sorted(fields, key=lambda pair: any(field.is_multi_hot for field in pair[1]))
         self.labels = [label_of(name, task) for name, task in config.tasks.items()]

@@ -1,10 +1,11 @@
 """The layout that a resolved config's features add up to."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from jagline.batches.features.base import Feature
 from jagline.batches.features.registry import features_of, sequences_of
-from jagline.configs.layout import Layout, natural_order, table_spec
+from jagline.configs.layout import FieldSpec, Layout, natural_order, table_spec
 from jagline.configs.run import RunConfig
 
 
@@ -14,10 +15,23 @@ def row_features(config: RunConfig) -> list[Feature]:
     return [features[column] for column in natural_order(features) if not features[column].in_sequence]
 
 
+def row_fields(config: RunConfig) -> list[tuple[Feature, list[FieldSpec]]]:
+    """Each with its fields. A derived one such as `price:bucket` gives way to a column or a table of that name."""
+    taken = {
+        name for feature in features_of(config).values() if feature.table for name in (feature.column, feature.table)
+    }
+
+    def distinct(field: FieldSpec) -> FieldSpec:
+        collides = field.rows and {field.name, field.table} & taken
+        return distinct(replace(field, name=f"{field.name}_", table=f"{field.table}_")) if collides else field
+
+    return [(feature, list(map(distinct, feature.fields(config.embedding)))) for feature in row_features(config)]
+
+
 def layout_of(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> Layout:
     sequences = tuple(sequence.spec(config.embedding) for sequence in sequences_of(config))
     features = row_features(config)
-    fields = [field for feature in features for field in feature.fields(config.embedding)]
+    fields = [field for _, own in row_fields(config) for field in own]
     one_hot = tuple(field for field in fields if not field.is_multi_hot)
     multi_hot = tuple(field for field in fields if field.is_multi_hot)
     known_rows = {**vocabulary_rows, **{field.table: field.rows for field in fields if field.rows}}

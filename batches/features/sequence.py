@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from jagline.batches.encode import arrays, times
 from jagline.batches.encode.block import Ragged
-from jagline.batches.encode.ids import MISSING
+from jagline.batches.encode.ids import MISSING, real_ids
 from jagline.batches.features.base import Feature
 from jagline.batches.features.columns import InputColumn
 from jagline.batches.features.rows import Rows, check_parallel, reading
@@ -20,12 +20,18 @@ DEFAULT_MAX_LENGTH = 256
 
 
 class EventSequence:
-    """Each member encodes its own column's entries. `row_time` is the column that event times are relative to."""
+    """Each member encodes its own column's entries. `row_time` is the column that event times are relative to.
 
-    def __init__(self, name: str, config: SequenceConfig, members: Sequence[Feature], row_time: str | None) -> None:
+    `trims` is off for a model stored without an input contract, which learned with its padding in place.
+    """
+
+    def __init__(
+        self, name: str, config: SequenceConfig, members: Sequence[Feature], row_time: str | None, trims: bool = True
+    ) -> None:
         self.name, self.config, self._row_time = name, config, str(row_time)
         self._ids = [member for member in members if member.table]
         self._numbers = [member for member in members if not member.table]
+        self._padded = [member for member in self._ids if trims and member.config.padding_below is not None]
         self._max_length = config.max_length or DEFAULT_MAX_LENGTH
 
     def inputs(self) -> list[InputColumn]:
@@ -47,9 +53,9 @@ class EventSequence:
         cutter = arrays.ListCutter(self._max_length, from_end=config.newest != "first")
         value_columns = [member.column for member in members]
         cuts = {}
-        for column in [*value_columns, *([config.times] if config.times else [])]:
+        for column, lists in self._without_padding(rows, [*value_columns, *filter(None, [config.times])]).items():
             with reading(column):
-                cuts[column] = cutter.cut(rows[column])
+                cuts[column] = cutter.cut(lists)
                 if not config.ragged:
                     first = next(iter(cuts))
                     check_parallel(cuts[column][2], cuts[first][2], first)
@@ -83,6 +89,36 @@ class EventSequence:
         if config.newest == "unknown":
             order = f"newest end unknown (set sequences.{self.name}.newest)"
         return f"up to {config.max_length} events, {order}" + (f", with times from {config.times}" * bool(config.times))
+
+    def _without_padding(self, rows: Rows, columns: list[str]) -> dict[str, pa.Array]:
+        """The lists, less the runs at their ends in which every padded column holds padding."""
+        lists = {column: rows[column] for column in columns}
+        if not self._padded or not all(arrays.is_list(array.type) for array in lists.values()):
+            return lists
+        parts = {column: arrays.list_parts(array) for column, array in lists.items()}
+        lengths = parts[self._padded[0].column][2]
+        parallel = np.logical_and.reduce([own == lengths for _, _, own in parts.values()])
+        lengths = lengths * parallel  # a row whose lists differ in length stays as it is
+        offsets = arrays.offsets_of(lengths)
+        real = np.zeros(offsets[-1], bool)
+        for member in self._padded:
+            entries, starts, _ = parts[member.column]
+            with reading(member.column, parts[member.column][2]):
+                present = real_ids(entries, member.config)[1]
+            if present is None:
+                return lists
+            real |= present[arrays.ranges(starts, lengths)]
+        places = np.append(np.flatnonzero(real), 0)
+        first, stop = (np.searchsorted(places[:-1], bounds) for bounds in (offsets[:-1], offsets[1:]))
+        kept = np.where(stop > first, places[stop - 1] + 1 - places[first], 0)
+        if np.array_equal(kept, lengths):
+            return lists
+        skipped = np.where(stop > first, places[first] - offsets[:-1], 0)
+        for column, (entries, starts, own) in parts.items():
+            counts = np.where(parallel, kept, own)
+            index = arrays.ranges(starts + skipped, counts)
+            lists[column] = pa.LargeListArray.from_arrays(arrays.offsets_of(counts), entries.take(index))
+        return lists
 
     def _time_buckets(self, rows: Rows, entries: pa.Array, lengths: np.ndarray) -> np.ndarray:
         with reading(self._row_time):

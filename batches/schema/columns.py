@@ -13,6 +13,8 @@ from jagline.configs.run import RunConfig
 from jagline.configs.section import matches, matching
 from jagline.configs.tasks import TaskConfig
 
+_LIST_KEYS = {"multi", "pooling", "weights", "length"}
+
 
 @dataclass
 class Declared:
@@ -20,6 +22,21 @@ class Declared:
     named: set[str]  # those that the config asks for, which are never dropped
     sequences: dict[str, SequenceConfig]
     dropped: dict[str, str]
+    open: set[str]  # the columns whose type the config leaves to inference, though their keys may imply one
+    groupable: set[str]  # those that inference may put into a sequence, or let share a table
+    loose: dict[str, set[str]]  # by column, the keys that come from a pattern and hold only where they apply
+    settings: dict[str, SequenceConfig]  # for sequences that are left to inference
+
+    def pooled(self, column: str) -> bool:
+        """Whether the column has a key of its own that no member of a sequence takes."""
+        feature, loose = self.features[column], self.loose.get(column, set())
+        in_sequences = set().union(*(entry.sequence_keys or () for entry in _builtin_types().values()))
+        own = {key for key, value in feature if value is not None} - loose - {"type"}
+        return feature.type not in (None, "id", "number") or not own <= in_sequences
+
+    def applicable(self, column: str, kind: str, in_sequence: bool) -> FeatureConfig:
+        """The column's keys, less the loose ones that its type does not take."""
+        return _applicable(column, self.features[column].replace(type=kind), self.loose.get(column, set()), in_sequence)
 
 
 def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> Declared:
@@ -33,7 +50,7 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
     helpers = [
         data.weight,
         *(f.weights for f in config.features.values()),
-        *(s.times for s in config.sequences.values()),
+        *(s.times for s in config.sequences.values() if s.columns),
     ]
     reserved = labels | {source.require(column) for column in helpers if column is not None}
     usable = [column for column in columns if column not in reserved and not matching(data.ignore, column)]
@@ -48,14 +65,20 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
         return [] if matching(data.ignore, column) else [column]
 
     features = dict.fromkeys(usable if data.infer else [], FeatureConfig())
-    named = set()
+    named, loose = set(), dict[str, set[str]]()
     for pattern in sorted(config.features, key=lambda pattern: source.find(pattern) is not None):
         for column in expand("features", pattern):
             features[column] = features.get(column, FeatureConfig()).overlay(config.features[pattern])
+            keys = {key for key, value in config.features[pattern] if value is not None}
+            firm = source.find(pattern) is not None or "type" in keys
+            loose[column] = loose.get(column, set()) - keys if firm else loose.get(column, set()) | keys
             if source.find(pattern) is not None or features[column].type is not None:
                 named.add(column)
-    sequences = {}
+    sequences, settings = {}, {name: sequence for name, sequence in config.sequences.items() if not sequence.columns}
     for name, sequence in config.sequences.items():
+        if name in settings:
+            settings[name] = sequence.replace(times=sequence.times and source.require(sequence.times))
+            continue
         key = f"sequences.{name}"
         members = list(dict.fromkeys(column for pattern in sequence.columns for column in expand(key, pattern)))
         if not members:
@@ -67,15 +90,29 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
         sequences[name] = sequence.replace(columns=[column for column in members if column != times], times=times)
         features |= {column: features.get(column, FeatureConfig()) for column in sequences[name].columns}
     members = [column for sequence in sequences.values() for column in sequence.columns]
+    untyped = {column for column, feature in features.items() if feature.type is None}
     for column, feature in features.items():
-        if feature.type is not None:
+        keys, listed = loose.setdefault(column, set()), arrays.is_list(source.schema.field(column).type)
+        if not listed:
+            feature = feature.replace(**dict.fromkeys(keys & _LIST_KEYS))
+        if column in untyped:
+            feature = feature.replace(type=implied_type(feature.replace(**dict.fromkeys(keys))).type)
+        elif column in members or not (listed and data.infer and feature.type == "number"):
+            feature = _applicable(column, feature, keys, column in members)
             check_feature(source, column, feature, column in members)
+        features[column] = feature
     dropped = {
         column: why for column, why in source.skipped.items() if data.infer and not matching(data.ignore, column)
     }
-    return Declared(
-        {column: implied_type(features[column]) for column in natural_order(features)}, named, sequences, dropped
-    )
+    features = {column: features[column] for column in natural_order(features)}
+    groupable = set(features) if data.infer else untyped
+    return Declared(features, named, sequences, dropped, untyped, groupable, loose, settings)
+
+
+def _applicable(column: str, feature: FeatureConfig, loose: set[str], in_sequence: bool) -> FeatureConfig:
+    chosen = feature_of(column, feature, in_sequence)
+    taken = (chosen.sequence_keys if in_sequence else None) or chosen.keys
+    return feature.replace(**dict.fromkeys(loose - taken))
 
 
 def implied_type(feature: FeatureConfig) -> FeatureConfig:

@@ -11,9 +11,10 @@ from jagline.batches.schema.columns import Declared, check_feature
 from jagline.batches.schema.profile import ColumnProfile
 from jagline.batches.schema.sequences import candidate_for, group_lists, resolve_sequence
 from jagline.batches.sources.base import Source
-from jagline.configs.common.errors import UserError
-from jagline.configs.data import FeatureConfig
+from jagline.configs.common.errors import UserError, suggestion
+from jagline.configs.data import FeatureConfig, SequenceConfig
 from jagline.configs.run import RunConfig
+from jagline.configs.section import matches, matching
 
 _USER_COLUMNS = (["user"], ["user", "id"], ["uid"], ["userid"])
 
@@ -30,12 +31,19 @@ def resolve_features(
 ) -> ResolvedFeatures:
     features, dropped = declared.features, dict(declared.dropped)
     members = {column for sequence in declared.sequences.values() for column in sequence.columns}
-    open_columns = [column for column, feature in features.items() if feature.type is None]
+    open_columns = [column for column in features if column in declared.open]
     for column in open_columns:
         if column not in declared.named | members and (why := roles.useless(column, profiles[column])):
             dropped[column] = why
-    free = {column: profiles[column] for column in open_columns if column not in {*members, *dropped}}
-    found, weights = group_lists({column: p for column, p in free.items() if p.is_list}, set(declared.sequences))
+    lists = {column: p for column, p in profiles.items() if p.is_list and column in features}
+    free = {
+        column: p for column, p in lists.items() if column in declared.groupable and column not in {*members, *dropped}
+    }
+    pooled = {column for column in free if declared.pooled(column)}
+    # A pooled list may still find its weights, but joins no sequence.
+    weights = group_lists(free, set())[1]
+    unweighted = {column: p for column, p in free.items() if column not in {*pooled, *weights, *weights.values()}}
+    found = _with_settings(group_lists(unweighted, set(declared.sequences))[0], declared.settings)
     clocks = [column for column, p in profiles.items() if not p.is_list and roles.looks_like_time(column, p)]
     row_time = config.data.time or min(clocks, key=lambda column: len(roles.words(column)), default=None)
 
@@ -54,19 +62,31 @@ def resolve_features(
         reasons = "".join(f" {column}: {why}." for column, why in list(dropped.items())[:5])
         raise UserError(f"{source.name} has no column to learn from.{reasons}")
 
-    for column in features.keys() & open_columns:
-        inferred = (
-            FeatureConfig(type="id", weights=weights[column])
-            if column in weights
-            else roles.infer_type(column, profiles[column], column in members)
-        )
-        if inferred.as_id and config.embedding.table(column).encoding == "identity":
-            inferred = inferred.replace(as_id=False)
-        features[column] = inferred.overlay(features[column])
+    for column, given in features.items():
+        inferred = FeatureConfig(type=given.type)
+        if column in open_columns:
+            inferred = roles.infer_type(column, profiles[column], column in members, column in source.categorical)
+            if inferred.as_id and config.embedding.table(column).encoding == "identity":
+                inferred = inferred.replace(as_id=False)
+        if column in weights:
+            inferred = FeatureConfig(type="id", weights=weights[column])
+        if given.type not in (None, inferred.type):  # a key of its own that only another type has
+            inferred = FeatureConfig(type=given.type)
+        if (
+            inferred.type == "id"
+            and column in declared.groupable & lists.keys()
+            and (filler := roles.padding(lists[column])) is not None
+        ):
+            inferred = inferred.replace(padding_below=filler + 1)
+        features[column] = inferred.overlay(declared.applicable(column, str(inferred.type), column in members))
     tables = {column: feature_of(column, feature, column in members).table for column, feature in features.items()}
     embedded = {column: p for column, p in profiles.items() if not p.is_list and tables.get(column)}
-    for column in sorted(members & set(open_columns)):
-        if tables[column] and (candidate := candidate_for(column, profiles[column], embedded)):
+    for column in sorted(members & declared.groupable & profiles.keys()):
+        if (
+            tables[column]
+            and not features[column].table
+            and (candidate := candidate_for(column, profiles[column], embedded))
+        ):
             features[column] = features[column].replace(table=tables[candidate])
 
     arrays: dict[str, dict[str, np.ndarray]] = {}
@@ -89,3 +109,17 @@ def resolve_features(
         group=config.data.group or (next(users, None) if config.data.infer else None),
     )
     return ResolvedFeatures(config.replace(data=data, features=features, sequences=sequences), arrays, dropped)
+
+
+def _with_settings(
+    found: dict[str, SequenceConfig], settings: Mapping[str, SequenceConfig]
+) -> dict[str, SequenceConfig]:
+    """The inferred sequences, under the keys that the config sets for them by name or pattern."""
+    for pattern in settings:
+        if not any(matches(pattern, name) for name in found):
+            hint = suggestion(pattern, found) if found else "List its parallel list columns there."
+            raise UserError(f"sequences.{pattern}.columns names no column, and none was inferred by that name. {hint}")
+    for name, sequence in found.items():
+        for pattern in matching(settings, name):
+            found[name] = found[name].overlay(settings[pattern].replace(columns=sequence.columns))
+    return found

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from jagline.batches.encode.arrays import is_list
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.features.registry import feature_of
@@ -76,7 +77,8 @@ def _empty_profiles(source: Source, config: RunConfig, declared: Declared) -> di
         ]
         limit = None if None in shares else feature.limit
         typed = feature_of(column, feature) if feature.type else None
-        if typed is None or (typed.table and needs_counts(options, limit)):
+        grouped = column in declared.groupable and is_list(source.schema.field(column).type)
+        if typed is None or column in declared.open or (typed.table and (grouped or needs_counts(options, limit))):
             counted[column] = 2 * (options.size or 0) if options.encoding == "vocabulary" else 0
         elif typed.ordered:
             measured.append(column)

@@ -7,10 +7,11 @@ import pyarrow as pa
 
 from jagline.batches.encode import arrays
 from jagline.batches.schema.profile import ColumnProfile
+from jagline.configs.contract import TYPED_NAME
 from jagline.configs.data import FeatureConfig
 
 _ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "key", "hash", "sku", "zip", "zipcode", "postcode", "code"}
-_TIME_WORDS = {"time", "times", "timestamp", "timestamps", "ts", "date", "dates", "datetime", "at"}
+TIME_WORDS = {"time", "times", "timestamp", "timestamps", "ts", "date", "dates", "datetime", "at"}
 _FIRST_SECOND, _LAST_SECOND = 315_532_800, 4_102_444_800  # 1980 and 2100
 # Below this many rows, every value of an ordinary column may be unique by chance.
 _ROWS_TO_JUDGE = 50
@@ -19,7 +20,7 @@ _FREQUENT = 5
 
 def words(name: str) -> list[str]:
     """`userID_2` gives user, id and 2."""
-    return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)]
+    return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", TYPED_NAME.sub("", name))]
 
 
 def looks_like_time(name: str, profile: ColumnProfile) -> bool:
@@ -32,7 +33,7 @@ def looks_like_time(name: str, profile: ColumnProfile) -> bool:
     if not len(seconds) or seconds.min() < _FIRST_SECOND or seconds.max() > _LAST_SECOND:
         return False
     ordered = profile.is_list and direction(profile) is not None and not _ID_WORDS & set(words(name))
-    return ordered or bool(_TIME_WORDS & set(words(name)))
+    return ordered or bool(TIME_WORDS & set(words(name)))
 
 
 def direction(profile: ColumnProfile) -> str | None:
@@ -48,6 +49,25 @@ def is_fixed_vector(profile: ColumnProfile) -> bool:
         and profile.shortest == profile.longest
         and not profile.whole
     )
+
+
+def padding(profile: ColumnProfile) -> int | None:
+    """0 or -1, if lists hold it only in a run at one and the same end."""
+    if (
+        not profile.is_list
+        or arrays.is_text(profile.value_type)
+        or profile.minimum not in (0, -1)
+        or profile.maximum < 2
+    ):
+        return None
+    entries, starts, lengths = arrays.list_parts(profile.sample())
+    filler = arrays.floats(entries) == profile.minimum
+    runs = np.diff(arrays.offsets_of(filler)[np.append(starts, len(filler))])
+    # One leading 0 is what any sorted list of IDs has.
+    if runs.max(initial=0) < 2:
+        return None
+    ends = (starts, starts + lengths - runs)
+    return int(profile.minimum) if any(filler[arrays.ranges(end, runs)].all() for end in ends) else None
 
 
 def useless(name: str, profile: ColumnProfile) -> str | None:
@@ -67,14 +87,19 @@ def useless(name: str, profile: ColumnProfile) -> str | None:
     return "unique per row" if unique and (_is_id(name, profile) or row_number) else None
 
 
-def infer_type(name: str, profile: ColumnProfile, in_sequence: bool) -> FeatureConfig:
+def infer_type(name: str, profile: ColumnProfile, in_sequence: bool, categorical: bool = False) -> FeatureConfig:
+    """`categorical` says that the column's own type makes it an ID."""
+    if categorical:
+        return FeatureConfig(type="id")
+    if name.endswith(":float_seq") and profile.is_list and not looks_like_time(name, profile):
+        return FeatureConfig(type="number" if in_sequence else "vector")
     if profile.is_list:
         fixed = pa.types.is_floating(profile.value_type) and profile.shortest == profile.longest > 1
         floats = not profile.whole or (fixed and not in_sequence and not _is_id(name, profile))
         return FeatureConfig(type="id" if not floats else "number" if in_sequence else "vector")
     if looks_like_time(name, profile):
         return FeatureConfig(type="time")
-    if not profile.whole:
+    if not profile.whole or (name.endswith(":float") and not arrays.is_text(profile.value_type)):
         return FeatureConfig(type="number")
     if _is_id(name, profile) or (profile.counter is not None and profile.counter.distinct <= 2):
         return FeatureConfig(type="id")

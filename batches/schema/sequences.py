@@ -8,8 +8,9 @@ import numpy as np
 from jagline.batches.encode import arrays
 from jagline.batches.features.sequence import DEFAULT_MAX_LENGTH
 from jagline.batches.schema.profile import ColumnProfile
-from jagline.batches.schema.roles import direction, is_fixed_vector, looks_like_time, words
+from jagline.batches.schema.roles import direction, is_fixed_vector, looks_like_time, padding, words
 from jagline.configs.common.errors import UserError
+from jagline.configs.contract import TYPED_NAME
 from jagline.configs.data import SequenceConfig
 from jagline.configs.layout import natural_order
 
@@ -26,7 +27,7 @@ def group_lists(
         values = f"{name.removesuffix('.keys')}.values"
         if name.endswith(".keys") and values in profiles and not arrays.is_text(profiles[values].value_type):
             weights[name] = values
-        elif name not in weights.values() and profiles[name].values and not is_fixed_vector(profiles[name]):
+        elif name not in weights.values() and profiles[name].values and not _is_vector(profiles[name]):
             groups.setdefault(profiles[name].length_signature, []).append(name)
     sequences: dict[str, SequenceConfig] = {}
     for columns in groups.values():
@@ -34,11 +35,15 @@ def group_lists(
         if len(columns) == 2 and len(weighing) == 1 and profiles[ids := next(iter({*columns} - {*weighing}))].whole:
             weights[ids] = weighing[0]
         elif profiles[columns[0]].longest > 1 and (len(columns) > 1 or _HISTORY_WORDS & set(words(columns[0]))):
-            name = os.path.commonprefix(columns).rstrip("_.- ") or "sequence"  # noqa: RUF071 (names, not paths)
+            name = TYPED_NAME.sub("", os.path.commonprefix(columns)).rstrip("_.- ") or "sequence"  # noqa: RUF071 (names, not paths)
             while name in taken or name in sequences:
                 name += "_"
             sequences[name] = SequenceConfig(columns=columns)
     return sequences, weights
+
+
+def _is_vector(profile: ColumnProfile) -> bool:
+    return is_fixed_vector(profile) and padding(profile) is None
 
 
 def resolve_sequence(
@@ -69,6 +74,8 @@ def candidate_for(column: str, profile: ColumnProfile, scalars: Mapping[str, Col
     if profile.counter is None:
         return None
     keys, counts = profile.counter.counts()
+    if (filler := padding(profile)) is not None:
+        counts = counts * (keys.view(np.int64) != filler)
     named = [name for name in scalars if stems(name) and set(stems(name)) <= set(stems(column))]
     for name in sorted(named, key=len, reverse=True):
         counter = scalars[name].counter

@@ -14,6 +14,7 @@ from jagline.batches.sources.base import Source, SourceFile, UnreadableRowGroupE
 from jagline.batches.sources.files import DataFile, brief, redact
 from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
+from jagline.configs.contract import Contract
 from jagline.configs.section import matches
 from jagline.configs.stream import JoinConfig
 from jagline.configs.text import TextConfig
@@ -45,12 +46,19 @@ class ParquetStorage(SideTable):
             raise UserError(f"{source.name} would add no column beside its key {key!r}. Check the join's `columns`.")
         super().__init__(table, key, on, prefix, source.name)
         self.files = list(source.files)
+        self.rules = {prefix + name: rule for name, rule in source.reading.columns.items() if name != key}
+        self.categorical = frozenset(prefix + name for name in source.categorical if name != key)
         if not columns:
             self.skipped |= {prefix + name: reason for name, reason in source.skipped.items()}
 
 
-def open_side_table(join: JoinConfig, text: TextConfig | None = None, text_columns: Collection[str] = ()) -> SideTable:
-    """`text` and `text_columns` are as the joined rows have them; the join's own `text` comes first."""
+def open_side_table(
+    join: JoinConfig,
+    text: TextConfig | None = None,
+    text_columns: Collection[str] = (),
+    contract: Contract | None = None,
+) -> SideTable:
+    """`text`, `text_columns` and `contract` are as the joined rows have them; the join's own `text` comes first."""
     # Options that name the columns describe one particular file.
     text = join.text or (text if text and not text.columns else None)
     side_key = join.side_key or join.key
@@ -59,7 +67,8 @@ def open_side_table(join: JoinConfig, text: TextConfig | None = None, text_colum
     if not _is_npy(join.path):
         if join.keys or join.name:
             raise UserError(f"The join of {redact(join.path)} sets `keys` or `name`, which only a .npy matrix takes.")
-        return ParquetStorage(open_source(join.path, text, texts), side_key, join.columns, join.key, join.prefix)
+        source = open_source(join.path, text, texts, contract=contract and _own_contract(contract, join))
+        return ParquetStorage(source, side_key, join.columns, join.key, join.prefix)
     if join.columns or (join.side_key and (not join.keys or _is_npy(join.keys))):
         raise UserError(f"{redact(join.path)} has no named columns. Remove `columns` and `side_key` from its join.")
     matrix, file = _map_npy(join.path)
@@ -71,6 +80,16 @@ def open_side_table(join: JoinConfig, text: TextConfig | None = None, text_colum
     table = VectorTable(matrix, column, join.key, keys, join.prefix, join.path, mapped.check_unchanged)
     table.files = [file, *key_files]
     return table
+
+
+def _own_contract(contract: Contract, join: JoinConfig) -> Contract:
+    """The rules of the columns that the join may add, under their names in its file. That file's shape is its own."""
+    names = (name for name in contract.columns if name.startswith(join.prefix) and name != join.key)
+    # Joined by a list of keys, a column is a list though its cells are not.
+    by_list = (key := contract.rule(join.key)) and key.listed
+    rules = {name.removeprefix(join.prefix): contract.columns[name] for name in names}
+    rules = {name: rule.replace(listed=None) if by_list else rule for name, rule in rules.items()}
+    return Contract(version=0 if contract.version == 0 else None, nulls=contract.nulls, columns=rules)
 
 
 def _is_npy(path: str) -> bool:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from jagline.batches.encode.arrays import is_list, is_text
 from jagline.batches.sources.base import RowGroup, Source
 from jagline.configs.common.errors import UserError
+from jagline.configs.contract import Contract
 from jagline.configs.stream import JoinConfig
 from jagline.configs.text import TextConfig
 
@@ -21,32 +22,35 @@ def with_joins(
     joins: Sequence["JoinConfig | SideTable"],
     text: TextConfig | None = None,
     text_columns: Collection[str] = (),
+    contract: Contract | None = None,
 ) -> Source:
     """Joins in order, so a join's key may be a column that an earlier one added.
 
-    Pass another JoinedSource's `side_tables` as `joins` to read the files only once.
+    Pass another JoinedSource's `side_tables` as `joins` to read the files only once. `contract` is a trained
+    model's, as in `SideTable.join`.
     """
     for join in joins:
         if isinstance(join, JoinConfig):
             from jagline.batches.side.files import open_side_table  # imports torch
 
             kind = source.schema.field(source.require(join.key)).type
-            textual = is_text(kind.value_type if is_list(kind) else kind)
-            join = open_side_table(join, text, [*text_columns, *[join.key] * textual])
-        source = JoinedSource(source, join)
+            rule = contract.rule(join.key) if contract else None
+            textual = rule.type == "text" if rule else is_text(kind.value_type if is_list(kind) else kind)
+            join = open_side_table(join, text, [*text_columns, *[join.key] * textual], contract)
+        source = JoinedSource(source, join, contract)
     return source
 
 
 class JoinedSource(Source):
     """The side table's files follow the source's in `files`, with no rows, so that a change to them shows."""
 
-    def __init__(self, source: Source, table: "SideTable") -> None:
-        self._source, self._table = source, table
-        self.side_tables: list[SideTable] = [*(source.side_tables if isinstance(source, JoinedSource) else []), table]
+    def __init__(self, source: Source, table: "SideTable", contract: Contract | None = None) -> None:
+        self._source, self._table, self._contract = source, table, contract
+        self.side_tables: list[SideTable] = [*getattr(source, "side_tables", []), table]
         self.name, self.row_groups = source.name, source.row_groups
         self.files = [*source.files, *(replace(file, rows=0) for file in table.files)]
         self._key = source.require(table.on)
-        table.check_clashes([*source.schema.names, *source.skipped], table.schema.names)
+        table.check_clashes([] if contract else [*source.schema.names, *source.skipped], table.schema.names)
         self.skipped = {name: why for name, why in table.skipped.items() if not source.find(name)} | source.skipped
         added = list(table.schema)
         if is_list(source.schema.field(self._key).type):
@@ -57,12 +61,19 @@ class JoinedSource(Source):
                     f"Column {table.schema[0].name!r} of {table.name} cannot be joined: {table.nested_lists}."
                 )
         self._added = {field.name for field in added}
+        # The rows' own values, for keys that the table lacks.
+        self._given = {field.name: own for field in added if contract and (own := source.find(field.name))}
+        self.reading = source.reading.replace(columns=table.rules | source.reading.columns)
+        self.categorical = source.categorical | table.categorical
         self.schema = pa.schema([*source.schema, *added])
+        if contract:
+            no_rows = pa.RecordBatch.from_pylist([], source.schema)
+            self.schema = table.join(no_rows, [field.name for field in added], contract).schema
 
     def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
         names, own, added = self._split(columns)
         for batch in self._source.read(row_group, own, chunk_rows):
-            joined = self._table.join(batch, added)
+            joined = self._table.join(batch, added, self._contract)
             yield pa.RecordBatch.from_arrays([joined[name] for name in names], names=list(columns)) if names else batch
 
     def row_bytes(self, columns: Sequence[str]) -> float:
@@ -74,10 +85,16 @@ class JoinedSource(Source):
     def check_unchanged(self) -> None:
         self._source.check_unchanged()
 
+    def as_given(self) -> Source:
+        given = self._source.as_given()
+        clashes = any(map(given.find, self._added))
+        return self if clashes or not given.find(self._key) else JoinedSource(given, self._table)
+
     def _split(self, columns: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
         """The columns as `schema` spells them, those to read from the source, and those to add."""
         known = set(self.schema.names)
         names = [name if name in known else self.require(name) for name in columns]
         added = [name for name in dict.fromkeys(names) if name in self._added]
         own = [name for name in names if name not in self._added] + ([self._key] if added else [])
+        own += [self._given[name] for name in added if name in self._given]
         return names, list(dict.fromkeys(own)), added

@@ -12,13 +12,16 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from jagline.batches.encode.arrays import is_list, is_text, numbers, offsets_of
+from jagline.batches.encode.arrays import BadValueError, is_list, is_text, numbers, offsets_of
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.vocabulary import Vocabulary
+from jagline.batches.side.filling import filled, per_key
 from jagline.batches.side.storage import Device, FeatureStorage, NumpyStorage, integer_indices, to_device
 from jagline.batches.sources.base import SourceFile
+from jagline.batches.sources.contract import converted
 from jagline.batches.sources.plain import layout, plain_table, with_values
 from jagline.configs.common.errors import UserError, suggestion
+from jagline.configs.contract import ColumnRule, Contract, folded
 
 log = logging.getLogger("jagline")
 
@@ -40,6 +43,8 @@ class SideTable(FeatureStorage):
     ) -> None:
         self.name, self.key, self.on, self.prefix = name, key, on or key, prefix
         self.files: list[SourceFile] = []  # what it was read from
+        self.rules: dict[str, ColumnRule] = {}  # how those of its columns that were text there were read
+        self.categorical: frozenset[str] = frozenset()
         self.counters = {"lookups": 0, "hits": 0}
         self._counting = threading.Lock()
         self._widths: dict[str, int] = {}
@@ -82,12 +87,18 @@ class SideTable(FeatureStorage):
         self._count(len(rows) if present is None else int(present.sum()), int((rows >= 0).sum()))
         return rows
 
-    def join(self, batch: pa.RecordBatch, columns: Sequence[str] | None = None) -> pa.RecordBatch:
-        """`batch` and these columns of `schema` (default: all), which are null where the key is missing or unknown."""
+    def join(
+        self, batch: pa.RecordBatch, columns: Sequence[str] | None = None, contract: Contract | None = None
+    ) -> pa.RecordBatch:
+        """`batch` and these columns of `schema` (default: all), which are null where the key is missing or unknown.
+
+        With a trained model's `contract` they are read by it, and the batch may bring its own values for those keys.
+        """
         columns = self.schema.names if columns is None else columns
         if not columns:
             return batch
-        self.check_clashes(batch.schema.names, columns)
+        own = {folded(name): name for name in batch.schema.names} if contract else {}
+        self.check_clashes([] if contract else batch.schema.names, columns)
         keys = self._key_column(batch)
         listed = is_list(keys.type)
         rows = self.find(keys.flatten() if listed else keys)
@@ -95,6 +106,15 @@ class SideTable(FeatureStorage):
             values = self._take(self._stored_name(column), rows)
             if listed and is_list(values.type):
                 raise UserError(f"Column {column!r} of {self.name} cannot be joined: {self.nested_lists}.")
+            if contract and (rule := contract.rule(column)):
+                values = converted(values, column, rule.replace(listed=None) if listed else rule)
+            if name := own.get(folded(column)):
+                try:
+                    values = filled(values, per_key(batch[name], keys) if listed else batch[name], rows < 0)
+                except BadValueError as error:
+                    error.column = column
+                    raise
+                batch = batch.drop_columns([name])
             batch = batch.append_column(column, with_values(keys, values) if listed else values)
         return batch
 
@@ -169,7 +189,7 @@ class SideTable(FeatureStorage):
 
     def _key_column(self, batch: pa.RecordBatch) -> pa.Array:
         columns = layout(batch.schema).columns
-        alike = [self.on] if self.on in columns else [name for name in columns if name.casefold() == self.on.casefold()]
+        alike = [self.on] if self.on in columns else [name for name in columns if folded(name) == folded(self.on)]
         if len(alike) != 1:
             raise UserError(f"The rows have no column {self.on!r}, the key into {self.name}. Add it.")
         return columns[alike[0]].extract(batch.column(columns[alike[0]].field))

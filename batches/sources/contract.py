@@ -36,16 +36,14 @@ def may_be_absent(column: str, contract: Contract, given: Iterable[str]) -> bool
     return not difflib.get_close_matches(column, unknown[:256], 1, 0.8)
 
 
-def with_contract(
-    source: Source, contract: Contract, columns: Collection[str] | None = None, trained_on: bool = False
-) -> Source:
-    """The source with its columns, or just `columns`, read by their rules.
+def with_contract(source: Source, contract: Contract, trained_on: bool = False) -> Source:
+    """The source with its columns read by their rules.
 
     The rules of text IDs were found from the rows that are `trained_on`, so those pass as they are.
     """
     rules = {}
     for field in source.schema:
-        if (rule := contract.rule(field.name)) is None or (columns is not None and field.name not in columns):
+        if (rule := contract.rule(field.name)) is None:
             continue
         own = source.reading.rule(field.name) if contract.version else None
         if own:  # a text file may plainly spell things its own way
@@ -60,13 +58,35 @@ def with_contract(
             rules[field.name] = rule
     names = source.schema.names
     present = {*map(folded, [*names, *source.skipped])}
-    lacking = [name for name in contract.columns if folded(name) not in present and columns is None]
+    lacking = [name for name in contract.columns if folded(name) not in present]
     absent = {name: rule for name in lacking if may_be_absent(name, contract, names) and (rule := contract.rule(name))}
     return ContractSource(source, rules, absent) if rules or absent else source
 
 
+def with_names(source: Source, names: Iterable[str]) -> Source:
+    """The source with these of its columns spelt so, in whatever case it has them."""
+    respelt = {found: name for name in names if (found := source.find(name)) and found != name}
+    return ContractSource(source, {}, {}, respelt) if respelt else source
+
+
+def converted_batch(batch: pa.RecordBatch, contract: Contract) -> pa.RecordBatch:
+    """For a batch of plain columns."""
+    columns = {name: converted(batch[name], name, contract.rule(name)) for name in batch.schema.names}
+    present = {*map(folded, columns)}
+    for name in contract.columns:
+        if folded(name) not in present and may_be_absent(name, contract, batch.schema.names):
+            columns[name] = converted(pa.nulls(len(batch), pa.int64()), name, contract.rule(name))
+    return pa.RecordBatch.from_pydict(columns) if columns else batch
+
+
 class ContractSource(Source):
-    def __init__(self, source: Source, rules: Mapping[str, ColumnRule], absent: Mapping[str, ColumnRule]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        rules: Mapping[str, ColumnRule],
+        absent: Mapping[str, ColumnRule],
+        respelt: Mapping[str, str] | None = None,
+    ) -> None:
         self._source, self._rules, self._absent = source, {**rules, **absent}, set(absent)
         self.name, self.skipped, self.files, self.row_groups = (
             source.name,
@@ -82,12 +102,22 @@ class ContractSource(Source):
             (name, convert(pa.nulls(0, kind), self._rules[name]).type if name in self._rules else kind)
             for name, kind in given.items()
         )
-        self._names = set(given)
+        self._own = {(respelt or {}).get(name, name): name for name in given}  # the source's spelling of each
+        self.schema = pa.schema(zip(self._own, self.schema.types, strict=True))
+        self._spelt = {own: name for name, own in self._own.items()}
+        self.reading = self.reading.replace(
+            columns={self._spelt.get(name, name): rule for name, rule in self.reading.columns.items()}
+        )
 
     def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
+        return self.read_fast(row_group, columns, chunk_rows, (), threads=False)
+
+    def read_fast(
+        self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int, dictionaries: Collection[str], threads: bool
+    ) -> Iterator[pa.RecordBatch]:
         names, own = self._split(columns)
-        start = row_group.first_row
-        for batch in self._source.read(row_group, own, chunk_rows):
+        start, coded = row_group.first_row, [name for name in self._split([*dictionaries])[1] if name in own]
+        for batch in self._source.read_fast(row_group, own, chunk_rows, coded, threads):
             given = dict(zip(own, batch.columns, strict=True)) | dict.fromkeys(
                 self._absent, pa.nulls(len(batch), "int64")
             )
@@ -110,12 +140,14 @@ class ContractSource(Source):
         return self._source.as_given()
 
     def find(self, column: str) -> str | None:
-        return column if column in self._names else self._source.find(column) or super().find(column)
+        return (
+            column if column in self._own else self._spelt.get(self._source.find(column) or "") or super().find(column)
+        )
 
     def require(self, column: str) -> str:
         return self.find(column) or self._source.require(column)
 
     def _split(self, columns: Sequence[str]) -> tuple[list[str], list[str]]:
-        """The columns as `schema` spells them, and those of them that the source has."""
-        names = list(map(self.require, columns))
+        """The columns as the source spells them, and those of them that it has."""
+        names = [self._own[self.require(column)] for column in columns]
         return names, [name for name in dict.fromkeys(names) if name not in self._absent]

@@ -13,10 +13,12 @@ import pyarrow as pa
 from jagline.batches.encode.block import Block, concatenate
 from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.sources.contract import converted_batch
 from jagline.batches.sources.plain import plain_table
 from jagline.batches.stream.endpoint import StreamEndpoint
 from jagline.batches.stream.queue import StreamItem
 from jagline.configs.common.errors import UserError, suggestion
+from jagline.configs.contract import folded
 
 log = logging.getLogger("jagline")
 
@@ -57,6 +59,7 @@ class StreamReader:
 
     def start(self, encoder: Encoder, side_tables: Sequence[Any]) -> None:
         self._encoder, self._side_tables = encoder, side_tables
+        self._contract = encoder.config.data.contract.under(encoder.config.data.text)
         self._empty = encoder.empty(labelled=True, training=True)
         self.endpoint.validate = lambda batch, _: self._encode(batch)
 
@@ -98,13 +101,13 @@ class StreamReader:
             raise UserError(f"The batch does not fit the earlier ones: {error}.") from None
 
     def _encode(self, batch: pa.RecordBatch) -> Block:
-        batch = plain_table(batch, "the batch")
+        batch = converted_batch(plain_table(batch, "the batch"), self._contract)
         for table in self._side_tables:
-            batch = table.join(batch)
-        spellings = {name.casefold(): name for name in batch.schema.names} | {name: name for name in batch.schema.names}
+            batch = table.join(batch, contract=self._contract)
+        spellings = {folded(name): name for name in batch.schema.names} | {name: name for name in batch.schema.names}
         columns = {}
         for name in self._encoder.columns(labelled=True, training=True):
-            if (spelling := spellings.get(name) or spellings.get(name.casefold())) is None:
+            if (spelling := spellings.get(name) or spellings.get(folded(name))) is None:
                 raise UserError(f"The batch has no column {name!r}. {suggestion(name, batch.schema.names)}")
             columns[name] = batch.column(spelling)
         return self._encoder.encode(columns, labelled=True, training=True)

@@ -22,6 +22,8 @@ def clean(tmp_path_factory):
 def test_a_form_trains_and_scores_like_the_clean_table(clean, form, tmp_path):
     run, metrics, scores = clean
     location = FORMS[form](CLEAN, tmp_path / "data")
-    np.testing.assert_array_equal(predict(run, location)["score"].to_numpy(), scores)
+    found = predict(run, location)["score"].to_numpy()
+    empty_records = [0, 2, 4, 6, 8] * (form == "blank_rows")  # they have no label to train on, but each has a score
+    np.testing.assert_array_equal(np.delete(found, empty_records), scores)
     trained = train(None, KEYS, data=location, test=location, label="label", out=tmp_path / "run")
     assert (trained["valid"], trained["test"]) == (metrics["valid"], metrics["test"])

@@ -31,7 +31,7 @@ class StoredRun:
         self.encoder = Encoder(config, latest.statistics)
 
     def open(self, data: Data, labelled: bool) -> Source:
-        source = open_rows(data, self.encoder.config)
+        source = open_rows(data, self.encoder.config, every_row=not labelled)
         for column in self.encoder.columns(labelled):
             source.require(column)
         return source

@@ -23,6 +23,7 @@ _JSON_KEY = "user_id"
 
 def kept_columns(source: Source, tasks: Tasks, keep: Sequence[str], out: Path | None) -> list[str]:
     """The input columns that go beside the scores. Call it before scoring: it refuses what could not be written."""
+    source = source.as_given()
     if out is not None:
         if out.is_dir() or any(Path(file.name).resolve() == out.resolve() for file in source.files):
             raise UserError(
@@ -41,6 +42,7 @@ def beside_scores(
     source: Source, keep: Sequence[str], tasks: Tasks, scores: Iterable[np.ndarray]
 ) -> Iterator[pa.Table]:
     """The kept columns with their rows' scores, which come as [rows, scores] in the source's order. Never nothing."""
+    source = source.as_given()
     schema = pa.schema([source.schema.field(column).with_nullable(True) for column in keep])
     chunks = (chunk for part in source.row_groups for chunk in source.read(part, keep, _CHUNK_ROWS))
     waiting, empty = schema.empty_table(), True

@@ -9,12 +9,17 @@ from typing import Any
 import pyarrow as pa
 
 from jagline.batches.features.registry import model_columns
+from jagline.batches.schema.contract import with_drafted_rules
 from jagline.batches.side.joined import with_joins
 from jagline.batches.side.table import SideTable
 from jagline.batches.sources.base import Source
+from jagline.batches.sources.contract import with_contract, with_names
+from jagline.batches.sources.listing import list_files
 from jagline.batches.sources.memory import MemorySource
+from jagline.batches.sources.objects import is_table, materialised
 from jagline.batches.sources.opening import open_source, redact
 from jagline.configs.common.errors import UserError
+from jagline.configs.contract import Contract
 from jagline.configs.loading import ConfigLike, Overrides, load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.models.registry import check_head_name
@@ -23,7 +28,7 @@ from jagline.trainer.runs.files import checksum
 IN_MEMORY = "<in memory>"
 
 PathLike = str | os.PathLike[str]
-# A file, folder, glob or URI, a list of those, an Arrow table, or a pandas DataFrame.
+# A file, folder, glob or URI, a list of those, Arrow data, a DataFrame, a query's result or a list of dicts.
 Data = Any
 
 
@@ -34,34 +39,45 @@ def job_config(
     given, in_memory = load_config(config, overrides), {}
     changes: dict[str, Any] = {"label": [label] if isinstance(label, str) else list(label)} if label else {}
     for name, data in splits.items():
-        if isinstance(data, str | os.PathLike | list | tuple):
+        if isinstance(data, str | os.PathLike | list | tuple) and not is_table(data):
             changes[name] = [os.fspath(item) for item in (data if isinstance(data, list | tuple) else [data])]
         elif data is not None:
-            changes[name], in_memory[name] = [IN_MEMORY], data
+            changes[name], in_memory[name] = [IN_MEMORY], materialised(data) if is_table(data) else data
     check_head_name(given.model.name)
     return given.replace(data=given.data.replace(**changes)), in_memory
 
 
-def open_rows(location: Any, config: RunConfig, like: Source | None = None) -> Source:
-    """The rows at `location`, read as `config` says, with its side tables joined on: those of `like`, if given."""
+def open_rows(
+    location: Any, config: RunConfig, like: Source | None = None, every_row: bool = False, trained_on: bool = False
+) -> Source:
+    """The rows at `location`, read as `config` says, with its side tables joined on: those of `like`, if given.
+
+    `every_row` keeps rows of nothing but empty cells, which have no label but need a score.
+    """
     if isinstance(location, list) and IN_MEMORY in location:
         raise UserError(
             "This config comes from a run on data in memory. Pass the data again, as --data, --valid or --test."
         )
-    text_columns = [column for column, feature in config.features.items() if feature.text]
-    source = open_source(location, config.data.text, text_columns, _list_columns(config))
+    text, contract = config.data.text, _contract(config)
+    lists = None
+    if config.data.contract.version == 0:
+        lists = [name for name, column in model_columns(config).items() if column.listed]
+    source = open_source(location, text, _text_columns(config), lists, contract, every_row)
     joins = getattr(like, "side_tables", None) or config.data.joins
-    return with_joins(source, joins, config.data.text, text_columns) if joins else source
+    if contract is None:
+        return with_drafted_rules(with_joins(source, joins, text, _text_columns(config)), config)
+    source = with_joins(with_contract(source, contract, trained_on), joins, text, _text_columns(config), contract)
+    return with_names(source, [*config.features, *contract.columns]) if trained_on else source
 
 
-def _list_columns(config: RunConfig) -> list[str] | None:
-    """Which columns of a text file hold lists, once the config is resolved; until then the reader finds out."""
-    if config.data.infer or config.data.window_rows is None:
-        return None
-    members = [column for sequence in config.sequences.values() for column in sequence.columns]
-    if not all(column in config.features and config.features[column].type for column in [*config.features, *members]):
-        return None
-    return [name for name, column in model_columns(config).items() if column.listed]
+def _contract(config: RunConfig) -> Contract | None:
+    """None until training has settled it."""
+    contract = config.data.contract
+    return None if contract.version is None else contract.under(config.data.text)
+
+
+def _text_columns(config: RunConfig) -> list[str]:
+    return [column for column, feature in config.features.items() if feature.text]
 
 
 def streams(config: RunConfig) -> bool:
@@ -71,8 +87,9 @@ def streams(config: RunConfig) -> bool:
 def open_side_tables(config: RunConfig) -> list[SideTable]:
     from jagline.batches.side.files import open_side_table
 
-    text_columns = [column for column, feature in config.features.items() if feature.text]
-    return [open_side_table(join, config.data.text, text_columns) for join in config.data.joins]
+    return [
+        open_side_table(join, config.data.text, _text_columns(config), _contract(config)) for join in config.data.joins
+    ]
 
 
 def _side_tables_alone(config: RunConfig) -> Source:
@@ -90,17 +107,20 @@ class Inputs:
 
     @staticmethod
     def open(config: RunConfig, in_memory: Mapping[str, Any], train: Source | None = None) -> "Inputs":
-        """Pass `train` to open the other two anew, once inference has found which columns are text."""
-        locations = {
-            name: in_memory.get(name, getattr(config.data, name) or None) for name in ("train", "valid", "test")
-        }
-        if locations["train"] is None:
-            raise UserError("No training data is set. Name it with --data, or with data.train in the config.")
-        train = _side_tables_alone(config) if streams(config) else train or open_rows(locations["train"], config)
-        valid, test = (
-            None if locations[name] is None else open_rows(locations[name], config, train) for name in ("valid", "test")
-        )
+        """Pass `train`, if `open_train` has read it already."""
+        train = train or Inputs.open_train(config, in_memory)
+        locations = (in_memory.get(name, getattr(config.data, name) or None) for name in ("valid", "test"))
+        valid, test = (None if location is None else open_rows(location, config, train) for location in locations)
         return Inputs(train, valid, test)
+
+    @staticmethod
+    def open_train(config: RunConfig, in_memory: Mapping[str, Any]) -> Source:
+        """The other splits wait for the contract, but a wrong path to them is refused now."""
+        if (location := in_memory.get("train", config.data.train or None)) is None:
+            raise UserError("No training data is set. Name it with --data, or with data.train in the config.")
+        for other in {*config.data.valid, *config.data.test} - {IN_MEMORY}:
+            list_files(other)
+        return _side_tables_alone(config) if streams(config) else open_rows(location, config, trained_on=True)
 
     def files(self) -> dict[str, list[Any]]:
         """Name, rows and fingerprint of each file."""

@@ -26,7 +26,7 @@ FREE_KEYS = (
 )
 _SCORING_KEYS = ("data.text.*", "data.joins", "data.group", "train.batch_size", "train.precision", "*.out_of_range")
 _WARM_SECTIONS = ("tasks", "features", "sequences", "embedding", "model")
-_WARM_DATA_KEYS = ("label", "group", "time", "infer", "joins")
+_WARM_DATA_KEYS = ("label", "group", "time", "infer", "joins", "contract")
 # What the stored rows and weights mean.
 _WARM_FIXED_KEYS = (
     "features.*",
@@ -41,9 +41,15 @@ _WARM_FIXED_KEYS = (
 )
 
 
+def as_stored(config: RunConfig) -> RunConfig:
+    """A trained model's config. With no input contract it gets version 0, and its rows are read as they were then."""
+    contract = config.data.contract
+    return config.replace(data=config.data.replace(contract=contract.replace(version=contract.version or 0)))
+
+
 def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
     """The checkpoint's config with the free keys of `given`, which must otherwise be as first given, or as resolved."""
-    values, resolved = config_values(given), config_values(checkpoint.config)
+    values, resolved = config_values(given), config_values(as_stored(checkpoint.config))
     now, settled = flatten(values), flatten(resolved)
     asked = flatten(config_values(load_config(checkpoint.job["requested"])))
     if asked.get("train.monitor") == "auc":  # runs from when that was the default hold it as asked for
@@ -69,7 +75,7 @@ def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
 
 def scoring_config(stored: RunConfig, overrides: Overrides) -> RunConfig:
     """The run's config for this machine: without the device and threads of its training, under `overrides`."""
-    portable = stored.replace(train=stored.train.replace(device="auto", threads=None, compile=False))
+    portable = as_stored(stored).replace(train=stored.train.replace(device="auto", threads=None, compile=False))
     config = load_config(portable, overrides)
     before, after = flatten(config_values(portable)), flatten(config_values(config))
     for key in before.keys() | after.keys():
@@ -107,7 +113,7 @@ def _refusal(checkpoint: Checkpoint, what: str, changes: list[str]) -> UserError
 
 def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
     """The features, tables and model of `base`, under whatever `given` sets."""
-    stored = config_values(base.config)
+    stored = config_values(as_stored(base.config))
     inherited = {section: stored[section] for section in _WARM_SECTIONS if section in stored}
     inherited["data"] = {key: stored["data"][key] for key in _WARM_DATA_KEYS if key in stored["data"]}
     # What the first run asked for is already part of what it resolved.
@@ -125,6 +131,36 @@ def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
                 f"A warm start cannot change it."
             )
     return config
+
+
+def check_same_inputs(config: RunConfig, base: Checkpoint) -> None:
+    """A warm start's resolved config must have the features, sequences and tasks that the weights were made for."""
+    changes = []
+    for section in ("features", "sequences", "tasks"):
+        before, after = getattr(base.config, section), getattr(config, section)
+        changes += [f"{section}.{name} is gone" for name in before if name not in after]
+        changes += [f"{section}.{name} is new" for name in after if name not in before]
+    if changes:
+        raise _warm_refusal(base, changes)
+
+
+def misfit_weights(config: RunConfig, base: Checkpoint, error: UserError) -> UserError:
+    """`error`, from loading the weights of `base`, as the keys that changed."""
+    before, after = flatten(config_values(base.config)), flatten(config_values(config))
+    changes = [
+        f"{key} was {before.get(key)!r} and is now {after.get(key)!r}"
+        for key in {**before, **after}
+        if key.startswith(("model.", "sequences.", "tasks.")) and before.get(key) != after.get(key)
+    ]
+    return _warm_refusal(base, changes) if changes else error
+
+
+def _warm_refusal(base: Checkpoint, changes: list[str]) -> UserError:
+    more = f"; and {len(changes) - 5} more" * (len(changes) > 5)
+    return UserError(
+        f"train.warm_start: the weights of {base.path.parent.parent} do not fit: {'; '.join(changes[:5])}{more}. "
+        "Undo that, or train without a warm start."
+    )
 
 
 def _only(values: Mapping[str, Any], wanted: Callable[[str], bool], prefix: str = "") -> dict[str, Any]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.planning.reading import located
 from jagline.batches.sources.base import Source
+from jagline.batches.sources.contract import with_contract
 from jagline.batches.sources.opening import open_source
 from jagline.trainer.evaluation.writers import beside_scores, kept_columns, write_scores
 from jagline.trainer.serving.predictor import Predictor
@@ -29,8 +30,11 @@ def predict_file(
     predictor, path = Predictor.load(bundle, allow_custom_head), None if out is None else Path(out)
     texts = [column.name for column in predictor.columns if column.text]
     lists = [column.name for column in predictor.columns if column.listed]
-    source = open_source(data, predictor.encoder.config.data.text, texts, lists)
+    text, contract = predictor.encoder.config.data.text, predictor.contract
+    source = open_source(data, text, texts, None if contract.version else lists, contract, every_row=True)
+    source = with_contract(source, contract)
     names = [source.require(column.name) for column in predictor.columns]
+    names += filter(None, (source.find(column.name) for column in predictor.reader.optional))
     kept = kept_columns(source, predictor.dense.tasks, [keep] if isinstance(keep, str) else keep, path)
     tables = beside_scores(source, kept, predictor.dense.tasks, _scores(predictor, source, names))
     if path is None:

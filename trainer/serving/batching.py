@@ -55,7 +55,10 @@ class MicroBatcher:
         # Only columns of the same types can be joined with no change to what a value means.
         groups: dict[object, list[_Request]] = {}
         for request in batch:
-            key = len(batch) > 1 and (request.predictor, *(array.type for array in request.columns.values()))
+            key = len(batch) > 1 and (
+                request.predictor,
+                *((name, array.type) for name, array in request.columns.items()),
+            )
             groups.setdefault(key, []).append(request)
         for group in groups.values():
             self._score(group)

@@ -10,6 +10,7 @@ from jagline.batches.features.columns import InputColumn
 from jagline.batches.features.registry import model_columns
 from jagline.batches.side.table import SideTable
 from jagline.configs.common.errors import UserError, suggestion
+from jagline.configs.contract import Contract, folded
 from jagline.configs.run import RunConfig
 
 Columns = dict[str, pa.Array]
@@ -35,8 +36,8 @@ def input_columns(
 
 
 def spelling(name: str, names: Iterable[str]) -> str | None:
-    """`name` among `names`: itself, or the only one that differs just in case."""
-    alike = [other for other in names if other.casefold() == name.casefold()]
+    """`name` among `names`: itself, or the only one that differs in case or a `:type` ending."""
+    alike = [other for other in names if folded(other) == folded(name)]
     return name if name in alike else alike[0] if len(alike) == 1 else None
 
 
@@ -47,11 +48,20 @@ def absent_column(name: str, given: Iterable[str], needed: Iterable[str]) -> Use
     return UserError(f"No row has the column {name!r}, which the model needs. Add it, as null if it is unknown.{hint}")
 
 
-def joined(columns: Mapping[str, pa.Array], side_tables: Sequence[SideTable], names: Iterable[str]) -> Columns:
+def side_columns(config: RunConfig, side_tables: Sequence[SideTable]) -> list[InputColumn]:
+    """The model's columns that side tables add."""
+    added = [name for side in side_tables for name in side.schema.names]
+    return [column for name, column in model_columns(config).items() if spelling(name, added)]
+
+
+def joined(
+    columns: Mapping[str, pa.Array], side_tables: Sequence[SideTable], names: Iterable[str], contract: Contract
+) -> Columns:
     """The columns with those of the side tables, under `names`."""
     found = dict(columns)
     for side in side_tables:
+        given = {name: found.pop(own) for name in side.schema.names if (own := spelling(name, found))}
         keys = found[spelling(side.on, found) or side.on]
-        batch = side.join(pa.RecordBatch.from_arrays([keys], names=[side.on]))
+        batch = side.join(pa.RecordBatch.from_pydict({side.on: keys, **given}), contract=contract)
         found.update(zip(batch.schema.names[1:], batch.columns[1:], strict=True))
     return {name: found[name if name in found else spelling(name, found) or name] for name in names}

@@ -7,27 +7,25 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import safetensors.torch
 import torch
 
-from jagline.batches.encode.arrays import BadValueError, is_list
+from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.block import Block
 from jagline.batches.encode.collate import Collator
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
-from jagline.batches.sources.limits import check_list_lengths
-from jagline.batches.sources.plain import layout, one_array
 from jagline.configs.common.errors import UserError
 from jagline.configs.extensions import own_classes
 from jagline.configs.loading import load_config
 from jagline.trainer.network.embedder import DenseModel
+from jagline.trainer.runs.resume import as_stored
 from jagline.trainer.serving.bundle import DELTA, DENSE, ENCODERS, MODEL, Bundle
-from jagline.trainer.serving.columns import Columns, InputColumn, absent_column, joined, spelling
+from jagline.trainer.serving.columns import Columns, InputColumn, joined, side_columns
 from jagline.trainer.serving.follower import Follower
 from jagline.trainer.serving.onnx_inputs import graph_inputs
-from jagline.trainer.serving.rows import read_rows, to_array
+from jagline.trainer.serving.rows import RowReader
 from jagline.trainer.serving.side_arrays import restore_side_table
 from jagline.trainer.serving.tables import BundleTables, TableRows
 
@@ -53,6 +51,8 @@ class Predictor:
         self.columns = [InputColumn(**column) for column in manifest["columns"]]
         self.id, self.step = manifest["id"], manifest["step"]
         self._side_tables = [restore_side_table(side, bundle.arrays(side["file"])) for side in manifest["side_tables"]]
+        self.contract = as_stored(config).data.contract.under(config.data.text)
+        self.reader = RowReader(self.columns, self.contract, side_columns(config, self._side_tables))
         self._encoded_columns = self.encoder.columns()
         # With sequences, memory grows with the events, and the training batch is the one size known to fit.
         self._chunk_rows = max(config.train.batch_size or 1, 64) if config.sequences else _CHUNK_ROWS
@@ -82,15 +82,7 @@ class Predictor:
 
     def read(self, data: Any) -> Columns:
         """The model's `columns` out of `data`, as plain arrays."""
-        if isinstance(data, list | tuple):
-            return read_rows(data, self.columns)
-        if isinstance(data, pa.Table | pa.RecordBatch):
-            return self._from_arrow(data)
-        if type(data).__module__.startswith("pandas") and hasattr(data, "columns"):
-            return self._from_frame(data)
-        if hasattr(data, "__arrow_c_stream__"):
-            return self._from_arrow(pa.table(data))
-        raise UserError(f"Pass an Arrow table, a DataFrame or a list of dicts, not a {type(data).__name__}.")
+        return self.reader.read(data)
 
     def score(self, columns: Columns, counts: dict[str, IdCounts] | None = None) -> np.ndarray:
         """[rows, scores] for what `read` gave. `counts` gains the tallies of IDs, by table."""
@@ -111,7 +103,7 @@ class Predictor:
 
     def encode(self, columns: Columns) -> Block:
         if self._side_tables:
-            columns = joined(columns, self._side_tables, self._encoded_columns)
+            columns = joined(columns, self._side_tables, self._encoded_columns, self.contract)
         return self.encoder.encode(columns)
 
     def onnx_inputs(self, data: Any) -> dict[str, np.ndarray]:
@@ -162,41 +154,6 @@ class Predictor:
             uses = np.bincount(np.concatenate([batch[name].ravel() for name in batch if name.endswith("_inverse")]))
             for table, places in unknown.items():
                 counts[table].unseen += int(uses[places].sum())
-
-    def _from_arrow(self, table: pa.Table | pa.RecordBatch) -> Columns:
-        stored, arrays = layout(table.schema), {}
-        for column in self.columns:
-            name = column.name if column.name in stored.columns else spelling(column.name, stored.columns)
-            if name is None:
-                if reason := stored.skipped.get(spelling(column.name, stored.skipped) or ""):
-                    raise UserError(f"Column {column.name!r} cannot be used: {reason}.")
-                raise absent_column(column.name, stored.columns, (column.name for column in self.columns))
-            place = stored.columns[name]
-            array = place.extract(one_array(table.column(place.field)))
-            check_list_lengths(array, name, "the rows")
-            if array.null_count == len(array) and column.listed != is_list(array.type):
-                array = pa.nulls(len(array), pa.list_(pa.int64()) if column.listed else pa.int64())
-            arrays[column.name] = array
-        return arrays
-
-    def _from_frame(self, frame: Any) -> Columns:
-        """Columns of Python objects may mix types, so they are read as dicts are."""
-        names, arrays = [], []
-        for label, series in frame.items():
-            folded = f"{label}.".casefold()
-            users = [column for column in self.columns if f"{column.name}.".casefold().startswith(folded)]
-            whole = [column for column in users if len(column.name) == len(str(label))]
-            names.append(str(label))
-            if not users:
-                arrays.append(pa.nulls(len(frame)))
-            elif whole and series.dtype == object:
-                arrays.append(to_array(series.tolist(), whole[0]))
-            else:
-                try:
-                    arrays.append(pa.array(series, from_pandas=True))
-                except (pa.ArrowException, OverflowError, TypeError) as error:
-                    raise UserError(f"Column {label!r} cannot be used: {error}.") from None
-        return self._from_arrow(pa.Table.from_arrays(arrays, names=names))
 
 
 def follow(path: str | os.PathLike[str], allow_custom_head: bool = False) -> Follower[Predictor]:

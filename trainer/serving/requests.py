@@ -13,10 +13,11 @@ from flatbuffers.table import Table
 
 from jagline.batches.encode.arrays import BadValueError, is_list, is_text
 from jagline.configs.common.errors import UserError, suggestion
-from jagline.trainer.serving.columns import Columns, absent_column
+from jagline.configs.contract import folded
+from jagline.trainer.serving.columns import Columns
 from jagline.trainer.serving.limits import Limits
 from jagline.trainer.serving.predictor import Predictor
-from jagline.trainer.serving.rows import check_rows, column_values, key_names, read_rows, to_array
+from jagline.trainer.serving.rows import check_rows, column_values, key_names
 
 ARROW = "application/vnd.apache.arrow.stream"
 # Dictionaries, and a context repeated for each candidate, make a request grow. This is the most, in body limits.
@@ -41,7 +42,7 @@ class Ranking:
 
 def read_json(body: bytes, predictor: Predictor, limits: Limits) -> Columns:
     rows = _rows(_document(body, ("rows",)), "rows", limits)
-    return read_rows(rows, predictor.columns) if rows else _no_rows(predictor)
+    return predictor.reader.from_dicts(rows) if rows else _no_rows(predictor)
 
 
 def read_ranking(body: bytes, predictor: Predictor, limits: Limits) -> Ranking:
@@ -52,33 +53,33 @@ def read_ranking(body: bytes, predictor: Predictor, limits: Limits) -> Ranking:
         raise UserError('"context" must be an object of the columns that all candidates share.')
     if top_k is not None and not re.fullmatch(r"[1-9][0-9]{0,17}(\.0)?", str(top_k)):
         raise UserError(f'"top_k" must be a whole number from 1 up, not {top_k!r:.60}.')
-    if task not in predictor.tasks:
-        raise UserError(f"The model has no task {task!r:.60}. {suggestion(str(task)[:200], predictor.tasks)}")
-    ranking = Ranking(_no_rows(predictor), int(float(top_k or len(candidates))), predictor.tasks.index(task), set())
+    if task not in (choices := predictor.dense.tasks.rankings()):
+        raise UserError(f"The model cannot rank by the task {task!r:.60}. {suggestion(str(task)[:200], choices)}")
+    ranking = Ranking(_no_rows(predictor), int(float(top_k or len(candidates))), list(choices).index(task), set())
     if not candidates:
         return ranking
     check_rows(candidates)
     first, size = np.zeros(len(candidates), np.int64), 0
-    own_keys = {key.casefold() for key in key_names(candidates)}
-    for column in predictor.columns:
-        parts = column.name.casefold().split(".")
+    reader, own_keys = predictor.reader, {*map(folded, key_names(candidates))}
+    for column in reader.all_columns:
+        parts = folded(column.name).split(".")
         named = any(".".join(parts[: count + 1]) in own_keys for count in range(len(parts)))
-        own = column_values(candidates, column.name, predictor.columns) if named else None
+        own = column_values(candidates, column.name, reader.all_columns) if named else None
         try:
-            shared = column_values([context], column.name, predictor.columns)
-            array = None if shared is None else to_array(shared, column)
+            shared = column_values([context], column.name, reader.all_columns)
+            array = None if shared is None else reader.array(shared, column)
         except BadValueError as error:
             raise BadValueError(f"in the context, {error.problem}", None, error.column) from None
         if own is not None and array is not None:
             raise UserError(f"Column {column.name!r} is both in the context and in the candidates. Give it once.")
         if own is not None:
-            ranking.columns[column.name] = to_array(own, column)
+            ranking.columns[column.name] = reader.array(own, column)
         elif array is not None:
             _check_growth(size := size + array.nbytes * len(candidates), limits)
             ranking.columns[column.name] = array.take(first)
             ranking.context.add(column.name)
-        else:
-            raise absent_column(column.name, key_names([context, *candidates]), ranking.columns)
+        elif column not in reader.optional:
+            ranking.columns[column.name] = reader.absent(column, len(candidates), key_names([context, *candidates]))
     return ranking
 
 

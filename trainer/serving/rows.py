@@ -1,9 +1,6 @@
-"""Rows as dicts, from JSON or Python, to Arrow columns. A value means the same whatever its neighbours are."""
+"""A caller's rows, as dicts, frames or Arrow data, to the columns that a model reads."""
 
-import datetime
-import decimal
 import difflib
-import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,34 +8,130 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from jagline.batches.encode.arrays import BadValueError, offsets_of, row_of_entry
-from jagline.batches.sources.limits import check_list_lengths
-from jagline.batches.sources.plain import with_values
+from jagline.batches.encode.arrays import BadValueError, is_list
+from jagline.batches.features.columns import InputColumn
+from jagline.batches.sources.contract import converted, may_be_absent
+from jagline.batches.sources.objects import from_objects, is_table, materialised
+from jagline.batches.sources.plain import layout, one_array
 from jagline.configs.common.errors import UserError
-from jagline.trainer.serving.columns import Columns, InputColumn, absent_column
+from jagline.configs.contract import ColumnRule, Contract, folded
+from jagline.trainer.serving.columns import Columns, absent_column, spelling
 
 Row = Mapping[str, Any]
 
-_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
-_PLAIN_INTEGER = r"^(0|-?[1-9]\d*)$"
-# How text spells a value in a column that was not text in training.
-_WORDS: dict[str, Any] = {"true": 1, "false": 0} | dict.fromkeys(["", "nan", "null", "none", "na", "n/a"])
-_NOT_ONE_TYPE = (pa.ArrowException, OverflowError, TypeError, ValueError)
-_EXACT_FLOATS = 2.0**53
 _SUSPECTED_KEYS = 256
+_FRACTION = re.compile(r"\s*[-+]?\d*\.\d*[1-9]\d*\s*")
 
 
-def read_rows(rows: Sequence[Row], columns: Sequence[InputColumn]) -> Columns:
-    """A row may leave a column out, which is then missing there; but some row must have it."""
-    check_rows(rows)
-    arrays = {}
-    for column in columns:
-        if (values := column_values(rows, column.name, columns)) is None:
-            raise absent_column(column.name, key_names(rows), (column.name for column in columns))
-        arrays[column.name] = to_array(values, column)
-    return arrays
+class RowReader:
+    """`optional` columns are those of side tables, which rows may bring for keys that a table lacks."""
+
+    def __init__(
+        self, columns: Sequence[InputColumn], contract: Contract | None = None, optional: Sequence[InputColumn] = ()
+    ) -> None:
+        self.columns, self.optional, self._contract = list(columns), list(optional), contract or Contract()
+        self.all_columns = [*columns, *optional]
+
+    def read(self, data: Any) -> Columns:
+        if isinstance(data, list | tuple):
+            return self.from_dicts(data)
+        if not is_table(data):
+            raise UserError(f"Pass an Arrow table, a DataFrame or a list of dicts, not a {type(data).__name__}.")
+        data = data if isinstance(data, pa.RecordBatch) else materialised(data)
+        return self._from_arrow(data) if isinstance(data, pa.Table | pa.RecordBatch) else self._from_frame(data)
+
+    def from_dicts(self, rows: Sequence[Row]) -> Columns:
+        """A row may leave a column out, which is then missing there; but some row must have it."""
+        check_rows(rows)
+        arrays = {}
+        for column in self.all_columns:
+            if (values := column_values(rows, column.name, self.all_columns)) is not None:
+                arrays[column.name] = self.array(values, column)
+            elif column not in self.optional:
+                arrays[column.name] = self.absent(column, len(rows), key_names(rows))
+        return arrays
+
+    def array(self, values: list[Any], column: InputColumn) -> pa.Array:
+        try:
+            rule = self._contract.rule(column.name) or _rule_without_contract(values, column)
+            array = from_objects(values, rule)
+        except BadValueError as error:
+            error.column = column.name
+            raise
+        # Requests share a batch only if their types agree.
+        if pa.types.is_null(array.type):
+            array = _nulls(len(array), column)
+        elif array.type == pa.int64() and column.kind == "number" and rule.type != "time":
+            with suppress(pa.ArrowInvalid):
+                array = array.cast(pa.float64())
+        return converted(array, column.name, rule)
+
+    def absent(self, column: InputColumn, rows: int, given: Sequence[str]) -> pa.Array:
+        """A column that no row has, if training rows left it out too."""
+        if not may_be_absent(column.name, self._contract, given):
+            raise absent_column(column.name, given, (column.name for column in self.all_columns))
+        return converted(_nulls(rows, column), column.name, self._contract.rule(column.name))
+
+    def _from_arrow(self, table: pa.Table | pa.RecordBatch, ready: Mapping[str, pa.Array] | None = None) -> Columns:
+        stored, arrays = layout(table.schema), {}
+        for column in self.all_columns:
+            if ready and column.name in ready:
+                arrays[column.name] = ready[column.name]
+            elif name := column.name if column.name in stored.columns else spelling(column.name, stored.columns):
+                place = stored.columns[name]
+                array = place.extract(one_array(table.column(place.field)))
+                if array.null_count == len(array) and column.listed != is_list(array.type):
+                    array = _nulls(len(array), column)
+                arrays[column.name] = converted(array, column.name, self._contract.rule(column.name))
+            elif reason := stored.skipped.get(spelling(column.name, stored.skipped) or ""):
+                raise UserError(f"Column {column.name!r} cannot be used: {reason}.")
+            elif column not in self.optional:
+                arrays[column.name] = self.absent(column, table.num_rows, list(stored.columns))
+        return arrays
+
+    def _from_frame(self, frame: Any) -> Columns:
+        """Columns of Python objects may mix types, so they are read as dicts are."""
+        if not hasattr(frame, "columns"):
+            raise UserError(f"Pass a DataFrame, not a {type(frame).__name__}.")
+        names, arrays, ready = [str(label) for label in frame.columns], [], {}
+        for name, (_, series) in zip(names, frame.items(), strict=True):
+            users = [column for column in self.all_columns if f"{folded(column.name)}.".startswith(f"{folded(name)}.")]
+            whole = [column for column in users if spelling(column.name, names) == name and names.count(name) == 1]
+            arrays.append(pa.nulls(len(frame)))
+            if whole and series.dtype == object:
+                ready |= {column.name: self.array(series.tolist(), column) for column in whole}
+            elif users:
+                try:
+                    arrays[-1] = pa.array(series, from_pandas=True)
+                except (pa.ArrowException, OverflowError, TypeError) as error:
+                    raise UserError(f"Column {name!r} cannot be used: {error}.") from None
+        return self._from_arrow(pa.Table.from_arrays(arrays, names=names), ready)
+
+
+def _nulls(rows: int, column: InputColumn) -> pa.Array:
+    kind = pa.float64() if column.kind == "number" else pa.string() if column.text else pa.int64()
+    return pa.nulls(rows, pa.list_(kind) if column.listed else kind)
+
+
+def _rule_without_contract(values: list[Any], column: InputColumn) -> ColumnRule:
+    """A bundle stored without a contract cannot say how lists or local numbers were written, so those are refused."""
+    fractions = False
+    for row, value in enumerate(values):
+        listed = isinstance(value, list | tuple | np.ndarray)
+        if column.listed and not listed and isinstance(value, str | int):
+            raise BadValueError(f"expected a list, but found {value!r:.60}.", row)
+        for item in value if listed else [value]:
+            if column.kind == "number" and isinstance(item, str) and "," in item:
+                raise BadValueError(f"{item!r:.60} is not a number.", row)
+            fraction = isinstance(item, float) and item % 1 > 0
+            if column.text and (fraction or isinstance(item, bool)):
+                raise BadValueError(f"{item!r} must be a string, as this column was text in training.", row)
+            fractions = fractions or fraction or (isinstance(item, str) and bool(_FRACTION.fullmatch(item)))
+    kind: Any = "text" if column.text else "float" if fractions else "integer"
+    return ColumnRule.model_construct(
+        type=kind, use=column.kind, listed=column.listed, float32=column.float32, nulls=[], padded=column.text
+    )
 
 
 def check_rows(rows: Sequence[Any]) -> None:
@@ -56,9 +149,9 @@ def column_values(rows: Sequence[Row], name: str, columns: Sequence[InputColumn]
     """None if no row has the column, in any case of its letters, or as a member of an object."""
     with suppress(KeyError):
         return [row[name] for row in rows]
-    folded, needed = name.casefold(), {column.name.casefold() for column in columns}
+    needed = {folded(column.name) for column in columns}
     names = key_names(rows)
-    keys = [key for key in names if f"{folded}.".startswith(f"{key.casefold()}.")]
+    keys = [key for key in names if f"{folded(name)}.".startswith(f"{folded(key)}.")]
     keys = [key for key in keys if key == name or all(key != column.name for column in columns)]
     if not keys:
         return None
@@ -77,7 +170,7 @@ def column_values(rows: Sequence[Row], name: str, columns: Sequence[InputColumn]
     if lacking:
         # A key that looks like the column, and never stands beside it, is a slip rather than another column.
         beside = set().union(*(row for row in rows if any(key in row for key in keys)))
-        suspects = [key for key in names if key not in beside and key.casefold() not in needed][:_SUSPECTED_KEYS]
+        suspects = [key for key in names if key not in beside and folded(key) not in needed][:_SUSPECTED_KEYS]
         for slip in difflib.get_close_matches(name, suspects, 1, 0.75):
             first = next(number for number in lacking if slip in rows[number])
             raise BadValueError(f"it is absent, and the unknown {slip!r} is there. Correct the name.", first, name)
@@ -105,148 +198,3 @@ def _member(value: Any, path: list[str]) -> Any:
         if path[0] in ("keys", "values"):
             return _member(list(getattr(value, path[0])()), path[1:])
     raise KeyError(path[0])
-
-
-def to_array(values: list[Any], column: InputColumn) -> pa.Array:
-    try:
-        if not column.listed:
-            array = _usual(_inferred(values), column)
-            return _singles(values, column) if array is None else array
-        array = _lists(values, column)
-    except BadValueError as error:
-        error.column = column.name
-        raise
-    check_list_lengths(array, column.name, "the rows")
-    return array
-
-
-def _inferred(values: list[Any]) -> pa.Array | None:
-    try:
-        array = pa.array(values)
-    except _NOT_ONE_TYPE:
-        return None
-    return array if isinstance(array, pa.Array) else None
-
-
-def _usual(array: pa.Array | None, column: InputColumn) -> pa.Array | None:
-    """The array in the column's usual type, if its values need no look of their own."""
-    if array is None:
-        return None
-    kind = array.type
-    if kind == pa.null():
-        usual = pa.float64() if column.kind == "number" else pa.string() if column.text else pa.int64()
-        return pa.nulls(len(array), pa.float32() if column.float32 else usual)
-    if column.float32 and kind in (pa.int64(), pa.float64()):
-        return array.cast(pa.float32(), safe=False)
-    if kind == pa.int64() and column.kind == "number":
-        with suppress(pa.ArrowInvalid):  # where that is exact, so that requests with 1 and with 1.5 share a batch
-            return array.cast(pa.float64())
-    if kind == pa.int64() or (kind == pa.float64() and column.kind == "number"):
-        return array
-    if kind == pa.string() and column.kind == "id":
-        return array if column.text or not pc.match_substring_regex(array, _PLAIN_INTEGER).false_count else None
-    return None
-
-
-def _lists(values: list[Any], column: InputColumn) -> pa.Array:
-    lists = _inferred(values)
-    if lists is not None and pa.types.is_list(lists.type):
-        flat = lists.values
-        if (entries := _usual(flat, column)) is not None:
-            return lists if entries is flat else with_values(lists, entries)
-    rows = []
-    for number, value in enumerate(values):
-        if not isinstance(value, list | tuple | np.ndarray) and _plain(value) is not None:
-            raise BadValueError(f"expected a list, but found {value!r:.60}.", number)
-        rows.append(value if isinstance(value, list | tuple | np.ndarray) else ())
-    lengths = np.array([len(row) for row in rows], np.int64)
-    try:
-        entries = _singles([entry for row in rows for entry in row], column)
-    except BadValueError as error:
-        error.row = row_of_entry(error.row, lengths)
-        raise
-    return pa.ListArray.from_arrays(offsets_of(lengths).astype(np.int32), entries)
-
-
-def _singles(values: list[Any], column: InputColumn) -> pa.Array:
-    read = {"id": _id, "number": _number, "time": _time}[column.kind]
-    plain = []
-    for number, value in enumerate(values):
-        try:
-            value = _plain(value)
-            plain.append(None if value is None else read(value, column))
-        except (ValueError, ArithmeticError) as error:
-            problem = str(error) if type(error) is ValueError else "is not a value that this column can take"
-            raise BadValueError(f"{value!r:.60} {problem}.", number) from None
-    array = _inferred(plain)
-    if array is not None and array.type != pa.binary():
-        return array if (usual := _usual(array, column)) is None else usual
-    if column.kind != "id":
-        return pa.array([None if value is None else float(value) for value in plain], pa.float64())
-    # An integer and its digits are one ID, so text can hold any mix of the two.
-    for number, value in enumerate(plain):
-        if isinstance(value, float):
-            raise BadValueError(f"the fraction {value} cannot stand beside text or 64-bit IDs.", number)
-    return pa.array([str(value) if isinstance(value, int) else value for value in plain], pa.binary())
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.datetime64):
-        value = value.astype("datetime64[us]")
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, decimal.Decimal):
-        value = int(value) if value.is_finite() and value == int(value) else float(value)
-    absent = (isinstance(value, float) and math.isnan(value)) or type(value).__name__ in ("NAType", "NaTType")
-    return None if absent else value
-
-
-def _spelt(text: str) -> Any:
-    """The number, or the missing value, that `text` spells; otherwise the text."""
-    word = text.strip().lower()
-    if len(word) <= 64 and _NUMBER.fullmatch(word):
-        whole, _, fraction = word.partition(".")
-        return int(whole) if whole.lstrip("+-").isdigit() and not fraction.strip("0") else float(word)
-    return _WORDS.get(word, text)
-
-
-def _id(value: Any, column: InputColumn) -> Any:
-    value = _spelt(value) if isinstance(value, str) and not column.text else value
-    if isinstance(value, float) and not abs(value) < _EXACT_FLOATS and not column.float32:
-        raise ValueError("has lost digits as a floating-point number. Send such an ID as a string")
-    if column.text and (isinstance(value, bool) or (isinstance(value, float) and not value.is_integer())):
-        raise ValueError("must be a string, as this column was text in training")
-    if isinstance(value, int | float):
-        return int(value) if value == int(value) else value
-    if isinstance(value, datetime.date):
-        return round(_moment(value).timestamp() * 1e6)
-    if not isinstance(value, str | bytes | None):
-        raise ValueError("is not a single ID")
-    if isinstance(value, str):
-        value.encode()  # half of a surrogate pair is no character
-    return value
-
-
-def _number(value: Any, column: InputColumn) -> int | float | None:
-    value = _spelt(value) if isinstance(value, str) else value
-    if not isinstance(value, int | float | None):
-        raise ValueError("is not a number")
-    if isinstance(value, int):
-        return int(value) if abs(value) < 2**63 else float(value)
-    return value
-
-
-def _time(value: Any, column: InputColumn) -> int | None:
-    value = _spelt(value) if isinstance(value, str) else value
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = datetime.datetime.fromisoformat(value.strip())
-    if isinstance(value, datetime.date):
-        return math.floor(_moment(value).timestamp())
-    if value is not None and not (type(value) in (int, float) and abs(value) < 2**63):
-        raise ValueError("is not a time. Write seconds since 1970, or ISO 8601")
-    return None if value is None else int(value)
-
-
-def _moment(value: datetime.date) -> datetime.datetime:
-    moment = value if isinstance(value, datetime.datetime) else datetime.datetime(value.year, value.month, value.day)
-    return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)

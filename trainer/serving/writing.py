@@ -21,7 +21,7 @@ from jagline.trainer.serving.tables import TableRows, stored_rows
 
 # Listed one by one, so that no path, address or credential of the run can reach a bundle.
 _SECTIONS = ("tasks", "features", "sequences", "embedding", "model")
-_KEYS = {"data": ("time", "text"), "train": ("batch_size",)}
+_KEYS = {"data": ("time", "text", "contract"), "train": ("batch_size",)}
 _SAFETENSORS_TYPES = {"int64": "I64", "float32": "F32", "float16": "F16", "uint8": "U8"}
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.schema.contract import settled_contract
 from jagline.batches.schema.explain import summary
 from jagline.batches.schema.fit import fit
 from jagline.configs.common.errors import UserError
@@ -16,7 +17,7 @@ from jagline.configs.loading import config_values, dump_config, load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Inputs, open_rows, without_credentials
-from jagline.trainer.runs.resume import check_same_files, resumed_config, warm_config
+from jagline.trainer.runs.resume import check_same_files, check_same_inputs, resumed_config, warm_config
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
 
@@ -60,7 +61,7 @@ def prepare(
     message, stored = world.broadcast(lambda: message), world.broadcast_bytes(stored)
     config = load_config(message["config"])
     encoder = Encoder(config, Statistics.from_bytes(stored))
-    inputs = Inputs.open(config, in_memory, inputs.train if inputs else None)
+    inputs = inputs or Inputs.open(config, in_memory)
     if inputs.files() != message["files"]:
         raise UserError(
             f"Rank {world.rank} sees other input files than rank 0. Every rank needs the same data at the same paths."
@@ -98,19 +99,24 @@ def _start(
     config = warm_config(given, warm) if warm else given
     if warm:
         RunFolder(str(given.train.warm_start)).check_head_is_outside(config)
-    inputs = Inputs.open(config, in_memory)
+    train = Inputs.open_train(config, in_memory)
     if sample is not None:  # a stream is one pass, and brings IDs that no sample holds
         config = config.replace(
             data=config.data.replace(valid_ratio=0.0),
             embedding=config.embedding.replace(encoding=config.embedding.encoding or "dynamic"),
             train=config.train.replace(epochs=config.train.epochs or 1),
         )
-    source = inputs.train if sample is None else open_rows(sample, config, inputs.train)
+    source = train if sample is None else open_rows(sample, config, train, trained_on=True)
     fitted = fit(source, config, warm.statistics if warm else None)
+    if warm:
+        check_same_inputs(fitted.config, warm)
+    contract = settled_contract(source, fitted.config, fitted.statistics)
+    config = fitted.config.replace(data=fitted.config.data.replace(contract=contract))
+    inputs = Inputs.open(config, in_memory, train)
     for line in summary(fitted):
         log.info("%s", line)
     if warm:
         known = warm.statistics.vocabulary_rows()
         added = sum(rows - known[table] for table, rows in fitted.statistics.vocabulary_rows().items())
         log.info("Warm start from %s; the vocabularies gain %s IDs.", warm.path, f"{added:,}")
-    return fitted.config, fitted.statistics, inputs
+    return config, fitted.statistics, inputs

@@ -21,6 +21,7 @@ from jagline.trainer.evaluation.scoring import report_out_of_range, scoring_read
 from jagline.trainer.runs.checkpoint import CheckpointWriter
 from jagline.trainer.runs.files import replacing, write_file, write_json
 from jagline.trainer.runs.folder import FORMAT, Checkpoint, RunFolder
+from jagline.trainer.runs.resume import misfit_weights
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.runtime.timing import TRAINING
 from jagline.trainer.tasks.monitor import Monitor
@@ -48,7 +49,10 @@ class Trainer:
         prepared, engine, progress, config = self._prepared, self._engine, self._progress, self._config
         self._announce()
         if start := prepared.resumed or prepared.warm:
-            engine.load(StoredTables(start.rank_folders), dense_optimizer=start is prepared.resumed)
+            try:
+                engine.load(StoredTables(start.rank_folders), dense_optimizer=start is prepared.resumed)
+            except UserError as error:
+                raise error if prepared.resumed else misfit_weights(engine.config, start, error) from None
         if self._world.broadcast(self._write_folder) and progress.best:
             progress.best, progress.stale = None, 0
         receipts = prepared.resumed.manifest["receipts"] if prepared.resumed else {}

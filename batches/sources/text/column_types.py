@@ -65,8 +65,11 @@ class Values:
 class Inference:
     """Reads the columns of one source, which tell about each other: they share one decimal mark and one date order."""
 
-    def __init__(self, name: str, columns: Mapping[str, Blocks], config: TextConfig, separator: str) -> None:
+    def __init__(
+        self, name: str, columns: Mapping[str, Blocks], config: TextConfig, separator: str, quiet: bool = False
+    ) -> None:
         self._name, self._columns, self._config, self._separator = name, columns, config, separator
+        self._note = (lambda *_: None) if quiet else log.log
         self.nulls = list(cells.NULLS if config.nulls is None else config.nulls)
 
     def rule(self, column: str, is_text: bool = False, listed: bool | None = None, old: bool = False) -> ColumnRule:
@@ -90,13 +93,13 @@ class Inference:
             return self._lists(words, None, is_text)
         if ending != "token" and (separator := self._list_separator(column, words, old)):
             message = "Column %r of %s holds lists split at %r, unless data.text.strings names it."
-            log.info(message, column, self._name, separator)
+            self._note(logging.INFO, message, column, self._name, separator)
             return self._lists(words, separator, is_text)
         if not is_text:
             self._warn_of_strays(column, typed)
         if self._config.nulls is None and (word := Values(self._columns[column], ()).example("^(?:NA|None)$")):
             message = "In column %r of %s, %r counts as missing; data.text.nulls changes that."
-            log.info(message, column, self._name, word)
+            self._note(logging.INFO, message, column, self._name, word)
         return ColumnRule(type="text")
 
     def adapted(self, column: str, rule: ColumnRule) -> ColumnRule:
@@ -125,7 +128,8 @@ class Inference:
             return rule
         other, shown = next(iter(own.items()))
         plain = len(shown) >= _PLAIN_EVIDENCE
-        log.warning(
+        self._note(
+            logging.WARNING,
             "Column %r of %s has %r, which is not spelt as in training. %r is read %s; data.text.%s changes that.",
             *(column, self._name, min(shown), example, "likewise" if plain else "as in training", key),
         )
@@ -173,7 +177,13 @@ class Inference:
         """Whether floats would merge IDs that differ."""
         if values.all_fit(rf"{cells.WHOLE}|\d\.?\d*[eE]\+\d\d") and values.example(r"\d{17}$"):
             if rounded := values.example("[eE]"):
-                log.warning("Column %r of %s has long IDs, and %r is a rounded one.", column, self._name, rounded)
+                self._note(
+                    logging.WARNING,
+                    "Column %r of %s has long IDs, and %r is a rounded one.",
+                    column,
+                    self._name,
+                    rounded,
+                )
             return bool(rounded)
         if old or ending == "float" or _TIME_NAME.search(column) or not values.all_fit(r"\d+(?:\.\d+)?"):
             return False
@@ -239,7 +249,7 @@ class Inference:
                     remedy = "data.text.lists for a list or data.text.decimal=comma for a number"
                     raise self._ambiguous(column, example, "a fraction or a list of two IDs", remedy)
                 message = "In column %r of %s, %r is read as a fraction. For a list, set data.text.lists."
-                log.warning(message, column, self._name, example)
+                self._note(logging.WARNING, message, column, self._name, example)
         if not kind and "point" in fitting and values.all_fit(r"[^.]*") and values.example(r"(?:\d\D?){16}"):
             return None  # too many digits for a float: a long ID or a list, not an amount
         decimal: Any = mark if mark in fitting else fitting[0] if example else None
@@ -273,7 +283,7 @@ class Inference:
                 return
         if others > 2 * len(strays) > 0 and not any(map(cells.HEX_ID.fullmatch, strays)):
             message = "Column %r of %s is read as text because of %r. If that means missing, add it to data.text.nulls."
-            log.warning(message, column, self._name, min(strays)[:60])
+            self._note(logging.WARNING, message, column, self._name, min(strays)[:60])
 
 
 def _plain_type(values: Values) -> Any:

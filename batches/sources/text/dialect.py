@@ -45,7 +45,8 @@ def sniff(text: str, name: str, config: TextConfig, contract: Contract, earlier:
     text = text[: max(text.rfind("\n", 0, _SAMPLE_CHARACTERS) + 1, sum(map(len, text.split("\n", 5)[:5])) + 5)]
     marks = [SPACES, " "] if separator == " " else [separator] if separator else _SEPARATORS
     samples = {mark: _rows(text, mark, config) for mark in marks if mark[0] in text or mark in (",", separator)}
-    known = {*map(folded, config.columns or (earlier and earlier.header) or contract.names or contract.columns)}
+    trained = contract.columns if contract.version else ()
+    known = {*map(folded, config.columns or (earlier and earlier.header) or contract.names or trained)}
     separator = _separator(samples, known, contract, name) if len(samples) > 1 else next(iter(samples))
     if not (rows := samples[separator]):
         return None

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from jagline.configs.common.errors import UserError
 from jagline.trainer.serving import Predictor
 from jagline.trainer.serving.columns import InputColumn
-from jagline.trainer.serving.rows import read_rows
+from jagline.trainer.serving.rows import RowReader
 from jagline.trainer.serving.server import listen
 
 from support import TESTS, finish, jagline_command, start
@@ -84,8 +84,8 @@ def test_64_bit_ids_survive():
     ids = [3, 2**53 + 1, 2**63 + 5, 2**64 - 1, -7]
     for values in (ids, list(map(str, ids)), [*ids[:2], *map(str, ids[2:]), "name"], ids[:4], [ids[1], 3.0]):
         expected = [int(value) % 2**64 for value in values if value != "name"]
-        single = read_rows([{"id": value} for value in values], [InputColumn("id", "id")])["id"]
-        listed = read_rows([{"id": values}], [InputColumn("id", "id", listed=True)])["id"].flatten()
+        single = RowReader([InputColumn("id", "id")]).read([{"id": value} for value in values])["id"]
+        listed = RowReader([InputColumn("id", "id", listed=True)]).read([{"id": values}])["id"].flatten()
         for array in (single, listed):
             assert canonical_keys(array)[0].tolist()[: len(expected)] == expected
 
@@ -94,7 +94,7 @@ def test_nested_objects_are_named_as_in_parquet():
     columns = [InputColumn("user.age", "number"), InputColumn("events.item", "id", True)]
     columns.append(InputColumn("tags.keys", "id", True, True))
     rows = [{"user": {"age": 3}, "events": [{"item": 1}, {}], "tags": {"a": 1}}, {"user.age": 4, "events": []}]
-    found = {name: array.to_pylist() for name, array in read_rows(rows, columns).items()}
+    found = {name: array.to_pylist() for name, array in RowReader(columns).read(rows).items()}
     assert found == {"user.age": [3, 4], "events.item": [[1, None], []], "tags.keys": [["a"], None]}
 
 

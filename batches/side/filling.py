@@ -1,0 +1,46 @@
+"""Values that rows bring for keys that a side table lacks, such as the brand of a new item."""
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.encode.arrays import BadValueError, is_list, list_parts, offsets_of, ranges, seconds
+from jagline.batches.sources.merging import common_type
+from jagline.batches.sources.plain import TIMESTAMP, with_values
+
+
+def filled(stored: pa.Array, given: pa.Array, unknown: np.ndarray) -> pa.Array:
+    """`stored`, with the values of `given` where the key is `unknown`."""
+    index = np.arange(len(stored)) + len(stored) * unknown
+    return pa.concat_arrays(_alike(stored, given)).take(index)
+
+
+def per_key(given: pa.Array, keys: pa.Array) -> pa.Array:
+    """For lists of keys: an entry of the parallel list `given` for each, or null where a row has no such list."""
+    entries, starts, lengths = list_parts(given)
+    wanted = list_parts(keys)[2]
+    if (differs := (lengths > 0) & (lengths != wanted)).any():
+        row = int(differs.argmax())
+        raise BadValueError(f"the list has {lengths[row]} entries, but its keys have {wanted[row]}.", row)
+    index = np.full(wanted.sum(), -1)
+    index[ranges(offsets_of(wanted)[:-1], lengths)] = ranges(starts, lengths)
+    return entries.take(pa.array(index, mask=index < 0))
+
+
+def _alike(stored: pa.Array, given: pa.Array) -> list[pa.Array]:
+    if stored.type == given.type or pa.types.is_null(given.type):
+        return [stored, given.cast(stored.type)]
+    if is_list(stored.type) != is_list(given.type):
+        raise BadValueError(f"expected {stored.type}, as in the side table, but found {given.type}.")
+    if is_list(stored.type):
+        return list(map(with_values, (stored, given), _alike(stored.flatten(), given.flatten())))
+    if TIMESTAMP in (stored.type, given.type):
+        times = map(seconds, (stored, given))
+        return [pa.array(at * 10**6, TIMESTAMP, mask=None if known is None else ~known) for at, known in times]
+    if kind := common_type(stored.type, given.type):
+        return [array.cast(kind, safe=False) for array in (stored, given)]
+    # An integer and its digits are one ID.
+    arrays = (array.cast(pa.int8()) if array.type == pa.bool_() else array for array in (stored, given))
+    return [
+        (array if array.type in ("binary", "large_binary") else array.cast(pa.string())).cast(pa.large_binary())
+        for array in arrays
+    ]
