@@ -71,9 +71,11 @@ class _Update(torch.autograd.Function):
 class StaticKernel(Kernel):
     """Rows in FBGEMM's memory, updated by its fused backward."""
 
-    def __init__(self, module: Any, clock: Clock, tables: Sequence[TableSpec], places: Sequence[LocalTable]) -> None:
+    def __init__(
+        self, module: Any, clock: Clock, tables: Sequence[TableSpec], local_tables: Sequence[LocalTable]
+    ) -> None:
         super().__init__(module, clock)
-        self._tables, self._places, self._optimizer = tables, places, tables[0].optimizer
+        self._tables, self._local_tables, self._optimizer = tables, local_tables, tables[0].optimizer
         weights = module.split_embedding_weights()
         self._width = weights[0].shape[1]
         self._bounds = [0, *accumulate(len(table) for table in weights)]
@@ -86,11 +88,11 @@ class StaticKernel(Kernel):
         """Live views. Call `written` after changing them."""
         self._module.flush()  # a UVM cache holds the newest rows
         shards, recency = [], self._recency.steps()
-        for number, (table, place) in enumerate(zip(self._tables, self._places, strict=True)):
+        for number, (table, local) in enumerate(zip(self._tables, self._local_tables, strict=True)):
             tensors = self._table_tensors(number) | {RECENCY: recency[self._bounds[number] : self._bounds[number + 1]]}
-            rows = max(table.rows - place.first_row, 0)
+            rows = max(table.rows - local.first_row, 0)
             tensors = {name: tensor[:rows] for name, tensor in tensors.items()}
-            shards.append(Shard(table.name, place.first_row, place.first_column, tensors))
+            shards.append(Shard(table.name, local.first_row, local.first_column, tensors))
         return shards
 
     def written(self) -> None:
@@ -124,9 +126,9 @@ class VectorizedKernel(StaticKernel):
     """FBGEMM looks rows up, and one sort and a few whole-array operations update them. For CPUs only."""
 
     def __init__(
-        self, module: Any, clock: Clock, tables: Sequence[TableSpec], places: Sequence[LocalTable], pooled: bool
+        self, module: Any, clock: Clock, tables: Sequence[TableSpec], local_tables: Sequence[LocalTable], pooled: bool
     ) -> None:
-        super().__init__(module, clock, tables, places)
+        super().__init__(module, clock, tables, local_tables)
         self._pooled = pooled
         self._tensors = {"weight": internals.host_rows(module)}
         for name, width in state_widths(self._optimizer, self._width).items():
@@ -170,7 +172,7 @@ class VectorizedKernel(StaticKernel):
 
 @lru_cache(maxsize=16)
 def _gradient_rows(bags: int, features: int) -> np.ndarray:
-    """Each bag's place in the gradient. Bags come feature by feature, and the gradient row by row."""
+    """Each bag's row in the gradient. Bags come feature by feature, and the gradient row by row."""
     return np.arange(bags).reshape(-1, features).T.ravel()
 
 

@@ -79,9 +79,9 @@ class ShardedTables:
 
     def _take_over_kernels(self, tables: Tables, device: torch.device) -> None:
         for collection in tables.sharded:
-            by_key = {table_key(collection, place): table for place, table in enumerate(collection.tables)}
-            for module, places in internals.batched_kernels(tables.lookups[collection.name]):
-                specs = [by_key[place.key] for place in places]
+            by_key = {table_key(collection, index): table for index, table in enumerate(collection.tables)}
+            for module, local_tables in internals.batched_kernels(tables.lookups[collection.name]):
+                specs = [by_key[local.key] for local in local_tables]
                 if collection.kind == "dynamic":
                     for spec in specs:
                         self.stores[spec.name] = DynamicStore(
@@ -91,10 +91,10 @@ class ShardedTables:
                         module, self.clock, specs, [self.stores[spec.name] for spec in specs], self._rank, self._ranks
                     )
                 elif tables.fused[collection.name]:
-                    self._static.append(StaticKernel(module, self.clock, specs, places))
+                    self._static.append(StaticKernel(module, self.clock, specs, local_tables))
                 else:
                     self._static.append(
-                        VectorizedKernel(module, self.clock, specs, places, collection.kind == "pooled")
+                        VectorizedKernel(module, self.clock, specs, local_tables, collection.kind == "pooled")
                     )
 
     def update_data_parallel(self) -> None:

@@ -23,9 +23,9 @@ _FUSED_OPTIMIZERS = {
 }
 
 
-def table_key(collection: Collection, place: int) -> str:
+def table_key(collection: Collection, index: int) -> str:
     """TorchRec uses a table's name as a module name, which a column's name is not fit for."""
-    return f"{collection.name}_table_{place}"
+    return f"{collection.name}_table_{index}"
 
 
 def is_fused(collection: Collection, device_type: str, cpu_update: str) -> bool:
@@ -81,7 +81,7 @@ def _lookup(collection: Collection, world_size: int, fused: bool) -> nn.Module:
     pooled = collection.kind == "pooled"
     configs = [
         (EmbeddingBagConfig if pooled else EmbeddingConfig)(
-            name=table_key(collection, place),
+            name=table_key(collection, index),
             # Whole blocks leave no rank an empty row-wise shard. A dynamic table's rows live elsewhere: with one
             # row per rank, TorchRec sends key k to rank k % world_size as k // world_size.
             num_embeddings=world_size * (1 if table.dynamic else -(-table.rows // world_size)),
@@ -90,7 +90,7 @@ def _lookup(collection: Collection, world_size: int, fused: bool) -> nn.Module:
             data_type=DataType.FP16 if table.dtype == "fp16" else DataType.FP32,
             init_fn=_leave_as_is,
         )
-        for place, table in enumerate(collection.tables)
+        for index, table in enumerate(collection.tables)
     ]
     meta = torch.device("meta")
     module: nn.Module = (

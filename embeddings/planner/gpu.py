@@ -35,7 +35,7 @@ def plan_for_gpus(
 ) -> tuple[dict[str, EmbeddingModuleShardingPlan], dict[str, tuple[int, ...]]] | None:
     """Each collection's plan, and each table key's GPU bytes per shard, with `room` bytes per GPU; or None."""
     logging.getLogger("torchrec.distributed.planner.types").setLevel(logging.ERROR)
-    specs = {table_key(c, place): table for c in collections for place, table in enumerate(c.tables)}
+    specs = {table_key(c, index): table for c in collections for index, table in enumerate(c.tables)}
     module = nn.ModuleDict({collection.name: tables.lookups[collection.name] for collection in collections})
     small = _small_tables(list(specs.values()), room, cluster.world_size)
     gpu_bytes: dict[str, tuple[int, ...]] = {}
@@ -47,9 +47,9 @@ def plan_for_gpus(
     # Without UVM first: the greedy search could move a table to the host while all of them still fit on the GPUs.
     for kernels in (["fused"], ["fused", UVM]):
         constraints = {
-            table_key(collection, place): _constraints(table, collection, cluster, kernels, table.name in small)
+            table_key(collection, index): _constraints(table, collection, cluster, kernels, table.name in small)
             for collection in collections
-            for place, table in enumerate(collection.tables)
+            for index, table in enumerate(collection.tables)
         }
         topology = Topology(
             cluster.world_size,
@@ -137,5 +137,5 @@ class _Enumerator(EmbeddingEnumerator):
                 shard.storage.hbm += state * (not cached)
         # TorchRec lists a table's options in the order of a set of strings, which differs between processes. Ties
         # would then give the ranks different plans.
-        places = {key: place for place, key in enumerate(self._specs)}
-        return sorted(options, key=lambda option: (places[option.name], option.sharding_type, option.compute_kernel))
+        order = {key: index for index, key in enumerate(self._specs)}
+        return sorted(options, key=lambda option: (order[option.name], option.sharding_type, option.compute_kernel))

@@ -98,8 +98,8 @@ def plan_tables(tables: Tables, cluster: Cluster) -> Plan:
             modules[collection.name] = sharding_plan.construct_module_sharding_plan(
                 tables.lookups[collection.name],
                 {
-                    table_key(collection, place): _explicit(table, owners, cluster.world_size)
-                    for place, table in enumerate(collection.tables)
+                    table_key(collection, index): _explicit(table, owners, cluster.world_size)
+                    for index, table in enumerate(collection.tables)
                 },
                 local_size=cluster.local_size,
                 world_size=cluster.world_size,
@@ -200,8 +200,8 @@ def _placements(
     cluster: Cluster,
 ) -> list[Placement]:
     placements, ranks = [], range(cluster.world_size)
-    for place, table in enumerate(collection.tables):
-        key = table_key(collection, place)
+    for index, table in enumerate(collection.tables):
+        key = table_key(collection, index)
         if collection.kind == "data_parallel":
             sharding, kernel, shards = "data_parallel", "dense", [(rank, _replica_bytes(table)) for rank in ranks]
         elif collection.kind == "dynamic":

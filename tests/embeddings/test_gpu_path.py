@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import ComputeDevice, EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen as Kernel
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
@@ -14,6 +17,8 @@ from jagline.configs.layout import Collection, FieldSpec
 from jagline.configs.run import TrainConfig
 from jagline.configs.tables import OptimizerSpec, TableSpec
 from jagline.embeddings import internals, recency
+from jagline.embeddings.clock import Clock
+from jagline.embeddings.kernels import StaticKernel
 from jagline.embeddings.optimizers import update_rows
 from jagline.embeddings.planner.cluster import Cluster
 from jagline.embeddings.planner.plan import plan_tables, sharders
@@ -39,8 +44,6 @@ def gpu_plan(collections, gpu_bytes, ranks=1):
 @pytest.mark.parametrize("kind", ["pooled", "unique", "dynamic"])
 @pytest.mark.parametrize("name", ["sgd", "adagrad", "rowwise_adagrad", "adam"])
 def test_fbgemm_takes_the_options_chosen_for_cuda(name, kind, dtype, monkeypatch):
-    from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen as Kernel
-
     given, build = {}, Kernel.__init__
     monkeypatch.setattr(Kernel, "__init__", lambda self, **options: given.update(options) or build(self, **options))
     optimizer = OptimizerSpec(name, lr=0.25, eps=0.125, beta1=0.5, beta2=0.75)
@@ -60,6 +63,19 @@ def test_fbgemm_takes_the_options_chosen_for_cuda(name, kind, dtype, monkeypatch
         assert given["optimizer"].value.removeprefix("exact_").replace("row_wise", "rowwise") == name
         assert given["learning_rate"] == 0.25 and given.get("eps") == (None if name == "sgd" else 0.125)
         assert (given.get("beta1"), given.get("beta2")) == ((0.5, 0.75) if name == "adam" else (None, None))
+
+
+def test_fused_adam_counts_training_steps_and_not_evaluations():
+    # Row-wise Adagrad keeps the same count, and runs on a CPU.
+    module = Kernel([(4, 4, EmbeddingLocation.HOST, ComputeDevice.CPU)], optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD)
+    clock, lookup = Clock(), (torch.tensor([0]), torch.tensor([0, 1]))
+    StaticKernel(module, clock, [TableSpec("a", 4, 4, OptimizerSpec("adam"))], [internals.LocalTable("a", 0, 0)])
+    for clock.step, evaluations in ((7, 0), (8, 2), (9, 1), (11, 0), (1, 0), (2, 0)):
+        module(*lookup)
+        assert int(module.iter_cpu) == clock.step
+        with torch.no_grad():
+            for _ in range(evaluations):
+                module(*lookup)
 
 
 def test_distinct_ids_are_cut_into_even_bags_whatever_their_count():

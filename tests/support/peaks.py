@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -34,8 +35,25 @@ def rise(work):
     return status("VmHWM:") - before
 
 
+def check_blocks_of_mixed_shards(world):
+    """Scattered keys, of which rank 0 holds some whole, and ranks 1 and 2 each half the columns of the rest."""
+    rng = np.random.default_rng(0)
+    keys, table = np.sort(rng.integers(-(2**63), 2**63, 500)), torch.from_numpy(rng.random((500, 8), np.float32))
+    rows = np.flatnonzero((rng.random(500) < 0.3) == world.is_rank_zero)
+    first, last = [(0, 8), (0, 4), (4, 8)][world.rank]
+    parts = [LocalRows(table[:, first:last], first, keys[rows], rows)]
+    assert count_rows(world, parts) == 500
+    with mock.patch("jagline.trainer.serving.gathering.BLOCK_BYTES", 50 * 8 * 4):
+        blocks = list(gather_blocks(world, parts, 8))
+    if world.is_rank_zero:
+        found_keys, found_rows = map(np.concatenate, zip(*blocks, strict=True))
+        assert np.array_equal(found_keys, keys) and np.array_equal(found_rows, table.numpy())
+        assert max(len(some) for some, _ in blocks) <= 50
+
+
 def main(folder):
     world, rises = join(TrainConfig(device="cpu")), {}
+    check_blocks_of_mixed_shards(world)
     table = torch.arange(ROWS, dtype=torch.float32)[:, None].repeat(1, WIDTH if world.rank < 2 else 0)
     ours = table if world.rank == 1 else table.new_zeros(0, WIDTH)
     rises["gather"] = rise(lambda: world.gather(ours))

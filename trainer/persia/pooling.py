@@ -19,7 +19,7 @@ class _Feature:
     slot: Slot
     table: str
     lengths: np.ndarray
-    places: np.ndarray  # among the table's distinct keys; with a hash stack, one per round for each ID in turn
+    inverse: np.ndarray  # among the table's distinct keys; with a hash stack, one per round for each ID in turn
 
 
 class Pooling:
@@ -33,9 +33,9 @@ class Pooling:
             by_table.setdefault(table, []).append((self._features[-1], keys))
         self.keys: dict[str, np.ndarray] = {}
         for table, users in by_table.items():
-            self.keys[table], places = np.unique(np.concatenate([keys for _, keys in users]), return_inverse=True)
+            self.keys[table], inverse = np.unique(np.concatenate([keys for _, keys in users]), return_inverse=True)
             for feature, keys in users:
-                feature.places, places = places[: len(keys)], places[len(keys) :]
+                feature.inverse, inverse = inverse[: len(keys)], inverse[len(keys) :]
 
     def embed(self, rows: Mapping[str, Tensor]) -> list[Tensor]:
         """One tensor per feature, in the batch's order, given each table's rows for `keys`."""
@@ -55,14 +55,14 @@ def _keys(slot: Slot, ids: Ids) -> tuple[np.ndarray, np.ndarray]:
 
 def _embed(feature: _Feature, rows: Tensor) -> Tensor:
     slot, rounds = feature.slot, max(feature.slot.rounds, 1)
-    places, lengths = (torch.from_numpy(array).to(rows.device) for array in (feature.places, feature.lengths))
+    inverse, lengths = (torch.from_numpy(array).to(rows.device) for array in (feature.inverse, feature.lengths))
     if slot.embedding_summation:
         counts = lengths * rounds
-        if not len(places):
+        if not len(inverse):
             return rows[:0].sum(0).repeat(len(lengths), 1)
-        pooled = F.embedding_bag(places, rows, counts.cumsum(0) - counts, mode="sum")
+        pooled = F.embedding_bag(inverse, rows, counts.cumsum(0) - counts, mode="sum")
         return pooled * counts.clamp(min=1).float().rsqrt()[:, None] if slot.sqrt_scaling else pooled
-    vectors = expand(rows, places.view(-1, rounds)).sum(1) * (rounds**-0.5 if slot.sqrt_scaling else 1)
+    vectors = expand(rows, inverse.view(-1, rounds)).sum(1) * (rounds**-0.5 if slot.sqrt_scaling else 1)
     padded = rows.new_zeros(len(lengths), slot.sample_fixed_size, slot.dim + 1)
     padded[torch.arange(slot.sample_fixed_size, device=rows.device) < lengths[:, None]] = F.pad(
         vectors, (0, 1), value=1

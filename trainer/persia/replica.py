@@ -55,10 +55,10 @@ class Replica(DistributedDataParallel):
             self._drifted = True
         self._copy_from(active[0], self.module.buffers())
         if len(active) < self.process_group.size():  # the others' scripts have not stepped their schedulers
-            self.settle()
+            self.average_parameters()
             self._copy_from(active[0], self._trained())
 
-    def settle(self) -> None:
+    def average_parameters(self) -> None:
         """Leaves every rank with the same model."""
         if self._drifted:
             average_parameters(iter(self._trained()), self.process_group)

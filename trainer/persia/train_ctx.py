@@ -88,7 +88,7 @@ class TrainCtx(EmbeddingCtx):
         """Takes part in the other ranks' steps until they too have run out of batches. DataLoader calls it."""
         with self.session.ranks.turn:
             self._await(Collective.END_PASS)
-            self._settle()
+            self._average_parameters()
 
     def wait_servers_ready(self) -> None:
         """Returns at once: there are no servers."""
@@ -123,7 +123,7 @@ class TrainCtx(EmbeddingCtx):
         elif not ranks.failed and dist.is_initialized():
             with ranks.turn:
                 self._await(Collective.MEET)
-                self._settle()
+                self._average_parameters()
 
     def _enter(self) -> None:
         self.session.ranks.failed = False
@@ -146,11 +146,11 @@ class TrainCtx(EmbeddingCtx):
             with torch.inference_mode(False), torch.enable_grad():
                 self._step(None, {}, collectives)
         else:
-            self._settle()
+            self._average_parameters()
 
-    def _settle(self) -> None:
+    def _average_parameters(self) -> None:
         if isinstance(self.model, Replica):
-            self.model.settle()
+            self.model.average_parameters()
 
     def _step(self, loss: Tensor | None, rows: dict[str, Tensor], collectives: Sequence[Collective]) -> None:
         """`loss` is None on a rank with no batch, which still steps, so that its optimizer's state stays the same."""

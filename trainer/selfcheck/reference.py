@@ -87,7 +87,7 @@ class Job:
             with torch.no_grad():
                 for parameter in head.parameters():
                     assert parameter.grad is not None
-                    parameter -= _HEAD_RATE * parameter.grad
+                    parameter.sub_(_HEAD_RATE * parameter.grad)
                     parameter.grad = None
                 for name, table in tables.items():
                     assert table.grad is not None
