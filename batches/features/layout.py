@@ -39,3 +39,12 @@ def layout_of(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> Layout:
     tables = {name: table_spec(config, name, known_rows.get(name)) for name in names}
     dense = {feature.column: feature.dense_width for feature in features if feature.dense_width}
     return Layout(tables, one_hot, multi_hot, sequences, dense, tuple(config.tasks), config.embedding.dim or 16)
+
+
+def dictionary_columns(config: RunConfig) -> set[str]:
+    """The columns that the encoder takes as dictionary arrays too, since it reads them only as IDs."""
+    features = row_features(config)
+    beside = [*(feature.inputs()[1:] for feature in features), *(s.inputs() for s in sequences_of(config))]
+    others = {column.name for inputs in beside for column in inputs}
+    others |= {str(config.data.weight), *(str(task.label) for task in config.tasks.values())}
+    return {feature.column for feature in features if feature.takes_dictionaries} - others

@@ -76,7 +76,7 @@ def load_steps(
                     window = None  # frees it before the next but one is read
                     window = next(windows)
                 rows = window.order[start:stop]
-                blocks.append(window.block.take(rows[rows != UNREADABLE] if window.unreadable else rows))
+                blocks.append(window.rows.take(rows[rows != UNREADABLE] if window.unreadable else rows))
                 tokens = blocks[-1].count_ids() if count_tokens else 0
                 spans.append(Span(lease, start, stop, len(blocks[-1]), tokens, window.unreadable))
                 if start == 0:  # exactly one rank gets here for each lease

@@ -80,7 +80,8 @@ class BatchMaker:
         self._unpooled = {collection.name for collection in layout.collections() if collection.kind != "pooled"}
 
     def make(self, step: Step) -> TrainingBatch:
-        compiled.count_work(step.block.nbytes // 4)
+        if not step.spans:  # a stream, whose length nobody could report beforehand
+            compiled.count_work(step.block.nbytes // 4)
         arrays = self._collator.collate(step.block)
         values: dict[str, Any] = {}
         for name, array in arrays.items():

@@ -2,31 +2,36 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
+import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError
-from jagline.batches.encode.block import Block, concatenate
+from jagline.batches.encode.block import Block
 from jagline.batches.encode.counts import IdCounts, add_counts
+from jagline.batches.encode.shuffling import BLOCK_SHIFT, RowPool
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.features.layout import dictionary_columns
 from jagline.batches.planning.plan import LANES, DataPlan, Lease, RowRange
 from jagline.batches.planning.reading import RowGroupReader, located, named_columns
 from jagline.batches.sources.base import RowGroup, UnreadableRowGroupError
+from jagline.configs.common import compiled
 
 log = logging.getLogger("jagline")
 
 UNREADABLE = -1
+Encoded = tuple[Block, np.ndarray]  # a microshard's rows, and which of them are selected
 
 
 @dataclass
 class Window:
     lease: Lease
-    block: Block
-    order: np.ndarray  # per offset in the lease, its row in `block`, or UNREADABLE
+    rows: RowPool
+    order: np.ndarray  # per offset in the lease, its address in `rows`, or UNREADABLE
     unreadable: tuple[RowRange, ...]
     counts: dict[str, IdCounts]
 
@@ -51,18 +56,23 @@ class WindowReader:
         self.plan, self.encoder = plan, encoder
         self._mode = {"labelled": labelled, "training": training}
         self._source = plan.selection.source
-        optional = filter(self._source.find, encoder.optional_columns(labelled, training))
+        optional = [name for name in encoder.optional_columns(labelled, training) if self._source.find(name)]
         names = [*encoder.columns(labelled, training), *optional, *carried]
         self._names = {name: self._source.require(name) for name in names}
+        ids = dictionary_columns(encoder.config) - {*carried}
+        others = {plan.selection.column, *(spelling for name, spelling in self._names.items() if name not in ids)}
+        self._dictionaries = set(self._names.values()) - others
         self._carried = carried
         self._columns = list(dict.fromkeys([*self._names.values(), *filter(None, [plan.selection.column])]))
-        self._workers = min(workers, LANES)
+        self._workers = workers
         self._readers: dict[RowGroup, RowGroupReader] = {}
-        self._cache: dict[RowRange, tuple[Block, np.ndarray]] = {}
+        self._cache: dict[RowRange, Encoded] = {}
         self._cache_room = cache_bytes
         self._lock = threading.Lock()
         self._reported: set[RowGroup] = set()
         self.empty = encoder.empty(labelled, training)
+        values = plan.rows * self._source.row_bytes(self._columns) / 8
+        compiled.count_work(int(values * _kernel_gain(encoder, (encoder.config.train.epochs or 1) if training else 1)))
 
     def check_unchanged(self) -> None:
         self._source.check_unchanged()
@@ -73,53 +83,63 @@ class WindowReader:
         self._readers = {
             lane[0].row_group: self._readers[lane[0].row_group] for lane in lanes if lane[0].row_group in self._readers
         }
-        if self._workers > 1 and len(lanes) > 1:
-            with ThreadPoolExecutor(self._workers, "jagline-decode") as pool:
-                results = [result for lane in pool.map(self._read_lane, lanes) for result in lane]
+        if self._workers == 1:
+            results = [self._decode(row_range)() for row_range in lease.row_ranges]
         else:
-            results = self._read_lane(lease.row_ranges)
-        blocks, places, unreadable, start = [], [], [], 0
+            # A row group decodes only forwards, but each microshard can be encoded as soon as it is there.
+            with (
+                ThreadPoolExecutor(self._workers, "jagline-encode") as encoders,
+                ThreadPoolExecutor(self._workers, "jagline-decode") as decoders,
+            ):
+
+                def read_lane(lane: list[RowRange]) -> list[Future[Encoded | None]]:
+                    return [encoders.submit(self._decode(row_range)) for row_range in lane]
+
+                results = [future.result() for lane in decoders.map(read_lane, lanes) for future in lane]
+        blocks: list[Block] = []
+        addresses, unreadable = [], []
         counts: dict[str, IdCounts] = {}
         for row_range, result in zip(lease.row_ranges, results, strict=True):
             if result is None:
                 unreadable.append(row_range)
-                places.append(np.full(row_range.selected, UNREADABLE))
+                addresses.append(np.full(row_range.selected, UNREADABLE))
             else:
+                addresses.append(result[1] + (len(blocks) << BLOCK_SHIFT))
                 blocks.append(result[0])
-                places.append(result[1] + start)
                 add_counts(counts, result[0].counts)
-                start += len(result[0])
-        order = np.concatenate(places)[self.plan.order(lease)]
-        return Window(lease, concatenate(blocks or [self.empty]), order, tuple(unreadable), counts)
+        order = np.concatenate(addresses)[self.plan.order(lease)]
+        return Window(lease, RowPool(blocks or [self.empty]), order, tuple(unreadable), counts)
 
-    def _read_lane(self, row_ranges: Iterable[RowRange]) -> list[tuple[Block, np.ndarray] | None]:
-        return [self._cache.get(row_range) or self._read_or_skip(row_range) for row_range in row_ranges]
-
-    def _read_or_skip(self, row_range: RowRange) -> tuple[Block, np.ndarray] | None:
+    def _decode(self, row_range: RowRange) -> Callable[[], Encoded | None]:
+        """Reads a microshard, and gives the rest of the work on it. That gives None if it is unreadable."""
+        if cached := self._cache.get(row_range):
+            return lambda: cached
+        group = row_range.row_group
+        if group not in self._readers:
+            # Beyond a thread per lane, Arrow spreads the columns over its own.
+            hints = self._dictionaries, self._workers > LANES
+            self._readers[group] = RowGroupReader(self._source, group, self._columns, self.plan.range_rows, *hints)
         try:
-            encoded = self._encode(row_range)
+            rows = self._readers[group].read(row_range.start, row_range.rows)
         except UnreadableRowGroupError as error:
             if not self.plan.selection.skip_unreadable:
                 raise
-            if row_range.row_group not in self._reported:
-                self._reported.add(row_range.row_group)
+            if group not in self._reported:
+                self._reported.add(group)
                 log.warning("Skipping unreadable rows, as data.on_error=skip asks. %s", error)
-            return None
+            return lambda: None
+        if row_range.start + row_range.rows == group.rows:
+            del self._readers[group]
+        return lambda: self._keep(row_range, self._encode(row_range, rows))
+
+    def _keep(self, row_range: RowRange, encoded: Encoded) -> Encoded:
         with self._lock:
             if (size := encoded[0].nbytes + encoded[1].nbytes) <= self._cache_room:
                 self._cache[row_range] = encoded
                 self._cache_room -= size
         return encoded
 
-    def _encode(self, row_range: RowRange) -> tuple[Block, np.ndarray]:
-        """The microshard's encoded rows, and which of them are selected."""
-        if row_range.row_group not in self._readers:
-            self._readers[row_range.row_group] = RowGroupReader(
-                self._source, row_range.row_group, self._columns, self.plan.range_rows
-            )
-        rows = self._readers[row_range.row_group].read(row_range.start, row_range.rows)
-        if row_range.start + row_range.rows == row_range.row_group.rows:
-            del self._readers[row_range.row_group]
+    def _encode(self, row_range: RowRange, rows: pa.RecordBatch) -> Encoded:
         mask = self.plan.selection.mask(row_range.first_row_id, rows)
         kept = np.arange(row_range.rows)
         selected = kept if mask is None else np.flatnonzero(mask)
@@ -132,3 +152,10 @@ class WindowReader:
         for name in self._carried:
             block.columns[f"carried/{name}"] = np.array(rows.column(self._names[name]).to_pylist(), object)
         return block, selected
+
+
+def _kernel_gain(encoder: Encoder, epochs: int) -> float:
+    """About how much the kernels save per value over the whole job, in looked-up IDs."""
+    if any(table.dynamic for table in encoder.layout.tables.values()):
+        return 6 * epochs
+    return bool(encoder.statistics.vocabularies or encoder.layout.sequences) + epochs / 4

@@ -12,11 +12,12 @@ import pytest
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.loading.loader import assignment_for, load_steps
-from jagline.batches.loading.prefetch import Prefetcher
+from jagline.batches.loading.prefetch import Prefetcher, mapped
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning import assignment
 from jagline.batches.planning.plan import DataPlan, permutation
 from jagline.batches.planning.splits import Selection, split
+from jagline.batches.schema.fit import fit
 from jagline.batches.sources.opening import open_source
 from jagline.configs import UserError, load_config
 
@@ -147,3 +148,49 @@ def test_prefetch_runs_ahead_by_its_limit_and_passes_errors_on():
     with pytest.raises(KeyError, match="late"):
         next(queue)
     queue.close()
+
+
+@pytest.mark.parametrize("encoding", ["vocabulary", "hash", "dynamic"])
+def test_dictionaries_threads_and_kernels_change_no_batch(tmp_path, monkeypatch, encoding):
+    rng = np.random.default_rng(0)
+    spellings = np.array([None, "", "7", "007", *(f"é{number}" for number in range(400))], object)
+    few, many = (pa.array(spellings[rng.integers(0, size, 3000)], pa.string()) for size in (8, 404))
+    table = pa.table({"few": few, "many": many, "category": few.dictionary_encode(), "y": rng.integers(0, 2, 3000)})
+    pq.write_table(table, tmp_path / "rows.parquet", row_group_size=500)
+    source = open_source(tmp_path / "rows.parquet")
+    keys = ["data.label=y", "data.group=few", f"embedding.encoding={encoding}", "embedding.min_count=9"]
+    fitted = fit(source, load_config(None, keys))
+    encoder, plan = Encoder(fitted.config, fitted.statistics), DataPlan(split(source, fitted.config.data)[0], 800, True)
+
+    def steps(workers, training):
+        reader = WindowReader(plan, encoder, True, training, 0, workers)
+        loaded = load_steps(reader, 0, assignment_for(plan, [(0, plan.rows)], 128, 1), 0, count_tokens=True)
+        return [
+            ({name: array.tolist() for name, array in step.block.columns.items()}, step.spans, step.counts)
+            for step in mapped(lambda step: step, loaded, workers)
+        ]
+
+    def kinds():
+        batch = next(
+            source.read_fast(source.row_groups[0], ["few", "many", "category"], 100, table.column_names, False)
+        )
+        return [pa.types.is_dictionary(kind) for kind in batch.schema.types]
+
+    with monkeypatch.context() as plain:
+        plain.setattr("jagline.batches.loading.windows.dictionary_columns", lambda config: set())
+        expected = {training: steps(1, training) for training in (True, False)}
+    for kernels, workers, training in [("numpy", 1, True), ("numba", 6, True), ("numpy", 3, False)]:
+        monkeypatch.setenv("JAGLINE_KERNELS", kernels)
+        assert steps(workers, training) == expected[training]
+    assert kinds() == [True, False, True]
+
+
+def test_mapping_on_threads_keeps_the_order_of_results_and_errors():
+    def items():
+        yield from range(9)
+        raise KeyError("late")
+
+    results = mapped(lambda number: time.sleep(0.002 * (number % 3)) or number, items(), 4)
+    assert [next(results) for _ in range(9)] == list(range(9))
+    with pytest.raises(KeyError, match="late"):
+        next(results)
