@@ -11,7 +11,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from jagline.batches.encode.collate import Jagged
-from jagline.batches.loading.training_batch import split_into_bags
+from jagline.batches.loading.training_batch import BatchMaker, split_into_bags
 from jagline.configs import UserError
 from jagline.configs.layout import Collection, FieldSpec
 from jagline.configs.run import TrainConfig
@@ -23,8 +23,11 @@ from jagline.embeddings.optimizers import update_rows
 from jagline.embeddings.planner.cluster import Cluster
 from jagline.embeddings.planner.plan import plan_tables, sharders
 from jagline.embeddings.tables import Tables
+from jagline.trainer import train
 from jagline.trainer.runtime.distributed import join
 from jagline.trainer.selfcheck.catalog import checks_for
+
+from support import click_rows
 
 CPU, GB = torch.device("cpu"), 10**9
 
@@ -135,3 +138,17 @@ def test_recency_that_is_noted_late_equals_recency_noted_at_once():
             expected[start + some] = step
         if step in (1, 7, 149):
             assert log.steps().tolist() == expected.tolist()
+
+
+def test_every_unpooled_collection_reaches_its_lookup_as_many_bags(tmp_path, monkeypatch):
+    strides, make = set(), BatchMaker.make
+
+    def spy(maker, step):
+        batch = make(maker, step)
+        strides.update((name, getattr(batch, name).stride()) for name in ("unique_1", "data_parallel_2", "dynamic_3"))
+        return batch
+
+    monkeypatch.setattr(BatchMaker, "make", spy)
+    keys = ["embedding.tables.user_id.encoding=dynamic", "embedding.tables.city.sharding=data_parallel"]
+    train(None, [*keys, "train.epochs=1", "train.batch_size=70"], data=click_rows(200), label="clicked", out=tmp_path)
+    assert strides == {("unique_1", 8), ("data_parallel_2", 8), ("dynamic_3", 8)}
