@@ -20,6 +20,7 @@ CASES = {
     "l2-on-rows-in-use": {"optimizer": "adagrad", "l2": 0.1},
     "l2-on-whole-tables": {"optimizer": "adam", "l2": 0.1, "l2_scope": "table"},
 }
+TASK_CASES = {task: [task] for task in parity.TASKS if task != "label"} | {"mixed": ["label", "multiclass", "tweedie"]}
 
 
 @pytest.fixture(scope="module", params=[1, 2])
@@ -34,6 +35,11 @@ def runs(request, tmp_path_factory):
         data = folder / f"{name}.parquet"
         pq.write_table(parity.rows(ROWS[case.get("batch_norm", False)]), data, row_group_size=20)
         calls.append(["train", [parity.config(**case)], {"data": data, "out": folder / name}])
+    for name, tasks in TASK_CASES.items():
+        pq.write_table(parity.rows(49, tasks), data := folder / f"{name}.parquet")
+        for suffix, frozen in (("-start", True), ("", False))[name not in ("multiclass", "mixed") :]:
+            config = parity.config("adagrad", frozen=frozen, tasks=tasks)
+            calls.append(["train", [config], {"data": data, "out": folder / f"{name}{suffix}"}])
     run_calls(request.param, folder, calls, through_torchrun=request.param > 1)
     return folder
 
@@ -45,6 +51,13 @@ def test_training_matches_plain_pytorch(runs, name):
     expected = parity.reference(
         parity.rows(ROWS[batch_norm]), start, case["optimizer"], batch_norm, case.get("l2", 0), "l2_scope" in case
     )
+    parity.assert_matches(runs / name, expected, start)
+
+
+@pytest.mark.parametrize("name", TASK_CASES)
+def test_each_task_matches_plain_pytorch(runs, name):
+    start = parity.stored_weights(runs / (f"{name}-start" if name in ("multiclass", "mixed") else "start"))
+    expected = parity.reference(parity.rows(49, TASK_CASES[name]), start, "adagrad", tasks=TASK_CASES[name])
     parity.assert_matches(runs / name, expected, start)
 
 

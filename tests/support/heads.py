@@ -12,7 +12,7 @@ class Tiny(nn.Module):
         super().__init__()
         width = (len(shapes.fields) + sum(len(s.columns) for s in shapes.sequences)) * shapes.dim + shapes.dense
         norm = nn.BatchNorm1d(8) if config.batch_norm else nn.Identity()
-        self.layers = nn.Sequential(nn.Linear(width, 8), norm, nn.Tanh(), nn.Linear(8, len(shapes.tasks)))
+        self.layers = nn.Sequential(nn.Linear(width, 8), norm, nn.Tanh(), nn.Linear(8, shapes.outputs))
 
     def forward(self, inputs):
         parts = [inputs.fields.flatten(1), inputs.dense]

@@ -18,7 +18,45 @@ SIZES = {"user": 11, "item": 7, "tags": 5}
 EPS = 1e-4
 
 
-def rows(count):
+# Per kind of task: its config, its outputs, and a row's loss from those, its label and all labels.
+TASKS = {
+    "squared": (
+        {"type": "regression", "loss": "squared"},
+        1,
+        lambda out, y, ys: (out - (y - ys.mean()) / ys.std()) ** 2,
+    ),
+    "huber": (
+        {"huber_delta": 0.5},
+        1,
+        lambda out, y, ys: F.smooth_l1_loss(out, torch.tensor([(y - ys.mean()) / ys.std()]).float(), beta=0.5) * 0.5,
+    ),
+    "log": (
+        {"scale": "log"},
+        1,
+        lambda out, y, ys: (out - (np.log1p(y) - np.log1p(ys).mean()) / np.log1p(ys).std()) ** 2,
+    ),
+    "poisson": ({"loss": "poisson"}, 1, lambda out, y, ys: F.poisson_nll_loss(out, torch.tensor([y / ys.mean()]))),
+    "tweedie": (
+        {"tweedie_power": 1.3},
+        1,
+        lambda out, y, ys: out.exp() ** 0.7 / 0.7 + y / ys.mean() * out.exp() ** -0.3 / 0.3,
+    ),
+    "multiclass": ({"type": "multiclass"}, 4, lambda out, y, ys: F.cross_entropy(out, torch.tensor(int(y)))),
+    "soft": ({"type": "binary"}, 1, lambda out, y, ys: F.binary_cross_entropy(out.sigmoid(), torch.tensor([y]))),
+    "threshold": ({"threshold": 2}, 1, lambda out, y, ys: -F.logsigmoid(out if y >= 2 else -out)),
+    "label": ({}, 1, lambda out, y, ys: F.binary_cross_entropy_with_logits(out, torch.tensor([float(y)]))),
+}
+
+
+def rows(count, tasks=("label",)):
+    table, rng = _rows(count), np.random.default_rng(1)
+    for task in [task for task in tasks if task != "label"]:
+        values = rng.random(count).round(2) if task == "soft" else rng.integers(0, 4, count)
+        table = table.append_column(task, pa.array(values, mask=rng.random(count) < 0.1))
+    return table if "label" in tasks else table.drop_columns("label")
+
+
+def _rows(count):
     rng = np.random.default_rng(0)
     tags = [rng.integers(0, 5, rng.integers(0, 4)).tolist() for _ in range(count)]
     return pa.table(
@@ -36,9 +74,10 @@ def rows(count):
     )
 
 
-def config(optimizer, sharding="auto", frozen=False, batch_norm=False, device="cpu", **embedding):
+def config(optimizer, sharding="auto", frozen=False, batch_norm=False, device="cpu", tasks=("label",), **embedding):
     return {
-        "data": {"label": "label", "weight": "importance", "shuffle": False, "valid_ratio": 0},
+        "tasks": {task: TASKS[task][0] for task in tasks},
+        "data": {"weight": "importance", "shuffle": False, "valid_ratio": 0},
         "features": {
             "user": {"type": "id"},
             "friend": {"table": "user"},
@@ -93,11 +132,15 @@ class RowWiseAdagrad(torch.optim.Optimizer):
                 table -= group["lr"] * gradient / (total.sqrt() + group["eps"])
 
 
-def reference(table, start, optimizer, batch_norm=False, l2=0.0, whole_table=False, fused_adam=False):
+def reference(table, start, optimizer, batch_norm=False, l2=0.0, whole_table=False, fused_adam=False, tasks=("label",)):
     """The weights after training from `start`."""
     tables = {name: nn.Embedding.from_pretrained(start[name].clone(), False, sparse=not whole_table) for name in SIZES}
+    widths, labels = [TASKS[task][1] for task in tasks], {task: table[task].drop_null().to_numpy() for task in tasks}
     head = nn.Sequential(
-        nn.Linear(5 * DIM + 1, 8), nn.BatchNorm1d(8) if batch_norm else nn.Identity(), nn.Tanh(), nn.Linear(8, 1)
+        nn.Linear(5 * DIM + 1, 8),
+        nn.BatchNorm1d(8) if batch_norm else nn.Identity(),
+        nn.Tanh(),
+        nn.Linear(8, sum(widths)),
     )
     head.load_state_dict({name: start[name] for name in head.state_dict() if name in start}, strict=False)
     weights = [module.weight for module in tables.values()]
@@ -130,13 +173,17 @@ def reference(table, start, optimizer, batch_norm=False, l2=0.0, whole_table=Fal
         rate = min((step + 1) / WARMUP, 1) * (1 - 0.9 * max(step - WARMUP, 0) / (len(batches) - WARMUP - 1))
         sparse.param_groups[0]["lr"], dense.param_groups[0]["lr"] = RATES[optimizer] * rate, 0.3 * rate
         features, squares = zip(*map(inputs, batch), strict=True)
-        logits = head(torch.stack(features))[:, 0]
-        loss = sum(
-            F.binary_cross_entropy_with_logits(logit, torch.tensor(float(row["label"] or 0)))
-            * row["importance"]
-            * (row["label"] is not None)
-            for logit, row in zip(logits, batch, strict=True)
-        ) / len(batch)
+        loss = (
+            sum(
+                TASKS[task][2](output, row[task], labels[task]).sum() * row["importance"]
+                for outputs, row in zip(head(torch.stack(features)), batch, strict=True)
+                for task, output in zip(tasks, outputs.split(widths), strict=True)
+                if row[task] is not None
+            )
+            if any(row[task] is not None for row in batch for task in tasks)
+            else head(torch.stack(features)).sum() * 0
+        )
+        loss = loss / len(batch)
         loss = loss + l2 / 2 * (sum(w.square().sum() for w in weights) if whole_table else sum(squares) / len(batch))
         sparse.zero_grad()
         dense.zero_grad()
