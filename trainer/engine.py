@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.loading.training_batch import BatchMaker, TrainingBatch
-from jagline.configs.common.hashing import salted
+from jagline.configs.common.hashing import salted_number
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.embeddings.planner.cluster import Cluster
 from jagline.embeddings.planner.plan import plan_tables
@@ -107,10 +106,10 @@ class Engine:
 
     def _seed_dropout(self, step: int) -> None:
         """A pure function of seed, step and rank, so these three are all the random state there is to save."""
-        seed = int(salted(np.array([step * self.world.size + self.world.rank]), self.config.train.seed)[0])
+        seed = salted_number(step * self.world.size + self.world.rank, self.config.train.seed)
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+            torch.cuda.default_generators[self.world.device.index].manual_seed(seed)
 
     def _cluster(self) -> Cluster:
         world = self.world

@@ -31,6 +31,14 @@ def salted(keys: np.ndarray, salt: int) -> np.ndarray:
     return mix(keys.astype(np.uint64, copy=False) + np.uint64((salt + 1) * int(GOLDEN) % 2**64))
 
 
+def salted_number(key: int, salt: int) -> int:
+    """`salted` for one key, without the cost of an array."""
+    mixed = (key + (salt + 1) * int(GOLDEN)) % 2**64
+    mixed = (mixed ^ mixed >> 30) * FIRST_MULTIPLIER % 2**64
+    mixed = (mixed ^ mixed >> 27) * SECOND_MULTIPLIER % 2**64
+    return mixed ^ mixed >> 31
+
+
 def uniform(keys: np.ndarray, salt: int) -> np.ndarray:
     """A number in [0, 1) per key, the same on every machine."""
     return (salted(keys, salt) >> np.uint64(11)) * 2.0**-53

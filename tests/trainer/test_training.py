@@ -295,3 +295,8 @@ def test_adult_as_published_trains_like_its_parquet_copy(tmp_path):
         None, keys, data=adult / "adult.data.gz", test=adult / "adult.test.gz", label="label", out=tmp_path / "b"
     )
     assert raw["test"] == clean["test"]
+
+
+def test_a_key_that_the_head_ignores_gets_a_warning(tmp_path, capsys):
+    run(tmp_path, "model.name=dcnv2", "model.cross_layers=1", "model.experts=2", "train.max_steps=1")
+    assert "Warning: The head dcnv2 does not use model.experts on this data." in capsys.readouterr().err

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.registry import Registry
+from jagline.configs.model import ModelConfig
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from jagline.configs.model import ModelConfig
     from jagline.trainer.models.inputs import Shapes
 
 HEADS: Registry[Any] = Registry(
@@ -39,7 +39,8 @@ def check_head_name(name: str) -> None:
     HEADS.check_name(name, "model.name")
 
 
-def build_head(shapes: "Shapes", config: "ModelConfig") -> "nn.Module":
+def build_head(shapes: "Shapes", config: ModelConfig, read: set[str] | None = None) -> "nn.Module":
+    """`read` gains the keys of `config` that the head looks at while it is built."""
     from torch import nn
 
     head = HEADS.get(config.name, "model.name")
@@ -51,4 +52,19 @@ def build_head(shapes: "Shapes", config: "ModelConfig") -> "nn.Module":
         raise UserError(
             f"model.name: {config.name!r} must have a constructor __init__(self, shapes, config)."
         ) from None
-    return head(shapes, config)
+    return head(shapes, config if read is None or not is_builtin(config.name) else _watched(config, read))
+
+
+def _watched(config: ModelConfig, read: set[str]) -> ModelConfig:
+    class Watched(ModelConfig):
+        def __getattribute__(self, key: str) -> Any:
+            read.add(key)
+            return super().__getattribute__(key)
+
+    return Watched.model_construct(**dict(config))
+
+
+def ignored_keys(config: ModelConfig, read: set[str]) -> list[str]:
+    """Those that are set to no effect. A user's own head may read any key later on."""
+    given = config.model_dump(exclude_defaults=True).keys() - {"name"}
+    return sorted(given - read) if is_builtin(config.name) else []

@@ -12,7 +12,7 @@ from jagline.configs.layout import Collection, Layout
 from jagline.configs.run import RunConfig
 from jagline.embeddings.expanding import expand
 from jagline.trainer.models.inputs import Events, Inputs, SequenceShape, Shapes
-from jagline.trainer.models.registry import build_head
+from jagline.trainer.models.registry import build_head, ignored_keys
 from jagline.trainer.tasks.registry import Tasks
 
 
@@ -114,7 +114,9 @@ class DenseModel(nn.Module):
         super().__init__()
         self.embedder = Embedder(layout, collections)
         self.tasks = Tasks(config)
-        self.head = build_head(shapes_of(layout, self.tasks), config.model)
+        read: set[str] = set()
+        self.head = build_head(shapes_of(layout, self.tasks), config.model, read)
+        self.ignored_keys = ignored_keys(config.model, read)
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         """Takes the tensors named `model/...`."""

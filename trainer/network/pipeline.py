@@ -1,6 +1,7 @@
 """TorchRec's TrainPipelineSparseDist, always run until it is empty so that no batch leaks into the next use."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torchrec.distributed.train_pipeline.runtime_forwards import PipelinedForwar
 from torchrec.distributed.types import ShardedModule
 
 from jagline.batches.loading.training_batch import TrainingBatch
+from jagline.trainer.network.annotations import SkippedSpans
 from jagline.trainer.network.optimizer import DenseOptimizer
 from jagline.trainer.runtime.timing import Timers
 
@@ -23,7 +25,12 @@ class Pipeline(TrainPipelineSparseDist):
     def __init__(self, model: nn.Module, optimizer: DenseOptimizer, device: torch.device, timers: Timers) -> None:
         super().__init__(model, optimizer, device, custom_model_fwd=self._run_model)
         self._root, self._timers = model, timers
-        self._verified = False
+        self._verified, self._skipped_spans = False, SkippedSpans()
+
+    def progress(self, dataloader_iter: Iterator[TrainingBatch]) -> tuple[TrainingBatch, Tensor]:
+        with self._skipped_spans:
+            batch, outputs = super().progress(dataloader_iter)
+        return batch, outputs
 
     def start_sparse_data_dist(self, batch: TrainingBatch, context: Any) -> None:
         with self._timers.measure("communication"):

@@ -128,6 +128,9 @@ class Trainer:
             world.size,
             world.device.type.upper(),
         )
+        if (ignored := self._engine.dense.ignored_keys) and world.is_rank_zero:
+            keys = ", ".join(f"model.{key}" for key in ignored)
+            log.warning("The head %s does not use %s on this data.", config.model.name, keys)
         for line in self._engine.tables.plan.describe():
             log.info("Tables, %s", line)
         if self._prepared.resumed:

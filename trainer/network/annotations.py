@@ -1,0 +1,31 @@
+"""TorchRec marks two dozen spans of each step for the profiler, at a cost to the host even when none is running."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.autograd.profiler import record_function
+
+_NO_SPAN = nullcontext()
+
+
+class SkippedSpans:
+    """Within this context, and while no profiler runs, TorchRec's `record_function` spans do nothing."""
+
+    _active = False
+
+    def __init__(self) -> None:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("torchrec.distributed.") and vars(module).get("record_function") is record_function:
+                vars(module)["record_function"] = _span
+
+    def __enter__(self) -> None:
+        SkippedSpans._active = not torch.autograd._profiler_enabled()
+
+    def __exit__(self, *_: object) -> None:
+        SkippedSpans._active = False
+
+
+def _span(*arguments: Any, **options: Any) -> AbstractContextManager[Any]:
+    return _NO_SPAN if SkippedSpans._active else record_function(*arguments, **options)
