@@ -10,8 +10,9 @@ from statistics import median
 import jobs
 import torch
 from common import Result, interleaved, ratios
+from feeding import Loader
 from padded import PaddedHyFormer, padded_batches
-from pcvr_loading import Loader
+from pcvr_loading import pcvr_loader
 
 BATCH = 64
 _KEYS = [f"train.batch_size={BATCH}", "model.dropout=0"]
@@ -76,10 +77,10 @@ def measure(folder: Path) -> list[Result]:
     sides = {}
     for scale, steps in ((1.0, 2), (0.05, 8)):
         data = jobs.pcvr_folder(folder, 1000, scale, "--max-vocab=100000")
-        loader = Loader(data, *_KEYS, *_HYFORMER)
+        loader = pcvr_loader(data, *_KEYS, *_HYFORMER)
         sides |= {f"hyformer {scale}": ours(loader, steps), f"padded {scale}": padded(data, loader, 1)}
         if scale == 1:
-            sides["default 1.0"] = ours(Loader(data, *_KEYS), 8)
+            sides["default 1.0"] = ours(pcvr_loader(data, *_KEYS), 8)
     seconds = interleaved(sides)
 
     def result(title: str, side: str, target: float) -> Result:

@@ -65,20 +65,25 @@ def text_keys(offsets: Array, data: Array, keys: Array, integral: Array) -> int:
 
     It reads whole words, so `data` must go on for eight bytes after the last text.
     """
-    empty, first = 0, data.ctypes.data
+    empty, longest, first = 0, 0, data.ctypes.data
     for at in range(len(keys)):
-        start, length = uint64(offsets[at]), np.int64(offsets[at + 1] - offsets[at])
-        word = _load(first + start, keys) & _low_bytes(length)
-        total, salt, done = mix(word + GOLDEN), GOLDEN, 8
-        while done < length:
-            salt += GOLDEN
-            total += mix((_load(first + start + uint64(done), keys) & _low_bytes(length - done)) + salt)
-            done += 8
-        keys[at] = mix(total + uint64(length))
+        keys[at] = _load(first + uint64(offsets[at]), keys)
+    for at in range(len(keys)):  # apart from the scattered reads, so that the compiler can use vector instructions
+        length = np.int64(offsets[at + 1] - offsets[at])
+        word = keys[at] & _low_bytes(length)
         figures = (word ^ _ZEROS) & _low_bytes(length)
-        all_digits = ((figures + _PAST_NINES) | figures) & _HIGH_BITS == 0
-        integral[at] = (length > 0) & (all_digits | (word & uint64(255) == _MINUS))  # so far, only perhaps
-        empty += length == 0
+        all_digits = ((figures + _PAST_NINES) | figures) & _HIGH_BITS == uint64(0)
+        integral[at] = (length > 0) & (all_digits | (word & uint64(255) == uint64(_MINUS)))  # so far, only perhaps
+        keys[at] = mix(word + GOLDEN)
+        empty, longest = empty + (length == 0), max(longest, length)
+    for at in range(len(keys) if longest > 8 else 0):
+        start, stop, salt = np.int64(offsets[at]) + 8, np.int64(offsets[at + 1]), GOLDEN
+        while start < stop:
+            salt += GOLDEN
+            keys[at] += mix((_load(first + uint64(start), keys) & _low_bytes(stop - start)) + salt)
+            start += 8
+    for at in range(len(keys)):
+        keys[at] = mix(keys[at] + uint64(offsets[at + 1] - offsets[at]))
     for at in np.flatnonzero(integral):
         integral[at], value = _integer(data, np.int64(offsets[at]), np.int64(offsets[at + 1] - offsets[at]))
         keys[at] = value if integral[at] else keys[at]

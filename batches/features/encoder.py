@@ -8,14 +8,15 @@ import pyarrow as pa
 
 from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError
-from jagline.batches.encode.block import Block
-from jagline.batches.encode.ids import IdEncoder
+from jagline.batches.encode.block import Block, Ragged
+from jagline.batches.encode.ids import MISSING, IdEncoder
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.labels.registry import label_of
 from jagline.batches.features.layout import layout_of, row_fields
 from jagline.batches.features.registry import model_columns, sequences_of
 from jagline.batches.features.rows import Rows, reading
+from jagline.configs.layout import FieldSpec
 from jagline.configs.run import RunConfig
 
 Columns = Mapping[str, pa.Array]
@@ -75,6 +76,7 @@ class Encoder:
                 result = feature.encode(rows)
             fields.update(zip([spec.name for spec in specs], result.fields, strict=True))
             dense[feature.column] = result.dense
+            _check_rows(specs, fields)
         layout, count = self.layout, len(row_ids)
         encoded = {
             "one_hot": arrays.side_by_side([fields[field.name] for field in layout.one_hot], count, self._id_type),
@@ -107,3 +109,12 @@ class Encoder:
             groups = keys.view(np.int64)
             targets["groups"] = groups if present is None else np.where(present, groups, NO_GROUP)
         return targets
+
+
+def _check_rows(specs: list[FieldSpec], fields: Mapping[str, np.ndarray | Ragged]) -> None:
+    """A table would read a row that it lacks as its first one, without a word."""
+    for spec in specs:
+        given = fields[spec.name]
+        rows = given.arrays["ids"] if isinstance(given, Ragged) else given
+        if spec.rows and not MISSING <= rows.min(initial=0) <= rows.max(initial=0) < spec.rows:
+            raise ValueError(f"The field {spec.name!r} has {spec.rows} rows, but its feature gave one outside them.")

@@ -12,7 +12,7 @@ from jagline.batches.schema import defaults
 from jagline.batches.schema.columns import Declared, declare
 from jagline.batches.schema.features import resolve_features
 from jagline.batches.schema.pcvr import with_pcvr_schema
-from jagline.batches.schema.profile import ColumnProfile, Profile, read_profile
+from jagline.batches.schema.profiling import Profile, Ranks, read_profile
 from jagline.batches.schema.tables import needs_counts, resolve_tables
 from jagline.batches.schema.tasks import declared_tasks, is_clustered, resolve_task
 from jagline.batches.sources.base import Source
@@ -32,18 +32,27 @@ class Fitted:
     dropped: dict[str, str] = field(default_factory=dict)  # column: why it is no feature
 
 
-def fit(source: Source, config: RunConfig, known: Statistics | None = None, needs_label: bool = True) -> Fitted:
-    """Fills every gap in `config`. With `known` statistics, vocabularies grow and all else stays."""
+def fit(
+    source: Source,
+    config: RunConfig,
+    known: Statistics | None = None,
+    needs_label: bool = True,
+    ranks: Ranks | None = None,
+) -> Fitted:
+    """Fills every gap in `config`. With `known` statistics, vocabularies grow and all else stays.
+
+    With `ranks` this is rank 0, and the others must be in `help_profile`.
+    """
     if not source.rows:
         raise UserError(f"{source.name} has no rows to train on.")
     config = defaults.with_split(with_pcvr_schema(config, source), source.rows, len(source.row_groups))
     tasks = declared_tasks(config) if needs_label or config.tasks or config.data.label else {}
     declared = declare(source, config, tasks)
     training, validation = split(source, config.data)
-    profiles = _empty_profiles(source, config, declared)
+    wanted = _wanted_profiles(source, config, declared)
     labels = [str(task.label) for task in tasks.values()]
-    plan = DataPlan(training, defaults.window_rows(source.row_bytes([*profiles, *map(source.require, labels)])))
-    profile = read_profile(plan, profiles, labels, config.data.profile_rows)
+    plan = DataPlan(training, defaults.window_rows(source.row_bytes([*wanted, *map(source.require, labels)])))
+    profile = read_profile(plan, config.data, wanted, labels, ranks or Ranks())
     if not profile.rows:
         raise UserError(f"No rows of {source.name} are left to train on. Lower data.valid_ratio, or check the files.")
 
@@ -66,8 +75,8 @@ def fit(source: Source, config: RunConfig, known: Statistics | None = None, need
     return Fitted(config, statistics, notes, features.dropped)
 
 
-def _empty_profiles(source: Source, config: RunConfig, declared: Declared) -> dict[str, ColumnProfile]:
-    """Only for the columns about which something is still open."""
+def _wanted_profiles(source: Source, config: RunConfig, declared: Declared) -> dict[str, tuple[FeatureConfig, int]]:
+    """The columns about which something is still open, with their features and how many IDs to count."""
     features = declared.features
     counted, measured = {}, []
     for column, feature in features.items():
@@ -86,10 +95,7 @@ def _empty_profiles(source: Source, config: RunConfig, declared: Declared) -> di
         measured += [sequence.times] if sequence.times and sequence.newest is None else []
     capacity = min(max(_COUNTED_KEYS // max(len(counted), 1), 20_000), 4_000_000)
     capacities = dict.fromkeys(measured, 0) | {column: max(capacity, asked) for column, asked in counted.items()}
-    return {
-        column: ColumnProfile(source.schema.field(column).type, features.get(column, FeatureConfig()), size)
-        for column, size in capacities.items()
-    }
+    return {column: (features.get(column, FeatureConfig()), size) for column, size in capacities.items()}
 
 
 def _window_rows(

@@ -1,8 +1,7 @@
-"""One streaming pass over the training rows: counts, samples, nulls and list lengths."""
+"""What a pass over the training rows learns of one column: counts, samples, nulls and list lengths."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import groupby
+import json
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -10,19 +9,17 @@ import pyarrow as pa
 from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError, ListCutter
 from jagline.batches.encode.ids import real_ids
-from jagline.batches.features.labels.profile import LabelProfile
 from jagline.batches.features.registry import feature_of
-from jagline.batches.planning.plan import DataPlan, RowRange
-from jagline.batches.planning.reading import RowGroupReader, located
 from jagline.batches.schema.counter import KeyCounter
-from jagline.batches.sources.base import UnreadableRowGroupError
-from jagline.configs.common.hashing import salted, uniform
+from jagline.configs.common.hashing import salted
 from jagline.configs.data import FeatureConfig
 
 _SAMPLED_ROWS = 200_000
 _SAMPLED_LISTS = 4096
 _SAMPLED_ENTRIES = 4096
-_SAMPLE_SALT = 11
+SAMPLE_SALT = 11
+_TALLIES = ("rows", "values", "missing", "minimum", "maximum", "whole", "rising", "falling")
+_LIST_TALLIES = ("shortest", "longest", "length_signature")
 
 
 class ColumnProfile:
@@ -43,6 +40,7 @@ class ColumnProfile:
         self._numeric = not arrays.is_text(self.value_type) or (typed is not None and typed.value_kind == "number")
         self._holds_ids = typed is not None and typed.table is not None
         self._samples_text = not self._numeric and typed is not None and typed.ordered
+        self.takes_dictionaries = not (self._numeric or self._samples_text)
         self._samples: list[pa.Array] = []
 
     def add(self, array: pa.Array, row_ids: np.ndarray, draws: np.ndarray) -> None:
@@ -51,9 +49,9 @@ class ColumnProfile:
         entries, lengths = array, None
         if self.is_list:
             entries, lengths, _ = ListCutter(None).cut(array)
-            self.shortest = min(self.shortest, lengths[lengths > 0].min(initial=1 << 62))
+            self.shortest = min(self.shortest, int(lengths[lengths > 0].min(initial=1 << 62)))
             self.longest = max(self.longest, int(lengths.max(initial=0)))
-            signature = (salted(row_ids, _SAMPLE_SALT + 1) * lengths.astype(np.uint64)).sum()
+            signature = (salted(row_ids, SAMPLE_SALT + 1) * lengths.astype(np.uint64)).sum()
             self.length_signature = (self.length_signature + int(signature)) % 2**64
         try:
             present = self._add_numbers(entries, lengths) if self._numeric else None
@@ -85,6 +83,24 @@ class ColumnProfile:
         values = arrays.floats(sample.flatten() if self.is_list else sample)
         return np.asarray(values[~np.isnan(values)])
 
+    def state(self) -> dict[str, np.ndarray]:
+        """As arrays, to send to another rank."""
+        tallies = json.dumps({name: getattr(self, name) for name in (*_TALLIES, *_LIST_TALLIES)}).encode()
+        state = {"tallies": np.frombuffer(tallies, np.uint8), **(self.counter.state() if self.counter else {})}
+        if self._samples:
+            batch, sink = pa.record_batch([self.sample()], ["sample"]), pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, batch.schema) as writer:
+                writer.write_batch(batch)
+            state["sample"] = np.frombuffer(sink.getvalue(), np.uint8)
+        return state
+
+    def load(self, state: Mapping[str, np.ndarray]) -> None:
+        vars(self).update(json.loads(state["tallies"].tobytes()))
+        if self.counter is not None:
+            self.counter.load(state)
+        if "sample" in state:
+            self._samples = [pa.ipc.open_stream(pa.py_buffer(state["sample"])).read_next_batch().column(0)]
+
     def _add_numbers(self, entries: pa.Array, lengths: np.ndarray | None) -> np.ndarray | None:
         values, present = arrays.numbers(entries)
         if values.dtype.kind == "f":
@@ -104,59 +120,3 @@ class ColumnProfile:
 
 def _as_floats(values: pa.Array) -> pa.Array:
     return pa.array(arrays.floats(values).astype(np.float64))
-
-
-@dataclass
-class Profile:
-    rows: int
-    columns: dict[str, ColumnProfile]
-    labels: dict[str, LabelProfile]
-
-
-def read_profile(plan: DataPlan, columns: Mapping[str, ColumnProfile], labels: list[str], row_limit: int) -> Profile:
-    """Fills `columns` from the plan's rows, or from about `row_limit` of them, spread over its row groups."""
-    source = plan.selection.source
-    profile = Profile(0, dict(columns), {label: LabelProfile() for label in labels})
-    names = {name: source.require(name) for name in [*columns, *labels]}
-    for row_range, rows, kept in selected_rows(plan, list(names.values()), row_limit):
-        row_ids = kept + row_range.first_row_id
-        draws = uniform(row_ids, _SAMPLE_SALT) * min(plan.rows, row_limit)
-        for name, spelling in names.items():
-            try:
-                if name in columns:
-                    columns[name].add(rows.column(spelling), row_ids, draws)
-                if name in profile.labels:
-                    profile.labels[name].add(rows.column(spelling))
-            except BadValueError as error:
-                error.column = name
-                raise located(error, source, row_range.row_group, (kept + row_range.start).tolist()) from None
-        profile.rows += len(kept)
-    return profile
-
-
-def selected_rows(
-    plan: DataPlan, columns: list[str], row_limit: int
-) -> Iterator[tuple[RowRange, pa.RecordBatch, np.ndarray]]:
-    """Each microshard's selected rows, with their places in it."""
-    selection, row_ranges = plan.selection, plan.row_ranges
-    if plan.rows > row_limit:
-        leases = DataPlan(selection, min(plan.window_rows, row_limit), shuffle=True).leases(0)
-        row_ranges = sorted(
-            (row_range for lease in leases if lease.start < row_limit for row_range in lease.row_ranges),
-            key=lambda row_range: row_range.first_row_id,
-        )
-    columns = list(dict.fromkeys([*columns, *filter(None, [selection.column])]))
-    for row_group, group_ranges in groupby(row_ranges, lambda row_range: row_range.row_group):
-        reader = RowGroupReader(selection.source, row_group, columns, plan.range_rows)
-        try:
-            for row_range in group_ranges:
-                rows = reader.read(row_range.start, row_range.rows)
-                mask = selection.mask(row_range.first_row_id, rows)
-                yield (
-                    (row_range, rows, np.arange(row_range.rows))
-                    if mask is None
-                    else (row_range, rows.filter(mask), np.flatnonzero(mask))
-                )
-        except UnreadableRowGroupError:
-            if not selection.skip_unreadable:
-                raise

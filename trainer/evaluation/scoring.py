@@ -38,7 +38,7 @@ def score_rows(
     # With sequences, memory grows with the events, and the training batch is the one size known to fit.
     batch_size = max(config.train.batch_size or 1, (64 if config.sequences else _SCORING_ROWS) * world.size)
     steps = load_steps(reader, 0, Assignment([(0, reader.plan.rows)], batch_size, world.size), world.rank)
-    with closing(engine.maker.prefetched(steps, config.data.prefetch)) as batches:
+    with closing(engine.maker.prefetched(steps, config.data.prefetch, world.cores)) as batches:
         for batch, outputs in engine.score(batches):
             add_counts(counts, batch.position.counts)
             yield batch, outputs

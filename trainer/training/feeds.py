@@ -48,7 +48,7 @@ class FileFeed:
         remaining = complement([(start, stop) for start, stop in progress.trained], plan.rows)
         assignment = assignment_for(plan, remaining, self._batch_size, self._world.size, progress.epoch_step)
         steps = load_steps(self._reader, progress.epoch, assignment, self._world.rank, count_tokens=True)
-        return closing(maker.prefetched(steps, self._config.data.prefetch))
+        return closing(maker.prefetched(steps, self._config.data.prefetch, self._world.cores))
 
     def record(self, position: Position) -> None:
         for span in position.spans:

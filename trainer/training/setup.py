@@ -12,7 +12,6 @@ from jagline.batches.features.encoder import Encoder
 from jagline.batches.schema.contract import settled_contract
 from jagline.batches.schema.explain import summary
 from jagline.batches.schema.fit import fit
-from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, dump_config, load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
@@ -20,6 +19,7 @@ from jagline.trainer.runs.inputs import Inputs, open_rows, without_credentials
 from jagline.trainer.runs.resume import check_same_files, check_same_inputs, resumed_config, warm_config
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
+from jagline.trainer.training import shared_profile
 
 if TYPE_CHECKING:
     from jagline.trainer.training.stream_feed import Stream
@@ -42,6 +42,7 @@ def prepare(
     given: RunConfig, in_memory: Mapping[str, Any], run: RunFolder, world: World, stream: "Stream | None" = None
 ) -> Prepared:
     inputs: Inputs | None = None
+    train = None
     sample: Any = given.data.stream.sample if stream else None
     if stream and not sample and world.broadcast(lambda: not run.checkpoints()):
         sample = stream.sample()
@@ -52,20 +53,20 @@ def prepare(
         if resumed:
             config, statistics, inputs = _resume(given, in_memory, resumed)
         else:
-            config, statistics, inputs = _start(given, in_memory, warm, sample)
+            config, statistics, inputs = _start(given, in_memory, warm, sample, world)
+        shared_profile.dismiss(world)
         paths = [checkpoint and str(checkpoint.path) for checkpoint in (resumed, warm)]
         message, stored = (
             {"config": config_values(config), "checkpoints": paths, "files": inputs.files()},
             statistics.to_bytes(),
         )
+    else:
+        train = shared_profile.help_rank_zero(world, in_memory)
     message, stored = world.broadcast(lambda: message), world.broadcast_bytes(stored)
     config = load_config(message["config"])
     encoder = Encoder(config, Statistics.from_bytes(stored))
-    inputs = inputs or Inputs.open(config, in_memory)
-    if inputs.files() != message["files"]:
-        raise UserError(
-            f"Rank {world.rank} sees other input files than rank 0. Every rank needs the same data at the same paths."
-        )
+    inputs = inputs or Inputs.open(config, in_memory, train)
+    shared_profile.check_same_view(inputs.files(), message["files"], world)
     if stream:
         stream.reader.start(encoder, getattr(inputs.train, "side_tables", []))
     resumed, warm = (path and Checkpoint(Path(path)) for path in message["checkpoints"])
@@ -93,7 +94,7 @@ def _resume(
 
 
 def _start(
-    given: RunConfig, in_memory: Mapping[str, Any], warm: Checkpoint | None, sample: Any
+    given: RunConfig, in_memory: Mapping[str, Any], warm: Checkpoint | None, sample: Any, world: World
 ) -> tuple[RunConfig, Statistics, Inputs]:
     """`sample` is what a stream's features are inferred from."""
     config = warm_config(given, warm) if warm else given
@@ -107,7 +108,8 @@ def _start(
             train=config.train.replace(epochs=config.train.epochs or 1),
         )
     source = train if sample is None else open_rows(sample, config, train, trained_on=True)
-    fitted = fit(source, config, warm.statistics if warm else None)
+    ranks = shared_profile.invite(world, config, train) if sample is None else None
+    fitted = fit(source, config, warm.statistics if warm else None, ranks=ranks)
     if warm:
         check_same_inputs(fitted.config, warm)
     contract = settled_contract(source, fitted.config, fitted.statistics)

@@ -1,0 +1,222 @@
+"""The profile pass over the training rows, shared among ranks and threads by column.
+
+Each column is still read in one order by one thread, so the result cannot depend on how many there are.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import safetensors.numpy
+
+from jagline.batches.encode.arrays import BadValueError
+from jagline.batches.features.labels.profile import LabelProfile
+from jagline.batches.planning.plan import DataPlan, RowRange
+from jagline.batches.planning.reading import RowGroupReader, located
+from jagline.batches.planning.splits import split
+from jagline.batches.schema.profile import SAMPLE_SALT, ColumnProfile
+from jagline.batches.sources.base import Source, UnreadableRowGroupError
+from jagline.configs.common import compiled
+from jagline.configs.common.errors import UserError
+from jagline.configs.common.hashing import uniform
+from jagline.configs.data import DataConfig, FeatureConfig
+
+_PLAN_KEYS = {"valid", "valid_ratio", "train_ratio", "split", "time", "group", "on_error", "profile_rows"}
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """What the pass needs of a job's ranks. The default is one thread of one process."""
+
+    rank: int = 0
+    size: int = 1
+    cores: int = 1
+    broadcast: Callable[[bytes], bytes] = lambda content: content  # rank 0's bytes, on every rank
+    gather: Callable[[bytes], list[bytes]] = lambda content: [content]  # every rank's bytes, on rank 0
+
+
+@dataclass
+class Profile:
+    rows: int
+    columns: dict[str, ColumnProfile]
+    labels: dict[str, LabelProfile]
+
+
+@dataclass
+class _Outcome:
+    """What reading some of the columns met. Microshards go by their first row's number in the source."""
+
+    rows: int = 0
+    unreadable: list[int] = field(default_factory=list)
+    errors: list[tuple[int, int, str]] = field(default_factory=list)  # microshard, the column's turn, message
+
+    def add(self, other: "_Outcome") -> None:
+        self.rows = max(self.rows, other.rows)
+        self.unreadable += other.unreadable
+        self.errors += other.errors
+
+
+def read_profile(
+    plan: DataPlan, data: DataConfig, wanted: Mapping[str, tuple[FeatureConfig, int]], labels: list[str], ranks: Ranks
+) -> Profile:
+    """On rank 0, while the others are in `help_profile`. `wanted` has each column's feature and counter capacity.
+
+    It reads the plan's rows, or about `data.profile_rows` of them, spread over its row groups.
+    """
+    source = plan.selection.source
+    weights = {column: source.row_bytes([column]) for column in wanted} if ranks.size * ranks.cores > 1 else {}
+    request: dict[str, Any] = {
+        "data": data.model_dump(include=_PLAN_KEYS),
+        "window_rows": plan.window_rows,
+        "columns": {column: [feature.model_dump(), capacity] for column, (feature, capacity) in wanted.items()},
+        "weights": weights,
+        "unreadable": [],
+    }
+    while True:
+        ranks.broadcast(json.dumps(request).encode())
+        label_profiles = {label: LabelProfile() for label in labels}
+        columns, outcome = _read_share(plan, request, label_profiles, ranks)
+        for content in ranks.gather(b"")[1:]:
+            theirs, their_outcome = _unpacked(content, source, request)
+            columns |= theirs
+            outcome.add(their_outcome)
+        # A microshard that is damaged in one column is skipped in all, which those that read it must now make good.
+        if not outcome.unreadable or ranks.size * ranks.cores == 1:
+            break
+        request["unreadable"] += outcome.unreadable
+    if outcome.errors:
+        raise UserError(min(outcome.errors)[2])
+    return Profile(outcome.rows, {column: columns[column] for column in wanted}, label_profiles)
+
+
+def help_profile(source: Source, ranks: Ranks) -> None:
+    """On the other ranks, until rank 0 broadcasts no bytes."""
+    while content := ranks.broadcast(b""):
+        request = json.loads(content)
+        plan = DataPlan(split(source, DataConfig(**request["data"]))[0], request["window_rows"])
+        ranks.gather(_packed(*_read_share(plan, request, {}, ranks)))
+
+
+def _read_share(
+    plan: DataPlan, request: Mapping[str, Any], labels: Mapping[str, LabelProfile], ranks: Ranks
+) -> tuple[dict[str, ColumnProfile], _Outcome]:
+    """This rank's columns. Its first thread also takes the labels."""
+    source, weights, row_limit = plan.selection.source, request["weights"], request["data"]["profile_rows"]
+    turns = {column: turn for turn, column in enumerate(dict.fromkeys([*request["columns"], *labels]))}
+    own = _shares(list(request["columns"]), weights, ranks.size)[ranks.rank]
+    profiles = {column: _empty_profile(source, request, column) for column in own}
+    row_ranges, stopped = _profiled_ranges(plan, row_limit), threading.Event()
+    compiled.count_work(min(plan.rows, row_limit) * sum(bool(p.counter) for p in profiles.values()))
+
+    def read(columns: list[str], labels: Mapping[str, LabelProfile]) -> _Outcome:
+        outcome, names = _Outcome(), {name: source.require(name) for name in [*columns, *labels]}
+        coded = {names[name] for name in columns if profiles[name].takes_dictionaries} - {names[n] for n in labels}
+        for row_range, rows, kept in _selected_rows(plan, row_ranges, [*names.values()], coded, request, outcome):
+            row_ids = kept + row_range.first_row_id
+            draws = uniform(row_ids, SAMPLE_SALT) * min(plan.rows, row_limit)
+            for name, spelling in names.items():
+                try:
+                    if name in columns:
+                        profiles[name].add(rows.column(spelling), row_ids, draws)
+                    if name in labels:
+                        labels[name].add(rows.column(spelling))
+                except BadValueError as error:
+                    error.column = name
+                    message = str(located(error, source, row_range.row_group, (kept + row_range.start).tolist()))
+                    outcome.errors.append((row_range.first_row_id, turns[name], message))
+            outcome.rows += len(kept)
+            if outcome.errors or stopped.is_set():
+                break
+        return outcome
+
+    first, *others = _shares(own, weights, ranks.cores)
+    with ThreadPoolExecutor(ranks.cores, "jagline-profile") as pool:
+        try:
+            running = [pool.submit(read, columns, {}) for columns in others if columns]
+            outcome = read(first, labels) if first or not ranks.rank else _Outcome()
+            for future in running:
+                outcome.add(future.result())
+        finally:
+            stopped.set()  # so that an interrupt need not wait for the rest of the pass
+    return profiles, outcome
+
+
+def _shares(columns: list[str], weights: Mapping[str, float], count: int) -> list[list[str]]:
+    """The columns in `count` lists of nearly equal weight."""
+    shares: list[list[str]] = [[] for _ in range(count)]
+    loads = np.zeros(count)
+    for column in sorted(columns, key=lambda column: -weights.get(column, 1.0)):
+        shares[lightest := int(loads.argmin())].append(column)
+        loads[lightest] += weights.get(column, 1.0)
+    return shares
+
+
+def _profiled_ranges(plan: DataPlan, row_limit: int) -> list[RowRange]:
+    if plan.rows <= row_limit:
+        return plan.row_ranges
+    leases = DataPlan(plan.selection, min(plan.window_rows, row_limit), shuffle=True).leases(0)
+    chosen = (row_range for lease in leases if lease.start < row_limit for row_range in lease.row_ranges)
+    return sorted(chosen, key=lambda row_range: row_range.first_row_id)
+
+
+def _selected_rows(
+    plan: DataPlan,
+    row_ranges: Sequence[RowRange],
+    columns: list[str],
+    coded: set[str],
+    request: Mapping[str, Any],
+    outcome: _Outcome,
+) -> Iterator[tuple[RowRange, pa.RecordBatch, np.ndarray]]:
+    """Each microshard's selected rows, with their indices in it. What cannot be read is noted in `outcome`."""
+    selection, known = plan.selection, set(request["unreadable"])
+    columns = list(dict.fromkeys([*columns, *filter(None, [selection.column])]))
+    for row_group, group_ranges in groupby(row_ranges, lambda row_range: row_range.row_group):
+        reader = RowGroupReader(selection.source, row_group, columns, plan.range_rows, coded - {selection.column})
+        for row_range in group_ranges:
+            if row_range.first_row_id in known:
+                break
+            try:
+                rows = reader.read(row_range.start, row_range.rows)
+                mask = selection.mask(row_range.first_row_id, rows)
+            except UserError as error:
+                if isinstance(error, UnreadableRowGroupError) and selection.skip_unreadable:
+                    outcome.unreadable.append(row_range.first_row_id)
+                    break
+                outcome.errors.append((row_range.first_row_id, -1, str(error)))
+                return
+            kept = np.arange(row_range.rows) if mask is None else np.flatnonzero(mask)
+            yield row_range, rows if mask is None else rows.filter(mask), kept
+
+
+def _empty_profile(source: Source, request: Mapping[str, Any], column: str) -> ColumnProfile:
+    feature, capacity = request["columns"][column]
+    return ColumnProfile(source.schema.field(column).type, FeatureConfig(**feature), capacity)
+
+
+def _packed(profiles: Mapping[str, ColumnProfile], outcome: _Outcome) -> bytes:
+    header = {"columns": list(profiles), "outcome": vars(outcome)}
+    arrays = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+    for number, profile in enumerate(profiles.values()):
+        arrays |= {f"{number}/{name}": array for name, array in profile.state().items()}
+    return safetensors.numpy.save(arrays)
+
+
+def _unpacked(content: bytes, source: Source, request: Mapping[str, Any]) -> tuple[dict[str, ColumnProfile], _Outcome]:
+    arrays = safetensors.numpy.load(content)
+    header = json.loads(arrays.pop("header").tobytes())
+    states: list[dict[str, np.ndarray]] = [{} for _ in header["columns"]]
+    for key, array in arrays.items():
+        number, _, name = key.partition("/")
+        states[int(number)][name] = array
+    profiles = {column: _empty_profile(source, request, column) for column in header["columns"]}
+    for profile, state in zip(profiles.values(), states, strict=True):
+        profile.load(state)
+    outcome = _Outcome(**header["outcome"])
+    outcome.errors = [(first_row, turn, message) for first_row, turn, message in outcome.errors]
+    return profiles, outcome

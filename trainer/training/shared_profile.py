@@ -1,0 +1,53 @@
+"""Lets the other ranks take their share of the profile pass while rank 0 fits the config."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from jagline.batches.schema.profiling import Ranks, help_profile
+from jagline.batches.sources.base import Source
+from jagline.configs.common.errors import UserError
+from jagline.configs.loading import config_values, load_config
+from jagline.configs.run import RunConfig
+from jagline.trainer.runs.inputs import Inputs
+from jagline.trainer.runtime.distributed import World
+
+
+def invite(world: World, config: RunConfig, train: Source) -> Ranks:
+    """On rank 0, with the config by which it opened `train`."""
+    invitation = {"config": config_values(config), "files": Inputs(train, None, None).files()}
+    world.broadcast_bytes(json.dumps(invitation).encode())
+    return _ranks(world)
+
+
+def dismiss(world: World) -> None:
+    """On rank 0, once, whether or not it invited the others."""
+    world.broadcast_bytes(b"")
+
+
+def help_rank_zero(world: World, in_memory: Mapping[str, Any]) -> Source | None:
+    """On the other ranks, until dismissed. Gives the training rows if it had to open them."""
+    if not (content := world.broadcast_bytes()):
+        return None
+    invitation = json.loads(content)
+    train = Inputs.open_train(load_config(invitation["config"]), in_memory)
+    check_same_view(Inputs(train, None, None).files(), invitation["files"], world)
+    help_profile(train, _ranks(world))
+    return train
+
+
+def check_same_view(files: Mapping[str, Any], of_rank_zero: Mapping[str, Any], world: World) -> None:
+    if files != of_rank_zero:
+        raise UserError(
+            f"Rank {world.rank} sees other input files than rank 0. Every rank needs the same data at the same paths."
+        )
+
+
+def _ranks(world: World) -> Ranks:
+    def gather(content: bytes) -> list[bytes]:
+        sent = torch.frombuffer(bytearray(content), dtype=torch.uint8) if content else torch.zeros(0, dtype=torch.uint8)
+        return [part.numpy().tobytes() for part in world.gather(sent)]
+
+    return Ranks(world.rank, world.size, world.cores, world.broadcast_bytes, gather)
