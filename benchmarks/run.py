@@ -11,7 +11,7 @@ from common import Result
 
 from jagline.trainer.runtime.machine import tune_allocators, usable_cores
 
-BENCHMARKS = ("criteo", "scale", "pcvr_loading", "sequences", "frappe", "streaming", "serving")
+BENCHMARKS = ("criteo", "scale", "pcvr_loading", "sequences", "frappe", "sparse_json", "streaming", "serving")
 GPU_BENCHMARKS = ("dlrm",)
 
 

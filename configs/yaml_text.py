@@ -84,6 +84,8 @@ def parse_yaml(text: str, origin: str) -> Any:
         hint = " Quote a pattern that starts with *." if "alias" in f"{error.context} {error.problem}" else ""
         hint = " Quote a pattern that holds a ?." if "got '?'" in str(error.problem) else hint
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else hint
+        hint = " Remove the ``` lines." if "'`'" in str(error.problem) else hint
+        hint = " Replace its no-break spaces with plain ones." if "\xa0" in text and not hint else hint
         raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         raise UserError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None

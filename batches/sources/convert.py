@@ -215,6 +215,9 @@ def _from_packed(values: pa.Array, rule: ColumnRule) -> pa.Array:
     # As seconds, these would lie before 1974.
     if rule.packed and (bad := other & (given > 0) & (given < 10**8)).any():
         raise BadValueError(f"{given[bad.argmax()]} is no time in the form {rule.packed}.", int(bad.argmax()))
+    if (bad := other & (given >= 10**4) & (given < 10**5)).any():
+        problem = f"{given[bad.argmax()]} looks like a spreadsheet's count of days. Format the column as dates."
+        raise BadValueError(problem, int(bad.argmax()))
     absent = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
     counted = seconds(pa.array(np.where(absent, 0, given)))[0]
     return pa.array(np.where(other, counted, found.filled(0)) * 10**6, TIMESTAMP, mask=absent)

@@ -59,7 +59,7 @@ def materialised(data: Any) -> Any:
         return data
     try:
         data = data.collect() if _library(data) == "polars" and hasattr(data, "collect") else data
-        return pa.table(data if hasattr(data, "__arrow_c_stream__") else data.arrow())
+        return pa.table(data if hasattr(data, "__arrow_c_stream__") else data.to_arrow_table())
     except (*_NOT_ONE_TYPE, AttributeError) as error:
         raise UserError(f"The {type(data).__name__} cannot be read as a table of rows: {error}.") from None
 

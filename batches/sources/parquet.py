@@ -60,6 +60,7 @@ class ParquetSource(Source):
         self.skipped |= lacking
         self._types = fields | {key: values.type for key, values in self._partitions.items()}
         self.schema = pa.schema(self._types.items())
+        self.categorical = _categorical(self._footers[filled[0]].schema)
 
     def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
         return self.read_fast(row_group, columns, chunk_rows, (), False)
@@ -284,3 +285,11 @@ def _check_indices(array: pa.Array) -> None:
         lowest, highest = pc.min_max(array.indices).as_py().values()
         if lowest < 0 or highest >= len(array.dictionary):
             raise pa.ArrowInvalid("an index lies outside its dictionary")
+
+
+def _categorical(schema: pa.Schema) -> frozenset[str]:
+    """The columns that were categoricals in the DataFrame that was saved. Parquet itself has no such type."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        columns = schema.pandas_metadata["columns"]
+        return frozenset(column["field_name"] for column in columns if column["pandas_type"] == "categorical")
+    return frozenset()

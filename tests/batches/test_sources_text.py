@@ -1,7 +1,10 @@
 """Text files whose types, headers and faults need judgement."""
 
 import gzip
+import os
 import re
+import subprocess
+import sys
 from datetime import datetime
 
 import numpy as np
@@ -42,6 +45,11 @@ def one_column(cells, separator=","):
         (["18446744073709551616", "1"], None),
         (["18446744073709551615", "-1"], None),
         (["1234567890123456789", "1.23457E+18"], None),
+        (["1650000321.1650000901", "1650000321.1650000902"], None),
+        (["0.12345678901234567891", "12.500000000000000000"], [0.12345678901234568, 12.5]),
+        (["12^34", "5"], [[12, 34], [5]]),
+        (["x^2 + 1", "y"], None),
+        (["SW1A 1AA", "EC1A 1BB"], None),
         (["007", "7"], None),
         (["0x1F", "12"], None),
         (["12345678", "1234e567"], None),
@@ -203,6 +211,23 @@ def test_criteo_raw_format(opened, rows):
         ("a   b\n 1  2\n33  4 \n", {}, {"a": [1, 33], "b": [2, 4]}),
         ("a,b\nkg,m\n1,2\n3,4\n5,6\n", {}, {"a": [1, 3, 5], "b": [2, 4, 6]}),
         ("a,b\n1,2\n3,4\nTotal,6\n(2 rows)\n", {}, {"a": [1, 3], "b": [2, 4]}),
+        (
+            "n,city\nguest,Rome\n1,Rome\n2,Oslo\n3,Oslo\n",
+            {},
+            {"n": ["guest", "1", "2", "3"], "city": ["Rome", "Rome", "Oslo", "Oslo"]},
+        ),
+        ("a,b,y\nx,1,1\nz,2,1\nTotal,,1\n", {}, {"a": ["x", "z", "Total"], "b": [1, 2, None], "y": [1, 1, 1]}),
+        ("a,b,y\nx,1,1\nz,2,1\nTotal,,2\n", {}, {"a": ["x", "z"], "b": [1, 2], "y": [1, 1]}),
+        (
+            "a\tb\tc\n1\n2\tx\n3\n4\ty\t5\n",
+            {},
+            {"a": [1, 2, 3, 4], "b": [None, "x", None, "y"], "c": [None, None, None, 5]},
+        ),
+        ("a\tb\n1\n2\n", {}, {"a": [1, 2], "b": [None, None]}),
+        ("1\t2\n3\t4\tx\n5\t6\n", {}, {"column_1": [1, 3, 5], "column_2": [2, 4, 6], "column_3": [None, "x", None]}),
+        ('# exported\n// today\n{"a": 1}\n# more\n{"a": 2}\n', {}, {"a": [1, 2]}),
+        ('```json\n{"a": 1}\n```\n', {}, {"a": [1]}),
+        ("ORCID,n\nx,1\n", {}, {"ORCID": ["x"], "n": [1]}),
         ("a,b\nShell,2\nTotal,4\n", {}, {"a": ["Shell", "Total"], "b": [2, 4]}),
         ("1,5;2,5\n3,5;4\n", {}, {"column_1": [1.5, 3.5], "column_2": [2.5, 4]}),
         ('a,b\n1,5" disk\n2,"x\r\ny"\n', {}, {"a": [1, 2], "b": ['5" disk', "x\ny"]}),
@@ -226,6 +251,42 @@ def test_a_legacy_byte_far_into_the_file(opened, monkeypatch, caplog):
     assert "data.text.encoding" in caplog.text
 
 
+def test_the_encoding_never_changes_within_a_file(opened, monkeypatch):
+    monkeypatch.setattr(decoding, "SAMPLE_BYTES", 64)
+    content = b"a,b\n" + b"1,x\n" * 99 + b"2,caf\xe9"
+    with pytest.raises(UserError, match=r"not valid utf_8 near line .*data\.text\.encoding"):
+        opened(content)
+    assert read_all(opened(content, encoding="cp1252"))["b"][-1].as_py() == "café"
+    for shift in range(4):  # the sample ends within a character
+        text = "x" * shift + "東京" * 40
+        assert read_all(opened(f"a,b\n1,{text}\n"))["b"].to_pylist() == [text]
+
+
+@pytest.mark.timeout(120)
+def test_the_ranks_of_a_machine_parse_a_file_once(tmp_path):
+    """Each process says whether it tokenised, and then holds its source until the test closes its input."""
+    script = (
+        "import sys; from jagline.batches.sources.opening import open_source\n"
+        "from jagline.batches.sources.text import source as text\n"
+        "calls, split = [], text.split_cells\n"
+        "text.split_cells = lambda *given: calls.append(1) or split(*given)\n"
+        "source = open_source(sys.argv[1])\n"
+        "print(len(calls), next(source.read(source.row_groups[0], ['b'], 9)).to_pydict(), flush=True); sys.stdin.read()"
+    )
+    (tmp_path / "rows.csv").write_text("a,b\n1,x\n2,y\n")
+    (scratch := tmp_path / "scratch").mkdir()
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    options["env"] = os.environ | {"LOCAL_WORLD_SIZE": "3", "TMPDIR": str(scratch)}
+    ranks = [subprocess.Popen([sys.executable, "-c", script, tmp_path / "rows.csv"], **options) for _ in range(3)]
+    try:
+        said = sorted(rank.stdout.readline() for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.communicate(timeout=60)
+    assert said == [f"{calls} {{'b': ['x', 'y']}}\n" for calls in (0, 0, 1)]
+    assert not list(scratch.iterdir())
+
+
 def test_later_files_without_a_header_continue_the_first(tmp_path):
     for name, content in {"xaa": "a,b\n1,x\n", "xab": "2,y\n", "xac": "B,A\nz,3\n"}.items():
         (tmp_path / name).write_text(content)
@@ -246,6 +307,8 @@ def test_unusable_columns_are_explained(tmp_path):
 FAULTS = {
     "empty": (b"", "is empty"),
     "long row": (b"a,b\n1,2\n3,4\n\n5,6,7\n8,9\n", "Line 5 .* 3 cells"),
+    "long row of tabs": (b"a\tb\n1\t2\n3\t4\n5\t6\t7\n", "Line 4 .* 3 cells"),
+    "zero byte": (b"a,b\n1,2\n3,\0\n", "line 3 holds a zero byte"),
     "short row": (b"a,b,c\n1,2,3\n4,5,6\n7,8", "Line 4 .* 2 cells"),
     "short first row": (b"1,2\n1,2,3\n4,5,6\n7,8,9\n", "Line 1 .* 2 cells"),
     "short header": (b"a,b\n7,2,3\n4,5,6\n", "Line 1 .* 2 cells"),

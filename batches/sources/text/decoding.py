@@ -59,7 +59,8 @@ def line_blocks(file: DataFile, encoding: str | None, other: str | None = None) 
             text = io.TextIOWrapper(stream, encoding)
             while block := text.read(BLOCK_BYTES) + text.readline(MAX_LINE_BYTES):
                 if "\0" in block:
-                    raise UserError(f"{file.name} is neither Parquet nor text. Save it as Parquet or CSV.")
+                    line += block.count("\n", 0, block.index("\0"))
+                    raise UserError(f"{file.name} is neither Parquet nor text: line {line} holds a zero byte.")
                 line += block.count("\n")
                 if len(block) - block.rfind("\n", 0, -1) - 1 > MAX_LINE_BYTES:
                     raise UserError(

@@ -187,17 +187,25 @@ class _Table:
         """The training file's columns, with or without its labels: whichever the cells fit."""
         full, labels = list(self._contract.names or ()), self._contract.labels or ()
 
-        def misfits(names: list[str]) -> tuple[int, bool]:
-            pairs = (pair for row in self._rows for pair in zip(names, row.cells, strict=False) if pair[1])
-            rules = ((self._contract.rule(column), cell) for column, cell in pairs)
-            odd = sum((rule.type == "text") == bool(_VALUE.fullmatch(cell)) for rule, cell in rules if rule)
-            return odd, len(names) != self.width
+        def misfits(names: list[str]) -> tuple[int, int]:
+            """Words where training had numbers; then numbers where it had words, and labels other than 0 and 1."""
+            pairs = [pair for row in self._rows for pair in zip(names, row.cells, strict=False)]
+            cells = [(column, cell, self._contract.rule(column)) for column, cell in pairs if cell not in self._nulls]
+            kinds = [(rule.type == "text", bool(_VALUE.fullmatch(cell))) for _, cell, rule in cells if rule]
+            odd_labels = sum(column in labels and cell not in ("0", "1") for column, cell, _ in cells)
+            return kinds.count((False, False)), kinds.count((True, True)) + odd_labels
 
         choices = [full, [column for column in full if column not in labels]]
-        if fitting := [
-            names for names in choices if self.width == len(names) or self._trimmed * len(names) > self.width
-        ]:
-            return min(fitting, key=misfits)
+        fitting = [names for names in choices if self.width == len(names) or self._trimmed * len(names) > self.width]
+        if len(fitting) == 2 and self.width == len(fitting[1]) and fitting[1] != full[: self.width]:
+            # The label may be left out, or an editor may have trimmed an empty last cell.
+            with_label, without = map(misfits, fitting)
+            if with_label[0] == without[0] and with_label[1] < without[1] and len({*_widths(self._rows)}) == 1:
+                raise UserError(
+                    f"{name} may lack its label, or else its last cell. Give it a header: {' '.join(full)}."
+                )
+        if fitting:
+            return min(reversed(fitting), key=misfits)
         if self.width == len(full) + 1 and not any(any(row.cells[len(full) :]) for row in self._rows):
             return [*full, ""]
         raise UserError(

@@ -14,7 +14,7 @@ from jagline.batches.sources.text.delimited import COMMENT_MARKS
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import Contract
 
-_COMMENTS = r"(?:\s*+(?:#|//).*+)*+\s*+"
+_COMMENTS = r"(?:\s*+(?:#|//|```).*+)*+\s*+"
 _JSON = re.compile(_COMMENTS + r'(\[\s*+)?\{\s*+("[^"\n]*+"\s*+:|\})')
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _PAIR = rf"(?:\d+:)?(?:0|[1-9]\d*):{_NUMBER}"
@@ -60,7 +60,7 @@ def record_cells(
         count, columns = 0, dict[str, tuple[list[int], list[str]]]()
         lines = block.split("\n")[:-1]
         for number, text in enumerate(lines, 1):
-            if text.strip() and not text.lstrip().startswith(COMMENT_MARKS):
+            if text.strip() and not text.lstrip().startswith((*COMMENT_MARKS, "```")):
                 try:
                     for key, cell in read(text).items():
                         rows, cells = columns.get(key) or columns.setdefault(key, ([], []))

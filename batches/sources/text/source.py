@@ -139,7 +139,8 @@ class TextSource(Source):
 
     def _rule(self, inference: Inference, key: str, is_text: bool, lists: set[str] | None) -> ColumnRule:
         if stored := self._contract.rule(key):
-            return inference.adapted(key, stored)
+            # JSON's own numbers always have a point, and say nothing of how its strings are spelt.
+            return stored if stored.decimal and self._form != "delimited" else inference.adapted(key, stored)
         if self._form.startswith("libsvm") and re.fullmatch(r"feature_\d+", key):
             return ColumnRule(type="float", use="number", absent="zero")
         try:
