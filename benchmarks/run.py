@@ -11,7 +11,17 @@ from common import Result
 
 from jagline.trainer.runtime.machine import tune_allocators, usable_cores
 
-BENCHMARKS = ("criteo", "scale", "pcvr_loading", "sequences", "frappe", "sparse_json", "streaming", "serving")
+BENCHMARKS = (
+    "criteo",
+    "scale",
+    "feeding",
+    "pcvr_loading",
+    "sequences",
+    "frappe",
+    "sparse_json",
+    "streaming",
+    "serving",
+)
 GPU_BENCHMARKS = ("dlrm",)
 
 

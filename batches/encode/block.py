@@ -9,6 +9,7 @@ import pyarrow as pa
 from jagline.batches.encode.arrays import offsets_of, ranges
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.ids import MISSING
+from jagline.configs.common import compiled
 
 _PADDING = {"one_hot": MISSING, "row_ids": -1, "labels": np.nan}
 _LONG_ROW = 64  # entries, from which copying row by row beats copying entry by entry
@@ -75,6 +76,10 @@ class Block:
     def count_ids(self) -> int:
         """How many IDs these rows look up."""
         arrays = [self.columns["one_hot"], *(part.arrays["ids"] for part in (*self.multi_hot, *self.sequences))]
+        if compiled.active():
+            from jagline.batches.encode import kernels
+
+            return sum(kernels.count_other_than(ids.ravel(), ids.dtype.type(MISSING)) for ids in arrays)
         return sum(int(np.count_nonzero(ids != MISSING)) for ids in arrays)
 
 

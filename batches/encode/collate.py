@@ -85,12 +85,13 @@ class Collator:
 
     def _deduplicate(self, block: Block) -> dict[str, np.ndarray | Jagged]:
         layout = self._layout
-        bags = [_present(block.multi_hot[place]) for place in self._multi_hot]
+        lists = [_present(block.multi_hot[place]) for place in self._multi_hot]
         groups = [
             (block.columns["one_hot"][:, self._one_hot], [layout.one_hot[place].table for place in self._one_hot])
         ]
         groups += [
-            (bag[0][:, None], [layout.multi_hot[place].table]) for place, bag in zip(self._multi_hot, bags, strict=True)
+            (bag[0][:, None], [layout.multi_hot[place].table])
+            for place, bag in zip(self._multi_hot, lists, strict=True)
         ]
         groups += [
             (part.arrays["ids"], list(spec.tables))
@@ -102,11 +103,11 @@ class Collator:
             values = self._add_dynamic(matrices, values, counts, inverse)
 
         result: dict[str, np.ndarray | Jagged] = {"one_hot_inverse": inverse[0]}
-        if bags:
-            result["multi_hot_inverse"] = np.concatenate(inverse[1 : 1 + len(bags)]).ravel()
-            result["multi_hot_offsets"] = offsets_of(np.concatenate([bag[1] for bag in bags])).astype(np.int32)
-            result["multi_hot_weights"] = np.concatenate([bag[2] for bag in bags])
-        for number, sequence_inverse in enumerate(inverse[1 + len(bags) :]):
+        if lists:
+            result["multi_hot_inverse"] = np.concatenate(inverse[1 : 1 + len(lists)]).ravel()
+            result["multi_hot_offsets"] = offsets_of(np.concatenate([bag[1] for bag in lists])).astype(np.int32)
+            result["multi_hot_weights"] = np.concatenate([bag[2] for bag in lists])
+        for number, sequence_inverse in enumerate(inverse[1 + len(lists) :]):
             result[f"sequence_{number}_inverse"] = sequence_inverse
         bounds, first = offsets_of(counts), 0
         for collection in self._distinct:

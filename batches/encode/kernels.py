@@ -60,12 +60,12 @@ def _integer(data: Array, start: int, length: int) -> tuple[bool, Any]:
 
 
 @kernel
-def text_keys(offsets: Array, data: Array, keys: Array, integral: Array) -> int:
+def text_keys(offsets: Array, data: Array, keys: Array, integral: Array) -> Any:
     """`keys._hash_bytes` and `keys._overwrite_integers`, on a little-endian machine. Counts the empty texts.
 
     It reads whole words, so `data` must go on for eight bytes after the last text.
     """
-    empty, longest, first = 0, 0, data.ctypes.data
+    empty, longest, first = np.int64(0), np.int64(0), data.ctypes.data
     for at in range(len(keys)):
         keys[at] = _load(first + uint64(offsets[at]), keys)
     for at in range(len(keys)):  # apart from the scattered reads, so that the compiler can use vector instructions
@@ -75,7 +75,7 @@ def text_keys(offsets: Array, data: Array, keys: Array, integral: Array) -> int:
         all_digits = ((figures + _PAST_NINES) | figures) & _HIGH_BITS == uint64(0)
         integral[at] = (length > 0) & (all_digits | (word & uint64(255) == uint64(_MINUS)))  # so far, only perhaps
         keys[at] = mix(word + GOLDEN)
-        empty, longest = empty + (length == 0), max(longest, length)
+        empty, longest = empty + (length == 0), np.maximum(longest, length)
     for at in range(len(keys) if longest > 8 else 0):
         start, stop, salt = np.int64(offsets[at]) + 8, np.int64(offsets[at + 1]), GOLDEN
         while start < stop:
@@ -84,9 +84,9 @@ def text_keys(offsets: Array, data: Array, keys: Array, integral: Array) -> int:
             start += 8
     for at in range(len(keys)):
         keys[at] = mix(keys[at] + uint64(offsets[at + 1] - offsets[at]))
-    for at in np.flatnonzero(integral):
-        integral[at], value = _integer(data, np.int64(offsets[at]), np.int64(offsets[at + 1] - offsets[at]))
-        keys[at] = value if integral[at] else keys[at]
+    for row in np.flatnonzero(integral):
+        integral[row], value = _integer(data, np.int64(offsets[row]), np.int64(offsets[row + 1] - offsets[row]))
+        keys[row] = value if integral[row] else keys[row]
     return empty
 
 
@@ -108,8 +108,8 @@ def bucketed(values: Array, edges: Array, out: Array) -> None:
         found[:], level = 1, 1
         while level < size:
             for at in range(len(block)):
-                node = np.uint32(found[at])
-                found[at] = 2 * node + (tree[node] < block[at])
+                parent = np.uint32(found[at])
+                found[at] = 2 * parent + (tree[parent] < block[at])
             level *= 2
         for at in range(len(block)):
             found[at] = found[at] - size - (block[at] != block[at])  # NaN has gone left all the way
@@ -157,6 +157,14 @@ def present_by_column(matrix: Array, columns: Array, values: Array, lengths: Arr
         values[count], lengths[at] = values[at], values[at] >= 0
         count += uint64(lengths[at])
     return np.int64(count)
+
+
+@kernel
+def count_other_than(ids: Array, missing: Any) -> int:
+    count = 0
+    for at in range(len(ids)):
+        count += ids[at] != missing
+    return count
 
 
 @kernel

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from jagline.batches import FieldSpec
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.schema.explain import summary
 from jagline.batches.schema.fit import fit
@@ -16,6 +17,7 @@ from jagline.trainer import export, train
 from jagline.trainer.serving import Predictor
 
 from support import click_rows
+from support.own_feature import TextLength
 from support.serving import run_scores
 
 FEATURES = {"title": {"type": "support.own_feature:TextLength", "options": {"longest": 9}}}
@@ -39,6 +41,14 @@ def test_an_own_type_is_fitted_described_and_encoded():
     block = encoder.encode({"title": rows["title"].combine_chunks()})
     assert block.columns["one_hot"][:, 0].tolist() == np.minimum(lengths, 9).tolist()
     np.testing.assert_allclose(block.columns["dense"][:, 0], lengths / lengths.mean(), rtol=1e-6)
+
+
+def test_a_row_that_the_table_lacks_is_refused(monkeypatch):
+    rows, _ = titles(200, 0)
+    fitted = fit(open_source(rows), load_config({"data": {"label": "clicked"}, "features": FEATURES}))
+    monkeypatch.setattr(TextLength, "fields", lambda self, _: [FieldSpec.with_own_table(self.column, "length", 9)])
+    with pytest.raises(ValueError, match="'title:length' has 9 rows"):
+        Encoder(fitted.config, fitted.statistics).encode({"title": rows["title"].combine_chunks()})
 
 
 def test_an_own_type_trains_exports_and_serves(tmp_path):
