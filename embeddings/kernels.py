@@ -190,6 +190,8 @@ class DynamicKernel(Kernel):
     ) -> None:
         super().__init__(module, clock)
         self._tables, self._stores, self._rank, self._ranks = tables, stores, np.uint64(rank), np.uint64(ranks)
+        # A job large enough for Numba loads it here, and not inside a step while other ranks wait.
+        stores[0].slots(np.empty(0, np.uint64), clock.step, training=False)
 
     def _look_up(self, indices: Tensor, offsets: Tensor, weights: Tensor | None, training: bool) -> Tensor:
         ids = unmix(indices.cpu().numpy().view(np.uint64) * self._ranks + self._rank)
