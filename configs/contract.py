@@ -2,7 +2,7 @@
 
 import re
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -72,7 +72,7 @@ class Contract(Section):
         }
         return {folded(name): rule for name, rule in rules.items()} | rules
 
-    def replace(self, **changes: object) -> "Contract":
+    def replace(self, **changes: Any) -> "Contract":
         return Contract.model_construct(**dict(self) | changes)  # a copy would keep `_rules`
 
     def under(self, text: TextConfig) -> "Contract":

@@ -37,7 +37,7 @@ def with_drafted_rules(source: Source, config: RunConfig) -> Source:
     """The source with the times and lists that its strings and integers spell, so that features are chosen by those."""
     data = config.data
     labels = [*data.label, *(task.label or name for name, task in config.tasks.items())]
-    wishes = {}
+    wishes: dict[str, str | None] = {}
     for field in source.schema:
         kind, name = field.type.value_type if is_list(field.type) else field.type, field.name
         wish = _wish(name, config) or ("id" if name in source.categorical else None)

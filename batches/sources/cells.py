@@ -49,7 +49,8 @@ def first_fit(values: pa.Array, readers: Iterable[Reader]) -> pa.Array:
     """Each cell by the first reader that can read it."""
     found = None
     for read in readers:
-        found = read(values) if found is None else pc.coalesce(found, read(only(values, found.is_null())))
+        untouched = found is None or found.null_count == len(values)
+        found = read(values) if untouched else pc.coalesce(found, read(only(values, pc.is_null(found))))
         if found.null_count == values.null_count:
             break
     return found
@@ -169,6 +170,8 @@ ITEM_MARKS |= {"|": r"[^|\s](?:[^|]*[^|\s])?", "^": r"[^^\s]+", ";": r"[^;=\s](?
 
 def unbracketed(values: pa.Array) -> pa.Array:
     """Lists of strings, from cells as JSON, Python, NumPy and SQL write lists."""
+    if not pc.match_substring_regex(values, r"^[\[({]").true_count:
+        return pa.nulls(len(values), pa.list_(values.type))
     values = only(values, fits(values, BRACKETED))
     values = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(values, 1, -1))
     values = replaced(values, r"np\.\w+\(([^()]*)\)", r"\1")  # a list of NumPy scalars prints as [np.int64(1)]

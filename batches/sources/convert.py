@@ -2,7 +2,7 @@
 
 import datetime
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, get_args
 
@@ -44,7 +44,7 @@ def convert(values: pa.Array, rule: ColumnRule) -> pa.Array:
 
 def spelt(text: pa.Array, rule: ColumnRule) -> pa.Array:
     """The cells, trimmed, and null where they spell a missing value."""
-    nulls = cells.NULLS if rule.nulls is None else rule.nulls
+    nulls: Sequence[str] = cells.NULLS if rule.nulls is None else rule.nulls
     if rule.type != "text" or rule.use != "id":
         nulls = (*nulls, *cells.NULLS, *cells.TYPED_NULLS)
     if len(text) <= _FEW and all(cell and cell == cell.strip() and cell not in nulls for cell in text.to_pylist()):
@@ -63,7 +63,7 @@ def dates(text: pa.Array, day_first: bool | None) -> pa.Array:
 def unpacked(values: np.ndarray, packing: str) -> np.ma.MaskedArray:
     """Seconds since 1970 from integers such as 25031114, masked where they are no such time."""
     fitting = (values < 10 ** len(packing)) & (values >= 10 ** (len(packing) - 2))
-    rest, parts = np.where(fitting, values, 0).astype(np.int64), []
+    rest, parts = np.where(fitting, values, 0).astype(np.int64), list[np.ndarray]()
     for _ in range(len(packing.lstrip("Y")) // 2):
         rest, part = np.divmod(rest, 100)
         parts.insert(0, part)
@@ -272,6 +272,8 @@ def _split_numbers(text: pa.Array, rule: ColumnRule) -> pa.Array:
         return cells.split(text, rule.separator)
     mark = rule.separator if rule.separator not in (None, " ") else "|"
     others = "".join(other for other in cells.ITEM_MARKS if other != mark).replace("^", r"\^")
+    if not pc.match_substring_regex(text, rf"[{others}\s]").true_count:
+        return cells.split(text, str(mark))
     text = replaced(text, f"[{others}]", str(mark))
     spaced = fits(text, rf"(?:{cells.ANY_NUMBER}|nan|NaN)(?:\s+(?:{cells.ANY_NUMBER}|nan|NaN))+")
     return cells.split(pc.if_else(spaced, replaced(text, r"\s+", str(mark)), text), str(mark))

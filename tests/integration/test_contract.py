@@ -5,6 +5,7 @@ import datetime
 import io
 import json
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,9 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from jagline.batches.stream.reader import StreamReader
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import load_config
 from jagline.trainer import Predictor, evaluate, export, predict, train
+from jagline.trainer.evaluation.stored_run import StoredRun
 
 from support import FIXTURES
 from support.serving import answer_scores, serving
@@ -155,6 +158,24 @@ def test_evaluation_warm_starts_and_kept_columns(model, tmp_path):
     for stored in ("run", "bundle"):
         kept = predict(folder / stored, few, keep=["hour", "user_id"]).drop_columns("score").to_pylist()
         assert kept == [{name: ROWS[n][name][1] for name in ("hour", "user_id")} for n in chosen]
+
+
+def test_a_stream_is_read_by_the_contract(model):
+    encoder = StoredRun(model[0] / "run", ()).encoder
+    reader = StreamReader(SimpleNamespace())
+    reader.start(encoder, [])
+    blocks = [reader.endpoint.validate(pa.RecordBatch.from_pylist(spelt(ROWS, side)), b"") for side in (0, 1)]
+    np.testing.assert_equal(blocks[0].columns, blocks[1].columns)
+    np.testing.assert_equal(blocks[0].sequences[0].arrays, blocks[1].sequences[0].arrays)
+
+
+def test_keys_that_describe_the_training_file_do_not_bind_a_later_one(tmp_path):
+    rows = [{"city": ["Győr", "a/b"][n % 2], "n": n % 5, "y": n % 2} for n in range(60)]
+    data = write(tmp_path / "a.csv", "Report\n" + as_csv(rows, "/"), "cp1250")
+    keys = ["data.text={separator: /, encoding: cp1250, skip_lines: 1}"]
+    train(None, KEYS + keys, data=data, label="y", out=tmp_path / "run")
+    later = write(tmp_path / "b.csv", as_csv(rows[:4], ","))
+    close(scores(tmp_path / "run", later), scores(tmp_path / "run", data)[:4])
 
 
 def test_a_value_that_cannot_be_read_is_located(model, tmp_path):

@@ -94,7 +94,7 @@ class RowReader:
         """Columns of Python objects may mix types, so they are read as dicts are."""
         if not hasattr(frame, "columns"):
             raise UserError(f"Pass a DataFrame, not a {type(frame).__name__}.")
-        names, arrays, ready = [str(label) for label in frame.columns], [], {}
+        names, arrays, ready = [str(label) for label in frame.columns], [], Columns()
         for name, (_, series) in zip(names, frame.items(), strict=True):
             users = [column for column in self.all_columns if f"{folded(column.name)}.".startswith(f"{folded(name)}.")]
             whole = [column for column in users if spelling(column.name, names) == name and names.count(name) == 1]

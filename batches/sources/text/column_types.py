@@ -27,6 +27,7 @@ _ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|uid|cid)$)|[a-z]I[dD]$")
 _TIME_NAME = re.compile(r"(?i)time|date|(^|_)(ts|at)$")
 _LIST_NAME = re.compile(r"(?i)(^|[^a-z])(tags|keywords|tokens|hist|history|seq|sequence|list|ids)($|[^a-z])")
 _LIST_SHARE = 0.02  # fewer cells with a separator than this are strays in a column of words, such as "AC|DC"
+_KEPT_BYTES = 64 << 20  # a column up to this size is cleaned once for all questions
 _PLAIN_EVIDENCE = 3  # distinct cells: fewer are odd ones, and no sign that their file is spelt another way
 
 
@@ -35,11 +36,19 @@ class Values:
 
     def __init__(self, blocks: Blocks, nulls: Iterable[str]) -> None:
         self._blocks, self._nulls = blocks, list(nulls)
+        self._kept: list[pa.Array] | None = None
         self.probe = next(iter(self), pa.array([], pa.string()))[:16]
 
     def __iter__(self) -> Iterator[pa.Array]:
-        present = (cells.masked(pc.utf8_trim_whitespace(block), self._nulls).drop_null() for block in self._blocks())
-        return (block for block in present if len(block))
+        if self._kept is not None:
+            yield from self._kept
+            return
+        kept, size = [], 0
+        for block in self._blocks():
+            if len(block := cells.masked(pc.utf8_trim_whitespace(block), self._nulls).drop_null()):
+                kept += [block] * ((size := size + block.nbytes) < _KEPT_BYTES)
+                yield block
+        self._kept = kept if size < _KEPT_BYTES else None
 
     def all_fit(self, pattern: str) -> bool:
         return not fits(self.probe, pattern).false_count and not any(fits(block, pattern).false_count for block in self)

@@ -68,7 +68,8 @@ def split_cells(blocks: Iterable[str], name: str, dialect: Dialect, quoting: str
         if columns is None:
             columns, pending = _columns(text, name, line, dialect, quoting)
         line += text.count("\n") - pending.count("\n")
-        for cells in filter(None, [dialect.header, [""] * len(columns) * (not every_row)]):
+        header = None if every_row and len(columns) == 1 else dialect.header  # a lone word may be a value too
+        for cells in filter(None, [header, [""] * len(columns) * (not every_row)]):
             columns = _without(columns, cells)
         if len(columns[0]):
             yield from [last] if last else []
@@ -106,7 +107,11 @@ def _columns(text: str, name: str, line: int, dialect: Dialect, quoting: str) ->
         for row in reader:
             if len(row) == width and (width > 1 or lines[done].strip()):
                 rows.append(row)
-            elif (whole := dialect.separator.join(row).strip(" ")) and row != dialect.header and not _is_remark(whole):
+            elif (
+                (whole := dialect.separator.join(row).strip(" "))
+                and row != dialect.header
+                and not _is_remark(whole, dialect)
+            ):
                 # An editor trims the tabs that end a line, and a spreadsheet pads an empty row as it likes.
                 if (len(row) < width and dialect.separator == "\t") or not "".join(row).strip():
                     rows += [[*row[:width], *[""] * (width - len(row))]] * (len(row) > 1 or bool(whole.strip()))
@@ -131,8 +136,9 @@ def _is_long(separator: str) -> bool:
     return len(separator) > 1 and separator != SPACES
 
 
-def _is_remark(line: str) -> bool:
-    return line.startswith(COMMENT_MARKS) or bool(_FOOTER.fullmatch(line))
+def _is_remark(line: str, dialect: Dialect) -> bool:
+    trimmed_row = dialect.separator == "\t" and "\t" in line
+    return (line.startswith(COMMENT_MARKS) and not trimmed_row) or bool(_FOOTER.fullmatch(line))
 
 
 def _quoting_error(name: str, line: int) -> QuotingError:

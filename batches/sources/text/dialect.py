@@ -37,22 +37,33 @@ class _Row(NamedTuple):
 def sniff(text: str, name: str, config: TextConfig, contract: Contract, earlier: Dialect | None) -> Dialect | None:
     """The dialect of a file that starts with `text`, or None if that is blank. `earlier` is its source's first."""
     skip, separator = min(config.skip_lines or 0, len(text)), config.separator
+    trained = contract.columns if contract.version else {}
+    # Keys that describe the training file need not describe a later one.
+    above = " ".join(text.split("\n", skip)[:skip]).casefold()
+    if not contract.names and 2 * sum(folded(column) in above for column in trained) > len(trained):
+        skip = 0
+    separator = None if trained and separator == contract.separator else separator
     text = "".join(text.split("\n", skip)[skip:])
-    if contract.version and separator and separator not in text:
-        separator = None  # it was the training file's
     if hint := re.match(r'(?i)"?sep=([^\w"\n])"?[,;\t]*\n', text):  # Excel's own hint
         text, skip, separator = text[hint.end() :], skip + 1, separator or hint[1]
     text = text[: max(text.rfind("\n", 0, _SAMPLE_CHARACTERS) + 1, sum(map(len, text.split("\n", 5)[:5])) + 5)]
-    marks = [SPACES, " "] if separator == " " else [separator] if separator else _SEPARATORS
-    samples = {mark: _rows(text, mark, config) for mark in marks if mark[0] in text or mark in (",", separator)}
-    trained = contract.columns if contract.version else ()
+    marks = (
+        [SPACES, " "] if separator == " " else [separator] if separator else [*_SEPARATORS, contract.separator or ","]
+    )
+    samples = {
+        mark: _rows(text, mark, config)
+        for mark in marks
+        if mark[0] in text or mark in (",", separator, contract.separator)
+    }
     known = {*map(folded, config.columns or (earlier and earlier.header) or contract.names or trained)}
     separator = _separator(samples, known, contract, name) if len(samples) > 1 else next(iter(samples))
     if not (rows := samples[separator]):
         return None
     table = _Table(rows, separator == "\t", known, config, contract)
     check_columns(table.width, name)
-    first, named = table.start(config.skip_lines is not None, config.header, bool(config.columns or earlier))
+    first, named = table.start(
+        config.skip_lines is not None and skip >= config.skip_lines, config.header, bool(config.columns or earlier)
+    )
     row = rows[first]
     if first:
         log.info("Passing over %d line(s) above the table in %s.", skip + row.line, name)
@@ -236,7 +247,7 @@ class _Table:
         return self._is_dense(row) and self._has_values(row) and self.width > 3 and not row.comment
 
     def _is_remark(self, row: _Row) -> bool:
-        return row.comment or len(row.cells) == 1 < self.width
+        return row.comment or (len(row.cells) == 1 < self.width and not (self._trimmed and self._contract.names))
 
     def _is_prose(self, row: _Row) -> bool:
         return any(" " in cell or cell.istitle() for cell in row.cells)

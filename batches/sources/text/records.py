@@ -108,8 +108,8 @@ def _json_record(line: str, contract: Contract) -> Record:
             for member, inner in value.items():
                 add(f"{key}.{member}", inner, depth + 1)
         elif isinstance(value, list):
-            items = [item if isinstance(item, _Number) else json.dumps(item, ensure_ascii=False) for item in value]
-            cells[key] = f"[{','.join(items)}]"
+            texts = [item if isinstance(item, _Number) else json.dumps(item, ensure_ascii=False) for item in value]
+            cells[key] = f"[{','.join(texts)}]"
         elif isinstance(value, _Number) and value[-4:-3] == "." and (rule := contract.rule(key)):
             cells[key] = value + "0" * (rule.decimal == "comma" and value[-3:].isdigit())  # 1.125 is never 1125
         else:

@@ -213,8 +213,8 @@ class TextSource(Source):
                 stored = {key: self._spool.write(column) for key, column in columns}
                 names = spellings(stored, self._spellings)
                 parsed["blocks"].append((rows, {names[key]: place for key, place in stored.items()}))
-            names = dict.fromkeys(key for _, stored in parsed["blocks"] for key in stored)
-            return parsed | {"form": form[0], "names": list(names)}
+            keys = dict.fromkeys(key for _, stored in parsed["blocks"] for key in stored)
+            return parsed | {"form": form[0], "names": list(keys)}
         if not (dialect := sniff(start, file.name, self._config, self._contract, self._first)):
             if file.named:
                 raise UserError(f"{file.name} is empty: it has neither a header nor rows.")
@@ -225,10 +225,10 @@ class TextSource(Source):
         errors: list[UserError] = []
         for quoting in styles:
             start, blocks = self._lines(file) if errors else (start, blocks)
-            rows = itertools.chain(start.split("\n", dialect.skip)[dialect.skip :], blocks)
+            lines = itertools.chain(start.split("\n", dialect.skip)[dialect.skip :], blocks)
             try:
                 return parsed | self._store(
-                    file, dialect, split_cells(rows, file.name, dialect, quoting, self._every_row)
+                    file, dialect, split_cells(lines, file.name, dialect, quoting, self._every_row)
                 )
             except UserError as error:
                 if not errors and not isinstance(error, QuotingError):
