@@ -11,6 +11,7 @@ Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "data_parall
 Encoding = Literal["vocabulary", "hash", "identity", "dynamic"]
 TableDtype = Literal["fp32", "fp16"]
 
+DEFAULT_DIM = 16
 DEFAULT_LEARNING_RATES = {"sgd": 1.0, "adagrad": 0.1, "rowwise_adagrad": 0.1, "adam": 0.003}
 
 
@@ -61,20 +62,32 @@ class TableConfig(Section):
     optimizer: TableOptimizerConfig = TableOptimizerConfig()
 
 
-_FALLBACK = TableConfig.model_construct(
-    unseen_rate=0.005,
-    out_of_range="count",
-    hash_rounds=1,
-    admit_probability=1.0,
-    init_range=[-0.01, 0.01],
-    l2=0.0,
-    l2_scope="batch",
-    reinitialize=False,
-    sharding="auto",
-    optimizer=TableOptimizerConfig.model_construct(
-        name="adagrad", eps=1e-8, beta1=0.9, beta2=0.999, initial_accumulator=0.0
-    ),
-)
+class OptimizerOptions(TableOptimizerConfig):
+    name: OptimizerName = "adagrad"
+    eps: float = 1e-8
+    beta1: float = 0.9
+    beta2: float = 0.999
+    initial_accumulator: float = 0.0
+
+
+class TableOptions(TableConfig):
+    """One table's settings with their defaults. Those that schema inference fills may still be unset."""
+
+    dim: int = DEFAULT_DIM
+    dtype: TableDtype = "fp32"
+    unseen_rate: float = 0.005
+    out_of_range: Literal["count", "fail"] = "count"
+    hash_rounds: int = 1
+    admit_probability: float = 1.0
+    init_range: list[float] = Field([-0.01, 0.01])
+    l2: float = 0.0
+    l2_scope: Literal["batch", "table"] = "batch"
+    reinitialize: bool = False
+    sharding: Sharding = "auto"
+    optimizer: OptimizerOptions = OptimizerOptions.model_construct()
+
+
+_DEFAULTS = TableOptions.model_construct()
 
 
 class EmbeddingConfig(TableConfig):
@@ -93,12 +106,12 @@ class EmbeddingConfig(TableConfig):
     )
     all_to_all: Literal["fp32", "fp16"] = Field("fp32", description="The precision of embeddings between ranks.")
 
-    def table(self, name: str) -> TableConfig:
+    def table(self, name: str) -> TableOptions:
         """One table's options: the defaults, then `embedding.*`, then the entries of `tables` that match."""
-        options = _FALLBACK.overlay(self)
+        options = _DEFAULTS.overlay(self)
         for pattern in matching(self.tables, name):
             options = options.overlay(self.tables[pattern])
         if options.optimizer.lr is None:
-            lr = DEFAULT_LEARNING_RATES[str(options.optimizer.name)]
+            lr = DEFAULT_LEARNING_RATES[options.optimizer.name]
             options = options.replace(optimizer=options.optimizer.replace(lr=lr))
         return options

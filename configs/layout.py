@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from jagline.configs.common.errors import UserError
-from jagline.configs.embedding import TableConfig
+from jagline.configs.embedding import TableOptions
 from jagline.configs.run import RunConfig
 from jagline.configs.tables import OptimizerSpec, TableSpec
 
@@ -112,15 +112,15 @@ class Layout:
         return collections
 
 
-def hash_stacks(options: TableConfig) -> int:
-    return (options.hash_rounds or 1) if options.encoding == "hash" else 1
+def hash_stacks(options: TableOptions) -> int:
+    return options.hash_rounds if options.encoding == "hash" else 1
 
 
 def table_spec(config: RunConfig, name: str, known_rows: int | None) -> TableSpec:
     options = config.embedding.table(name)
     dynamic = options.encoding == "dynamic" and known_rows is None
     rows = known_rows or (options.size or 1) * hash_stacks(options)
-    sharding, whole = options.sharding or "auto", options.l2_scope == "table" and bool(options.l2)
+    sharding, whole = options.sharding, options.l2_scope == "table" and bool(options.l2)
 
     def refuse(problem: str) -> UserError:
         return UserError(f"Table {name!r}: {problem} Change it under embedding, or under embedding.tables.")
@@ -139,23 +139,23 @@ def table_spec(config: RunConfig, name: str, known_rows: int | None) -> TableSpe
         and (options.weight_bound or options.admit_probability != 1)
     ):
         raise refuse("weight_bound and admit_probability need encoding=dynamic.")
-    low, high = options.init_range or (0.0, 0.0)
+    low, high = options.init_range
     if low > high:
         raise refuse("init_range must be [low, high].")
     above = config.embedding.reinitialize_above
     return TableSpec(
         name,
         rows,
-        options.dim or 16,
-        OptimizerSpec(**options.optimizer.model_dump()).for_dim(options.dim or 16),
+        options.dim,
+        OptimizerSpec(**options.optimizer.model_dump()).for_dim(options.dim),
         "data_parallel" if whole else sharding,
         (low, high),
-        options.l2 or 0.0,
+        options.l2,
         whole,
-        bool(options.reinitialize) or (above is not None and rows > above),
+        options.reinitialize or (above is not None and rows > above),
         dynamic,
-        1.0 if options.admit_probability is None else options.admit_probability,
+        options.admit_probability,
         options.weight_bound if dynamic else None,
         # A data-parallel table is a dense parameter, whose copies stochastic rounding would drive apart.
-        "fp32" if whole or sharding == "data_parallel" else options.dtype or "fp32",
+        "fp32" if whole or sharding == "data_parallel" else options.dtype,
     )

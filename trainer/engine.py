@@ -116,5 +116,5 @@ class Engine:
         on_device = torch.cuda.mem_get_info(world.device)[0] if world.device.type == "cuda" else 0
         on_device = min(on_device, self.config.embedding.gpu_memory or on_device)
         device_bytes, host_bytes = map(min, zip(*world.all_gather([on_device, free_memory()]), strict=True))
-        batch_size = -(-(self.config.train.batch_size or 1) // world.size)
+        batch_size = -(-self.config.train.batch_size // world.size)
         return Cluster(world.size, world.local_size, world.device.type, device_bytes, host_bytes, batch_size)

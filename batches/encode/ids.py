@@ -9,7 +9,7 @@ from jagline.batches.encode.keys import classified_keys
 from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
 from jagline.configs.common.hashing import mix, salted
 from jagline.configs.data import FeatureConfig
-from jagline.configs.embedding import TableConfig
+from jagline.configs.embedding import TableOptions
 from jagline.configs.layout import hash_stacks
 
 MISSING = -1
@@ -39,7 +39,7 @@ def real_ids(array: pa.Array, feature: FeatureConfig) -> tuple[np.ndarray, np.nd
 
 class IdEncoder:
     def __init__(
-        self, feature: FeatureConfig, table: TableConfig, vocabulary: Vocabulary | None, oov_rate: float = 0.0
+        self, feature: FeatureConfig, table: TableOptions, vocabulary: Vocabulary | None, oov_rate: float = 0.0
     ) -> None:
         """`oov_rate` is the share of training rows that get the out-of-vocabulary row whatever their ID."""
         self.oov_rate = oov_rate

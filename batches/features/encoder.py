@@ -17,6 +17,7 @@ from jagline.batches.features.layout import layout_of, row_fields
 from jagline.batches.features.registry import model_columns, sequences_of
 from jagline.batches.features.rows import Rows, reading
 from jagline.configs.layout import FieldSpec
+from jagline.configs.resolved import ResolvedConfig
 from jagline.configs.run import RunConfig
 
 Columns = Mapping[str, pa.Array]
@@ -27,7 +28,8 @@ class Encoder:
     """Thread-safe, and a pure function of each row."""
 
     def __init__(self, config: RunConfig, statistics: Statistics) -> None:
-        self.config, self.statistics = config, statistics
+        self.config = config = ResolvedConfig.of(config)
+        self.statistics = statistics
         self.layout = layout_of(config, statistics.vocabulary_rows())
         self._id_type = np.int64 if any(table.dynamic for table in self.layout.tables.values()) else np.int32
         self._inputs, self._sequences = list(model_columns(config)), sequences_of(config)
@@ -38,7 +40,7 @@ class Encoder:
         self._ids: dict[str, IdEncoder] = {}
         for column, table in self.layout.id_columns.items():
             options = config.embedding.table(table)
-            oov_rate = options.unseen_rate or 0.0 if table in statistics.complete else 0.0
+            oov_rate = options.unseen_rate if table in statistics.complete else 0.0
             self._ids[column] = IdEncoder(
                 config.features[column], options, statistics.vocabularies.get(table), oov_rate
             )

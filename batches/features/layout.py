@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from jagline.batches.features.base import Feature
 from jagline.batches.features.registry import features_of, sequences_of
+from jagline.configs.embedding import DEFAULT_DIM
 from jagline.configs.layout import FieldSpec, Layout, natural_order, table_spec
 from jagline.configs.run import RunConfig
 
@@ -38,7 +39,9 @@ def layout_of(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> Layout:
     names = [field.table for field in one_hot + multi_hot] + [table for spec in sequences for table in spec.tables]
     tables = {name: table_spec(config, name, known_rows.get(name)) for name in names}
     dense = {feature.column: feature.dense_width for feature in features if feature.dense_width}
-    return Layout(tables, one_hot, multi_hot, sequences, dense, tuple(config.tasks), config.embedding.dim or 16)
+    return Layout(
+        tables, one_hot, multi_hot, sequences, dense, tuple(config.tasks), config.embedding.dim or DEFAULT_DIM
+    )
 
 
 def dictionary_columns(config: RunConfig) -> set[str]:

@@ -26,7 +26,7 @@ _SCORING_ROWS = 4096
 def scoring_reader(
     selection: Selection, encoder: Encoder, world: World, labelled: bool, cache_bytes: int = 0
 ) -> WindowReader:
-    plan = DataPlan(selection, encoder.config.data.window_rows or _SCORING_ROWS)
+    plan = DataPlan(selection, encoder.config.data.window_rows)
     return WindowReader(plan, encoder, labelled, False, cache_bytes, world.cores)
 
 
@@ -36,7 +36,7 @@ def score_rows(
     """This rank's share of the rows, which is one unbroken stretch, in order. `counts` gains its tallies."""
     config, world = engine.config, engine.world
     # With sequences, memory grows with the events, and the training batch is the one size known to fit.
-    batch_size = max(config.train.batch_size or 1, (64 if config.sequences else _SCORING_ROWS) * world.size)
+    batch_size = max(config.train.batch_size, (64 if config.sequences else _SCORING_ROWS) * world.size)
     steps = load_steps(reader, 0, Assignment([(0, reader.plan.rows)], batch_size, world.size), world.rank)
     with closing(engine.maker.prefetched(steps, config.data.prefetch, world.cores)) as batches:
         for batch, outputs in engine.score(batches):

@@ -48,7 +48,7 @@ def table_health(record: RunRecord) -> list[dict[str, Any]]:
         tallies = {split: [found[c] for c in columns if c in found] for split, found in counts.items()}
         held_out = [tally for split, found in tallies.items() if split != "train" for tally in found]
         distinct, touched = statistics.distinct.get(name), figures.get("touched")
-        collisions, rounds = None, options.hash_rounds or 1
+        collisions, rounds = None, options.hash_rounds
         if encoding == "hash" and (size := options.size):
             if touched is not None and (distinct is None or sampled):  # the rows that were hit tell how many IDs came
                 distinct = max(round(-size * math.log(max(spec.rows - touched, 0.5) / spec.rows)), distinct or 0)

@@ -17,6 +17,7 @@ from jagline.configs.data import FeatureConfig
 from jagline.configs.embedding import TableConfig
 from jagline.configs.layout import Layout
 from jagline.configs.loading import Overrides
+from jagline.configs.resolved import ResolvedConfig
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matches, matching, parse_bytes
 from jagline.trainer.report import text
@@ -57,7 +58,7 @@ def plan(
     from jagline.embeddings.planner.plan import plan_tables
     from jagline.embeddings.tables import Tables
 
-    batch_size = -(-(resolved.train.batch_size or 1) // world_size)
+    batch_size = -(-ResolvedConfig.of(resolved).train.batch_size // world_size)
     tables = Tables(layout.collections(), world_size, device, resolved.embedding.cpu_update)
     found = plan_tables(tables, Cluster(world_size, local_size, device, gpu_bytes, host_bytes, batch_size))
     on_gpu, on_host = found.memory()

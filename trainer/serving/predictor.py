@@ -55,7 +55,7 @@ class Predictor:
         self.reader = RowReader(self.columns, self.contract, side_columns(config, self._side_tables))
         self._encoded_columns = self.encoder.columns()
         # With sequences, memory grows with the events, and the training batch is the one size known to fit.
-        self._chunk_rows = max(config.train.batch_size or 1, 64) if config.sequences else _CHUNK_ROWS
+        self._chunk_rows = max(self.encoder.config.train.batch_size, 64) if config.sequences else _CHUNK_ROWS
         collections = model.collections(sharded=False)
         self._collator, self.tables = Collator(model, collections), BundleTables(collections, self.dtype)
         for name in model.tables:

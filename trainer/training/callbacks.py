@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.registry import Registry
+from jagline.configs.resolved import ResolvedConfig
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.state import Progress
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class TrainingState:
     """One object for the whole job, which the loop keeps current. Callbacks read it, and change nothing in it."""
 
-    config: RunConfig
+    config: ResolvedConfig
     folder: Path
     progress: Progress
     engine: "Engine"

@@ -39,7 +39,7 @@ class Feed(Protocol):
 class FileFeed:
     def __init__(self, reader: WindowReader, world: World) -> None:
         self._reader, self._world, self._config = reader, world, reader.encoder.config
-        self._batch_size = self._config.train.batch_size or 1
+        self._batch_size = self._config.train.batch_size
         self.steps_per_epoch: int | None = -(-reader.plan.rows // self._batch_size)
         self._spans: list[tuple[Span, datetime]] = []
 

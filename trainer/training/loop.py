@@ -43,7 +43,7 @@ class Loop:
         self._feed, self._validation, self._writer, self._callbacks = feed, validation, writer, callbacks
         self._train, self._every = state.config.train, state.config.checkpoint
         self._early_stopping = EarlyStopping(self._train, self._progress, Monitor(state.config))
-        planned = feed.steps_per_epoch and feed.steps_per_epoch * (self._train.epochs or 1)
+        planned = feed.steps_per_epoch and feed.steps_per_epoch * self._train.epochs
         self._total_steps = min(filter(None, [planned, self._train.max_steps]), default=None)
         self._curve_interval = min(
             max((feed.steps_per_epoch or 2000) // _CURVE_POINTS_PER_EPOCH, 1), _LONGEST_CURVE_INTERVAL

@@ -89,15 +89,15 @@ class Trainer:
     def _open_data(self) -> tuple[Feed, dict[str, WindowReader]]:
         """Before any table is allocated, so that a missing column is refused at once."""
         config, encoder, inputs, world = self._config, self._prepared.encoder, self._prepared.inputs, self._world
-        cache = config.data.cache if (config.train.epochs or 1) > 1 else 0
+        cache = config.data.cache if config.train.epochs > 1 else 0
         feed: Feed
         if self._prepared.stream:
             from jagline.trainer.training.stream_feed import StreamFeed
 
-            feed, held_out = StreamFeed(self._prepared.stream, config.train.batch_size or 1, world), None
+            feed, held_out = StreamFeed(self._prepared.stream, config.train.batch_size, world), None
         else:
             training, held_out = split(inputs.train, config.data)
-            self._plan = DataPlan(training, config.data.window_rows or 1, config.data.shuffle, config.train.seed)
+            self._plan = DataPlan(training, config.data.window_rows, config.data.shuffle, config.train.seed)
             if resumed := self._prepared.resumed:  # receipts keep the names that the files first had
                 self._plan.files = [name for name, *_ in resumed.job["inputs"]["train"]]
             feed = FileFeed(WindowReader(self._plan, encoder, True, True, cache * 4 // 5, world.cores), world)
