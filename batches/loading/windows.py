@@ -118,7 +118,7 @@ class WindowReader:
         if group not in self._readers:
             # Beyond a thread per lane, Arrow spreads the columns over its own.
             hints = self._dictionaries, self._workers > LANES
-            self._readers[group] = RowGroupReader(self._source, group, self._columns, self.plan.range_rows, *hints)
+            self._readers[group] = RowGroupReader(self._source, group, self._columns, self.plan.decode_rows, *hints)
         try:
             rows = self._readers[group].read(row_range.start, row_range.rows)
         except UnreadableRowGroupError as error:

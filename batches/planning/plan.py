@@ -17,6 +17,7 @@ from jagline.configs.common.hashing import salted
 FORMAT = 1
 STREAM_PLAN = {"format": FORMAT, "stream": True}
 _MICROSHARDS_PER_WINDOW = 8
+_PAIRED_ROWS = range(1 << 13, 1 << 16)
 # Row groups that are read side by side, each forwards only, so that none is decoded twice.
 LANES = 4
 
@@ -140,6 +141,14 @@ class DataPlan(Leasing):
         self.range_rows = max(window_rows // _MICROSHARDS_PER_WINDOW, 1)
         row_ranges = [row_range for row_range in self._split_row_groups() if row_range.selected]
         super().__init__([file.name for file in selection.source.files], row_ranges, window_rows, shuffle, seed)
+
+    @property
+    def decode_rows(self) -> int:
+        """Two microshards of middling size, since each chunk pulls every Parquet dictionary into the cache again.
+
+        Not when unreadable ones are skipped: damage to one would then cost its neighbour too.
+        """
+        return self.range_rows * (2 if self.range_rows in _PAIRED_ROWS and not self.selection.skip_unreadable else 1)
 
     def _split_row_groups(self) -> list[RowRange]:
         selection, row_ranges = self.selection, []
