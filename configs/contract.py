@@ -1,17 +1,14 @@
 """`data.contract`: how training read each column, and so how every later row is read."""
 
-import re
 from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from jagline.configs.section import Flag, Name, Section, matching
+from jagline.configs.section import TYPED_NAME, Flag, Name, Section, matching
 from jagline.configs.text import TextConfig
 
 VERSION = 1
-# RecBole's headers are `name:type`.
-TYPED_NAME = re.compile(r":(token|token_seq|float|float_seq)$")
 
 Packing = Literal["YYYYMMDD", "YYMMDDHH", "YYYYMMDDHH", "YYYYMMDDHHMM", "YYYYMMDDHHMMSS", "YYMMDD"]
 

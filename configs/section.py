@@ -7,6 +7,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
+# RecBole's headers are `name:type`.
+TYPED_NAME = re.compile(r":(token|token_seq|float|float_seq)$")
 _FLAG_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 _BYTE_UNITS = {
     "": 1,
@@ -69,6 +71,8 @@ def matches(pattern: str, name: str) -> bool:
     """Whether `name` fits a column pattern: `*` is any text, `?` one character, and case does not count."""
 
     pattern, name = pattern.casefold(), name.casefold()
+    if ":" in name and ":" not in pattern and (typed := TYPED_NAME.search(name)):
+        name = name[: typed.start()] if matches(pattern, name[: typed.start()]) else name
     if "*" not in pattern and "?" not in pattern:
         return pattern == name
     return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))

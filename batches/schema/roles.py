@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from jagline.batches.encode import arrays
 from jagline.batches.schema.profile import ColumnProfile
-from jagline.configs.contract import TYPED_NAME
 from jagline.configs.data import FeatureConfig
+from jagline.configs.section import TYPED_NAME
 
 _ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "key", "hash", "sku", "zip", "zipcode", "postcode", "code"}
 TIME_WORDS = {"time", "times", "timestamp", "timestamps", "ts", "date", "dates", "datetime", "at"}

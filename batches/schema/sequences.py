@@ -10,9 +10,9 @@ from jagline.batches.features.sequence import DEFAULT_MAX_LENGTH
 from jagline.batches.schema.profile import ColumnProfile
 from jagline.batches.schema.roles import direction, is_fixed_vector, looks_like_time, padding, words
 from jagline.configs.common.errors import UserError
-from jagline.configs.contract import TYPED_NAME
 from jagline.configs.data import SequenceConfig
 from jagline.configs.layout import natural_order
+from jagline.configs.section import TYPED_NAME
 
 _HISTORY_WORDS = {"hist", "history", "seq", "sequence", "recent", "past", "last", "clicked", "viewed", "session"}
 

@@ -116,6 +116,8 @@ def test_recbole_headers(tmp_path):
         "mix:float_seq": ("vector", False),
     }
     assert read_all(source)["style:token_seq"][0].as_py() == ["jazz", "folk"]
+    features = resolved(path, "data.ignore=[user, m*x]", "features.age.buckets=3", label="label").features
+    assert (list(features), features["age:float"].buckets) == (["age:float", "style:token_seq"], 3)
 
 
 def test_libsvm_and_libffm(tmp_path):

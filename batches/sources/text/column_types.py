@@ -13,8 +13,8 @@ from jagline.batches.sources import cells
 from jagline.batches.sources.cells import ANY_NUMBER, MARKS, fits
 from jagline.batches.sources.convert import convert, dates
 from jagline.configs.common.errors import UserError
-from jagline.configs.contract import TYPED_NAME, ColumnRule, folded
-from jagline.configs.section import matching
+from jagline.configs.contract import ColumnRule, folded
+from jagline.configs.section import TYPED_NAME, matching
 from jagline.configs.text import TextConfig
 
 log = logging.getLogger("jagline")
@@ -180,6 +180,9 @@ class Inference:
             item = r"\S+"
         elif not old and values.example(r"\s\S+\s") and values.example(r"^\S+(\s+\S+)?$|(\s+\S+){4}"):
             item += r"|\w*[A-Za-z_]\w*\d\w*|\d+[A-Za-z_]\w*"  # codes, and more of them in some cells than in others
+            phrases = next(iter(values))
+            if 2 * len(pc.unique(pc.utf8_split_whitespace(phrases).flatten())) < len(phrases):
+                item += r"|[\p{Ll}\d_-]+"  # a few words in many combinations
         return " " if values.example(" ") and values.all_fit(rf"(?:{item})(?: +(?:{item}))*") else None
 
     def _holds_long_ids(self, column: str, values: Values, ending: str, old: bool) -> bool:
@@ -198,6 +201,10 @@ class Inference:
             return False
         if ending == "token" or _ID_NAME.search(folded(column) if ":" in column else column):
             return bool(values.example(r"\.\d*[1-9]"))
+        for block in values if values.example(r"^.{18}") else ():
+            texts = pc.unique(cells.replaced(block, r"(\.\d*?)0+$", r"\1"))
+            if len(pc.unique(texts.cast(pa.float64()))) < 0.9 * len(texts):
+                return True
         # No program prints a float with 18 digits, and a decimal of that length has a short whole part.
         return bool(values.example(r"^(?:\d{6,8}\.\d{11,}|\d{9,}\.\d{8,})[1-9]$"))
 
