@@ -37,10 +37,17 @@ class DataConfig(Section):
     profile_rows: int = Field(20_000_000, ge=1, description="The most rows that inference reads, spread over the data.")
     prefetch: Bytes = Field(64 << 20, ge=1, description="Bytes of ready batches that each rank keeps queued.")
     cache: Bytes = Field(2 << 30, ge=0, description="Bytes of encoded rows that each rank keeps for later epochs.")
+    transform_budget: Bytes = Field(
+        256 << 20, ge=1, description="Bytes that all counts and label rates store, beyond which the rarest keys go."
+    )
     text: TextConfig = TextConfig()
     contract: Contract = Contract()
     joins: list[JoinConfig] = Field([], description="Side tables, joined onto every row by key.")
     stream: StreamConfig = StreamConfig()
+
+    @property
+    def is_stream(self) -> bool:
+        return any(location.startswith(("flight://", "flight+tls://")) for location in self.train)
 
 
 class FeatureConfig(Section):
@@ -48,7 +55,7 @@ class FeatureConfig(Section):
 
     type: str | None = Field(
         None,
-        description="`id` (categorical: one or a list), `number`, `vector` of floats, `time` (calendar features), "
+        description="`id` (categorical: one or a list), `number`, `vector` of floats, `time` (trend and calendar), "
         "or your own as `module:Class`.",
     )
     table: Name | None = Field(None, description="id: its embedding table. Features that name the same one share it.")
@@ -67,6 +74,12 @@ class FeatureConfig(Section):
     buckets: int | None = Field(None, ge=0, description="number: quantile buckets, each with an embedding. 0: none.")
     as_id: Flag | None = Field(None, description="number: whether each frequent value also gets an embedding.")
     flag_missing: Flag | None = Field(None, description="number: whether a 0/1 input marks missing values.")
+    trend: int | None = Field(
+        None, ge=0, description="time: the periods that the training times are cut into, for their trend. 0: no trend."
+    )
+    calendar: list[Literal["hour", "weekday", "day", "month"]] | None = Field(
+        None, description="time: the parts embedded. Unset: all, less a day or month that training never repeats."
+    )
     options: dict[str, Any] | None = Field(None, description="Free-form settings for your own feature type.")
 
 
@@ -76,5 +89,8 @@ class SequenceConfig(Section):
     max_length: int | None = Field(None, ge=1, description="The newest events kept. At most 256 when unset.")
     newest: Literal["first", "last", "unknown"] | None = Field(
         None, description="The end that holds the newest event. Read from the event times when unset."
+    )
+    future: Literal["drop", "keep"] | None = Field(
+        None, description="What becomes of events later than their row's time. Inference sets `drop`."
     )
     ragged: Flag | None = Field(None, description="Whether columns may differ in length; short ones are then padded.")

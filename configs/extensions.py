@@ -7,6 +7,9 @@ def own_classes(config: RunConfig, scoring: bool = False) -> dict[str, str]:
     """Each `module:Class` by its key. With `scoring`, only those that a bundle needs."""
     names = {"model.name": config.model.name}
     names |= {f"features.{column}.type": feature.type or "" for column, feature in config.features.items()}
+    for name, transform in config.transforms.items():
+        names[f"transforms.{name}.type"] = transform.type
+        names[f"transforms.{name}.feature.type"] = transform.feature.type or ""
     names |= {f"tasks.{name}.type": task.type or "" for name, task in config.tasks.items()}
     if not scoring:
         names |= {f"train.metrics[{index}]": name for index, name in enumerate(config.train.metrics)}

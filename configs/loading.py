@@ -34,8 +34,11 @@ def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> RunConf
             raise UserError(f"{path} is empty. Leave the config out to have one inferred.")
         if not isinstance(values, dict):
             raise UserError(f"{path} is not a config, which has sections such as `data:`. Pass data with --data.")
+    elif isinstance(config, RunConfig):
+        # The search must still know which keys the user has set. A resolved config has other defaults.
+        values = config.model_dump(exclude_unset=type(config) is RunConfig)
     else:
-        values = config.model_dump() if isinstance(config, RunConfig) else copy.deepcopy(dict(config or {}))
+        values = copy.deepcopy(dict(config or {}))
     values = _without_empty_sections(values)
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     for key, value in pairs:

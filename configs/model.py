@@ -18,7 +18,7 @@ class ModelConfig(Section):
         [1, 4, 16], description="Pooled sequences: the counts of newest events averaged, beside all."
     )
     gate_penalty: float | None = Field(None, ge=0, description="gated: the L1 penalty on gates. Unset: by data size.")
-    cross_layers: int = Field(3, ge=1, description="dcnv2: the number of cross layers.")
+    cross_layers: int = Field(3, ge=1, description="dcnv2, dcnv3: the number of cross layers.")
     cross_rank: int | None = Field(None, ge=1, description="dcnv2: the rank of each cross layer. Unset: full.")
     bottom: Widths = Field([64], description="dlrm: the hidden widths of the MLP on dense values.")
     second_hidden: Widths | None = Field(None, description="finalmlp: the second stream's widths. Unset: `hidden`.")
@@ -27,12 +27,18 @@ class ModelConfig(Section):
     second_context: Names = Field([], description="finalmlp: the fields that steer the second stream's gate.")
     gate_hidden: Widths = Field([64], description="finalmlp: the hidden widths of a gate that fields steer.")
     fusion_heads: int | None = Field(None, ge=1, description="finalmlp: bilinear heads. Unset: up to 4, as fit.")
-    width: int = Field(64, ge=1, description="transformer, hyformer: a token's width. din: the activation unit's.")
-    blocks: int = Field(2, ge=1, description="transformer, hyformer: the number of blocks.")
+    width: int = Field(
+        64, ge=1, description="transformer, hyformer, rankmixer: a token's width. din: the activation unit's."
+    )
+    blocks: int = Field(2, ge=1, description="transformer, hyformer, rankmixer: the number of blocks.")
     attention_heads: int = Field(4, ge=1, description="transformer, hyformer: attention heads. Must divide `width`.")
-    expansion: int = Field(4, ge=1, description="transformer, hyformer: feed-forward width over token width.")
+    expansion: int = Field(
+        4, ge=1, description="transformer, hyformer, rankmixer: feed-forward width over token width."
+    )
     encoder: Literal["transformer", "swiglu"] = Field("transformer", description="hyformer: the sequence encoder.")
-    field_tokens: int = Field(8, ge=1, description="hyformer: the tokens made of the features outside sequences.")
+    field_tokens: int = Field(
+        8, ge=1, description="hyformer: the tokens made of the features outside sequences. rankmixer: all."
+    )
     queries: int = Field(2, ge=1, description="hyformer: query tokens per sequence.")
     experts: int = Field(4, ge=1, description="mmoe: the number of experts, each an MLP of `hidden`.")
     tower: Widths = Field([64], description="shared_bottom, mmoe: the hidden widths of each task's own MLP.")

@@ -10,6 +10,7 @@ from jagline.configs.model import ModelConfig
 from jagline.configs.publish import PublishConfig
 from jagline.configs.section import Flag, Name, Names, Section
 from jagline.configs.tasks import TaskConfig
+from jagline.configs.transforms import TransformConfig
 
 
 class DenseOptimizerConfig(Section):
@@ -29,10 +30,22 @@ class TrainConfig(Section):
     monitor: str | None = Field(
         None,
         description="The validation metric that picks the best model, or `TASK/METRIC` for one task's. Unset: `auc`, "
-        "`rmse` or `logloss` by the task's type, or `loss` for tasks that differ in type or units.",
+        "`rmse` or `logloss` by the task's type, or `loss` for tasks that differ in type or units. With no key of the "
+        "model or of its training set, inference takes `logloss` in place of `auc`.",
     )
     metrics: Names = Field([], description="More metrics to measure, such as `ndcg@5` or your own as `module:Class`.")
     eval_every_steps: int | None = Field(None, ge=1, description="Validate this often, and at each epoch's end.")
+    search: Flag | None = Field(
+        None,
+        description="Try a few ways to train, and keep the one that validates best. Unset: on small data, unless a key "
+        "of the model or of its training is set.",
+    )
+    calibrate: Flag | None = Field(
+        None, description="Fit a scale and a shift of the outputs at each validation. Inference turns it on."
+    )
+    average_steps: int | None = Field(
+        None, ge=0, description="Score with the head's weights averaged over about this many steps. 0: the last."
+    )
     optimizer: DenseOptimizerConfig = DenseOptimizerConfig()
     warmup_steps: int = Field(0, ge=0, description="Steps over which all learning rates rise from zero.")
     decay: Literal["none", "linear", "cosine", "plateau"] = Field(
@@ -81,6 +94,7 @@ class RunConfig(Section):
     tasks: dict[Name, TaskConfig] = Field({}, description="What to predict, by task name.")
     features: dict[Name, FeatureConfig] = Field({}, description="Features, by column name or pattern.")
     sequences: dict[Name, SequenceConfig] = Field({}, description="Behaviour sequences, by name.")
+    transforms: dict[Name, TransformConfig] = Field({}, description="Features computed from columns, by name.")
     embedding: EmbeddingConfig = EmbeddingConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()

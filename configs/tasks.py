@@ -21,6 +21,9 @@ class TaskConfig(Section):
     threshold: float | None = Field(None, description="binary: labels from this number up are positive.")
     soft: Flag | None = Field(None, description="binary: whether labels are probabilities, from 0 to 1.")
     missing: Literal["skip", "negative"] = Field("skip", description="binary: what a null label means. Others skip it.")
+    negative_rate: float | None = Field(
+        None, gt=0, le=1, description="binary: the share of negatives that sampling kept. Scores are corrected for it."
+    )
     classes: list[LabelValue] | None = Field(
         None, min_length=2, description="multiclass: the classes, in the order of their scores. Unset: those met."
     )

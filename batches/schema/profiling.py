@@ -103,6 +103,20 @@ def help_profile(source: Source, ranks: Ranks) -> None:
         ranks.gather(_packed(*_read_share(plan, request, {}, ranks)))
 
 
+def training_columns(
+    plan: DataPlan, columns: Sequence[str], row_limit: int
+) -> Iterator[tuple[dict[str, pa.Array], np.ndarray]]:
+    """The plan's rows in order, or about `row_limit` of them, with their numbers in the source. For one thread."""
+    names, outcome = {name: plan.selection.source.require(name) for name in columns}, _Outcome()
+    row_ranges = _profiled_ranges(plan, row_limit)
+    for row_range, rows, kept in _selected_rows(
+        plan, row_ranges, [*names.values()], set(), {"unreadable": []}, outcome
+    ):
+        yield {name: rows.column(spelling) for name, spelling in names.items()}, kept + row_range.first_row_id
+    if outcome.errors:
+        raise UserError(min(outcome.errors)[2])
+
+
 def _read_share(
     plan: DataPlan, request: Mapping[str, Any], labels: Mapping[str, LabelProfile], ranks: Ranks
 ) -> tuple[dict[str, ColumnProfile], _Outcome]:
