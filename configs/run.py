@@ -6,6 +6,7 @@ from pydantic import Field
 
 from jagline.configs.data import DataConfig, FeatureConfig, SequenceConfig
 from jagline.configs.embedding import EmbeddingConfig
+from jagline.configs.events import EventsConfig
 from jagline.configs.model import ModelConfig
 from jagline.configs.publish import PublishConfig
 from jagline.configs.section import Flag, Name, Names, Section
@@ -91,6 +92,7 @@ class CheckpointConfig(Section):
 
 class RunConfig(Section):
     data: DataConfig = DataConfig()
+    events: EventsConfig = EventsConfig()
     tasks: dict[Name, TaskConfig] = Field({}, description="What to predict, by task name.")
     features: dict[Name, FeatureConfig] = Field({}, description="Features, by column name or pattern.")
     sequences: dict[Name, SequenceConfig] = Field({}, description="Behaviour sequences, by name.")

@@ -86,7 +86,7 @@ def floats(array: pa.Array) -> np.ndarray:
 def seconds(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
     """Times as whole seconds since 1970, from timestamps, ISO text, or integers of any usual unit."""
     if is_text(array.type):
-        array = _parsed_times(array)
+        array = parsed_times(array)
     values, present = numbers(array)
     if pa.types.is_timestamp(array.type):
         return values // _TICKS_PER_SECOND[array.type.unit], present
@@ -96,7 +96,7 @@ def seconds(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
     return values, present
 
 
-def _parsed_times(array: pa.Array) -> pa.Array:
+def parsed_times(array: pa.Array) -> pa.Array:
     for kind in (pa.int64(), pa.timestamp("us"), pa.timestamp("us", "UTC")):
         try:
             return array.cast(pa.string()).cast(kind)

@@ -1,0 +1,1 @@
+"""Raw logs of (user, item, time): histories, negatives and splits."""

@@ -1,0 +1,37 @@
+"""`events`: the training data is a raw log of (user, item, time), and the model retrieves items."""
+
+from pydantic import Field
+
+from jagline.configs.section import Bytes, Flag, Name, Names, Section
+
+
+class EventsConfig(Section):
+    user: Name | None = Field(None, description="The log's user column (`--user`). With it, `data.train` is a log.")
+    item: Name | None = Field(None, description="Its item column (`--item`).")
+    time: Name | None = Field(
+        None, description="Its time column (`--time`): times, or any numbers that give the order."
+    )
+    items: Names | None = Field(
+        None, description="A table of item attributes and vectors, with the item column (`--items`)."
+    )
+    user_features: Names | None = Field(
+        None, description="Columns of the log that describe the user. Unset: for two_tower, those fixed for each user."
+    )
+    max_length: int | None = Field(None, ge=1, description="The newest events that the model reads. 50 when unset.")
+    negatives: int | None = Field(None, ge=0, description="Uniform negatives per rank and step. 512 when unset.")
+    in_batch_negatives: int | None = Field(
+        None, ge=0, description="Negatives drawn from the rank's own targets of the step. 128 when unset."
+    )
+    exclude_seen: Flag | None = Field(
+        None, description="Whether validation ranks only items that the user has not had. True when unset."
+    )
+    valid_users: int | None = Field(
+        None, ge=1, description="About the most users whose last event validates. 50,000 when unset."
+    )
+    memory: Bytes | None = Field(
+        None, ge=32 << 20, description="What each rank may use to sort the log before it spills. 1 GiB when unset."
+    )
+
+    @property
+    def enabled(self) -> bool:
+        return any(name is not None for name in (self.user, self.item, self.time))
