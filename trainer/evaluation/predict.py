@@ -1,9 +1,8 @@
 """A stored run, loaded at any world size to evaluate or predict."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,7 @@ from jagline.trainer.evaluation.scoring import (
     total_counts,
 )
 from jagline.trainer.evaluation.writers import beside_scores, write_scores
+from jagline.trainer.runs.files import scratch
 from jagline.trainer.runs.folder import Checkpoint
 from jagline.trainer.runtime.distributed import World
 
@@ -62,8 +62,8 @@ class LoadedRun:
         """On rank 0, the scores in order. Each rank's wait in a file of their own."""
         world, tasks = self._world, self.engine.dense.tasks
         reader = scoring_reader(Selection.everything(source), self.engine.encoder, world, False)
-        folder = Path(world.broadcast(lambda: _scratch_folder(out)))
-        try:
+        with ExitStack() as stack:
+            folder = Path(world.broadcast(lambda: _scratch_folder(stack, out)))
             counts: dict[str, IdCounts] = {}
             with (folder / str(world.rank)).open("wb") as file:
                 for _, outputs in score_rows(self.engine, reader, counts):
@@ -72,15 +72,12 @@ class LoadedRun:
             paths = [folder / str(rank) for rank in range(world.size) if world.is_rank_zero]
             yield [np.memmap(path, np.float64, "r").reshape(-1, tasks.width) for path in paths if path.stat().st_size]
             world.barrier()
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
 
 
-def _scratch_folder(out: Path | None) -> str:
+def _scratch_folder(stack: ExitStack, out: Path | None) -> str:
     """Beside the output, which every machine of the job can reach."""
     try:
-        if out is not None:
-            out.parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.mkdtemp(prefix=".jagline-scores-", dir=out and out.parent.resolve())
+        beside = out.resolve() if out else Path(tempfile.gettempdir(), "scores")
+        return str(stack.enter_context(scratch(beside, folder=True)))
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}.") from None

@@ -22,10 +22,11 @@ if TYPE_CHECKING:
 
 
 class StoredRun:
-    def __init__(self, path: PathLike, overrides: Overrides) -> None:
+    def __init__(self, path: PathLike, overrides: Overrides, checkpoint: Checkpoint | None = None) -> None:
+        """The model is that of `checkpoint`, or else the best."""
         configure_logging()
-        self._folder = RunFolder(path)
-        latest = self._folder.latest(tensors=False)
+        self._folder, self._model = RunFolder(path), checkpoint
+        self.latest = latest = checkpoint or self._folder.latest(tensors=False)
         config = scoring_config(latest.config, overrides)
         self._folder.check_head_is_outside(config)
         self.encoder = Encoder(config, latest.statistics)
@@ -42,9 +43,19 @@ class StoredRun:
         from jagline.trainer.runtime.distributed import join
 
         world = join(self.encoder.config.train)
-        return LoadedRun(Checkpoint(Path(world.broadcast(lambda: str(self._folder.best().path)))), self.encoder, world)
+        return LoadedRun(Checkpoint(Path(world.broadcast(self._model_path))), self.encoder, world)
+
+    def _model_path(self) -> str:
+        self._model = self._model or self._folder.best()  # kept, and so held while the other ranks read it
+        return str(self._model.path)
 
     def predict(self, data: Data, keep: Sequence[str] = (), out: Path | None = None) -> pa.Table | None:
         source = self.open(data, labelled=False)
-        columns = kept_columns(source, Tasks(self.encoder.config), keep, out)
+        columns = kept_columns(
+            source,
+            Tasks(self.encoder.config),
+            keep,
+            out,
+            [self.latest, *(join.path for join in self.encoder.config.data.joins)],
+        )
         return self.load().predict(source, columns, out)

@@ -2,17 +2,17 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet as pq
 
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
-from jagline.trainer.runs.files import replacing
+from jagline.trainer.runs.outputs import Input
+from jagline.trainer.runs.table_files import check_table, format_of, opened, write_table
 from jagline.trainer.tasks.registry import Tasks
 
 log = logging.getLogger("jagline")
@@ -21,17 +21,18 @@ _CHUNK_ROWS = 1 << 16
 _JSON_KEY = "user_id"
 
 
-def kept_columns(source: Source, tasks: Tasks, keep: Sequence[str], out: Path | None) -> list[str]:
+def kept_columns(
+    source: Source, tasks: Tasks, keep: Sequence[str], out: Path | None, inputs: Sequence[Input] = ()
+) -> list[str]:
     """The input columns that go beside the scores. Call it before scoring: it refuses what could not be written."""
     source = source.as_given()
     if out is not None:
-        if out.is_dir() or any(Path(file.name).resolve() == out.resolve() for file in source.files):
-            raise UserError(
-                f"--out {out} is {'a folder' if out.is_dir() else 'one of the input files'}. Name a new file."
-            )
-        if out.suffix == ".json" and (len(keep) > 1 or (not keep and source.find(_JSON_KEY) is None)):
-            raise UserError(f"{out} maps one key to each score. Name its column with a single --keep.")
-        keep = keep or [_JSON_KEY] * (out.suffix == ".json")
+        ours = "|".join([r"score(_.*)?", "predictions", *map(re.escape, tasks.column_names)])
+        check_table(out, [source, *inputs], ours, "a file of scores")
+        keyed = format_of(out)[0] == ".json"
+        if keyed and (len(keep) > 1 or (not keep and source.find(_JSON_KEY) is None)):
+            raise UserError(f"{out} maps one key to each score. Name its column with a single --keep, or write .jsonl.")
+        keep = keep or [_JSON_KEY] * keyed
     columns = list(dict.fromkeys(map(source.require, keep)))
     for column in set(columns) & set(tasks.column_names):
         raise UserError(f"Cannot keep the column {column!r}, because the scores have that name.")
@@ -63,27 +64,13 @@ def beside_scores(
 
 
 def write_scores(out: Path, tables: Iterator[pa.Table]) -> None:
-    """Parquet; or by the name's ending CSV, or the PCVR competition's JSON."""
-    first = next(tables)
-    with replacing(out) as path:
-        if out.suffix == ".json":
-            everything = pa.concat_tables([first, *tables])
-            scores = dict(
-                zip(map(str, everything.column(0).to_pylist()), everything.column(1).to_pylist(), strict=True)
-            )
-            if repeats := everything.num_rows - len(scores):
-                log.warning(
-                    "%s rows repeat an earlier %s; %s keeps the last score of each.",
-                    f"{repeats:,}",
-                    first.column_names[0],
-                    out,
-                )
-            path.write_text(json.dumps({"predictions": scores}))
-            return
-        try:
-            with (pyarrow.csv.CSVWriter if out.suffix == ".csv" else pq.ParquetWriter)(path, first.schema) as writer:
-                writer.write_table(first)
-                for table in tables:
-                    writer.write_table(table)
-        except pa.ArrowInvalid as error:
-            raise UserError(f"Cannot write {out}: {error}. Write Parquet instead.") from None
+    """In the format that the name says, where `.json` is the PCVR competition's."""
+    if format_of(out)[0] != ".json":
+        return write_table(out, tables)
+    everything = pa.concat_tables(tables)
+    scores = dict(zip(map(str, everything.column(0).to_pylist()), everything.column(1).to_pylist(), strict=True))
+    if repeats := everything.num_rows - len(scores):
+        key = everything.column_names[0]
+        log.warning("%s rows repeat an earlier %s; %s keeps the last score of each.", f"{repeats:,}", key, out)
+    with opened(out) as sink:
+        sink.write(json.dumps({"predictions": scores}).encode())

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -171,6 +170,7 @@ class CheckpointWriter:
         files = folder.checksums | {name: digest for report in reports for name, digest in report["files"].items()}
         manifest = {"format": FORMAT, "world_size": self._world.size, "files": files, "receipts": receipts}
         folder.seal(folder.path / MANIFEST, sealed(manifest))
+        self._run.forget_results()
         folder.commit(folder.path.with_suffix(""))
         self._receipts = receipts
         self._prune()
@@ -186,7 +186,7 @@ class CheckpointWriter:
         }
         for checkpoint in checkpoints:
             if checkpoint.path.name not in kept:
-                shutil.rmtree(checkpoint.path.rename(checkpoint.path.with_suffix(".partial")))
+                checkpoint.remove_unless_held()
 
 
 def _corner(piece: Shard) -> tuple[str, int, int]:

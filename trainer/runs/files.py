@@ -1,30 +1,106 @@
 """Files that appear whole or not at all, and their checksums. Imports no torch."""
 
+import fcntl
 import json
 import os
+import re
+import shutil
+import socket
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.streamed_file import new_digest
 
+_SCRATCH = re.compile(r"(?s)\.(.*)\.jagline-([0-9a-f]{8})-[0-9a-f]{8}\.partial")
+
+
+@contextmanager
+def scratch(beside: Path, folder: bool = False) -> Iterator[Path]:
+    """A hidden file or folder, removed at the end. It stays locked, so the next one can clear up after a kill."""
+    name, host = beside.name[:48], checksum(socket.gethostname().encode())[:8]
+    beside.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError), os.scandir(beside.parent) as entries:
+        for entry in entries:
+            # Locks may not reach across machines, so another machine's are cleared only for the same output.
+            if (match := _SCRATCH.fullmatch(entry.name)) and (match[1] == name or match[2] == host):
+                _remove_if_abandoned(Path(entry.path))
+    while True:
+        path = beside.with_name(f".{name}.jagline-{host}-{uuid.uuid4().hex[:8]}.partial")
+        (path.mkdir if folder else path.touch)()
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except FileNotFoundError:  # taken for abandoned in the instant before it was locked
+            continue
+        try:
+            with suppress(OSError):  # a file system without locks, where nothing is cleared either
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+            if path.exists():
+                yield path
+                return
+        finally:
+            _remove(path)
+            os.close(descriptor)
+
+
+def _remove_if_abandoned(path: Path) -> None:
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_NOFOLLOW | os.O_NONBLOCK | (os.O_RDONLY if path.is_dir() else os.O_RDWR))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _remove(path)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path, which takes the place of `path` if the block ends well."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    """A temporary path, which takes the place of `path` if the block ends well. A link stays, and leads to it."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield temporary
-        sync(temporary)
-        temporary.replace(path)
+        target = path.resolve()
+        with scratch(target) as temporary:
+            yield temporary
+            sync(temporary)
+            temporary.replace(target)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        if temporary.exists():
-            temporary.unlink()
+
+
+@contextmanager
+def locked(folder: Path, option: str) -> Iterator[None]:
+    """Held by the kernel for this process, so a dead job leaves nothing to clean up."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (lock := folder / ".lock").open("a+")
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another {option}.") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"Another job ({lock.read_text().strip()}) is using {folder}. Stop it, or choose another {option}."
+            ) from None
+        except OSError as error:
+            if os.environ.get("JAGLINE_NO_LOCK") != "1":
+                raise UserError(
+                    f"Cannot lock {folder}: {error.strerror}. Its file system seems to lack flock, which keeps "
+                    "two jobs out of one folder. Mount it with locking (`-o flock` on Lustre, no `nolock` on NFS), "
+                    f"choose another {option}, or set JAGLINE_NO_LOCK=1 and see to it yourself that only one job runs."
+                ) from None
+        file.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+        yield
 
 
 def write_file(path: Path, content: str | bytes) -> None:

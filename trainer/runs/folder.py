@@ -12,10 +12,10 @@ import logging
 import os
 import re
 import shutil
-import socket
 import sys
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -27,7 +27,7 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.extensions import own_classes
 from jagline.configs.loading import load_config
 from jagline.configs.run import RunConfig
-from jagline.trainer.runs.files import write_json
+from jagline.trainer.runs.files import locked, write_json
 from jagline.trainer.runs.sealed_folder import first_damage, sealed
 from jagline.trainer.runs.state import Progress
 
@@ -66,6 +66,25 @@ class Checkpoint:
     @property
     def rank_folders(self) -> list[Path]:
         return [self.path / f"rank-{rank}" for rank in range(self.manifest["world_size"])]
+
+    def hold(self) -> bool:
+        """Keeps a live trainer from pruning it for as long as this object lives. False if it is already gone."""
+        with suppress(OSError):  # a missing manifest is reported as damage, and some file systems have no locks
+            descriptor = os.open(self.path / MANIFEST, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return self.path.exists()
+
+    def remove_unless_held(self) -> None:
+        with ExitStack() as stack:
+            try:
+                fcntl.flock(stack.enter_context((self.path / MANIFEST).open("r+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return
+            except OSError:
+                pass
+            doomed = self.path.rename(self.path.with_suffix(".partial"))
+        shutil.rmtree(doomed)
 
     def damage(self, tensors: bool = True) -> str | None:
         """What is wrong with the checkpoint, if anything is. Without `tensors`, it reads just the small files."""
@@ -112,7 +131,7 @@ class RunFolder:
         return [Checkpoint(path) for path in sorted(paths, key=lambda path: -int(path.name.split("-")[0]))]
 
     def latest(self, tensors: bool = True) -> Checkpoint:
-        """The newest checkpoint that is whole."""
+        """The newest checkpoint that is whole, held."""
         if not self.exists:
             raise UserError(
                 f"{self.path} is not a jagline run: "
@@ -122,6 +141,8 @@ class RunFolder:
             raise UserError(f"The run {self.path} has no checkpoint yet. Train it first.")
         problems: list[str] = []
         for checkpoint in checkpoints:
+            if not checkpoint.hold():  # a live trainer has moved on
+                return self.latest(tensors)
             if (damage := checkpoint.damage(tensors)) is None:
                 for problem in problems:
                     log.warning("The checkpoint %s. Falling back to %s.", problem, checkpoint.path.name)
@@ -132,9 +153,12 @@ class RunFolder:
         )
 
     def best(self) -> Checkpoint:
-        """The model that the run stands for: the best on validation, or else the latest."""
-        if record := self.latest(tensors=False).progress.best:
+        """The model that the run stands for: the best on validation, or else the latest. It is held."""
+        latest = self.latest(tensors=False)
+        if record := latest.progress.best:
             best = Checkpoint(self.checkpoint_folder / Path(record["checkpoint"]).name)
+            if not best.hold() and self.latest(tensors=False).path != latest.path:
+                return self.best()
             if (damage := best.damage()) is None:
                 return best
             log.warning(
@@ -157,40 +181,24 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Held by the kernel for this process, so a dead job leaves nothing to clean up."""
-        lock, created = self.path / ".lock", not self.path.exists()
+        created = not self.path.exists()
         if (
             not created
             and not self.exists
             and (self.path.is_file() or any(not p.name.startswith(".") for p in self.path.iterdir()))
         ):
             raise UserError(f"{self.path} exists and is not a jagline run, so it stays as it is. Choose another --out.")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = lock.open("a+")
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"Another job ({lock.read_text().strip()}) is using {self.path}. Stop it, or choose another --out."
-                ) from None
-            except OSError as error:
-                if os.environ.get("JAGLINE_NO_LOCK") != "1":
-                    raise UserError(
-                        f"Cannot lock {self.path}: {error.strerror}. Its file system seems to lack flock, which keeps "
-                        "two jobs out of one run. Mount it with locking (`-o flock` on Lustre, no `nolock` on NFS), "
-                        "choose another --out, or set JAGLINE_NO_LOCK=1 and see to it yourself that only one job runs."
-                    ) from None
-            file.truncate(0)
-            print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+        with locked(self.path, "--out"):
             try:
                 yield
             finally:
                 if created and not self.exists:
                     shutil.rmtree(self.path, ignore_errors=True)
+
+    def forget_results(self) -> None:
+        """They describe an earlier end of the run."""
+        for name in ("metrics.json", "scores/valid.parquet", "scores/test.parquet"):
+            (self.path / name).unlink(missing_ok=True)
 
     def roll_back_to(self, checkpoint: Checkpoint | None) -> None:
         """Clears away what a killed job wrote after this checkpoint. Damaged ones are set aside, not deleted."""

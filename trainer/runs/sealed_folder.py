@@ -4,16 +4,14 @@ The files reach the disk first, then the manifest that lists them, and one renam
 """
 
 import json
-import shutil
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from jagline.configs.common.errors import UserError
-from jagline.trainer.runs.files import checksum, sync, write_json
+from jagline.trainer.runs.files import checksum, scratch, sync, write_json
 
 _CHECKING_THREADS = 8
 
@@ -49,28 +47,37 @@ class SealedFolder:
         write_json(manifest_path, manifest)
         sync(manifest_path.parent)
 
-    def commit(self, target: Path) -> None:
-        """Renames the sealed folder to `target`, in place of any folder that is there."""
-        old = _hidden_beside(target, "old")
-        if target.exists():
-            target.rename(old)
-        self.path.rename(target)
+    def commit(self, target: Path, replaced: Collection[str] = ()) -> None:
+        """Makes the sealed folder `target`. Of what is there, the files `replaced` go, and all else stays."""
+        others = {path.name for path in target.iterdir()} - set(replaced) if target.exists() else set()
+        ours = [path.name for path in self.path.iterdir()]
+        for name in others.intersection(ours):
+            raise UserError(f"{target / name} was not written by jagline, so it stays as it is. Move it away.")
+        if others or (target.exists() and (target.is_mount() or Path.cwd().is_relative_to(target))):
+            # The folder itself must stay. The manifest goes first, so after a kill every file is still known as ours.
+            for name in set(replaced) - set(ours):
+                (target / name).unlink(missing_ok=True)
+            for name in sorted(ours, key=lambda name: name in self.checksums):
+                (self.path / name).replace(target / name)
+            sync(target)
+        elif target.exists():
+            with scratch(target, folder=True) as old:
+                target.rename(old / "old")
+                self.path.rename(target)
+        else:
+            self.path.rename(target)
         sync(target.parent)
-        shutil.rmtree(old, ignore_errors=True)
 
 
 @contextmanager
-def appearing(path: Path) -> Iterator[SealedFolder]:
+def appearing(path: Path, replaced: Collection[str] = ()) -> Iterator[SealedFolder]:
     """An empty folder, which is committed as `path` if the block ends well."""
-    folder = SealedFolder(_hidden_beside(path, "partial"))
     try:
-        folder.path.mkdir(parents=True)
-        yield folder
-        folder.commit(path)
+        with scratch(path / path.name if path.is_mount() else path, folder=True) as temporary:
+            yield (folder := SealedFolder(temporary))
+            folder.commit(path, replaced)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        shutil.rmtree(folder.path, ignore_errors=True)
 
 
 def first_damage(folder: Path, checksums: Mapping[str, str]) -> str | None:
@@ -84,7 +91,3 @@ def first_damage(folder: Path, checksums: Mapping[str, str]) -> str | None:
 
     with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
         return next(filter(None, pool.map(check, checksums)), None)
-
-
-def _hidden_beside(path: Path, ending: str) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{ending}")

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from jagline.configs.common.errors import UserError
 from jagline.trainer.runs.files import checksum
+from jagline.trainer.runs.outputs import check_folder
 from jagline.trainer.runs.sealed_folder import SealedFolder, sealed
 
 FORMAT = 1
@@ -74,13 +75,12 @@ class BundleWriter:
         self.folder.seal(self.folder.path / MANIFEST, sealed(self.manifest | {"files": self.folder.checksums}))
 
 
-def check_writable(path: Path, kind: str, option: str) -> None:
-    """Only an empty folder, or an earlier bundle of this kind, may be written over."""
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        return
+def check_writable(path: Path, kind: str, option: str) -> list[str]:
+    """Only an empty folder, or an earlier bundle of this kind, may be written to. Returns that bundle's files."""
     try:
-        ours = json.loads((path / MANIFEST).read_bytes())["kind"] == kind
-    except (OSError, ValueError, TypeError, KeyError):
-        ours = False
-    if not ours:
-        raise UserError(f"{path} exists and holds something else, so it stays as it is. Choose another {option}.")
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        files = [MANIFEST, *manifest.get("files", ())] if manifest["kind"] == kind else []
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        files = []
+    check_folder(path, lambda _: bool(files), option)
+    return [name for name in files if Path(name).name == name]

@@ -19,7 +19,7 @@ from jagline.configs.loading import Overrides
 from jagline.configs.run import RunConfig
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer.evaluation.stored_run import StoredRun
-from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import IN_MEMORY, Data, PathLike, open_rows, open_side_tables, streams
 from jagline.trainer.runs.resume import scoring_config
 from jagline.trainer.runs.sealed_folder import appearing
@@ -52,7 +52,7 @@ def export(
     if dtype not in TOLERANCES:
         raise UserError(f"Tables cannot be stored as {dtype!r}. {suggestion(dtype, TOLERANCES)}")
     tolerance, path = TOLERANCES[dtype] if tolerance is None else tolerance, Path(out).resolve()
-    check_writable(path, MODEL, "--out")
+    replaced = check_writable(path, MODEL, "--out")
     if onnx:
         from jagline.trainer.serving import onnx_model
 
@@ -67,7 +67,7 @@ def export(
         raise UserError(f"{source.name} has no rows to check the export on.")
     side_tables, schema = side_tables_of(config, source), source.schema if source else None
     rows = _SAMPLE_ROWS_WITH_SEQUENCES if config.sequences else _SAMPLE_ROWS
-    with appearing(path) as temporary:
+    with appearing(path, replaced) as temporary:
         writer = BundleWriter(temporary, kind=MODEL, step=checkpoint.progress.step, dtype=dtype)
         columns, used = write_inputs(writer, encoder, side_tables, schema)
         dynamic_ids = _write_weights(writer, encoder, StoredTables(checkpoint.rank_folders), rows)
@@ -76,7 +76,7 @@ def export(
         if source is None:
             source = with_joins(MemorySource(made_up_rows(encoder, columns, used, dynamic_ids, rows)), used)
         raw = leading_rows(source, [column.name for column in columns], rows)
-        expected = _trained_scores(run, leading_rows(source, encoder.columns(), rows), overrides)
+        expected = _trained_scores(run, checkpoint, leading_rows(source, encoder.columns(), rows), overrides)
         predictor = Predictor(Bundle(temporary.path), allow_custom_head=True)
         scores = predictor.score(predictor.read(raw))
         gap = predictor.dense.tasks.largest_gap(scores, expected)
@@ -140,14 +140,14 @@ def _write_weights(writer: BundleWriter, encoder: Encoder, stored: StoredTables,
     return dynamic_ids
 
 
-def _trained_scores(run: PathLike, joined_rows: pa.Table, overrides: Overrides) -> np.ndarray:
+def _trained_scores(run: PathLike, checkpoint: Checkpoint, joined_rows: pa.Table, overrides: Overrides) -> np.ndarray:
     """Through TorchRec and FBGEMM, in the float32 that a bundle's head runs in."""
     ours: Overrides = (
         {**overrides, "data.joins": [], "train.precision": "fp32"}
         if isinstance(overrides, Mapping)
         else [*overrides, "data.joins=[]", "train.precision=fp32"]
     )
-    stored = StoredRun(run, ours)
+    stored = StoredRun(run, ours, checkpoint)
     source = stored.open(joined_rows, labelled=False)
     scores = stored.load().scores(source)
     if scores is None:

@@ -72,8 +72,6 @@ class Publisher:
             raise UserError("publish.to must be a local or mounted folder, not a URI.")
         check_writable(self._folder, PUBLICATION, "publish.to")
         self._mark_folder()
-        for leftover in self._folder.glob(".*-*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)
 
     def _mark_folder(self) -> None:
         if not (self._folder / MANIFEST).exists():

@@ -1,0 +1,157 @@
+"""No command destroys what it did not write, and readers see one whole checkpoint."""
+
+import json
+import os
+import shutil
+import signal
+import stat
+import sys
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from jagline.configs.common.errors import UserError
+from jagline.trainer import Callback, Predictor, export, predict, train
+from jagline.trainer.runs.files import scratch, write_file
+from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runs.table_files import check_table, write_table
+
+from support import click_rows, finish, jagline_command, start
+from support.serving import CONFIG, train_small, wait_until
+
+ROWS = click_rows(40, 1)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Trained on a relative path, whose file has a column `score` as a file of scores does."""
+    folder = tmp_path_factory.mktemp("outputs")
+    pq.write_table(click_rows(256).append_column("score", pa.array([1.0] * 256)), folder / "train.parquet")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        train_small(folder / "run", "data.ignore=[score]", data="train.parquet", label="clicked")
+    return folder / "run"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_export_replaces_the_bundle_and_keeps_all_else(run, tmp_path):
+    bundle = tmp_path / "bundle"
+    export(run, bundle)
+    first = Predictor.load(bundle).id
+    export(run, bundle)
+    shutil.copytree(run, bundle / "run")
+    (bundle / "notes.txt").write_text("mine")
+    mine = contents(bundle / "run")
+    export(bundle / "run", bundle, "int8")
+    assert contents(bundle / "run") == mine and (bundle / "notes.txt").read_text() == "mine"
+    assert Predictor.load(bundle).id != first and json.loads((bundle / "bundle.json").read_text())["dtype"] == "int8"
+    assert os.listdir(tmp_path) == ["bundle"]
+    for out in (run / "checkpoints" / "new", run, run.parent):
+        with pytest.raises(UserError, match=r"part of a run|holds something else"):
+            export(run, out)
+
+
+def test_predict_replaces_only_scores(run, tmp_path):
+    os.mkfifo(tmp_path / "pipe.csv")
+    pq.write_table(ROWS, tmp_path / "other.parquet")
+    (tmp_path / "link.parquet").symlink_to(run.parent / "train.parquet")
+    before = contents(run.parent)
+    for out, cause in {
+        run.parent / "train.parquet": "the run's input files",
+        tmp_path / "link.parquet": "the run's input files",
+        run / "metrics.json": "part of a run",
+        run / "scores" / "valid.parquet": "part of a run",
+        tmp_path / "pipe.csv": "a pipe",
+        tmp_path / "other.parquet": "is not a file of scores",
+        tmp_path / "scores.xlsx": "Cannot write the format",
+        tmp_path / "scores.parquet.gz": "Cannot write the format",
+        "s3://bucket/scores.csv": "not a URI",
+    }.items():
+        with pytest.raises(UserError, match=cause):
+            predict(run, ROWS, out)
+    assert contents(run.parent) == before and stat.S_ISFIFO((tmp_path / "pipe.csv").stat().st_mode)
+    (tmp_path / "latest.tsv.gz").symlink_to("day.tsv.gz")
+    for _ in range(2):
+        predict(run, ROWS, tmp_path / "latest.tsv.gz", keep=["city"])
+    assert (tmp_path / "latest.tsv.gz").is_symlink()
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "day.tsv.gz", sep="\t")["score"], predict(run, ROWS)["score"])
+
+
+READERS = {
+    "a.parquet": pd.read_parquet,
+    "a": pd.read_parquet,
+    "a.orc": pd.read_orc,
+    "a.feather": pd.read_feather,
+    "a.CSV": pd.read_csv,
+    "a.csv.gz": pd.read_csv,
+    "a.csv.bz2": pd.read_csv,
+    "a.csv.xz": pd.read_csv,
+    "a.csv.zst": lambda path: duckdb.read_csv(str(path), all_varchar=True).df(),
+    "a.tsv": lambda path: pd.read_csv(path, sep="\t"),
+    "a.jsonl": lambda path: pd.read_json(path, lines=True),
+    "a.ndjson.gz": lambda path: pd.read_json(path, lines=True),
+    "a.json": pd.read_json,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_tables_are_written_as_the_name_says(name, tmp_path):
+    table = pa.table({"who": ['é,\t"x"', "b"], "items": [[1, 2**60], []], "score": [0.25, float("nan")]})
+    write_table(tmp_path / name, [table, table[:0], table])
+    read = READERS[name](tmp_path / name)
+    assert list(read["who"]) == table["who"].to_pylist() * 2
+    assert [json.loads(cell) if isinstance(cell, str) else list(cell) for cell in read["items"]] == [[1, 2**60], []] * 2
+    np.testing.assert_array_equal(read["score"].astype(float), [0.25, np.nan] * 2)
+    check_table(tmp_path / name, [], "score", "scores")
+    with pytest.raises(UserError, match="is not lists"):
+        check_table(tmp_path / name, [], "scores", "lists")
+
+
+def test_the_next_command_clears_what_a_killed_one_left(tmp_path):
+    script = (
+        "import os, sys; from pathlib import Path; from jagline.trainer.runs.files import scratch\n"
+        "with scratch(Path(sys.argv[1], 'a')), scratch(Path(sys.argv[1], 'b'), True): os.kill(os.getpid(), 9)"
+    )
+    (tmp_path / ".mine.partial").write_text("mine")
+    with scratch(tmp_path / "c") as live:
+        finish(start([sys.executable, "-P", "-c", script, tmp_path]), -signal.SIGKILL)
+        assert len(os.listdir(tmp_path)) == 4
+        write_file(tmp_path / "c", "new")
+        assert set(os.listdir(tmp_path)) == {"c", live.name, ".mine.partial"}
+
+
+def test_a_checkpoint_in_use_outlives_pruning(tmp_path):
+    class Reader(Callback):
+        def after_step(self, state):
+            if state.progress.step == 3:
+                self.held = RunFolder(state.folder).best()
+
+    keys = ["checkpoint.every_steps=1", "checkpoint.keep=1"]
+    train(CONFIG, keys, out=tmp_path, data=click_rows(512), label="clicked", callbacks=[reader := Reader()])
+    assert reader.held.damage() is None and len(RunFolder(tmp_path).checkpoints()) == 2
+
+
+def test_export_and_predict_beside_a_live_trainer_which_is_then_killed(tmp_path):
+    pq.write_table(click_rows(256), data := tmp_path / "train.parquet")
+    write_file(config := tmp_path / "config.yaml", json.dumps(CONFIG))
+    train(config, out=(run := tmp_path / "run"), data=data, label="clicked")
+    keys = ["train.epochs=100000", "checkpoint.every_steps=1", "checkpoint.keep=1"]
+    trainer = start(jagline_command("train", config, *keys, "--data", data, "--label", "clicked", "--out", run))
+    try:
+        wait_until(lambda: RunFolder(run).latest(tensors=False).progress.step > 4)
+        steps = set()
+        for _ in range(3):
+            steps.add(export(run, tmp_path / "bundle")["step"])
+            assert len(predict(run, ROWS)) == len(ROWS)
+        assert len(steps) > 1
+    finally:
+        trainer.kill()
+    finish(trainer, -signal.SIGKILL)
+    assert not (run / "metrics.json").exists()
