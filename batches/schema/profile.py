@@ -39,7 +39,8 @@ class ColumnProfile:
         typed = feature_of("column", feature) if feature.type else None
         self._numeric = not arrays.is_text(self.value_type) or (typed is not None and typed.value_kind == "number")
         self._holds_ids = typed is not None and typed.table is not None
-        self._samples_text = not self._numeric and typed is not None and typed.ordered
+        # Lists of text are sampled to find their padding.
+        self._samples_text = not self._numeric and (self.is_list or (typed is not None and typed.ordered))
         self.takes_dictionaries = not (self._numeric or self._samples_text)
         self._samples: list[pa.Array] = []
 

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jagline.batches.encode import arrays
 from jagline.batches.schema.profile import ColumnProfile
@@ -53,21 +54,22 @@ def is_fixed_vector(profile: ColumnProfile) -> bool:
 
 def padding(profile: ColumnProfile) -> int | None:
     """0 or -1, if lists hold it only in a run at one and the same end."""
+    textual = arrays.is_text(profile.value_type)
     if (
         not profile.is_list
-        or arrays.is_text(profile.value_type)
-        or profile.minimum not in (0, -1)
-        or profile.maximum < 2
+        or not profile.values
+        or not (textual or (profile.minimum in (0, -1) and profile.maximum > 1))
     ):
         return None
     entries, starts, lengths = arrays.list_parts(profile.sample())
-    filler = arrays.floats(entries) == profile.minimum
-    runs = np.diff(arrays.offsets_of(filler)[np.append(starts, len(filler))])
-    # One leading 0 is what any sorted list of IDs has.
-    if runs.max(initial=0) < 2:
-        return None
-    ends = (starts, starts + lengths - runs)
-    return int(profile.minimum) if any(filler[arrays.ranges(end, runs)].all() for end in ends) else None
+    for value in (-1, 0):
+        same = pc.equal(entries.cast(pa.large_binary()), b"%d" % value) if textual else pc.equal(entries, value)
+        if (filler := same.fill_null(False).to_numpy(zero_copy_only=False)).any():
+            runs = np.diff(arrays.offsets_of(filler)[np.append(starts, len(filler))])
+            # One leading 0 is what any sorted list of IDs has.
+            ends = (starts, starts + lengths - runs) if runs.max() > 1 else ()
+            return value if any(filler[arrays.ranges(end, runs)].all() for end in ends) else None
+    return None
 
 
 def useless(name: str, profile: ColumnProfile) -> str | None:

@@ -181,6 +181,18 @@ def test_padding_goes_before_the_cut(filler, side):
     np.testing.assert_array_equal(found.arrays["ids"], expected.arrays["ids"])
 
 
+def test_padding_among_text_ids(tmp_path):
+    rows = ("^".join([f"i{(n + step) % 7}" for step in range(1 + n % 3)] + ["0"] * (4 - n % 3)) for n in range(200))
+    encoder, _ = encoder_for(
+        lines(tmp_path / "a.csv", "hist,y", *(f"{row},{y}" for row, y in zip(rows, LABELS, strict=True)))
+    )
+    assert encoder.encode({"hist": pa.array([["i1", "i2", "0", "0"], ["0"]])}).sequences[0].offsets.tolist() == [
+        0,
+        2,
+        2,
+    ]
+
+
 def test_an_id_of_zero_is_not_padding():
     sorted_sets = [[0, 1 + n % 5, 7][n % 2 :] for n in range(200)]
     anywhere = [[n % 3, n % 2, 4, n % 5] for n in range(200)]
