@@ -23,9 +23,12 @@ def check_columns(count: int, where: str) -> None:
 def check_list_lengths(array: pa.Array, column: str, where: str) -> None:
     if not isinstance(array, pa.ListArray | pa.LargeListArray) or len(array.values) <= MAX_LIST_LENGTH:
         return
-    longest = pc.max(array.value_lengths()).as_py() or 0
+    check_list_length(pc.max(array.value_lengths()).as_py() or 0, column, where)
+
+
+def check_list_length(longest: int, column: str, where: str, exact: bool = True) -> None:
     if longest > MAX_LIST_LENGTH:
         raise UserError(
-            f"Column {column!r} of {where} has a list of {longest:,} values, and the limit is {MAX_LIST_LENGTH:,}. "
-            "Shorten it, or add the column to data.ignore."
+            f"Column {column!r} of {where} has a list of {'' if exact else 'about '}{longest:,} values, and the limit "
+            f"is {MAX_LIST_LENGTH:,}. Shorten it, or add the column to data.ignore."
         )

@@ -12,7 +12,8 @@ from jagline.batches.sources.base import RowGroup, Source, SourceFile, Unreadabl
 from jagline.batches.sources.decimals import DecimalSurvey
 from jagline.batches.sources.files import DataFile, brief, for_each
 from jagline.batches.sources.footer import DECODE_ERRORS, READER_OPTIONS, read_footer
-from jagline.batches.sources.limits import check_list_lengths
+from jagline.batches.sources.limits import check_list_length, check_list_lengths
+from jagline.batches.sources.list_lengths import longest_list, may_explode
 from jagline.batches.sources.merging import common_type, spellings
 from jagline.batches.sources.partitions import partition_columns
 from jagline.batches.sources.plain import UNTYPED, Column, layout, rows_only, stored_values
@@ -55,6 +56,7 @@ class ParquetSource(Source):
         self._all_null: set[tuple[int, str]] = set()
         self._many_valued: set[str] = set()
         self._row_bytes: dict[str, float] = {}
+        self._short_lists: set[tuple[RowGroup, int]] = set()  # the leaves whose levels have passed
         fields = self._merge(filled)
         self._partitions, lacking = partition_columns(files, filled, [*fields, *self.skipped], text_columns)
         self.skipped |= lacking
@@ -143,6 +145,9 @@ class ParquetSource(Source):
                 page_checksum_verification=True,
                 **READER_OPTIONS,
             )
+            if lists := [column for column in columns if column.listed]:
+                next(reader.iter_batches(0, [row_group.index], leaves), None)  # decodes nothing, but vets the footer
+                self._refuse_long_lists(stream, row_group, lists)
             for batch in reader.iter_batches(
                 min(chunk_rows, row_group.rows), [row_group.index], leaves, use_threads=threads
             ):
@@ -169,6 +174,15 @@ class ParquetSource(Source):
                 f"Row group {row_group.index} of {file.name} cannot be read: {problem}. Write or copy the file again; "
                 "in training rows, data.on_error=skip passes over it."
             )
+
+    def _refuse_long_lists(self, stream: pa.NativeFile, row_group: RowGroup, lists: Sequence[Column]) -> None:
+        footer = self._footers[row_group.file]
+        for name, leaf in ((column.field, leaf) for column in lists for leaf in column.leaves):
+            chunk = footer.chunk(row_group.index, leaf)
+            if may_explode(chunk, row_group.rows) and (row_group, leaf) not in self._short_lists:
+                longest = longest_list(stream, chunk, footer.metadata.schema.column(leaf).max_repetition_level)
+                check_list_length(longest, name, self._files[row_group.file].name, exact=False)
+                self._short_lists.add((row_group, leaf))
 
     def _array(self, batch: pa.RecordBatch, file: int, key: str) -> pa.Array:
         if key in self._partitions:

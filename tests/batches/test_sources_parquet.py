@@ -235,3 +235,21 @@ def test_limits(tmp_path):
         for location in (pa.table(columns), write(tmp_path / "rows.parquet", columns)):
             with pytest.raises(UserError, match=message):
                 read_all(open_source(location))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"compression": "zstd", "use_dictionary": False}, {"compression": "lz4"}, {"data_page_version": "2.0"}],
+)
+def test_a_huge_list_in_a_tiny_file_is_refused_before_it_is_decoded(options, tmp_path):
+    values = np.zeros(5_000_000, np.int8)
+    lists = {
+        "even": pa.ListArray.from_arrays(np.arange(1001) * 5000, values),
+        "huge": pa.ListArray.from_arrays([*range(500), *range(len(values) - 500, len(values) + 1)], values),
+    }
+    pq.write_table(pa.table(lists), tmp_path / "a.parquet", **options)
+    source = open_source(tmp_path / "a.parquet")
+    assert len(next(source.read(source.row_groups[0], ["even"], 10))) == 10
+    # The first ten rows are short, so only a look at the levels can tell.
+    with pytest.raises(UserError, match=r"'huge' .* a list of about 4,99\d,\d+ values"):
+        next(source.read(source.row_groups[0], ["huge"], 10))

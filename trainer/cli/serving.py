@@ -60,6 +60,9 @@ def serve(
     max_pending: Annotated[
         int, typer.Option(min=1, metavar="N", help="Requests under way; more get 503.")
     ] = Limits.pending,
+    max_connections: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Open connections; one more displaces the longest idle.")
+    ] = Limits.connections,
     batch_rows: Annotated[
         int, typer.Option(min=1, metavar="N", help="The most rows of a micro-batch.")
     ] = Limits.batch_rows,
@@ -90,7 +93,9 @@ def serve(
     listener = server.listen(host, port, guarded=bool(token) or no_token)
     torch.set_num_threads(threads)
     follower = follow(bundle, allow_custom_head)
-    running = server.Server(follower, listener, Limits(max_rows, limit, max_pending, batch_rows), token, poll_seconds)
+    server.allow_more_files()
+    limits = Limits(max_rows, limit, max_pending, batch_rows, max_connections)
+    running = server.Server(follower, listener, limits, token, poll_seconds)
     running.own_process()
     print(f"Serving step {follower.predictor.step:,} at {running.url}", flush=True)
     running.run()

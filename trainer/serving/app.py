@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +39,11 @@ class Service:
         self.follower, self.limits, self.metrics = follower, limits, ServerMetrics(follower)
         self.batcher = MicroBatcher(limits.batch_rows, self.metrics.scored)
         self._pending = self._pending_bytes = 0
+        self._parser = ThreadPoolExecutor(1, "jagline-parser")  # a parsed body is many times its size, so one at a time
+
+    def close(self) -> None:
+        self._parser.shutdown()
+        self.batcher.close()
 
     async def predict(self, request: Request) -> Response:
         """Scores rows, given as JSON or as an Arrow IPC stream."""
@@ -78,7 +84,7 @@ class Service:
     ) -> Parsed:
         if len(body) <= _INLINE_BYTES:
             return read(body, predictor, self.limits)
-        return await asyncio.to_thread(read, body, predictor, self.limits)
+        return await asyncio.get_running_loop().run_in_executor(self._parser, read, body, predictor, self.limits)
 
     async def _answer(
         self, request: Request, work: Callable[[Request, bytes, Predictor], Awaitable[Answer]]

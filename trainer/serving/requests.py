@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from flatbuffers.table import Table
 
 from jagline.batches.encode.arrays import BadValueError, is_list, is_text
+from jagline.batches.sources.limits import MAX_COLUMNS
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.contract import folded
 from jagline.trainer.serving.columns import Columns
@@ -24,6 +25,9 @@ ARROW = "application/vnd.apache.arrow.stream"
 _GROWTH = 8
 # The slots of Message.header, DictionaryBatch.data and RecordBatch.compression in Arrow's Message.fbs.
 _HEADER, _DICTIONARY_DATA, _COMPRESSION = 8, 6, 10
+_SCANNED_BYTES = 1 << 20  # a larger body is measured before it is parsed, this much at a time
+_BYTES_PER_CONTAINER = 16  # of the body limit. An empty list is 3 bytes in JSON, and 64 in Python
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'{}[],"'))
 
 
 class Refusal(UserError):
@@ -41,12 +45,12 @@ class Ranking:
 
 
 def read_json(body: bytes, predictor: Predictor, limits: Limits) -> Columns:
-    rows = _rows(_document(body, ("rows",)), "rows", limits)
+    rows = _rows(_document(body, ("rows",), limits), "rows", limits)
     return predictor.reader.from_dicts(rows) if rows else _no_rows(predictor)
 
 
 def read_ranking(body: bytes, predictor: Predictor, limits: Limits) -> Ranking:
-    document = _document(body, ("context", "candidates", "top_k", "task"))
+    document = _document(body, ("context", "candidates", "top_k", "task"), limits)
     candidates, context = _rows(document, "candidates", limits), document.get("context", {})
     top_k, task = document.get("top_k"), document.get("task", predictor.tasks[0])
     if not isinstance(context, dict):
@@ -99,7 +103,9 @@ def read_arrow(body: bytes, predictor: Predictor, limits: Limits) -> Columns:
         raise Refusal(400, f"The body is not a valid Arrow IPC stream: {error!s:.200}") from None
 
 
-def _document(body: bytes, keys: tuple[str, ...]) -> dict[str, Any]:
+def _document(body: bytes, keys: tuple[str, ...], limits: Limits) -> dict[str, Any]:
+    if len(body) > _SCANNED_BYTES:
+        _check_outline(body, limits)
     try:
         document = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError as error:
@@ -109,6 +115,25 @@ def _document(body: bytes, keys: tuple[str, ...]) -> dict[str, Any]:
     for key in document.keys() - keys:
         raise UserError(f"The body has the unknown key {key!r:.60}. {suggestion(key[:200], keys)}")
     return document
+
+
+def _check_outline(body: bytes, limits: Limits) -> None:
+    """Counts the rows and the containers of JSON by its punctuation, and stops at the first excess."""
+    if b"\\" in body:
+        body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    quoted, depth, commas, containers = False, 0, 0, 0
+    for start in range(0, len(body), _SCANNED_BYTES):
+        marks = np.frombuffer(body[start : start + _SCANNED_BYTES].translate(None, _NOT_PUNCTUATION), np.uint8)
+        inside = np.logical_xor.accumulate(np.append(quoted, marks == ord('"')))
+        marks, quoted = marks[~inside[1:]], inside[-1]
+        opens, closes = ((marks == a) | (marks == b) for a, b in (b"[{", b"]}"))
+        depths = np.cumsum(np.append(depth, opens.astype(np.int8) - closes))
+        commas += int(np.count_nonzero((marks == ord(",")) & (depths[1:] == 2)))
+        depth, containers = depths[-1], containers + int(np.count_nonzero(opens))
+        if commas >= limits.rows + MAX_COLUMNS:  # those of a context count too, so the exact check comes later
+            raise Refusal(413, f"The request has more than the limit of {limits.rows:,} rows (--max-rows). Split it.")
+        if containers > limits.body_bytes // _BYTES_PER_CONTAINER:
+            raise Refusal(413, "The request has too many lists and objects for --max-body. Split it.")
 
 
 def _rows(document: dict[str, Any], key: str, limits: Limits) -> list[Any]:

@@ -3,14 +3,17 @@
 import gc
 import ipaddress
 import logging
+import resource
 import signal
 import socket
 import threading
+from contextlib import suppress
 
 import uvicorn
 
 from jagline.configs.common.errors import UserError
 from jagline.trainer.serving.app import Service, build_app
+from jagline.trainer.serving.connections import ACCEPTED_AT_ONCE, LogBudget, guarded_protocol
 from jagline.trainer.serving.follower import Follower
 from jagline.trainer.serving.predictor import Predictor
 from jagline.trainer.serving.requests import Limits
@@ -19,6 +22,7 @@ log = logging.getLogger("jagline")
 
 TOKEN_VARIABLE = "JAGLINE_SERVE_TOKEN"
 _SHUTDOWN_SECONDS = 30
+_BACKLOG = 2048
 
 
 def listen(host: str, port: int, guarded: bool) -> socket.socket:
@@ -40,6 +44,19 @@ def listen(host: str, port: int, guarded: bool) -> socket.socket:
     return listener
 
 
+def allow_more_files() -> None:
+    """Each connection is an open file, and the usual soft limit of 1,024 is far below the hard one."""
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+class _Uvicorn(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():  # asyncio has one number for the kernel's queue and for its own batches
+            listener.listen(_BACKLOG)
+
+
 class Server:
     def __init__(
         self,
@@ -59,10 +76,12 @@ class Server:
             access_log=False,
             proxy_headers=False,
             ws="none",
+            http=guarded_protocol(limits),
+            backlog=ACCEPTED_AT_ONCE,
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
-        self._uvicorn = uvicorn.Server(config)
-        listener.listen(config.backlog)
+        self._uvicorn = _Uvicorn(config)
+        listener.listen(_BACKLOG)
 
     def stop(self, *_: object) -> None:
         """`run` returns once the requests under way are answered."""
@@ -73,6 +92,8 @@ class Server:
         # uvicorn raises the signal again after its shutdown, and these handlers make that a normal end.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.stop)
+        for name in ("uvicorn.error", "asyncio"):
+            logging.getLogger(name).addFilter(LogBudget())
         gc.freeze()  # a full collection would walk all of torch in the middle of a request
 
     def run(self) -> None:
@@ -82,7 +103,7 @@ class Server:
             self._uvicorn.run([self._listener])
         finally:
             self._stopped.set()
-            self.service.batcher.close()
+            self.service.close()
 
     def _watch(self) -> None:
         follower = self.service.follower

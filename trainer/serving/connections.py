@@ -1,0 +1,82 @@
+"""Keeps clients that connect and then stall from using up the server's sockets or its log."""
+
+import asyncio
+import logging
+import resource
+import time
+from typing import Any
+
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+from jagline.trainer.serving.limits import Limits
+
+# asyncio accepts this many in one go, before any can be turned away. A few such rounds must fit in the spare files.
+ACCEPTED_AT_ONCE = 32
+_SPARE_FILES = 256
+_RECORDS_PER_MINUTE = 10
+
+
+def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
+    """uvicorn's own waits for a request without end, and its limit answers 503 to all, /health included."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    most = limits.connections
+    if files != resource.RLIM_INFINITY:
+        most = min(most, max(files - _SPARE_FILES, files // 4))
+    connections: dict[Any, None] = {}  # the one that has waited longest comes first
+
+    class Guarded(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+        _timer: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: asyncio.Transport) -> None:
+            super().connection_made(transport)
+            self._start_waiting()
+            if len(connections) > most:  # this one stalls too, so it goes if all others are being answered
+                next(connection for connection in connections if connection._stalls())._drop()
+
+        def on_response_complete(self) -> None:
+            if self in connections:
+                self._start_waiting()
+            super().on_response_complete()
+
+        def connection_lost(self, error: Exception | None) -> None:
+            self._forget()
+            super().connection_lost(error)
+
+        def _stalls(self) -> bool:
+            """Whether the next move is the client's: to send a request, or to take an answer."""
+            return bool(self.cycle is None or self.cycle.response_complete or self.flow.write_paused)
+
+        def _start_waiting(self) -> None:
+            self._forget()
+            connections[self] = None
+            self._timer = self.loop.call_later(limits.idle_seconds, self._time_out)
+
+        def _time_out(self) -> None:
+            self._drop() if self._stalls() else self._start_waiting()
+
+        def _drop(self) -> None:
+            self._forget()
+            self.transport.abort()
+
+        def _forget(self) -> None:
+            connections.pop(self, None)
+            if self._timer:
+                self._timer.cancel()
+
+    return Guarded
+
+
+class LogBudget(logging.Filter):
+    """For the loggers that any client can set off."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._minute, self._records = 0, 0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (minute := int(time.monotonic() // 60)) != self._minute:
+            self._minute, self._records = minute, 0
+        self._records += 1
+        if self._records == _RECORDS_PER_MINUTE:
+            record.msg, record.args = f"{record.getMessage()} (More are left out for up to a minute.)", None
+        return self._records <= _RECORDS_PER_MINUTE
