@@ -11,6 +11,8 @@ __all__, __getattr__ = lazy_exports(
         "features.columns": ("InputColumn",),
         "features.registry": ("FEATURE_TYPES",),
         "features.rows": ("Encoded",),
+        "features.transforms.base": ("Operands", "Transform"),
+        "features.transforms.registry": ("TRANSFORMS",),
         "features.labels.base": ("LabelError",),
         "planning.receipts": ("AssignmentLease", "DataReceipt", "DataReceiptBuilder", "Microshard", "WorkDisposition"),
         "pcvr.dataset": ("FeatureSchema", "PCVRParquetDataset", "get_pcvr_data"),

@@ -10,11 +10,13 @@ class IdCounts:
     out_of_range: int = 0
     smallest: int | None = None  # of the integers out of range
     largest: int | None = None
+    future: int = 0  # under a column of event times: the events dropped for being later than their row
 
     def add(self, other: "IdCounts") -> None:
         self.ids += other.ids
         self.unseen += other.unseen
         self.out_of_range += other.out_of_range
+        self.future += other.future
         extremes = [
             value for value in (self.smallest, self.largest, other.smallest, other.largest) if value is not None
         ]

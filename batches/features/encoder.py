@@ -9,13 +9,16 @@ import pyarrow as pa
 from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.block import Block, Ragged
+from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.ids import MISSING, IdEncoder
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.statistics import Statistics
+from jagline.batches.features.future import without_future
 from jagline.batches.features.labels.registry import label_of
 from jagline.batches.features.layout import layout_of, row_fields
-from jagline.batches.features.registry import model_columns, sequences_of
+from jagline.batches.features.registry import feature_configs, model_columns, sequences_of
 from jagline.batches.features.rows import Rows, reading
+from jagline.batches.features.transforms.derived import transforms_of, with_derived
 from jagline.configs.layout import FieldSpec
 from jagline.configs.resolved import ResolvedConfig
 from jagline.configs.run import RunConfig
@@ -37,13 +40,12 @@ class Encoder:
         # ID columns take their turns in the layout's order, which has the multi-hot ones last.
         self._features = sorted(fields, key=lambda pair: any(field.is_multi_hot for field in pair[1]))
         self.labels = [label_of(name, task) for name, task in config.tasks.items()]
+        self._transforms, features = transforms_of(config, statistics), feature_configs(config)
         self._ids: dict[str, IdEncoder] = {}
         for column, table in self.layout.id_columns.items():
             options = config.embedding.table(table)
             oov_rate = options.unseen_rate if table in statistics.complete else 0.0
-            self._ids[column] = IdEncoder(
-                config.features[column], options, statistics.vocabularies.get(table), oov_rate
-            )
+            self._ids[column] = IdEncoder(features[column], options, statistics.vocabularies.get(table), oov_rate)
 
     def columns(self, labelled: bool = False, training: bool = False) -> list[str]:
         """The columns that `encode` reads."""
@@ -70,6 +72,9 @@ class Encoder:
         """`columns` holds plain arrays under the config's names. `row_ids` number the rows within their source."""
         if row_ids is None:
             row_ids = np.arange(len(next(iter(columns.values()))))
+        columns, dropped = self._past(columns)
+        if self._transforms:
+            columns = with_derived(columns, self._transforms, row_ids if training else None)
         rows = Rows(columns, row_ids, training, self.statistics, self._ids, self._id_type, {})
         fields: dict[str, Any] = {}
         dense = {}
@@ -90,7 +95,20 @@ class Encoder:
         if labelled:
             encoded |= self._targets(rows)
         multi_hot = [fields[field.name] for field in layout.multi_hot]
-        return Block(encoded, multi_hot, [sequence.encode(rows) for sequence in self._sequences], rows.counts)
+        sequences = [sequence.encode(rows) for sequence in self._sequences]
+        for column, events in dropped.items():
+            rows.counts.setdefault(column, IdCounts()).future = events
+        return Block(encoded, multi_hot, sequences, rows.counts)
+
+    def _past(self, columns: Columns) -> tuple[Columns, dict[str, int]]:
+        """The columns without the events that are later than their rows, and how many those are by column of times."""
+        found, dropped = dict(columns), {}
+        for sequence in self.config.sequences.values():
+            if sequence.times and sequence.future == "drop":
+                changed, events = without_future(columns, sequence, str(self.config.data.time))
+                found |= changed
+                dropped |= {sequence.times: events} if events else {}
+        return found, dropped
 
     def _targets(self, rows: Rows) -> dict[str, np.ndarray]:
         data = self.config.data

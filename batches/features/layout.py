@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from jagline.batches.features.base import Feature
 from jagline.batches.features.registry import features_of, sequences_of
+from jagline.batches.features.transforms.derived import transform_inputs
 from jagline.configs.embedding import DEFAULT_DIM
 from jagline.configs.layout import FieldSpec, Layout, natural_order, table_spec
 from jagline.configs.run import RunConfig
@@ -49,5 +50,6 @@ def dictionary_columns(config: RunConfig) -> set[str]:
     features = row_features(config)
     beside = [*(feature.inputs()[1:] for feature in features), *(s.inputs() for s in sequences_of(config))]
     others = {column.name for inputs in beside for column in inputs}
+    others |= {column.name for column in transform_inputs(config)} | config.transforms.keys()
     others |= {str(config.data.weight), *(str(task.label) for task in config.tasks.values())}
     return {feature.column for feature in features if feature.takes_dictionaries} - others

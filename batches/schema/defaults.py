@@ -13,6 +13,11 @@ def _power_of_two(value: float, low: int, high: int) -> int:
     return min(max(1 << int(math.log2(max(value, 1))), low), high)
 
 
+def is_resolved(config: RunConfig) -> bool:
+    """Whether a run wrote this config. It must repeat that run, so it gets no default that has changed since."""
+    return not config.data.infer and config.data.window_rows is not None and config.data.split is not None
+
+
 def with_split(config: RunConfig, rows: int, parts: int) -> RunConfig:
     data = config.data
     ratio = float(f"{min(0.1, _MOST_VALIDATION_ROWS / rows):.2g}") if data.valid_ratio is None else data.valid_ratio

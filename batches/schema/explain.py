@@ -23,6 +23,10 @@ def summary(fitted: Fitted) -> list[str]:
     lines = [f"{kind[0].upper()}{kind[1:]}: {_listed(columns)}" for kind, columns in by_role.items()]
     for sequence in sequences_of(config):
         lines.append(f"Sequence {sequence.name}, {sequence.describe()}: {_listed(sequence.config.columns)}")
+    by_type: dict[str, list[str]] = {}
+    for name, transform in config.transforms.items():
+        by_type.setdefault(transform.type, []).append(name)
+    lines += [f"Transform {kind}: {_listed(names)}" for kind, names in by_type.items()]
     lines += [
         f"{column} shares the table of {feature.table}"
         for column, feature in config.features.items()
@@ -51,7 +55,7 @@ def commented_config(fitted: Fitted) -> str:
                     met = f"{statistics.distinct[table]:,} distinct IDs" if table in statistics.distinct else ""
                     kept = f", {statistics.vocabularies[table].rows:,} rows" if table in statistics.vocabularies else ""
                     lines.append(_line("    ", table, options, met + kept))
-            elif section in ("features", "sequences", "tasks"):
+            elif section in ("features", "sequences", "tasks", "transforms"):
                 lines.append(_line("  ", key, value, role(config, key) if section == "features" else ""))
             else:
                 lines.append(

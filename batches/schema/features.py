@@ -1,11 +1,12 @@
 """Which columns become features and sequences, of what types, and what those learn from the profile."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from jagline.batches.features.registry import feature_of
+from jagline.batches.features.time import trend_periods
 from jagline.batches.schema import roles
 from jagline.batches.schema.columns import Declared, check_feature
 from jagline.batches.schema.profile import ColumnProfile
@@ -27,8 +28,14 @@ class ResolvedFeatures:
 
 
 def resolve_features(
-    source: Source, config: RunConfig, declared: Declared, profiles: Mapping[str, ColumnProfile]
+    source: Source,
+    config: RunConfig,
+    declared: Declared,
+    profiles: Mapping[str, ColumnProfile],
+    find_codes: Callable[[list[str]], set[str]],
+    fresh: bool,
 ) -> ResolvedFeatures:
+    """`fresh` is false for a config that a run has resolved, in which a missing key means that it is off."""
     features, dropped = declared.features, dict(declared.dropped)
     members = {column for sequence in declared.sequences.values() for column in sequence.columns}
     open_columns = [column for column in features if column in declared.open]
@@ -52,20 +59,29 @@ def resolve_features(
         sequence, left_out = resolve_sequence(name, draft, profiles, typed, row_time)
         dropped |= left_out
         if sequence.columns:
-            sequences[name] = sequence
+            drops = fresh and sequence.times and sequence.future is None
+            sequences[name] = sequence.replace(future="drop") if drops else sequence
         elif sequence.times:
             dropped[sequence.times] = "event times without events"
     members = {column for sequence in sequences.values() for column in sequence.columns}
     helpers = {*weights.values(), *(sequence.times for sequence in sequences.values())}
     features = {column: feature for column, feature in features.items() if column not in {*dropped, *helpers}}
-    if not features:
+    if not features and not config.transforms:
         reasons = "".join(f" {column}: {why}." for column, why in list(dropped.items())[:5])
         raise UserError(f"{source.name} has no column to learn from.{reasons}")
 
+    guesses = {
+        column: roles.infer_type(column, profiles[column], column in members, column in source.categorical)
+        for column in open_columns
+        if column in features
+    }
+    codes = find_codes(
+        [column for column, guess in guesses.items() if guess.as_id and features[column] == FeatureConfig()]
+    )
     for column, given in features.items():
         inferred = FeatureConfig(type=given.type)
-        if column in open_columns:
-            inferred = roles.infer_type(column, profiles[column], column in members, column in source.categorical)
+        if column in guesses:
+            inferred = FeatureConfig(type="id") if column in codes else guesses[column]
             if inferred.as_id and config.embedding.table(column).encoding == "identity":
                 inferred = inferred.replace(as_id=False)
         if column in weights:
@@ -78,6 +94,8 @@ def resolve_features(
             and (filler := roles.padding(lists[column])) is not None
         ):
             inferred = inferred.replace(padding_below=filler + 1)
+        if inferred.type == "time" and fresh and not config.data.is_stream:  # which soon leaves its sample behind
+            inferred = inferred.replace(trend=trend_periods(profiles[column].rows))
         features[column] = inferred.overlay(declared.applicable(column, str(inferred.type), column in members))
     tables = {column: feature_of(column, feature, column in members).table for column, feature in features.items()}
     embedded = {column: p for column, p in profiles.items() if not p.is_list and tables.get(column)}

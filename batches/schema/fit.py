@@ -1,20 +1,25 @@
 """Resolves a config against the training rows."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
 
 from jagline.batches.encode.arrays import is_list
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
-from jagline.batches.features.registry import feature_of
+from jagline.batches.features.registry import feature_configs, feature_of
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import split
-from jagline.batches.schema import defaults
+from jagline.batches.schema import defaults, presets
 from jagline.batches.schema.columns import Declared, declare
 from jagline.batches.schema.features import resolve_features
+from jagline.batches.schema.ordering import find_codes
 from jagline.batches.schema.pcvr import with_pcvr_schema
 from jagline.batches.schema.profiling import Profile, Ranks, read_profile
 from jagline.batches.schema.tables import needs_counts, resolve_tables
 from jagline.batches.schema.tasks import declared_tasks, is_clustered, resolve_task
+from jagline.batches.schema.transforms import resolve_transforms
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.data import FeatureConfig
@@ -45,6 +50,7 @@ def fit(
     """
     if not source.rows:
         raise UserError(f"{source.name} has no rows to train on.")
+    given, fresh = config, known is None and not defaults.is_resolved(config)
     config = defaults.with_split(with_pcvr_schema(config, source), source.rows, len(source.row_groups))
     tasks = declared_tasks(config) if needs_label or config.tasks or config.data.label else {}
     declared = declare(source, config, tasks)
@@ -60,14 +66,25 @@ def fit(
     for name, task in tasks.items():
         tasks[name], note = resolve_task(name, task, profile.labels[str(task.label)], source.name)
         notes.append(note)
-    features = resolve_features(source, config.replace(tasks=tasks), declared, profile.columns)
-    config = defaults.with_training(features.config, plan.rows, bool(config.data.valid or validation))
+    codes = partial(find_codes, plan, tasks=tasks)
+    features = resolve_features(source, config.replace(tasks=tasks), declared, profile.columns, codes, fresh)
+    validates = bool(config.data.valid or validation)
+    config = defaults.with_training(features.config, plan.rows, validates)
+    if validates and not defaults.is_resolved(given):
+        config = presets.with_validation(config, given, plan.rows, fresh)
     seen_share = 1.0 if plan.rows <= config.data.profile_rows else profile.rows / plan.rows
     if seen_share < 1:
         notes.append(f"Inferred from {profile.rows:,} of {plan.rows:,} training rows (data.profile_rows).")
-    embedding, statistics, table_notes = resolve_tables(config, profile.columns, known, seen_share, plan.rows)
-    arrays = {name: columns | known.arrays.get(name, {}) for name, columns in features.arrays.items()}
-    statistics = replace(statistics, arrays=known.arrays | arrays)
+    derived = resolve_transforms(plan, config, known)
+    config = config.replace(transforms=derived.transforms)
+    as_columns = config.replace(features=feature_configs(config), transforms={})
+    profiles = profile.columns | derived.profiles
+    embedding, statistics, table_notes = resolve_tables(as_columns, profiles, known, seen_share, plan.rows)
+    arrays: dict[str, dict[str, np.ndarray]] = {}
+    for found in (features.arrays, derived.arrays, known.arrays, derived.learned):
+        for name, by_column in found.items():
+            arrays.setdefault(name, {}).update(by_column)
+    statistics = replace(statistics, arrays=arrays)
     config, notes = config.replace(embedding=embedding), notes + table_notes
     if tasks:
         window, window_notes = _window_rows(source, config, statistics, profile, plan.rows)

@@ -62,6 +62,7 @@ class PCVRSchema(BaseModel):
                 times=None if domain.ts_fid is None else f"{domain.prefix}_{domain.ts_fid}",
                 max_length=DEFAULT_MAX_LENGTH,
                 newest="first",
+                future="keep",  # as the competition's loader does
                 ragged=True,
             )
             for name, domain in self.seq.items()

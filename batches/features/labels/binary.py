@@ -16,7 +16,7 @@ _FEW_VALUES, _USUAL_SHARE = 5, 0.95
 
 
 class BinaryLabel(Label):
-    keys = frozenset({"positive", "negative", "threshold", "soft", "missing", "loss"})
+    keys = frozenset({"positive", "negative", "threshold", "soft", "missing", "loss", "negative_rate"})
 
     def fit(self, profile: LabelProfile) -> tuple[TaskConfig, str]:
         task, counts = self.config, profile.present

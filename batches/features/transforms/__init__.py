@@ -1,0 +1,1 @@
+"""Transforms: columns computed from other columns, alike in profiling, training and serving."""

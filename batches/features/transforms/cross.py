@@ -1,0 +1,30 @@
+"""`type: cross`: one ID for each combination of several."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.encode.keys import canonical_keys
+from jagline.batches.features.transforms.base import Operands, Transform
+from jagline.configs.common.hashing import GOLDEN, mix
+from jagline.configs.data import FeatureConfig
+
+
+def joint_keys(columns: Sequence[pa.Array]) -> np.ndarray:
+    """A 64-bit hash of each row's IDs, in which a missing one is a value like any other. Stored runs rest on it."""
+    joint = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        keys, present = canonical_keys(column)
+        joint = mix(joint + GOLDEN + mix(keys if present is None else np.where(present, keys, GOLDEN)))
+    return joint
+
+
+class Cross(Transform):
+    keys = frozenset()
+    arity = (2, None)
+    value_kind = "id"
+    feature = FeatureConfig(type="id")
+
+    def apply(self, rows: Operands) -> pa.Array:
+        return pa.array(joint_keys(rows.columns))
