@@ -19,6 +19,9 @@ from jagline.trainer.training.callbacks import Callback
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from jagline.trainer.runtime.distributed import World
+    from jagline.trainer.training.setup import Prepared
+
 
 log = logging.getLogger("jagline")
 
@@ -38,7 +41,9 @@ def train(
     configure_logging()
     given, in_memory = job_config(config, overrides, label, train=data, valid=valid, test=test)
     check_environment()
+    from jagline.trainer.report.data_warnings import data_warnings
     from jagline.trainer.runtime.distributed import join
+    from jagline.trainer.training.search import Search, discard_candidates, quiet
     from jagline.trainer.training.setup import prepare
 
     run, world = RunFolder(out), join(given.train)
@@ -51,15 +56,32 @@ def train(
 
             stream = stack.enter_context(opened(given, world))
         prepared = prepare(given, in_memory, run, world, stream)
-        reason, metrics = prepared.progress.finished(prepared.encoder.config.train), world.broadcast(run.metrics)
-        current = prepared.progress.step, prepared.inputs.digest()
-        if reason and metrics and (metrics["train"]["steps"], metrics["inputs"]) == current:
-            log.info("%s is already finished: %s. Raise train.epochs or train.max_steps to go on.", out, reason)
-            return dict(metrics)
-        import_torchrec()
-        from jagline.trainer.training.trainer import Trainer
+        if world.is_rank_zero and not (prepared.resumed or stream):
+            for warning in data_warnings(prepared.encoder, prepared.inputs):
+                log.warning("%s", warning)
+        if search := Search.of(given, prepared):
+            untested = {name: rows for name, rows in in_memory.items() if name != "test"}
+            chosen = search.run(
+                run, world, lambda trial, folder: _run(prepare(trial, untested, folder, world), folder, world)
+            )
+            with quiet():
+                prepared = prepare(given, in_memory, run, world, chosen=chosen)
+        metrics = _run(prepared, run, world, callbacks)
+        if world.is_rank_zero:
+            discard_candidates(run)
+        return metrics
 
-        return Trainer(prepared, run, world, callbacks).run()
+
+def _run(prepared: "Prepared", run: RunFolder, world: "World", callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+    reason, metrics = prepared.progress.finished(prepared.encoder.config.train), world.broadcast(run.metrics)
+    current = prepared.progress.step, prepared.inputs.digest()
+    if reason and metrics and (metrics["train"]["steps"], metrics["inputs"]) == current:
+        log.info("%s is already finished: %s. Raise train.epochs or train.max_steps to go on.", run.path, reason)
+        return dict(metrics)
+    import_torchrec()
+    from jagline.trainer.training.trainer import Trainer
+
+    return Trainer(prepared, run, world, callbacks).run()
 
 
 def evaluate(run: PathLike, data: Data, overrides: Overrides = ()) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.embeddings.planner.cluster import Cluster
 from jagline.embeddings.planner.plan import plan_tables
 from jagline.embeddings.sharded import ShardedTables
+from jagline.trainer.network.averaging import WeightAverage
 from jagline.trainer.network.network import Network
 from jagline.trainer.network.optimizer import DenseOptimizer
 from jagline.trainer.network.pipeline import Pipeline
@@ -45,6 +46,7 @@ class Engine:
             network, network.tables, plan, device, train.seed, config.embedding.all_to_all, barrier=world.barrier
         )
         self._optimizer = DenseOptimizer(self.dense, self.tables, config)
+        self._average = WeightAverage(self.dense, train.average_steps or 0)
         self._pipeline = Pipeline(self.tables.model, self._optimizer, device, self.timers)
 
     def train_step(
@@ -68,19 +70,21 @@ class Engine:
             batch, _ = self._pipeline.progress(batches)
         except StopIteration:
             return None
+        self._average.update(step)
         return batch
 
     def score(self, batches: Iterable[TrainingBatch]) -> Iterator[tuple[TrainingBatch, Tensor]]:
         """Each batch, with the head's outputs for its real rows."""
         self.tables.model.eval()
         source = self.timed(iter(batches))
-        while True:
-            try:
-                with torch.no_grad():
-                    result = self._pipeline.progress(source)
-            except StopIteration:
-                return
-            yield result
+        with self._average.applied():
+            while True:
+                try:
+                    with torch.no_grad():
+                        result = self._pipeline.progress(source)
+                except StopIteration:
+                    return
+                yield result
 
     def timed(self, batches: Iterator[TrainingBatch]) -> Iterator[TrainingBatch]:
         """The batches, with the waits for them booked."""
@@ -95,11 +99,13 @@ class Engine:
         """The dense model and its optimizer, which are the same on every rank. Raises if a step so far was bad."""
         self.guard.check()
         tensors = {f"model/{name}": tensor for name, tensor in self.dense.state_dict().items()}
-        return tensors | self._optimizer.state_dict()
+        return tensors | self._average.state_dict() | self._optimizer.state_dict()
 
-    def load(self, stored: StoredTables, dense_optimizer: bool = True) -> None:
+    def load(self, stored: StoredTables, dense_optimizer: bool = True, calibration: bool = True) -> None:
+        """Without `dense_optimizer`, any training begins anew from the weights that scored."""
         tensors = stored.others()
-        self.dense.load(tensors)
+        self.dense.load(tensors, calibration)
+        self._average.load_state_dict(tensors if dense_optimizer else {})
         if dense_optimizer:
             self._optimizer.load_state_dict(tensors)
         self.tables.load(stored)

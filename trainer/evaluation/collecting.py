@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -46,6 +46,10 @@ class Collector(ABC):
         columns = batch.labels, batch.weights, batch.row_ids, groups
         self._batches.append([outputs, *(column[: len(outputs)] for column in columns)])
         self._waiting_rows += len(outputs)
+
+    def adjust_outputs(self, adjustment: Callable[[Tensor], Tensor]) -> None:
+        """Those that are not measured yet."""
+        self._batches = [[adjustment(outputs), *others] for outputs, *others in self._batches]
 
     @abstractmethod
     def finish(self) -> list[Figures]:

@@ -60,3 +60,10 @@ def report_out_of_range(counts: Mapping[str, IdCounts], where: str) -> None:
     ]
     if found and log.isEnabledFor(logging.INFO):
         log.warning("IDs out of range in %s were treated as missing. %s.", where, "; ".join(found))
+    late = [f"{column}: {tally.future:,}" for column, tally in counts.items() if tally.future]
+    if late and log.isEnabledFor(logging.INFO):
+        log.warning(
+            "Events later than their row's time in %s were dropped. %s. If that is the wrong time, set data.time.",
+            where,
+            "; ".join(late),
+        )

@@ -19,6 +19,8 @@ HEADS: Registry[Any] = Registry(
         "mlp": "jagline.trainer.models.dnn:DNN",
         "deepfm": "jagline.trainer.models.deepfm:DeepFM",
         "dcnv2": "jagline.trainer.models.dcnv2:DCNv2",
+        "dcnv3": "jagline.trainer.models.dcnv3:DCNv3",
+        "rankmixer": "jagline.trainer.models.rankmixer:RankMixer",
         "dlrm": "jagline.trainer.models.dlrm:DLRM",
         "finalmlp": "jagline.trainer.models.finalmlp:FinalMLP",
         "din": "jagline.trainer.models.din:DIN",

@@ -13,6 +13,7 @@ from jagline.configs.run import RunConfig
 from jagline.embeddings.expanding import expand
 from jagline.trainer.models.inputs import Events, Inputs, SequenceShape, Shapes
 from jagline.trainer.models.registry import build_head, ignored_keys
+from jagline.trainer.network.calibration import Calibration
 from jagline.trainer.tasks.registry import Tasks
 
 
@@ -114,13 +115,17 @@ class DenseModel(nn.Module):
         super().__init__()
         self.embedder = Embedder(layout, collections)
         self.tasks = Tasks(config)
+        self.calibration = Calibration(self.tasks, bool(config.train.calibrate))
         read: set[str] = set()
         self.head = build_head(shapes_of(layout, self.tasks), config.model, read)
         self.ignored_keys = ignored_keys(config.model, read)
 
-    def load(self, tensors: Mapping[str, Tensor]) -> None:
-        """Takes the tensors named `model/...`."""
+    def load(self, tensors: Mapping[str, Tensor], calibration: bool = True) -> None:
+        """Takes the tensors named `model/...`. Without `calibration`, the model keeps the one that it has."""
         state = {name.removeprefix("model/"): tensor for name, tensor in tensors.items() if name.startswith("model/")}
+        if not calibration:
+            state = {name: tensor for name, tensor in state.items() if not name.startswith("calibration.")}
+            state |= self.calibration.state_dict(prefix="calibration.")
         try:
             self.load_state_dict(state)
         except RuntimeError as error:

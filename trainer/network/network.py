@@ -63,7 +63,7 @@ class Scorer(nn.Module):
         with torch.autocast(inputs.dense.device.type, torch.bfloat16, self._config.train.precision == "bf16"):
             logits = self._checked(head(inputs), rows).float()
         if not self.training:
-            return logits.new_zeros(()), logits[: position.rows]
+            return logits.new_zeros(()), self.dense.calibration(logits[: position.rows])
         # Gradients are averaged over the ranks, so this makes them those of the mean over all real rows.
         factor = self._world_size / position.global_rows
         loss = self.loss(logits, batch.labels[:rows], batch.weights[:rows], inputs, factor)

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode import arrays
+from jagline.batches.features.transforms.derived import transform_inputs
 from jagline.batches.planning.plan import permutation
 from jagline.batches.sources.base import RowGroup, Source, SourceFile
 from jagline.configs.run import RunConfig
@@ -34,11 +35,13 @@ def feature_groups(config: RunConfig) -> list[tuple[str, list[str]]]:
         for name, sequence in config.sequences.items()
     ]
     members = {column for _, columns in groups for column in columns}
-    return groups + [
+    groups += [
         (column, [column, *filter(None, [feature.weights])])
         for column, feature in config.features.items()
         if column not in members
     ]
+    others = {column.name for column in transform_inputs(config)} - {name for _, columns in groups for name in columns}
+    return groups + [(column, [column]) for column in sorted(others)]
 
 
 class Permuted(Source):

@@ -9,9 +9,11 @@ import pyarrow as pa
 from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.features.future import future_events
 from jagline.batches.features.labels.registry import label_of
 from jagline.batches.features.layout import layout_of
 from jagline.batches.features.registry import feature_of
+from jagline.batches.features.transforms.derived import transform_inputs
 from jagline.batches.schema.columns import declare
 from jagline.batches.schema.explain import role
 from jagline.batches.schema.fit import Fitted, fit
@@ -20,6 +22,7 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.loading import Overrides
 from jagline.trainer.report import leakage, text
 from jagline.trainer.report.drift import column_drift
+from jagline.trainer.report.duplicates import copied_share
 from jagline.trainer.report.survey import Survey, survey
 from jagline.trainer.runs.inputs import Data, job_config, open_rows
 
@@ -59,6 +62,8 @@ def inspect(
     result |= {"columns": columns, "skipped": dict(source.skipped), "notes": notes}
     result["table_bytes"] = sum({table["name"]: table["bytes"] for own in tables.values() for table in own}.values())
     result["leakage"] = _leakage(found, fitted, notes) if fitted and config.tasks else None
+    result["duplicate_share"] = _duplicate_share(found, fitted) if fitted else None
+    result["future_events"] = _future_events(found, fitted) if fitted else {}
     if other is not None:
         result["against"] = _against(found, survey(other, config.features, config.data.profile_rows))
     if (result["leakage"] is not None or other is not None) and 0 < len(found.sample) < found.rows:
@@ -77,6 +82,7 @@ def _roles(source: Source, fitted: Fitted) -> tuple[dict[str, str], dict[str, li
     config, data = fitted.config, fitted.config.data
     roles = {data.group: "group", data.time: "row time", data.weight: "sample weight"}
     roles |= {column: f"dropped: {why}" for column, why in fitted.dropped.items()}
+    roles |= {column.name: "read by a transform" for column in transform_inputs(config)}
     roles |= {column: role(config, column) for column in config.features}
     roles |= {feature.weights: f"weights of {column}" for column, feature in config.features.items()}
     for name, sequence in config.sequences.items():
@@ -88,6 +94,8 @@ def _roles(source: Source, fitted: Fitted) -> tuple[dict[str, str], dict[str, li
     tables: dict[str, list[dict[str, Any]]] = {}
     for column, name in dict.fromkeys([*((f.column, f.table) for f in layout.fields), *layout.id_columns.items()]):
         table = layout.tables[name]
+        while column in config.transforms:  # its table is shown with the first column that it reads
+            column = config.transforms[column].of[0]
         entry = {"name": name, "rows": table.rows, "dim": table.dim, "bytes": table.rows * table.row_bytes}
         tables.setdefault(source.require(column), []).append(entry)
     return {source.find(column) or column: what for column, what in roles.items() if column is not None}, tables
@@ -113,6 +121,25 @@ def _leakage(found: Survey, fitted: Fitted, notes: list[str]) -> list[dict[str, 
             if finding := leakage.find_leakage(found.values(column), labels, _is_ordered(found, column)):
                 flagged.append({"column": column, "task": name, **asdict(finding)})
     return flagged
+
+
+def _duplicate_share(found: Survey, fitted: Fitted) -> float:
+    inputs = [found.source.require(column) for column in Encoder(fitted.config, fitted.statistics).columns()]
+    labels = [found.source.require(str(task.label)) for task in fitted.config.tasks.values()]
+    return copied_share(found.sample, None, inputs, labels)
+
+
+def _future_events(found: Survey, fitted: Fitted) -> dict[str, float]:
+    """By sequence, the share of its events that are later than their row."""
+    shares, row_time = {}, str(fitted.config.data.time)
+    for name, sequence in fitted.config.sequences.items():
+        if times := sequence.times:
+            columns = {
+                column: found.sample[found.source.require(column)].combine_chunks() for column in (times, row_time)
+            }
+            if (late := future_events(columns, times, row_time)[0]).any():
+                shares[name] = float(late.mean())
+    return shares
 
 
 def _against(ours: Survey, theirs: Survey) -> dict[str, Any]:
@@ -151,6 +178,16 @@ def describe(result: Mapping[str, Any]) -> str:
         parts.append(f"Likely leakage:\n{text.bullets(lines)}\n{advice}")
     elif result["leakage"] is not None:
         parts.append("No column shows signs of leakage.")
+    if share := result["duplicate_share"]:
+        parts.append(
+            f"Duplicates: {text.percent(share)} of the rows examined are copies of another. A random split puts copies "
+            "on both sides, so remove them, or set data.split."
+        )
+    for name, share in result["future_events"].items():
+        parts.append(
+            text.one_line(f"Sequence {name}: {text.percent(share)} of its events are later than their row's time.")
+            + " Training drops them."
+        )
     if against := result.get("against"):
         parts += _describe_drift(columns, against)
     return "\n\n".join(filter(None, parts))

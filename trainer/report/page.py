@@ -165,7 +165,7 @@ def _slices(record: RunRecord, sample: _Sample, task: int) -> dict[str, list[dic
     found = {}
     for name in [entry.name for entry in sample.importances[task]]:
         column = columns.get(name, name)
-        if (feature := feature_of(column, config.features[column])).fixed_length is None:
+        if column in config.features and (feature := feature_of(column, config.features[column])).fixed_length is None:
             values = Values.of(sample.rows[column], feature.config)
             slices = slices_of(values, feature.ordered, vocabularies.get(feature.table or column))
             if rows := slice_metrics(slices, sample.scored, task):

@@ -81,7 +81,7 @@ def _text_columns(config: RunConfig) -> list[str]:
 
 
 def streams(config: RunConfig) -> bool:
-    return any(location.startswith(("flight://", "flight+tls://")) for location in config.data.train)
+    return config.data.is_stream
 
 
 def open_side_tables(config: RunConfig) -> list[SideTable]:

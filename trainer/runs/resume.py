@@ -24,12 +24,14 @@ FREE_KEYS = (
     "checkpoint.*",
     "publish.*",
 )
+_SEARCHED_KEYS = ("train.epochs", "train.patience", "train.eval_every_steps")
 _SCORING_KEYS = ("data.text.*", "data.joins", "data.group", "train.batch_size", "train.precision", "*.out_of_range")
-_WARM_SECTIONS = ("tasks", "features", "sequences", "embedding", "model")
+_WARM_SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model")
 _WARM_DATA_KEYS = ("label", "group", "time", "infer", "joins", "contract")
 # What the stored rows and weights mean.
 _WARM_FIXED_KEYS = (
     "features.*",
+    *(f"transforms.*.{key}" for key in ("type", "of", "task", "times", "feature.*")),
     "sequences.*.columns",
     "tasks.*.label",
     *(f"tasks.*.{key}" for key in ("positive", "threshold", "type", "classes", "scale", "offset", "unit")),
@@ -61,10 +63,15 @@ def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
     ]
     if changes:
         raise _refusal(checkpoint, "the config has changed", changes)
-    merged = _merged(
-        _only(resolved, lambda key: not matching(FREE_KEYS, key)),
-        _only(values, lambda key: bool(matching(FREE_KEYS, key))),
-    )
+    # A search may have set these, and they hold until the user asks for something else.
+    kept = [key for key in _SEARCHED_KEYS if settled.get("train.search") is False and now.get(key) == asked.get(key)]
+    if now.get("train.max_steps") != asked.get("train.max_steps"):
+        kept = [key for key in kept if key != "train.epochs"]
+
+    def is_free(key: str) -> bool:
+        return bool(matching(FREE_KEYS, key)) and key not in kept
+
+    merged = _merged(_only(resolved, lambda key: not is_free(key)), _only(values, is_free))
     config = load_config(merged)
     plan = RunFolder(checkpoint.path.parent.parent).plan()
     if plan is None:  # a stream
@@ -136,7 +143,7 @@ def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
 def check_same_inputs(config: RunConfig, base: Checkpoint) -> None:
     """A warm start's resolved config must have the features, sequences and tasks that the weights were made for."""
     changes = []
-    for section in ("features", "sequences", "tasks"):
+    for section in ("features", "sequences", "transforms", "tasks"):
         before, after = getattr(base.config, section), getattr(config, section)
         changes += [f"{section}.{name} is gone" for name in before if name not in after]
         changes += [f"{section}.{name} is new" for name in after if name not in before]

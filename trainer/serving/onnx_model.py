@@ -31,7 +31,7 @@ class _Graph(nn.Module):
     def __init__(self, predictor: Predictor, names: list[str]) -> None:
         super().__init__()
         self.head, self._layout, self._names = predictor.dense.head, predictor.encoder.layout, names
-        self._tasks = predictor.dense.tasks
+        self._tasks, self.calibration = predictor.dense.tasks, predictor.dense.calibration
         dim, projections = self._layout.dim, predictor.dense.embedder.projections
         parts = [torch.zeros(1, dim)]
         for name, spec in self._layout.tables.items():
@@ -59,7 +59,7 @@ class _Graph(nn.Module):
             positions = torch.arange(rows.shape[0]) - (lengths.cumsum(0) - lengths).index_select(0, owners)
             sequences.append(Events(self._embed(rows, list(spec.tables)), numbers, buckets, lengths, owners, positions))
         logits = self.head(Inputs(torch.cat(fields, 1), given["dense"], sequences))
-        return self._tasks.link(logits.reshape(batch, self._tasks.width))
+        return self._tasks.link(self.calibration(logits.reshape(batch, self._tasks.width)))
 
     def _embed(self, rows: Tensor, tables: list[str]) -> Tensor:
         if not tables:

@@ -141,13 +141,14 @@ class Predictor:
         logits = self.dense.head(self.dense.embedder(list(map(torch.from_numpy, lookups)), tensors, (), lengths))
         if counts is not None:
             self._count(counts, block, batch, unknown)
-        return self.dense.tasks.scores(logits.reshape(len(block), -1))
+        return self.dense.tasks.scores(self.dense.calibration(logits.reshape(len(block), -1)))
 
     def _count(
         self, counts: dict[str, IdCounts], block: Block, batch: Mapping[str, Any], unknown: Mapping[str, np.ndarray]
     ) -> None:
-        for column, tally in block.counts.items():
-            total = counts.setdefault(self.encoder.layout.id_columns[column], IdCounts())
+        tables = self.encoder.layout.id_columns
+        for column in filter(tables.__contains__, block.counts):
+            tally, total = block.counts[column], counts.setdefault(tables[column], IdCounts())
             total.ids += tally.ids
             total.unseen += tally.unseen + tally.out_of_range
         if unknown:

@@ -20,8 +20,8 @@ from jagline.trainer.serving.side_arrays import flatten_side_table
 from jagline.trainer.serving.tables import TableRows, stored_rows
 
 # Listed one by one, so that no path, address or credential of the run can reach a bundle.
-_SECTIONS = ("tasks", "features", "sequences", "embedding", "model")
-_KEYS = {"data": ("time", "text", "contract"), "train": ("batch_size",)}
+_SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model")
+_KEYS = {"data": ("time", "text", "contract"), "train": ("batch_size", "calibrate")}
 _SAFETENSORS_TYPES = {"int64": "I64", "float32": "F32", "float16": "F16", "uint8": "U8"}
 
 

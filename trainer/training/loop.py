@@ -166,7 +166,7 @@ class Loop:
     def _validate(self, reader: WindowReader) -> bool:
         progress = self._progress
         with self._times.spent_on("validation"):
-            result = evaluate_rows(self._engine, reader)
+            result = evaluate_rows(self._engine, reader, validation=True)
         if improved := self._early_stopping.observe(result.metrics):
             self.best = result
         progress.history.append({"step": progress.step, "epoch": progress.epoch, "valid": result.metrics})

@@ -39,8 +39,14 @@ class Prepared:
 
 
 def prepare(
-    given: RunConfig, in_memory: Mapping[str, Any], run: RunFolder, world: World, stream: "Stream | None" = None
+    given: RunConfig,
+    in_memory: Mapping[str, Any],
+    run: RunFolder,
+    world: World,
+    stream: "Stream | None" = None,
+    chosen: RunConfig | None = None,
 ) -> Prepared:
+    """A new run starts from `chosen`, if a search has added keys to `given`."""
     inputs: Inputs | None = None
     train = None
     sample: Any = given.data.stream.sample if stream else None
@@ -53,7 +59,7 @@ def prepare(
         if resumed:
             config, statistics, inputs = _resume(given, in_memory, resumed)
         else:
-            config, statistics, inputs = _start(given, in_memory, warm, sample, world)
+            config, statistics, inputs = _start(chosen or given, in_memory, warm, sample, world)
         shared_profile.dismiss(world)
         paths = [checkpoint and str(checkpoint.path) for checkpoint in (resumed, warm)]
         message, stored = (

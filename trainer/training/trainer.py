@@ -18,6 +18,7 @@ from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer.engine import Engine
 from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows
 from jagline.trainer.evaluation.scoring import report_out_of_range, scoring_reader
+from jagline.trainer.evaluation.verdicts import verdicts
 from jagline.trainer.runs.checkpoint import CheckpointWriter
 from jagline.trainer.runs.files import replacing, write_file, write_json
 from jagline.trainer.runs.folder import FORMAT, Checkpoint, RunFolder
@@ -49,8 +50,9 @@ class Trainer:
         prepared, engine, progress, config = self._prepared, self._engine, self._progress, self._config
         self._announce()
         if start := prepared.resumed or prepared.warm:
+            resumes = start is prepared.resumed
             try:
-                engine.load(StoredTables(start.rank_folders), dense_optimizer=start is prepared.resumed)
+                engine.load(StoredTables(start.rank_folders), dense_optimizer=resumes, calibration=resumes)
             except UserError as error:
                 raise error if prepared.resumed else misfit_weights(engine.config, start, error) from None
         if self._world.broadcast(self._write_folder) and progress.best:
@@ -152,7 +154,7 @@ class Trainer:
     def _final_evaluation(self, best: Evaluation | None) -> dict[str, Any]:
         progress, engine, run = self._progress, self._engine, self._run
         results = {
-            name: best if name == "valid" and best else evaluate_rows(engine, reader)
+            name: best if name == "valid" and best else evaluate_rows(engine, reader, name == "valid")
             for name, reader in self._readers.items()
         }
         seconds = progress.seconds
@@ -177,6 +179,10 @@ class Trainer:
             report_out_of_range({column: IdCounts(**tally) for column, tally in tallies.items()}, f"data.{name}")
 
         def write() -> dict[str, Any]:
+            for name, result in results.items():
+                title = "validation" if name == "valid" else name
+                for verdict in verdicts(engine.dense.tasks, title, result.metrics, result.scores):
+                    log.warning("%s", verdict)
             for name in ("valid", "test"):
                 path = run.path / "scores" / f"{name}.parquet"
                 path.unlink(missing_ok=True)

@@ -1,0 +1,113 @@
+"""Fits a model's calibration to validation rows: Platt scaling, or its like for other tasks."""
+
+import copy
+from dataclasses import asdict, dataclass
+
+import torch
+from torch import Tensor
+
+from jagline.batches.loading.training_batch import TrainingBatch
+from jagline.trainer.engine import Engine
+from jagline.trainer.tasks.base import Task
+from jagline.trainer.tasks.registry import Tasks
+
+_MOST_ROWS = 200_000
+_SCRAMBLE = 2_654_435_761
+_FEWEST_ROWS = 100
+# The weights of priors at no change, so that a few rows move the scores only a little.
+_SCALE_PRIOR, _SHIFT_PRIOR = 4.0, 10.0
+_NEWTON_STEPS, _SMALLEST_GAIN = 20, 1e-3
+_MOST_SHIFTS = 16
+_SMALLEST_SCALE = 0.01  # keeps the order of the scores
+
+
+@dataclass
+class Fit:
+    scale: list[float]
+    shift: list[float]  # that suits these rows
+    served_shift: list[float]  # differs if these rows' negatives were sampled
+
+
+class CalibrationRows:
+    """An even sample of the validation rows, which is the same at any world size."""
+
+    def __init__(self, engine: Engine, rows: int) -> None:
+        self._engine, self._stride, tasks = engine, -(-rows // _MOST_ROWS), engine.dense.tasks
+        self._parts = [torch.zeros(0, tasks.width + len(tasks) + 1, dtype=torch.float64, device=engine.world.device)]
+
+    def add(self, batch: TrainingBatch, outputs: Tensor) -> None:
+        rows = len(outputs)
+        part = torch.cat([outputs.double(), batch.labels[:rows].double(), batch.weights[:rows, None].double()], 1)
+        if self._stride > 1:
+            part = part[(batch.row_ids[:rows] % 2**31 * _SCRAMBLE >> 16) % self._stride == 0]
+        self._parts.append(part)
+
+    def fit(self) -> Fit:
+        """On all ranks."""
+        dense, world = self._engine.dense, self._engine.world
+        parts = world.gather(torch.cat(self._parts))
+
+        def fitted() -> dict[str, list[float]]:
+            outputs, labels, weights = torch.cat(parts).split([dense.tasks.width, len(dense.tasks), 1], 1)
+            return asdict(
+                fit_calibration(dense.tasks, dense.calibration.sampling_shift, outputs, labels, weights[:, 0])
+            )
+
+        return Fit(**world.broadcast(fitted))
+
+
+def fit_calibration(tasks: Tasks, sampling_shift: list[float], outputs: Tensor, labels: Tensor, weights: Tensor) -> Fit:
+    """`outputs` are the head's own."""
+    fit = Fit([], [], [])
+    for task, span, own in zip(tasks, tasks.spans, labels.double().unbind(1), strict=True):
+        known = ~(own.isnan() | weights.isnan()) & (weights > 0)
+        rows = outputs[known, span].double(), own[known], weights[known].double() / weights[known].mean()
+        scale, shift, sampling = 1.0, torch.zeros(task.width, dtype=torch.float64), sampling_shift[span][0]
+        sampled = bool(sampling)
+        if len(rows[1]) >= _FEWEST_ROWS and rows[1].min() < rows[1].max() and rows[0].isfinite().all():
+            task = _proper(task)
+            if sampling:  # validation rows may have been sampled like the training rows, or be whole
+                as_sampled, as_whole = (task.loss(rows[0] + by, rows[1]) @ rows[2] for by in (0.0, sampling))
+                sampled = bool(as_sampled <= as_whole)
+            start = sampling * (not sampled)
+            scale, shift = _scale_and_shift(task, rows[0] + start, *rows[1:])
+            shift = shift + scale * start
+        fit.scale += [scale] * task.width
+        fit.shift += shift.tolist()
+        fit.served_shift += (shift + sampling * sampled).tolist()
+    return fit
+
+
+def _proper(task: Task) -> Task:
+    """Focal loss is at its least for scores that are not probabilities."""
+    if "bce" in task.losses:
+        task = copy.copy(task)
+        task.config = task.config.replace(loss="bce")
+    return task
+
+
+@torch.enable_grad()
+def _scale_and_shift(task: Task, outputs: Tensor, labels: Tensor, weights: Tensor) -> tuple[float, Tensor]:
+    """Newton's method with backtracking. It scales about the mean output, so that the two hardly interact."""
+    centre = outputs.mean(0)
+    shifts = task.width if task.width <= _MOST_SHIFTS else 1
+    prior = torch.tensor([_SCALE_PRIOR, *[_SHIFT_PRIOR] * shifts], dtype=torch.float64)
+
+    def objective(change: Tensor) -> Tensor:
+        calibrated = outputs + change[0] * (outputs - centre) + change[1:]
+        return task.loss(calibrated, labels) @ weights + prior @ change.square() / 2
+
+    change = torch.zeros_like(prior)
+    for _ in range(_NEWTON_STEPS):
+        value = objective(change.requires_grad_())
+        (gradient,) = torch.autograd.grad(value, change, create_graph=True)
+        hessian = torch.stack([torch.autograd.grad(entry, change, retain_graph=True)[0] for entry in gradient])
+        change, step = change.detach(), torch.linalg.solve_ex(hessian, gradient.detach())[0]
+        if not step @ gradient > _SMALLEST_GAIN:
+            break
+        trials = (change - step / 2**halvings for halvings in range(12))
+        better = next((new for new in trials if 1 + new[0] >= _SMALLEST_SCALE and objective(new) < value), None)
+        if better is None:
+            break
+        change = better
+    return 1 + change[0].item(), change[1:] - change[0] * centre

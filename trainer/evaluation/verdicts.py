@@ -1,0 +1,40 @@
+"""Warnings that follow from a held-out set's figures."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.trainer.tasks.base import Task
+from jagline.trainer.tasks.registry import Tasks
+
+_NO_GAIN = 0.999  # a loss, as a share of the best constant's
+
+
+def verdicts(tasks: Tasks, split: str, metrics: Mapping[str, Any], scores: pa.Table | None) -> Iterator[str]:
+    """`split` is `validation` or `test`. Without `scores`, only binary tasks are held against a constant."""
+    for task in tasks:
+        own = metrics["tasks"][task.name] if "tasks" in metrics else metrics
+        labels = None if scores is None else scores[tasks.column_name("label", task)].to_numpy()
+        labels = None if labels is None else labels[~np.isnan(labels)]
+        remedy = " They cannot pick the best model: give --valid rows with every class." * (split == "validation")
+        if not own["rows"]:
+            yield f"The {split} rows have no labels for {task.name}.{remedy}"
+        elif own.get("positive_rate") in (0, 1) or (labels is not None and labels.min() == labels.max()):
+            kind = "one value" if task.score_kind == "amount" else "one class"
+            yield f"The {split} rows have only {kind} of {task.name}.{remedy}"
+        elif (relative := _relative_loss(task, own, labels)) is not None and relative >= _NO_GAIN:
+            yield (
+                f"On the {split} rows, the model predicts {task.name} no better than a constant: its "
+                f"{'RMSE' if task.score_kind == 'amount' else 'log loss'} is {relative:.3f} times the constant's."
+            )
+
+
+def _relative_loss(task: Task, metrics: Mapping[str, Any], labels: np.ndarray | None) -> float | None:
+    if task.score_kind == "probability" or labels is None:
+        return metrics.get("weighted_normalized_entropy") or metrics.get("normalized_entropy")
+    if task.score_kind == "amount":
+        return metrics.get("rmse") and metrics["rmse"] / labels.std()
+    shares = np.unique(labels, return_counts=True)[1] / len(labels)
+    return metrics.get("logloss") and metrics["logloss"] / -(shares @ np.log(shares))
