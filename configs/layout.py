@@ -77,6 +77,7 @@ class Layout:
     dense: dict[str, int]  # how many inputs each column gives
     tasks: tuple[str, ...]
     dim: int  # of every field as the head sees it; tables of another dimension are projected
+    pools: bool = True  # False where ranks have unequal rows, which pooled lookups cannot take
 
     @property
     def fields(self) -> tuple[FieldSpec, ...]:
@@ -99,7 +100,7 @@ class Layout:
         in_sequences = {table for sequence in self.sequences for table in sequence.tables}
         groups: dict[tuple[Kind, int, object], list[TableSpec]] = {}
         for table in self.tables.values():
-            kind: Kind = "unique" if table.name in in_sequences or not sharded else "pooled"
+            kind: Kind = "unique" if table.name in in_sequences or not (sharded and self.pools) else "pooled"
             if table.dynamic or (sharded and table.sharding == "data_parallel"):
                 kind = "dynamic" if table.dynamic else "data_parallel"
             rule = (table.optimizer, table.l2 * table.l2_whole_table, table.dtype) if sharded else None

@@ -30,7 +30,7 @@ class ModelConfig(Section):
     width: int = Field(
         64, ge=1, description="transformer, hyformer, rankmixer: a token's width. din: the activation unit's."
     )
-    blocks: int = Field(2, ge=1, description="transformer, hyformer, rankmixer: the number of blocks.")
+    blocks: int = Field(2, ge=1, description="Heads with attention, rankmixer: the number of blocks.")
     attention_heads: int = Field(4, ge=1, description="transformer, hyformer: attention heads. Must divide `width`.")
     expansion: int = Field(
         4, ge=1, description="transformer, hyformer, rankmixer: feed-forward width over token width."
@@ -42,4 +42,7 @@ class ModelConfig(Section):
     queries: int = Field(2, ge=1, description="hyformer: query tokens per sequence.")
     experts: int = Field(4, ge=1, description="mmoe: the number of experts, each an MLP of `hidden`.")
     tower: Widths = Field([64], description="shared_bottom, mmoe: the hidden widths of each task's own MLP.")
+    temperature: float | None = Field(
+        None, ge=0, description="Retrieval: scores are cosines over this; with 0, dot products. 0.07 when unset."
+    )
     options: dict[str, Any] = Field({}, description="Free-form settings for your own head.")

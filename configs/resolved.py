@@ -4,6 +4,7 @@ from typing import Any, Literal, Self, TypeVar, cast
 
 from jagline.configs.data import DataConfig, FeatureConfig, SequenceConfig
 from jagline.configs.embedding import DEFAULT_DIM, EmbeddingConfig
+from jagline.configs.events import EventsConfig
 from jagline.configs.run import RunConfig, TrainConfig
 from jagline.configs.section import Section
 from jagline.configs.tasks import TaskConfig
@@ -28,6 +29,13 @@ class ResolvedEmbedding(EmbeddingConfig):
     dim: int = DEFAULT_DIM
 
 
+class ResolvedEvents(EventsConfig):
+    max_length: int
+    negatives: int
+    in_batch_negatives: int
+    valid_users: int
+
+
 class ResolvedTask(TaskConfig):
     label: str
     type: str = "binary"
@@ -46,6 +54,7 @@ class ResolvedConfig(RunConfig):
     tasks: dict[str, ResolvedTask]  # type: ignore[assignment]
     features: dict[str, ResolvedFeature]  # type: ignore[assignment]
     sequences: dict[str, ResolvedSequence]  # type: ignore[assignment]
+    events: ResolvedEvents  # with none of its keys unless `enabled`
     embedding: ResolvedEmbedding = ResolvedEmbedding()
     train: ResolvedTrain = ResolvedTrain()
 
@@ -59,6 +68,7 @@ class ResolvedConfig(RunConfig):
             "features": {column: _as(ResolvedFeature, feature) for column, feature in config.features.items()},
             "sequences": {name: _as(ResolvedSequence, sequence) for name, sequence in config.sequences.items()},
             "embedding": _as(ResolvedEmbedding, config.embedding),
+            "events": _as(ResolvedEvents, config.events) if config.events.enabled else config.events,
             "train": _as(ResolvedTrain, config.train),
         }
         return cls.model_construct(**dict(config) | sections)

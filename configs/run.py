@@ -47,6 +47,9 @@ class TrainConfig(Section):
     average_steps: int | None = Field(
         None, ge=0, description="Score with the head's weights averaged over about this many steps. 0: the last."
     )
+    eval_every_epochs: int | None = Field(
+        None, ge=1, description="Validate only at the end of every Nth epoch, and of the last."
+    )
     optimizer: DenseOptimizerConfig = DenseOptimizerConfig()
     warmup_steps: int = Field(0, ge=0, description="Steps over which all learning rates rise from zero.")
     decay: Literal["none", "linear", "cosine", "plateau"] = Field(

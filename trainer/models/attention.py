@@ -20,7 +20,7 @@ def _small_table(rows: int, width: int) -> nn.Embedding:
     return table
 
 
-def _head_count(config: ModelConfig) -> int:
+def head_count(config: ModelConfig) -> int:
     if config.width % config.attention_heads:
         raise UserError(f"model.attention_heads: {config.attention_heads} must divide model.width, {config.width}.")
     return config.attention_heads
@@ -60,7 +60,7 @@ class TransformerLayer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         width, inner = config.width, config.width * config.expansion
-        self.heads = _head_count(config)
+        self.heads = head_count(config)
         self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.merge = nn.Linear(width, width)
         self.feed_forward = nn.Sequential(
@@ -97,7 +97,7 @@ class CrossAttention(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        width, heads = config.width, _head_count(config)
+        width, heads = config.width, head_count(config)
         bound = 1 / math.sqrt(width)
         self.query = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width))
         self.norm = nn.LayerNorm(width)

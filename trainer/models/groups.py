@@ -1,5 +1,6 @@
 """Attention over jagged events. Rows of similar length form a group, and only a group is padded."""
 
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -33,7 +34,9 @@ class Groups:
     A row without events gets one slot of zeros, so that attending to it gives zeros.
     """
 
-    def __init__(self, events: Events, self_attention: bool) -> None:
+    def __init__(self, events: Events, self_attention: bool, causal: bool = False) -> None:
+        """With `causal`, a slot attends to itself and lower positions, so the padding at a row's end needs no mask."""
+        self.causal = causal
         lengths = events.lengths.long().clamp(min=1)
         self.order: Tensor | None = None  # the rows, group after group
         if events.host_lengths is None:
@@ -47,7 +50,7 @@ class Groups:
             group_lengths = list(lengths[self.order].split([rows for rows, _ in self.shapes]))
         self.slots = first_slots[events.rows] + events.positions
         self.masks = [
-            torch.arange(longest, device=lengths.device) < own[:, None, None, None] if masked else None
+            torch.arange(longest, device=lengths.device) < own[:, None, None, None] if masked and not causal else None
             for (_, longest), own, masked in zip(self.shapes, group_lengths, ragged, strict=True)
         ]
 
@@ -74,14 +77,19 @@ class Groups:
         parts = padded.split(sizes) if len(sizes) > 1 else [padded]
         return [part.view(*shape, width) for part, shape in zip(parts, self.shapes, strict=True)]
 
-    def attend_within(self, projected: Tensor, heads: int) -> Tensor:
+    def attend_within(self, projected: Tensor, heads: int, attend: Callable[..., Tensor] | None = None) -> Tensor:
         """Self-attention in each row: from queries, keys and values `[events, 3 * width]` to `[events, width]`."""
         width, results = projected.shape[1] // 3, []
         for group, mask in zip(self._pad(projected), self.masks, strict=True):
             parts = group.unflatten(2, (3, heads, width // heads)).unbind(2)
             queries, keys, values = (part.transpose(1, 2) for part in parts)
-            results.append(self._attend(queries, keys, values, mask).transpose(1, 2).reshape(-1, width))
+            attended = attend(queries, keys, values) if attend else self._attend(queries, keys, values, mask)
+            results.append(attended.transpose(1, 2).reshape(-1, width))
         return torch.cat(results).index_select(0, self.slots)
+
+    def running_sums(self, values: Tensor) -> Tensor:
+        """For each event, the sum of its row's `values` up to its position."""
+        return torch.cat([group.cumsum(1).flatten(0, 1) for group in self._pad(values)]).index_select(0, self.slots)
 
     def attend_from(self, queries: Tensor, events: Tensor, scale: float) -> Tensor:
         """For `queries` `[batch, n, width]`, the softmax-weighted means of their row's `events` `[events, width]`."""
@@ -99,7 +107,7 @@ class Groups:
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None = None
     ) -> Tensor:
         if self.order is not None or mask is None:
-            return scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+            return scaled_dot_product_attention(queries, keys, values, mask, is_causal=self.causal, scale=scale)
         # Spelled out for export, where the fused operator would branch on a length that only the data gives.
         scores = queries @ keys.transpose(2, 3) * (scale or queries.shape[3] ** -0.5)
         return scores.masked_fill(~mask, -torch.inf).softmax(3) @ values

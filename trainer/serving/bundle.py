@@ -17,6 +17,7 @@ from jagline.trainer.runs.sealed_folder import SealedFolder, sealed
 
 FORMAT = 1
 MANIFEST = "bundle.json"
+INDEX = "index.safetensors"
 ENCODERS, DENSE, ONNX = "encoders.safetensors", "dense.safetensors", "model.onnx"
 # The manifest's `kind`: a whole model, the changes to one, or a folder of both that training writes to.
 MODEL, DELTA, PUBLICATION = "model", "delta", "publication"

@@ -13,7 +13,7 @@ from jagline.configs.tasks import TaskConfig
 if TYPE_CHECKING:
     from torch import Tensor
 
-ScoreKind = Literal["probability", "amount", "classes"]
+ScoreKind = Literal["probability", "amount", "classes", "list"]
 
 
 class Task(Label):

@@ -21,6 +21,7 @@ TASKS = Registry[Task](
         "binary": "jagline.trainer.tasks.binary:Binary",
         "regression": "jagline.trainer.tasks.regression:Regression",
         "multiclass": "jagline.trainer.tasks.multiclass:Multiclass",
+        "retrieval": "jagline.trainer.tasks.retrieval:Retrieval",
     },
 )
 

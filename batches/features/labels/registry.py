@@ -11,6 +11,7 @@ LABELS = Registry[Label](
         "binary": "jagline.batches.features.labels.binary:BinaryLabel",
         "regression": "jagline.batches.features.labels.regression:RegressionLabel",
         "multiclass": "jagline.batches.features.labels.multiclass:MulticlassLabel",
+        "retrieval": "jagline.batches.features.labels.retrieval:NextItemLabel",
     },
 )
 

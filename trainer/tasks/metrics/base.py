@@ -41,6 +41,7 @@ class Metric(ABC):
     # Past `train.exact_metric_rows`, a metric that keeps rows gives way to `bounded`, or else sees a sample of groups.
     keeps_rows: ClassVar[bool] = False
     bounded: ClassVar["type[Metric] | None"] = None
+    for_lists: ClassVar["type[Metric] | None"] = None  # what its name means for retrieval
 
     def __init__(self, task: Task, k: int | None = None) -> None:
         self.task, self.k = task, k or self.default_k or 0

@@ -10,6 +10,7 @@ from jagline.batches.features.encoder import NO_GROUP
 from jagline.configs.common.grouping import run_starts
 from jagline.trainer.tasks.base import ScoreKind
 from jagline.trainer.tasks.metrics.base import Outcomes, RowMetric
+from jagline.trainer.tasks.metrics.lists import ListMrr, ListNdcg, ListRecall
 
 
 @dataclass
@@ -99,6 +100,7 @@ class Ndcg(GroupMetric):
     """A row's gain is its label. Undefined if any is negative."""
 
     title, default_k, score_kinds = "NDCG", 10, ("probability", "amount")
+    for_lists = ListNdcg
 
     def per_group(self, ranked: Ranked) -> np.ndarray:
         if ranked.labels.min() < 0:
@@ -113,7 +115,7 @@ class Ndcg(GroupMetric):
 class Recall(GroupMetric):
     """The share of a group's positives that are among its first k."""
 
-    title, default_k = "recall", 10
+    title, default_k, for_lists = "recall", 10, ListRecall
 
     def per_group(self, ranked: Ranked) -> np.ndarray:
         found = ranked.per_group(ranked.tie_averaged(ranked.labels) * (ranked.ranks < self.k))
@@ -123,7 +125,7 @@ class Recall(GroupMetric):
 class Mrr(GroupMetric):
     """One over the rank of a group's first positive, or 0 past k. A soft label counts as positive above one half."""
 
-    title, default_k = "MRR", 10
+    title, default_k, for_lists = "MRR", 10, ListMrr
 
     def per_group(self, ranked: Ranked) -> np.ndarray:
         positives = ranked.per_tie((ranked.labels > 0.5).astype(np.int64))

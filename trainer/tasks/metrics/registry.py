@@ -32,6 +32,8 @@ METRICS = Registry[Metric](
         "ndcg": "jagline.trainer.tasks.metrics.ranking:Ndcg",
         "recall": "jagline.trainer.tasks.metrics.ranking:Recall",
         "mrr": "jagline.trainer.tasks.metrics.ranking:Mrr",
+        "hit_rate": "jagline.trainer.tasks.metrics.lists:HitRate",
+        "coverage": "jagline.trainer.tasks.metrics.lists:Coverage",
     },
 )
 _WEIGHTED = "weighted_"
@@ -71,6 +73,9 @@ class MetricSpec:
     def title(self) -> str:
         return "weighted " * self.weighted + (self.kind.title or self.name) + (f"@{self.k}" if self.k else "")
 
+    def for_task(self, task: Task) -> "MetricSpec":
+        return replace(self, kind=self.kind.for_lists) if task.score_kind == "list" and self.kind.for_lists else self
+
     def build(self, task: Task, bounded: bool = False) -> Metric:
         return (self.kind.bounded if bounded and self.kind.bounded else self.kind)(task, self.k)
 
@@ -90,6 +95,7 @@ def metric_specs(config: RunConfig, tasks: Tasks) -> list[list[MetricSpec]]:
     by_task = []
     for task in tasks:
         specs = [MetricSpec.parse(name) for name in (*task.metrics, *(task.group_metrics if config.data.group else ()))]
+        specs = [spec.for_task(task) for spec in specs]
         specs += [replace(spec, weighted=False) for spec in asked if task.score_kind in spec.kind.score_kinds]
         specs += [replace(spec, weighted=True) for spec in specs] if config.data.weight else []
         by_task.append(list(dict.fromkeys(specs)))
@@ -97,7 +103,7 @@ def metric_specs(config: RunConfig, tasks: Tasks) -> list[list[MetricSpec]]:
 
 
 def _asked(text: str, key: str, config: RunConfig, tasks: Tasks) -> MetricSpec:
-    spec = MetricSpec.parse(text, key)
+    spec = MetricSpec.parse(text, key).for_task(tasks[0])
     if not any(task.score_kind in spec.kind.score_kinds for task in tasks):
         raise UserError(
             f"{key}: {spec.name} does not measure {' or '.join(tasks.names)}. Choose {tasks[0].metrics[0]}."
@@ -131,6 +137,8 @@ def describe(metrics: Mapping[str, Any]) -> str:
     """One line for a person."""
     if "tasks" in metrics:
         return "; ".join(f"{task}: {describe(values)}" for task, values in metrics["tasks"].items())
-    keys = [*_HEADLINE, *["accuracy"] * ("auc" not in metrics)]
+    keys, unit = [*_HEADLINE, *["accuracy"] * ("auc" not in metrics)], "rows"
+    if "hit_rate@10" in metrics:
+        keys, unit = ["hit_rate@10", "ndcg@10", "coverage@10"], "users"
     figures = [f"{title(key)} {metrics[key]:.4f}" for key in keys if metrics.get(key) is not None]
-    return ", ".join([*figures, f"{metrics['rows']:,} rows"])
+    return ", ".join([*figures, f"{metrics['rows']:,} {unit}"])

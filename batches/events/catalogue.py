@@ -1,0 +1,86 @@
+"""The items that can be recommended, with their attributes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jagline.batches.encode.keys import canonical_keys
+from jagline.batches.encode.statistics import Statistics
+from jagline.batches.encode.vocabulary import Vocabulary
+from jagline.batches.side.table import SideTable
+from jagline.configs.common.errors import UserError
+
+FORMAT = 1
+
+
+@dataclass
+class Catalogue:
+    """An item is known by its row here. The most popular comes first, and those with no training event last."""
+
+    table: pa.Table  # the items as the log writes them, and then their attributes
+    events: np.ndarray  # each item's training events
+
+    @classmethod
+    def of(cls, name: str, items: pa.Array, events: np.ndarray, attributes: SideTable | None) -> Self:
+        """Without attributes, nothing is known of an item that has no event, so it is left out."""
+        if attributes is None:
+            items, events = items.filter(events > 0), events[events > 0]
+        else:
+            listed = attributes.to_arrow([]).column(0).combine_chunks()
+            new = listed.filter(~np.isin(canonical_keys(listed)[0], canonical_keys(items)[0]))
+            items, events = _joined(items, new), np.pad(events, (0, len(new)))
+        order = np.lexsort((canonical_keys(items)[0], -events))
+        rows = pa.record_batch({name: items.take(order)})
+        return cls(pa.table(rows if attributes is None else attributes.join(rows)), events[order])
+
+    def __len__(self) -> int:
+        return len(self.events)
+
+    @cached_property
+    def items(self) -> pa.Array:
+        return self.table.column(0).combine_chunks()
+
+    @cached_property
+    def trained(self) -> int:
+        """How many items have a training event."""
+        return int(np.count_nonzero(self.events))
+
+    def rows_of(self, keys: np.ndarray) -> np.ndarray:
+        """For canonical keys; -1 for an item that is not here."""
+        return self._vocabulary.lookup(keys.view(np.uint64)).astype(np.int64) - 1
+
+    def features(self) -> pa.Table:
+        """As the model reads them: an item with no event has no ID, and stands on its attributes."""
+        known = pa.concat_arrays([self.items[: self.trained], pa.nulls(len(self) - self.trained, self.items.type)])
+        return self.table.set_column(0, self.table.column_names[0], known)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """For `Statistics.arrays`, by which it reaches checkpoints and bundles."""
+        pq.write_table(self.table, sink := pa.BufferOutputStream())
+        return {"format": np.array([FORMAT]), "events": self.events, "items": np.frombuffer(sink.getvalue(), np.uint8)}
+
+    @classmethod
+    def stored_in(cls, statistics: Statistics) -> Self:
+        arrays = statistics.arrays["catalogue"]
+        if arrays["format"][0] > FORMAT:
+            raise UserError("This catalogue was written by a newer jagline. Upgrade jagline to read it.")
+        return cls(pq.ParquetFile(pa.BufferReader(arrays["items"])).read(), arrays["events"])
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(canonical_keys(self.items)[0])
+
+
+def _joined(items: pa.Array, more: pa.Array) -> pa.Array:
+    """In the log's type where that keeps every ID as it is, and otherwise as text."""
+    try:
+        cast = more.cast(items.type)
+        if np.array_equal(canonical_keys(cast)[0], canonical_keys(more)[0]):
+            return pa.concat_arrays([items, cast])
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        pass
+    return pa.concat_arrays([part.cast(pa.large_string()) for part in (items, more)])

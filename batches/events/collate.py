@@ -1,0 +1,62 @@
+"""A step's users, and after them each item that the step needs, once: as history, as target or as negative."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jagline.batches.encode.arrays import ranges
+from jagline.batches.encode.block import Block, Ragged, concatenate
+from jagline.batches.events.encoder import EventEncoder
+from jagline.configs.common.hashing import salted, salted_number
+
+# The arrays that `collate_events` adds to a block's columns. Items are indices among the block's item rows.
+EVENT_ARRAYS = ("history", "history_lengths", "targets", "negatives", "negative_bias", "hit_events", "hit_negatives")
+
+
+@dataclass
+class EventRows:
+    """What stays on the host."""
+
+    users: int  # the block's first rows, padding included
+    lengths: np.ndarray  # of the histories that the model reads
+    seen: Ragged  # the whole histories, as rows of the catalogue
+    targets: Ragged | None  # held-out items
+
+
+def sample_negatives(encoder: EventEncoder, targets: np.ndarray, position: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """Distinct items, and for each log(times drawn / times expected): the log-Q correction.
+
+    A pure function of the seed and the step's position in the data. Items with no event are never drawn.
+    """
+    events, catalogue, salt = encoder.config.events, encoder.catalogue, encoder.config.train.seed
+    for number in position:
+        salt = salted_number(number, salt)
+    uniform, in_batch = events.negatives, events.in_batch_negatives * bool(len(targets))
+    draws = salted(np.arange(uniform + in_batch), salt) >> np.uint64(1)
+    drawn = [draws[:uniform].view(np.int64) % catalogue.trained, targets[draws[uniform:] % max(len(targets), 1)]]
+    items, counts = np.unique(np.concatenate(drawn), return_counts=True)
+    expected = uniform / catalogue.trained + in_batch * catalogue.events[items] / encoder.total_events
+    return items, np.log(counts / expected).astype(np.float32)
+
+
+def collate_events(
+    encoder: EventEncoder, block: Block, position: tuple[int, ...] | None = None
+) -> tuple[Block, EventRows]:
+    """With a `position` it is a training step, in which each event but a window's last predicts the next."""
+    seen, *held_out = block.sequences
+    ids, training = seen.arrays["ids"].astype(np.int64), position is not None
+    lengths = np.clip(seen.lengths - training, 0, encoder.config.events.max_length)
+    read = ranges(seen.offsets[1:] - training - lengths, lengths)
+    parts, arrays = {"history": ids[read]}, {"history_lengths": lengths}
+    if position is not None:
+        targets = parts["targets"] = ids[read + 1]
+        negatives, arrays["negative_bias"] = sample_negatives(encoder, targets, position)
+        parts["negatives"] = negatives
+        # Accidental hits: the events whose own target was drawn.
+        arrays["hit_events"] = np.flatnonzero(np.isin(targets, negatives))
+        arrays["hit_negatives"] = np.searchsorted(negatives, targets[arrays["hit_events"]])
+    items, inverse = np.unique(np.concatenate(list(parts.values())), return_inverse=True)
+    arrays |= zip(parts, np.split(inverse, np.cumsum([len(part) for part in parts.values()])), strict=False)
+    rows = concatenate([Block(block.columns, block.multi_hot, []), encoder.items.take(items)])
+    rows.columns |= arrays
+    return rows, EventRows(len(block), lengths, seen, next(iter(held_out), None))

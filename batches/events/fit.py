@@ -1,0 +1,125 @@
+"""Resolves the config of a retrieval run: its defaults, and the features of its items and users."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from jagline.batches.encode.arrays import is_list
+from jagline.batches.encode.statistics import Statistics
+from jagline.batches.events.catalogue import Catalogue
+from jagline.batches.schema.contract import settled_contract
+from jagline.batches.schema.fit import Fitted, fit
+from jagline.batches.sources.memory import MemorySource
+from jagline.configs.common.errors import UserError
+from jagline.configs.data import FeatureConfig
+from jagline.configs.embedding import TableConfig
+from jagline.configs.loading import flatten, load_config
+from jagline.configs.run import RunConfig
+from jagline.configs.section import matching
+from jagline.configs.tasks import TaskConfig
+
+TASK = "next_item"
+_DEFAULTS = {
+    "events.max_length": 50,
+    "events.negatives": 512,
+    "events.in_batch_negatives": 128,
+    "events.exclude_seen": True,
+    "events.valid_users": 50_000,
+    "embedding.dim": 64,
+    "embedding.init_range": [-0.03, 0.03],
+    "model.name": "sasrec",
+    "model.dropout": 0.4,
+    "model.temperature": 0.07,
+    "train.optimizer.lr": 0.003,
+    "train.decay": "cosine",
+    "train.decay_to": 0.05,
+    "train.patience": 4,
+}
+_ATTENTION = {"model.blocks": 1, "model.attention_heads": 2}
+_BY_HEAD: dict[str, dict[str, Any]] = {
+    "sasrec": _ATTENTION | {"model.expansion": 2, "events.user_features": []},
+    "hstu": _ATTENTION | {"events.user_features": []},
+    "two_tower": {"model.hidden": [128]},
+}
+_TRAINED_EVENTS, _MOST_EPOCHS, _VALIDATIONS = 6e6, 60, 12
+_WINDOW_ROWS = 1 << 18
+
+
+def with_event_defaults(config: RunConfig) -> RunConfig:
+    """Retrieval's own defaults, for the keys that the user has not set."""
+    given = flatten(config.model_dump(exclude_unset=True))
+    defaults = _DEFAULTS | _BY_HEAD.get(given.get("model.name", _DEFAULTS["model.name"]), {})
+    unset = {key for key in defaults if key not in given or (given[key] is None and key.startswith("events."))}
+    config = load_config(config, {key: value for key, value in defaults.items() if key in unset})
+    if not config.events.negatives + config.events.in_batch_negatives:
+        raise UserError("Retrieval needs negatives. Raise events.negatives or events.in_batch_negatives.")
+    return config
+
+
+def fit_retrieval(
+    config: RunConfig, catalogue: Catalogue, users: pa.Table, counts: Mapping[str, Any], known: Statistics | None
+) -> Fitted:
+    """`users` is a sample of their features, and `counts` has the training rows and their targets."""
+    for key in ("tasks", "sequences", "transforms", "data.label", "data.weight", "data.joins"):
+        value = getattr(config.data, key[5:]) if "." in key else getattr(config, key)
+        if value and not (key == "tasks" and list(value) == [TASK]):
+            raise UserError(f"{key} does not apply to retrieval from a log. For a ranker, see `jagline prepare`.")
+    item, table = str(config.events.item), catalogue.features()
+    if both := {name.casefold() for name in users.column_names} & {name.casefold() for name in table.column_names}:
+        raise UserError(f"Both the users and the items have a column {min(both)!r}. Rename it in one.")
+    # One profile pass reads both: the items' rows, and then the users'.
+    table = pa.concat_tables([table, users], promote_options="default") if users.num_columns else table
+    source = MemorySource(table, "the items and users")
+    draft = _draft(config, table, len(catalogue))
+    fitted = fit(source, draft, known, needs_label=False)
+    if fitted.config.sequences:
+        raise UserError("Items and users cannot have sequences. Set features.NAME.pooling for each of their lists.")
+    contract = settled_contract(source, fitted.config, fitted.statistics)
+    resolved = config.replace(
+        data=config.data.replace(infer=False, contract=contract, window_rows=config.data.window_rows or _WINDOW_ROWS),
+        events=config.events.replace(user_features=users.column_names),
+        tasks={TASK: TaskConfig(label=item, type="retrieval")},
+        features=fitted.config.features,
+        embedding=fitted.config.embedding,
+        train=_with_lengths(config, counts),
+    )
+    arrays = fitted.statistics.arrays | {"catalogue": catalogue.to_arrays()}
+    return replace(fitted, config=resolved, statistics=replace(fitted.statistics, arrays=arrays))
+
+
+def _draft(config: RunConfig, table: pa.Table, items: int) -> RunConfig:
+    """Every item with an event gets a row, and a list is a set of tags or a vector."""
+    item, features = str(config.events.item), dict(config.features)
+    features[item] = FeatureConfig(type="id").overlay(features.get(item, FeatureConfig()))
+    for field in table.schema:
+        if is_list(field.type) and not matching([*config.features, *config.data.ignore], field.name):
+            vector = pa.types.is_floating(field.type.value_type)
+            features[field.name] = FeatureConfig(type="vector") if vector else FeatureConfig(type="id", pooling="mean")
+    embedding, own = config.embedding, TableConfig(min_count=1, unseen_rate=0.0)
+    if embedding.table(item).encoding is None:
+        own = own.replace(encoding="vocabulary", size=2 * items + 1 if items > 1 << 20 else None)
+    tables = embedding.tables | {item: own.overlay(embedding.tables.get(item, TableConfig()))}
+    ignore = [pattern for pattern in config.data.ignore if any(matching([pattern], name) for name in table.column_names)]
+    data = type(config.data)(valid_ratio=0, ignore=ignore, infer=config.data.infer, contract=config.data.contract)
+    return config.replace(
+        data=data.replace(profile_rows=max(len(table), 1)),
+        events=type(config.events)(),
+        tasks={},
+        features=features,
+        embedding=embedding.replace(tables=tables),
+    )
+
+
+def _with_lengths(config: RunConfig, counts: Mapping[str, Any]) -> Any:
+    train, targets, rows = config.train, counts["targets"], counts["train"]
+    per_step = min(4 * math.sqrt(targets), 16384)
+    batch_size = train.batch_size or 1 << max(round(math.log2(per_step * rows / targets)), 3)
+    epochs = min(max(round(_TRAINED_EVENTS / targets), 3), _MOST_EPOCHS)
+    if train.max_steps is not None:
+        epochs = math.ceil(train.max_steps / math.ceil(rows / batch_size))
+    epochs = train.epochs or epochs
+    every = train.eval_every_epochs or max(epochs // _VALIDATIONS, 1)
+    return train.replace(batch_size=batch_size, epochs=epochs, eval_every_epochs=every)

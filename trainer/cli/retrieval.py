@@ -1,0 +1,39 @@
+"""`jagline recommend`."""
+
+from typing import Annotated
+
+import typer
+
+from jagline.trainer.cli import options
+from jagline.trainer.cli.options import show
+
+
+def _file(text: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar="F", help=text)  # type: ignore[no-any-return]
+
+
+def recommend(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A run on a log, or its bundle.")],
+    overrides: options.Overrides = None,
+    events: Annotated[list[str] | None, typer.Option(metavar="P", help="The log with the users' histories.")] = None,
+    top_k: Annotated[int, typer.Option(min=1, metavar="K", help="Items per user.")] = 10,
+    out: Annotated[str | None, _file("A row per user, with `items` and `scores`.")] = None,
+    keep_seen: Annotated[bool, typer.Option("--keep-seen", help="Also recommend items that the user has had.")] = False,
+    allowed: Annotated[str | None, typer.Option(metavar="P", help="A table of the only items to recommend.")] = None,
+    user_vectors: Annotated[str | None, _file("Write each user's vector.")] = None,
+    item_vectors: Annotated[str | None, _file("Write each item's vector.")] = None,
+    nearest_items: Annotated[str | None, _file("Write each item's K nearest items.")] = None,
+    allow_custom_head: Annotated[
+        bool, typer.Option("--allow-custom-head", help="Import the classes that a bundle names.")
+    ] = False,
+) -> None:
+    """Write each user's best items, or the vectors behind them."""
+    from jagline.configs.common.errors import UserError
+    from jagline.trainer.retrieval.recommend import recommend as run
+
+    files = {"user_vectors": user_vectors, "item_vectors": item_vectors, "nearest_items": nearest_items}
+    if not out and (not any(files.values()) or (events and not user_vectors)):
+        raise UserError("Name the file for the recommendations, with --out.")
+    choices = {"keep_seen": keep_seen, "allowed": allowed, "allow_custom_head": allow_custom_head}
+    run(model, events or None, top_k, out, overrides=overrides or (), **choices, **files)  # type: ignore[arg-type]
+    show("\n".join(f"Wrote {path}" for path in (out, *files.values()) if path))

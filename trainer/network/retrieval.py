@@ -1,0 +1,80 @@
+"""From the looked-up rows of users and items to their vectors. No torchrec here: a bundle runs the same modules."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagline.batches.events.collate import EventRows
+from jagline.batches.events.encoder import EventEncoder
+from jagline.batches.features.encoder import Encoder
+from jagline.configs.layout import Collection
+from jagline.embeddings.expanding import expand
+from jagline.trainer.models.inputs import Events, Inputs
+from jagline.trainer.models.retriever import RetrievalShapes, Retriever
+from jagline.trainer.network.embedder import DenseModel
+
+
+class RetrievalModel(DenseModel):
+    """Its inputs have the users' rows first, and then the items'."""
+
+    head: Retriever
+
+    def __init__(self, encoder: EventEncoder, collections: Sequence[Collection]) -> None:
+        layout, config = encoder.layout, encoder.config
+        fields = np.array([field.column in encoder.user_columns for field in layout.fields])
+        dense = np.repeat([column in encoder.user_columns for column in layout.dense], list(layout.dense.values()))
+        own_id = [field.name for field in layout.fields].index(str(config.events.item))
+        item_fields = [own_id, *(index for index in np.flatnonzero(~fields) if index != own_id)]
+        places = {
+            "item_fields": item_fields,
+            "item_dense": np.flatnonzero(dense == 0),
+            "user_fields": np.flatnonzero(fields),
+            "user_dense": np.flatnonzero(dense),
+        }
+        item_width = (len(item_fields) - 1) * layout.dim + len(places["item_dense"])
+        user_width = len(places["user_fields"]) * layout.dim + len(places["user_dense"])
+        shapes = RetrievalShapes(layout.dim, config.events.max_length, item_width, user_width)
+        super().__init__(layout, collections, config, shapes)
+        for name, indices in places.items():
+            self.register_buffer(name, torch.tensor(np.array(indices, np.int64)), persistent=False)
+
+    def item_vectors(self, inputs: Inputs, users: int = 0) -> Tensor:
+        return self.head.items(self._side(inputs, "item", slice(users, None)))
+
+    def queries(self, inputs: Inputs, items: Tensor, arrays: Mapping[str, Tensor], rows: EventRows) -> Tensor:
+        """[events, dim]: after each event of the histories."""
+        history, lengths = arrays["history"], arrays["history_lengths"]
+        owners = torch.repeat_interleave(lengths, output_size=len(history))
+        positions = torch.arange(len(history), device=items.device) - (lengths.cumsum(0) - lengths)[owners]
+        embedded, none = expand(items, history[:, None]), items.new_zeros(len(history), 0)
+        events = Events(embedded, none, torch.zeros_like(history), lengths, owners, positions, rows.lengths)
+        return self.head.queries(events, self._side(inputs, "user", slice(rows.users)))
+
+    def user_vectors(self, inputs: Inputs, arrays: Mapping[str, Tensor], rows: EventRows) -> Tensor:
+        """The query after each user's last event; zeros for a user with none."""
+        queries = self.queries(inputs, self.item_vectors(inputs, rows.users), arrays, rows)
+        lengths = arrays["history_lengths"]
+        return torch.cat([queries.new_zeros(1, queries.shape[1]), queries])[lengths.cumsum(0) * (lengths > 0)]
+
+    def sampled_scores(self, inputs: Inputs, arrays: Mapping[str, Tensor], rows: EventRows) -> Tensor:
+        """[events, 1 + negatives], with the target first."""
+        items = self.item_vectors(inputs, rows.users)
+        queries, candidates = self.queries(inputs, items, arrays, rows), self.head.candidates(items)
+        targets = (queries * expand(candidates, arrays["targets"])).sum(1, keepdim=True)
+        negatives = torch.addmm(arrays["negative_bias"], queries, candidates[arrays["negatives"]].T)
+        with torch.no_grad():  # a masked score gets no gradient from the softmax anyway
+            negatives[arrays["hit_events"], arrays["hit_negatives"]] = -torch.inf
+        return torch.cat([targets, negatives], 1)
+
+    def _side(self, inputs: Inputs, side: str, rows: slice) -> Inputs:
+        fields, dense = self.get_buffer(f"{side}_fields"), self.get_buffer(f"{side}_dense")
+        own = inputs.fields[rows]
+        return Inputs(own if own.shape[1] == len(fields) == 1 else own[:, fields], inputs.dense[rows][:, dense], [])
+
+
+def dense_model(encoder: Encoder, collections: Sequence[Collection]) -> DenseModel:
+    if isinstance(encoder, EventEncoder):
+        return RetrievalModel(encoder, collections)
+    return DenseModel(encoder.layout, collections, encoder.config)

@@ -1,0 +1,25 @@
+"""The next item, out of the whole catalogue."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from jagline.batches.features.labels.retrieval import NextItemLabel
+from jagline.trainer.tasks.base import Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Retrieval(NextItemLabel, Task):
+    """Its outputs are the target's score, and then the sampled negatives' scores with their log-Q correction."""
+
+    score_kind = "list"
+    metrics = ("ndcg@10", "recall@10", "hit_rate@10", "mrr@10", "coverage@10")
+
+    def loss(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
+        """Sampled softmax. The target is there for certain, so it needs no correction."""
+        import torch.nn.functional as F
+
+        return F.cross_entropy(outputs, labels, reduction="none")
