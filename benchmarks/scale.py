@@ -1,8 +1,9 @@
-"""Ten times the rows of the Criteo-shaped job, and what its checkpoints cost."""
+"""Ten times the rows of the Criteo-shaped job, what its checkpoints cost, and the growth of every command."""
 
 from pathlib import Path
 from statistics import median
 
+import growth
 import jobs
 from common import REPEATS, Result, ratios, scaled
 from criteo import STEPS
@@ -47,4 +48,5 @@ def measure(folder: Path) -> list[Result]:
             at_most=3,
             detail=f"{median(costs):.2f} s each, for 1.4 GB",
         ),
+        *growth.measure(folder),
     ]

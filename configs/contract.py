@@ -5,18 +5,12 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from jagline.configs.section import TYPED_NAME, Flag, Name, Section, matching
+from jagline.configs.section import Flag, Name, Section, folded, matching
 from jagline.configs.text import TextConfig
 
 VERSION = 1
 
 Packing = Literal["YYYYMMDD", "YYMMDDHH", "YYYYMMDDHH", "YYYYMMDDHHMM", "YYYYMMDDHHMMSS", "YYMMDD"]
-
-
-def folded(name: str) -> str:
-    """Equal for two spellings of one column's name."""
-    name = name.casefold()
-    return TYPED_NAME.sub("", name) if ":" in name else name
 
 
 class ColumnRule(Section):

@@ -1,10 +1,11 @@
 """`embedding`: the tables, their optimizers and their sharding."""
 
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from jagline.configs.section import Bytes, Flag, Name, Section, matching
+from jagline.configs.section import Bytes, Flag, Name, Patterns, Section
 
 OptimizerName = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
 Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "data_parallel"]
@@ -106,10 +107,19 @@ class EmbeddingConfig(TableConfig):
     )
     all_to_all: Literal["fp32", "fp16"] = Field("fp32", description="The precision of embeddings between ranks.")
 
+    def replace(self, **changes: Any) -> Self:
+        changed = super().replace(**changes)
+        vars(changed).pop("_patterns", None)
+        return changed
+
+    @cached_property
+    def _patterns(self) -> Patterns:
+        return Patterns(self.tables)
+
     def table(self, name: str) -> TableOptions:
         """One table's options: the defaults, then `embedding.*`, then the entries of `tables` that match."""
         options = _DEFAULTS.overlay(self)
-        for pattern in matching(self.tables, name):
+        for pattern in self._patterns.matching(name):
             options = options.overlay(self.tables[pattern])
         if options.optimizer.lr is None:
             lr = DEFAULT_LEARNING_RATES[options.optimizer.name]

@@ -78,6 +78,40 @@ def matches(pattern: str, name: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))
 
 
+class Patterns:
+    """For matching many names: a resolved config has a pattern for each of thousands of columns."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._plain: dict[str, list[tuple[int, str]]] = {}
+        self._wild: list[tuple[int, str]] = []
+        for entry in enumerate(patterns):
+            wild = "*" in entry[1] or "?" in entry[1]
+            (self._wild if wild else self._plain.setdefault(folded(entry[1]), [])).append(entry)
+
+    def matching(self, name: str) -> list[str]:
+        return matching([pattern for _, pattern in sorted([*self._wild, *self._plain.get(folded(name), ())])], name)
+
+
+class Spellings:
+    """Column names, to be found in any case and with or without a `:type` ending."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._alike: dict[str, list[str]] = {}
+        for name in names:
+            self._alike.setdefault(folded(name), []).append(name)
+
+    def find(self, name: str) -> str | None:
+        """`name` itself, or else the only one like it."""
+        alike = self._alike.get(folded(name), [])
+        return name if name in alike else alike[0] if len(alike) == 1 else None
+
+
+def folded(name: str) -> str:
+    """Equal for two spellings of one column's name."""
+    name = name.casefold()
+    return TYPED_NAME.sub("", name) if ":" in name else name
+
+
 def matching(patterns: Iterable[str], name: str) -> list[str]:
     """The patterns that fit `name`, weakest first: wildcards in their written order, then the exact name."""
     return sorted(

@@ -132,7 +132,9 @@ class ShardedTables:
         """Takes this rank's rows from pieces that any plan and world size wrote. Static rows that they lack stay."""
         for store in self.stores.values():
             store.clear()
-        held = self._held_shards()
+        held: dict[str, list[Shard]] = {}
+        for shard in self._held_shards():
+            held.setdefault(shard.table, []).append(shard)
         for piece in stored.pieces:
             if piece.table in self.stores:
                 tensors = stored.read(piece).tensors
@@ -141,10 +143,8 @@ class ShardedTables:
                 self.stores[piece.table].load({name: tensor[ours] for name, tensor in tensors.items()})
             elif targets := [
                 shard
-                for shard in held
-                if shard.table == piece.table
-                and overlap(shard.rows, piece.rows)
-                and overlap(shard.columns, piece.columns)
+                for shard in held.get(piece.table, [])
+                if overlap(shard.rows, piece.rows) and overlap(shard.columns, piece.columns)
             ]:
                 source = stored.read(piece)
                 for shard in targets:

@@ -78,7 +78,9 @@ def collect(collections: Sequence[Collection], outputs: Sequence[Any]) -> tuple[
 def _lookup(collection: Collection, world_size: int, fused: bool) -> nn.Module:
     if collection.kind == "data_parallel":
         return DataParallelTables(collection.tables)
-    pooled = collection.kind == "pooled"
+    pooled, readers = collection.kind == "pooled", dict[str, list[str]]()
+    for field in collection.fields:
+        readers.setdefault(field.table, []).append(field.name)
     configs = [
         (EmbeddingBagConfig if pooled else EmbeddingConfig)(
             name=table_key(collection, index),
@@ -86,7 +88,7 @@ def _lookup(collection: Collection, world_size: int, fused: bool) -> nn.Module:
             # row per rank, TorchRec sends key k to rank k % world_size as k // world_size.
             num_embeddings=world_size * (1 if table.dynamic else -(-table.rows // world_size)),
             embedding_dim=table.width,
-            feature_names=[field.name for field in collection.fields if field.table == table.name] or [table.name],
+            feature_names=readers.get(table.name, [table.name]),
             data_type=DataType.FP16 if table.dtype == "fp16" else DataType.FP32,
             init_fn=_leave_as_is,
         )

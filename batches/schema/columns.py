@@ -10,7 +10,7 @@ from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.data import FeatureConfig, SequenceConfig
 from jagline.configs.layout import natural_order
 from jagline.configs.run import RunConfig
-from jagline.configs.section import matches, matching
+from jagline.configs.section import Patterns, matches
 from jagline.configs.tasks import TaskConfig
 
 _LIST_KEYS = {"multi", "pooling", "weights", "length"}
@@ -41,8 +41,11 @@ class Declared:
 
 def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> Declared:
     data, columns = config.data, natural_order(source.schema.names)
+    ignored = Patterns(data.ignore)
     for pattern in data.ignore:
-        if not any(matches(pattern, column) for column in [*columns, *source.skipped]):
+        if source.find(pattern) != pattern and not any(
+            matches(pattern, column) for column in [*columns, *source.skipped]
+        ):
             raise UserError(f"data.ignore: {source.name} has no column {pattern!r}. {suggestion(pattern, columns)}")
     for column in filter(None, [data.group, data.time]):
         source.require(column)
@@ -53,7 +56,7 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
         *(s.times for s in config.sequences.values() if s.columns),
     ]
     reserved = labels | {source.require(column) for column in helpers if column is not None}
-    usable = [column for column in columns if column not in reserved and not matching(data.ignore, column)]
+    usable = [column for column in columns if column not in reserved and not ignored.matching(column)]
 
     def expand(key: str, pattern: str) -> list[str]:
         if source.find(pattern) is None and ("*" in pattern or "?" in pattern):
@@ -62,7 +65,7 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
             raise UserError(f"{key}: no column of {source.name} matches {pattern!r}. {suggestion(pattern, columns)}")
         if (column := source.require(pattern)) in labels:
             raise UserError(f"{key}: {column!r} is a label, so it cannot be a feature too.")
-        return [] if matching(data.ignore, column) else [column]
+        return [] if ignored.matching(column) else [column]
 
     features = dict.fromkeys(usable if data.infer else [], FeatureConfig())
     named, loose = set(), dict[str, set[str]]()
@@ -89,7 +92,7 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
                 raise UserError(f"{key}: column {column!r} of {source.name} holds {kind}, not lists.")
         sequences[name] = sequence.replace(columns=[column for column in members if column != times], times=times)
         features |= {column: features.get(column, FeatureConfig()) for column in sequences[name].columns}
-    members = [column for sequence in sequences.values() for column in sequence.columns]
+    in_sequence = {column for sequence in sequences.values() for column in sequence.columns}
     untyped = {column for column, feature in features.items() if feature.type is None}
     for column, feature in features.items():
         keys, listed = loose.setdefault(column, set()), arrays.is_list(source.schema.field(column).type)
@@ -97,13 +100,11 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
             feature = feature.replace(**dict.fromkeys(keys & _LIST_KEYS))
         if column in untyped:
             feature = feature.replace(type=implied_type(feature.replace(**dict.fromkeys(keys))).type)
-        elif column in members or not (listed and data.infer and feature.type == "number"):
-            feature = _applicable(column, feature, keys, column in members)
-            check_feature(source, column, feature, column in members)
+        elif column in in_sequence or not (listed and data.infer and feature.type == "number"):
+            feature = _applicable(column, feature, keys, column in in_sequence)
+            check_feature(source, column, feature, column in in_sequence)
         features[column] = feature
-    dropped = {
-        column: why for column, why in source.skipped.items() if data.infer and not matching(data.ignore, column)
-    }
+    dropped = {column: why for column, why in source.skipped.items() if data.infer and not ignored.matching(column)}
     features = {column: features[column] for column in natural_order(features)}
     groupable = set(features) if data.infer else untyped
     return Declared(features, named, sequences, dropped, untyped, groupable, loose, settings)

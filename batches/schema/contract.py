@@ -1,7 +1,7 @@
 """Writes the input contract: first what typed columns of strings and integers hide, and after the fit all of it."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,7 +23,7 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.contract import VERSION, ColumnRule, Contract, folded
 from jagline.configs.data import FeatureConfig
 from jagline.configs.run import RunConfig
-from jagline.configs.section import matching
+from jagline.configs.section import Patterns, matching
 
 log = logging.getLogger("jagline")
 
@@ -38,10 +38,11 @@ def with_drafted_rules(source: Source, config: RunConfig) -> Source:
     data = config.data
     labels = [*data.label, *(task.label or name for name, task in config.tasks.items())]
     wishes: dict[str, str | None] = {}
+    wish_of, untouched = _wishes(config), Patterns([*data.ignore, *labels, *data.text.strings])
     for field in source.schema:
         kind, name = field.type.value_type if is_list(field.type) else field.type, field.name
-        wish = _wish(name, config) or ("id" if name in source.categorical else None)
-        if matching([*data.ignore, *labels, *data.text.strings], name) or wish == "id":
+        wish = wish_of(name) or ("id" if name in source.categorical else None)
+        if untouched.matching(name) or wish == "id":
             continue
         dated = wish in ("time", "times") or (wish != "number" and _DATE_WORDS & set(words(name)))
         if source.reading.rule(name) and wish in ("list", "times") and not is_list(field.type):
@@ -104,23 +105,28 @@ def settled_contract(source: Source, config: RunConfig, statistics: Statistics) 
     )
 
 
-def _wish(column: str, config: RunConfig) -> str | None:
-    """What the config asks of the column: `id`, `number`, `time`, `list`, or `times` for a list of those."""
-    feature, sequences = FeatureConfig(), config.sequences.values()
-    for pattern in matching(config.features, column):
-        feature = feature.overlay(config.features[pattern])
-    exact = next((own for name, own in config.features.items() if folded(name) == folded(column)), FeatureConfig())
-    if matching(filter(None, (sequence.times for sequence in sequences)), column):
-        return "times"
-    lists = [*config.data.text.lists, *(name for sequence in sequences for name in sequence.columns)]
-    lists += filter(None, (other.weights for other in config.features.values()))
-    if exact.multi or exact.pooling or exact.weights or feature.type == "vector" or matching(lists, column):
-        return "list"
-    if feature.type is None and matching(filter(None, [config.data.time]), column):
-        return "time"
-    if feature.type in (None, "id") and column.endswith((":token_seq", ":float_seq")):
-        return "list"
-    return "id" if feature.text or feature.type not in (None, "number", "time") else feature.type
+def _wishes(config: RunConfig) -> Callable[[str], str | None]:
+    """What the config asks of a column: `id`, `number`, `time`, `list`, or `times` for a list of those."""
+    sequences, features = config.sequences.values(), Patterns(config.features)
+    named = {folded(name): own for name, own in reversed(config.features.items())}
+    listed = [*config.data.text.lists, *(name for sequence in sequences for name in sequence.columns)]
+    lists = Patterns([*listed, *filter(None, (other.weights for other in config.features.values()))])
+
+    def wish(column: str) -> str | None:
+        feature, exact = FeatureConfig(), named.get(folded(column), FeatureConfig())
+        for pattern in features.matching(column):
+            feature = feature.overlay(config.features[pattern])
+        if matching(filter(None, (sequence.times for sequence in sequences)), column):
+            return "times"
+        if exact.multi or exact.pooling or exact.weights or feature.type == "vector" or lists.matching(column):
+            return "list"
+        if feature.type is None and matching(filter(None, [config.data.time]), column):
+            return "time"
+        if feature.type in (None, "id") and column.endswith((":token_seq", ":float_seq")):
+            return "list"
+        return "id" if feature.text or feature.type not in (None, "number", "time") else feature.type
+
+    return wish
 
 
 def _may_hide(values: pa.Array, column: str) -> bool:

@@ -96,12 +96,10 @@ def _wanted_profiles(source: Source, config: RunConfig, declared: Declared) -> d
     """The columns about which something is still open, with their features and how many IDs to count."""
     features = declared.features
     counted, measured = {}, []
+    unlimited = {feature.table or column for column, feature in features.items() if feature.limit is None}
     for column, feature in features.items():
         options = config.embedding.table(feature.table or column)
-        shares = [
-            other.limit for name, other in features.items() if feature.table and feature.table == (other.table or name)
-        ]
-        limit = None if None in shares else feature.limit
+        limit = None if feature.table in unlimited else feature.limit
         typed = feature_of(column, feature) if feature.type else None
         grouped = column in declared.groupable and is_list(source.schema.field(column).type)
         if typed is None or column in declared.open or (typed.table and (grouped or needs_counts(options, limit))):

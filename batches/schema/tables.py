@@ -46,7 +46,7 @@ def resolve_tables(
     """Also `known` with the tables' statistics, and notes. Its vocabularies grow. `seen_share` of `rows` were read."""
     embedding, draft = config.embedding, layout_of(config, {})
     for pattern in embedding.tables:
-        if not any(matches(pattern, table) for table in draft.tables):
+        if pattern not in draft.tables and not any(matches(pattern, table) for table in draft.tables):
             raise UserError(f"embedding.tables: there is no table {pattern!r}. {suggestion(pattern, draft.tables)}")
     columns: dict[str, list[str]] = {}
     for column, table in draft.id_columns.items():

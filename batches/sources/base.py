@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow as pa
 
 from jagline.configs.common.errors import UserError, suggestion
-from jagline.configs.contract import Contract, folded
+from jagline.configs.contract import Contract
+from jagline.configs.section import Spellings
 
 
 class UnreadableRowGroupError(UserError):
@@ -76,11 +78,11 @@ class Source(ABC):
 
     def find(self, column: str) -> str | None:
         """The schema's spelling of `column`: itself, or the only name that differs in case or a `:type` ending."""
-        names = self.schema.names
-        if column in names:
-            return column
-        alike = [name for name in names if folded(name) == folded(column)]
-        return alike[0] if len(alike) == 1 else None
+        return self._schema_spellings.find(column)
+
+    @cached_property
+    def _schema_spellings(self) -> Spellings:
+        return Spellings(self.schema.names)
 
     def require(self, column: str) -> str:
         """As `find`, but a column that is absent or unusable is the user's mistake."""

@@ -116,7 +116,7 @@ class ContractSource(Source):
         self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int, dictionaries: Collection[str], threads: bool
     ) -> Iterator[pa.RecordBatch]:
         names, own = self._split(columns)
-        start, coded = row_group.first_row, [name for name in self._split([*dictionaries])[1] if name in own]
+        start, coded = row_group.first_row, {*self._split([*dictionaries])[1]}.intersection(own)
         for batch in self._source.read_fast(row_group, own, chunk_rows, coded, threads):
             given = dict(zip(own, batch.columns, strict=True)) | dict.fromkeys(
                 self._absent, pa.nulls(len(batch), "int64")

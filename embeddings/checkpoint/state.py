@@ -149,15 +149,22 @@ class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self.metadata
 
+    @cached_property
+    def _groups(self) -> dict[str, dict[str, Any]]:
+        groups: dict[str, dict[str, Any]] = {}
+        for key, entry in self.metadata.state_dict_metadata.items():
+            groups.setdefault(key.partition("/")[0] + "/", {})[key] = entry
+        return groups
+
     def tensors(self, prefix: str) -> dict[str, Tensor]:
-        stored: dict[str, Any] = self.metadata.state_dict_metadata
-        tensors = {
-            key: torch.empty(entry.size, dtype=entry.properties.dtype)
-            for key, entry in stored.items()
-            if key.startswith(prefix)
-        }
+        stored = self._groups.get(prefix, {})
+        tensors = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in stored.items()}
         if tensors:
-            dcp.load(tensors, storage_reader=self, no_dist=True)
+            # Not `dcp.load`, each call of which goes over all that the checkpoint holds.
+            planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+            planner.set_up_planner(tensors, self.metadata)
+            self.set_up_storage_reader(self.metadata, True)
+            self.read_data(planner.create_local_plan(), planner).wait()
         return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
 
 
@@ -176,12 +183,14 @@ class StoredTables:
     def __init__(self, folders: Sequence[Path]) -> None:
         self._readers = [_Reader(folder) for folder in folders]
         self.pieces: list[StoredPiece] = []
+        self._by_table: dict[str, list[StoredPiece]] = {}
         for place, folder in enumerate(folders):
             index = json.loads((folder / _INDEX).read_text())
             if index["format"] > FORMAT:
                 raise UserError(f"{folder} was written by a newer jagline. Upgrade jagline to read it.")
             for number, (table, *bounds) in enumerate(index["pieces"]):
                 self.pieces.append(StoredPiece(table, range(*bounds[:2]), range(*bounds[2:]), place, number))
+                self._by_table.setdefault(table, []).append(self.pieces[-1])
 
     def read(self, piece: StoredPiece) -> Shard:
         tensors = self._readers[piece.folder].tensors(f"{piece.number}/")
@@ -191,11 +200,11 @@ class StoredTables:
         return {name: tensor for reader in self._readers for name, tensor in reader.tensors("other/").items()}
 
     def shards(self, table: str) -> Iterator[Shard]:
-        return (self.read(piece) for piece in self.pieces if piece.table == table)
+        return (self.read(piece) for piece in self._by_table.get(table, []))
 
     def weights(self, table: str) -> tuple[Tensor, Tensor | None]:
         """One whole table's weights as float32, and for a dynamic table the IDs of its rows."""
-        pieces = [piece for piece in self.pieces if piece.table == table]
+        pieces = self._by_table.get(table, [])
         rows, columns = (
             max((getattr(piece, axis).stop for piece in pieces), default=0) for axis in ("rows", "columns")
         )

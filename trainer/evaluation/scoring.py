@@ -16,11 +16,10 @@ from jagline.batches.planning.assignment import Assignment
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection
 from jagline.trainer.engine import Engine
+from jagline.trainer.network.embedder import scoring_rows
 from jagline.trainer.runtime.distributed import World
 
 log = logging.getLogger("jagline")
-
-_SCORING_ROWS = 4096
 
 
 def scoring_reader(
@@ -35,8 +34,7 @@ def score_rows(
 ) -> Iterator[tuple[TrainingBatch, Tensor]]:
     """This rank's share of the rows, which is one unbroken stretch, in order. `counts` gains its tallies."""
     config, world = engine.config, engine.world
-    # With sequences, memory grows with the events, and the training batch is the one size known to fit.
-    batch_size = max(config.train.batch_size, (64 if config.sequences else _SCORING_ROWS) * world.size)
+    batch_size = max(config.train.batch_size, scoring_rows(engine.encoder.layout) * world.size)
     steps = load_steps(reader, 0, Assignment([(0, reader.plan.rows)], batch_size, world.size), world.rank)
     with closing(engine.maker.prefetched(steps, config.data.prefetch, world.cores)) as batches:
         for batch, outputs in engine.score(batches):

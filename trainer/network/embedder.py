@@ -16,6 +16,15 @@ from jagline.trainer.models.registry import build_head, ignored_keys
 from jagline.trainer.network.calibration import Calibration
 from jagline.trainer.tasks.registry import Tasks
 
+_SCORED_ROWS, _SCORED_VALUES = 4096, 1 << 22
+
+
+def scoring_rows(layout: Layout) -> int:
+    """How many rows one rank scores at a time, unless the training batch is larger."""
+    if layout.sequences:  # memory grows with the events, and the training batch is the one size known to fit
+        return 64
+    return min(max(_SCORED_VALUES // max(len(layout.fields) * layout.dim + layout.dense_width, 1), 64), _SCORED_ROWS)
+
 
 def shapes_of(layout: Layout, tasks: Tasks) -> Shapes:
     candidates = {field.table: place for place, field in reversed(list(enumerate(layout.fields)))}

@@ -52,13 +52,15 @@ class Reservoir:
         self._schema = pa.schema(field.with_nullable(True) for field in schema)
         self._size, self._threshold = rows, 1.0
         self._tables, self._draws = [self._schema.empty_table()], [np.zeros(0)]
+        self._rows = self._bytes = 0  # since the last shrinking
 
     def add(self, chunk: pa.RecordBatch, numbers: np.ndarray) -> None:
         draws = uniform(numbers, _SALT)
         kept = draws < self._threshold
         self._tables.append(pa.table(chunk.select(self._schema.names).filter(kept)).cast(self._schema))
         self._draws.append(draws[kept])
-        if sum(map(len, self._draws)) > 2 * self._size or sum(t.nbytes for t in self._tables) > 2 * _SAMPLE_BYTES:
+        self._rows, self._bytes = self._rows + len(self._draws[-1]), self._bytes + self._tables[-1].nbytes
+        if self._rows > self._size or self._bytes > _SAMPLE_BYTES:
             self._shrink()
 
     def table(self) -> pa.Table:
@@ -73,6 +75,7 @@ class Reservoir:
         if len(order) < len(draws):
             self._threshold = draws[order[-1]]
         self._tables, self._draws = [rows.take(order).combine_chunks()], [draws[order]]
+        self._rows = self._bytes = 0
 
 
 def sample_rows(selection: Selection, columns: Sequence[str], rows: int, row_limit: int) -> pa.Table:

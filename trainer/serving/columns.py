@@ -10,8 +10,9 @@ from jagline.batches.features.columns import InputColumn
 from jagline.batches.features.registry import model_columns
 from jagline.batches.side.table import SideTable
 from jagline.configs.common.errors import UserError, suggestion
-from jagline.configs.contract import Contract, folded
+from jagline.configs.contract import Contract
 from jagline.configs.run import RunConfig
+from jagline.configs.section import Spellings
 
 Columns = dict[str, pa.Array]
 
@@ -22,7 +23,8 @@ def input_columns(
     """The columns that a caller must give, and the joins that add the rest. `schema` is the training rows'."""
     columns, joins = model_columns(config), []
     for side in reversed(side_tables):
-        added = {name: own for name in columns if (own := spelling(name, side.schema.names))}
+        offered = Spellings(side.schema.names)
+        added = {name: own for name in columns if (own := offered.find(name))}
         if not added:
             continue
         joins.append((side, list(dict.fromkeys(added.values()))))
@@ -31,14 +33,14 @@ def input_columns(
         if not spelling(side.on, columns):
             columns[side.on] = InputColumn(side.on, "id", by_list, is_text(side.to_arrow([]).schema.types[0]))
     types = {field.name: field.type.value_type if is_list(field.type) else field.type for field in schema or []}
-    narrow = {name for name in columns if types.get(spelling(name, types)) == pa.float32()}
+    typed = Spellings(types)
+    narrow = {name for name in columns if types.get(typed.find(name)) == pa.float32()}
     return [replace(column, float32=name in narrow) for name, column in columns.items()], joins[::-1]
 
 
 def spelling(name: str, names: Iterable[str]) -> str | None:
     """`name` among `names`: itself, or the only one that differs in case or a `:type` ending."""
-    alike = [other for other in names if folded(other) == folded(name)]
-    return name if name in alike else alike[0] if len(alike) == 1 else None
+    return Spellings(names).find(name)
 
 
 def absent_column(name: str, given: Iterable[str], needed: Iterable[str]) -> UserError:
@@ -50,8 +52,8 @@ def absent_column(name: str, given: Iterable[str], needed: Iterable[str]) -> Use
 
 def side_columns(config: RunConfig, side_tables: Sequence[SideTable]) -> list[InputColumn]:
     """The model's columns that side tables add."""
-    added = [name for side in side_tables for name in side.schema.names]
-    return [column for name, column in model_columns(config).items() if spelling(name, added)]
+    added = Spellings(name for side in side_tables for name in side.schema.names)
+    return [column for name, column in model_columns(config).items() if added.find(name)]
 
 
 def joined(
@@ -60,8 +62,10 @@ def joined(
     """The columns with those of the side tables, under `names`."""
     found = dict(columns)
     for side in side_tables:
-        given = {name: found.pop(own) for name in side.schema.names if (own := spelling(name, found))}
+        held = Spellings(found)
+        given = {name: found.pop(own) for name in side.schema.names if (own := held.find(name)) and own in found}
         keys = found[spelling(side.on, found) or side.on]
         batch = side.join(pa.RecordBatch.from_pydict({side.on: keys, **given}), contract=contract)
         found.update(zip(batch.schema.names[1:], batch.columns[1:], strict=True))
-    return {name: found[name if name in found else spelling(name, found) or name] for name in names}
+    held = Spellings(found)
+    return {name: found[held.find(name) or name] for name in names}

@@ -19,7 +19,7 @@ from jagline.batches.features.encoder import Encoder
 from jagline.configs.common.errors import UserError
 from jagline.configs.extensions import own_classes
 from jagline.configs.loading import load_config
-from jagline.trainer.network.embedder import DenseModel
+from jagline.trainer.network.embedder import DenseModel, scoring_rows
 from jagline.trainer.runs.resume import as_stored
 from jagline.trainer.serving.bundle import DELTA, DENSE, ENCODERS, MODEL, Bundle
 from jagline.trainer.serving.columns import Columns, InputColumn, joined, side_columns
@@ -28,8 +28,6 @@ from jagline.trainer.serving.onnx_inputs import graph_inputs
 from jagline.trainer.serving.rows import RowReader
 from jagline.trainer.serving.side_arrays import restore_side_table
 from jagline.trainer.serving.tables import BundleTables, TableRows
-
-_CHUNK_ROWS = 4096
 
 
 class Predictor:
@@ -54,8 +52,9 @@ class Predictor:
         self.contract = as_stored(config).data.contract.under(config.data.text)
         self.reader = RowReader(self.columns, self.contract, side_columns(config, self._side_tables))
         self._encoded_columns = self.encoder.columns()
-        # With sequences, memory grows with the events, and the training batch is the one size known to fit.
-        self._chunk_rows = max(self.encoder.config.train.batch_size, 64) if config.sequences else _CHUNK_ROWS
+        self._chunk_rows = scoring_rows(model)
+        if config.sequences:
+            self._chunk_rows = max(self.encoder.config.train.batch_size, self._chunk_rows)
         collections = model.collections(sharded=False)
         self._collator, self.tables = Collator(model, collections), BundleTables(collections, self.dtype)
         for name in model.tables:

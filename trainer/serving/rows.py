@@ -2,8 +2,11 @@
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,7 @@ from jagline.batches.sources.objects import from_objects, is_table, materialised
 from jagline.batches.sources.plain import layout, one_array
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import ColumnRule, Contract, folded
+from jagline.configs.section import Spellings
 from jagline.trainer.serving.columns import Columns, absent_column, spelling
 
 Row = Mapping[str, Any]
@@ -75,10 +79,11 @@ class RowReader:
 
     def _from_arrow(self, table: pa.Table | pa.RecordBatch, ready: Mapping[str, pa.Array] | None = None) -> Columns:
         stored, arrays = layout(table.schema), {}
+        spellings = cache(lambda: Spellings(stored.columns))
         for column in self.all_columns:
             if ready and column.name in ready:
                 arrays[column.name] = ready[column.name]
-            elif name := column.name if column.name in stored.columns else spelling(column.name, stored.columns):
+            elif name := column.name if column.name in stored.columns else spellings().find(column.name):
                 place = stored.columns[name]
                 array = place.extract(one_array(table.column(place.field)))
                 if array.null_count == len(array) and column.listed != is_list(array.type):
@@ -95,9 +100,14 @@ class RowReader:
         if not hasattr(frame, "columns"):
             raise UserError(f"Pass a DataFrame, not a {type(frame).__name__}.")
         names, arrays, ready = [str(label) for label in frame.columns], [], Columns()
+        spellings, by_prefix = Spellings(names), dict[str, list[InputColumn]]()
+        for column in self.all_columns:
+            for prefix in accumulate(folded(column.name).split("."), "{}.{}".format):
+                by_prefix.setdefault(prefix, []).append(column)
+        repeats = Counter(names)
         for name, (_, series) in zip(names, frame.items(), strict=True):
-            users = [column for column in self.all_columns if f"{folded(column.name)}.".startswith(f"{folded(name)}.")]
-            whole = [column for column in users if spelling(column.name, names) == name and names.count(name) == 1]
+            users = by_prefix.get(folded(name), [])
+            whole = [column for column in users if spellings.find(column.name) == name and repeats[name] == 1]
             arrays.append(pa.nulls(len(frame)))
             if whole and series.dtype == object:
                 ready |= {column.name: self.array(series.tolist(), column) for column in whole}
