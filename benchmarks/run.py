@@ -18,6 +18,7 @@ BENCHMARKS = (
     "pcvr_loading",
     "sequences",
     "frappe",
+    "quality",
     "sparse_json",
     "streaming",
     "serving",

@@ -53,9 +53,9 @@ def is_code(values: np.ndarray, targets: Iterable[np.ndarray]) -> bool:
     if len(distinct) < _FEWEST_VALUES or 2 * counts[0] > counts.sum():  # mostly nothing, and at times an amount
         return False
     effects = [_effects(values, target) for target in targets]
-    if any(ordered for _, ordered in effects):
-        return False
-    return any(differ for differ, _ in effects) or _is_erratic(distinct, counts)
+    if telling := [ordered for differ, ordered in effects if differ]:
+        return not any(telling)
+    return not any(ordered for _, ordered in effects) and _is_erratic(distinct, counts)
 
 
 def _effects(values: np.ndarray, target: np.ndarray) -> tuple[bool, bool]:

@@ -1,0 +1,97 @@
+"""jagline with no config beside CatBoost: test AUC, log loss and CPU time, with one seed per repeat.
+
+QUALITY_DATA names a folder with a subfolder per set, from examples/prepare_public.py. Adult needs none.
+QUALITY_SETS picks some sets, with commas between them.
+"""
+
+import logging
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from catboost import CatBoostClassifier
+from common import REPEATS, Result
+from sklearn.metrics import log_loss, roc_auc_score
+
+from jagline.trainer import demo_data, train
+from jagline.trainer.runtime.environment import import_torchrec
+
+# CatBoost is told which integer columns are IDs. jagline is told nothing.
+INTEGER_IDS = {
+    "amazon_access": r".*",
+    "bank": r"$^",
+    "criteo_sample": r"$^",
+    "grocery": r".*_id",
+    "adult": r"$^",
+}
+
+
+class Outcome(NamedTuple):
+    auc: float
+    logloss: float
+    seconds: float
+
+
+def ours(data: Path, run: Path, seed: int) -> Outcome:
+    """The whole job, with its inference, its search and its checkpoints."""
+    began, valid = time.process_time(), data / "valid.parquet"
+    keys = [f"train.seed={seed}", "train.device=cpu", "train.threads=1"]
+    splits = {"data": data / "train.parquet", "valid": valid if valid.exists() else None, "test": data / "test.parquet"}
+    test = train(None, keys, label="label", out=run, **splits)["test"]
+    return Outcome(test["auc"], test["logloss"], time.process_time() - began)
+
+
+def catboost(data: Path, run: Path, seed: int, integer_ids: str) -> Outcome:
+    """400 trees at rate 0.1, stopped early on the rows that `run` validated on."""
+    began = time.process_time()
+    rows, test = pd.read_parquet(data / "train.parquet"), pd.read_parquet(data / "test.parquet")
+    if (data / "valid.parquet").exists():
+        valid = pd.read_parquet(data / "valid.parquet")
+    else:
+        held_out = np.isin(np.arange(len(rows)), pd.read_parquet(run / "scores" / "valid.parquet")["row"])
+        rows, valid = rows[~held_out], rows[held_out]
+    names = rows.columns.drop("label")
+    ids = list(names[names.str.fullmatch(integer_ids) | ~rows[names].dtypes.map(pd.api.types.is_numeric_dtype)])
+
+    def inputs(frame: pd.DataFrame) -> pd.DataFrame:
+        return frame[names].astype(dict.fromkeys(ids, "string")).fillna(dict.fromkeys(ids, ""))
+
+    model = CatBoostClassifier(400, 0.1, random_seed=seed, thread_count=1, verbose=False, allow_writing_files=False)
+    model.fit(inputs(rows), rows["label"], ids, eval_set=(inputs(valid), valid["label"]), early_stopping_rounds=50)
+    scores = model.predict_proba(inputs(test), thread_count=1)[:, 1]
+    return Outcome(roc_auc_score(test["label"], scores), log_loss(test["label"], scores), time.process_time() - began)
+
+
+def measure(folder: Path) -> Iterator[Result]:
+    logging.getLogger("jagline").setLevel(logging.ERROR)
+    import_torchrec()
+    for name in os.environ.get("QUALITY_SETS", ",".join(INTEGER_IDS)).split(","):
+        data = Path(demo_data.__file__).parent if name == "adult" else Path(os.environ.get("QUALITY_DATA", ""), name)
+        if not (data / "train.parquet").exists():
+            print(f"Skipping {name}: put it under QUALITY_DATA with examples/prepare_public.py.", file=sys.stderr)
+            continue
+        pairs = []
+        for seed in range(REPEATS):
+            run = Path(tempfile.mkdtemp(dir=folder))
+            pairs.append((ours(data, run, seed), catboost(data, run, seed, INTEGER_IDS[name])))
+        mine, theirs = (Outcome(*map(fmean, zip(*side, strict=True))) for side in zip(*pairs, strict=True))
+        yield Result(
+            f"{name}, test AUC less CatBoost's",
+            [a.auc - b.auc for a, b in pairs],
+            unit="",
+            at_least=-0.01,
+            detail=f"means {mine.auc:.4f} and {theirs.auc:.4f}; {mine.seconds:.0f} and {theirs.seconds:.0f} CPU-s",
+        )
+        yield Result(
+            f"{name}, test log loss against CatBoost's",
+            [a.logloss / b.logloss for a, b in pairs],
+            at_most=1.03,
+            detail=f"means {mine.logloss:.4f} and {theirs.logloss:.4f}",
+        )
