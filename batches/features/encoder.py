@@ -102,7 +102,7 @@ class Encoder:
 
     def _past(self, columns: Columns) -> tuple[Columns, dict[str, int]]:
         """The columns without the events that are later than their rows, and how many those are by column of times."""
-        found, dropped = dict(columns), {}
+        found, dropped = dict(columns), dict[str, int]()
         for sequence in self.config.sequences.values():
             if sequence.times and sequence.future == "drop":
                 changed, events = without_future(columns, sequence, str(self.config.data.time))

@@ -122,9 +122,16 @@ def candidates(config: RunConfig, rows: int, distinct: Mapping[str, int]) -> Ite
     }
     if max(ids.values(), default=0) < _MANY_VALUES:
         return
+    repeats = {
+        f"contains({column}, {table})": TransformConfig(type="contains", of=[column, table])
+        for column in sorted(members)
+        if (table := config.features[column].table or "") in ids
+    }
     if rates := _label_rates(config, sorted(ids, key=lambda column: -ids[column])):
         keys = first.keys | {"embedding.optimizer.lr": 0.05, "train.patience": 3}
-        yield Preset("rates", "as damped, with the label rates of IDs and of their pairs", keys, transforms=rates)
+        yield Preset(
+            "rates", "as damped, with the label rates of IDs and of their pairs", keys, transforms=rates | repeats
+        )
     tables = map(config.embedding.table, layout_of(config, {}).id_columns.values())
     if all(table.encoding == "vocabulary" and table.sharding in ("auto", "data_parallel") for table in tables):
         yield _decayed(rows, [column for column, feature in config.features.items() if feature.as_id])

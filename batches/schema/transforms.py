@@ -86,9 +86,7 @@ def _checked(transform: Transform, source: Source, run: RunConfig) -> TransformC
             needed = "lists" if column.listed else "single values"
             raise UserError(f"{key}.of: column {name!r} holds {kind}, and a {config.type} needs {needed} there.")
     config = type(transform)(transform.name, config.replace(of=names)).resolve(kinds, run)
-    feature = config.feature
-    if feature.type in (None, transform.feature.type):
-        feature = transform.feature.overlay(feature)
+    feature = transform.reading()
     allowed = {"type", *feature_of(transform.name, feature).keys} - {"weights"}
     if extra := [name for name, value in feature if value is not None and name not in allowed]:
         raise UserError(f"{key}.feature.{extra[0]} does not apply to a feature of type {feature.type}. Remove it.")

@@ -15,6 +15,7 @@ from jagline.configs import load_config
 from jagline.configs.common.errors import UserError
 from jagline.trainer import export, predict, train
 from jagline.trainer.report.inspection import inspect
+from jagline.trainer.report.planning import plan
 from jagline.trainer.serving import Predictor
 
 from support import FIXTURES, click_rows, jagline
@@ -192,6 +193,16 @@ def test_the_stored_run_and_bundle_score_as_they_did():
         assert predict(folder / model, folder / "rows.parquet")["score"].to_pylist() == pytest.approx(
             expected, abs=1e-6
         )
+
+
+def test_plan_counts_the_table_of_a_cross():
+    config = {
+        "data": {"infer": False},
+        "features": {"price": {"type": "number"}},
+        "transforms": {"pair": EVERY["pair"]},
+    }
+    planned = plan(config | {"embedding": {"encoding": "hash", "size": 12_345}})
+    assert {table["name"]: table["rows"] for table in planned["tables"]}["pair"] == 12_345
 
 
 def test_the_encoder_reads_only_raw_columns():

@@ -24,7 +24,7 @@ _MOST_LISTED = 5
 
 def data_warnings(encoder: Encoder, inputs: Inputs) -> list[str]:
     """Judged on samples. A bad value is left for training to report, with its place."""
-    config, warnings = encoder.config, []
+    config, warnings = encoder.config, list[str]()
     training, held_out = split(inputs.train, config.data)
     validation = Selection.everything(inputs.valid) if inputs.valid else held_out
     columns, labels = encoder.columns(), [task.label for task in config.tasks.values()]

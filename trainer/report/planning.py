@@ -8,6 +8,7 @@ from typing import Any
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.layout import layout_of
 from jagline.batches.features.registry import feature_of
+from jagline.batches.features.transforms.registry import transform_of
 from jagline.batches.schema import defaults
 from jagline.batches.schema.columns import implied_type
 from jagline.batches.schema.fit import fit
@@ -173,9 +174,12 @@ def _declared(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> tuple[Ru
         features[column] = feature_of(column, feature, column in members).sized(_ASSUMED_ROWS)
         if features[column] != feature:
             open_keys["the numbers' buckets"] = None
+    for name, transform in config.transforms.items():  # for the tables, a transform's result is one more column
+        features[name] = feature_of(name, transform_of(name, transform).reading()).sized(_ASSUMED_ROWS)
     if not features:
         raise _Undeclared("it names no features")
-    config = defaults.with_training(config.replace(features=features, sequences=sequences), _ASSUMED_ROWS, True)
+    config = config.replace(features=features, sequences=sequences, transforms={})
+    config = defaults.with_training(config, _ASSUMED_ROWS, True)
 
     sized, bounded = {}, []
     id_columns = layout_of(config, {}).id_columns

@@ -50,6 +50,11 @@ class Transform(ABC):
         """What each column of `of` must hold."""
         return [InputColumn(column, self.value_kind) for column in self.config.of]
 
+    def reading(self) -> FeatureConfig:
+        """The feature that reads its result: the default, under the keys that the config sets."""
+        given = self.config.feature
+        return self.feature.overlay(given) if given.type in (None, self.feature.type) else given
+
     def resolve(self, kinds: Sequence[pa.DataType | None], run: RunConfig) -> TransformConfig:
         """Its config with the gaps filled. `kinds` has the type of each column of `of`, or None for a transform."""
         return self.config
