@@ -17,6 +17,10 @@ class DataConfig(Section):
     label: Names = Field([], description="The label column (`--label`), or one per task. Shorthand for `tasks`.")
     weight: Name | None = Field(None, description="A column of sample weights for the loss.")
     group: Name | None = Field(None, description="The column, usually the user, that group AUC groups by.")
+    request: Name | None = Field(
+        None,
+        description="The column that marks rows shown together, for the `softmax` loss. A split keeps them whole.",
+    )
     time: Name | None = Field(None, description="The column with each row's time. Event times are relative to it.")
     ignore: Names = Field([], description="Columns or patterns that are never features.")
     infer: Flag = Field(True, description="Whether columns that `features` does not name become features too.")

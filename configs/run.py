@@ -8,6 +8,7 @@ from jagline.configs.data import DataConfig, FeatureConfig, SequenceConfig
 from jagline.configs.embedding import EmbeddingConfig
 from jagline.configs.events import EventsConfig
 from jagline.configs.model import ModelConfig
+from jagline.configs.prepare import PrepareConfig
 from jagline.configs.publish import PublishConfig
 from jagline.configs.section import Flag, Name, Names, Section
 from jagline.configs.tasks import TaskConfig
@@ -57,7 +58,9 @@ class TrainConfig(Section):
     )
     decay_to: float = Field(0.1, ge=0, le=1, description="The final share of the rates, or each plateau's factor.")
     clip_norm: float | None = Field(None, gt=0, description="Clip the norm of the head's gradient to this.")
-    loss: Literal["bce", "focal"] = Field("bce", description="Binary cross-entropy, or focal loss.")
+    loss: Literal["bce", "focal", "softmax"] = Field(
+        "bce", description="Binary cross-entropy, focal loss, or a softmax over the rows of each `data.request`."
+    )
     focal_alpha: float = Field(0.1, ge=0, le=1, description="focal: the weight of positive rows.")
     focal_gamma: float = Field(2.0, ge=0, description="focal: how strongly easy rows are discounted.")
     precision: Literal["fp32", "tf32", "bf16"] = Field(
@@ -96,6 +99,7 @@ class CheckpointConfig(Section):
 class RunConfig(Section):
     data: DataConfig = DataConfig()
     events: EventsConfig = EventsConfig()
+    prepare: PrepareConfig = PrepareConfig()
     tasks: dict[Name, TaskConfig] = Field({}, description="What to predict, by task name.")
     features: dict[Name, FeatureConfig] = Field({}, description="Features, by column name or pattern.")
     sequences: dict[Name, SequenceConfig] = Field({}, description="Behaviour sequences, by name.")
@@ -105,3 +109,8 @@ class RunConfig(Section):
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     publish: PublishConfig = PublishConfig()
+
+    @property
+    def listwise_tasks(self) -> list[str]:
+        losses = {n: t.loss or (self.train.loss if t.type in (None, "binary") else None) for n, t in self.tasks.items()}
+        return [name for name, loss in losses.items() if loss == "softmax"]

@@ -30,7 +30,8 @@ class TaskConfig(Section):
     loss: str | None = Field(
         None,
         description="binary: `bce` or `focal`, in place of `train.loss`. regression: `squared`, `huber`, `poisson` or "
-        "`tweedie`; unset, `tweedie` for a skewed label that is never negative, and otherwise `squared`.",
+        "`tweedie`; unset, `tweedie` for a skewed label that is never negative, and otherwise `squared`. "
+        "Either type: `softmax`, within `data.request`.",
     )
     scale: Literal["none", "standard", "log"] | None = Field(
         None, description="regression: the loss sees the label unchanged, standardised (the default), or its logarithm."

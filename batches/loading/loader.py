@@ -24,6 +24,7 @@ class Span:
     examples: int
     tokens: int
     unreadable: tuple[RowRange, ...] = ()
+    assigned: Interval | None = None  # the offsets before they were moved to the bounds of requests, if they were
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Step:
 
     block: Block  # with its padding
     rows: int  # without
-    global_rows: int  # real rows over all ranks
+    global_rows: int  # real rows over all ranks; on average, if batches end with requests
     spans: list[Span] = field(default_factory=list)
     counts: dict[str, IdCounts] = field(default_factory=dict)
 
@@ -65,6 +66,13 @@ def load_steps(
                 yield lease, start - lease.start, end - lease.start
                 start = end
 
+    def padded_rows(step: int) -> int:
+        """The same on every rank, though each knows only the requests of its own leases."""
+        if not (overhang := reader.plan.longest_request - 1):
+            return assignment.padded_rows(step)
+        ends = max(len(assignment.intervals(step, other)) for other in range(assignment.world_size))
+        return assignment.padded_rows(step) + overhang * ends
+
     needed = groupby(lease.number for step in range(assignment.steps) for lease, _, _ in offsets(step))
     with closing(Prefetcher((reader.read(leases[number]) for number, _ in needed), limit=1)) as windows:
         window: Window | None = None
@@ -75,13 +83,13 @@ def load_steps(
                 if window is None or window.lease is not lease:
                     window = None  # frees it before the next but one is read
                     window = next(windows)
-                rows = window.order[start:stop]
+                assigned = None if window.request_bounds is None else (start, stop)
+                cuts = window.cut(start), window.cut(stop)
+                rows = window.order[slice(*cuts)]
                 blocks.append(window.rows.take(rows[rows != UNREADABLE] if window.unreadable else rows))
                 tokens = blocks[-1].count_ids() if count_tokens else 0
-                spans.append(Span(lease, start, stop, len(blocks[-1]), tokens, window.unreadable))
+                spans.append(Span(lease, *cuts, len(blocks[-1]), tokens, window.unreadable, assigned))
                 if start == 0:  # exactly one rank gets here for each lease
                     add_counts(counts, window.counts)
             block = concatenate(blocks or [reader.empty])
-            yield Step(
-                block.padded(assignment.padded_rows(step)), len(block), assignment.global_rows(step), spans, counts
-            )
+            yield Step(block.padded(padded_rows(step)), len(block), assignment.global_rows(step), spans, counts)

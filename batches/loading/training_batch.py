@@ -43,7 +43,7 @@ class TrainingBatch(DataclassBatch):
     row_ids: Tensor
     labels: Tensor  # with `weights`, None in a batch without labels
     weights: Tensor
-    groups: Tensor  # None unless the batch is evaluated by group
+    groups: Tensor  # what it is evaluated by or, under a listwise loss, each row's request; else None
     position: Position
 
 

@@ -13,13 +13,16 @@ import pyarrow as pa
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.block import Block
 from jagline.batches.encode.counts import IdCounts, add_counts
+from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.shuffling import BLOCK_SHIFT, RowPool
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.features.layout import dictionary_columns
 from jagline.batches.planning.plan import LANES, DataPlan, Lease, RowRange
 from jagline.batches.planning.reading import RowGroupReader, located, named_columns
+from jagline.batches.planning.requests import RequestPlan
 from jagline.batches.sources.base import RowGroup, UnreadableRowGroupError
 from jagline.configs.common import compiled
+from jagline.configs.common.hashing import salted
 
 log = logging.getLogger("jagline")
 
@@ -34,6 +37,12 @@ class Window:
     order: np.ndarray  # per offset in the lease, its address in `rows`, or UNREADABLE
     unreadable: tuple[RowRange, ...]
     counts: dict[str, IdCounts]
+    request_bounds: np.ndarray | None = None
+
+    def cut(self, offset: int) -> int:
+        """Where a batch that is due to end at `offset` does end: a request goes whole to where its first row falls."""
+        bounds = self.request_bounds
+        return offset if bounds is None else int(bounds[np.searchsorted(bounds, offset)])
 
 
 class WindowReader:
@@ -57,7 +66,8 @@ class WindowReader:
         self._mode = {"labelled": labelled, "training": training}
         self._source = plan.selection.source
         optional = [name for name in encoder.optional_columns(labelled, training) if self._source.find(name)]
-        names = [*encoder.columns(labelled, training), *optional, *carried]
+        self._request = plan.request if isinstance(plan, RequestPlan) else None
+        names = [*encoder.columns(labelled, training), *optional, *carried, *filter(None, [self._request])]
         self._names = {name: self._source.require(name) for name in names}
         ids = dictionary_columns(encoder.config) - {*carried}
         others = {plan.selection.column, *(spelling for name, spelling in self._names.items() if name not in ids)}
@@ -71,6 +81,8 @@ class WindowReader:
         self._lock = threading.Lock()
         self._reported: set[RowGroup] = set()
         self.empty = encoder.empty(labelled, training)
+        if self._request:
+            self.empty.columns["groups"] = np.zeros(0, np.int64)
         values = plan.rows * self._source.row_bytes(self._columns) / 8
         compiled.count_work(int(values * _kernel_gain(encoder, (encoder.config.train.epochs or 1) if training else 1)))
 
@@ -107,8 +119,20 @@ class WindowReader:
                 addresses.append(result[1] + (len(blocks) << BLOCK_SHIFT))
                 blocks.append(result[0])
                 add_counts(counts, result[0].counts)
-        order = np.concatenate(addresses)[self.plan.order(lease)]
-        return Window(lease, RowPool(blocks or [self.empty]), order, tuple(unreadable), counts)
+        order, bounds = self._order(lease, results)
+        rows = RowPool(blocks or [self.empty])
+        return Window(lease, rows, np.concatenate(addresses)[order], tuple(unreadable), counts, bounds)
+
+    def _order(self, lease: Lease, results: list[Encoded | None]) -> tuple[np.ndarray, np.ndarray | None]:
+        if not isinstance(self.plan, RequestPlan):
+            return self.plan.order(lease), None
+        requests = [  # an unreadable row is a request of its own
+            result[0].columns["groups"][result[1]]
+            if result
+            else salted(np.arange(row_range.selected) + row_range.first_row_id, 0).view(np.int64)
+            for row_range, result in zip(lease.row_ranges, results, strict=True)
+        ]
+        return self.plan.request_order(lease, np.concatenate(requests))
 
     def _decode(self, row_range: RowRange) -> Callable[[], Encoded | None]:
         """Reads a microshard, and gives the rest of the work on it. That gives None if it is unreadable."""
@@ -149,6 +173,8 @@ class WindowReader:
             block = self.encoder.encode(named_columns(rows, self._names), kept + row_range.first_row_id, **self._mode)
         except BadValueError as error:
             raise located(error, self._source, row_range.row_group, (kept + row_range.start).tolist()) from None
+        if self._request:
+            block.columns["groups"] = canonical_keys(rows.column(self._request))[0].view(np.int64)
         for name in self._carried:
             block.columns[f"carried/{name}"] = np.array(rows.column(self._names[name]).to_pylist(), object)
         return block, selected

@@ -41,7 +41,7 @@ class Assignment:
         round_steps: int | None = None,
         steps_done: int = 0,
     ) -> None:
-        self._remaining, self._batch_size, self._world_size = remaining, batch_size, world_size
+        self._remaining, self._batch_size, self.world_size = remaining, batch_size, world_size
         self._starts = [0, *accumulate(stop - start for start, stop in remaining)]
         self.rows = self._starts[-1]
         self.steps = -(-self.rows // batch_size)
@@ -52,7 +52,7 @@ class Assignment:
         return min(self._batch_size, self.rows - step * self._batch_size)
 
     def padded_rows(self, step: int) -> int:
-        return -(-self.global_rows(step) // self._world_size)
+        return -(-self.global_rows(step) // self.world_size)
 
     def intervals(self, step: int, rank: int) -> list[Interval]:
         round_start = step - (step + self._steps_done) % self._round_steps
@@ -67,7 +67,7 @@ class Assignment:
         """The rows that all lower ranks get in these steps. Only the very last step may be short."""
 
         def share(rows: int) -> int:
-            return rows // self._world_size * rank + min(rows % self._world_size, rank)
+            return rows // self.world_size * rank + min(rows % self.world_size, rank)
 
         return (last - 1 - first) * share(self._batch_size) + share(self.global_rows(last - 1)) if last > first else 0
 

@@ -76,25 +76,29 @@ class Leasing:
             seed,
         )
         self.rows = sum(row_range.selected for row_range in row_ranges)
+        self.joined: set[int] = set()  # by `first_row_id`, the microshards that share a lease with the one before
 
     def to_dict(self) -> dict[str, Any]:
         settings = {"format": FORMAT, "window_rows": self.window_rows, "shuffle": self.shuffle, "seed": self.seed}
+        settings |= {"joined": sorted(self.joined)} if self.joined else {}
         return settings | {"files": self.files, "microshards": [astuple(row_range) for row_range in self.row_ranges]}
 
     @staticmethod
     def from_dict(stored: Mapping[str, Any]) -> "Leasing":
         row_ranges = [RowRange(RowGroup(*row_group), *rest) for row_group, *rest in stored["microshards"]]
-        return Leasing(stored["files"], row_ranges, stored["window_rows"], stored["shuffle"], stored["seed"])
+        leasing = Leasing(stored["files"], row_ranges, stored["window_rows"], stored["shuffle"], stored["seed"])
+        leasing.joined = set(stored.get("joined", ()))
+        return leasing
 
     def leases(self, epoch: int) -> list[Lease]:
         windows: list[list[RowRange]] = []
         room = 0
-        for row_range in self._interleaved(epoch) if self.shuffle else self.row_ranges:
+        for unit in self._interleaved(epoch) if self.shuffle else self._units():
             if room <= 0:
                 windows.append([])
                 room = self.window_rows
-            windows[-1].append(row_range)
-            room -= row_range.selected
+            windows[-1] += unit
+            room -= sum(row_range.selected for row_range in unit)
         leases, start = [], 0
         for number, row_ranges in enumerate(windows):
             rows = sum(row_range.selected for row_range in row_ranges)
@@ -120,12 +124,18 @@ class Leasing:
             for row_range in row_ranges
         ]
 
-    def _interleaved(self, epoch: int) -> list[RowRange]:
-        row_groups = [
-            deque(row_ranges) for _, row_ranges in groupby(self.row_ranges, lambda row_range: row_range.row_group)
-        ]
+    def _units(self) -> list[list[RowRange]]:
+        units: list[list[RowRange]] = []
+        for row_range in self.row_ranges:
+            if row_range.first_row_id not in self.joined:
+                units.append([])
+            units[-1].append(row_range)
+        return units
+
+    def _interleaved(self, epoch: int) -> list[list[RowRange]]:
+        row_groups = [deque(units) for _, units in groupby(self._units(), lambda unit: unit[-1].row_group)]
         waiting = deque(row_groups[place] for place in permutation(len(row_groups), self.seed, epoch, 0))
-        lanes: deque[deque[RowRange]] = deque()
+        lanes: deque[deque[list[RowRange]]] = deque()
         order = []
         while waiting or lanes:
             lane = waiting.popleft() if waiting and len(lanes) < LANES else lanes.popleft()
@@ -136,6 +146,8 @@ class Leasing:
 
 
 class DataPlan(Leasing):
+    longest_request = 1  # a batch may have this many rows, less one, beyond its share
+
     def __init__(self, selection: Selection, window_rows: int, shuffle: bool = False, seed: int = 0) -> None:
         self.selection = selection
         self.range_rows = max(window_rows // _MICROSHARDS_PER_WINDOW, 1)

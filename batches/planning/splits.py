@@ -63,7 +63,7 @@ def split(source: Source, data: DataConfig) -> tuple[Selection, Selection | None
     column = _split_column(source, data)
     if data.split == "time":
         validates = _by_time(source, str(column), ratio, skip)
-    elif data.split == "user":
+    elif column is not None:  # whole users, or whole requests
         validates = _by_user(ratio)
     else:
         validates = (_by_position if data.split == "tail" else _at_random)(source.rows, ratio)
@@ -73,7 +73,7 @@ def split(source: Source, data: DataConfig) -> tuple[Selection, Selection | None
 
 def _split_column(source: Source, data: DataConfig) -> str | None:
     if data.split not in ("time", "user"):
-        return None
+        return source.require(data.request) if data.request and data.split != "tail" else None
     key, column = ("time", data.time) if data.split == "time" else ("group", data.group)
     if column is None:
         raise UserError(f"data.split={data.split} needs a column to split by. Set data.{key}.")

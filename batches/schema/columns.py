@@ -52,6 +52,7 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
     labels = {source.require(str(task.label)) for task in tasks.values()}
     helpers = [
         data.weight,
+        None if data.request in config.features else data.request,
         *(f.weights for f in config.features.values()),
         *(s.times for s in config.sequences.values() if s.columns),
     ]

@@ -23,7 +23,9 @@ def with_split(config: RunConfig, rows: int, parts: int) -> RunConfig:
     ratio = float(f"{min(0.1, _MOST_VALIDATION_ROWS / rows):.2g}") if data.valid_ratio is None else data.valid_ratio
     # Random rows lie in every row group, so each validation would decode all of them again.
     tail = rows * 0.1 > 2 * _MOST_VALIDATION_ROWS and parts * ratio >= 1
-    return config.replace(data=data.replace(valid_ratio=ratio, split=data.split or ("tail" if tail else "random")))
+    split = data.split or ("tail" if tail else "random")
+    group = data.group or (None if split == "user" else data.request)
+    return config.replace(data=data.replace(valid_ratio=ratio, split=split, group=group))
 
 
 def window_rows(row_bytes: float) -> int:
@@ -43,7 +45,10 @@ def with_training(config: RunConfig, rows: int, validates: bool) -> RunConfig:
     train, embedding = config.train, config.embedding
     entries = sum(len(sequence.columns) * (sequence.max_length or 1) for sequence in config.sequences.values())
     largest = min(1.5 * math.sqrt(rows), rows / 30, _SEQUENCE_ENTRIES_PER_BATCH / max(entries, 1))
-    batch_size = train.batch_size or _power_of_two(largest, 16, 8192)
+    listwise = config.listwise_tasks
+    batch_size = train.batch_size or _power_of_two(largest, 128 if listwise else 16, 8192)
+    if listwise and config.data.group and train.monitor is None:
+        train = train.replace(monitor="ndcg@10" if len(config.tasks) == 1 else f"{listwise[0]}/ndcg@10")
     model = config.model
     if model.name == "gated" and model.gate_penalty is None:
         # As in the lasso: an input must earn more than chance alone would give it with this many rows.

@@ -6,6 +6,7 @@ from jagline.batches.features.labels.base import LabelError
 from jagline.batches.features.labels.binary import has_strays
 from jagline.batches.features.labels.profile import LabelProfile
 from jagline.batches.features.labels.registry import LABELS, label_of
+from jagline.batches.features.labels.regression import RegressionLabel
 from jagline.configs.common.errors import UserError
 from jagline.configs.run import RunConfig
 from jagline.configs.tasks import TaskConfig
@@ -54,6 +55,9 @@ def resolve_task(name: str, task: TaskConfig, profile: LabelProfile, source: str
 
 def _implied_type(name: str, task: TaskConfig, given: set[str], profile: LabelProfile) -> tuple[str, str]:
     """By the keys that are set, or else by the values; and then a sentence on why."""
+    if task.loss == "softmax":
+        graded = profile.is_numeric and len(profile.present) > 2 and not has_strays(profile)
+        return "regression" if graded and given <= RegressionLabel.keys else "binary", ""
     if task.loss is not None:
         return "binary" if task.loss in ("bce", "focal") else "regression", ""
     if given:

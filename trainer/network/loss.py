@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from jagline.configs.layout import Layout
 from jagline.trainer.models.inputs import Inputs
+from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.registry import Tasks
 
 
@@ -25,14 +26,23 @@ class Loss(nn.Module):
         for name, values in buffers.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
 
-    def forward(self, outputs: Tensor, labels: Tensor, weights: Tensor, inputs: Inputs, factor: float) -> Tensor:
+    def forward(
+        self,
+        outputs: Tensor,
+        labels: Tensor,
+        weights: Tensor,
+        inputs: Inputs,
+        factor: float,
+        requests: Tensor | None = None,
+    ) -> Tensor:
         """`factor` times the sum. It goes into the rows' weights, which spares the backward pass an operation."""
-        shares, labels = (labels == labels) * weights[:, None], labels.nan_to_num()
+        known = labels == labels
+        shares, labels = known * weights[:, None], labels.nan_to_num()
         own_outputs = outputs.split(list(self._tasks.widths), 1) if len(self._tasks) > 1 else [outputs]
         total, *others = (
-            task.loss(own, label).dot(share * (factor * task.config.weight))
-            for task, own, label, share in zip(
-                self._tasks, own_outputs, labels.unbind(1), shares.unbind(1), strict=True
+            _row_losses(task, own, label, present, requests).dot(share * (factor * task.config.weight))
+            for task, own, label, present, share in zip(
+                self._tasks, own_outputs, labels.unbind(1), known.unbind(1), shares.unbind(1), strict=True
             )
         )
         total = sum(others, total)
@@ -41,3 +51,10 @@ class Loss(nn.Module):
             for events, l2 in zip(inputs.sequences, self.event_l2.split(self._sequence_widths), strict=False):
                 total = total + factor * (events.embeddings.square().sum((0, 2)) @ l2)
         return total
+
+
+def _row_losses(task: Task, outputs: Tensor, labels: Tensor, known: Tensor, requests: Tensor | None) -> Tensor:
+    if not task.listwise:
+        return task.loss(outputs, labels)
+    assert requests is not None, "the batches of a listwise task come from a RequestPlan"
+    return task.request_loss(outputs, labels, known, requests)

@@ -13,6 +13,7 @@ class Progress:
     epoch: int = 0  # the one under way, counted from 0
     epoch_step: int = 0
     trained: list[list[int]] = field(default_factory=list)  # the intervals of this epoch's rows that are done
+    assigned: list[list[int]] = field(default_factory=list)  # the same, before their ends moved to those of requests
     earlier_steps: int = 0  # of the run that this one warm-started from
     checkpoints: int = 0
     validated_step: int = 0

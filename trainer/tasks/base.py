@@ -47,6 +47,17 @@ class Task(Label):
     def loss(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
         """[rows], from outputs [rows, width] and encoded labels [rows]. Rows that the task leaves out have label 0."""
 
+    @property
+    def listwise(self) -> bool:
+        """Whether `request_loss` trains it. `loss` then serves only to calibrate and to measure."""
+        return self.config.loss == "softmax"
+
+    def request_loss(self, outputs: "Tensor", labels: "Tensor", known: "Tensor", requests: "Tensor") -> "Tensor":
+        """As `loss`, for a batch of whole requests, each in one run of rows. `known` marks the rows with a label."""
+        from jagline.trainer.tasks.listwise import softmax_loss
+
+        return softmax_loss(outputs.squeeze(1), (labels / self.unit).to(outputs.dtype), known, requests)
+
     def link(self, outputs: "Tensor") -> "Tensor":
         """Outputs to scores, both [rows, width]. It becomes part of the ONNX graph."""
         return outputs

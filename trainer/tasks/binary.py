@@ -13,13 +13,17 @@ class Binary(BinaryLabel, Task):
     score_kind = "probability"
     metrics = ("auc", "logloss", "normalized_entropy", "calibration", "positive_rate", "pr_auc", "accuracy")
     group_metrics = ("gauc", "ndcg@10", "recall@10", "mrr@10")
-    losses = ("bce", "focal")
+    losses = ("bce", "focal", "softmax")
+
+    @property
+    def listwise(self) -> bool:
+        return (self.config.loss or self.train.loss) == "softmax"
 
     def loss(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
         import torch.nn.functional as F
 
         logits, labels = outputs.squeeze(1), labels.to(outputs.dtype)
-        if (self.config.loss or self.train.loss) == "bce":
+        if (self.config.loss or self.train.loss) != "focal":
             return F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
         alpha, gamma = self.train.focal_alpha, self.train.focal_gamma
         yes, no = F.logsigmoid(logits), F.logsigmoid(-logits)

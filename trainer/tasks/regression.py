@@ -33,7 +33,7 @@ class Regression(RegressionLabel, Task):
             return (output - target).square()
         # Half the deviance, which is 0 for a perfect score, so that the curve can be read.
         output = output - (output - output.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)).detach()
-        if task.loss == "poisson":
+        if task.loss != "tweedie":  # the softmax is the Poisson loss, given a request's total
             return output.exp() - target * output + target.xlogy(target) - target
         low, high = 1 - (power := task.tweedie_power or 1.5), 2 - power
         return (high * output).exp() / high - target * (low * output).exp() / low + target.pow(high) / (low * high)

@@ -9,7 +9,7 @@ from typing import Protocol
 from jagline.batches.loading.loader import Span, assignment_for, load_steps
 from jagline.batches.loading.training_batch import BatchMaker, Position, TrainingBatch
 from jagline.batches.loading.windows import WindowReader
-from jagline.batches.planning.assignment import complement, merged
+from jagline.batches.planning.assignment import Interval, complement, length, merged
 from jagline.batches.planning.receipts import AssignmentLease, DataReceipt, DataReceiptBuilder
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
@@ -45,7 +45,7 @@ class FileFeed:
 
     def open(self, progress: Progress, maker: BatchMaker) -> AbstractContextManager[Iterator[TrainingBatch]]:
         plan = self._reader.plan
-        remaining = complement([(start, stop) for start, stop in progress.trained], plan.rows)
+        remaining = complement([(start, stop) for start, stop in _assigned(progress)], plan.rows)
         assignment = assignment_for(plan, remaining, self._batch_size, self._world.size, progress.epoch_step)
         steps = load_steps(self._reader, progress.epoch, assignment, self._world.rank, count_tokens=True)
         return closing(maker.prefetched(steps, self._config.data.prefetch, self._world.cores))
@@ -58,10 +58,11 @@ class FileFeed:
                 and last.lease is span.lease
                 and last.stop == span.start
                 and last.unreadable == span.unreadable
+                and _due(last)[1] == _due(span)[0]
             ):
-                span = replace(
-                    last, stop=span.stop, examples=last.examples + span.examples, tokens=last.tokens + span.tokens
-                )
+                examples, tokens = last.examples + span.examples, last.tokens + span.tokens
+                assigned = last.assigned and span.assigned and (last.assigned[0], span.assigned[1])
+                span = replace(last, stop=span.stop, examples=examples, tokens=tokens, assigned=assigned)
                 self._spans.pop()
             self._spans.append((span, datetime.now(UTC)))
 
@@ -74,15 +75,17 @@ class FileFeed:
     def checkpoint(self, progress: Progress) -> list[DataReceipt]:
         spans, self._spans = self._spans, []
         ours = [
-            [span.lease.start + span.start, span.lease.start + span.stop]
+            [span.lease.start + offset for offset in (span.start, span.stop, *_due(span))]
             for span, _ in spans
             if span.lease.epoch == progress.epoch
         ]
-        parts = self._world.all_gather([ours, sum(span.stop - span.start - span.examples for span, _ in spans)])
-        progress.rows -= sum(skipped for _, skipped in parts)  # the steps counted them before they proved unreadable
-        intervals = [*progress.trained, *(interval for part, _ in parts for interval in part)]
-        progress.trained = [list(interval) for interval in merged((start, stop) for start, stop in intervals)]
-        return [receipt for span, time in spans for receipt in self._receipts(span, time)]
+        parts = self._world.all_gather([ours, sum(length([_due(span)]) - span.examples for span, _ in spans)])
+        progress.rows -= sum(surplus for _, surplus in parts)  # the steps counted the rows that were due
+        done = [offsets for part, _ in parts for offsets in part]
+        if self._reader.plan.longest_request > 1:
+            progress.assigned = _union([*_assigned(progress), *(offsets[2:] for offsets in done)])
+        progress.trained = _union([*progress.trained, *(offsets[:2] for offsets in done)])
+        return [receipt for span, time in spans if span.stop > span.start for receipt in self._receipts(span, time)]
 
     def _receipts(self, span: Span, time: datetime) -> Iterator[DataReceipt]:
         outcomes = [(DataReceiptBuilder.accepted(span.examples, span.tokens), span.lease.row_ranges)]
@@ -91,3 +94,16 @@ class FileFeed:
         for builder, cuts in outcomes:
             lease = AssignmentLease(span.lease.id, f"rank-{self._world.rank}", self._reader.plan.microshards(cuts))
             yield builder.covering(span.start, span.stop).build(lease, time)
+
+
+def _due(span: Span) -> Interval:
+    return span.assigned or (span.start, span.stop)
+
+
+def _assigned(progress: Progress) -> list[list[int]]:
+    """What the steps of this epoch have been given. With nothing trained, `assigned` is the last epoch's."""
+    return progress.trained and (progress.assigned or progress.trained)
+
+
+def _union(intervals: list[list[int]]) -> list[list[int]]:
+    return [list(interval) for interval in merged((start, stop) for start, stop in intervals)]

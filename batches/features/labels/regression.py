@@ -9,7 +9,7 @@ from jagline.batches.features.labels.base import Label, LabelError, refuse_rows
 from jagline.batches.features.labels.profile import LabelProfile
 from jagline.configs.tasks import TaskConfig
 
-LOG_LINK_LOSSES = ("poisson", "tweedie")
+LOG_LINK_LOSSES = ("poisson", "tweedie", "softmax")
 _SKEWED = 2.0  # that of the exponential distribution
 
 

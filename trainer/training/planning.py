@@ -1,0 +1,25 @@
+"""The data plan that a model's tasks need."""
+
+import logging
+
+from jagline.batches.planning.plan import DataPlan
+from jagline.batches.planning.requests import RequestPlan
+from jagline.batches.planning.splits import Selection
+from jagline.configs.resolved import ResolvedConfig
+from jagline.trainer.tasks.registry import Tasks
+
+log = logging.getLogger("jagline")
+
+
+def training_plan(rows: Selection, config: ResolvedConfig) -> DataPlan:
+    data, train = config.data, config.train
+    if not any(task.listwise for task in Tasks(config)):
+        return DataPlan(rows, data.window_rows, data.shuffle, train.seed)
+    plan = RequestPlan(rows, data.window_rows, data.shuffle, train.seed, str(data.request), train.batch_size)
+    if plan.longest_request > train.batch_size and log.isEnabledFor(logging.INFO):
+        log.warning(
+            "A request has up to %s rows and a batch %s, so some steps have none. Raise train.batch_size.",
+            f"{plan.longest_request:,}",
+            f"{train.batch_size:,}",
+        )
+    return plan
