@@ -1,0 +1,90 @@
+"""Ranking rows for any users and items, as of just after the log's end."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jagline.batches.encode.keys import canonical_keys
+from jagline.batches.events.log import EventLog, database, view
+from jagline.batches.events.ranking.items import item_states, write_timeline
+from jagline.batches.events.ranking.log import RankingLog, user_hashes
+from jagline.batches.events.ranking.rows import Candidates, column_names, features
+from jagline.batches.events.ranking.users import UserEvents
+from jagline.configs.common.errors import UserError
+from jagline.configs.events import EventsConfig
+from jagline.configs.prepare import PrepareConfig
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+
+def ranking_log(log: EventLog, settings: PrepareConfig, needed: Sequence[str]) -> RankingLog:
+    """The log with the label that the ranker's rates come from, and those `needed` columns that are the log's own."""
+    source, task = log.source, settings.task
+    if task and not source.find(str(task.label)):
+        raise UserError(f"The ranker learned from rates of {task.label!r}, but {source.name} has no such column.")
+    built = {settings.user, settings.item, settings.time, task and task.label, *column_names(settings).values()}
+    extras = [name for name in needed if name in (settings.context or []) or (task and source.find(name))]
+    columns = EventsConfig(user=log.user, item=log.item, time=log.time)
+    checked = RankingLog(source, columns, [name for name in extras if name not in built], task)
+    if source.rows and checked.timestamps != bool(settings.timestamps):
+        kinds = ["plain numbers", "timestamps"]
+        raise UserError(
+            f"The ranker's log had {kinds[bool(settings.timestamps)]} for times, but {log.time!r} of {source.name} "
+            f"holds {kinds[checked.timestamps]}. Give the times in the same form, or ages would be misread."
+        )
+    return checked
+
+
+class LatestRows:
+    """Holds each item's last state. Users' events are fetched as they are asked for."""
+
+    def __init__(self, connection: "DuckDBPyConnection", log: RankingLog, settings: PrepareConfig) -> None:
+        self._database, self._log, self._settings = connection, log, settings
+        last = (
+            connection.sql("SELECT coalesce(max(time), 0) FROM events WHERE item_key IS NOT NULL")
+            .to_arrow_table()[0]
+            .to_numpy()
+        )
+        self._now = np.nextafter(last, np.inf) if last.dtype.kind == "f" else last + 1
+        connection.register("now", pa.table({"time": self._now}))
+        questions = "(SELECT item_key AS number, item_key, time FROM (SELECT DISTINCT item_key FROM timeline), now)"
+        self._states = connection.sql(item_states(questions)).to_arrow_table().combine_chunks()
+
+    def rows(self, users: pa.Array, owners: np.ndarray, items: pa.Array, chunk_rows: int) -> Iterator[pa.Table]:
+        """A row for each of `items`, for the user whose index is in `owners`. The log's other columns have their
+        values from that user's last event."""
+        log, settings, hashes = self._log, self._settings, user_hashes(canonical_keys(users)[0])
+        self._database.register("wanted", pa.table({"user_hash": hashes}))
+        query = log.sorted_events("user_hash IN (SELECT user_hash FROM wanted) AND item_key IS NOT NULL")
+        events = UserEvents(self._database.sql(query).to_arrow_table())
+        starts, stops = (np.searchsorted(events.hashes, hashes, side) for side in ("left", "right"))
+        keys = canonical_keys(items)[0]
+        states = pc.index_in(pa.array(keys), self._states["number"].combine_chunks())
+        for first in range(0, len(items), chunk_rows):
+            chunk = slice(first, first + chunk_rows)
+            own = owners[chunk]
+            times, last = self._now.repeat(len(own)), pa.array(stops[own] - 1, mask=stops[own] == starts[own])
+            columns = {settings.user: users.take(own), settings.item: items[chunk]}
+            columns[settings.time] = pa.array(times, log.time_type)
+            columns |= {n: events.columns[f"x{i}"].take(last) for i, n in enumerate(log.extras) if n != log.label}
+            candidates = Candidates(starts[own], stops[own], times, keys[chunk], self._states.take(states[chunk]))
+            yield pa.table(columns | features(events, candidates, settings))
+
+
+@contextmanager
+def latest_rows(
+    log: RankingLog, settings: PrepareConfig, scratch: Path, memory: int | None, threads: int
+) -> Iterator[LatestRows]:
+    copy, timeline = scratch / "log.parquet", scratch / "timeline.parquet"
+    log.copy_to(copy, items_needed=False)
+    with database([copy], scratch / "spill", memory, threads) as connection:
+        connection.execute("SET preserve_insertion_order = false")
+        write_timeline(connection, timeline, settings.task is not None)
+        view(connection, "timeline", [timeline])
+        yield LatestRows(connection, log, settings)

@@ -1,0 +1,82 @@
+"""Settles how a log and its item table are read."""
+
+import logging
+from typing import Any
+
+import pyarrow as pa
+
+from jagline.batches.encode.arrays import is_text
+from jagline.batches.events.log import EventLog
+from jagline.batches.events.ranking.log import RankingLog, label_rule
+from jagline.batches.events.ranking.rows import column_names, unused_name
+from jagline.batches.schema.tasks import declared_tasks
+from jagline.batches.sources.base import Source
+from jagline.batches.sources.opening import open_source
+from jagline.configs.common.errors import UserError
+from jagline.configs.prepare import FORMAT, PrepareConfig
+from jagline.configs.run import RunConfig
+from jagline.configs.text import TextConfig
+
+logger = logging.getLogger("jagline")
+
+_DEFAULT_NEGATIVES, _DEFAULT_HISTORY = 8, 50
+
+
+def open_log(source: Source, config: RunConfig, label: str | None) -> tuple[RankingLog, PrepareConfig, str]:
+    """The log, the settings without gaps, and the name of the label's task if there is one."""
+    plain, given = EventLog(source, config.events), config.prepare
+    if not source.rows:
+        raise UserError(f"{source.name} has no events.")
+    name, task = "", None
+    if labels := [label] if label else config.data.label:
+        tasks = declared_tasks(config.replace(data=config.data.replace(label=labels)))
+        if len(tasks) > 1:
+            raise UserError(f"prepare takes one label, but there are the tasks {' and '.join(map(repr, tasks))}.")
+        if given.negatives:
+            raise UserError("With --label the rows are the log's own impressions. Remove prepare.negatives.")
+        ((name, task),) = tasks.items()
+        if source.require(str(task.label)) not in plain.other_columns:
+            raise UserError(f"The label {task.label!r} cannot also be the log's user, item or time.")
+        task, note = label_rule(source, name, task)
+        logger.info("%s", note)
+    elif config.tasks.keys() - {"label"}:
+        raise UserError("`tasks` is set, but no label is. Name its column with --label.")
+    others = [column for column in plain.other_columns if task is None or column != task.label]
+    context = list(dict.fromkeys(map(source.require, given.context or [])))
+    for column in set(context) - set(others):
+        raise UserError(f"prepare.context: {column!r} is the log's user, item, time or label already.")
+    settings = PrepareConfig(
+        negatives=None if task else given.negatives or _DEFAULT_NEGATIVES,
+        history=given.history or _DEFAULT_HISTORY,
+        context=context or None,
+        parts=given.parts,
+        format=FORMAT,
+        user=plain.user,
+        item=plain.item,
+        time=plain.time,
+        task=task,
+    )
+    # An impression keeps its columns. Beside a negative they would describe another item, and so give it away.
+    ours = column_names(settings).values()
+    carried = [column for column in others if unused_name(column, ours) == column] if task else context
+    if unused := [column for column in others if column not in context]:
+        listed = ", ".join(unused[:8]) + ", ..." * (len(unused) > 8)
+        logger.info("Not used: %s. Name in prepare.context those known before the item is chosen.", listed)
+    log = RankingLog(source, config.events, carried, task)
+    return log, settings.replace(timestamps=log.timestamps), name
+
+
+def open_items(location: Any, text: TextConfig, log: RankingLog, settings: PrepareConfig) -> tuple[Source, pa.Table]:
+    """The item table, whole, with names that the rows do not use."""
+    from jagline.batches.side.files import ParquetStorage  # imports torch
+
+    textual = is_text(log.source.schema.field(log.item).type)
+    source = open_source(location, None if text.columns else text, [log.item] * textual)
+    key = source.require(log.item)
+    ParquetStorage(source, key)  # refuses what training would, such as an item that is there twice
+    taken, columns = [log.user, log.item, log.time, *log.extras, *column_names(settings).values()], {}
+    for field in source.schema:
+        chunks = [chunk[0] for group in source.row_groups for chunk in source.read(group, [field.name], 1 << 16)]
+        taken.append(name := log.item if field.name == key else unused_name(field.name, taken))
+        columns[name] = pa.chunked_array([chunk.cast(field.type, safe=False) for chunk in chunks], field.type)
+    return source, pa.table(columns)

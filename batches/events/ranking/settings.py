@@ -1,0 +1,47 @@
+"""The config that trains on prepared rows."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from jagline.batches.events.ranking.rows import AGES, COUNTS, HISTORY, RATES, column_names
+from jagline.configs.prepare import PrepareConfig
+
+ITEMS = "items.parquet"
+
+
+def training_config(
+    settings: PrepareConfig, task: str, folder: Path, written: Collection[str], unused: Collection[str]
+) -> dict[str, Any]:
+    """`written` names the folder's entries, and `unused` the log's columns that the rows merely carry."""
+    names, item = column_names(settings), str(settings.item)
+    features: dict[str, Any] = {
+        item: {"type": "id", "table": item},
+        names["history_item"]: {"type": "id", "table": item},
+    }
+    features |= {names[name]: {"type": "number", "scale": "log"} for name in (*COUNTS, *AGES, "history_age")}
+    features |= {names[name]: {"type": "number"} for name in (*RATES, "history_label") if name in names}
+    data: dict[str, Any] = {split: [str(folder / split)] for split in ("train", "valid", "test") if split in written}
+    data |= {"request": names["request"], "ignore": [settings.time, *unused]}
+    if ITEMS in written:
+        data["joins"] = [{"path": str(folder / ITEMS), "key": item}]
+    history = {"columns": [names[n] for n in HISTORY if n in names], "max_length": settings.history, "newest": "last"}
+    config = {"data": data, "features": features, "sequences": {"history": history}}
+    if settings.task is None:
+        data["ignore"].append(settings.user)  # all rows of a request share it, and it is mostly learned by heart
+        config["tasks"] = {names["label"]: {"type": "binary"}}
+        config["train"] = {"loss": "softmax"}
+    else:
+        data["group"], features[str(settings.user)] = settings.user, {"type": "id"}
+        # A regression's scale is for the training rows alone to settle.
+        own = settings.task.model_dump(exclude_defaults=True)
+        config["tasks"] = {task: own if own["type"] == "binary" else {"label": own["label"], "type": own["type"]}}
+    return config | {"prepare": settings.model_dump(exclude_defaults=True)}
+
+
+def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = overlaid(base[key], value) if both else value
+    return merged

@@ -1,0 +1,56 @@
+"""`jagline prepare` on a log and on one ten times as long: its CPU time and its peak memory, with the default keys."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from common import REPEATS, Result, ratios, scaled
+
+_EVENTS_PER_USER, _ITEMS, _CHUNK_ROWS = 10, 100_000, 100_000
+
+
+def write_log(path: Path, events: int) -> None:
+    """Unsorted, over a year, with a long tail of items."""
+    rng = np.random.default_rng(0)
+    schema = pa.schema({"user": pa.int64(), "item": pa.int64(), "time": pa.timestamp("s")})
+    with pq.ParquetWriter(path, schema) as writer:
+        for start in range(0, events, _CHUNK_ROWS):
+            rows = min(_CHUNK_ROWS, events - start)
+            users = rng.integers(0, max(events // _EVENTS_PER_USER, 1), rows)
+            items = (_ITEMS * rng.random(rows) ** 3).astype(np.int64)
+            writer.write_table(
+                pa.table([users, items, 1_700_000_000 + rng.integers(0, 365 * 86_400, rows)], schema=schema)
+            )
+
+
+def cost(log: Path) -> tuple[float, float]:
+    """CPU seconds and peak MiB, of a process of its own."""
+    out = log.with_suffix(".rows")
+    flags = ["--events", str(log), "--user", "user", "--item", "item", "--time", "time", "--out", str(out)]
+    command = [sys.executable, "-P", "-m", "jagline.trainer", "prepare", *flags]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"prepare failed on {log}.")
+    shutil.rmtree(out)
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def measure(folder: Path) -> Iterator[Result]:
+    sizes = scaled(1_000_000), scaled(10_000_000)
+    logs = [folder / f"events-{size}.parquet" for size in sizes]
+    for log, size in zip(logs, sizes, strict=True):
+        write_log(log, size)
+    costs = np.array([[cost(log) for log in logs] for _ in range(REPEATS)])
+    for (small, large), name, unit, bound in zip(
+        costs.T, ("CPU time", "peak memory"), ("s", "MiB"), (12, 1.5), strict=True
+    ):
+        detail = f"{np.median(large):,.0f} against {np.median(small):,.0f} {unit}"
+        title = f"prepare's {name}, {sizes[1]:,} events against {sizes[0]:,}"
+        yield Result(title, ratios(large.tolist(), small.tolist()), at_most=bound, detail=detail)

@@ -1,0 +1,236 @@
+"""`jagline prepare`: a raw log becomes a folder of ranking rows, with the config that trains on them."""
+
+import json
+import logging
+import os
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Protocol
+
+import pyarrow.parquet as pq
+
+from jagline.batches.events.log import DEFAULT_MEMORY, database, view
+from jagline.batches.events.ranking.building import PART_ROWS, RowBuilder
+from jagline.batches.events.ranking.items import write_timeline
+from jagline.batches.events.ranking.log import RankingLog
+from jagline.batches.events.ranking.opening import open_items, open_log
+from jagline.batches.events.ranking.settings import ITEMS, overlaid, training_config
+from jagline.batches.events.ranking.splits import SPLITS, time_cuts
+from jagline.batches.sources.base import Source
+from jagline.batches.sources.opening import open_source
+from jagline.configs.common.errors import UserError
+from jagline.configs.loading import ConfigLike, Overrides, load_config
+from jagline.configs.prepare import FORMAT, PrepareConfig
+from jagline.configs.run import RunConfig
+from jagline.configs.yaml_text import dump_yaml
+from jagline.trainer.runs.files import scratch
+from jagline.trainer.runs.inputs import Data, PathLike
+from jagline.trainer.runs.outputs import check_file, check_folder
+from jagline.trainer.runs.sealed_folder import SealedFolder, appearing
+from jagline.trainer.runtime.console import configure_logging
+from jagline.trainer.runtime.machine import usable_cores
+
+logger = logging.getLogger("jagline")
+
+MANIFEST, CONFIG = "prepared.json", "config.yaml"
+# The keys of `data` that describe the log. All others go into the folder's config.
+_LOG_KEYS = {"train", "valid", "test", "label", "split", "valid_ratio", "text", "contract"}
+_DEFAULT_RATIO = 0.1
+_SMALLEST_SHARE = 128 << 20
+
+
+def prepare(
+    config: ConfigLike = None,
+    overrides: Overrides = (),
+    *,
+    out: PathLike,
+    events: Data = None,
+    user: str | None = None,
+    item: str | None = None,
+    time: str | None = None,
+    label: str | None = None,
+    items: Data = None,
+) -> dict[str, Any]:
+    """Writes `train`, `valid`, `test` and `config.yaml` into the folder `out`. Returns counts of events and rows."""
+    configure_logging()
+    given, path = load_config(config, overrides), Path(out).resolve()
+    check_folder(Path(out), lambda folder: _manifest(folder) is not None)
+    columns = {role: name for role, name in {"user": user, "item": item, "time": time}.items() if name is not None}
+    settled = given.replace(events=given.events.replace(**columns))
+    _check_split(settled)
+    if (events := given.data.train or None if events is None else events) is None:
+        raise UserError("No log is set. Name it with --events.")
+    log, settings, task = open_log(open_source(events, given.data.text), settled, label)
+    items = given.events.items or None if items is None else items
+    item_source, attributes = (None, None) if items is None else open_items(items, given.data.text, log, settings)
+    read = [log.source, item_source, config if isinstance(config, str | os.PathLike) else None]
+    replaced = _replaced(path, [source for source in read if source is not None])
+    settings = settings.replace(
+        parts=settings.parts or -(-log.source.rows * (1 + (settings.negatives or 0)) // PART_ROWS)
+    )
+    # A config object no longer knows which of its keys were set on purpose.
+    chosen = given.model_dump(**{"exclude_defaults" if isinstance(config, RunConfig) else "exclude_unset": True})  # type: ignore[arg-type]
+    chosen["data"] = {key: value for key, value in chosen.get("data", {}).items() if key not in _LOG_KEYS}
+    chosen = {key: value for key, value in chosen.items() if key not in ("events", "prepare")}
+
+    world = _world(given)
+    with ExitStack() as stack:
+        folder = stack.enter_context(appearing(path, replaced)) if world.rank == 0 else None
+        places = world.broadcast(lambda: _places(stack, folder))
+        rows, work = map(Path, places)
+        counts = _write_rows(log, settings, given, world, rows, work)
+        if folder is not None:
+            if attributes is not None:
+                pq.write_table(attributes, rows / ITEMS)
+            unused = [name for name in log.extras if name not in (log.label, *(settings.context or []))]
+            values = training_config(settings, task, path, [entry.name for entry in rows.iterdir()], unused)
+            (rows / CONFIG).write_text(dump_yaml(overlaid(values, chosen)), encoding="utf-8")
+            _seal(folder, counts)
+            for split in {*SPLITS} & {*replaced}:  # committing replaces files, but no folders
+                (path / split).rename(work / split)
+    world.barrier()
+    return counts
+
+
+class _Ranks(Protocol):
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def cores(self) -> int: ...
+    def barrier(self) -> None: ...
+    def broadcast(self, decision: Callable[[], Any]) -> Any: ...
+    def all_gather(self, value: Any) -> list[Any]: ...
+
+
+class _Alone:
+    """A world of one process, for which importing torch would cost more than a small log does."""
+
+    rank, size = 0, 1
+
+    @property
+    def cores(self) -> int:
+        return usable_cores()
+
+    def barrier(self) -> None:
+        pass
+
+    def broadcast(self, decision: Callable[[], Any]) -> Any:
+        return decision()
+
+    def all_gather(self, value: Any) -> list[Any]:
+        return [value]
+
+
+def _world(config: RunConfig) -> _Ranks:
+    joined = (distributed := sys.modules.get("torch.distributed")) is not None and distributed.is_initialized()
+    if not joined and os.environ.get("WORLD_SIZE", "1") == "1":
+        return _Alone()
+    from jagline.trainer.runtime.distributed import join
+
+    return join(config.train)
+
+
+def _places(stack: ExitStack, folder: SealedFolder | None) -> list[str]:
+    """For the rows, and for working files: beside the output, which every machine of the job can reach."""
+    assert folder is not None
+    work = stack.enter_context(scratch(folder.path.with_name("jagline-sorting"), folder=True))
+    return [str(folder.path), str(work)]
+
+
+def _write_rows(
+    log: RankingLog, settings: PrepareConfig, config: RunConfig, world: _Ranks, folder: Path, work: Path
+) -> dict[str, Any]:
+    rank, ranks, parts = world.rank, world.size, settings.parts or 1
+    copies, timelines = ([work / f"{name}-{r}.parquet" for r in range(ranks)] for name in ("log", "timeline"))
+    (own := work / f"rank-{rank}").mkdir()
+    log.copy_to(copies[rank], rank=rank, ranks=ranks)
+    world.barrier()
+    limit = config.events.memory or DEFAULT_MEMORY
+    limit = max(limit // 2, min(limit, _SMALLEST_SHARE))  # the rest is for the part in memory
+    with database(copies, own / "spill", limit, world.cores) as connection:
+        connection.execute("SET preserve_insertion_order = false")
+        ratio = _DEFAULT_RATIO if config.data.valid_ratio is None else config.data.valid_ratio
+        cuts = time_cuts(connection, ratio, log.time) if config.data.split == "time" else None
+        builder = RowBuilder(connection, log, settings, own, range(parts * rank // ranks, parts * (rank + 1) // ranks))
+        counts = sum(map(Counter, world.all_gather(builder.choose_rows(config.train.seed, cuts))), Counter[str]())
+        _check_counts(counts, log, cuts is not None)
+        write_timeline(connection, timelines[rank], settings.task is not None, rank, ranks)
+        world.barrier()
+        view(connection, "timeline", timelines)
+        builder.write_rows(folder)
+    shutil.rmtree(own)
+    world.barrier()
+    totals = {name: counts[name] for name in ("events", "users", "events_without_rows")}
+    return totals | {"rows": {split: counts[split] for split in SPLITS}}
+
+
+def _check_split(config: RunConfig) -> None:
+    data = config.data
+    if data.split not in (None, "time"):
+        raise UserError(
+            f"data.split={data.split} does not apply to a log. Leave it unset to hold out each user's last events, "
+            "or set data.split=time."
+        )
+    if data.valid_ratio is not None and not (data.split and 0 < data.valid_ratio < 0.5):
+        raise UserError("For a log, data.valid_ratio needs data.split=time, and must lie between 0 and 0.5.")
+    if data.valid or data.test:
+        raise UserError(
+            "prepare splits the log itself. Remove data.valid and data.test, and give all events as one log."
+        )
+
+
+def _check_counts(counts: Counter[str], log: RankingLog, by_time: bool) -> None:
+    name = log.source.name
+    if counts["users"] == counts["events"] and not by_time:
+        raise UserError(
+            f"Every user of {name} has only one event, so there is no history to learn from and no last event to hold "
+            f"out. Check that {log.user!r} is the user column, or set data.split=time."
+        )
+    if not counts["train"] and log.label is None:
+        raise UserError(
+            f"No event of {name} is left to train on: each is held out, is its item's first, or has no earlier item to "
+            f"serve as a negative. Check that {log.item!r} holds items that recur, and {log.time!r} times that differ."
+        )
+    if not counts["test"] and log.label is not None:
+        raise UserError(
+            f"No user of {name} has events at two different times, so there is no last request to hold out. "
+            f"Check the columns {log.user!r} and {log.time!r}, or set data.split=time."
+        )
+    if skipped := counts["events_without_rows"]:
+        logger.info("%s events count only as history, as their item was new or had no rival.", f"{skipped:,}")
+
+
+def _manifest(folder: Path) -> dict[str, Any] | None:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        newer, files = manifest["format"] > FORMAT, dict(manifest["files"])
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+    if newer:
+        raise UserError(f"{folder} was written by a newer jagline, so it stays as it is. Choose another --out.")
+    return {"files": files}
+
+
+def _replaced(path: Path, inputs: list[Source | PathLike]) -> list[str]:
+    """The entries of an earlier preparation, which must hold no input and nothing of the user's."""
+    if (manifest := _manifest(path)) is None:
+        return []
+    ours = {path / name for name in (*manifest["files"], MANIFEST)}
+    for entry in (path / name for name in (*SPLITS, CONFIG, ITEMS, MANIFEST)):
+        for file in entry.iterdir() if entry.is_dir() else [entry] * (entry in ours):
+            check_file(file, inputs, ours.__contains__, "a file of prepared rows")
+    return [name for name in (*SPLITS, CONFIG, ITEMS, MANIFEST) if (path / name) in ours or (path / name).is_dir()]
+
+
+def _seal(folder: SealedFolder, counts: dict[str, Any]) -> None:
+    for file in sorted(folder.path.rglob("*.*")):
+        folder.add(file.relative_to(folder.path).as_posix())
+    manifest = {"format": FORMAT, **counts, "files": dict(folder.checksums)}
+    folder.checksums |= dict.fromkeys(SPLITS, "")  # so that the manifest moves before them
+    folder.seal(folder.path / MANIFEST, manifest)
