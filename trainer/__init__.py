@@ -9,6 +9,7 @@ __all__, __getattr__ = lazy_exports(
         "tasks.base": ("Task",),
         "tasks.metrics.base": ("Metric", "Outcomes", "RowMetric", "SumMetric"),
         "training.callbacks": ("Callback", "TrainingState"),
-        "serving": ("Predictor", "export"),
+        "retrieval.recommend": ("recommend",),
+        "serving": ("Predictor", "Recommender", "export"),
     },
 )

@@ -36,10 +36,25 @@ def train(
     test: Data = None,
     label: str | Sequence[str] | None = None,
     callbacks: Sequence[Callback] = (),
+    events: Data = None,
+    user: str | None = None,
+    item: str | None = None,
+    time: str | None = None,
+    items: Data = None,
 ) -> dict[str, Any]:
-    """Trains into the folder `out`, or resumes what is there. Returns the content of its `metrics.json`."""
+    """Trains into the folder `out`, or resumes what is there. Returns the content of its `metrics.json`.
+
+    With `events`, a log with the columns `user`, `item` and `time`, the model retrieves items.
+    """
     configure_logging()
-    given, in_memory = job_config(config, overrides, label, train=data, valid=valid, test=test)
+    if events is not None and data is not None:
+        raise UserError("Give either --data, for labelled rows, or --events, for a log.")
+    rows = data if events is None else events
+    given, in_memory = job_config(config, overrides, label, train=rows, valid=valid, test=test, items=items)
+    if roles := {role: name for role, name in {"user": user, "item": item, "time": time}.items() if name is not None}:
+        given = given.replace(events=given.events.replace(**roles))
+    if events is not None and not (given.events.enabled or given.train.warm_start):
+        raise UserError("Name the log's columns, with --user, --item and --time.")
     check_environment()
     from jagline.trainer.report.data_warnings import data_warnings
     from jagline.trainer.runtime.distributed import join
@@ -56,7 +71,7 @@ def train(
 
             stream = stack.enter_context(opened(given, world))
         prepared = prepare(given, in_memory, run, world, stream)
-        if world.is_rank_zero and not (prepared.resumed or stream):
+        if world.is_rank_zero and not (prepared.resumed or stream or prepared.encoder.config.events.enabled):
             for warning in data_warnings(prepared.encoder, prepared.inputs):
                 log.warning("%s", warning)
         if search := Search.of(given, prepared):
@@ -85,8 +100,10 @@ def _run(prepared: "Prepared", run: RunFolder, world: "World", callbacks: Sequen
 
 
 def evaluate(run: PathLike, data: Data, overrides: Overrides = ()) -> dict[str, Any]:
-    """The metrics of the run's best model on labelled rows."""
+    """The metrics of the run's best model on labelled rows, or on each user's last event in a log."""
     stored = StoredRun(run, overrides)
+    if stored.encoder.config.events.enabled:
+        return stored.evaluate_log(data)
     source = stored.open(data, labelled=True)
     return stored.load().evaluate(source)
 

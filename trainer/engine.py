@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from jagline.batches.events.encoder import EventEncoder
+from jagline.batches.events.training_batch import EventBatchMaker
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.loading.training_batch import BatchMaker, TrainingBatch
 from jagline.configs.common.hashing import salted_number
@@ -33,13 +35,17 @@ class Engine:
         self.encoder, self.world, self.config = encoder, world, encoder.config
         config, device, train = self.config, world.device, encoder.config.train
         self.timers = Timers()
-        self.maker = BatchMaker(encoder.layout, device)
+        self.maker = (
+            EventBatchMaker(encoder, device)
+            if isinstance(encoder, EventEncoder)
+            else BatchMaker(encoder.layout, device)
+        )
         self.run_ahead = _GPU_RUN_AHEAD * (device.type == "cuda") if train.run_ahead is None else train.run_ahead
         self.guard = StepGuard(world.size, device, self.run_ahead)
         if device.type == "cuda":
             torch.backends.cuda.matmul.allow_tf32 = train.precision == "tf32"
         torch.default_generator.manual_seed(train.seed)
-        network = Network(config, encoder.layout, world.size, device, self.timers, self.guard)
+        network = Network(encoder, world.size, device, self.timers, self.guard)
         self.dense = network.scorer.dense
         plan = plan_tables(network.tables, self._cluster())
         self.tables = ShardedTables(

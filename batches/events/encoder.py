@@ -26,6 +26,8 @@ class EventEncoder(Encoder):
         super().__init__(config, statistics)
         self.catalogue = Catalogue.stored_in(statistics)
         self.total_events = int(self.catalogue.events.sum())
+        rows, targets = statistics.arrays["windows"]["counts"].tolist()
+        self.targets_per_row: float = targets / rows
         self._all_columns = list(model_columns(config))
         self.user_columns = [name for name in self._all_columns if name not in self.catalogue.table.column_names]
 
@@ -40,7 +42,7 @@ class EventEncoder(Encoder):
     ) -> Block:
         """The history loses the items that the catalogue lacks. Among the targets, those stay as -1."""
         users = len(columns[HISTORY])
-        block = self._features({name: columns[name] for name in self.user_columns}, users, row_ids, training)
+        block = self._encode_side({name: columns[name] for name in self.user_columns}, users, row_ids, training)
         keys, owners = _entries(columns[HISTORY])
         items = self.catalogue.rows_of(keys)
         block.sequences.append(_ragged(items[items >= 0], owners[items >= 0], users))
@@ -59,9 +61,11 @@ class EventEncoder(Encoder):
         table = self.catalogue.features()
         chunks = [table[start : start + _CATALOGUE_CHUNK] for start in range(0, len(table), _CATALOGUE_CHUNK)]
         own = [name for name in self._all_columns if name not in self.user_columns]
-        return concatenate([self._features({name: c[name].combine_chunks() for name in own}, len(c)) for c in chunks])
+        return concatenate(
+            [self._encode_side({name: c[name].combine_chunks() for name in own}, len(c)) for c in chunks]
+        )
 
-    def _features(
+    def _encode_side(
         self, given: Mapping[str, pa.Array], rows: int, row_ids: np.ndarray | None = None, training: bool = False
     ) -> Block:
         columns = {name: given[name] if name in given else pa.nulls(rows) for name in self._all_columns}

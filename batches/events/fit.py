@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import is_list
@@ -44,6 +46,11 @@ _BY_HEAD: dict[str, dict[str, Any]] = {
     "hstu": _ATTENTION | {"events.user_features": []},
     "two_tower": {"model.hidden": [128]},
 }
+_RANKING_KEYS = (
+    *("tasks", "sequences", "transforms"),
+    *(f"data.{key}" for key in ("label", "weight", "joins", "group", "time")),
+    *(f"train.{key}" for key in ("search", "calibrate", "compile")),
+)
 _TRAINED_EVENTS, _MOST_EPOCHS, _VALIDATIONS = 6e6, 60, 12
 _WINDOW_ROWS = 1 << 18
 
@@ -53,20 +60,23 @@ def with_event_defaults(config: RunConfig) -> RunConfig:
     given = flatten(config.model_dump(exclude_unset=True))
     defaults = _DEFAULTS | _BY_HEAD.get(given.get("model.name", _DEFAULTS["model.name"]), {})
     unset = {key for key in defaults if key not in given or (given[key] is None and key.startswith("events."))}
-    config = load_config(config, {key: value for key, value in defaults.items() if key in unset})
+    return load_config(config, {key: value for key, value in defaults.items() if key in unset})
+
+
+def check_event_config(config: RunConfig) -> None:
+    for key in _RANKING_KEYS:
+        if (value := attrgetter(key)(config)) and not (key == "tasks" and list(value) == [TASK]):
+            raise UserError(f"{key} does not apply to retrieval from a log. For a ranker, see `jagline prepare`.")
+    if config.data.is_stream:
+        raise UserError("Retrieval sorts its log, so it cannot train on a stream. Name files with --events.")
     if not config.events.negatives + config.events.in_batch_negatives:
         raise UserError("Retrieval needs negatives. Raise events.negatives or events.in_batch_negatives.")
-    return config
 
 
 def fit_retrieval(
     config: RunConfig, catalogue: Catalogue, users: pa.Table, counts: Mapping[str, Any], known: Statistics | None
 ) -> Fitted:
     """`users` is a sample of their features, and `counts` has the training rows and their targets."""
-    for key in ("tasks", "sequences", "transforms", "data.label", "data.weight", "data.joins"):
-        value = getattr(config.data, key[5:]) if "." in key else getattr(config, key)
-        if value and not (key == "tasks" and list(value) == [TASK]):
-            raise UserError(f"{key} does not apply to retrieval from a log. For a ranker, see `jagline prepare`.")
     item, table = str(config.events.item), catalogue.features()
     if both := {name.casefold() for name in users.column_names} & {name.casefold() for name in table.column_names}:
         raise UserError(f"Both the users and the items have a column {min(both)!r}. Rename it in one.")
@@ -86,7 +96,8 @@ def fit_retrieval(
         embedding=fitted.config.embedding,
         train=_with_lengths(config, counts),
     )
-    arrays = fitted.statistics.arrays | {"catalogue": catalogue.to_arrays()}
+    windows = {"counts": np.array([counts["train"], counts["targets"]])}
+    arrays = fitted.statistics.arrays | {"catalogue": catalogue.to_arrays(), "windows": windows}
     return replace(fitted, config=resolved, statistics=replace(fitted.statistics, arrays=arrays))
 
 
@@ -102,7 +113,9 @@ def _draft(config: RunConfig, table: pa.Table, items: int) -> RunConfig:
     if embedding.table(item).encoding is None:
         own = own.replace(encoding="vocabulary", size=2 * items + 1 if items > 1 << 20 else None)
     tables = embedding.tables | {item: own.overlay(embedding.tables.get(item, TableConfig()))}
-    ignore = [pattern for pattern in config.data.ignore if any(matching([pattern], name) for name in table.column_names)]
+    ignore = [
+        pattern for pattern in config.data.ignore if any(matching([pattern], name) for name in table.column_names)
+    ]
     data = type(config.data)(valid_ratio=0, ignore=ignore, infer=config.data.infer, contract=config.data.contract)
     return config.replace(
         data=data.replace(profile_rows=max(len(table), 1)),
@@ -122,4 +135,4 @@ def _with_lengths(config: RunConfig, counts: Mapping[str, Any]) -> Any:
         epochs = math.ceil(train.max_steps / math.ceil(rows / batch_size))
     epochs = train.epochs or epochs
     every = train.eval_every_epochs or max(epochs // _VALIDATIONS, 1)
-    return train.replace(batch_size=batch_size, epochs=epochs, eval_every_epochs=every)
+    return train.replace(batch_size=batch_size, epochs=epochs, eval_every_epochs=every, search=False)

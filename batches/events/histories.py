@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -57,7 +58,7 @@ def histories(
 def _by_bucket(events: pa.RecordBatch) -> Iterator[Histories]:
     buckets = events["bucket"].cast(pa.int64()).to_numpy()
     bounds = [*run_starts(buckets).tolist(), len(events)]
-    for start, stop in zip(bounds, bounds[1:], strict=False):
+    for start, stop in pairwise(bounds):
         own = events.slice(start, stop - start)
         starts = run_starts(own["user_key"].to_numpy())
         yield Histories(int(buckets[start]), own, starts, np.diff(starts, append=len(own)))

@@ -40,9 +40,8 @@ def layout_of(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> Layout:
     names = [field.table for field in one_hot + multi_hot] + [table for spec in sequences for table in spec.tables]
     tables = {name: table_spec(config, name, known_rows.get(name)) for name in names}
     dense = {feature.column: feature.dense_width for feature in features if feature.dense_width}
-    return Layout(
-        tables, one_hot, multi_hot, sequences, dense, tuple(config.tasks), config.embedding.dim or DEFAULT_DIM
-    )
+    dim, pools = config.embedding.dim or DEFAULT_DIM, not config.events.enabled
+    return Layout(tables, one_hot, multi_hot, sequences, dense, tuple(config.tasks), dim, pools)
 
 
 def dictionary_columns(config: RunConfig) -> set[str]:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import typer
 
-from jagline.trainer.cli import doctor, insight, runs, serving, training
+from jagline.trainer.cli import doctor, insight, retrieval, runs, serving, training
 
 app = typer.Typer(
-    help="Train click and conversion models from Parquet, with TorchRec and FBGEMM.",
+    help="Train ranking and recommendation models, with TorchRec and FBGEMM.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -21,6 +21,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     training.init,
     runs.evaluate,
     runs.predict,
+    retrieval.recommend,
     runs.audit,
     *insight.COMMANDS,
     *serving.COMMANDS,

@@ -20,7 +20,7 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 Nproc = Annotated[int, typer.Option("--nproc", min=1, metavar="N", help="Start this many ranks on this machine.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_LIST_OPTIONS = ("--data", "--valid", "--test", "--against", "--keep")
+_LIST_OPTIONS = ("--data", "--valid", "--test", "--events", "--items", "--against", "--keep")
 
 
 def spread_values(arguments: Sequence[str]) -> list[str]:

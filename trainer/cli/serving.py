@@ -42,6 +42,10 @@ def export(
         f"Checked against the run on {result['rows']:,} rows{origin}: the largest gap is "
         f"{result['largest_gap']:.2g}, within {result['tolerance']:g}."
     )
+    if result.get("index") == "faiss":
+        show(f"The item index finds {result['index_recall']:.1%} of the top ten that an exact search finds.")
+    elif "index" in result:
+        show("Items are searched exactly.")
     if onnx:
         show(f"Checked model.onnx with onnxruntime: the largest gap to the bundle is {result['onnx_largest_gap']:.2g}.")
 
@@ -85,7 +89,7 @@ def serve(
     import torch
 
     from jagline.trainer.serving import server
-    from jagline.trainer.serving.predictor import follow
+    from jagline.trainer.serving.recommender import follow
 
     token = os.environ.get(server.TOKEN_VARIABLE, "").strip() or None
     if token is None and server.TOKEN_VARIABLE in os.environ and not no_token:

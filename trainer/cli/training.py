@@ -26,6 +26,13 @@ def train(
     ] = None,
     test: Annotated[list[str] | None, typer.Option(metavar="P", help="Test rows, scored with the best model.")] = None,
     label: options.Labels = None,
+    events: Annotated[
+        list[str] | None, typer.Option(metavar="P", help="A raw log, to train retrieval on in place of --data.")
+    ] = None,
+    user: Annotated[str | None, typer.Option(metavar="COL", help="The log's user column.")] = None,
+    item: Annotated[str | None, typer.Option(metavar="COL", help="The log's item column.")] = None,
+    time: Annotated[str | None, typer.Option(metavar="COL", help="The log's time column.")] = None,
+    items: Annotated[list[str] | None, typer.Option(metavar="P", help="A table of item attributes.")] = None,
     nproc: options.Nproc = 1,
 ) -> None:
     """Train a model, or resume the run in --out. Without a config, one is inferred."""
@@ -33,11 +40,14 @@ def train(
 
     config = load_config(*options.split_arguments(arguments))
     options.start_ranks(nproc)
-    _train(config, out=out, data=data or None, valid=valid or None, test=test or None, label=label)
+    files = {"data": data, "valid": valid, "test": test, "events": events, "items": items}
+    columns = {"label": label, "user": user, "item": item, "time": time}
+    _train(config, out=out, **{name: paths or None for name, paths in files.items()}, **columns)
 
 
 def _train(config: Any, out: str, **inputs: Any) -> None:
     from jagline.trainer import api
+    from jagline.trainer.evaluation.verdicts import BASELINES
     from jagline.trainer.tasks.metrics.registry import describe
 
     try:
@@ -49,6 +59,8 @@ def _train(config: Any, out: str, **inputs: Any) -> None:
     for split, title in (("valid", "Validation"), ("test", "Test")):
         if split in metrics:
             show(f"{title}: {describe(metrics[split])}")
+        for name, figures in metrics.get("baselines", {}).get(split, {}).items():
+            show(f"  {BASELINES[name]}: {describe(figures)}")
 
 
 def init(

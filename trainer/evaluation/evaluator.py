@@ -12,6 +12,7 @@ from jagline.trainer.evaluation.bounded import BoundedMetrics
 from jagline.trainer.evaluation.calibrating import CalibrationRows
 from jagline.trainer.evaluation.collecting import Collector
 from jagline.trainer.evaluation.exact import ExactMetrics
+from jagline.trainer.evaluation.retrieval import evaluate_retrieval
 from jagline.trainer.evaluation.scoring import score_rows, total_counts
 from jagline.trainer.tasks.metrics.registry import metric_specs
 
@@ -26,12 +27,14 @@ class Evaluation:
 def evaluate_rows(engine: Engine, reader: WindowReader, validation: bool = False) -> Evaluation:
     """On `validation` rows, a model with `train.calibrate` is first calibrated to them."""
     config, world, tasks = engine.config, engine.world, engine.dense.tasks
+    counts: dict[str, IdCounts] = {}
+    if config.events.enabled:
+        return Evaluation(evaluate_retrieval(engine, reader, counts), total_counts(world, counts), None)
     specs = metric_specs(config, tasks)
     if config.data.weight and reader.plan.selection.source.find(config.data.weight) is None:
         specs = [[spec for spec in own if not spec.weighted] for own in specs]
     share = config.train.exact_metric_rows / max(reader.plan.rows, 1)
     metrics = ExactMetrics(tasks, specs, world) if share >= 1 else BoundedMetrics(tasks, specs, world, share)
-    counts: dict[str, IdCounts] = {}
     if validation and config.train.calibrate:
         _score_calibrated(engine, reader, metrics, counts)
     else:

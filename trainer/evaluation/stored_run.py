@@ -1,13 +1,16 @@
 """A run on disk, about to score rows. Heavy imports wait until the rows have been checked."""
 
+import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from jagline.batches.features.encoder import Encoder
+from jagline.batches.events.encoder import encoder_of
 from jagline.batches.sources.base import Source
+from jagline.configs.common.errors import UserError
 from jagline.configs.loading import Overrides
 from jagline.trainer.evaluation.writers import kept_columns
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
@@ -29,9 +32,11 @@ class StoredRun:
         self.latest = latest = checkpoint or self._folder.latest(tensors=False)
         config = scoring_config(latest.config, overrides)
         self._folder.check_head_is_outside(config)
-        self.encoder = Encoder(config, latest.statistics)
+        self.encoder = encoder_of(config, latest.statistics)
 
     def open(self, data: Data, labelled: bool) -> Source:
+        if self.encoder.config.events.enabled:
+            raise UserError(f"{self._folder.path} retrieves items, and scores no rows. Use `jagline recommend`.")
         source = open_rows(data, self.encoder.config, every_row=not labelled)
         for column in self.encoder.columns(labelled):
             source.require(column)
@@ -44,6 +49,21 @@ class StoredRun:
 
         world = join(self.encoder.config.train)
         return LoadedRun(Checkpoint(Path(world.broadcast(self._model_path))), self.encoder, world)
+
+    def evaluate_log(self, data: Data) -> dict[str, Any]:
+        """Each user's last event is held out, and the rest is the history."""
+        from jagline.trainer.runs.event_inputs import event_inputs, open_logs
+
+        config = self.encoder.config
+        unsplit = config.data.replace(valid=[], test=[], split=None, valid_ratio=None)
+        config = config.replace(data=unsplit, events=config.events.replace(items=None, valid_users=1 << 62))
+        logs, model = open_logs(config, {"train": data}), self.load()
+        world = model.engine.world
+        with ExitStack() as stack:
+            folder = world.broadcast(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="jagline-")))
+            if (held_out := event_inputs(logs, config, Path(folder, "rows"), world).valid) is None:
+                raise UserError(f"{logs.train.name} has one event per user, so no event has a history.")
+            return model.evaluate(held_out)
 
     def _model_path(self) -> str:
         self._model = self._model or self._folder.best()  # kept, and so held while the other ranks read it

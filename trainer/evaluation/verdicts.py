@@ -9,6 +9,7 @@ import pyarrow as pa
 from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.registry import Tasks
 
+BASELINES = {"popularity": "popularity", "item_knn": "item-kNN"}
 _NO_GAIN = 0.999  # a loss, as a share of the best constant's
 
 
@@ -29,6 +30,13 @@ def verdicts(tasks: Tasks, split: str, metrics: Mapping[str, Any], scores: pa.Ta
                 f"On the {split} rows, the model predicts {task.name} no better than a constant: its "
                 f"{'RMSE' if task.score_kind == 'amount' else 'log loss'} is {relative:.3f} times the constant's."
             )
+
+
+def retrieval_verdicts(split: str, metrics: Mapping[str, Any], baselines: Mapping[str, Any]) -> Iterator[str]:
+    if not metrics["rows"]:
+        yield f"No {split} user has an item that is new to them. To rank repeats, set events.exclude_seen=false."
+    elif better := [BASELINES[name] for name, own in baselines.items() if own["ndcg@10"] >= metrics["ndcg@10"]]:
+        yield f"On the {split} users, the model's NDCG at 10 is no better than that of {' or of '.join(better)}."
 
 
 def _relative_loss(task: Task, metrics: Mapping[str, Any], labels: np.ndarray | None) -> float | None:

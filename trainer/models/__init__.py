@@ -4,5 +4,9 @@ from jagline.configs.common.lazy import lazy_exports
 
 __all__, __getattr__ = lazy_exports(
     __name__,
-    {"inputs": ("Events", "Inputs", "SequenceShape", "Shapes"), "layers": ("Pooled", "mlp")},
+    {
+        "inputs": ("Events", "Inputs", "SequenceShape", "Shapes"),
+        "layers": ("Pooled", "mlp"),
+        "retriever": ("RetrievalShapes", "Retriever"),
+    },
 )

@@ -11,7 +11,13 @@ if TYPE_CHECKING:
     from torch import nn
 
     from jagline.trainer.models.inputs import Shapes
+    from jagline.trainer.models.retriever import RetrievalShapes
 
+RETRIEVERS = {
+    "sasrec": "jagline.trainer.models.sasrec:SASRec",
+    "hstu": "jagline.trainer.models.hstu:HSTU",
+    "two_tower": "jagline.trainer.models.two_tower:TwoTower",
+}
 HEADS: Registry[Any] = Registry(
     "head",
     {
@@ -29,6 +35,7 @@ HEADS: Registry[Any] = Registry(
         "shared_bottom": "jagline.trainer.models.shared_bottom:SharedBottom",
         "mmoe": "jagline.trainer.models.mmoe:MMoE",
         "esmm": "jagline.trainer.models.esmm:ESMM",
+        **RETRIEVERS,
     },
 )
 
@@ -41,13 +48,22 @@ def check_head_name(name: str) -> None:
     HEADS.check_name(name, "model.name")
 
 
-def build_head(shapes: "Shapes", config: ModelConfig, read: set[str] | None = None) -> "nn.Module":
+def build_head(shapes: "Shapes | RetrievalShapes", config: ModelConfig, read: set[str] | None = None) -> "nn.Module":
     """`read` gains the keys of `config` that the head looks at while it is built."""
     from torch import nn
+
+    from jagline.trainer.models.retriever import RetrievalShapes, Retriever
 
     head = HEADS.get(config.name, "model.name")
     if not (isinstance(head, type) and issubclass(head, nn.Module)):
         raise UserError(f"model.name: {config.name!r} must be a subclass of torch.nn.Module.")
+    if issubclass(head, Retriever) and not isinstance(shapes, RetrievalShapes):
+        raise UserError(f"model.name: {config.name} retrieves items. Train it on a log, with --events.")
+    if isinstance(shapes, RetrievalShapes) and not issubclass(head, Retriever):
+        raise UserError(
+            f"model.name: {config.name} scores rows. On a log, choose one of {', '.join(RETRIEVERS)}, or a subclass "
+            "of Retriever. For ranking rows, see `jagline prepare`."
+        )
     try:
         inspect.signature(head).bind(shapes, config)
     except TypeError:

@@ -13,6 +13,7 @@ from jagline.configs.run import RunConfig
 from jagline.embeddings.expanding import expand
 from jagline.trainer.models.inputs import Events, Inputs, SequenceShape, Shapes
 from jagline.trainer.models.registry import build_head, ignored_keys
+from jagline.trainer.models.retriever import RetrievalShapes
 from jagline.trainer.network.calibration import Calibration
 from jagline.trainer.tasks.registry import Tasks
 
@@ -120,13 +121,19 @@ def _events(rows: Tensor, arrays: Mapping[str, Tensor], number: int, host_length
 class DenseModel(nn.Module):
     """Everything that a run learns besides its tables."""
 
-    def __init__(self, layout: Layout, collections: Sequence[Collection], config: RunConfig) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        collections: Sequence[Collection],
+        config: RunConfig,
+        shapes: RetrievalShapes | None = None,
+    ) -> None:
         super().__init__()
         self.embedder = Embedder(layout, collections)
         self.tasks = Tasks(config)
         self.calibration = Calibration(self.tasks, bool(config.train.calibrate))
         read: set[str] = set()
-        self.head = build_head(shapes_of(layout, self.tasks), config.model, read)
+        self.head = build_head(shapes or shapes_of(layout, self.tasks), config.model, read)
         self.ignored_keys = ignored_keys(config.model, read)
 
     def load(self, tensors: Mapping[str, Tensor], calibration: bool = True) -> None:

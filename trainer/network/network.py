@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jagline.batches.loading.training_batch import TrainingBatch
+from jagline.batches.events.encoder import EventEncoder
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.loading.training_batch import Position, TrainingBatch
 from jagline.configs.common.errors import UserError
-from jagline.configs.layout import Layout
-from jagline.configs.run import RunConfig
 from jagline.embeddings.tables import Tables, collect
 from jagline.trainer.models.inputs import Inputs
 from jagline.trainer.models.registry import is_builtin
-from jagline.trainer.network.embedder import DenseModel
 from jagline.trainer.network.loss import Loss
+from jagline.trainer.network.retrieval import RetrievalModel, dense_model
 from jagline.trainer.network.step_guard import StepGuard
 from jagline.trainer.network.sync_batch_norm import convert_sync_batch_norm
 from jagline.trainer.runtime.timing import Timers
@@ -22,11 +22,12 @@ from jagline.trainer.runtime.timing import Timers
 
 class Network(nn.Module):
     def __init__(
-        self, config: RunConfig, layout: Layout, world_size: int, device: torch.device, timers: Timers, guard: StepGuard
+        self, encoder: Encoder, world_size: int, device: torch.device, timers: Timers, guard: StepGuard
     ) -> None:
         super().__init__()
-        self.tables = Tables(layout.collections(), world_size, device.type, config.embedding.cpu_update)
-        self.scorer = Scorer(config, layout, world_size, timers, guard).to(device)
+        self.tables = Tables(encoder.layout.collections(), world_size, device.type, encoder.config.embedding.cpu_update)
+        scorer = RetrievalScorer if isinstance(encoder, EventEncoder) else Scorer
+        self.scorer = scorer(encoder, world_size, timers, guard).to(device)
 
     def forward(self, batch: TrainingBatch) -> Any:
         if not self.tables.sharded and isinstance(batch, torch.fx.Proxy):
@@ -37,11 +38,12 @@ class Network(nn.Module):
 class Scorer(nn.Module):
     """All that depends on the data, hidden from the tracer. Returns the loss, and the outputs for the real rows."""
 
-    def __init__(self, config: RunConfig, layout: Layout, world_size: int, timers: Timers, guard: StepGuard) -> None:
+    def __init__(self, encoder: Encoder, world_size: int, timers: Timers, guard: StepGuard) -> None:
         super().__init__()
+        config, layout = encoder.config, encoder.layout
         self._collections, self._world_size, self._timers = layout.collections(), world_size, timers
         self._config, self._guard = config, guard
-        self.dense = DenseModel(layout, self._collections, config)
+        self.dense = dense_model(encoder, self._collections)
         self.loss = Loss(self.dense.tasks, layout)
         self._batch_norms = convert_sync_batch_norm(self.dense.head)
         if config.train.compile:
@@ -53,28 +55,43 @@ class Scorer(nn.Module):
             lookups, pooled_fields = collect(self._collections, pending)
         self._guard.protect(lookups)
         inputs = self.dense.embedder(lookups, batch.as_dict(), pooled_fields, position.sequence_lengths)
-        # The head never sees padding, except on a rank that has nothing else and must keep in step with the others.
-        rows = max(position.rows, 1)
-        if rows < len(inputs.dense):
-            inputs = _leading(inputs, rows)
-        for layer in self._batch_norms:
-            layer.rows_are_real = position.rows > 0
-        head: Any = self.dense.head
-        with torch.autocast(inputs.dense.device.type, torch.bfloat16, self._config.train.precision == "bf16"):
-            logits = self._checked(head(inputs), rows).float()
         if not self.training:
-            return logits.new_zeros(()), self.dense.calibration(logits[: position.rows])
+            return inputs.dense.new_zeros(()), self._score(inputs, batch)
         # Gradients are averaged over the ranks, so this makes them those of the mean over all real rows.
-        factor = self._world_size / position.global_rows
-        loss = self.loss(logits, batch.labels[:rows], batch.weights[:rows], inputs, factor)
-        if not is_builtin(self._config.model.name):
-            # A user's head may skip a weight or an input on one rank only, and the others would wait for its gradient.
+        loss, outputs = self._loss(inputs, batch, self._world_size / position.global_rows)
+        if not (is_builtin(self._config.model.name) and self._uses_every_weight(position)):
+            # A head may skip a weight or an input on one rank only, and the others would wait for its gradient.
             loss = loss + 0 * sum(part.flatten()[:1].sum() for part in (*self.dense.parameters(), *lookups))
+        head: Any = self.dense.head
         if hasattr(head, "penalty"):
             loss = loss + head.penalty()
         with self._timers.measure("communication"):
             self._guard.post(loss)
-        return loss, logits[: position.rows].detach()
+        return loss, outputs.detach()
+
+    def _score(self, inputs: Inputs, batch: TrainingBatch) -> Tensor:
+        return self.dense.calibration(self._logits(inputs, batch.position)[0][: batch.position.rows])
+
+    def _loss(self, inputs: Inputs, batch: TrainingBatch, factor: float) -> tuple[Tensor, Tensor]:
+        logits, inputs = self._logits(inputs, batch.position)
+        loss = self.loss(logits, batch.labels[: len(logits)], batch.weights[: len(logits)], inputs, factor)
+        return loss, logits[: batch.position.rows]
+
+    def _uses_every_weight(self, position: Position) -> bool:
+        return True
+
+    def _logits(self, inputs: Inputs, position: Position) -> tuple[Tensor, Inputs]:
+        """The head never sees padding, except on a rank that has nothing else and must keep in step with the others."""
+        rows = max(position.rows, 1)
+        if rows < len(inputs.dense):
+            inputs = _leading(inputs, rows)
+        with self._running_head(inputs, position):
+            return self._checked(self.dense.head(inputs), rows).float(), inputs
+
+    def _running_head(self, inputs: Inputs, position: Position) -> torch.autocast:
+        for layer in self._batch_norms:
+            layer.rows_are_real = position.rows > 0
+        return torch.autocast(inputs.dense.device.type, torch.bfloat16, self._config.train.precision == "bf16")
 
     def _checked(self, logits: Any, rows: int) -> Tensor:
         width = self.dense.tasks.width
@@ -87,6 +104,32 @@ class Scorer(nn.Module):
             f"model.name: {self._config.model.name} must return logits of shape [{rows}, {width}], not {found}. "
             "`shapes.outputs` is their width."
         )
+
+
+class RetrievalScorer(Scorer):
+    """Its outputs are the users' vectors, or the items' for a batch that has no users."""
+
+    dense: RetrievalModel
+
+    def __init__(self, encoder: EventEncoder, world_size: int, timers: Timers, guard: StepGuard) -> None:
+        super().__init__(encoder, world_size, timers, guard)
+        self._targets_per_row = encoder.targets_per_row
+
+    def _score(self, inputs: Inputs, batch: Any) -> Tensor:
+        with self._running_head(inputs, batch.position):
+            if batch.events is None:
+                return self.dense.head.candidates(self.dense.item_vectors(inputs)).float()
+            return self.dense.user_vectors(inputs, batch.as_dict(), batch.events)[: batch.position.rows].float()
+
+    def _loss(self, inputs: Inputs, batch: Any, factor: float) -> tuple[Tensor, Tensor]:
+        """Over the average step's targets rather than this one's, so that every event counts the same."""
+        with self._running_head(inputs, batch.position):
+            scores = self.dense.sampled_scores(inputs, batch.as_dict(), batch.events).float()
+        first, weights = scores.new_zeros(len(scores), 1), scores.new_ones(len(scores))
+        return self.loss(scores, first, weights, inputs, factor / self._targets_per_row), scores[:0]
+
+    def _uses_every_weight(self, position: Position) -> bool:
+        return position.rows > 0
 
 
 def _leading(inputs: Inputs, rows: int) -> Inputs:

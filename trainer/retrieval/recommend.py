@@ -157,7 +157,9 @@ def _user_tables(
     with database([copy], scratch / "spill", config.events.memory, usable_cores()) as connection:
         for users in histories(connection, ['"user"', *(f"x{index}" for index in range(len(features)))]):
             last = users.events.take(users.starts + users.lengths - 1)
-            own = {name: converted(last[f"x{n}"], name, recommender.contract.rule(name)) for n, name in enumerate(features)}
+            own = {
+                name: converted(last[f"x{n}"], name, recommender.contract.rule(name)) for n, name in enumerate(features)
+            }
             yield table(last["user"], {HISTORY: users.items(users.starts, users.lengths), **own})
 
 

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,19 +48,32 @@ def open_log(location: Any, config: RunConfig) -> Source:
     return open_source(location, config.data.text, texts)
 
 
-def open_logs(config: RunConfig, in_memory: Mapping[str, Any]) -> Inputs:
-    locations = [in_memory.get(split, getattr(config.data, split) or None) for split in SPLITS]
-    train, valid, test = (None if location is None else open_log(location, config) for location in locations)
+@dataclass
+class Logs(Inputs):
+    items: Source | None = None
+
+    def files(self) -> dict[str, list[Any]]:
+        return super().files() | {"items": [list(astuple(file)) for file in self.items.files] if self.items else []}
+
+
+def open_logs(config: RunConfig, in_memory: Mapping[str, Any]) -> Logs:
+    given = {split: getattr(config.data, split) for split in SPLITS} | {"items": config.events.items}
+    locations = [in_memory.get(name, location or None) for name, location in given.items()]
+    train, valid, test, items = (None if location is None else open_log(location, config) for location in locations)
     if train is None:
         raise UserError("No log is set. Name it with --events, or with data.train in the config.")
-    return Inputs(train, valid, test)
+    for log in filter(None, (train, valid, test)):
+        EventLog(log, config.events)
+    if items:
+        items.require(str(config.events.item))
+    return Logs(train, valid, test, items)
 
 
 @dataclass
 class EventInputs(Inputs):
     """The rows that were made of `logs`. A run knows its data by the logs."""
 
-    logs: Inputs
+    logs: Logs
     folder: Path
     summary: dict[str, Any]  # `user_features`, and counts of `users`, `targets` and each split's rows
 
@@ -70,17 +83,16 @@ class EventInputs(Inputs):
     def selections(self, data: DataConfig) -> tuple[Selection, Selection | None]:
         return Selection.everything(self.train), None
 
-    def catalogue(self, config: RunConfig, in_memory: Mapping[str, Any]) -> Catalogue:
-        items, name, attributes = pq.ParquetFile(self.folder / "items.parquet").read(), str(config.events.item), None
-        if (location := in_memory.get("items", config.events.items or None)) is not None:
-            attributes = ParquetStorage(open_log(location, config), name, on=name)
-        return Catalogue.of(name, items["item"].combine_chunks(), items["events"].to_numpy(), attributes)
+    def catalogue(self, item: str) -> Catalogue:
+        items = pq.ParquetFile(self.folder / "items.parquet").read()
+        attributes = self.logs.items and ParquetStorage(self.logs.items, item, on=item)
+        return Catalogue.of(item, items["item"].combine_chunks(), items["events"].to_numpy(), attributes)
 
     def sampled_users(self) -> pa.Table:
         return pq.ParquetFile(self.folder / "users.parquet").read()
 
 
-def event_inputs(logs: Inputs, config: ResolvedConfig, folder: Path, world: "World", reuse: bool = False) -> EventInputs:
+def event_inputs(logs: Logs, config: ResolvedConfig, folder: Path, world: "World", reuse: bool = False) -> EventInputs:
     """With `reuse`, the rows in `folder` stay if they were made of these very logs."""
     summary = world.broadcast(lambda: stored_summary(folder) if reuse else None)
     if summary is None or summary["logs"] != logs.digest():
@@ -106,18 +118,26 @@ def _write_rows(logs: Inputs, config: ResolvedConfig, folder: Path, world: "Worl
         others = [name for name in EventLog(source, events).other_columns if not matching(config.data.ignore, name)]
         extras = [name for name in others if not is_list(source.schema.field(name).type)]
     parts = [own and EventLog(own, events, extras * (own is source)) for own in (source, logs.valid, logs.test)]
-    world.broadcast(lambda: shutil.rmtree(folder, ignore_errors=True) or (folder / "copy").mkdir(parents=True))  # type: ignore[func-returns-value]
+    if world.is_rank_zero:
+        shutil.rmtree(folder, ignore_errors=True)
+        (folder / "copy").mkdir(parents=True)
+    world.barrier()
     for part, log in enumerate(parts):
         if log is not None:
             log.copy_to(folder / "copy" / f"{part}-{world.rank}.parquet", part, world.rank, world.size)
     world.barrier()
-    copies = [folder / "copy" / f"{n}-{rank}.parquet" for n, log in enumerate(parts) if log for rank in range(world.size)]
+    copies = [
+        folder / "copy" / f"{n}-{rank}.parquet" for n, log in enumerate(parts) if log for rank in range(world.size)
+    ]
     with database(copies, folder / "copy" / f"spill-{world.rank}", events.memory, world.cores) as connection:
         view(connection, "logged", copies[: world.size])
         share, cut, kept = world.broadcast(lambda: _decide(connection, config, logs, len(extras)))
         columns = ["part", "time", *(f"x{old} AS x{new}" for new, old in enumerate(kept))]
         buckets = min(max(source.rows // _EVENTS_PER_BUCKET, _FEWEST_BUCKETS), _MOST_BUCKETS)
-        features, users = [extras[index] for index in kept], histories(connection, columns, buckets, world.rank, world.size)
+        features, users = (
+            [extras[index] for index in kept],
+            histories(connection, columns, buckets, world.rank, world.size),
+        )
         ours = write_examples(users, folder, HoldOut(share, cut), events.max_length, features)
         counts = sum(map(Counter, world.all_gather(ours)), Counter[str]())
         summary = {"format": FORMAT, "logs": logs.digest(), "user_features": features, **counts}
@@ -125,7 +145,10 @@ def _write_rows(logs: Inputs, config: ResolvedConfig, folder: Path, world: "Worl
             kind = source.schema.field(source.require(str(events.item))).type
             _write_items(connection, folder, kind, held_out=logs.valid is None)
             _write_users(connection, folder, dict(zip(features, kept, strict=True)), counts["users"])
-    world.broadcast(lambda: shutil.rmtree(folder / "copy") or write_json(folder / _SUMMARY, summary))  # type: ignore[func-returns-value]
+    if world.is_rank_zero:
+        shutil.rmtree(folder / "copy")
+        write_json(folder / _SUMMARY, summary)
+    world.barrier()
     return summary
 
 
@@ -167,5 +190,7 @@ def _write_users(connection: "DuckDBPyConnection", folder: Path, columns: Mappin
     if columns:
         firsts = ", ".join(f"arg_min_null(x{index}, (time, tie))" for index in columns.values())
         sampled = f"hash(user_key) % {-(-users // _SAMPLED_USERS)} = 0"
-        table = connection.sql(f"SELECT {firsts} FROM logged WHERE {sampled} GROUP BY user_key ORDER BY user_key").to_arrow_table()
+        table = connection.sql(
+            f"SELECT {firsts} FROM logged WHERE {sampled} GROUP BY user_key ORDER BY user_key"
+        ).to_arrow_table()
     pq.write_table(table.rename_columns(list(columns)), folder / "users.parquet")

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from jagline.batches.features.registry import model_columns
+from jagline.batches.planning.splits import Selection, split
 from jagline.batches.schema.contract import with_drafted_rules
 from jagline.batches.side.joined import with_joins
 from jagline.batches.side.table import SideTable
@@ -20,6 +21,7 @@ from jagline.batches.sources.objects import is_table, materialised
 from jagline.batches.sources.opening import open_source, redact
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import Contract
+from jagline.configs.data import DataConfig
 from jagline.configs.loading import ConfigLike, Overrides, load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.models.registry import check_head_name
@@ -44,6 +46,8 @@ def job_config(
         elif data is not None:
             changes[name], in_memory[name] = [IN_MEMORY], materialised(data) if is_table(data) else data
     check_head_name(given.model.name)
+    if "items" in changes:
+        given = given.replace(events=given.events.replace(items=changes.pop("items")))
     return given.replace(data=given.data.replace(**changes)), in_memory
 
 
@@ -122,6 +126,10 @@ class Inputs:
             list_files(other)
         return _side_tables_alone(config) if streams(config) else open_rows(location, config, trained_on=True)
 
+    def selections(self, data: DataConfig) -> tuple[Selection, Selection | None]:
+        """The rows of `train` that train, and those that are held out."""
+        return split(self.train, data)
+
     def files(self) -> dict[str, list[Any]]:
         """Name, rows and fingerprint of each file."""
         sources = {"train": self.train, "valid": self.valid, "test": self.test}
@@ -137,7 +145,9 @@ class Inputs:
 
 def without_credentials(config: RunConfig) -> RunConfig:
     data = config.data
-    locations = {split: list(map(redact, getattr(data, split))) for split in ("train", "valid", "test")}
+    locations = {name: list(map(redact, getattr(data, name))) for name in ("train", "valid", "test")}
+    if items := config.events.items:
+        config = config.replace(events=config.events.replace(items=list(map(redact, items))))
     return config.replace(
         data=data.replace(**locations, joins=[join.replace(path=redact(join.path)) for join in data.joins])
     )

@@ -1,6 +1,6 @@
 """Whether a job is the one that wrote a checkpoint, and what a warm start takes from another run. Imports no torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jagline.batches.schema.defaults import with_epochs
@@ -21,12 +21,17 @@ FREE_KEYS = (
     ),
     "train.timeout_seconds",
     "train.metrics",
+    "events.items",
+    "events.memory",
     "checkpoint.*",
     "publish.*",
 )
 _SEARCHED_KEYS = ("train.epochs", "train.patience", "train.eval_every_steps")
-_SCORING_KEYS = ("data.text.*", "data.joins", "data.group", "train.batch_size", "train.precision", "*.out_of_range")
-_WARM_SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model")
+_SCORING_KEYS = (
+    *("data.text.*", "data.joins", "data.group", "train.batch_size", "train.precision", "*.out_of_range"),
+    *(f"events.{key}" for key in ("user", "time", "exclude_seen", "valid_users")),
+)
+_WARM_SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model", "events")
 _WARM_DATA_KEYS = ("label", "group", "time", "infer", "joins", "contract")
 # What the stored rows and weights mean.
 _WARM_FIXED_KEYS = (
@@ -40,6 +45,7 @@ _WARM_FIXED_KEYS = (
     "*.size",
     "*.hash_rounds",
     "model.name",
+    *(f"events.{key}" for key in ("item", "user_features", "max_length")),
 )
 
 
@@ -84,18 +90,22 @@ def scoring_config(stored: RunConfig, overrides: Overrides) -> RunConfig:
     """The run's config for this machine: without the device and threads of its training, under `overrides`."""
     portable = as_stored(stored).replace(train=stored.train.replace(device="auto", threads=None, compile=False))
     config = load_config(portable, overrides)
-    before, after = flatten(config_values(portable)), flatten(config_values(config))
-    for key in before.keys() | after.keys():
-        if before.get(key) != after.get(key) and not matching((*FREE_KEYS, *_SCORING_KEYS), key):
-            raise UserError(f"{key} cannot change once a model is trained.")
+    check_keys_may_change(portable, config, (*FREE_KEYS, *_SCORING_KEYS))
     return config
+
+
+def check_keys_may_change(trained: RunConfig, config: RunConfig, patterns: Sequence[str]) -> None:
+    before, after = flatten(config_values(trained)), flatten(config_values(config))
+    for key in before.keys() | after.keys():
+        if before.get(key) != after.get(key) and not matching(patterns, key):
+            raise UserError(f"{key} cannot change once a model is trained.")
 
 
 def check_same_files(files: Mapping[str, list[Any]], checkpoint: Checkpoint) -> None:
     """Files may move, but their content and their order must stay."""
-    for split in ("train", "valid"):
+    for split, key in (("train", "data.train"), ("valid", "data.valid"), ("items", "events.items")):
         before, after = (
-            {name: content for name, *content in found[split]} for found in (checkpoint.job["inputs"], files)
+            {name: content for name, *content in found.get(split, ())} for found in (checkpoint.job["inputs"], files)
         )
         if list(before.values()) != list(after.values()):
             changes = [f"{name} has other content" for name in before if name in after and after[name] != before[name]]
@@ -105,7 +115,7 @@ def check_same_files(files: Mapping[str, list[Any]], checkpoint: Checkpoint) -> 
             changes += [f"{name} is new" for name in after if name not in before and after[name] not in before.values()]
             raise _refusal(
                 checkpoint,
-                f"the files of data.{split} have changed",
+                f"the files of {key} have changed",
                 changes or ["they come in another order or number"],
             )
 

@@ -16,13 +16,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jagline.batches.encode.arrays import BadValueError
+from jagline.batches.encode.counts import IdCounts
 from jagline.configs.common.errors import UserError
 from jagline.trainer.serving.batching import MicroBatcher
 from jagline.trainer.serving.follower import Follower
 from jagline.trainer.serving.monitoring import ServerMetrics
 from jagline.trainer.serving.openapi import describe
 from jagline.trainer.serving.predictor import Predictor
-from jagline.trainer.serving.requests import ARROW, Limits, Refusal, read_arrow, read_json, read_ranking
+from jagline.trainer.serving.recommender import Recommender
+from jagline.trainer.serving.requests import ARROW, Limits, Refusal, read_arrow, read_history, read_json, read_ranking
 
 Parsed = TypeVar("Parsed")
 Answer = dict[str, Any]
@@ -53,6 +55,10 @@ class Service:
         """Scores candidates in one shared context, and returns the best `top_k` by their places in the request."""
         return await self._answer(request, self._rank)
 
+    async def recommend(self, request: Request) -> Response:
+        """The best `top_k` items after a history, with a model that was trained on a log."""
+        return await self._answer(request, self._recommend)
+
     async def health(self) -> Response:
         """Says which training step is being served, and whether a newer one was refused."""
         predictor = self.follower.predictor
@@ -64,11 +70,13 @@ class Service:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _predict(self, request: Request, body: bytes, predictor: Predictor) -> Answer:
+        predictor.check_scores_rows()
         arrow = request.headers.get("content-type", "").lower().startswith(ARROW) or body.startswith(b"\xff" * 4)
         columns = await self._parse(read_arrow if arrow else read_json, body, predictor)
         return _scores(await self.batcher.score(predictor, columns), predictor)
 
     async def _rank(self, request: Request, body: bytes, predictor: Predictor) -> Answer:
+        predictor.check_scores_rows()
         ranking = await self._parse(read_ranking, body, predictor)
         try:
             scores = await self.batcher.score(predictor, ranking.columns)
@@ -78,6 +86,19 @@ class Service:
             raise BadValueError(f"in the context, {error.problem}", None, error.column) from None
         best = np.argsort(-scores[:, ranking.task], kind="stable")[: ranking.top_k]
         return {"indices": best, **_scores(scores[best], predictor, ranking.task)}
+
+    async def _recommend(self, request: Request, body: bytes, predictor: Predictor) -> Answer:
+        if not isinstance(predictor, Recommender):
+            raise UserError("This model scores rows, and retrieves no items. Use POST /predict or POST /rank.")
+        arguments = await self._parse(read_history, body, predictor)
+
+        def recommend() -> Answer:
+            counts: dict[str, IdCounts] = {}
+            items, scores = predictor.recommend(**arguments, counts=counts)
+            self.metrics.scored(1, 1, counts)
+            return {"items": [own.hex() if isinstance(own, bytes) else own for own in items], "scores": scores}
+
+        return await self.batcher.alone(recommend)
 
     async def _parse(
         self, read: Callable[[bytes, Predictor, Limits], Parsed], body: bytes, predictor: Predictor
@@ -143,6 +164,7 @@ def build_app(service: Service, token: str | None = None) -> FastAPI:
     app = FastAPI(title="jagline", redoc_url=None)
     app.post("/predict")(service.predict)
     app.post("/rank")(service.rank)
+    app.post("/recommend")(service.recommend)
     app.get("/health")(service.health)
     app.get("/metrics")(service.prometheus)
     if token:
@@ -173,4 +195,4 @@ def _scores(scores: np.ndarray, predictor: Predictor, column: int | None = None)
 
 def _json(status: int, content: Answer) -> Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
-    return Response(orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY), status, headers, "application/json")
+    return Response(orjson.dumps(content, str, orjson.OPT_SERIALIZE_NUMPY), status, headers, "application/json")

@@ -28,6 +28,7 @@ def predict_file(
 ) -> pa.Table | None:
     """One row per input row, in order: the `keep` columns, then the scores. Written to `out`, or else returned."""
     predictor, path = Predictor.load(bundle, allow_custom_head), None if out is None else Path(out)
+    predictor.check_scores_rows()
     texts = [column.name for column in predictor.columns if column.text]
     lists = [column.name for column in predictor.columns if column.listed]
     text, contract = predictor.encoder.config.data.text, predictor.contract

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from jagline.batches.encode.counts import IdCounts
 from jagline.trainer.serving.columns import Columns
 from jagline.trainer.serving.predictor import Predictor
 
+Result = TypeVar("Result")
 # The rows and requests of one call of the model, and its tallies of IDs.
 Observer = Callable[[int, int, dict[str, IdCounts]], None]
 
@@ -42,6 +43,10 @@ class MicroBatcher:
         if isinstance(result := await future, Exception):
             raise result
         return np.asarray(result)
+
+    async def alone(self, work: Callable[[], Result]) -> Result:
+        """Runs `work` on the model's thread, between batches."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def close(self) -> None:
         self._thread.shutdown()

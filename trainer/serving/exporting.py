@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
+from jagline.batches.events.encoder import encoder_of
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.side.joined import with_joins
 from jagline.batches.side.table import SideTable
@@ -17,17 +15,18 @@ from jagline.batches.sources.memory import MemorySource
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.loading import Overrides
 from jagline.configs.run import RunConfig
-from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer.evaluation.stored_run import StoredRun
-from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import IN_MEMORY, Data, PathLike, open_rows, open_side_tables, streams
 from jagline.trainer.runs.resume import scoring_config
 from jagline.trainer.runs.sealed_folder import appearing
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.serving.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter, check_writable
 from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.serving.recommender import Recommender
+from jagline.trainer.serving.retrieval_check import check_retrieval
 from jagline.trainer.serving.samples import leading_rows, made_up_rows
-from jagline.trainer.serving.writing import write_dense, write_inputs, write_table
+from jagline.trainer.serving.writing import write_inputs, write_weights
 
 log = logging.getLogger("jagline")
 
@@ -61,40 +60,64 @@ def export(
     checkpoint = folder.best()
     config = scoring_config(checkpoint.config, overrides)
     folder.check_head_is_outside(config)
-    encoder = Encoder(config, checkpoint.statistics)
-    source = _training_rows(encoder) if data is None else open_rows(data, config)
-    if source is not None and not source.row_groups:
-        raise UserError(f"{source.name} has no rows to check the export on.")
-    side_tables, schema = side_tables_of(config, source), source.schema if source else None
-    rows = _SAMPLE_ROWS_WITH_SEQUENCES if config.sequences else _SAMPLE_ROWS
+    encoder = encoder_of(config, checkpoint.statistics)
+    if config.events.enabled and (onnx or data is not None):
+        raise UserError(f"{'--onnx' if onnx else '--data'} is for models that score rows, and {run} retrieves items.")
+    stored = StoredRun(run, _as_a_bundle_runs(overrides), checkpoint)
     with appearing(path, replaced) as temporary:
         writer = BundleWriter(temporary, kind=MODEL, step=checkpoint.progress.step, dtype=dtype)
-        columns, used = write_inputs(writer, encoder, side_tables, schema)
-        dynamic_ids = _write_weights(writer, encoder, StoredTables(checkpoint.rank_folders), rows)
-        writer.seal()
-        result: dict[str, Any] = {"dtype": dtype, "step": checkpoint.progress.step, "made_up_rows": source is None}
-        if source is None:
-            source = with_joins(MemorySource(made_up_rows(encoder, columns, used, dynamic_ids, rows)), used)
-        raw = leading_rows(source, [column.name for column in columns], rows)
-        expected = _trained_scores(run, checkpoint, leading_rows(source, encoder.columns(), rows), overrides)
-        predictor = Predictor(Bundle(temporary.path), allow_custom_head=True)
-        scores = predictor.score(predictor.read(raw))
-        gap = predictor.dense.tasks.largest_gap(scores, expected)
-        if not gap <= tolerance:
+        if config.events.enabled:
+            result = _write_retrieval(writer, encoder, stored)
+        else:
+            result = _write_scoring(writer, encoder, stored, data, onnx, tolerance)
+        if not (gap := result["largest_gap"]) <= tolerance:
             raise UserError(
                 f"The {dtype} bundle's scores differ from the run's by up to {gap:.2g}, beyond the tolerance of "
                 f"{tolerance:g}, so nothing was written. Choose a finer --dtype, or raise --tolerance."
             )
-        result |= {"rows": len(raw), "largest_gap": gap, "tolerance": tolerance}
-        if onnx:
-            result["onnx_largest_gap"] = onnx_model.write_checked(writer, predictor, raw, scores)
-            writer.seal()
+        writer.seal()
         sizes = dict.fromkeys(_PARTS.values(), 0)
         for name in temporary.checksums:
-            sizes[next(part for start, part in _PARTS.items() if name.startswith(start))] += os.path.getsize(
-                temporary.path / name
-            )
-        return result | {"bytes": sizes}
+            part = next((part for start, part in _PARTS.items() if name.startswith(start)), "index")
+            sizes[part] = sizes.get(part, 0) + os.path.getsize(temporary.path / name)
+        return {"dtype": dtype, "step": checkpoint.progress.step, **result, "tolerance": tolerance, "bytes": sizes}
+
+
+def _write_scoring(
+    writer: BundleWriter, encoder: Encoder, stored: StoredRun, data: Data, onnx: bool, tolerance: float
+) -> dict[str, Any]:
+    config = encoder.config
+    source = _training_rows(encoder) if data is None else open_rows(data, config)
+    if source is not None and not source.row_groups:
+        raise UserError(f"{source.name} has no rows to check the export on.")
+    rows, made_up = _SAMPLE_ROWS_WITH_SEQUENCES if config.sequences else _SAMPLE_ROWS, source is None
+    columns, used = write_inputs(writer, encoder, side_tables_of(config, source), source.schema if source else None)
+    dynamic_ids = write_weights(writer, encoder, stored.latest, rows)
+    writer.seal()
+    if source is None:
+        source = with_joins(MemorySource(made_up_rows(encoder, columns, used, dynamic_ids, rows)), used)
+    raw = leading_rows(source, [column.name for column in columns], rows)
+    joined_rows = stored.open(leading_rows(source, encoder.columns(), rows), labelled=False)
+    if (expected := stored.load().scores(joined_rows)) is None:
+        raise UserError("Export runs in one process. Start it without torchrun.")
+    predictor = Predictor(Bundle(writer.folder.path), allow_custom_head=True)
+    scores = predictor.score(predictor.read(raw))
+    gap = predictor.dense.tasks.largest_gap(scores, expected)
+    result = {"made_up_rows": made_up, "rows": len(raw), "largest_gap": gap}
+    if onnx and gap <= tolerance:
+        from jagline.trainer.serving import onnx_model
+
+        result["onnx_largest_gap"] = onnx_model.write_checked(writer, predictor, raw, scores)
+    return result
+
+
+def _write_retrieval(writer: BundleWriter, encoder: Encoder, stored: StoredRun) -> dict[str, Any]:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError("Export runs in one process. Start it without torchrun.")
+    write_inputs(writer, encoder, [], None)
+    write_weights(writer, encoder, stored.latest)
+    writer.seal()
+    return check_retrieval(writer, Recommender(Bundle(writer.folder.path), allow_custom_head=True), stored)
 
 
 def side_tables_of(config: RunConfig, source: Source | None) -> list[SideTable]:
@@ -123,33 +146,8 @@ def _training_rows(encoder: Encoder) -> Source | None:
     return None
 
 
-def _write_weights(writer: BundleWriter, encoder: Encoder, stored: StoredTables, rows: int) -> dict[str, np.ndarray]:
-    """Returns up to `rows` IDs of each dynamic table."""
-    write_dense(writer, stored.others())
-    dynamic_ids = {}
-    for name, spec in encoder.layout.tables.items():
-        weights, ids = stored.weights(name)
-        if not spec.dynamic:
-            write_table(writer, name, (spec.rows, spec.dim), [(None, weights[: spec.rows].numpy())], keyed=False)
-        elif ids is None:
-            write_table(writer, name, (0, spec.dim), [], keyed=True)
-        else:
-            keys, order = ids.sort()
-            write_table(writer, name, (len(ids), spec.dim), [(keys.numpy(), weights[order].numpy())], keyed=True)
-            dynamic_ids[name] = ids.numpy()[:: max(len(ids) // rows, 1)].copy()
-    return dynamic_ids
-
-
-def _trained_scores(run: PathLike, checkpoint: Checkpoint, joined_rows: pa.Table, overrides: Overrides) -> np.ndarray:
-    """Through TorchRec and FBGEMM, in the float32 that a bundle's head runs in."""
-    ours: Overrides = (
-        {**overrides, "data.joins": [], "train.precision": "fp32"}
-        if isinstance(overrides, Mapping)
-        else [*overrides, "data.joins=[]", "train.precision=fp32"]
-    )
-    stored = StoredRun(run, ours, checkpoint)
-    source = stored.open(joined_rows, labelled=False)
-    scores = stored.load().scores(source)
-    if scores is None:
-        raise UserError("Export runs in one process. Start it without torchrun.")
-    return scores
+def _as_a_bundle_runs(overrides: Overrides) -> Overrides:
+    """The run scores through TorchRec and FBGEMM, but in float32, and on rows that are joined already."""
+    if isinstance(overrides, Mapping):
+        return {**overrides, "data.joins": [], "train.precision": "fp32"}
+    return [*overrides, "data.joins=[]", "train.precision=fp32"]

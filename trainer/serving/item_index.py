@@ -42,7 +42,10 @@ class ItemIndex:
         if stored:
             faiss.copy_array_to_vector(stored["centroids"], self._quantized.pq.centroids)
             self._quantized.is_trained, self._codes = True, stored["codes"].copy()
-            if self._codes.shape != (len(vectors), self._quantized.code_size) or len(stored["centroids"]) != dim << _BITS:
+            if (
+                self._codes.shape != (len(vectors), self._quantized.code_size)
+                or len(stored["centroids"]) != dim << _BITS
+            ):
                 raise ValueError("the item index does not fit the catalogue")
         else:
             self._quantized.train(_even(vectors[:: max(len(vectors) // _TRAINING_ITEMS, 1)]))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.serving.recommender import Recommender
 from jagline.trainer.serving.requests import ARROW, Limits
 
 Schema = dict[str, Any]
@@ -47,6 +48,10 @@ def describe(document: Schema, predictor: Predictor, limits: Limits, secured: bo
             {"indices": _list({"type": "integer"}), **answer, "scores": scores},
         ),
     }
+    if isinstance(predictor, Recommender):
+        forms = {"/recommend": _recommend_form(predictor, limits)}
+    for path in {"/predict", "/rank", "/recommend"} - forms.keys():
+        del document["paths"][path]
     refused = _json({"$ref": "#/components/schemas/Error"})
     for path, (body, fields) in forms.items():
         document["paths"][path]["post"] |= {
@@ -56,6 +61,18 @@ def describe(document: Schema, predictor: Predictor, limits: Limits, secured: bo
             "security": [{"token": []}] if secured else [],
         }
     return document
+
+
+def _recommend_form(recommender: Recommender, limits: Limits) -> tuple[Schema, Schema]:
+    items = _list({"type": ["integer", "string"]}) | {"maxItems": limits.rows}
+    body = {
+        "history": items | {"description": "The user's items, the oldest first."},
+        "top_k": {"type": "integer", "minimum": 1, "maximum": limits.rows, "default": 10},
+        "user": _object({column.name: column.json_schema() for column in recommender.user_columns}),
+        "keep_seen": {"type": "boolean", "default": False},
+        "allowed": items,
+    }
+    return _json(_object(body, "history")), {"items": items, "scores": _list({"type": "number"})}
 
 
 def _object(properties: Schema, *required: str) -> Schema:

@@ -15,11 +15,12 @@ from jagline.batches.encode.block import Block
 from jagline.batches.encode.collate import Collator
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.statistics import Statistics
-from jagline.batches.features.encoder import Encoder
+from jagline.batches.events.encoder import encoder_of
 from jagline.configs.common.errors import UserError
 from jagline.configs.extensions import own_classes
 from jagline.configs.loading import load_config
-from jagline.trainer.network.embedder import DenseModel, scoring_rows
+from jagline.trainer.network.embedder import scoring_rows
+from jagline.trainer.network.retrieval import dense_model
 from jagline.trainer.runs.resume import as_stored
 from jagline.trainer.serving.bundle import DELTA, DENSE, ENCODERS, MODEL, Bundle
 from jagline.trainer.serving.columns import Columns, InputColumn, joined, side_columns
@@ -43,7 +44,7 @@ class Predictor:
                 f"{bundle.path} would import and run {', '.join(sorted(set(own.values())))}. If you trust that, pass "
                 "--allow-custom-head (in Python, allow_custom_head=True)."
             )
-        self.encoder = Encoder(config, Statistics.from_bytes(bundle.read(ENCODERS)))
+        self.encoder = encoder_of(config, Statistics.from_bytes(bundle.read(ENCODERS)))
         model = self.encoder.layout
         self.tasks, self.dtype = model.tasks, manifest["dtype"]
         self.columns = [InputColumn(**column) for column in manifest["columns"]]
@@ -60,7 +61,7 @@ class Predictor:
         for name in model.tables:
             self.tables.apply(name, self._table_rows(bundle, name))
         with torch.random.fork_rng([]):
-            self.dense = DenseModel(model, collections, config).eval().requires_grad_(False)
+            self.dense = dense_model(self.encoder, collections).eval().requires_grad_(False)
         self.dense.load(safetensors.torch.load(bundle.read(DENSE)))
         self._lock = threading.Lock()
 
@@ -79,8 +80,15 @@ class Predictor:
         """What the columns of the scores are: each task's in turn, and one per class of a multi-class task."""
         return self.dense.tasks.score_names()
 
+    def check_scores_rows(self) -> None:
+        if self.encoder.config.events.enabled:
+            raise UserError(
+                "This model retrieves items, and scores no rows. Use `jagline recommend`, or POST /recommend."
+            )
+
     def read(self, data: Any) -> Columns:
         """The model's `columns` out of `data`, as plain arrays."""
+        self.check_scores_rows()
         return self.reader.read(data)
 
     def score(self, columns: Columns, counts: dict[str, IdCounts] | None = None) -> np.ndarray:
@@ -125,6 +133,10 @@ class Predictor:
             for name, change in changes.items():
                 self.tables.apply(name, change)
             self.dense, self.id, self.step = dense, delta.manifest["id"], delta.manifest["step"]
+            self._after_delta()
+
+    def _after_delta(self) -> None:
+        """Under the lock, for what a subclass derives from the weights."""
 
     def _table_rows(self, bundle: Bundle, name: str) -> TableRows:
         rows = TableRows.from_arrays(bundle.arrays(bundle.manifest["tables"][name]))

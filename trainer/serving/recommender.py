@@ -12,6 +12,7 @@ from torch import Tensor
 
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.block import Block, Ragged
+from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.events.collate import collate_events
 from jagline.batches.events.encoder import EventEncoder
@@ -71,11 +72,16 @@ class Recommender(Predictor):
         user: Mapping[str, Any] | None = None,
         keep_seen: bool = False,
         allowed: Sequence[Any] | None = None,
+        counts: dict[str, IdCounts] | None = None,
     ) -> tuple[list[Any], list[float]]:
         """The best items after `history`, which has the oldest first, and their scores. `user` has any features."""
+        if top_k < 1 or isinstance(history, str | bytes):
+            raise UserError("recommend takes a list of items, and a top_k of 1 or more.")
         if unknown := set(user or ()) - set(self.encoder.user_columns):
             raise UserError(f"The model has no user feature {min(map(str, unknown))!r:.60}.")
         keys = self.item_keys(history)
+        if counts is not None:
+            counts[self._item_column.name] = IdCounts(len(keys), unseen=int((self.catalogue.rows_of(keys) < 0).sum()))
         columns = {own.name: self.reader.array([(user or {}).get(own.name)], own) for own in self.user_columns}
         columns[HISTORY] = pa.LargeListArray.from_arrays([0, len(keys)], keys.view(np.int64))
         rows = None if allowed is None else self.catalogue.rows_of(self.item_keys(allowed))
@@ -111,12 +117,11 @@ class Recommender(Predictor):
     def user_vectors(self, users: Block) -> Tensor:
         parts = [torch.zeros(0, self.encoder.layout.dim)]
         for start in range(0, len(users), _USER_ROWS):
-            block, rows = collate_events(self.encoder, users.take(np.arange(start, min(start + _USER_ROWS, len(users)))))
+            block, rows = collate_events(
+                self.encoder, users.take(np.arange(start, min(start + _USER_ROWS, len(users))))
+            )
             parts.append(self.dense.user_vectors(*self._embedded(block), rows))
         return torch.cat(parts)
-
-    def score(self, *_: Any, **__: Any) -> np.ndarray:
-        raise UserError("This model retrieves items, and scores no rows. Use `jagline recommend`, or POST /recommend.")
 
     def _after_delta(self) -> None:
         self.index.update(self._item_vectors())
@@ -145,7 +150,10 @@ class Recommender(Predictor):
             seen = Ragged(seen.offsets, {"ids": np.where(np.isin(ids, allowed), np.searchsorted(allowed, ids), -1)})
         items, scores = top_by_product(queries, self.index.vectors[allowed], k, seen)
         popular, shares = top_by_popularity(self.catalogue.events[allowed], 1, k)
-        items[~known], scores[~known] = popular, shares * self.catalogue.events[allowed].sum() / self.encoder.total_events
+        items[~known], scores[~known] = (
+            popular,
+            shares * self.catalogue.events[allowed].sum() / self.encoder.total_events,
+        )
         return np.where(items < 0, -1, allowed[items]), scores
 
     def _lists(self, top: Top) -> tuple[pa.LargeListArray, pa.LargeListArray]:
@@ -156,7 +164,7 @@ class Recommender(Predictor):
 
 
 def load_model(bundle: Bundle, allow_custom_head: bool = False) -> Predictor:
-    retrieves = "events" in bundle.manifest.get("config", {})
+    retrieves = bool(bundle.manifest.get("config", {}).get("events"))
     return (Recommender if retrieves else Predictor)(bundle, allow_custom_head)
 
 

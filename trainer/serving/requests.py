@@ -52,14 +52,12 @@ def read_json(body: bytes, predictor: Predictor, limits: Limits) -> Columns:
 def read_ranking(body: bytes, predictor: Predictor, limits: Limits) -> Ranking:
     document = _document(body, ("context", "candidates", "top_k", "task"), limits)
     candidates, context = _rows(document, "candidates", limits), document.get("context", {})
-    top_k, task = document.get("top_k"), document.get("task", predictor.tasks[0])
+    top_k, task = _top_k(document), document.get("task", predictor.tasks[0])
     if not isinstance(context, dict):
         raise UserError('"context" must be an object of the columns that all candidates share.')
-    if top_k is not None and not re.fullmatch(r"[1-9][0-9]{0,17}(\.0)?", str(top_k)):
-        raise UserError(f'"top_k" must be a whole number from 1 up, not {top_k!r:.60}.')
     if task not in (choices := predictor.dense.tasks.rankings()):
         raise UserError(f"The model cannot rank by the task {task!r:.60}. {suggestion(str(task)[:200], choices)}")
-    ranking = Ranking(_no_rows(predictor), int(float(top_k or len(candidates))), list(choices).index(task), set())
+    ranking = Ranking(_no_rows(predictor), top_k or len(candidates), list(choices).index(task), set())
     if not candidates:
         return ranking
     check_rows(candidates)
@@ -85,6 +83,22 @@ def read_ranking(body: bytes, predictor: Predictor, limits: Limits) -> Ranking:
         elif column not in reader.optional:
             ranking.columns[column.name] = reader.absent(column, len(candidates), key_names([context, *candidates]))
     return ranking
+
+
+def read_history(body: bytes, _: Predictor, limits: Limits) -> dict[str, Any]:
+    """The arguments of `Recommender.recommend`."""
+    document = _document(body, ("history", "top_k", "user", "keep_seen", "allowed"), limits)
+    arguments = {key: value for key, value in document.items() if value is not None} | {"top_k": _top_k(document) or 10}
+    for key in ["history", *["allowed"] * ("allowed" in arguments)]:
+        if not isinstance(items := arguments.get(key), list) or any(isinstance(item, list | dict) for item in items):
+            raise UserError(f'"{key}" must be a list of items{", the oldest first" * (key == "history")}.')
+        _check_rows(len(items), limits)
+    _check_rows(arguments["top_k"], limits)
+    if not isinstance(arguments.get("user", {}), dict):
+        raise UserError('"user" must be an object of the user\'s features.')
+    if not isinstance(arguments.get("keep_seen", False), bool):
+        raise UserError('"keep_seen" must be true or false.')
+    return arguments
 
 
 def read_arrow(body: bytes, predictor: Predictor, limits: Limits) -> Columns:
@@ -134,6 +148,12 @@ def _check_outline(body: bytes, limits: Limits) -> None:
             raise Refusal(413, f"The request has more than the limit of {limits.rows:,} rows (--max-rows). Split it.")
         if containers > limits.body_bytes // _BYTES_PER_CONTAINER:
             raise Refusal(413, "The request has too many lists and objects for --max-body. Split it.")
+
+
+def _top_k(document: dict[str, Any]) -> int | None:
+    if (top_k := document.get("top_k")) is not None and not re.fullmatch(r"[1-9][0-9]{0,17}(\.0)?", str(top_k)):
+        raise UserError(f'"top_k" must be a whole number from 1 up, not {top_k!r:.60}.')
+    return top_k and int(float(top_k))
 
 
 def _rows(document: dict[str, Any], key: str, limits: Limits) -> list[Any]:

@@ -49,7 +49,9 @@ def _histories(recommender: Recommender, checkpoint: Checkpoint) -> tuple[dict[s
         rows = leading_rows(open_source(folder / "train"), columns, 2 * _USERS)
         return {name: rows[name].combine_chunks() for name in columns}, False
     catalogue = recommender.catalogue
-    items = np.random.default_rng(0).choice(len(catalogue), _USERS * _MADE_UP_EVENTS, p=catalogue.events / catalogue.events.sum())
+    items = np.random.default_rng(0).choice(
+        len(catalogue), _USERS * _MADE_UP_EVENTS, p=catalogue.events / catalogue.events.sum()
+    )
     keys = canonical_keys(catalogue.items.take(items))[0].view(np.int64)
     lists = pa.LargeListArray.from_arrays(offsets_of(np.full(_USERS, _MADE_UP_EVENTS)), keys)
     return dict.fromkeys(columns, pa.nulls(_USERS)) | {HISTORY: lists}, True

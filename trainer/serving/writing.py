@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ import pyarrow as pa
 import safetensors.torch
 from torch import Tensor
 
+from jagline.batches.events.encoder import encoder_of
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.side.table import SideTable
 from jagline.configs.loading import config_values
-from jagline.embeddings.checkpoint.state import host_copies
-from jagline.trainer.serving.bundle import DENSE, ENCODERS, BundleWriter
+from jagline.embeddings.checkpoint.state import StoredTables, host_copies
+from jagline.trainer.runs.folder import Checkpoint
+from jagline.trainer.runs.sealed_folder import appearing
+from jagline.trainer.serving.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter
 from jagline.trainer.serving.columns import InputColumn, input_columns
 from jagline.trainer.serving.side_arrays import flatten_side_table
 from jagline.trainer.serving.tables import TableRows, stored_rows
@@ -35,6 +39,8 @@ def write_inputs(
     values = config_values(encoder.config)
     config = {section: values[section] for section in _SECTIONS if section in values}
     config |= {part: {key: values[part][key] for key in keys if key in values[part]} for part, keys in _KEYS.items()}
+    if encoder.config.events.enabled:
+        config["events"] = {key: value for key, value in values["events"].items() if key not in ("items", "memory")}
     columns, joins = input_columns(encoder.config, side_tables, schema)
     writer.manifest |= {"columns": list(map(asdict, columns)), "config": config, "side_tables": []}
     writer.write(ENCODERS, encoder.statistics.to_bytes())
@@ -44,6 +50,37 @@ def write_inputs(
             description | {"file": writer.write(f"side-{number}.safetensors", arrays)}
         )
     return columns, [side for side, _ in joins]
+
+
+def write_weights(
+    writer: BundleWriter, encoder: Encoder, checkpoint: Checkpoint, rows: int = 1
+) -> dict[str, np.ndarray]:
+    """Returns about `rows` IDs of each dynamic table."""
+    stored = StoredTables(checkpoint.rank_folders)
+    write_dense(writer, stored.others())
+    dynamic_ids = {}
+    for name, spec in encoder.layout.tables.items():
+        weights, ids = stored.weights(name)
+        if not spec.dynamic:
+            write_table(writer, name, (spec.rows, spec.dim), [(None, weights[: spec.rows].numpy())], keyed=False)
+        elif ids is None:
+            write_table(writer, name, (0, spec.dim), [], keyed=True)
+        else:
+            keys, order = ids.sort()
+            write_table(writer, name, (len(ids), spec.dim), [(keys.numpy(), weights[order].numpy())], keyed=True)
+            dynamic_ids[name] = ids.numpy()[:: max(len(ids) // rows, 1)].copy()
+    return dynamic_ids
+
+
+def write_bundle(checkpoint: Checkpoint, path: Path) -> Bundle:
+    """A retrieval model as it is, unchecked and with no index."""
+    encoder = encoder_of(checkpoint.config, checkpoint.statistics)
+    with appearing(path) as folder:
+        writer = BundleWriter(folder, kind=MODEL, step=checkpoint.progress.step, dtype="fp32")
+        write_inputs(writer, encoder, [], None)
+        write_weights(writer, encoder, checkpoint)
+        writer.seal()
+    return Bundle(path)
 
 
 def write_dense(writer: BundleWriter, tensors: Mapping[str, Tensor]) -> None:

@@ -2,9 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-import pyarrow as pa
-
 from jagline.batches.features.labels.retrieval import NextItemLabel
 from jagline.trainer.tasks.base import Task
 
@@ -22,4 +19,4 @@ class Retrieval(NextItemLabel, Task):
         """Sampled softmax. The target is there for certain, so it needs no correction."""
         import torch.nn.functional as F
 
-        return F.cross_entropy(outputs, labels, reduction="none")
+        return F.cross_entropy(outputs, labels.long(), reduction="none")

@@ -147,6 +147,10 @@ class Loop:
     def _validation_due(self) -> bool:
         return self._progress.step > self._progress.validated_step and self._pauses_at(self._progress.step)
 
+    def _epoch_validates(self) -> bool:
+        epoch = self._progress.epoch + 1
+        return epoch % (self._train.eval_every_epochs or 1) == 0 or epoch >= self._train.epochs
+
     def _validate_and_save(self) -> None:
         """Between stretches: validates if that is due, and ends the epoch if it is over."""
         progress = self._progress
@@ -154,14 +158,15 @@ class Loop:
         if not (epoch_over or self._validation_due()):
             return
         improved = False
-        if self._validation is not None and progress.step > progress.validated_step:
+        due = self._validation_due() or self._epoch_validates()
+        if self._validation is not None and due and progress.step > progress.validated_step:
             improved = self._validate(self._validation)
         progress.validated_step = progress.step
         if epoch_over:
             progress.epoch, progress.epoch_step, progress.trained = progress.epoch + 1, 0, []
         self._early_stopping.stop_if_out_of_patience()
         finished = self._done()
-        self._save_if_due(milestone=epoch_over or improved or finished, last=finished)
+        self._save_if_due(milestone=(epoch_over and due) or improved or finished, last=finished)
 
     def _validate(self, reader: WindowReader) -> bool:
         progress = self._progress

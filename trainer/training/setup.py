@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jagline.batches.encode.statistics import Statistics
+from jagline.batches.events.encoder import encoder_of
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.schema.contract import settled_contract
 from jagline.batches.schema.explain import summary
 from jagline.batches.schema.fit import fit
+from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, dump_config, load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
@@ -47,35 +49,19 @@ def prepare(
     chosen: RunConfig | None = None,
 ) -> Prepared:
     """A new run starts from `chosen`, if a search has added keys to `given`."""
-    inputs: Inputs | None = None
-    train = None
-    sample: Any = given.data.stream.sample if stream else None
-    if stream and not sample and world.broadcast(lambda: not run.checkpoints()):
-        sample = stream.sample()
-    message, stored = {}, b""
-    if world.is_rank_zero:
-        resumed = run.latest() if run.checkpoints() else None
-        warm = RunFolder(given.train.warm_start).best() if given.train.warm_start and not resumed else None
-        if resumed:
-            config, statistics, inputs = _resume(given, in_memory, resumed)
-        else:
-            config, statistics, inputs = _start(chosen or given, in_memory, warm, sample, world)
-        shared_profile.dismiss(world)
-        paths = [checkpoint and str(checkpoint.path) for checkpoint in (resumed, warm)]
-        message, stored = (
-            {"config": config_values(config), "checkpoints": paths, "files": inputs.files()},
-            statistics.to_bytes(),
-        )
+    resumed, warm = _checkpoints(given, run, world)
+    inputs: Inputs
+    if given.events.enabled or any(start and start.config.events.enabled for start in (resumed, warm)):
+        from jagline.trainer.training.event_setup import settle_events
+
+        config, stored, inputs = settle_events(given, in_memory, run, world, resumed, warm)
     else:
-        train = shared_profile.help_rank_zero(world, in_memory)
-    message, stored = world.broadcast(lambda: message), world.broadcast_bytes(stored)
-    config = load_config(message["config"])
-    encoder = Encoder(config, Statistics.from_bytes(stored))
-    inputs = inputs or Inputs.open(config, in_memory, train)
-    shared_profile.check_same_view(inputs.files(), message["files"], world)
+        config, stored, inputs = _settle_rows(
+            given if resumed else chosen or given, in_memory, world, stream, resumed, warm
+        )
+    encoder = encoder_of(config, Statistics.from_bytes(stored))
     if stream:
         stream.reader.start(encoder, getattr(inputs.train, "side_tables", []))
-    resumed, warm = (path and Checkpoint(Path(path)) for path in message["checkpoints"])
     progress = (
         resumed.progress
         if resumed
@@ -88,6 +74,50 @@ def prepare(
         "encoders.safetensors": stored,
     }
     return Prepared(encoder, inputs, stream, progress, resumed, warm, constants)
+
+
+def _checkpoints(given: RunConfig, run: RunFolder, world: World) -> tuple[Checkpoint | None, Checkpoint | None]:
+    """The one to resume, or else the one to warm-start from. Rank 0 checks and holds it."""
+    resumed = warm = None
+    if world.is_rank_zero:
+        resumed = run.latest() if run.checkpoints() else None
+        warm = RunFolder(given.train.warm_start).best() if given.train.warm_start and not resumed else None
+    paths = world.broadcast(lambda: [checkpoint and str(checkpoint.path) for checkpoint in (resumed, warm)])
+    if not world.is_rank_zero:
+        resumed, warm = (path and Checkpoint(Path(path)) for path in paths)
+    return resumed, warm
+
+
+def _settle_rows(
+    given: RunConfig,
+    in_memory: Mapping[str, Any],
+    world: World,
+    stream: "Stream | None",
+    resumed: Checkpoint | None,
+    warm: Checkpoint | None,
+) -> tuple[RunConfig, bytes, Inputs]:
+    """The resolved config, the encoders and the rows, on every rank."""
+    if given.events.items:
+        raise UserError("--items belongs to a log. Name that with --events, --user, --item and --time.")
+    inputs: Inputs | None = None
+    train = None
+    sample: Any = given.data.stream.sample if stream else None
+    if stream and not sample and not resumed:
+        sample = stream.sample()
+    message, stored = {}, b""
+    if world.is_rank_zero:
+        config, statistics, inputs = (
+            _resume(given, in_memory, resumed) if resumed else _start(given, in_memory, warm, sample, world)
+        )
+        shared_profile.dismiss(world)
+        message, stored = {"config": config_values(config), "files": inputs.files()}, statistics.to_bytes()
+    else:
+        train = shared_profile.help_rank_zero(world, in_memory)
+    message, stored = world.broadcast(lambda: message), world.broadcast_bytes(stored)
+    config = load_config(message["config"])
+    inputs = inputs or Inputs.open(config, in_memory, train)
+    shared_profile.check_same_view(inputs.files(), message["files"], world)
+    return config, stored, inputs
 
 
 def _resume(

@@ -12,13 +12,14 @@ import pyarrow.parquet as pq
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning.plan import STREAM_PLAN, DataPlan
-from jagline.batches.planning.splits import Selection, split
+from jagline.batches.planning.splits import Selection
 from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer.engine import Engine
 from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows
+from jagline.trainer.evaluation.retrieval import evaluate_baselines
 from jagline.trainer.evaluation.scoring import report_out_of_range, scoring_reader
-from jagline.trainer.evaluation.verdicts import verdicts
+from jagline.trainer.evaluation.verdicts import retrieval_verdicts, verdicts
 from jagline.trainer.runs.checkpoint import CheckpointWriter
 from jagline.trainer.runs.files import replacing, write_file, write_json
 from jagline.trainer.runs.folder import FORMAT, Checkpoint, RunFolder
@@ -98,9 +99,11 @@ class Trainer:
 
             feed, held_out = StreamFeed(self._prepared.stream, config.train.batch_size, world), None
         else:
-            training, held_out = split(inputs.train, config.data)
+            training, held_out = inputs.selections(config.data)
             self._plan = DataPlan(training, config.data.window_rows, config.data.shuffle, config.train.seed)
-            if resumed := self._prepared.resumed:  # receipts keep the names that the files first had
+            if (
+                resumed := self._prepared.resumed
+            ) and not config.events.enabled:  # receipts keep the names that the files first had
                 self._plan.files = [name for name, *_ in resumed.job["inputs"]["train"]]
             feed = FileFeed(WindowReader(self._plan, encoder, True, True, cache * 4 // 5, world.cores), world)
         selections = {
@@ -175,13 +178,18 @@ class Trainer:
         }
         metrics = {"format": FORMAT, "train": trained, **{name: result.metrics for name, result in results.items()}}
         metrics |= {"tables": self._table_figures(), "ids": counts, "inputs": self._prepared.inputs.digest()}
+        if self._config.events.enabled and self._readers:
+            metrics["baselines"] = evaluate_baselines(engine, self._prepared.inputs.train, self._readers)
         for name, tallies in counts.items():
             report_out_of_range({column: IdCounts(**tally) for column, tally in tallies.items()}, f"data.{name}")
 
         def write() -> dict[str, Any]:
             for name, result in results.items():
                 title = "validation" if name == "valid" else name
-                for verdict in verdicts(engine.dense.tasks, title, result.metrics, result.scores):
+                found = verdicts(engine.dense.tasks, title, result.metrics, result.scores)
+                if "baselines" in metrics:
+                    found = retrieval_verdicts(title, result.metrics, metrics["baselines"][name])
+                for verdict in found:
                     log.warning("%s", verdict)
             for name in ("valid", "test"):
                 path = run.path / "scores" / f"{name}.parquet"

@@ -1,0 +1,1 @@
+"""From a raw log to recommendations: the commands beside training."""
