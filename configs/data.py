@@ -76,6 +76,7 @@ class FeatureConfig(Section):
         None, description="number, vector: unchanged, standardised, or a signed logarithm and then standardised."
     )
     buckets: int | None = Field(None, ge=0, description="number: quantile buckets, each with an embedding. 0: none.")
+    pieces: int | None = Field(None, ge=0, description="number: linear pieces between quantiles, each a dense input.")
     as_id: Flag | None = Field(None, description="number: whether each frequent value also gets an embedding.")
     flag_missing: Flag | None = Field(None, description="number: whether a 0/1 input marks missing values.")
     trend: int | None = Field(

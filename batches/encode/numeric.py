@@ -49,6 +49,13 @@ def bucketed(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(values), MISSING, np.searchsorted(edges, values))
 
 
+def piecewise_linear(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """A ramp from -0.5 to 0.5 between each two knots (Gorishniy et al. 2022). 0 if missing, or if the knots are one."""
+    widths = np.diff(knots)
+    ramps = (values[:, None].clip(knots[:-1], knots[1:]) - knots[:-1]) / np.where(widths > 0, widths, np.nan)
+    return np.nan_to_num(ramps - 0.5).astype(np.float32)
+
+
 def vectors(array: pa.Array, length: int) -> np.ndarray:
     """A list column as a matrix: cut to `length`, and NaN past a row's end."""
     entries, kept, _ = ListCutter(length).cut(array)

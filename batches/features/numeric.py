@@ -11,7 +11,7 @@ from jagline.batches.encode.block import Ragged
 from jagline.batches.features.base import Feature, Fit
 from jagline.batches.features.categorical import Categorical
 from jagline.batches.features.rows import Encoded, Rows
-from jagline.batches.features.scaling import SCALE_WORDS, bucket_edges, choose_scale, fitted_moments
+from jagline.batches.features.scaling import SCALE_WORDS, bucket_edges, choose_scale, fitted_moments, knots
 from jagline.configs.data import FeatureConfig
 from jagline.configs.embedding import EmbeddingConfig
 from jagline.configs.layout import FieldSpec
@@ -23,7 +23,7 @@ _ROWS_PER_BUCKET = 500
 
 
 class Numeric(Feature):
-    keys = frozenset({"scale", "buckets", "as_id", "flag_missing", "table"})
+    keys = frozenset({"scale", "buckets", "pieces", "as_id", "flag_missing", "table"})
     sequence_keys = frozenset({"scale", "table"})
 
     @property
@@ -32,7 +32,7 @@ class Numeric(Feature):
 
     @property
     def dense_width(self) -> int:
-        return 1 + bool(self.config.flag_missing)
+        return 1 + (self.config.pieces or 0) + bool(self.config.flag_missing)
 
     def fields(self, embedding: EmbeddingConfig) -> list[FieldSpec]:
         fields = self._as_id.fields(embedding) if self.config.as_id else []
@@ -53,6 +53,8 @@ class Numeric(Feature):
             return Fit(config, fitted)
         if config.buckets:
             fitted["edges"] = bucket_edges(values, config.buckets)
+        if config.pieces:
+            fitted["knots"] = knots(values, config.pieces)
         flag = profile.missing > 0 if config.flag_missing is None else config.flag_missing
         return Fit(config.replace(flag_missing=flag, as_id=bool(config.as_id)), fitted)
 
@@ -62,6 +64,8 @@ class Numeric(Feature):
         if self.config.buckets:
             fields.append(numeric.bucketed(values, rows.statistics.arrays["edges"][self.column]))
         dense = [self._scaled(values, rows)]
+        if self.config.pieces:
+            dense.append(numeric.piecewise_linear(values, rows.statistics.arrays["knots"][self.column]))
         return Encoded(fields, [*dense, np.isnan(values)] if self.config.flag_missing else dense)
 
     def encode_events(self, entries: pa.Array, lengths: np.ndarray, rows: Rows) -> np.ndarray:
@@ -70,6 +74,7 @@ class Numeric(Feature):
     def describe(self, embedding: EmbeddingConfig) -> str:
         config = self.config
         ways = [f"in {config.buckets} buckets"] * bool(config.buckets) + ["also as an ID"] * bool(config.as_id)
+        ways += [f"in {config.pieces} linear pieces"] * bool(config.pieces)
         return ", ".join(["number", SCALE_WORDS[str(config.scale)], *ways])
 
     @cached_property

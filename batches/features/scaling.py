@@ -44,3 +44,9 @@ def bucket_edges(values: np.ndarray, buckets: int) -> np.ndarray:
         last = np.unique(np.searchsorted(reach, reach[-1] * np.arange(1, buckets) / buckets))
         last = last[last < len(distinct) - 1]
     return np.asarray(distinct[last] / 2 + distinct[last + 1] / 2)
+
+
+def knots(values: np.ndarray, pieces: int) -> np.ndarray:
+    """The `pieces + 1` ends of linear pieces that hold equally many values. With few values, the last are empty."""
+    ends = np.array([values.min(), *bucket_edges(values, pieces), values.max()]) if len(values) else np.zeros(1)
+    return np.pad(ends, (0, pieces + 1 - len(ends)), "edge")

@@ -25,8 +25,9 @@ _FEWEST_ROWS = 1000
 # Rows times the head's inputs, and those inputs: all candidates together then take a few minutes of one core at most.
 _MOST_WORK, _MOST_INPUTS = 60_000_000, 1500
 _PRIOR_ROWS = 5
+_MANY_AMOUNTS, _PIECES = 2, 16
 _MANY_VALUES, _MOST_RATES, _MOST_RATE_INPUTS = 50, 45, 256
-_DECAYED_STEPS_PER_EPOCH, _DECAYED_TRIAL_EPOCHS, _DECAYED_EPOCHS = 64, 6, 20
+_DECAYED_STEPS_PER_EPOCH, _DECAYED_EPOCHS = 64, 8
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,12 @@ class Preset:
     name: str
     meaning: str
     keys: dict[str, Any]
-    final_keys: dict[str, Any] = field(default_factory=dict)  # on top, once it has won a shorter trial
     features: dict[str, FeatureConfig] = field(default_factory=dict)
     transforms: dict[str, TransformConfig] = field(default_factory=dict)
 
-    def applied(self, config: RunConfig, given: RunConfig, final: bool = False) -> RunConfig:
+    def applied(self, config: RunConfig, given: RunConfig) -> RunConfig:
         """`config` under all of the preset that the user's config, `given`, leaves open."""
-        taken, keys = _set_keys(given), self.keys | (self.final_keys if final else {})
+        taken, keys = _set_keys(given), self.keys
         # A learning rate or a width suits only the optimizer or the head that it was chosen for.
         owned = tuple(key.removesuffix("name") for key, value in keys.items() if _renamed(key, value, taken))
         config = load_config(config, {k: v for k, v in keys.items() if k not in taken and not k.startswith(owned)})
@@ -115,6 +115,10 @@ def candidates(config: RunConfig, rows: int, distinct: Mapping[str, int]) -> Ite
         {**eager, "train.average_steps": first.keys["train.average_steps"]},
     )
     members = {column for sequence in config.sequences.values() for column in sequence.columns}
+    numbers = {name: own for name, own in config.features.items() if own.type == "number" and name not in members}
+    if sum(not number.as_id for number in numbers.values()) >= _MANY_AMOUNTS:
+        features = dict.fromkeys(numbers, FeatureConfig(buckets=0, pieces=_PIECES))
+        yield Preset("smooth", "as damped, with numbers in linear pieces and not in buckets", first.keys, features)
     ids = {
         column: distinct.get(feature.table or column, 0)
         for column, feature in config.features.items()
@@ -163,12 +167,11 @@ def _decayed(rows: int, whole_numbers: list[str]) -> Preset:
             "model.name": "mlp",
             "model.batch_norm": True,
             "train.batch_size": 1 << max(int(math.log2(rows / _DECAYED_STEPS_PER_EPOCH)), 5),
-            "train.epochs": _DECAYED_TRIAL_EPOCHS,
+            "train.epochs": _DECAYED_EPOCHS,
             "train.optimizer.lr": 0.01,
             "train.decay": "linear",
             "train.decay_to": 0.0,
             "train.patience": None,
         },
-        {"train.epochs": _DECAYED_EPOCHS},
         dict.fromkeys(whole_numbers, FeatureConfig(type="id")),  # as numbers they would drown the small embeddings
     )

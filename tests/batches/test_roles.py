@@ -1,4 +1,4 @@
-"""Integers that are codes, the trend of a time, and the events that come after their row."""
+"""Integers that are codes, numbers in pieces, the trend of a time, and the events that come after their row."""
 
 import numpy as np
 import pyarrow as pa
@@ -48,6 +48,16 @@ def test_a_times_trend_stops_at_the_ends_of_training(unit):
     trend, periods = block.columns["dense"][:, 0], block.columns["one_hot"][:, -1]
     assert trend == pytest.approx(np.sqrt(3) * np.array([-1, -1, 0, 1, 1]), abs=0.03)
     assert periods[0] == periods[1] < periods[3] == periods[4]
+
+
+def test_linear_pieces_ramp_between_quantiles():
+    rows = pa.table({"x": np.linspace(0, 100, 401), "flat": [3.5] * 401, "y": np.arange(401) % 2})
+    features = {name: {"pieces": 4, "buckets": 0, "scale": "none"} for name in ("x", "flat")}
+    result = fit(open_source(rows), load_config({"data": {"label": "y", "valid_ratio": 0}, "features": features}))
+    dense = encoded(result, pa.table({"x": [-1e300, 37.5, 1e300, None], "flat": [0, 3.5, 9, None]})).columns["dense"]
+    expected = [[-0.5] * 4, [0.5, 0, -0.5, -0.5], [0.5] * 4, [0] * 4]
+    np.testing.assert_allclose(dense[:, -4:], expected, atol=0.01)
+    assert not dense[:, 1:5].any()
 
 
 def test_a_resolved_config_without_the_newer_keys_gets_none_of_them():

@@ -67,13 +67,13 @@ def test_the_users_keys_win_and_two_ranks_choose_alike(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "validation_rows", "searches"),
     [
-        ([], 2000, True),
-        (["train.seed=3", "features.kind_id.type=id"], 2000, True),
-        ([], 1999, False),
-        (["train.search=false"], 2000, False),
-        (["model.name=gated"], 2000, False),
-        (["train.epochs=3"], 2000, False),
-        (["embedding.tables.shop_id.optimizer.lr=0.5"], 2000, False),
+        ([], 1000, True),
+        (["train.seed=3", "features.kind_id.type=id"], 1000, True),
+        ([], 999, False),
+        (["train.search=false"], 1000, False),
+        (["model.name=gated"], 1000, False),
+        (["train.epochs=3"], 1000, False),
+        (["embedding.tables.shop_id.optimizer.lr=0.5"], 1000, False),
     ],
 )
 def test_when_there_is_a_search(keys, validation_rows, searches, tmp_path, monkeypatch):
@@ -82,6 +82,18 @@ def test_when_there_is_a_search(keys, validation_rows, searches, tmp_path, monke
     monkeypatch.setattr(search.Search, "run", lambda self, *_: found.append(self))
     train(load_config(None, keys), data=shops(1000), valid=shops(validation_rows, 1), label="y", out=tmp_path)
     assert bool(found) == searches
+
+
+def test_amounts_are_tried_in_linear_pieces(tmp_path):
+    x = np.random.default_rng(0).normal(size=(3, 600))
+    rows = pa.table({"a": x[0], "b": x[1], "c": x[2], "y": x[0] * x[1]})
+    train(None, ["train.search=true", "train.epochs=3", "features.c.buckets=2"], data=rows, label="y", out=tmp_path)
+    record, features = (
+        json.loads((tmp_path / "search.json").read_text()),
+        load_config(tmp_path / "config.yaml").features,
+    )
+    assert list(record["candidates"]) == ["damped", "eager", "smooth"] and record["chosen"] == "smooth"
+    assert [(feature.pieces, feature.buckets) for feature in features.values()] == [(16, 0), (16, 0), (None, 2)]
 
 
 def test_a_search_needs_validation_rows(tmp_path):

@@ -26,7 +26,7 @@ from jagline.trainer.training.setup import Prepared
 log = logging.getLogger("jagline")
 
 # With fewer, chance decides which candidate looks best.
-_FEWEST_VALIDATION_ROWS = 2000
+_FEWEST_VALIDATION_ROWS = 1000
 _FOLDER = ".candidates"
 
 # Trains or resumes a config in a folder, and returns its metrics.
@@ -69,11 +69,11 @@ class Search:
         tried = list(presets.candidates(encoder.config, self._rows, encoder.statistics.distinct))
         log.info("Trying %d candidates on the validation rows (train.search=false skips this).", len(tried))
         world.broadcast(run.mark)
-        results = []
+        results, contents = [], self._prepared.inputs.digest()
         for preset in tried:
             trial = _as_trial(preset.applied(given, self._given))
             # Another config, or other data, must not meet the candidate that an earlier command left.
-            identity = json.dumps([config_values(trial), self._prepared.inputs.digest()], sort_keys=True).encode()
+            identity = json.dumps([config_values(trial), contents["train"], contents["valid"]], sort_keys=True).encode()
             folder = RunFolder(run.path / _FOLDER / f"{preset.name}-{world.all_gather(checksum(identity))[0][-8:]}")
             with quiet():
                 results.append(train(trial, folder)["valid"])
@@ -83,7 +83,7 @@ class Search:
         record = {preset.name: result for preset, result in zip(tried, results, strict=True)}
         summary = {"format": FORMAT, "chosen": best.name, "monitor": monitor.name, "candidates": record}
         world.broadcast(lambda: write_json(run.path / "search.json", summary))
-        return best.applied(given, self._given, final=True)
+        return best.applied(given, self._given)
 
 
 def discard_candidates(run: RunFolder) -> None:
