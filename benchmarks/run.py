@@ -21,6 +21,7 @@ BENCHMARKS = (
     "quality",
     "sparse_json",
     "streaming",
+    "events_prepare",
     "serving",
 )
 GPU_BENCHMARKS = ("dlrm",)

@@ -6,6 +6,7 @@ __all__, __getattr__ = lazy_exports(
     __name__,
     {
         "api": ("evaluate", "predict", "train"),
+        "retrieval.prepare": ("prepare",),
         "tasks.base": ("Task",),
         "tasks.metrics.base": ("Metric", "Outcomes", "RowMetric", "SumMetric"),
         "training.callbacks": ("Callback", "TrainingState"),

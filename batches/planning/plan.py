@@ -80,8 +80,8 @@ class Leasing:
 
     def to_dict(self) -> dict[str, Any]:
         settings = {"format": FORMAT, "window_rows": self.window_rows, "shuffle": self.shuffle, "seed": self.seed}
-        settings |= {"joined": sorted(self.joined)} if self.joined else {}
-        return settings | {"files": self.files, "microshards": [astuple(row_range) for row_range in self.row_ranges]}
+        stored = settings | {"files": self.files, "microshards": [astuple(row_range) for row_range in self.row_ranges]}
+        return stored | ({"joined": sorted(self.joined)} if self.joined else {})
 
     @staticmethod
     def from_dict(stored: Mapping[str, Any]) -> "Leasing":

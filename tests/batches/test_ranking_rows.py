@@ -16,7 +16,7 @@ from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
 from jagline.configs.events import EventsConfig
 from jagline.configs.loading import load_config
-from jagline.trainer.retrieval.prepare import prepare
+from jagline.trainer import prepare
 
 from support.ranking import COLUMNS, check_row, event_log, prepared
 

@@ -74,7 +74,8 @@ class Scorer(nn.Module):
 
     def _loss(self, inputs: Inputs, batch: TrainingBatch, factor: float) -> tuple[Tensor, Tensor]:
         logits, inputs = self._logits(inputs, batch.position)
-        loss = self.loss(logits, batch.labels[: len(logits)], batch.weights[: len(logits)], inputs, factor)
+        requests = None if batch.groups is None else batch.groups[: len(logits)]
+        loss = self.loss(logits, batch.labels[: len(logits)], batch.weights[: len(logits)], inputs, factor, requests)
         return loss, logits[: batch.position.rows]
 
     def _uses_every_weight(self, position: Position) -> bool:

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _FREE_KEYS = ("events.user", "events.item", "events.time", "events.memory", "data.text.*")
 _ITEM_ROWS = 1 << 13
+_CANDIDATES_PER_ITEM = 5
 _OUTPUT_COLUMNS = ("items", "scores", "vector")
 
 
@@ -45,6 +46,8 @@ def recommend(
     top_k: int = 10,
     out: PathLike | None = None,
     *,
+    rerank: PathLike | None = None,
+    candidates: int | None = None,
     keep_seen: bool = False,
     allowed: Data = None,
     user_vectors: PathLike | None = None,
@@ -56,13 +59,18 @@ def recommend(
     """A row per user of `events`: the user, `items` (best first) and `scores`. Written to `out`, or else returned.
 
     `model` is a run or a bundle, and `allowed` a table or a list of the only items to recommend. The last three paths
-    get each user's vector, each item's, and each item's `top_k` nearest.
+    get each user's vector, each item's, and each item's `top_k` nearest. `rerank` is a run or a bundle trained on
+    prepared rows, which picks the `top_k` from each user's best `candidates`.
     """
     configure_logging()
     if top_k < 1:
         raise UserError(f"--top-k must be 1 or more, not {top_k}.")
     if events is None and (out or user_vectors or not (item_vectors or nearest_items)):
         raise UserError("Name the log whose users get recommendations, with --events.")
+    if candidates is not None and (rerank is None or candidates < top_k):
+        raise UserError(f"--candidates needs --rerank, and must be at least --top-k ({top_k}).")
+    if rerank is not None and events is None:
+        raise UserError("--rerank needs the log, from which it builds the ranker's features. Name it with --events.")
     if os.environ.get("RANK", "0") != "0":
         return None
     with ExitStack() as stack:
@@ -72,6 +80,11 @@ def recommend(
         check_keys_may_change(recommender.encoder.config, config, _FREE_KEYS)
         log = None if events is None else _open(events, config, recommender)
         rows, listed = (None, None) if allowed is None else _allowed_rows(allowed, config, recommender)
+        if rerank is not None:
+            from jagline.trainer.retrieval import rerank as reranking
+
+            ranker, read = reranking.load_ranker(Path(rerank), scratch, allow_custom_head)
+            inputs += read
         outputs = {"scores": [out, nearest_items], "vector": [user_vectors, item_vectors]}
         _check_outputs(outputs, [*inputs, *filter(None, [log and log.source, listed])])
         if item_vectors:
@@ -80,10 +93,13 @@ def recommend(
             write_table(Path(nearest_items), _item_tables(recommender, top_k))
         if log is None:
             return None
-        tables = _user_tables(recommender, log, config, scratch, top_k, keep_seen, rows)
+        retrieved = top_k if rerank is None else candidates or _CANDIDATES_PER_ITEM * top_k
+        tables = _user_tables(recommender, log, config, scratch, retrieved, keep_seen, rows)
         if user_vectors:
             tables = _spooling_vectors(tables, scratch / "vectors.parquet", Path(user_vectors))
         tables = (table.drop_columns("vector") for table in tables)
+        if rerank is not None:
+            tables = reranking.rerank(tables, ranker, log, top_k, scratch, config.events.memory)
         if out is None:
             return pa.concat_tables(tables)
         write_table(Path(out), tables)

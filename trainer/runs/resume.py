@@ -31,8 +31,8 @@ _SCORING_KEYS = (
     *("data.text.*", "data.joins", "data.group", "train.batch_size", "train.precision", "*.out_of_range"),
     *(f"events.{key}" for key in ("user", "time", "exclude_seen", "valid_users")),
 )
-_WARM_SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model", "events")
-_WARM_DATA_KEYS = ("label", "group", "time", "infer", "joins", "contract")
+_WARM_SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model", "events", "prepare")
+_WARM_DATA_KEYS = ("label", "group", "request", "time", "infer", "joins", "contract")
 # What the stored rows and weights mean.
 _WARM_FIXED_KEYS = (
     "features.*",

@@ -24,7 +24,7 @@ from jagline.trainer.serving.side_arrays import flatten_side_table
 from jagline.trainer.serving.tables import TableRows, stored_rows
 
 # Listed one by one, so that no path, address or credential of the run can reach a bundle.
-_SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model")
+_SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model", "prepare")
 _KEYS = {"data": ("time", "text", "contract"), "train": ("batch_size", "calibrate")}
 _SAFETENSORS_TYPES = {"int64": "I64", "float32": "F32", "float16": "F16", "uint8": "U8"}
 
@@ -72,12 +72,12 @@ def write_weights(
     return dynamic_ids
 
 
-def write_bundle(checkpoint: Checkpoint, path: Path) -> Bundle:
-    """A retrieval model as it is, unchecked and with no index."""
+def write_bundle(checkpoint: Checkpoint, path: Path, side_tables: Sequence[SideTable] = ()) -> Bundle:
+    """A model as it is, unchecked and with no item index."""
     encoder = encoder_of(checkpoint.config, checkpoint.statistics)
     with appearing(path) as folder:
         writer = BundleWriter(folder, kind=MODEL, step=checkpoint.progress.step, dtype="fp32")
-        write_inputs(writer, encoder, [], None)
+        write_inputs(writer, encoder, side_tables, None)
         write_weights(writer, encoder, checkpoint)
         writer.seal()
     return Bundle(path)

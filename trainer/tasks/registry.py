@@ -95,9 +95,4 @@ def _task(name: str, config: RunConfig) -> Task:
     if options.loss is not None and options.loss not in kind.losses:
         advice = suggestion(options.loss, kind.losses)
         raise UserError(f"tasks.{name}.loss: a {options.type} task has no loss {options.loss!r}. {advice}")
-    task = kind(name, options, config.train)
-    if task.listwise and config.data.request is None:
-        raise UserError(
-            f"The task {name!r} has a listwise loss. Name the column that marks a request with data.request."
-        )
-    return task
+    return kind(name, options, config.train)

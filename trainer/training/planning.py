@@ -5,6 +5,7 @@ import logging
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.requests import RequestPlan
 from jagline.batches.planning.splits import Selection
+from jagline.configs.common.errors import UserError
 from jagline.configs.resolved import ResolvedConfig
 from jagline.trainer.tasks.registry import Tasks
 
@@ -15,7 +16,11 @@ def training_plan(rows: Selection, config: ResolvedConfig) -> DataPlan:
     data, train = config.data, config.train
     if not any(task.listwise for task in Tasks(config)):
         return DataPlan(rows, data.window_rows, data.shuffle, train.seed)
-    plan = RequestPlan(rows, data.window_rows, data.shuffle, train.seed, str(data.request), train.batch_size)
+    if data.request is None:
+        raise UserError(
+            "A listwise loss compares the rows of a request. Name the column that marks one with data.request."
+        )
+    plan = RequestPlan(rows, data.window_rows, data.shuffle, train.seed, data.request, train.batch_size)
     if plan.longest_request > train.batch_size and log.isEnabledFor(logging.INFO):
         log.warning(
             "A request has up to %s rows and a batch %s, so some steps have none. Raise train.batch_size.",

@@ -27,10 +27,12 @@ from jagline.trainer.runs.resume import misfit_weights
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.runtime.timing import TRAINING
 from jagline.trainer.tasks.monitor import Monitor
+from jagline.trainer.tasks.registry import Tasks
 from jagline.trainer.training.callbacks import Callback, TrainingState, named_callbacks
 from jagline.trainer.training.feeds import Feed, FileFeed
 from jagline.trainer.training.logging_callbacks import logging_callbacks
 from jagline.trainer.training.loop import Loop
+from jagline.trainer.training.planning import training_plan
 from jagline.trainer.training.setup import Prepared
 
 log = logging.getLogger("jagline")
@@ -95,12 +97,14 @@ class Trainer:
         cache = config.data.cache if config.train.epochs > 1 else 0
         feed: Feed
         if self._prepared.stream:
+            if any(task.listwise for task in Tasks(config)):
+                raise UserError("A listwise loss needs files: a stream's batches may cut a request in two.")
             from jagline.trainer.training.stream_feed import StreamFeed
 
             feed, held_out = StreamFeed(self._prepared.stream, config.train.batch_size, world), None
         else:
             training, held_out = inputs.selections(config.data)
-            self._plan = DataPlan(training, config.data.window_rows, config.data.shuffle, config.train.seed)
+            self._plan = training_plan(training, config)
             if (
                 resumed := self._prepared.resumed
             ) and not config.events.enabled:  # receipts keep the names that the files first had

@@ -74,10 +74,11 @@ class RowBuilder:
         view(database, "questions", list(map(self._questions_file, self._filled)))
         database.sql(item_states("questions")).write_parquet(str(answered))  # a join and a sort at once need twice
         view(database, "answers", [answered])
-        answers, waiting = chunks(database, "SELECT * EXCLUDE (number) FROM answers ORDER BY number"), []
+        answers = chunks(database, "SELECT * EXCLUDE (number) FROM answers ORDER BY number")
+        waiting: list[pa.RecordBatch] = []
         for part in self._filled:
             questions = _read(self._questions_file(part))
-            while sum(map(len, waiting)) < len(questions):
+            while sum(len(chunk) for chunk in waiting) < len(questions):
                 waiting.append(next(answers))
             states = pa.Table.from_batches(waiting).combine_chunks()
             waiting = states.slice(len(questions)).to_batches()

@@ -34,7 +34,7 @@ class RankingLog(EventLog):
 
     def __init__(self, source: Source, events: EventsConfig, extras: list[str], task: TaskConfig | None) -> None:
         super().__init__(source, events, [*extras, *([str(task.label)] if task else [])])
-        self._label = task and label_of(str(task.label), task)
+        self._label = label_of(str(task.label), task) if task else None
         self.label = self.extras[-1] if task else None
         self.time_type = self._time_type()
 

@@ -31,7 +31,7 @@ def column_names(settings: PrepareConfig) -> dict[str, str]:
         settings.user,
         settings.item,
         settings.time,
-        settings.task and settings.task.label,
+        settings.task.label if settings.task else None,
         *(settings.context or []),
     ]
     ours = ["request", *COUNTS, *AGES, *((*RATES, *HISTORY) if labelled else ("label", *HISTORY[:2]))]
@@ -65,7 +65,7 @@ def features(events: UserEvents, rows: Candidates, settings: PrepareConfig) -> d
     counts, item, log = rows.stops - rows.starts, rows.item_states, events.columns
     pair_counts, pair_positions = events.with_item(rows.item_keys, rows.starts, rows.stops)
     last, last_of_pair = pa.array(rows.stops - 1, mask=counts == 0), pa.array(pair_positions, mask=pair_counts == 0)
-    lengths = np.minimum(counts, settings.history)
+    lengths = np.minimum(counts, settings.history or 0)
     earlier, offsets = ranges(rows.stops - lengths, lengths), pa.array(offsets_of(lengths), pa.int32())
     columns = {
         "user_count": pa.array(counts),
