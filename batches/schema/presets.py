@@ -137,7 +137,8 @@ def candidates(config: RunConfig, rows: int, distinct: Mapping[str, int]) -> Ite
             "rates", "as damped, with the label rates of IDs and of their pairs", keys, transforms=rates | repeats
         )
     tables = map(config.embedding.table, layout_of(config, {}).id_columns.values())
-    if all(table.encoding == "vocabulary" and table.sharding in ("auto", "data_parallel") for table in tables):
+    whole = all(table.encoding == "vocabulary" and table.sharding in ("auto", "data_parallel") for table in tables)
+    if whole and not config.sequences:  # with events it costs as much as all the others together
         yield _decayed(rows, [column for column, feature in config.features.items() if feature.as_id])
 
 
