@@ -1,6 +1,7 @@
 """The listwise loss, `prepare` and reranking, in real launches of one and two ranks."""
 
 import json
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +20,9 @@ from jagline.trainer.retrieval.rerank import load_ranker, rerank
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
 
-from support import jagline
-from support.ranking import COLUMNS, event_log
+from support import FIXTURES, jagline
+from support.make_ranking_fixture import KEYS, reranked_scores
+from support.ranking import COLUMNS, event_log, prepared
 from support.worker import run_calls
 
 BATCH, DIM = 12, 8
@@ -143,11 +145,13 @@ def test_two_ranks_prepare_the_same_files(launches):
 def test_a_run_and_its_bundle_rerank_by_the_scores_of_prepared_rows(launches, tmp_path):
     users, items = [3, 1000, 0, 7], ITEMS["what"].to_pylist()
     lists = [items, ["new", *items[:3]], [], items[::-2]]
-    table = pa.table({"who": users, "items": lists, "scores": [[0.0] * len(own) for own in lists]})
+    table = pa.table(
+        {"who": users, "items": lists, "scores": [[-place / 9 for place in range(len(own))] for own in lists]}
+    )
 
-    def reranked(name, events=LOG):
+    def reranked(name, events=LOG, weight=1):
         log, ranker = EventLog(open_source(events), EventsConfig(**COLUMNS)), load_ranker(launches / name, tmp_path)[0]
-        return pa.concat_tables(rerank([table[:1], table[1:]], ranker, log, 5, tmp_path))
+        return pa.concat_tables(rerank([table[:1], table[1:]], ranker, log, 5, tmp_path, weight=weight))
 
     by_run, by_bundle = reranked("ranker"), reranked("bundle")
     assert by_run.schema == table.schema and by_run.drop_columns("scores") == by_bundle.drop_columns("scores")
@@ -166,6 +170,11 @@ def test_a_run_and_its_bundle_rerank_by_the_scores_of_prepared_rows(launches, tm
         best = sorted(((score, row["what"]) for score, row in scored if row["who"] == result["who"]), reverse=True)[:5]
         assert result["items"] == [item for _, item in best]
         assert result["scores"] == pytest.approx([score for score, _ in best], abs=1e-5)
+    for result, own in zip(reranked("bundle", weight=None).to_pylist(), lists, strict=True):
+        logits = {row["what"]: np.log(score / (1 - score)) for score, row in scored if row["who"] == result["who"]}
+        mixed = {item: 0.25 * logits[item] - 0.75 * place / 9 for place, item in enumerate(own)}
+        assert result["items"] == sorted(mixed, key=mixed.get, reverse=True)[:5]
+        assert result["scores"] == pytest.approx([mixed[item] for item in result["items"]], abs=1e-5)
     with pytest.raises(UserError, match="did not come from `jagline prepare`"):
         reranked("whole")
     with pytest.raises(UserError, match="had timestamps for times"):
@@ -191,3 +200,12 @@ def test_the_commands_run_from_any_folder(launches, tmp_path):
     assert written == expected["items"].to_pylist() != [items[:3] for items in retrieved["items"].to_pylist()]
     with pytest.raises(UserError, match="rates of 'clicked'"):
         recommend(launches / "retriever", LOG.drop_columns("clicked"), rerank=tmp_path / "run")
+
+
+def test_stored_rows_and_their_ranker_keep_their_meaning(tmp_path):
+    stored = FIXTURES / "ranking_format_1"
+    expected = json.loads((stored / "scores.json").read_text())
+    assert reranked_scores(stored, tmp_path) == pytest.approx(expected, abs=1e-6)
+    shutil.copytree(stored / "rows", rows := tmp_path / "rows")
+    prepare(None, KEYS, out=rows, events=stored / "log.parquet", **COLUMNS)
+    assert prepared(rows) == prepared(stored / "rows")

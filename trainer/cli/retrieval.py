@@ -24,6 +24,12 @@ def recommend(
     candidates: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Items per user for --rerank to pick from. 5 K if not given.")
     ] = None,
+    ranker_weight: Annotated[
+        float | None,
+        typer.Option(
+            metavar="W", help="The ranker's share of the score: 1, or 0.25 if its rows had sampled negatives."
+        ),
+    ] = None,
     keep_seen: Annotated[bool, typer.Option("--keep-seen", help="Also recommend items that the user has had.")] = False,
     allowed: Annotated[str | None, typer.Option(metavar="P", help="A table of the only items to recommend.")] = None,
     user_vectors: Annotated[str | None, _file("Write each user's vector.")] = None,
@@ -40,7 +46,7 @@ def recommend(
     files = {"user_vectors": user_vectors, "item_vectors": item_vectors, "nearest_items": nearest_items}
     if not out and (not any(files.values()) or (events and not user_vectors)):
         raise UserError("Name the file for the recommendations, with --out.")
-    choices = {"rerank": rerank, "candidates": candidates}
+    choices = {"rerank": rerank, "candidates": candidates, "ranker_weight": ranker_weight}
     choices |= {"keep_seen": keep_seen, "allowed": allowed, "allow_custom_head": allow_custom_head}
     run(model, events or None, top_k, out, overrides=overrides or (), **choices, **files)  # type: ignore[arg-type]
     show("\n".join(f"Wrote {path}" for path in (out, *files.values()) if path))

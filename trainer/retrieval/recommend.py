@@ -48,6 +48,7 @@ def recommend(
     *,
     rerank: PathLike | None = None,
     candidates: int | None = None,
+    ranker_weight: float | None = None,
     keep_seen: bool = False,
     allowed: Data = None,
     user_vectors: PathLike | None = None,
@@ -60,7 +61,7 @@ def recommend(
 
     `model` is a run or a bundle, and `allowed` a table or a list of the only items to recommend. The last three paths
     get each user's vector, each item's, and each item's `top_k` nearest. `rerank` is a run or a bundle trained on
-    prepared rows, which picks the `top_k` from each user's best `candidates`.
+    prepared rows, which picks the `top_k` from each user's best `candidates`, with `ranker_weight` of the say.
     """
     configure_logging()
     if top_k < 1:
@@ -69,6 +70,8 @@ def recommend(
         raise UserError("Name the log whose users get recommendations, with --events.")
     if candidates is not None and (rerank is None or candidates < top_k):
         raise UserError(f"--candidates needs --rerank, and must be at least --top-k ({top_k}).")
+    if ranker_weight is not None and (rerank is None or not 0 <= ranker_weight <= 1):
+        raise UserError("--ranker-weight needs --rerank, and must lie between 0 and 1.")
     if rerank is not None and events is None:
         raise UserError("--rerank needs the log, from which it builds the ranker's features. Name it with --events.")
     if os.environ.get("RANK", "0") != "0":
@@ -99,7 +102,7 @@ def recommend(
             tables = _spooling_vectors(tables, scratch / "vectors.parquet", Path(user_vectors))
         tables = (table.drop_columns("vector") for table in tables)
         if rerank is not None:
-            tables = reranking.rerank(tables, ranker, log, top_k, scratch, config.events.memory)
+            tables = reranking.rerank(tables, ranker, log, top_k, scratch, config.events.memory, ranker_weight)
         if out is None:
             return pa.concat_tables(tables)
         write_table(Path(out), tables)

@@ -21,6 +21,9 @@ from jagline.trainer.serving.writing import write_bundle
 
 _USERS_PER_SCAN = 1 << 14  # the log's copy is searched once for each such group
 _SCORED_ROWS = 1 << 15
+# A ranker on sampled negatives answers the same question as retrieval, and seldom better, but the two together do.
+_ENSEMBLE_WEIGHT = 0.25
+_CERTAIN = 1e-15
 
 
 def load_ranker(path: Path, scratch: Path, allow_custom_head: bool = False) -> tuple[Predictor, list[Checkpoint]]:
@@ -50,20 +53,29 @@ def _check_prepared(path: Path, config: RunConfig) -> None:
 
 
 def rerank(
-    tables: Iterable[pa.Table], ranker: Predictor, log: EventLog, top_k: int, scratch: Path, memory: int | None = None
+    tables: Iterable[pa.Table],
+    ranker: Predictor,
+    log: EventLog,
+    top_k: int,
+    scratch: Path,
+    memory: int | None = None,
+    weight: float | None = None,
 ) -> Iterator[pa.Table]:
-    """Each row's best `top_k` of its `items`, with the ranker's `scores`. Items that tie keep their order.
+    """Each row's best `top_k` of its `items`, with new `scores`. Items that tie keep their order.
 
+    Those are the ranker's at a `weight` of 1. Below it, they are a weighted mean of its logits and the old scores.
     `tables` have the log's user column first. `scratch` is a folder for working files.
     """
     settings = ranker.encoder.config.prepare
+    if weight is None:
+        weight = 1.0 if settings.task else _ENSEMBLE_WEIGHT
     checked = ranking_log(log, settings, [column.name for column in ranker.columns])  # before any work
 
     def reranked() -> Iterator[pa.Table]:
         (folder := scratch / "rerank").mkdir(exist_ok=True)
         with latest_rows(checked, settings, folder, memory, usable_cores()) as latest:
             for table in _regrouped(tables):
-                yield _reordered(table, ranker, latest, top_k)
+                yield _reordered(table, ranker, latest, top_k, weight)
 
     return reranked()
 
@@ -80,13 +92,18 @@ def _regrouped(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         yield pa.concat_tables(waiting)
 
 
-def _reordered(table: pa.Table, ranker: Predictor, latest: LatestRows, top_k: int) -> pa.Table:
+def _reordered(table: pa.Table, ranker: Predictor, latest: LatestRows, top_k: int, weight: float) -> pa.Table:
     entries, starts, lengths = list_parts(table["items"].combine_chunks())
     if not lengths.any():
         return table
     items, owners = entries.take(ranges(starts, lengths)), np.repeat(np.arange(len(table)), lengths)
     rows = latest.rows(table.column(0).combine_chunks(), owners, items, _SCORED_ROWS)
     scores = np.concatenate([ranker.score(ranker.read(chunk))[:, 0] for chunk in rows])
+    if weight < 1:
+        if ranker.dense.tasks[0].score_kind == "probability":
+            chances = np.clip(scores, _CERTAIN, 1 - _CERTAIN)
+            scores = np.log(chances / (1 - chances))
+        scores = weight * scores + (1 - weight) * table["scores"].combine_chunks().flatten().to_numpy()
     kept = np.minimum(lengths, top_k)
     best = np.lexsort((-scores, owners))[ranges(offsets_of(lengths)[:-1], kept)]
     for name, values in (("items", items.take(best)), ("scores", pa.array(scores[best]))):
