@@ -73,8 +73,23 @@ def test_requests_stay_whole(tmp_path, seed):
         (list(range(120)), [], "Every request .* has one row"),
         ([1] * 5000, ["data.valid_ratio=0"], "One request .* has 5,000 rows"),
         ([1, 1, 2, 2] * 30, ["data.request=null"], "data.request"),
+        ([1, 1, 2, 2] * 30, ["tasks.y.type=regression"], "set tasks.y.loss=softmax"),
     ],
 )
 def test_useless_requests_are_refused(tmp_path, requests, keys, message):
     with pytest.raises(UserError, match=message):
         planned(tmp_path / "a.parquet", requests, keys)
+
+
+@pytest.mark.parametrize("column", [0, 1])
+def test_skipping_a_damaged_row_group_keeps_the_other_rows(tmp_path, column):
+    requests, path = np.repeat(np.arange(60), 6), tmp_path / "a.parquet"
+    _, encoder, _ = planned(path, requests, ["data.on_error=skip", "data.valid_ratio=0"])
+    chunk, content = pq.read_metadata(path).row_group(2).column(column), bytearray(path.read_bytes())
+    content[chunk.dictionary_page_offset : chunk.dictionary_page_offset + 30] = b"\xff" * 30
+    path.write_bytes(content)
+    plan = training_plan(split(open_source(path), encoder.config.data)[0], encoder.config)
+    steps = load_steps(WindowReader(plan, encoder, True, True), 0, assignment_for(plan, [(0, plan.rows)], 25, 1), 0)
+    batches = [step.block.columns["row_ids"][: step.rows] for step in steps]
+    assert sorted(np.concatenate(batches)) == [*range(140), *range(210, 360)]
+    assert sum(len(set(requests[rows])) for rows in batches) == len({*requests[:140], *requests[210:]})

@@ -15,6 +15,15 @@ log = logging.getLogger("jagline")
 def training_plan(rows: Selection, config: ResolvedConfig) -> DataPlan:
     data, train = config.data, config.train
     if not any(task.listwise for task in Tasks(config)):
+        if (
+            train.loss == "softmax"
+            and not config.events.enabled
+            and all(t.type != "binary" for t in config.tasks.values())
+        ):
+            name = next(iter(config.tasks))
+            raise UserError(
+                f"train.loss is for binary tasks. For a graded label, set tasks.{name}.loss=softmax instead."
+            )
         return DataPlan(rows, data.window_rows, data.shuffle, train.seed)
     if data.request is None:
         raise UserError(
