@@ -14,6 +14,7 @@ from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Data, PathLike, job_config, streams
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import check_environment, import_torchrec
+from jagline.trainer.serving.bundle import publishing_to
 from jagline.trainer.training.callbacks import Callback
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ def train(
     with ExitStack() as stack:
         if world.is_rank_zero:
             stack.enter_context(run.locked())
+            if given.publish.to:
+                stack.enter_context(publishing_to(given.publish.to, run))
         stream = None
         if streams(given):
             from jagline.trainer.training.stream_feed import opened
@@ -90,6 +93,8 @@ def train(
 def _run(prepared: "Prepared", run: RunFolder, world: "World", callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     reason, metrics = prepared.progress.finished(prepared.encoder.config.train), world.broadcast(run.metrics)
     current = prepared.progress.step, prepared.inputs.digest()
+    if metrics and metrics.get("publish", {}).get("final_held_back") and not prepared.encoder.config.publish.hold_back:
+        metrics = None  # the user has overruled that
     if reason and metrics and (metrics["train"]["steps"], metrics["inputs"]) == current:
         log.info("%s is already finished: %s. Raise train.epochs or train.max_steps to go on.", run.path, reason)
         return dict(metrics)
@@ -99,8 +104,16 @@ def _run(prepared: "Prepared", run: RunFolder, world: "World", callbacks: Sequen
     return Trainer(prepared, run, world, callbacks).run()
 
 
-def evaluate(run: PathLike, data: Data, overrides: Overrides = ()) -> dict[str, Any]:
-    """The metrics of the run's best model on labelled rows, or on each user's last event in a log."""
+def evaluate(run: PathLike, data: Data, overrides: Overrides = (), allow_custom_head: bool = False) -> dict[str, Any]:
+    """The metrics of the run's best model on labelled rows, or on each user's last event in a log.
+
+    `run` may be a bundle, as in `predict`.
+    """
+    if is_bundle(run):
+        from jagline.trainer.serving.batch_scoring import evaluate_file
+
+        _check_no_overrides(run, overrides)
+        return evaluate_file(Path(run), data, allow_custom_head)
     stored = StoredRun(run, overrides)
     if stored.encoder.config.events.enabled:
         return stored.evaluate_log(data)
@@ -124,12 +137,16 @@ def predict(
     if is_bundle(run):
         from jagline.trainer.serving.batch_scoring import predict_file
 
-        if overrides:
-            raise UserError(f"{run} is a bundle, which has no config keys to set.")
+        _check_no_overrides(run, overrides)
         return (
             predict_file(Path(run), data, path, keep, allow_custom_head) if os.environ.get("RANK", "0") == "0" else None
         )
     return StoredRun(run, overrides).predict(data, keep, path)
+
+
+def _check_no_overrides(bundle: PathLike, overrides: Overrides) -> None:
+    if overrides:
+        raise UserError(f"{bundle} is a bundle, which has no config keys to set.")
 
 
 def is_bundle(path: PathLike) -> bool:

@@ -1,7 +1,7 @@
 """What the encoders learned from the training rows, and its stored form."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -12,6 +12,8 @@ from jagline.batches.encode.vocabulary import Vocabulary
 from jagline.configs.common.errors import UserError
 
 FORMAT = 1
+# In `arrays`, by table: the IDs that are still too rare for a row. A warm start goes on counting them.
+RARE_KEYS, RARE_COUNTS = "rare_keys", "rare_counts"
 
 
 @dataclass
@@ -25,6 +27,11 @@ class Statistics:
 
     def vocabulary_rows(self) -> dict[str, int]:
         return {table: vocabulary.rows for table, vocabulary in self.vocabularies.items()}
+
+    def for_scoring(self) -> Self:
+        return replace(
+            self, arrays={name: own for name, own in self.arrays.items() if name not in (RARE_KEYS, RARE_COUNTS)}
+        )
 
     def to_bytes(self) -> bytes:
         """One safetensors file."""

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.block import Block
-from jagline.batches.encode.counts import IdCounts, add_counts
+from jagline.batches.encode.counts import IdCounts, add_counts, count_missing
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.shuffling import BLOCK_SHIFT, RowPool
 from jagline.batches.features.encoder import Encoder
@@ -175,6 +175,8 @@ class WindowReader:
             raise located(error, self._source, row_range.row_group, (kept + row_range.start).tolist()) from None
         if self._request:
             block.columns["groups"] = canonical_keys(rows.column(self._request))[0].view(np.int64)
+        if not (self._mode["training"] or self.encoder.config.events.enabled):
+            count_missing(block.counts, {name: rows.column(self._names[name]) for name in self.encoder.columns()})
         for name in self._carried:
             block.columns[f"carried/{name}"] = np.array(rows.column(self._names[name]).to_pylist(), object)
         return block, selected

@@ -81,7 +81,7 @@ def fit(
     profiles = profile.columns | derived.profiles
     embedding, statistics, table_notes = resolve_tables(as_columns, profiles, known, seen_share, plan.rows)
     arrays: dict[str, dict[str, np.ndarray]] = {}
-    for found in (features.arrays, derived.arrays, known.arrays, derived.learned):
+    for found in (features.arrays, derived.arrays, statistics.arrays, derived.learned):
         for name, by_column in found.items():
             arrays.setdefault(name, {}).update(by_column)
     statistics = replace(statistics, arrays=arrays)

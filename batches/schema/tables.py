@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jagline.batches.encode.statistics import Statistics
+from jagline.batches.encode.statistics import RARE_COUNTS, RARE_KEYS, Statistics
 from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
 from jagline.batches.features.layout import layout_of
 from jagline.batches.features.registry import feature_of
@@ -13,6 +13,7 @@ from jagline.batches.schema.counter import summed
 from jagline.batches.schema.profile import ColumnProfile
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.common.grouping import group
+from jagline.configs.common.hashing import uniform
 from jagline.configs.embedding import EmbeddingConfig, TableConfig
 from jagline.configs.layout import MAX_TABLE_ROWS
 from jagline.configs.run import RunConfig
@@ -21,6 +22,7 @@ from jagline.configs.section import matches
 _DYNAMIC_CAPACITY = 100_000_000
 _FEWEST_HASHED_ROWS = 16
 _NUMBER_MIN_COUNT = 10
+_RARE_KEYS = 4_000_000  # kept over all tables, at 12 bytes each
 
 
 @dataclass
@@ -30,6 +32,7 @@ class _Choice:
     shrinkable: bool
     distinct: int | None = None  # the IDs met, where they were counted
     vocabulary: Vocabulary | None = None
+    rare: tuple[np.ndarray, np.ndarray] | None = None  # the keys that have no row yet, ascending, and their counts
     complete: bool = False  # whether too few IDs are rare to train the out-of-vocabulary row
 
 
@@ -56,7 +59,7 @@ def resolve_tables(
     }
     distinct = known.distinct | {table: c.distinct for table, c in choices.items() if c.distinct is not None}
     fitted = {table: choice.vocabulary for table, choice in choices.items() if choice.vocabulary is not None}
-    vocabularies = known.vocabularies | fitted
+    vocabularies = {table: own for table, own in known.vocabularies.items() if table in choices} | fitted
     complete = [table for table in known.complete if table not in fitted]
     complete += [table for table in fitted if choices[table].complete]
 
@@ -73,7 +76,18 @@ def resolve_tables(
         vocabularies.pop(table, None)
         choices[table] = _Choice(TableConfig(encoding="hash", size=cap), cap, False)
     complete = [table for table in complete if table in vocabularies]
-    statistics = replace(known, vocabularies=vocabularies, complete=complete, distinct=distinct)
+    rare = {table: choice.rare for table, choice in choices.items() if choice.rare is not None and len(choice.rare[0])}
+    most = _largest_cap([(len(keys), 1) for keys, _ in rare.values()], _RARE_KEYS)
+    arrays = known.arrays | {RARE_KEYS: {}, RARE_COUNTS: {}}
+    for table, (keys, counts) in rare.items():
+        # Among equal counts by a hash that differs from day to day, so that no ID is always the one to go.
+        kept = (
+            slice(None)
+            if len(keys) <= most
+            else np.sort(np.argpartition(-counts - uniform(keys, len(keys)), most)[:most])
+        )
+        arrays[RARE_KEYS][table], arrays[RARE_COUNTS][table] = keys[kept], counts[kept].astype(np.int32)
+    statistics = replace(known, arrays=arrays, vocabularies=vocabularies, complete=complete, distinct=distinct)
     settled = {
         table: embedding.tables.get(table, TableConfig()).overlay(choice.settings) for table, choice in choices.items()
     }
@@ -119,14 +133,19 @@ def _choose(
 
     only_numbers = all(feature_of(column, config.features[column]).ordered for column in columns)
     min_count = options.min_count or (_NUMBER_MIN_COUNT if only_numbers else 2 if rows < 1_000_000 else 5)
+    met = keys, counts
+    if (earlier := statistics.arrays.get(RARE_KEYS, {}).get(table)) is not None:  # counts add up over warm starts
+        keys, counts = summed([met, (earlier.copy(), statistics.arrays[RARE_COUNTS][table].astype(np.int64))])
     frequent = np.flatnonzero(counts >= min_count)
     frequent = frequent[group(counts.max(initial=0) - counts[frequent])[0]]  # the most frequent first
     known = statistics.vocabularies.get(table, Vocabulary(np.zeros(0, np.uint64)))
     room = None if options.size is None else max(options.size, known.rows) - 1
     vocabulary = Vocabulary(known.grown(keys[frequent]).keys[:room])
-    complete = bool(counts[vocabulary.lookup(keys) == OOV_ROW].sum() < (options.unseen_rate or 0) * counts.sum())
+    rare = vocabulary.lookup(keys) == OOV_ROW
+    unseen = met[1][rare if earlier is None else vocabulary.lookup(met[0]) == OOV_ROW].sum()
+    complete = bool(unseen < (options.unseen_rate or 0) * met[1].sum())
     settings = TableConfig(encoding="vocabulary", min_count=min_count)
-    return _Choice(settings, vocabulary.rows, free, distinct, vocabulary, complete)
+    return _Choice(settings, vocabulary.rows, free, distinct, vocabulary, (keys[rare], counts[rare]), complete)
 
 
 def _largest_cap(tables: list[tuple[int, int]], budget: int) -> int:

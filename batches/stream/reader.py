@@ -10,15 +10,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from jagline.batches.encode.arrays import ListCutter, floats, is_list
 from jagline.batches.encode.block import Block, concatenate
 from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.features.rows import reading
 from jagline.batches.sources.contract import converted_batch
 from jagline.batches.sources.plain import plain_table
 from jagline.batches.stream.endpoint import StreamEndpoint
 from jagline.batches.stream.queue import StreamItem
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.contract import folded
+from jagline.configs.run import RunConfig
+from jagline.configs.section import Patterns, matching
 
 log = logging.getLogger("jagline")
 
@@ -37,10 +41,10 @@ class Portion:
 
 
 class StreamReader:
-    """One rank's end of a stream. Until it has an encoder, it can only check that batches agree with each other."""
+    """One rank's end of a stream. Until it has an encoder, it can only check that batches are finite and alike."""
 
-    def __init__(self, endpoint: StreamEndpoint) -> None:
-        self.endpoint = endpoint
+    def __init__(self, endpoint: StreamEndpoint, config: RunConfig | None = None) -> None:
+        self.endpoint, self._config = endpoint, config or RunConfig()
         endpoint.validate = self._check_like_first
         self._first_schema: dict[str, pa.Schema] = {}
         self._early: deque[StreamItem] = deque()
@@ -91,7 +95,18 @@ class StreamReader:
         return concatenate(blocks or [self._empty]), [portion for portion in portions if portion.rows], counts
 
     def _check_like_first(self, batch: pa.RecordBatch, _: bytes) -> None:
-        schema = plain_table(batch, "the batch").schema
+        batch = plain_table(batch, "the batch")
+        schema, data = batch.schema, self._config.data
+        named = Patterns([*self._config.features, *data.label, *filter(None, [data.weight])])
+        for name, array in zip(schema.names, batch.columns, strict=True):
+            entries, lengths = ListCutter(None).cut(array)[:2] if is_list(array.type) else (array, None)
+            if (
+                pa.types.is_floating(entries.type)
+                and (data.infer or named.matching(name))
+                and not matching(data.ignore, name)
+            ):
+                with reading(name, lengths):
+                    floats(entries)  # refuses infinity
         first = self._first_schema.setdefault("first", schema)
         if missing := set(first.names) - set(schema.names):
             raise UserError(f"The batch lacks the column {min(missing)!r}, which earlier batches have.")

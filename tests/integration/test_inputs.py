@@ -269,8 +269,7 @@ def test_warm_starts_take_any_case_and_name_what_changed(tmp_path):
     shouting = table.rename_columns(["SHOP", "Price", "Y"])
     assert train(None, warm, data=shouting, label="y", out=tmp_path / "next")["valid"]["auc"] == 1
     for keys, label, message in [
-        (["data.ignore=[price]"], "y", "features.price is gone"),
-        ([], ["y", "bought"], "tasks.bought is new"),
+        (["features.PRICE.buckets=7"], "Y", "features.price.buckets is 7"),
         (["model.hidden=[8]"], "y", r"model.hidden was \[16\] and is now \[8\]"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -125,3 +125,17 @@ def test_an_idle_stream_ends_with_a_message(tmp_path, with_sample):
     _, config = stream_job(tmp_path, idle_timeout=0.3, sample=[str(tmp_path / "data")] * with_sample)
     with pytest.raises(UserError, match="ended without a row"):
         train(config, out=tmp_path / "run")
+
+
+def test_sigterm_and_bad_values_while_the_first_rows_are_sampled(tmp_path):
+    address, rows = f"flight://127.0.0.1:{free_port()}", click_rows(400).select(["user_id", "price", "clicked"])
+    keys = ["tasks.clicked.type=binary", "train.batch_size=64", "train.tensorboard=false"]
+    trainer = start(jagline_command("train", *keys, "--data", address, "--label", "clicked", "--out", tmp_path))
+    with StreamProducer(address) as producer:
+        producer.send(rows)
+        with pytest.raises(BatchRefused, match="'price', row 1: the value is infinite"):
+            producer.send(rows.slice(0, 2).set_column(1, "price", [[0.0, float("inf")]]))
+        producer.send(rows.slice(0, 2).set_column(2, "clicked", [[1, 7]]))  # nothing can tell yet that 7 is wrong
+        trainer.send_signal(signal.SIGTERM)
+        assert "Skipping a batch" in finish(trainer, expect=128 + signal.SIGTERM).stderr
+    assert RunFolder(tmp_path).latest().progress.rows == 400 and audit(RunFolder(tmp_path))["ok"]

@@ -7,19 +7,25 @@ import typer
 from jagline.trainer.cli import options
 from jagline.trainer.cli.options import show
 
+_Model = Annotated[str, typer.Argument(metavar="RUN_OR_BUNDLE", help="A run's folder, or an exported bundle.")]
+_AllowCustomHead = Annotated[
+    bool, typer.Option("--allow-custom-head", help="Import the head class that a bundle names.")
+]
+
 
 def evaluate(
-    run: options.Run,
+    run: _Model,
     data: options.Data,
     overrides: options.Overrides = None,
     nproc: options.Nproc = 1,
     json: options.Json = False,
+    allow_custom_head: _AllowCustomHead = False,
 ) -> None:
-    """Measure a run's best model on labelled rows."""
-    options.start_ranks(nproc)
+    """Measure a run's best model, or a bundle, on labelled rows."""
     from jagline.trainer import api
 
-    metrics = api.evaluate(run, data, overrides or ())
+    options.start_ranks(1 if api.is_bundle(run) else nproc)
+    metrics = api.evaluate(run, data, overrides or (), allow_custom_head)
     if json:
         return show(metrics)
     for task, figures in metrics.get("tasks", {"": metrics}).items():
@@ -29,19 +35,18 @@ def evaluate(
 
 
 def predict(
-    run: Annotated[str, typer.Argument(metavar="RUN_OR_BUNDLE", help="A run's folder, or an exported bundle.")],
+    run: _Model,
     data: options.Data,
     out: Annotated[
-        str, typer.Option("--out", metavar="F", help="A .parquet or .csv file, or the PCVR competition's .json.")
+        str,
+        typer.Option("--out", metavar="F", help="In the format that its name says. A .json is the PCVR competition's."),
     ],
     overrides: options.Overrides = None,
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COL", help="Input columns to copy beside the scores.")
     ] = None,
     nproc: options.Nproc = 1,
-    allow_custom_head: Annotated[
-        bool, typer.Option("--allow-custom-head", help="Import the head class that a bundle names.")
-    ] = False,
+    allow_custom_head: _AllowCustomHead = False,
 ) -> None:
     """Write one score per input row, in input order."""
     from jagline.trainer import api

@@ -23,6 +23,7 @@ from jagline.trainer.evaluation.scoring import (
     scoring_reader,
     total_counts,
 )
+from jagline.trainer.evaluation.shift import warn_of_shift
 from jagline.trainer.evaluation.writers import beside_scores, write_scores
 from jagline.trainer.runs.files import scratch
 from jagline.trainer.runs.folder import Checkpoint
@@ -32,6 +33,7 @@ from jagline.trainer.runtime.distributed import World
 class LoadedRun:
     def __init__(self, checkpoint: Checkpoint, encoder: Encoder, world: World) -> None:
         self.engine, self._world = Engine(encoder, world), world
+        self._shares = (checkpoint.progress.best or {}).get("shares")
         self.engine.load(StoredTables(checkpoint.rank_folders), dense_optimizer=False)
 
     def evaluate(self, source: Source) -> dict[str, Any]:
@@ -39,6 +41,7 @@ class LoadedRun:
             self.engine, scoring_reader(Selection.everything(source), self.engine.encoder, self._world, True)
         )
         report_out_of_range(result.counts, source.name)
+        warn_of_shift(self._shares, result.counts, source.name)
         return result.metrics
 
     def predict(self, source: Source, keep: Sequence[str], out: Path | None) -> pa.Table | None:
@@ -68,7 +71,8 @@ class LoadedRun:
             with (folder / str(world.rank)).open("wb") as file:
                 for _, outputs in score_rows(self.engine, reader, counts):
                     file.write(tasks.scores(outputs).tobytes())
-            report_out_of_range(total_counts(world, counts), source.name)
+            report_out_of_range(counts := total_counts(world, counts), source.name)
+            warn_of_shift(self._shares, counts, source.name)
             paths = [folder / str(rank) for rank in range(world.size) if world.is_rank_zero]
             yield [np.memmap(path, np.float64, "r").reshape(-1, tasks.width) for path in paths if path.stat().st_size]
             world.barrier()

@@ -1,4 +1,4 @@
-"""Whether a job is the one that wrote a checkpoint, and what a warm start takes from another run. Imports no torch."""
+"""Whether a job is the one that wrote a checkpoint. Imports no torch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -31,22 +31,6 @@ _SCORING_KEYS = (
     *("data.text.*", "data.joins", "data.group", "train.batch_size", "train.precision", "*.out_of_range"),
     *(f"events.{key}" for key in ("user", "time", "exclude_seen", "valid_users")),
 )
-_WARM_SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model", "events", "prepare")
-_WARM_DATA_KEYS = ("label", "group", "request", "time", "infer", "joins", "contract")
-# What the stored rows and weights mean.
-_WARM_FIXED_KEYS = (
-    "features.*",
-    *(f"transforms.*.{key}" for key in ("type", "of", "task", "times", "feature.*")),
-    "sequences.*.columns",
-    "tasks.*.label",
-    *(f"tasks.*.{key}" for key in ("positive", "threshold", "type", "classes", "scale", "offset", "unit")),
-    "*.dim",
-    "*.encoding",
-    "*.size",
-    "*.hash_rounds",
-    "model.name",
-    *(f"events.{key}" for key in ("item", "user_features", "max_length")),
-)
 
 
 def as_stored(config: RunConfig) -> RunConfig:
@@ -77,8 +61,8 @@ def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
     def is_free(key: str) -> bool:
         return bool(matching(FREE_KEYS, key)) and key not in kept
 
-    merged = _merged(_only(resolved, lambda key: not is_free(key)), _only(values, is_free))
-    config = load_config(merged)
+    combined = merged(only(resolved, lambda key: not is_free(key)), only(values, is_free))
+    config = load_config(combined)
     plan = RunFolder(checkpoint.path.parent.parent).plan()
     if plan is None:  # a stream
         return config.replace(train=config.train.replace(epochs=config.train.epochs or checkpoint.config.train.epochs))
@@ -128,61 +112,9 @@ def _refusal(checkpoint: Checkpoint, what: str, changes: list[str]) -> UserError
     )
 
 
-def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
-    """The features, tables and model of `base`, under whatever `given` sets."""
-    stored = config_values(as_stored(base.config))
-    inherited = {section: stored[section] for section in _WARM_SECTIONS if section in stored}
-    inherited["data"] = {key: stored["data"][key] for key in _WARM_DATA_KEYS if key in stored["data"]}
-    # What the first run asked for is already part of what it resolved.
-    asked, now = flatten(config_values(load_config(base.job["requested"]))), flatten(config_values(given))
-    changed = _only(
-        given.model_dump(exclude_defaults=True),
-        lambda key: key.split(".")[0] not in _WARM_SECTIONS or now.get(key) != asked.get(key),
-    )
-    config = load_config(_merged(inherited, changed))
-    before, after = flatten(stored), flatten(config_values(config))
-    for key, value in after.items():
-        if matching(_WARM_FIXED_KEYS, key) and value != before.get(key):
-            raise UserError(
-                f"train.warm_start: {key} is {value!r}, but {before.get(key)!r} in {base.path.parent.parent}. "
-                f"A warm start cannot change it."
-            )
-    return config
-
-
-def check_same_inputs(config: RunConfig, base: Checkpoint) -> None:
-    """A warm start's resolved config must have the features, sequences and tasks that the weights were made for."""
-    changes = []
-    for section in ("features", "sequences", "transforms", "tasks"):
-        before, after = getattr(base.config, section), getattr(config, section)
-        changes += [f"{section}.{name} is gone" for name in before if name not in after]
-        changes += [f"{section}.{name} is new" for name in after if name not in before]
-    if changes:
-        raise _warm_refusal(base, changes)
-
-
-def misfit_weights(config: RunConfig, base: Checkpoint, error: UserError) -> UserError:
-    """`error`, from loading the weights of `base`, as the keys that changed."""
-    before, after = flatten(config_values(base.config)), flatten(config_values(config))
-    changes = [
-        f"{key} was {before.get(key)!r} and is now {after.get(key)!r}"
-        for key in {**before, **after}
-        if key.startswith(("model.", "sequences.", "tasks.")) and before.get(key) != after.get(key)
-    ]
-    return _warm_refusal(base, changes) if changes else error
-
-
-def _warm_refusal(base: Checkpoint, changes: list[str]) -> UserError:
-    more = f"; and {len(changes) - 5} more" * (len(changes) > 5)
-    return UserError(
-        f"train.warm_start: the weights of {base.path.parent.parent} do not fit: {'; '.join(changes[:5])}{more}. "
-        "Undo that, or train without a warm start."
-    )
-
-
-def _only(values: Mapping[str, Any], wanted: Callable[[str], bool], prefix: str = "") -> dict[str, Any]:
+def only(values: Mapping[str, Any], wanted: Callable[[str], bool], prefix: str = "") -> dict[str, Any]:
     kept = {
-        key: _only(value, wanted, f"{prefix}{key}.") if isinstance(value, dict) else value
+        key: only(value, wanted, f"{prefix}{key}.") if isinstance(value, dict) else value
         for key, value in values.items()
     }
     return {
@@ -192,9 +124,9 @@ def _only(values: Mapping[str, Any], wanted: Callable[[str], bool], prefix: str 
     }
 
 
-def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     nested = {
-        key: _merged(base[key], value)
+        key: merged(base[key], value)
         for key, value in top.items()
         if isinstance(value, dict) and isinstance(base.get(key), dict)
     }

@@ -17,7 +17,8 @@ class Progress:
     earlier_steps: int = 0  # of the run that this one warm-started from
     checkpoints: int = 0
     validated_step: int = 0
-    best: dict[str, Any] | None = None  # its step, checkpoint, value and metrics
+    best: dict[str, Any] | None = None  # its step, checkpoint, value, metrics, skills and shares
+    parent: dict[str, Any] = field(default_factory=dict)  # a warm start's: its `skills` then, and `valid` metrics now
     stale: int = 0  # validations since the best
     plateau_rate: float = 1.0
     stopped_early_under: list[int | None] | None = None  # the epochs, max_steps and patience in force at the time

@@ -3,7 +3,8 @@
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpy as np
 import safetensors.numpy
 
 from jagline.configs.common.errors import UserError
-from jagline.trainer.runs.files import checksum
+from jagline.trainer.runs.files import checksum, locked
+from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.outputs import check_folder
 from jagline.trainer.runs.sealed_folder import SealedFolder, sealed
 
@@ -74,6 +76,21 @@ class BundleWriter:
 
     def seal(self) -> None:
         self.folder.seal(self.folder.path / MANIFEST, sealed(self.manifest | {"files": self.folder.checksums}))
+
+
+@contextmanager
+def publishing_to(location: str, run: RunFolder) -> Iterator[None]:
+    """Keeps other jobs out of the folder."""
+    if "://" in location:
+        raise UserError("publish.to must be a local or mounted folder, not a URI.")
+    folder = Path(location)
+    check_writable(folder, PUBLICATION, "publish.to")
+    if run.path.resolve().is_relative_to(folder.resolve()):
+        raise UserError(f"publish.to, {folder}, holds the run itself. Choose another folder.")
+    if folder.resolve().is_relative_to(run.path.resolve()):
+        run.mark()  # or else a job that is killed early would leave a folder that it does not know again
+    with locked(folder, "publish.to"):
+        yield
 
 
 def check_writable(path: Path, kind: str, option: str) -> list[str]:

@@ -2,8 +2,10 @@
 
 import copy
 import os
+import tempfile
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import torch
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.block import Block
 from jagline.batches.encode.collate import Collator
-from jagline.batches.encode.counts import IdCounts
+from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.encoder import encoder_of
 from jagline.configs.common.errors import UserError
@@ -21,6 +23,9 @@ from jagline.configs.extensions import own_classes
 from jagline.configs.loading import load_config
 from jagline.trainer.network.embedder import scoring_rows
 from jagline.trainer.network.retrieval import dense_model
+from jagline.trainer.runs.files import scratch
+from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runs.inputs import open_side_tables
 from jagline.trainer.runs.resume import as_stored
 from jagline.trainer.serving.bundle import DELTA, DENSE, ENCODERS, MODEL, Bundle
 from jagline.trainer.serving.columns import Columns, InputColumn, joined, side_columns
@@ -49,6 +54,8 @@ class Predictor:
         self.tasks, self.dtype = model.tasks, manifest["dtype"]
         self.columns = [InputColumn(**column) for column in manifest["columns"]]
         self.id, self.step = manifest["id"], manifest["step"]
+        # What the model met in validation, where that is known.
+        self.skills, self.shares = manifest.get("skills", {}), manifest.get("shares")
         self._side_tables = [restore_side_table(side, bundle.arrays(side["file"])) for side in manifest["side_tables"]]
         self.contract = as_stored(config).data.contract.under(config.data.text)
         self.reader = RowReader(self.columns, self.contract, side_columns(config, self._side_tables))
@@ -67,7 +74,14 @@ class Predictor:
 
     @staticmethod
     def load(path: str | os.PathLike[str], allow_custom_head: bool = False) -> "Predictor":
-        """An exported bundle, or the newest model in a folder that training publishes to."""
+        """An exported bundle, the newest model in a folder that training publishes to, or a run's best model."""
+        if (run := RunFolder(path)).exists:
+            from jagline.trainer.serving.writing import write_bundle
+
+            best = run.best()
+            run.check_head_is_outside(best.config)
+            with scratch(Path(tempfile.gettempdir(), "model"), folder=True) as folder:
+                return Predictor(write_bundle(best, folder / "bundle", open_side_tables(as_stored(best.config))), True)
         return follow(path, allow_custom_head).predictor
 
     def predict(self, data: Any) -> np.ndarray:
@@ -93,20 +107,31 @@ class Predictor:
 
     def score(self, columns: Columns, counts: dict[str, IdCounts] | None = None) -> np.ndarray:
         """[rows, scores] for what `read` gave. `counts` gains the tallies of IDs, by table."""
+        return self.scores_of(self.outputs(columns, counts))
+
+    def scores_of(self, outputs: torch.Tensor) -> np.ndarray:
+        scores = self.dense.tasks.scores(outputs)
+        if np.isnan(scores.sum()):
+            raise UserError(f"Row {np.isnan(scores).any(1).argmax()} has no score: a number in it is far too large.")
+        return scores
+
+    def outputs(
+        self, columns: Columns, counts: dict[str, IdCounts] | None = None, by_column: dict[str, IdCounts] | None = None
+    ) -> torch.Tensor:
+        """As `score`, before the link function. `by_column` gains the encoder's own tallies."""
         rows = len(next(iter(columns.values())))
-        parts = [np.zeros((0, self.dense.tasks.width))]
+        parts = [torch.zeros(0, self.dense.tasks.width)]
         with self._lock, torch.inference_mode():
             for start in range(0, rows, size := self._chunk_rows):
                 chunk = columns if rows <= size else {name: array.slice(start, size) for name, array in columns.items()}
                 try:
-                    parts.append(self._score_block(self.encode(chunk), counts))
+                    parts.append(self._block_outputs(block := self.encode(chunk), counts))
                 except BadValueError as error:
                     error.row = None if error.row is None else error.row + start
                     raise
-        scores = np.concatenate(parts)
-        if np.isnan(scores.sum()):
-            raise UserError(f"Row {np.isnan(scores).any(1).argmax()} has no score: a number in it is far too large.")
-        return scores
+                if by_column is not None:
+                    add_counts(by_column, block.counts)
+        return parts[1] if len(parts) == 2 else torch.cat(parts)
 
     def encode(self, columns: Columns) -> Block:
         if self._side_tables:
@@ -133,6 +158,7 @@ class Predictor:
             for name, change in changes.items():
                 self.tables.apply(name, change)
             self.dense, self.id, self.step = dense, delta.manifest["id"], delta.manifest["step"]
+            self.skills, self.shares = delta.manifest.get("skills", {}), delta.manifest.get("shares")
             self._after_delta()
 
     def _after_delta(self) -> None:
@@ -144,7 +170,7 @@ class Predictor:
             raise bundle.damaged(f"the rows of table {name!r} do not fit the model")
         return rows
 
-    def _score_block(self, block: Block, counts: dict[str, IdCounts] | None) -> np.ndarray:
+    def _block_outputs(self, block: Block, counts: dict[str, IdCounts] | None) -> torch.Tensor:
         batch: dict[str, Any] = self._collator.collate(block)
         lookups, unknown = self.tables.look_up(batch)
         tensors = {name: torch.from_numpy(array) for name, array in batch.items() if isinstance(array, np.ndarray)}
@@ -152,7 +178,7 @@ class Predictor:
         logits = self.dense.head(self.dense.embedder(list(map(torch.from_numpy, lookups)), tensors, (), lengths))
         if counts is not None:
             self._count(counts, block, batch, unknown)
-        return self.dense.tasks.scores(self.dense.calibration(logits.reshape(len(block), -1)))
+        return self.dense.calibration(logits.reshape(len(block), -1))
 
     def _count(
         self, counts: dict[str, IdCounts], block: Block, batch: Mapping[str, Any], unknown: Mapping[str, np.ndarray]

@@ -3,7 +3,8 @@
 import logging
 import shutil
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,6 @@ from jagline.trainer.serving.bundle import (
     MODEL,
     PUBLICATION,
     BundleWriter,
-    check_writable,
 )
 from jagline.trainer.serving.exporting import side_tables_of
 from jagline.trainer.serving.follower import entries
@@ -39,6 +39,10 @@ log = logging.getLogger("jagline")
 _KEPT_BASES = 2
 
 
+class PublicationError(UserError):
+    """Raised on all ranks."""
+
+
 class Publisher:
     """All ranks call every method. Rank 0 collects one block of one table at a time, and writes.
 
@@ -51,27 +55,10 @@ class Publisher:
         self._step: int | None = None  # of the last publication
         self._epoch, self._deltas = progress.epoch, 0
         self._number, self._id = 0, ""  # of the last publication; on rank 0
-        self._world.broadcast(self._prepare_folder)
+        self._failure: str | None = None  # on rank 0
+        self._world.broadcast(self._mark_folder)
         for store in engine.tables.stores.values():
             store.track_removals()
-
-    def after_step(self, progress: Progress) -> None:
-        if progress.step % self._config.every_steps == 0:
-            self._publish(progress, progress.step, base=False)
-
-    def finish(self, progress: Progress) -> None:
-        if progress.step != self._step:
-            self._publish(progress, progress.step, base=False)
-
-    def republish(self, progress: Progress) -> None:
-        """After the engine has gone back to the best checkpoint."""
-        self._publish(progress, progress.best["step"] if progress.best else progress.step, base=True)
-
-    def _prepare_folder(self) -> None:
-        if "://" in str(self._config.to):
-            raise UserError("publish.to must be a local or mounted folder, not a URI.")
-        check_writable(self._folder, PUBLICATION, "publish.to")
-        self._mark_folder()
 
     def _mark_folder(self) -> None:
         if not (self._folder / MANIFEST).exists():
@@ -85,21 +72,29 @@ class Publisher:
         base = base or not self._number or newest != self._number or self._deltas >= self._config.deltas_per_base
         return max(newest, self._number) + 1, base
 
-    def _publish(self, progress: Progress, step: int, base: bool) -> None:
-        engine = self._engine
-        number, base = self._world.broadcast(lambda: self._next_entry(base))
+    def publish(self, progress: Progress, step: int, base: bool, skills: Mapping[str, list[float]]) -> None:
+        """A delta if it can be one, unless `base` is set, as it must be after the engine has gone back."""
+        engine, writer, entry = self._engine, None, (0, base)
+        engine.guard.check()  # a bad step is no failure to publish, and must not be saved
+        if self._world.is_rank_zero:
+            with self._noting_failure():
+                entry = self._next_entry(base)
+        number, base = self._world.broadcast(lambda: entry)
+        self._raise_failure()
         path, shards = self._folder / f"{number:08d}-{'base' if base else 'delta'}", engine.tables.owned_shards()
-        with ExitStack() as stack:
-            writer = None
+        manifest = {"step": step, "dtype": self._config.dtype, "skills": skills}
+        manifest |= {"kind": MODEL} if base else {"kind": DELTA, "parent": self._id}
+        with self._noting_failure(), ExitStack() as stack:
             if self._world.is_rank_zero:
-                lineage = {"kind": MODEL} if base else {"kind": DELTA, "parent": self._id}
-                writer = BundleWriter(
-                    stack.enter_context(appearing(path)), **lineage, step=step, dtype=self._config.dtype
-                )
+                with self._noting_failure():
+                    folder = stack.enter_context(appearing(path))
+                    writer = BundleWriter(folder, **manifest, shares=(progress.best or {}).get("shares"))
             for spec in engine.tables.specs.values():
                 whole = base or spec.l2_whole_table or (spec.reinitialize and progress.epoch != self._epoch)
                 since = 0 if whole else progress.earlier_steps + (self._step or 0) + 1
-                self._write_table(writer, spec, shards, since)
+                self._write_table(None if self._failure else writer, spec, shards, since)
+            if self._failure:
+                raise PublicationError(self._failure)  # so that the folder does not appear
             if writer:
                 if base:
                     schema = self._source.schema if self._source else None
@@ -107,12 +102,26 @@ class Publisher:
                 write_dense(writer, engine.dense_state())
                 writer.seal()
                 self._id = writer.manifest["id"]
+        self._raise_failure()
         self._number, self._step, self._epoch = number, step, progress.epoch
         self._deltas = 0 if base else self._deltas + 1
         if base and self._world.is_rank_zero:
             log.info("Published the model of step %s as %s.", f"{step:,}", path)
             self._prune()
         self._world.barrier()
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """Rank 0 must go on through the collectives that the others are in, and tell them afterwards."""
+        try:
+            yield
+        except (UserError, OSError) as error:
+            cause = f"Cannot publish to {self._folder}: {error.strerror}." if isinstance(error, OSError) else str(error)
+            self._failure = self._failure or cause
+
+    def _raise_failure(self) -> None:
+        if failure := self._world.broadcast(lambda: self._failure):
+            raise PublicationError(failure)
 
     def _write_table(self, writer: BundleWriter | None, spec: TableSpec, shards: list[Shard], since: int) -> None:
         """The rows used at step `since` or later; with 0, the whole table. Only rank 0 has a writer."""
@@ -129,9 +138,9 @@ class Publisher:
             parts = [_static_rows(shard, since) for shard in shards if shard.table == spec.name]
         rows, blocks = count_rows(self._world, parts), gather_blocks(self._world, parts, spec.width)
         if writer:
-            write_table(writer, spec.name, (rows, spec.dim), blocks, spec.dynamic or since > 0, removed)
-        else:
-            deque(blocks, maxlen=0)
+            with self._noting_failure():
+                write_table(writer, spec.name, (rows, spec.dim), blocks, spec.dynamic or since > 0, removed)
+        deque(blocks, maxlen=0)
 
     def _prune(self) -> None:
         """The base before the newest stays, for a server that is just loading it."""

@@ -25,7 +25,7 @@ from jagline.trainer.serving.tables import TableRows, stored_rows
 
 # Listed one by one, so that no path, address or credential of the run can reach a bundle.
 _SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model", "prepare")
-_KEYS = {"data": ("time", "text", "contract"), "train": ("batch_size", "calibrate")}
+_KEYS = {"data": ("time", "group", "weight", "text", "contract"), "train": ("batch_size", "calibrate")}
 _SAFETENSORS_TYPES = {"int64": "I64", "float32": "F32", "float16": "F16", "uint8": "U8"}
 
 
@@ -43,7 +43,7 @@ def write_inputs(
         config["events"] = {key: value for key, value in values["events"].items() if key not in ("items", "memory")}
     columns, joins = input_columns(encoder.config, side_tables, schema)
     writer.manifest |= {"columns": list(map(asdict, columns)), "config": config, "side_tables": []}
-    writer.write(ENCODERS, encoder.statistics.to_bytes())
+    writer.write(ENCODERS, encoder.statistics.for_scoring().to_bytes())
     for number, (side, added) in enumerate(joins):
         description, arrays = flatten_side_table(side, added)
         writer.manifest["side_tables"].append(
@@ -57,6 +57,7 @@ def write_weights(
 ) -> dict[str, np.ndarray]:
     """Returns about `rows` IDs of each dynamic table."""
     stored = StoredTables(checkpoint.rank_folders)
+    writer.manifest["shares"] = (checkpoint.progress.best or {}).get("shares")
     write_dense(writer, stored.others())
     dynamic_ids = {}
     for name, spec in encoder.layout.tables.items():

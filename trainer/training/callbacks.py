@@ -26,6 +26,10 @@ class TrainingState:
     loss: float | None = None  # the newest known, which is up to `train.run_ahead` steps old
 
 
+class SaveAndStop(UserError):
+    """Raised by a callback on all ranks alike. Training stops as on SIGTERM, and then the job fails with this."""
+
+
 class Callback:
     """Called on rank 0 alone, unless `on_all_ranks` is set. An exception ends the job."""
 
@@ -36,6 +40,13 @@ class Callback:
 
     def after_step(self, state: TrainingState) -> None:
         """The model holds exactly `state.progress.step` steps."""
+
+    def pauses_at(self, state: TrainingState, step: int) -> bool:
+        """Whether the pipeline must run empty after this step. Asked only of callbacks that are `on_all_ranks`."""
+        return False
+
+    def in_pause(self, state: TrainingState) -> None:
+        """The pipeline is empty, so a callback that is `on_all_ranks` may score rows."""
 
     def after_validation(self, state: TrainingState, metrics: dict[str, Any], best: bool) -> None: ...
 

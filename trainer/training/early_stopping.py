@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jagline.configs.run import TrainConfig
+from jagline.trainer.evaluation.shift import Shares
+from jagline.trainer.evaluation.skill import Skills, lost_task
 from jagline.trainer.runs.checkpoint import checkpoint_name
 from jagline.trainer.runs.state import Progress, limits
 
@@ -16,18 +18,24 @@ class EarlyStopping:
         if progress.stopped_early_under not in (None, limits(train)):  # the user has raised a limit to go on
             progress.stopped_early_under, progress.stale = None, 0
 
-    def observe(self, metrics: dict[str, Any]) -> bool:
+    def observe(self, metrics: dict[str, Any], skills: Skills, shares: Shares) -> bool:
         """Whether this validation is the best so far. The next checkpoint must then be of this step."""
         progress, value = self._progress, self._monitored(metrics)
-        if progress.best is None or value > self._monitored(progress.best["metrics"]):
+        if progress.best is None or (value > self._monitored(progress.best["metrics"]) and not self._by_chance(skills)):
             name = checkpoint_name(progress)
             progress.best = {"step": progress.step, "checkpoint": name, "value": value, "metrics": metrics}
+            progress.best |= {"skills": skills, "shares": shares}
             progress.stale = 0
             return True
         progress.stale += 1
         if self._train.decay == "plateau":
             progress.plateau_rate *= self._train.decay_to
         return False
+
+    def _by_chance(self, skills: Skills) -> bool:
+        """On broken labels, a child beats its parent by forgetting all that the parent knew."""
+        best, earlier = self._progress.best or {}, self._progress.parent.get("skills", {})
+        return best["step"] == 0 and all(lost_task(earlier, now) for now in (best["skills"], skills))
 
     def stop_if_out_of_patience(self) -> None:
         train, progress = self._train, self._progress

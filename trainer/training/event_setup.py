@@ -11,7 +11,8 @@ from jagline.configs.loading import config_values, load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.event_inputs import EVENTS_FOLDER, EventInputs, event_inputs, open_logs
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
-from jagline.trainer.runs.resume import check_same_files, check_same_inputs, resumed_config, warm_config
+from jagline.trainer.runs.resume import check_same_files, resumed_config
+from jagline.trainer.runs.warm_start import describe_changes, warm_config
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.training.shared_profile import check_same_view
 
@@ -65,7 +66,7 @@ def _fit(draft: RunConfig, inputs: EventInputs, warm: Checkpoint | None) -> tupl
     catalogue, counts = inputs.catalogue(str(draft.events.item)), inputs.summary
     fitted = fit_retrieval(draft, catalogue, inputs.sampled_users(), counts, warm.statistics if warm else None)
     if warm:
-        check_same_inputs(fitted.config, warm)
+        describe_changes(fitted.config, warm)
     new = len(catalogue) - catalogue.trained
     log.info(
         "The log has %s events of %s users. The catalogue has %s items%s.",

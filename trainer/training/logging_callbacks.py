@@ -56,6 +56,8 @@ class Console(Callback):
 
     def after_validation(self, state: TrainingState, metrics: dict[str, Any], best: bool) -> None:
         epoch, step = state.progress.epoch + 1, f"{state.progress.step:,}"
+        if not state.progress.step:
+            return log.info("The parent: validation %s", describe(metrics))
         log.info("Epoch %d, step %s: validation %s%s", epoch, step, describe(metrics), " (best)" * best)
 
     def close(self) -> None:

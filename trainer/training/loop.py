@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from jagline.batches.encode.counts import IdCounts, add_counts
@@ -11,11 +12,13 @@ from jagline.batches.loading.training_batch import TrainingBatch
 from jagline.batches.loading.windows import WindowReader
 from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows
 from jagline.trainer.evaluation.scoring import total_counts
+from jagline.trainer.evaluation.shift import shares_of
+from jagline.trainer.evaluation.skill import skills_of
 from jagline.trainer.network.step_guard import Votes
 from jagline.trainer.runs.checkpoint import CheckpointWriter, checkpoint_name
 from jagline.trainer.runtime.timing import TRAINING, TimeBook
 from jagline.trainer.tasks.monitor import Monitor
-from jagline.trainer.training.callbacks import Callback, TrainingState
+from jagline.trainer.training.callbacks import Callback, SaveAndStop, TrainingState
 from jagline.trainer.training.early_stopping import EarlyStopping
 from jagline.trainer.training.feeds import Feed
 from jagline.trainer.training.schedules import lr_multiplier
@@ -54,12 +57,17 @@ class Loop:
         self._times = TimeBook(self._progress.seconds, self._readings)
         self._signals, self._votes, self._stopping = Signals(), Votes(), False
         self._saved_at, self._saved_step = time.monotonic(), self._progress.step
+        self._failure: SaveAndStop | None = None
         self.best: Evaluation | None = None  # if it was reached in this process
 
-    def run(self) -> None:
+    def run(self, from_parent: bool = False) -> None:
+        """`from_parent` makes the model as it is the first one to beat."""
         progress = self._progress
         try:
             with self._signals.caught():
+                if from_parent and self._validation:
+                    self._validate(self._validation)
+                    self._save_if_due(milestone=True)
                 self._validate_and_save()  # a run may have stopped just before that
                 while not self._done():
                     self._run_epoch()
@@ -68,6 +76,8 @@ class Loop:
         except Exception:
             self._writer.finish_commit()
             raise
+        if self._failure:
+            raise self._failure
         if self._stopping:
             log.info("Stopped after step %s, and saved. Run the same command again to resume.", f"{progress.step:,}")
             raise Interrupted(max(self._engine.world.all_gather(self._signals.received)))
@@ -85,6 +95,16 @@ class Loop:
                     self._train_stretch(self._engine.timed(self._until_pause(batches)))
                 if not self._stopping:
                     self._validate_and_save()
+                    with self._stopping_on_failure():
+                        for callback in self._callbacks:
+                            callback.in_pause(self._state)
+
+    @contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except SaveAndStop as failure:
+            self._failure = self._failure or failure
 
     def _until_pause(self, batches: Iterator[TrainingBatch]) -> Iterator[TrainingBatch]:
         """The pipeline reads ahead, so it is fed no batch that must not be trained before the next validation."""
@@ -92,7 +112,9 @@ class Loop:
         while not self._stopping and (batch := next(batches, None)) is not None:
             yield batch
             step += 1
-            if self._pauses_at(step):
+            if self._pauses_at(step) or any(
+                own.on_all_ranks and own.pauses_at(self._state, step) for own in self._callbacks
+            ):
                 return
 
     def _pauses_at(self, step: int) -> bool:
@@ -114,8 +136,9 @@ class Loop:
                 add_counts(self._counts, batch.position.counts)
             self._rates.append(self._train.optimizer.lr * multiplier)
             self._take_results()
-            for callback in self._callbacks:
-                callback.after_step(self._state)
+            with self._stopping_on_failure():
+                for callback in self._callbacks:
+                    callback.after_step(self._state)
             self._act_on(self._votes)
         self._take_results(flush=True)
         # The last steps' votes come too late to be read, and an idle stream has no step to carry them.
@@ -125,7 +148,7 @@ class Loop:
     def _vote(self) -> Votes:
         minutes = self._every.every_minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-        return Votes(stop=bool(self._signals.received), save=overdue, save_failed=self._writer.failed)
+        return Votes(stop=bool(self._signals.received or self._failure), save=overdue, save_failed=self._writer.failed)
 
     def _take_results(self, flush: bool = False) -> None:
         """Puts the losses that the device has delivered on the curve, and notes the newest votes."""
@@ -171,8 +194,11 @@ class Loop:
     def _validate(self, reader: WindowReader) -> bool:
         progress = self._progress
         with self._times.spent_on("validation"):
-            result = evaluate_rows(self._engine, reader, validation=True)
-        if improved := self._early_stopping.observe(result.metrics):
+            result = evaluate_rows(self._engine, reader, validation=progress.step > 0)  # a parent stays as it was
+        if progress.step == 0:
+            progress.parent["valid"] = result.metrics
+        skills = skills_of(self._engine.dense.tasks, result.metrics, result.scores)
+        if improved := self._early_stopping.observe(result.metrics, skills, shares_of(result.counts)):
             self.best = result
         progress.history.append({"step": progress.step, "epoch": progress.epoch, "valid": result.metrics})
         for callback in self._callbacks:

@@ -1,24 +1,73 @@
-"""`publish.to` as a callback."""
+"""`publish.to` as a callback: when a model is published, and when it is held back."""
 
+import logging
+from pathlib import Path
+from typing import Any
+
+from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
-from jagline.trainer.serving.publisher import Publisher
-from jagline.trainer.training.callbacks import Callback, TrainingState
+from jagline.trainer.serving.publisher import PublicationError, Publisher
+from jagline.trainer.training.callbacks import Callback, SaveAndStop, TrainingState
+from jagline.trainer.training.quality_gate import QualityGate
+
+log = logging.getLogger("jagline")
 
 
 class Publishing(Callback):
     on_all_ranks = True
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, validation: Selection | None) -> None:
+        self._source, self._validation = source, validation
+        self._gate: QualityGate | None = None
+        self._offered: int | None = None  # the last step
+        self._failed = False
+        self.summary: dict[str, Any] = {"published": 0, "held_back": 0, "final_held_back": None}
 
     def before_training(self, state: TrainingState) -> None:
-        self._publisher = Publisher(state.engine, state.progress, self._source)
+        config = state.config
+        self._publisher, self._offered = Publisher(state.engine, state.progress, self._source), None
+        self._first_step = state.progress.step
+        if self._validation and config.publish.hold_back and not config.events.enabled:
+            self._gate = QualityGate(state.engine, self._validation, Path(str(config.publish.to)))
+
+    def pauses_at(self, state: TrainingState, step: int) -> bool:
+        return self._gate is not None and step % state.config.publish.every_steps == 0
 
     def after_step(self, state: TrainingState) -> None:
-        self._publisher.after_step(state.progress)
+        if self._gate is None and state.progress.step % state.config.publish.every_steps == 0:
+            self._offer(state, state.progress.step)
+
+    def in_pause(self, state: TrainingState) -> None:
+        if self.pauses_at(state, step := state.progress.step) and step not in (self._first_step, self._offered):
+            self._offer(state, step)
 
     def after_last_step(self, state: TrainingState) -> None:
-        self._publisher.finish(state.progress)
+        best, step = state.progress.best, state.progress.step
+        if step != self._offered and not (self._gate and best and best["step"] != step):
+            self._offer(state, step)
 
     def after_restore(self, state: TrainingState) -> None:
-        self._publisher.republish(state.progress)
+        self._offer(state, (state.progress.best or {})["step"], base=True)
+
+    def after_training(self, state: TrainingState, metrics: dict[str, Any]) -> None:
+        if (reason := self.summary["final_held_back"]) and state.engine.world.is_rank_zero:
+            log.warning(
+                "This run's model was held back from %s: %s. To publish it anyway, run the command again with "
+                "publish.hold_back=false.",
+                state.config.publish.to,
+                reason,
+            )
+
+    def _offer(self, state: TrainingState, step: int, base: bool = False) -> None:
+        if self._failed:
+            return
+        self._offered, reason = step, self._gate.objection() if self._gate else None
+        self.summary["final_held_back"] = reason
+        self.summary["held_back" if reason else "published"] += 1
+        if reason:
+            return log.info("Held back the model of step %s: %s.", f"{step:,}", reason)
+        try:
+            self._publisher.publish(state.progress, step, base, self._gate.skills if self._gate else {})
+        except PublicationError as error:
+            self._failed = True
+            raise SaveAndStop(f"{error} The run is saved: once that is mended, run the same command again.") from None

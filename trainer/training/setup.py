@@ -7,19 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.encoder import encoder_of
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.schema.contract import settled_contract
 from jagline.batches.schema.explain import summary
-from jagline.batches.schema.fit import fit
+from jagline.batches.schema.fit import Fitted, fit
+from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, dump_config, load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Inputs, open_rows, without_credentials
-from jagline.trainer.runs.resume import check_same_files, check_same_inputs, resumed_config, warm_config
+from jagline.trainer.runs.resume import check_same_files, resumed_config
 from jagline.trainer.runs.state import Progress
+from jagline.trainer.runs.warm_start import describe_changes, for_rows, warm_config, with_optional_additions
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.training import shared_profile
 
@@ -67,7 +71,8 @@ def prepare(
         if resumed
         else Progress(earlier_steps=warm.progress.earlier_steps + warm.progress.step if warm else 0)
     )
-    job = resumed.job if resumed else {"requested": config_values(without_credentials(given)), "inputs": inputs.files()}
+    job = {"requested": config_values(without_credentials(given)), "inputs": inputs.files()}
+    job = resumed.job if resumed else job | {"columns": inputs.train.schema.names}
     constants = {
         "config.yaml": dump_config(without_credentials(config)).encode(),
         "job.json": json.dumps(job).encode(),
@@ -143,18 +148,42 @@ def _start(
             embedding=config.embedding.replace(encoding=config.embedding.encoding or "dynamic"),
             train=config.train.replace(epochs=config.train.epochs or 1),
         )
-    source = train if sample is None else open_rows(sample, config, train, trained_on=True)
-    ranks = shared_profile.invite(world, config, train) if sample is None else None
-    fitted = fit(source, config, warm.statistics if warm else None, ranks=ranks)
-    if warm:
-        check_same_inputs(fitted.config, warm)
+    if isinstance(sample, pa.Table):
+        source, fitted = _fit_first_rows(sample, config, train, warm)
+    else:
+        source = train if sample is None else open_rows(sample, config, train, trained_on=True)
+        config = for_rows(config, warm, source) if warm else config
+        ranks = shared_profile.invite(world, config, train) if sample is None else None
+        fitted = fit(source, config, warm.statistics if warm else None, ranks=ranks)
     contract = settled_contract(source, fitted.config, fitted.statistics)
+    if warm:
+        contract = with_optional_additions(contract, fitted.config, warm)
     config = fitted.config.replace(data=fitted.config.data.replace(contract=contract))
     inputs = Inputs.open(config, in_memory, train)
     for line in summary(fitted):
         log.info("%s", line)
     if warm:
         known = warm.statistics.vocabulary_rows()
-        added = sum(rows - known[table] for table, rows in fitted.statistics.vocabulary_rows().items())
+        added = sum(rows - known.get(table, 1) for table, rows in fitted.statistics.vocabulary_rows().items())
         log.info("Warm start from %s; the vocabularies gain %s IDs.", warm.path, f"{added:,}")
+        describe_changes(config, warm, source)
     return config, fitted.statistics, inputs
+
+
+def _fit_first_rows(rows: pa.Table, config: RunConfig, like: Source, warm: Checkpoint | None) -> tuple[Source, Fitted]:
+    """These rows are acknowledged, so a bad value must not end the job: a part without it serves as the sample."""
+    errors: list[UserError] = []
+    for parts in (1, 2, 4, 8, 16):
+        for start in range(0, len(rows), size := -(-len(rows) // parts)):
+            try:
+                source = open_rows(rows.slice(start, size), config, like, trained_on=True)
+                fitted = fit(
+                    source, for_rows(config, warm, source) if warm else config, warm.statistics if warm else None
+                )
+            except UserError as error:
+                errors.append(error)
+                continue
+            if errors:
+                log.warning("Inferring from %s of the stream's first rows only. %s", f"{source.rows:,}", errors[0])
+            return source, fitted
+    raise errors[0]

@@ -22,6 +22,9 @@ class Signals:
     def caught(self) -> Iterator[None]:
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._note) for number in numbers}
+        for handler in previous.values():  # a stream listens for them before the loop does
+            if isinstance(outer := getattr(handler, "__self__", None), Signals):
+                self.received = self.received or outer.received
         try:
             yield
         finally:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Self
@@ -20,6 +20,7 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
+from jagline.trainer.training.signals import Interrupted, Signals
 
 if TYPE_CHECKING:
     from jagline.batches.loading.training_batch import BatchMaker, Position, TrainingBatch
@@ -29,18 +30,19 @@ log = logging.getLogger("jagline")
 # How long a rank waits to fill its batch. A rank must never wait for good: the producer may be blocked on another.
 _FILL_SECONDS = 0.2
 _SAMPLING_SECONDS = 60.0
+_TOLD_TO_STOP = "the trainer was told to stop"
 
 
 class Stream:
     """Producers wait until `listen`, so a job that knows its features never acknowledges a batch unchecked."""
 
-    def __init__(self, config: RunConfig, world: World) -> None:
+    def __init__(self, config: RunConfig, world: World, cleanup: ExitStack) -> None:
         if len(config.data.train) > 1:
             raise UserError("data.train must be one stream, or else files. Let a producer send the files' rows.")
         if config.data.valid_ratio:
             raise UserError("A stream cannot be split. Give validation rows with --valid, not data.valid_ratio.")
-        self._config, self._world = config, world
-        self.reader = StreamReader(StreamEndpoint(config.data.train[0], config.data.stream, world.rank))
+        self._config, self._world, self._cleanup = config, world, cleanup
+        self.reader = StreamReader(StreamEndpoint(config.data.train[0], config.data.stream, world.rank), config)
         self._listening = False
 
     def listen(self) -> None:
@@ -52,16 +54,21 @@ class Stream:
 
     def sample(self) -> pa.Table | None:
         """On rank 0, the first rows of all ranks, to infer features from. They are trained like any others."""
+        self._cleanup.enter_context((signals := Signals()).caught())  # what is acknowledged must be trained
         self.listen()
         world, first_seen = self._world, None
         while True:
             batches = self.reader.peek(_FILL_SECONDS)
             overdue = first_seen is not None and time.monotonic() - first_seen > _SAMPLING_SECONDS
             state = [sum(batch.num_rows for batch in batches), not self.reader.endpoint.ended, overdue]
-            rows, open_ranks, overdue_ranks = world.sum(torch.tensor(state)).tolist()
+            rows, open_ranks, overdue_ranks, stops = world.sum(torch.tensor([*state, signals.received])).tolist()
+            if stops:
+                self.reader.endpoint.stop(_TOLD_TO_STOP)
             if rows >= self._config.data.stream.sample_rows or not open_ranks or overdue_ranks:
                 break
             first_seen = first_seen or (time.monotonic() if rows else None)
+        if not rows and stops:
+            raise Interrupted(max(world.all_gather(signals.received)))
         if not rows:
             raise UserError(f"The stream ended without a row: {self.reader.endpoint.reason}.")
         parts = world.gather(torch.frombuffer(bytearray(_serialized(_joined(batches))), dtype=torch.uint8))
@@ -70,9 +77,10 @@ class Stream:
 
 @contextmanager
 def opened(config: RunConfig, world: World) -> Iterator[Stream]:
-    stream = Stream(config, world)
-    with stream.reader.endpoint:
-        yield stream
+    with ExitStack() as cleanup:
+        stream = Stream(config, world, cleanup)
+        with stream.reader.endpoint:
+            yield stream
 
 
 def _joined(parts: list[Any]) -> pa.Table:
@@ -134,7 +142,7 @@ class StreamFeed:
     def release(self) -> bool:
         """Acknowledged batches are trained first."""
         self._released = True
-        self._stream.reader.endpoint.stop("the trainer was told to stop")
+        self._stream.reader.endpoint.stop(_TOLD_TO_STOP)
         return self._ended
 
     def checkpoint(self, progress: Progress) -> list[DataReceipt]:

@@ -19,11 +19,11 @@ from jagline.trainer.engine import Engine
 from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows
 from jagline.trainer.evaluation.retrieval import evaluate_baselines
 from jagline.trainer.evaluation.scoring import report_out_of_range, scoring_reader
+from jagline.trainer.evaluation.skill import skills_of
 from jagline.trainer.evaluation.verdicts import retrieval_verdicts, verdicts
 from jagline.trainer.runs.checkpoint import CheckpointWriter
 from jagline.trainer.runs.files import replacing, write_file, write_json
 from jagline.trainer.runs.folder import FORMAT, Checkpoint, RunFolder
-from jagline.trainer.runs.resume import misfit_weights
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.runtime.timing import TRAINING
 from jagline.trainer.tasks.monitor import Monitor
@@ -34,6 +34,7 @@ from jagline.trainer.training.logging_callbacks import logging_callbacks
 from jagline.trainer.training.loop import Loop
 from jagline.trainer.training.planning import training_plan
 from jagline.trainer.training.setup import Prepared
+from jagline.trainer.training.warm_start import load_parent
 
 log = logging.getLogger("jagline")
 
@@ -45,19 +46,18 @@ class Trainer:
         self._first_step = prepared.progress.step
         self._plan: DataPlan | None = None
         Monitor(self._config)  # refuses a wrong metric before the tables are allocated
-        self._callbacks = self._all_callbacks(callbacks)
+        self._published: dict[str, Any] = {}
         self._feed, self._readers = self._open_data()
+        self._callbacks = self._all_callbacks(callbacks)
         self._engine = Engine(prepared.encoder, world)
 
     def run(self) -> dict[str, Any]:
         prepared, engine, progress, config = self._prepared, self._engine, self._progress, self._config
         self._announce()
-        if start := prepared.resumed or prepared.warm:
-            resumes = start is prepared.resumed
-            try:
-                engine.load(StoredTables(start.rank_folders), dense_optimizer=resumes, calibration=resumes)
-            except UserError as error:
-                raise error if prepared.resumed else misfit_weights(engine.config, start, error) from None
+        if prepared.resumed:
+            engine.load(StoredTables(prepared.resumed.rank_folders))
+        elif prepared.warm:
+            self._start_from(prepared.warm)
         if self._world.broadcast(self._write_folder) and progress.best:
             progress.best, progress.stale = None, 0
         receipts = prepared.resumed.manifest["receipts"] if prepared.resumed else {}
@@ -68,13 +68,20 @@ class Trainer:
                 stack.callback(callback.close)
                 callback.before_training(state)
             loop = Loop(state, self._feed, self._readers.get("valid"), writer, self._callbacks)
-            loop.run()
+            # A parent knows nothing of a new task.
+            loop.run(from_parent=bool(prepared.warm and prepared.warm.config.tasks.keys() == config.tasks.keys()))
             log.info("Training ended after step %s: %s.", f"{progress.step:,}", progress.finished(config.train))
             for callback in self._callbacks:
                 callback.after_last_step(state)
             if progress.best and progress.best["step"] != progress.step:
                 best = Checkpoint(self._run.checkpoint_folder / progress.best["checkpoint"])
                 engine.load(StoredTables(best.rank_folders))
+                if progress.best["step"] == 0 and self._world.is_rank_zero:
+                    log.warning(
+                        "Training brought no real gain on the validation rows, so this run keeps its parent, %s, as "
+                        "its best model. Check the new rows and their labels.",
+                        config.train.warm_start,
+                    )
                 for callback in self._callbacks:
                     callback.after_restore(state)
             metrics = self._final_evaluation(loop.best)
@@ -82,13 +89,22 @@ class Trainer:
                 callback.after_training(state, metrics)
         return metrics
 
+    def _start_from(self, parent: Checkpoint) -> None:
+        load_parent(self._engine, parent, calibration="valid" in self._readers)
+        if (best := parent.progress.best) and best["step"]:
+            self._progress.parent["skills"] = best.get("skills") or skills_of(Tasks(parent.config), best["metrics"])
+        else:  # its own validation rows may have been broken
+            self._progress.parent["skills"] = parent.progress.parent.get("skills", {})
+
     def _all_callbacks(self, given: Sequence[Callback]) -> list[Callback]:
         config = self._config
         callbacks = [*logging_callbacks(config.train), *named_callbacks(config), *given]
         if config.publish.to:
             from jagline.trainer.training.publishing import Publishing
 
-            callbacks.append(Publishing(self._prepared.inputs.train))
+            valid = self._readers.get("valid")
+            callbacks.append(publishing := Publishing(self._prepared.inputs.train, valid and valid.plan.selection))
+            self._published = publishing.summary
         return [callback for callback in callbacks if callback.on_all_ranks or self._world.is_rank_zero]
 
     def _open_data(self) -> tuple[Feed, dict[str, WindowReader]]:
@@ -160,8 +176,11 @@ class Trainer:
 
     def _final_evaluation(self, best: Evaluation | None) -> dict[str, Any]:
         progress, engine, run = self._progress, self._engine, self._run
+        kept_parent = bool(progress.best and progress.best["step"] == 0)
         results = {
-            name: best if name == "valid" and best else evaluate_rows(engine, reader, name == "valid")
+            name: best
+            if name == "valid" and best
+            else evaluate_rows(engine, reader, name == "valid" and not kept_parent)
             for name, reader in self._readers.items()
         }
         seconds = progress.seconds
@@ -178,10 +197,19 @@ class Trainer:
             **({"stream": progress.stream} if progress.stream else {}),
         }
         counts = {"train": progress.id_counts} | {
-            name: {column: asdict(tally) for column, tally in result.counts.items()} for name, result in results.items()
+            name: {
+                column: asdict(tally)
+                for column, tally in result.counts.items()
+                if column in engine.encoder.layout.id_columns or tally.ids or tally.future
+            }
+            for name, result in results.items()
         }
         metrics = {"format": FORMAT, "train": trained, **{name: result.metrics for name, result in results.items()}}
         metrics |= {"tables": self._table_figures(), "ids": counts, "inputs": self._prepared.inputs.digest()}
+        if "valid" in progress.parent:
+            metrics["parent"] = {"valid": progress.parent["valid"], "kept": kept_parent}
+        if self._published:
+            metrics["publish"] = self._published
         if self._config.events.enabled and self._readers:
             metrics["baselines"] = evaluate_baselines(engine, self._prepared.inputs.train, self._readers)
         for name, tallies in counts.items():

@@ -1,0 +1,42 @@
+"""Warns when rows have far more unseen or missing values than the validation rows had. Imports no torch."""
+
+import logging
+import math
+from collections.abc import Mapping
+
+from jagline.batches.encode.counts import IdCounts
+
+log = logging.getLogger("jagline")
+
+Shares = dict[str, dict[str, list[int]]]  # by kind and then by column: how many, and out of how many
+
+_LARGE_RISE, _SMALL_RISE, _FACTOR = 0.2, 0.05, 3
+_ERRORS = 4
+_SHOWN = 10
+
+
+def shares_of(counts: Mapping[str, IdCounts]) -> Shares:
+    return {
+        "unseen": {column: [own.unseen + own.out_of_range, own.ids] for column, own in counts.items() if own.ids},
+        "missing": {column: [own.missing, own.rows] for column, own in counts.items() if own.rows},
+    }
+
+
+def warn_of_shift(usual: Shares | None, counts: Mapping[str, IdCounts], where: str) -> None:
+    found = []
+    for kind, columns in shares_of(counts).items():
+        for column, (count, total) in columns.items():
+            if (before := (usual or {}).get(kind, {}).get(column)) is None:
+                continue
+            share, normal, pooled = count / total, before[0] / before[1], (count + before[0]) / (total + before[1])
+            noise = _ERRORS * math.sqrt(max(pooled * (1 - pooled), 0) * (1 / total + 1 / before[1]))
+            if share - normal > max(min(_LARGE_RISE, _SMALL_RISE + (_FACTOR - 1) * normal), noise):
+                found.append(f"{column} is {share:.0%} {kind}, against {normal:.0%}")
+    if found and log.isEnabledFor(logging.INFO):
+        more = f"; and {len(found) - _SHOWN} more" * (len(found) > _SHOWN)
+        log.warning(
+            "%s differs from the validation rows: %s%s. Check how those columns are made, or train on newer rows.",
+            where,
+            "; ".join(found[:_SHOWN]),
+            more,
+        )
