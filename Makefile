@@ -52,5 +52,5 @@ $(BASE): setup.cfg | .venv/bin/python
 	touch $@
 
 .venv/.extras: setup.cfg | $(BASE)
-	$(PIP) --editable ".[serve,faiss,onnx,report,persia,dev]"
+	$(PIP) --editable ".[serve,faiss,onnx,report,persia,tune,mlflow,dev]"
 	touch $@

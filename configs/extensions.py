@@ -14,5 +14,5 @@ def own_classes(config: RunConfig, scoring: bool = False) -> dict[str, str]:
     if not scoring:
         names |= {f"train.metrics[{index}]": name for index, name in enumerate(config.train.metrics)}
         names["train.monitor"] = (config.train.monitor or "").rpartition("/")[2]
-        names |= {f"train.callbacks[{index}]": name for index, name in enumerate(config.train.callbacks)}
+        names |= {f"train.callbacks[{index}]": name for index, (name, _) in enumerate(config.train.callback_options())}
     return {key: name for key, name in names.items() if ":" in name}

@@ -2,15 +2,18 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from jagline.configs.common.registry import class_name
 from jagline.configs.section import Flag, Names, Section
 
 Widths = list[Annotated[int, Field(ge=1)]]
 
 
 class ModelConfig(Section):
-    name: str = Field("gated", description="A built-in head, or your own as `module:Class`.")
+    name: Annotated[str, BeforeValidator(class_name)] = Field(
+        "gated", description="A built-in head, or your own as `module:Class`; in Python, the class itself too."
+    )
     hidden: Widths = Field([256, 128], description="The widths of the MLP's layers.")
     dropout: float = Field(0.0, ge=0, lt=1, description="Dropout after each hidden layer.")
     batch_norm: Flag = Field(False, description="Batch norm after each hidden layer.")

@@ -1,9 +1,10 @@
 """The whole configuration of a run, and its `train`, `checkpoint` and `publish` sections."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from jagline.configs.common.registry import class_name
 from jagline.configs.data import DataConfig, FeatureConfig, SequenceConfig
 from jagline.configs.embedding import EmbeddingConfig
 from jagline.configs.events import EventsConfig
@@ -19,6 +20,16 @@ class DenseOptimizerConfig(Section):
     name: Literal["adamw", "adam", "adagrad", "sgd"] = Field("adamw", description="The head's optimizer.")
     lr: float = Field(1e-3, ge=0, description="Its learning rate.")
     weight_decay: float = Field(0.0, ge=0, description="Its weight decay.")
+
+
+def _callbacks(value: Any) -> list[Any]:
+    entries = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    for place, entry in enumerate(entries):
+        name = class_name(entry.get("name") if isinstance(entry, dict) else entry)
+        if not isinstance(name, str):
+            raise ValueError("each must be a name, or a `name` with options, such as {name: mlflow, experiment: ads}")
+        entries[place] = entry | {"name": name} if isinstance(entry, dict) else name
+    return entries
 
 
 class TrainConfig(Section):
@@ -84,10 +95,17 @@ class TrainConfig(Section):
     trace_steps: int = Field(0, ge=0, description="Write a profiler trace of this many steps to `RUN/trace`.")
     exact_metric_rows: int = Field(20_000_000, ge=0, description="Past this many rows, AUC is binned.")
     tensorboard: Flag = Field(True, description="Write scalars to `RUN/tensorboard`.")
-    callbacks: Names = Field([], description="Callbacks, built in or your own as `module:Class`.")
+    callbacks: Annotated[list[str | dict[str, Any]], BeforeValidator(_callbacks)] = Field(
+        [], description="Callbacks: `mlflow`, your own as `module:Class`, or with options `{name: ..., OPTION: ...}`."
+    )
     warm_start: str | None = Field(
         None, description="Another run, whose best weights and encoders this one starts from."
     )
+
+    def callback_options(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each callback's name and options."""
+        entries = [{"name": entry} if isinstance(entry, str) else dict(entry) for entry in self.callbacks]
+        return [(entry.pop("name"), entry) for entry in entries]
 
 
 class CheckpointConfig(Section):

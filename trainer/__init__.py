@@ -11,6 +11,7 @@ __all__, __getattr__ = lazy_exports(
         "tasks.metrics.base": ("Metric", "Outcomes", "RowMetric", "SumMetric"),
         "training.callbacks": ("Callback", "TrainingState"),
         "retrieval.recommend": ("recommend",),
+        "tuning.api": ("tune",),
         "serving": ("Predictor", "Recommender", "export"),
     },
 )

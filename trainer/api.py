@@ -80,17 +80,19 @@ def train(
         if search := Search.of(given, prepared):
             untested = {name: rows for name, rows in in_memory.items() if name != "test"}
             chosen = search.run(
-                run, world, lambda trial, folder: _run(prepare(trial, untested, folder, world), folder, world)
+                run, world, lambda trial, folder: run_prepared(prepare(trial, untested, folder, world), folder, world)
             )
             with quiet():
                 prepared = prepare(given, in_memory, run, world, chosen=chosen)
-        metrics = _run(prepared, run, world, callbacks)
+        metrics = run_prepared(prepared, run, world, callbacks)
         if world.is_rank_zero:
             discard_candidates(run)
         return metrics
 
 
-def _run(prepared: "Prepared", run: RunFolder, world: "World", callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+def run_prepared(
+    prepared: "Prepared", run: RunFolder, world: "World", callbacks: Sequence[Callback] = ()
+) -> dict[str, Any]:
     reason, metrics = prepared.progress.finished(prepared.encoder.config.train), world.broadcast(run.metrics)
     current = prepared.progress.step, prepared.inputs.digest()
     if metrics and metrics.get("publish", {}).get("final_held_back") and not prepared.encoder.config.publish.hold_back:

@@ -78,7 +78,7 @@ def resolve_tables(
     complete = [table for table in complete if table in vocabularies]
     rare = {table: choice.rare for table, choice in choices.items() if choice.rare is not None and len(choice.rare[0])}
     most = _largest_cap([(len(keys), 1) for keys, _ in rare.values()], _RARE_KEYS)
-    arrays = known.arrays | {RARE_KEYS: {}, RARE_COUNTS: {}}
+    arrays: dict[str, dict[str, np.ndarray]] = known.arrays | {RARE_KEYS: {}, RARE_COUNTS: {}}
     for table, (keys, counts) in rare.items():
         # Among equal counts by a hash that differs from day to day, so that no ID is always the one to go.
         kept = (

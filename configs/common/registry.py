@@ -9,6 +9,18 @@ from typing import Any, Generic, TypeVar
 from jagline.configs.common.errors import UserError, suggestion
 
 Base = TypeVar("Base")
+_unimportable: dict[str, type] = {}  # by the names that `class_name` gave them
+
+
+def class_name(value: Any) -> Any:
+    """A class as `module:Class`, which this process then knows even if it cannot import it. All else passes through."""
+    if not isinstance(value, type):
+        return value
+    name = f"{value.__module__}:{value.__name__}"
+    _unimportable[name] = value
+    if getattr(sys.modules.get(value.__module__), value.__name__, None) is value:
+        del _unimportable[name]
+    return name
 
 
 class Registry(Generic[Base]):
@@ -52,6 +64,8 @@ class Registry(Generic[Base]):
     def get(self, name: str, key: str = "") -> type[Base]:
         """`key` is the config key that gave the name."""
         self.check_name(name, key)
+        if name in _unimportable:
+            return _unimportable[name]
         if name in self._registered:
             return self._registered[name]
         module, _, attribute = self._builtins.get(name, name).partition(":")

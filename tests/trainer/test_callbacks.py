@@ -2,8 +2,10 @@ import pytest
 
 from jagline.configs import UserError
 from jagline.trainer import Callback, train
+from jagline.trainer.runs.folder import RunFolder
 
 from support import click_rows
+from support.serving import train_small
 
 CALLS = []
 
@@ -50,3 +52,29 @@ def test_a_callback_hears_of_everything_in_order(tmp_path, named):
 def test_a_class_that_is_no_callback_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"train\.callbacks: 'pathlib:Path' must be a subclass"):
         run(tmp_path, "train.callbacks=pathlib:Path")
+
+
+def test_mlflow_gets_settings_curves_and_results_across_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(tmp_path)
+    mlflow, uri = pytest.importorskip("mlflow"), f"sqlite:///{tmp_path / 'mlflow.db'}"
+    keys = [f"train.callbacks=[{{name: mlflow, tracking_uri: '{uri}', experiment: ads}}]", "data.valid_ratio=0.3"]
+    for epochs in (1, 2):
+        metrics = train_small(
+            tmp_path / "run",
+            *keys,
+            f"train.epochs={epochs}",
+            "train.metrics=ndcg@5",
+            "data.group=user_id",
+            label="clicked",
+        )
+    client = mlflow.MlflowClient(uri)
+    (run,) = client.search_runs([client.get_experiment_by_name("ads").experiment_id])
+    assert (run.info.status, run.info.run_name, run.data.params["model.name"]) == ("FINISHED", "run", "mlp")
+    assert run.data.metrics["final/valid/ndcg_at_5"] == metrics["valid"]["ndcg@5"]
+    history = RunFolder(tmp_path / "run").latest().progress.history
+    curve = [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, "valid/auc")]
+    assert curve == [(point["step"], point["valid"]["auc"]) for point in history if "valid" in point] != []
+    assert {file.path for file in client.list_artifacts(run.info.run_id)} == {"config.yaml", "metrics.json"}
+    with pytest.raises(UserError, match=r"'experimnt'\. Its options are: tracking_uri, experiment"):
+        train_small(tmp_path / "other", "train.callbacks=[{name: mlflow, experimnt: ads}]")

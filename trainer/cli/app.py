@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from jagline.trainer.cli import doctor, insight, ranking, retrieval, runs, serving, training
+from jagline.trainer.cli import doctor, insight, ranking, retrieval, runs, serving, training, tuning
 
 app = typer.Typer(
     help="Train ranking and recommendation models, with TorchRec and FBGEMM.",
@@ -19,6 +19,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     training.demo,
     training.train,
     training.init,
+    tuning.tune,
     ranking.prepare,
     runs.evaluate,
     runs.predict,

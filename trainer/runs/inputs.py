@@ -146,6 +146,13 @@ class Inputs:
 def without_credentials(config: RunConfig) -> RunConfig:
     data = config.data
     locations = {name: list(map(redact, getattr(data, name))) for name in ("train", "valid", "test")}
+    callbacks = [
+        own
+        if isinstance(own, str)
+        else {key: redact(value) if isinstance(value, str) else value for key, value in own.items()}
+        for own in config.train.callbacks
+    ]
+    config = config.replace(train=config.train.replace(callbacks=callbacks))
     if items := config.events.items:
         config = config.replace(events=config.events.replace(items=list(map(redact, items))))
     return config.replace(

@@ -63,8 +63,9 @@ def _is_among(out: Path, given: Input) -> bool:
         return any(_same(out, file.name) for file in given.files)
     if isinstance(given, Checkpoint):
         data = given.config.data
-        locations = [*data.train, *data.valid, *data.test, *(join.path for join in data.joins), data.stream.sample]
-        return any(_is_among(out, location) for location in locations if location) or _was_read(out, given)
+        locations = [*data.train, *data.valid, *data.test, *(join.path for join in data.joins), *data.stream.sample]
+        locations += given.config.events.items or []
+        return any(_is_among(out, location) for location in locations) or _was_read(out, given)
     location = os.fspath(given)
     with suppress(UserError):
         if "://" not in location.removeprefix("file://"):

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -82,7 +82,7 @@ class Publisher:
         number, base = self._world.broadcast(lambda: entry)
         self._raise_failure()
         path, shards = self._folder / f"{number:08d}-{'base' if base else 'delta'}", engine.tables.owned_shards()
-        manifest = {"step": step, "dtype": self._config.dtype, "skills": skills}
+        manifest: dict[str, Any] = {"step": step, "dtype": self._config.dtype, "skills": skills}
         manifest |= {"kind": MODEL} if base else {"kind": DELTA, "parent": self._id}
         with self._noting_failure(), ExitStack() as stack:
             if self._world.is_rank_zero:

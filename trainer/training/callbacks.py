@@ -1,5 +1,6 @@
 """What happens after a step, a validation, a save and the end. Imports no torch."""
 
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -66,12 +67,19 @@ class Callback:
         """However the job ends."""
 
 
-CALLBACKS: Registry[Callback] = Registry("callback", {})
+CALLBACKS: Registry[Callback] = Registry("callback", {"mlflow": "jagline.trainer.training.mlflow_callback:MLflow"})
 
 
 def named_callbacks(config: RunConfig) -> list[Callback]:
-    kinds = {name: CALLBACKS.get(name, "train.callbacks") for name in config.train.callbacks}
-    for name, kind in kinds.items():
+    callbacks = []
+    for name, options in config.train.callback_options():
+        kind = CALLBACKS.get(name, "train.callbacks")
         if not (isinstance(kind, type) and issubclass(kind, Callback)):
             raise UserError(f"train.callbacks: {name!r} must be a subclass of jagline.trainer.Callback.")
-    return [kind() for kind in kinds.values()]
+        try:
+            (signature := inspect.signature(kind)).bind(**options)
+        except TypeError as error:
+            choices = ", ".join(signature.parameters) or "none"
+            raise UserError(f"train.callbacks: {name} {error}. Its options are: {choices}.") from None
+        callbacks.append(kind(**options))
+    return callbacks

@@ -51,11 +51,17 @@ def prepare(
     world: World,
     stream: "Stream | None" = None,
     chosen: RunConfig | None = None,
+    settled: tuple[Statistics, Inputs] | None = None,
 ) -> Prepared:
-    """A new run starts from `chosen`, if a search has added keys to `given`."""
+    """A new run starts from `chosen`, if a search has added keys to `given`.
+
+    With `settled`, `given` is resolved, and another run has already profiled its rows.
+    """
     resumed, warm = _checkpoints(given, run, world)
     inputs: Inputs
-    if given.events.enabled or any(start and start.config.events.enabled for start in (resumed, warm)):
+    if settled and not resumed:
+        config, stored, inputs = given, settled[0].to_bytes(), settled[1]
+    elif given.events.enabled or any(start and start.config.events.enabled for start in (resumed, warm)):
         from jagline.trainer.training.event_setup import settle_events
 
         config, stored, inputs = settle_events(given, in_memory, run, world, resumed, warm)

@@ -103,7 +103,9 @@ class Trainer:
             from jagline.trainer.training.publishing import Publishing
 
             valid = self._readers.get("valid")
-            callbacks.append(publishing := Publishing(self._prepared.inputs.train, valid and valid.plan.selection))
+            callbacks.append(
+                publishing := Publishing(self._prepared.inputs.train, valid.plan.selection if valid else None)
+            )
             self._published = publishing.summary
         return [callback for callback in callbacks if callback.on_all_ranks or self._world.is_rank_zero]
 
@@ -204,7 +206,11 @@ class Trainer:
             }
             for name, result in results.items()
         }
-        metrics = {"format": FORMAT, "train": trained, **{name: result.metrics for name, result in results.items()}}
+        metrics: dict[str, Any] = {
+            "format": FORMAT,
+            "train": trained,
+            **{name: result.metrics for name, result in results.items()},
+        }
         metrics |= {"tables": self._table_figures(), "ids": counts, "inputs": self._prepared.inputs.digest()}
         if "valid" in progress.parent:
             metrics["parent"] = {"valid": progress.parent["valid"], "kept": kept_parent}

@@ -1,0 +1,1 @@
+"""`jagline tune`."""

@@ -1,0 +1,135 @@
+"""What a search may vary: config keys, each with its choices or its range."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from jagline.configs.common.errors import UserError
+from jagline.configs.loading import config_values, flatten, load_config
+from jagline.configs.run import RunConfig
+from jagline.configs.section import matching
+from jagline.configs.yaml_text import parse_yaml, read_text
+
+# By dotted key, a list of choices or {low, high, log}.
+Space = dict[str, Any]
+SpaceLike = Mapping[str, Any] | str | os.PathLike[str] | None
+
+# With these, trials would not be measured alike.
+_FIXED_KEYS = (
+    *(f"data.{key}" for key in ("train", "valid", "test", "label", "valid_ratio", "split", "weight", "group")),
+    *(f"tasks.*.{key}" for key in ("label", "type", "positive", "negative", "threshold", "weight")),
+    "train.monitor",
+    "publish.*",
+)
+# These leave the features, vocabularies and scaling as they are.
+_KEYS_AFTER_PROFILE = (
+    "model.*",
+    "train.*",
+    *(f"embedding.{key}" for key in ("optimizer.*", "l2", "dim", "init_range")),
+)
+
+
+def load_space(space: SpaceLike, config: RunConfig) -> Space | None:
+    """Checks every choice, and both ends of every range, against `config`."""
+    if space is None:
+        return None
+    values = space if isinstance(space, Mapping) else parse_yaml(read_text(Path(space)), str(space))
+    if not isinstance(values, Mapping) or not (found := _by_key(values)):
+        raise UserError("A search space maps config keys to choices or ranges, as in `model.dropout: [0, 0.2]`.")
+    for key, options in found.items():
+        if matching(_FIXED_KEYS, key):
+            raise UserError(f"The search cannot vary {key}: all trials must be measured alike.")
+        ends = [options.get("low"), options.get("high")] if isinstance(options, dict) else None
+        try:
+            if not (isinstance(options, list) and options) and not (ends and {*options} <= {"low", "high", "log"}):
+                raise ValueError
+            _distribution(options)
+        except (ValueError, TypeError, KeyError):
+            raise UserError(
+                f"The search space of {key} must be a list of choices, or a range such as "
+                f"{{low: 0.001, high: 0.1, log: true}}, not {options!r:.80}."
+            ) from None
+        for value in ends or options:
+            load_config(config, {key: value})
+        if ends and isinstance(_value_of(load_config(config, {key: ends[0]}), key), float):
+            found[key] = options | {"low": float(options["low"]), "high": float(options["high"])}
+    return found
+
+
+def default_space(default: RunConfig, given: RunConfig) -> Space:
+    """Around the resolved config `default`, less the keys that the user has set."""
+
+    def around(value: float, factor: float) -> dict[str, Any] | None:
+        return {"low": value / factor, "high": value * factor, "log": True} if value else None
+
+    train, tables = default.train, default.embedding.table("")
+    batch_size, widths = train.batch_size or 1, default.model.hidden
+    space = {
+        "train.optimizer.lr": around(train.optimizer.lr, 5),
+        "train.optimizer.weight_decay": {"low": 1e-4, "high": 1.0, "log": True}
+        if train.optimizer.name == "adamw"
+        else None,
+        "train.batch_size": sorted({max(batch_size // 2, 1), batch_size, 2 * batch_size}),
+        "embedding.optimizer.lr": around(tables.optimizer.lr or 0, 5),
+        "embedding.l2": around(tables.l2, 10),
+        "embedding.dim": sorted({max(tables.dim // 2, 1), tables.dim, 2 * tables.dim}),
+        "model.hidden": [widths, [2 * width for width in widths], [widths[0], *widths]] if widths else None,
+        "model.dropout": {"low": 0.0, "high": 0.5},
+    }
+    taken = flatten(given.model_dump(exclude_unset=True))
+    if not (space := {key: options for key, options in space.items() if options and key not in taken}):
+        raise UserError("The config sets every key that the search would vary. Name others with --space.")
+    return space
+
+
+def needs_profile(space: Space) -> bool:
+    return not all(matching(_KEYS_AFTER_PROFILE, key) for key in space)
+
+
+def distributions(space: Space) -> dict[str, BaseDistribution]:
+    return {key: _distribution(options) for key, options in space.items()}
+
+
+def settings_of(space: Space, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Optuna's parameters as config values."""
+    return {key: json.loads(value) if isinstance(space[key], list) else value for key, value in parameters.items()}
+
+
+def parameters_of(space: Space, config: RunConfig) -> dict[str, Any]:
+    """Those of the config's values that lie in the space."""
+    found = {}
+    for key, options in space.items():
+        value = _value_of(config, key)
+        if isinstance(options, list) and value in options:
+            found[key] = json.dumps(options[options.index(value)])
+        elif isinstance(options, dict) and value is not None and options["low"] <= value <= options["high"]:
+            found[key] = value
+    return found
+
+
+def _value_of(config: RunConfig, key: str) -> Any:
+    values = flatten(config_values(config))
+    return values.get(key, flatten(config.embedding.table("").model_dump(), "embedding.").get(key))
+
+
+def _distribution(options: Any) -> BaseDistribution:
+    if isinstance(options, list):
+        return CategoricalDistribution([json.dumps(choice) for choice in options])  # a choice may be a list
+    kind: Any = IntDistribution if type(options["low"]) is type(options["high"]) is int else FloatDistribution
+    distribution: BaseDistribution = kind(options["low"], options["high"], log=bool(options.get("log")))
+    return distribution
+
+
+def _by_key(values: Mapping[str, Any], prefix: str = "") -> Space:
+    """Sections may be nested, as in a config."""
+    found: Space = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and not {"low", "high"} & value.keys():
+            found |= _by_key(value, f"{prefix}{key}.")
+        else:
+            found[f"{prefix}{key}"] = json.loads(json.dumps(value))
+    return found

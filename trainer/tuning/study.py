@@ -1,0 +1,216 @@
+"""A search with Optuna, whose trials are ordinary runs. The first is the run that `train` would make.
+
+FOLDER/tune.json, study.journal, trials.csv, trials.png
+FOLDER/best/         the best trial
+FOLDER/trials/007/   each other one; a trial that has lost keeps its config and figures, but no checkpoint
+"""
+
+import json
+import logging
+import shutil
+from collections.abc import Mapping
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from jagline.configs.common.errors import UserError
+from jagline.configs.loading import load_config
+from jagline.configs.run import RunConfig
+from jagline.trainer.api import run_prepared, train
+from jagline.trainer.runs.files import write_json
+from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runs.inputs import Inputs
+from jagline.trainer.runtime.distributed import join
+from jagline.trainer.tasks.monitor import Monitor
+from jagline.trainer.training.callbacks import Callback, TrainingState
+from jagline.trainer.training.search import quiet
+from jagline.trainer.training.setup import prepare
+from jagline.trainer.tuning import space as spaces
+from jagline.trainer.tuning.results import write_results
+
+log = logging.getLogger("jagline")
+
+FORMAT = 1
+MARKER = "tune.json"
+_TRIAL = "trial.json"
+_RANDOM_TRIALS, _TRIALS_BEFORE_PRUNING = 6, 4
+
+
+class _FolderLock:
+    """The folder's own lock keeps others out. Optuna's lock file would outlive a kill."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None: ...
+
+
+class _Pruning(Callback):
+    def __init__(self, trial: optuna.Trial, monitor: Monitor) -> None:
+        self._trial, self._monitor = trial, monitor
+        self.best: dict[str, Any] | None = None  # the metrics
+
+    def after_validation(self, state: TrainingState, metrics: dict[str, Any], best: bool) -> None:
+        self.best = (state.progress.best or {})["metrics"]
+        self._trial.report(self._monitor(self.best), sum("valid" in point for point in state.progress.history))
+        if self._trial.should_prune():
+            raise optuna.TrialPruned
+
+
+class Study:
+    """The caller holds the folder's lock."""
+
+    def __init__(
+        self, folder: Path, given: RunConfig, in_memory: Mapping[str, Any], space: spaces.Space | None
+    ) -> None:
+        self._folder, self._given, self._in_memory = folder, given, in_memory
+        marker = folder / MARKER
+        stored: dict[str, Any] = (
+            json.loads(marker.read_text()) if marker.exists() else {"format": FORMAT, "space": space}
+        )
+        if stored["format"] > FORMAT:
+            raise UserError(f"{folder} was written by a newer jagline. Upgrade jagline to read it.")
+        if stored["space"] != space:
+            raise UserError(f"Cannot resume {folder}, because the search space has changed. Choose another --out.")
+        write_json(marker, stored)
+        # On a later call this only checks that the config and the rows are the same.
+        first, rows = self._run_of(0), {"data" if name == "train" else name: own for name, own in in_memory.items()}
+        if "valid" not in train(given, out=first.path, **rows):
+            raise UserError("Tuning needs validation rows. Pass --valid, or raise data.valid_ratio.")
+        self._default = first.latest(tensors=False)
+        self._monitor = Monitor(self._default.config)
+        self._space = space or spaces.default_space(self._default.config, given)
+        self._inputs: Inputs | None = None
+        self._study = self._open_journal()
+
+    def run(self, trials: int) -> dict[str, Any]:
+        while (number := len(self._finished())) < trials:
+            # Seeded by the trial's number, so that a resumed search does not draw its first trials again.
+            seed = (self._given.train.seed + number) % 2**32
+            self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+            leader = self._best()
+            self._try(self._study.ask(spaces.distributions(self._space)), number)
+            last = self._result()["trials"][-1]
+            figure = f", {self._monitor.name} {last['value']:.5f}" if last["value"] is not None else ""
+            log.info("Trial %d: %s%s%s", number, last["state"], figure, " (best)" * (self._best() == number))
+            for loser in {leader, number} - {0, self._best()}:
+                if not ((run := self._run_of(loser)).path / _TRIAL).exists():  # one that was `best` is the user's
+                    shutil.rmtree(run.checkpoint_folder, ignore_errors=True)
+        self._promote(self._best())
+        write_results(self._folder, result := self._result())
+        return result | {"metrics": RunFolder(self._folder / "best").metrics()}
+
+    def _open_journal(self) -> optuna.Study:
+        if (path := self._folder / "study.journal").exists():  # a kill may have cut its last line short
+            with path.open("r+b") as file:
+                file.truncate(file.read().rfind(b"\n") + 1)
+        lock: Any = _FolderLock()
+        study = optuna.create_study(
+            storage=JournalStorage(JournalFileBackend(str(path), lock)),
+            study_name="jagline",
+            direction="maximize",
+            pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, n_warmup_steps=2),
+            load_if_exists=True,
+        )
+        if not study.trials:
+            progress, parameters = self._default.progress, spaces.parameters_of(self._space, self._default.config)
+            curve = list(accumulate((self._monitor(at["valid"]) for at in progress.history if "valid" in at), max))
+            metrics = (progress.best or {})["metrics"]
+            default = optuna.trial.create_trial(
+                params=parameters,
+                distributions={key: own for key, own in spaces.distributions(self._space).items() if key in parameters},
+                value=self._monitor(metrics),
+                intermediate_values=dict(enumerate(curve, 1)),
+                user_attrs={"trial": 0, "metrics": metrics},
+            )
+            study.add_trial(default)
+        for killed in study.get_trials(states=[TrialState.RUNNING]):
+            study.enqueue_trial(killed.params)  # its run resumes from its last checkpoint
+            study.tell(killed.number, state=TrialState.FAIL)
+        return study
+
+    def _try(self, trial: optuna.Trial, number: int) -> None:
+        pruning, state, value = _Pruning(trial, self._monitor), TrialState.COMPLETE, None
+        trial.set_user_attr("trial", number)
+        try:
+            with quiet():
+                metrics = self._train(spaces.settings_of(self._space, trial.params), self._run_of(number), pruning)
+            pruning.best, value = metrics["valid"], self._monitor(metrics["valid"])
+        except optuna.TrialPruned:
+            state = TrialState.PRUNED
+        except UserError as error:
+            log.warning("Trial %d failed. %s", number, error)
+            trial.set_user_attr("error", str(error))
+            pruning.best, state = None, TrialState.FAIL
+        trial.set_user_attr("metrics", pruning.best)
+        self._study.tell(trial, value, state)
+
+    def _train(self, settings: dict[str, Any], run: RunFolder, pruning: Callback) -> dict[str, Any]:
+        default, given, settled = self._default.config, self._given, None
+        if spaces.needs_profile(self._space) or given.train.warm_start or default.events.enabled:
+            config = load_config(given, {"train.monitor": default.train.monitor, "train.search": False, **settings})
+        else:  # the stored config has lost any credentials
+            data = default.data.replace(train=given.data.train, valid=given.data.valid, joins=given.data.joins)
+            config = default.replace(data=data, train=default.train.replace(callbacks=given.train.callbacks))
+            config = load_config(config, settings)
+            self._inputs = self._inputs or Inputs.open(config, self._in_memory)
+            settled = self._default.statistics, self._inputs
+        world = join(config.train)
+        with run.locked():
+            return run_prepared(prepare(config, self._in_memory, run, world, settled=settled), run, world, [pruning])
+
+    def _finished(self) -> list[FrozenTrial]:
+        ended = self._study.get_trials(False, [TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL])
+        return [trial for trial in ended if trial.state != TrialState.FAIL or "error" in trial.user_attrs]
+
+    def _best(self) -> int:
+        return int(self._study.best_trial.user_attrs["trial"])
+
+    def _promoted(self) -> int | None:
+        path = self._folder / "best" / _TRIAL
+        return int(json.loads(path.read_text())["trial"]) if path.exists() else None
+
+    def _run_of(self, number: int) -> RunFolder:
+        return RunFolder(self._folder / "best" if number == self._promoted() else self._place_of(number))
+
+    def _place_of(self, number: int) -> Path:
+        return self._folder / "trials" / f"{number:03d}"
+
+    def _promote(self, number: int) -> None:
+        best, earlier = self._folder / "best", self._promoted()
+        if earlier == number:
+            return
+        if earlier is not None:
+            with RunFolder(best).locked():
+                best.rename(self._place_of(earlier))
+        if best.exists():
+            raise UserError(f"{best} is not a trial of this search, so it stays as it is. Move it away.")
+        write_json(self._place_of(number) / _TRIAL, {"format": FORMAT, "trial": number})
+        self._place_of(number).rename(best)
+
+    def _result(self) -> dict[str, Any]:
+        trials, kind = [], self._monitor.metric.kind
+        for trial in self._finished():
+            metrics, state = trial.user_attrs["metrics"], trial.state.name.lower().replace("fail", "failed")
+            value = metrics and self._monitor(metrics) * (1 if kind.higher_is_better else -1)
+            settings = spaces.settings_of(self._space, trial.params)
+            trials.append(
+                {
+                    "trial": trial.user_attrs["trial"],
+                    "state": state,
+                    "value": value,
+                    "settings": settings,
+                    "valid": metrics,
+                }
+            )
+        return {
+            "monitor": self._monitor.name,
+            "higher_is_better": bool(kind.higher_is_better),
+            "space": self._space,
+            "best": self._best(),
+            "trials": trials,
+        }
