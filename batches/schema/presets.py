@@ -124,7 +124,8 @@ def candidates(config: RunConfig, rows: int, distinct: Mapping[str, int]) -> Ite
         for column, feature in config.features.items()
         if feature.type == "id" and not feature.multi and column not in members
     }
-    if max(ids.values(), default=0) < _MANY_VALUES:
+    largest = sorted(ids.values())[-2:]
+    if math.prod(largest) < _MANY_VALUES:  # so few IDs and pairs that the embeddings learn them all
         return
     repeats = {
         f"contains({column}, {table})": TransformConfig(type="contains", of=[column, table])
@@ -138,7 +139,8 @@ def candidates(config: RunConfig, rows: int, distinct: Mapping[str, int]) -> Ite
         )
     tables = map(config.embedding.table, layout_of(config, {}).id_columns.values())
     whole = all(table.encoding == "vocabulary" and table.sharding in ("auto", "data_parallel") for table in tables)
-    if whole and not config.sequences:  # with events it costs as much as all the others together
+    # With events it would cost as much as all the others together.
+    if whole and largest[-1] >= _MANY_VALUES and not config.sequences:
         yield _decayed(rows, [column for column, feature in config.features.items() if feature.as_id])
 
 

@@ -241,6 +241,30 @@ def test_cross_layers_follow_the_formula():
     torch.testing.assert_close(network(first[None])[0], first * (two.weight @ second + two.bias) + second)
 
 
+def test_dcnv3_crosses_with_the_first_layer_and_with_the_last():
+    head = build_head(Shapes((), DIM, 5, (), TASKS), SMALL.replace(name="dcnv3", cross_layers=2))
+    first = linear = exponential = torch.randn(7, 5)
+
+    def cross(layer, values):
+        half = values @ layer.project.weight.T
+        return torch.cat([half, half * nn.functional.layer_norm(half, [3]).relu()], 1)[:, :5]
+
+    for raising, doubling in zip(head.linear, head.exponential, strict=True):
+        linear = first * cross(raising, linear) + linear
+        exponential = exponential * cross(doubling, exponential) + exponential
+    expected = (head.outputs[0](linear) + head.outputs[1](exponential)) / 2
+    torch.testing.assert_close(head(Inputs(torch.zeros(7, 0, DIM), first, [])), expected)
+
+
+def test_a_rankmixer_block_equals_a_loop_over_tokens():
+    block = build_head(SHAPES["one_field"], SMALL.replace(name="rankmixer", field_tokens=4)).blocks[0]
+    tokens, (up, _, _, down) = torch.randn(4, 7, 8), block.feed_forward
+    for place, found in enumerate(block(tokens)):
+        mixed = block.norms[0](torch.cat([token.chunk(4, 1)[place] for token in tokens], 1) + tokens[place])
+        hidden = nn.functional.gelu(mixed @ up.weight[place] + up.bias[place])
+        torch.testing.assert_close(found, block.norms[1](hidden @ down.weight[place] + down.bias[place] + mixed))
+
+
 def test_bilinear_fusion_equals_a_block_diagonal_form():
     fusion, first, second = BilinearFusion(6, 4, 2, 3), torch.randn(5, 6), torch.randn(5, 4)
     weight = torch.stack([torch.block_diag(*fusion.weight[:, :, task]) for task in range(3)])
@@ -274,13 +298,14 @@ def test_esmm_is_exact_where_probabilities_round():
     [
         ({"name": "esmm"}, "two or more tasks"),
         ({"name": "hyformer", "attention_heads": 3}, "model.attention_heads: 3 must divide"),
+        ({"name": "rankmixer", "field_tokens": 3}, "model.field_tokens .3. must divide"),
         ({"name": "finalmlp", "fusion_heads": 3}, "model.fusion_heads: 3 must divide"),
         ({"name": "finalmlp", "second_context": ["itme"]}, "model.second_context.*Did you mean 'item'"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(changes, message):
     with pytest.raises(UserError, match=message):
-        build_head(replace(SHAPES["everything"], tasks=("click",)), SMALL.replace(**changes))
+        build_head(replace(SHAPES["everything"], tasks=("click",), widths=(), binary=()), SMALL.replace(**changes))
 
 
 @pytest.mark.parametrize(
