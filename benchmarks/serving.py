@@ -6,9 +6,9 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -22,6 +22,7 @@ from common import REPEATS, Result, interleaved, ratios, scaled
 from jagline.trainer import train
 from jagline.trainer.serving import Predictor, export
 
+Connect = Callable[[], http.client.HTTPConnection]
 CANDIDATES, CLIENTS = 500, 16
 _TURN = 10
 ITEM_COLUMNS = ["item_id", *(f"item_{number}" for number in range(7)), "price", "rating"]
@@ -51,11 +52,25 @@ def _bundle(folder: Path, rows: pa.Table) -> Path:
     return folder / "serving-bundle"
 
 
-def _post(connection: http.client.HTTPConnection, path: str, body: bytes) -> None:
+@contextmanager
+def server_on(bundle: Path) -> Iterator[Connect]:
+    """`jagline serve` in a process of its own."""
+    command = [sys.executable, "-P", "-m", "jagline.trainer", "serve", str(bundle), "--port", "0"]
+    environment = {name: value for name, value in os.environ.items() if name != "JAGLINE_SERVE_TOKEN"}
+    with ExitStack() as stack:
+        server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, env=environment))
+        stack.callback(server.terminate)
+        assert server.stdout is not None
+        port = int(server.stdout.readline().rpartition(b":")[2])
+        yield lambda: stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", port)))
+
+
+def post(connection: http.client.HTTPConnection, path: str, body: bytes) -> bytes:
     connection.request("POST", path, body)
     response = connection.getresponse()
     if (content := response.read()) and response.status != 200:
         raise RuntimeError(content.decode())
+    return content
 
 
 def _timed(call: Callable[[], object], count: int) -> list[float]:
@@ -79,11 +94,11 @@ def _summary(seconds: list[float]) -> str:
     return f"p50 {p50:.2f} ms, p99 {p99:.2f} ms, {len(seconds) / sum(seconds):,.0f} requests/s"
 
 
-def _concurrent_rate(port: int, body: bytes, count: int) -> float:
+def _concurrent_rate(connect: Connect, body: bytes, count: int) -> float:
     def client(_: int) -> None:
-        connection = http.client.HTTPConnection("127.0.0.1", port)
+        connection = connect()
         for _ in range(count):
-            _post(connection, "/predict", body)
+            post(connection, "/predict", body)
         connection.close()
 
     start = time.perf_counter()
@@ -115,16 +130,9 @@ def measure(folder: Path) -> list[Result]:
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # as the server
-        command = [sys.executable, "-P", "-m", "jagline.trainer", "serve", str(bundle), "--port", "0"]
-        environment = {name: value for name, value in os.environ.items() if name != "JAGLINE_SERVE_TOKEN"}
-        server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, env=environment))
-        stack.callback(server.terminate)
-        assert server.stdout is not None
-        port = int(server.stdout.readline().rpartition(b":")[2])
-
+        connect = stack.enter_context(server_on(bundle))
         for name, (path, body, data, at_most) in cases.items():
-            connection = stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", port)))
-            calls = [partial(_post, connection, path, body), partial(predictor.predict, data)]
+            calls = [partial(post, connect(), path, body), partial(predictor.predict, data)]
             repeats = [_in_turns(calls, scaled(500 if len(data) == 1 else 150)) for _ in range(REPEATS)]
             over_http, bare = (list(chain(*side)) for side in zip(*repeats, strict=True))
             detail = f"server {_summary(over_http)}; Predictor {_summary(bare)}"
@@ -132,7 +140,7 @@ def measure(folder: Path) -> list[Result]:
             results.append(Result(f"Server over Predictor time, {name}", values, at_most=at_most, detail=detail))
         rates = interleaved(
             {
-                "server": partial(_concurrent_rate, port, one_row, scaled(100)),
+                "server": partial(_concurrent_rate, connect, one_row, scaled(100)),
                 "bare": lambda: 1 / statistics.median(_timed(partial(predictor.predict, [first]), scaled(300))),
             }
         )

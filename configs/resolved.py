@@ -35,6 +35,11 @@ class ResolvedEvents(EventsConfig):
     in_batch_negatives: int
     valid_users: int
 
+    @staticmethod
+    def of(config: RunConfig) -> "ResolvedEvents":
+        """Retrieval's defaults are set before its log is read, and so before the rest is resolved."""
+        return _as(ResolvedEvents, config.events)
+
 
 class ResolvedTask(TaskConfig):
     label: str
@@ -68,10 +73,10 @@ class ResolvedConfig(RunConfig):
             "features": {column: _as(ResolvedFeature, feature) for column, feature in config.features.items()},
             "sequences": {name: _as(ResolvedSequence, sequence) for name, sequence in config.sequences.items()},
             "embedding": _as(ResolvedEmbedding, config.embedding),
-            "events": _as(ResolvedEvents, config.events) if config.events.enabled else config.events,
+            "events": ResolvedEvents.of(config) if config.events.enabled else config.events,
             "train": _as(ResolvedTrain, config.train),
         }
-        return cls.model_construct(**dict(config) | sections)
+        return cast(Self, cls.model_construct(**dict(config) | sections))
 
 
 def _as(kind: type[Resolved], section: Section) -> Resolved:

@@ -1,6 +1,8 @@
 """Arrow arrays as NumPy, around the traps: slices, nulls that turn integers into floats, null lists."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -97,12 +99,19 @@ def seconds(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
 
 
 def parsed_times(array: pa.Array) -> pa.Array:
+    text = array.cast(pa.string())
+    if (times := _as_times(text)) is not None:
+        return times
+    row = bisect_left(range(len(text)), True, key=lambda last: _as_times(text[: last + 1]) is None)
+    found = text[row].as_py()
+    raise BadValueError(f"expected times, as seconds since 1970 or in one ISO 8601 form, but found {found!r:.60}.", row)
+
+
+def _as_times(text: pa.Array) -> pa.Array | None:
     for kind in (pa.int64(), pa.timestamp("us"), pa.timestamp("us", "UTC")):
-        try:
-            return array.cast(pa.string()).cast(kind)
-        except pa.ArrowInvalid:
-            continue
-    raise BadValueError("expected times, as seconds since 1970 or in one ISO 8601 form.")
+        with suppress(pa.ArrowInvalid):
+            return text.cast(kind)
+    return None
 
 
 def entry_indices(array: pa.DictionaryArray) -> np.ndarray:

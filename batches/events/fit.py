@@ -69,7 +69,7 @@ def check_event_config(config: RunConfig) -> None:
             raise UserError(f"{key} does not apply to retrieval from a log. For a ranker, see `jagline prepare`.")
     if config.data.is_stream:
         raise UserError("Retrieval sorts its log, so it cannot train on a stream. Name files with --events.")
-    if not config.events.negatives + config.events.in_batch_negatives:
+    if not (config.events.negatives or config.events.in_batch_negatives):
         raise UserError("Retrieval needs negatives. Raise events.negatives or events.in_batch_negatives.")
 
 

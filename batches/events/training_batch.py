@@ -36,5 +36,5 @@ class EventBatchMaker(BatchMaker):
 
     def _with_events(self, step: Step, block: Block, events: EventRows) -> TrainingBatch:
         batch = super().make(replace(step, block=block))
-        vars(batch)["events"] = events
+        batch.events = events
         return batch

@@ -54,7 +54,7 @@ def client_for(url):
 
 @contextmanager
 def serving(path, token=None, **limits):
-    from jagline.trainer.serving.predictor import follow
+    from jagline.trainer.serving.recommender import follow
     from jagline.trainer.serving.requests import Limits
     from jagline.trainer.serving.server import Server, listen
 

@@ -19,7 +19,7 @@ def top_items(
 ) -> Top:
     """`scores_of` gives fresh scores for a run of users and a run of items. `seen` items are left out."""
     k, width = min(k, items), max(_BLOCK_SCORES // min(max(users, 1), _BLOCK_USERS), k)
-    found = [(np.zeros((0, k), np.int64), np.zeros((0, k), np.float32))]
+    found: list[Top] = [(np.zeros((0, k), np.int64), np.zeros((0, k), np.float32))]
     for first in range(0, users, _BLOCK_USERS):
         some = slice(first, min(first + _BLOCK_USERS, users))
         own = None if seen is None else seen.take(np.arange(some.start, some.stop))
@@ -30,8 +30,8 @@ def top_items(
                 rows, columns = np.repeat(np.arange(len(scores)), own.lengths), own.arrays["ids"] - np.int64(start)
                 inside = (columns >= 0) & (columns < scores.shape[1])
                 scores[torch.from_numpy(rows[inside]), torch.from_numpy(columns[inside])] = -torch.inf
-            values, indices = scores.topk(min(k, scores.shape[1]))
-            best.append((values, indices + start))
+            top = scores.topk(min(k, scores.shape[1]))
+            best.append((top.values, top.indices + start))
         values, indices = (torch.cat(parts, 1).cpu().numpy() for parts in zip(*best, strict=True))
         order = np.lexsort((indices, -values), axis=1)[:, :k]  # among equals, the more popular item first
         values, indices = (np.take_along_axis(part, order, 1) for part in (values, indices))

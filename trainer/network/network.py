@@ -26,8 +26,9 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.tables = Tables(encoder.layout.collections(), world_size, device.type, encoder.config.embedding.cpu_update)
-        scorer = RetrievalScorer if isinstance(encoder, EventEncoder) else Scorer
-        self.scorer = scorer(encoder, world_size, timers, guard).to(device)
+        shared = world_size, timers, guard
+        scorer = RetrievalScorer(encoder, *shared) if isinstance(encoder, EventEncoder) else Scorer(encoder, *shared)
+        self.scorer = scorer.to(device)
 
     def forward(self, batch: TrainingBatch) -> Any:
         if not self.tables.sharded and isinstance(batch, torch.fx.Proxy):

@@ -28,7 +28,7 @@ class RetrievalModel(DenseModel):
         own_id = [field.name for field in layout.fields].index(str(config.events.item))
         item_fields = [own_id, *(index for index in np.flatnonzero(~fields) if index != own_id)]
         places = {
-            "item_fields": item_fields,
+            "item_fields": np.array(item_fields),
             "item_dense": np.flatnonzero(dense == 0),
             "user_fields": np.flatnonzero(fields),
             "user_dense": np.flatnonzero(dense),

@@ -21,6 +21,7 @@ from jagline.trainer.tasks.metrics.registry import MetricSpec
 from jagline.trainer.tasks.metrics.registry import title as metric_title
 
 _LISTED_KEYS = 40
+_RETRIEVES = "a retrieval run stores no scores"
 _UNLISTED_METRICS = ("normalized_entropy", "positive_rate", "weighted_normalized_entropy", "weighted_positive_rate")
 
 
@@ -78,6 +79,8 @@ def _difference(
         return {"paired": False, "reason": reason}
 
     for record, found in zip(records, scored, strict=True):
+        if record.config.events.enabled:
+            return unpaired(_RETRIEVES)
         if found is None:
             why = "is not finished" if record.metrics is None else f"has no stored {SPLITS[name]} scores"
             return unpaired(f"{record.folder.path} {why}")
@@ -151,7 +154,10 @@ def describe(result: Mapping[str, Any]) -> str:
     ending = ["The intervals cover the choice of rows, not that of train.seed."] * any(
         entry["paired"] for entry in result["differences"]
     )
-    if not lines or any(not entry["paired"] and entry["split"] != "data" for entry in result["differences"]):
+    if not lines or any(
+        not entry["paired"] and entry["split"] != "data" and entry["reason"] != _RETRIEVES
+        for entry in result["differences"]
+    ):
         ending.append("Pass --data P to score every run on the same rows.")
     table = text.table(["", *names], [row + [""] * (len(runs) + 1 - len(row)) for row in rows])
     method = " (DeLong)" * (compared == ["AUC"])

@@ -13,6 +13,7 @@ from jagline.batches.features.registry import feature_of
 from jagline.batches.planning.splits import Selection
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import dump_config
+from jagline.trainer.evaluation.verdicts import BASELINES
 from jagline.trainer.report import health, text
 from jagline.trainer.report.importance import Importance, rescore
 from jagline.trainer.report.paired import compared_by
@@ -68,8 +69,11 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
             f"The run is not finished: this is its checkpoint at step {progress.step:,}, without test metrics. "
             "Run its train command again to finish it."
         )
+    retrieves, baselines = record.config.events.enabled, (record.metrics or {}).get("baselines", {})
+    if retrieves and data is not None:
+        raise UserError(f"--data is for models that score rows, and {record.folder.path} retrieves items.")
     try:
-        sample: _Sample | None = _sample(record, data)
+        sample = None if retrieves else _sample(record, data)
     except UserError as error:
         if data is not None:
             raise
@@ -80,7 +84,7 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
     scored = {name: found for name in SPLITS if (found := record.stored_scores(name)) is not None}
     if sample is not None:
         scored.setdefault(sample.split, sample.scored)
-    if not scored:
+    if not (scored or retrieves):
         notes.append("The ROC and calibration plots are missing too, as the run has no stored scores.")
 
     best_step = progress.best["step"] if progress.best else None
@@ -100,13 +104,18 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
             "Loss": charts.learning_curves(loss, "loss", best_step),
             f"Validation {first.title}": charts.learning_curves({"valid": curves[first.key]}, first.title, best_step),
             "ROC": charts.roc(pairs) if first.name == "auc" else None,
-            "Calibration": charts.calibration(pairs, _ACTUAL[task.score_kind]),
+            "Calibration": None if retrieves else charts.calibration(pairs, _ACTUAL[task.score_kind]),
         }
         importances = sample.importances[place] if sample else []
         tasks.append(
             {
                 "name": name,
                 "results": {SPLITS[split]: found[name] for split, found in results.items()},
+                "baselines": {
+                    SPLITS[split]: {record.config.model.name: results[split][name]}
+                    | {BASELINES[key]: figures for key, figures in own.items()}
+                    for split, own in baselines.items()
+                },
                 "first": first,
                 "second": second,
                 "kind": task.score_kind,

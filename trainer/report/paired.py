@@ -12,6 +12,8 @@ from jagline.trainer.tasks.metrics.registry import MetricSpec
 def compared_by(task: Task) -> tuple[MetricSpec, MetricSpec]:
     """The metric that gets an interval, and a second to show beside it. DeLong's interval needs hard labels."""
     by_kind = {"probability": ("auc", "logloss"), "amount": ("rmse", "mae"), "classes": ("logloss", "accuracy")}
+    if task.score_kind == "list":
+        return MetricSpec.parse("ndcg@10").for_task(task), MetricSpec.parse("hit_rate@10").for_task(task)
     first, second = ("logloss", "auc") if task.config.soft else by_kind[task.score_kind]
     return MetricSpec.parse(first), MetricSpec.parse(second)
 

@@ -23,7 +23,7 @@ from jagline.batches.sources.base import Source
 from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
 from jagline.configs.data import DataConfig
-from jagline.configs.resolved import ResolvedConfig
+from jagline.configs.resolved import ResolvedEvents
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matching
 from jagline.trainer.runs.files import write_json
@@ -85,14 +85,14 @@ class EventInputs(Inputs):
 
     def catalogue(self, item: str) -> Catalogue:
         items = pq.ParquetFile(self.folder / "items.parquet").read()
-        attributes = self.logs.items and ParquetStorage(self.logs.items, item, on=item)
+        attributes = ParquetStorage(self.logs.items, item, on=item) if self.logs.items else None
         return Catalogue.of(item, items["item"].combine_chunks(), items["events"].to_numpy(), attributes)
 
     def sampled_users(self) -> pa.Table:
         return pq.ParquetFile(self.folder / "users.parquet").read()
 
 
-def event_inputs(logs: Logs, config: ResolvedConfig, folder: Path, world: "World", reuse: bool = False) -> EventInputs:
+def event_inputs(logs: Logs, config: RunConfig, folder: Path, world: "World", reuse: bool = False) -> EventInputs:
     """With `reuse`, the rows in `folder` stay if they were made of these very logs."""
     summary = world.broadcast(lambda: stored_summary(folder) if reuse else None)
     if summary is None or summary["logs"] != logs.digest():
@@ -109,15 +109,16 @@ def stored_summary(folder: Path) -> dict[str, Any] | None:
     return summary if summary.get("format") == FORMAT else None
 
 
-def _write_rows(logs: Inputs, config: ResolvedConfig, folder: Path, world: "World") -> dict[str, Any]:
-    events, source = config.events, logs.train
+def _write_rows(logs: Inputs, config: RunConfig, folder: Path, world: "World") -> dict[str, Any]:
+    events, source = ResolvedEvents.of(config), logs.train
     if not source.rows:
         raise UserError(f"{source.name} has no events.")
     extras = events.user_features
     if extras is None:
         others = [name for name in EventLog(source, events).other_columns if not matching(config.data.ignore, name)]
         extras = [name for name in others if not is_list(source.schema.field(name).type)]
-    parts = [own and EventLog(own, events, extras * (own is source)) for own in (source, logs.valid, logs.test)]
+    sources = (source, logs.valid, logs.test)
+    parts = [EventLog(own, events, extras * (own is source)) if own else None for own in sources]
     if world.is_rank_zero:
         shutil.rmtree(folder, ignore_errors=True)
         (folder / "copy").mkdir(parents=True)
@@ -152,7 +153,7 @@ def _write_rows(logs: Inputs, config: ResolvedConfig, folder: Path, world: "Worl
     return summary
 
 
-def _decide(connection: "DuckDBPyConnection", config: ResolvedConfig, logs: Inputs, extras: int) -> list[Any]:
+def _decide(connection: "DuckDBPyConnection", config: RunConfig, logs: Inputs, extras: int) -> list[Any]:
     """The share of users that validate, the time after which events do, and the extra columns that are kept."""
     data, share, cut, stride = config.data, 0.0, None, -(-logs.train.rows // _SAMPLED_EVENTS)
     if data.split not in (None, "random", "time"):
@@ -165,7 +166,7 @@ def _decide(connection: "DuckDBPyConnection", config: ResolvedConfig, logs: Inpu
         cut = earlier[-1].item()
     elif logs.valid is None and data.valid_ratio != 0:
         users = connection.sql("SELECT count(DISTINCT user_key) FROM logged").fetchall()[0][0]
-        share = min(data.valid_ratio or 1.0, config.events.valid_users / users)
+        share = min(data.valid_ratio or 1.0, ResolvedEvents.of(config).valid_users / users)
     kept = list(range(extras))
     if config.events.user_features is None:
         varying = "SELECT 1 FROM logged WHERE hash(user_key) % {} = 0 GROUP BY user_key HAVING min(x{}) <> max(x{})"

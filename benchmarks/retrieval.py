@@ -1,0 +1,127 @@
+"""An epoch of SASRec beside a padded one in plain PyTorch, and `POST /recommend` on a million items."""
+
+import logging
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from common import REPEATS, Result, interleaved, ratios, scaled
+from serving import post, server_on
+from torch import Tensor, nn
+
+from jagline.trainer import export, recommend, train
+
+USERS, ITEMS, DIM, MAX_LENGTH, BATCH, NEGATIVES, DROPOUT = 22_000, 12_000, 64, 50, 256, 640, 0.4
+_ROLES = ["events.user=user", "events.item=item", "events.time=time", "train.tensorboard=false"]
+_EPOCHS, _REQUESTS = 3, 300
+
+
+def reviews_log() -> pa.Table:
+    """Shaped as Amazon Beauty is: eight events a user on average, with long tails of users and items."""
+    rng = np.random.default_rng(0)
+    lengths = np.minimum(4 + (rng.pareto(1.9, scaled(USERS)) * 4).astype(int), MAX_LENGTH + 1)
+    users = np.repeat(np.arange(len(lengths)), lengths)
+    return pa.table(
+        {"user": users, "item": (ITEMS * rng.random(len(users)) ** 2).astype(int), "time": np.arange(len(users))}
+    )
+
+
+class PaddedSASRec(nn.Module):
+    """Our default's size. It is spared what it can be: its table is sparse, and only real events reach the loss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.items, self.positions = nn.Embedding(ITEMS + 1, DIM, 0, sparse=True), nn.Embedding(MAX_LENGTH, DIM)
+        self.block = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, DROPOUT, batch_first=True, norm_first=True)
+        self.block.self_attn.dropout, self.block.dropout = 0.0, nn.Identity()  # as in ours
+        self.first_norm, self.last_norm = nn.LayerNorm(DIM), nn.LayerNorm(DIM)
+        self.causal = nn.Transformer.generate_square_subsequent_mask(MAX_LENGTH)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        real = windows[:, 1:] > 0
+        tokens = F.dropout(self.first_norm(self.items(windows[:, :-1])) + self.positions.weight, DROPOUT)
+        queries = F.normalize(self.last_norm(self.block(tokens, self.causal, is_causal=True)[real])) / 0.07
+        targets = (queries * F.normalize(self.items(windows[:, 1:][real]))).sum(1, keepdim=True)
+        negatives = queries @ F.normalize(self.items(torch.randint(1, ITEMS + 1, (NEGATIVES,)))).T
+        return F.cross_entropy(torch.cat([targets, negatives], 1), torch.zeros(len(queries), dtype=torch.long))
+
+
+def padded_epoch(log: pa.Table) -> float:
+    users, model = log["user"].to_numpy(), PaddedSASRec()
+    windows = torch.zeros(users[-1] + 1, MAX_LENGTH + 1, dtype=torch.long)
+    windows[users.copy(), np.arange(len(users)) - np.searchsorted(users, users)] = torch.tensor(
+        log["item"].to_numpy() + 1
+    )
+    table, *others = model.parameters()
+    optimizers = [torch.optim.Adagrad([table], 0.05), torch.optim.Adam(others, 0.003)]
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    began = time.process_time()
+    for rows in torch.randperm(len(windows)).split(BATCH):
+        model(windows[rows]).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return time.process_time() - began
+
+
+def our_epoch(log: pa.Table, folder: Path) -> float:
+    """What one more epoch adds to a job, with its loading."""
+
+    def job(epochs: int) -> float:
+        keys = [f"train.batch_size={BATCH}", f"train.epochs={epochs}", f"train.eval_every_epochs={epochs}"]
+        keys += ["data.valid_ratio=0", "train.threads=1", "train.device=cpu"]
+        began = time.process_time()
+        train(None, [*_ROLES, *keys], events=log, out=tempfile.mkdtemp(dir=folder))
+        return time.process_time() - began
+
+    return (job(1 + _EPOCHS) - job(1)) / _EPOCHS
+
+
+def epoch_time(folder: Path) -> Result:
+    log = reviews_log()
+    torch.set_num_threads(1)
+    our_epoch(log[:2000], folder)  # imports
+    seconds = interleaved({"ours": lambda: our_epoch(log, folder), "padded": lambda: padded_epoch(log)})
+    detail = f"{median(seconds['ours']):.2f} and {median(seconds['padded']):.2f} CPU-seconds for {len(log):,} events"
+    speed = ratios(seconds["padded"], seconds["ours"])
+    return Result("SASRec's epoch, speed against a padded one", speed, at_least=3, detail=detail)
+
+
+def recommend_latency(folder: Path) -> Iterator[Result]:
+    """A briefly trained model's vectors have few clusters, which is the hard case for an index."""
+    items, run, bundle = scaled(1_000_000), folder / "retrieval-run", folder / "retrieval-bundle"
+    order = np.random.default_rng(0).permutation(items)
+    log = pa.table({"user": np.arange(items) // 20, "item": order, "time": np.arange(items)})
+    train(None, [*_ROLES, "train.max_steps=50", "data.valid_ratio=0"], events=log, out=run)
+    export(run, bundle)
+    asked = log[: 20 * _REQUESTS]
+    exact = recommend(run, asked).sort_by("user")["items"].to_pylist()
+    bodies = [orjson.dumps({"history": own}) for own in asked["item"].to_numpy().reshape(-1, 20).tolist()]
+    medians, recalls, slowest = [], [], []
+    with server_on(bundle) as connect:
+        for _ in range(REPEATS):
+            connection, seconds, found = connect(), [], 0
+            for body, best in zip(bodies, exact, strict=True):
+                began = time.perf_counter()
+                answer = post(connection, "/recommend", body)
+                seconds.append(time.perf_counter() - began)
+                found += len(set(orjson.loads(answer)["items"]) & set(best))
+            medians.append(1e3 * median(seconds))
+            slowest.append(1e3 * np.percentile(seconds, 99))
+            recalls.append(found / 10 / len(bodies))
+    detail = f"p99 {median(slowest):.1f} ms, on one thread"
+    yield Result(f"`/recommend` on {items:,} items, p50", medians, " ms", at_most=20, detail=detail)
+    yield Result("Its recall of the exact top ten", recalls, "", at_least=0.95)
+
+
+def measure(folder: Path) -> Iterator[Result]:
+    logging.getLogger("jagline").setLevel(logging.WARNING)
+    yield epoch_time(folder)
+    yield from recommend_latency(folder)

@@ -1,0 +1,39 @@
+"""Writes a made-up shop's log, and its items: python examples/shop_log.py [FOLDER]
+
+Shoppers stay in a category for a while, and often buy what goes with their last purchase.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+USERS, CATEGORIES, ITEMS_PER_CATEGORY, MOST_EVENTS = 3000, 20, 50, 30
+START = np.datetime64("2025-01-01T00:00:00")
+
+
+def shop(seed: int = 0) -> tuple[pa.Table, pa.Table]:
+    random, items = np.random.default_rng(seed), CATEGORIES * ITEMS_PER_CATEGORY
+    accessories = random.integers(0, items, (items, 3))
+    bought = [random.integers(0, items, USERS)]
+    for _ in range(MOST_EVENTS - 1):
+        last, urge = bought[-1], random.random(USERS)
+        category = np.where(urge < 0.9, last // ITEMS_PER_CATEGORY, random.integers(0, CATEGORIES, USERS))
+        popular = category * ITEMS_PER_CATEGORY + (ITEMS_PER_CATEGORY * random.random(USERS) ** 2).astype(int)
+        bought.append(np.where(urge < 0.4, accessories[last, random.integers(0, 3, USERS)], popular))
+    seconds = random.integers(60, 86400 * 7, (MOST_EVENTS, USERS)).cumsum(0)
+    places, users = np.nonzero(np.arange(MOST_EVENTS)[:, None] < 2 + random.geometric(0.12, USERS))
+    names = np.char.add("sku-", np.arange(items).astype(str))
+    log = {"user_id": users, "item_id": names[np.stack(bought)[places, users]], "time": START + seconds[places, users]}
+    categories = np.char.add("aisle-", (np.arange(items) // ITEMS_PER_CATEGORY).astype(str))
+    return pa.table(log).sort_by("time"), pa.table({"item_id": names, "category": categories})
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1] if len(sys.argv) > 1 else ".")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, table in zip(("log", "items"), shop(), strict=True):
+        pq.write_table(table, path := folder / f"{name}.parquet")
+        print(f"Wrote {path}: {len(table):,} rows")
