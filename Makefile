@@ -3,10 +3,11 @@ PYTHON ?= python3
 DEVICE := $(or $(patsubst .venv/.base-%,%,$(wildcard .venv/.base-*)),auto)
 BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/python" -m pip install --quiet --no-input
+PYTEST := "$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 BASE := .venv/.base-$(DEVICE)
 PACKAGES := batches configs embeddings trainer
 
-.PHONY: demo setup test lint bench wheels
+.PHONY: demo setup test test-quick lint bench wheels
 .NOTPARALLEL:
 
 demo: $(BASE) .venv/.demo
@@ -15,7 +16,12 @@ demo: $(BASE) .venv/.demo
 setup: $(BASE) .venv/.extras
 
 test: setup
-	"$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# The packages' own tests that start no process, and the released interface with its golden curves.
+test-quick: setup
+	JAGLINE_TEST_QUICK=1 $(PYTEST) tests/configs tests/batches tests/embeddings tests/trainer \
+		tests/integration/test_released.py $(ARGS)
 
 # mypy cannot follow an editable install's folder mapping, so it gets the installed layout as links.
 lint: setup
@@ -52,5 +58,5 @@ $(BASE): setup.cfg | .venv/bin/python
 	touch $@
 
 .venv/.extras: setup.cfg | $(BASE)
-	$(PIP) --editable ".[serve,faiss,onnx,report,persia,tune,mlflow,dev]"
+	$(PIP) --editable ".[serve,faiss,onnx,report,tune,mlflow,persia,dev]"
 	touch $@

@@ -24,6 +24,7 @@ def test_a_form_trains_and_scores_like_the_clean_table(clean, form, tmp_path):
     location = FORMS[form](CLEAN, tmp_path / "data")
     found = predict(run, location)["score"].to_numpy()
     empty_records = [0, 2, 4, 6, 8] * (form == "blank_rows")  # they have no label to train on, but each has a score
-    np.testing.assert_array_equal(np.delete(found, empty_records), scores)
+    # Those move the others within the batch, and a matrix product rounds by place.
+    np.testing.assert_allclose(np.delete(found, empty_records), scores, rtol=0, atol=1e-7 * bool(empty_records))
     trained = train(None, KEYS, data=location, test=location, label="label", out=tmp_path / "run")
     assert (trained["valid"], trained["test"]) == (metrics["valid"], metrics["test"])

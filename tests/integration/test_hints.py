@@ -78,7 +78,8 @@ def test_every_key_that_a_message_names_exists():
     named = set()
     for package in ("batches", "configs", "embeddings", "trainer"):
         for path in (TESTS.parent / package).rglob("*.py"):
-            for sentence in re.findall(r'"([^"\n]*\w \w[^"\n]*)"', path.read_text()):
+            strings = (own for line in path.read_text().splitlines() for own in line.split('"')[1::2])
+            for sentence in filter(re.compile(r"\w \w").search, strings):
                 plain = re.sub(r"\{[^}]*\}", "", re.sub(r"\.\{[^}]*\}\.(?=\w)", ".", sentence))
                 named |= set(re.findall(rf"(?<=[ (])(?:{sections})(?:\.[a-z_]+)+\b(?![(.]\w|\()", plain))
     assert len(named) > 40

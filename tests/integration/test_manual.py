@@ -19,7 +19,6 @@ from jagline.trainer.cli.options import spread_values
 from jagline.trainer.cli.training import _DEMO_DATA
 
 from support import TESTS, finish, free_port, jagline_command, jobs, start
-from support.ranking import event_log
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,8 +35,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     for name in ("train.parquet", "test.parquet"):
         pq.write_table(pq.read_table(_DEMO_DATA / name).slice(0, 3000), folder / name)
-    log = event_log(2, events=400, users=40, items=40, moments=300).select(["who", "what", "when"])
-    pq.write_table(log.rename_columns(["user_id", "item_id", "time"]), folder / "log.parquet")
+    subprocess.run([sys.executable, ROOT / "examples" / "shop_log.py", folder], check=True, timeout=120)
+    pq.write_table(pq.read_table(folder / "log.parquet", filters=[("user_id", "<", 40)]), folder / "log.parquet")
     script = [sys.executable, ROOT / "examples" / "make_pcvr.py", folder / "pcvr", "--rows=400", "--group-rows=100"]
     subprocess.run([*script, "--length-scale=0.02", "--max-vocab=50"], check=True, capture_output=True, timeout=120)
     run(["train", "--data", str(folder / "train.parquet"), "--label", "label", "--out", str(folder / "runs" / "demo")])

@@ -49,6 +49,7 @@ def launches(files, tmp_path_factory):
     found = {}
     for ranks in (1, 2):
         folder, log = tmp_path_factory.mktemp("retrieval"), {"events": files / "log.parquet"}
+        live = {"to": str(folder / "live")}
         jobs = {
             "start": [plain(0), log],
             "plain": [plain(RATE), log],
@@ -58,6 +59,11 @@ def launches(files, tmp_path_factory):
                 log | {"out": folder / "resumed"},
             ],
             "resumed": [config(train={"decay": "none", "epochs": 3}), log],
+            "published": [config(publish=live), log],
+            "held_back": [
+                config(publish=live, train={"optimizer": {"lr": 0}}, embedding={"optimizer": {"lr": 0}}),
+                log,
+            ],
             "hstu": [config(model={"name": "hstu"}, data={"split": "time", "valid_ratio": 0.2}), log],
             "two_tower": [
                 config(model={"name": "two_tower"}),
@@ -128,6 +134,12 @@ def test_metrics_are_the_same_at_any_world_size(launches):
     assert two["evaluated"] == pytest.approx(one["evaluated"], abs=1e-12)
     for name, figures in one["whole"]["baselines"]["valid"].items():
         assert two["whole"]["baselines"]["valid"][name] == pytest.approx(figures, abs=1e-12)
+
+
+def test_a_worse_model_is_held_back(launches, ranks):
+    new, served = (launches[ranks][1][name] for name in ("held_back", "published"))
+    reason = f"its NDCG at 10 is {new['valid']['ndcg@10']:.4f}, and the served model's {served['valid']['ndcg@10']:.4f}"
+    assert new["publish"]["final_held_back"] == reason
 
 
 def test_baselines_match_naive_loops(launches):

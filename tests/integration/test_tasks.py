@@ -11,7 +11,7 @@ import pytest
 
 from jagline.configs import UserError, load_config
 from jagline.trainer import Predictor, evaluate, export, predict, train
-from jagline.trainer.models.registry import HEADS
+from jagline.trainer.models.registry import RANKERS
 from jagline.trainer.report.comparison import compare, describe
 from jagline.trainer.report.page import write_report
 
@@ -132,7 +132,7 @@ def test_report_and_compare_judge_each_task_by_its_own_metric(folder):
     assert describe(result).count(", test") == 4 and re.search("test seconds RMSE: -.*, better", describe(result))
 
 
-@pytest.mark.parametrize("head", list(HEADS))
+@pytest.mark.parametrize("head", list(RANKERS))
 def test_every_head_gives_each_task_its_width(head):
     import torch
 

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from jagline.trainer.models.registry import HEADS
+from jagline.trainer.models.registry import RANKERS
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
 
@@ -70,7 +70,7 @@ def results(folder):
         if ranks == 2:
             calls |= {
                 head: train(head, f"model.name={head}", "train.max_steps=4", label=["clicked", "bought"])
-                for head in HEADS
+                for head in RANKERS
             }
         results[ranks] = dict(zip(calls, run_calls(ranks, folder, list(calls.values())), strict=True))
     return results
@@ -111,7 +111,7 @@ def test_a_batch_may_be_smaller_than_the_world(results):
     assert results[3]["tiny"]["train"]["rows"] == 10 and np.isfinite(results[3]["tiny"]["valid"]["logloss"])
 
 
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", RANKERS)
 def test_every_head_trains_on_two_ranks(results, head):
     metrics = results[2][head]
     assert metrics["train"]["steps"] == 4

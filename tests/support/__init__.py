@@ -31,6 +31,8 @@ def start(command, env=None, **options):
 
     Commands that would import torchrec come from the fork server, unless CUDA may have been set up there.
     """
+    if os.environ.get("JAGLINE_TEST_QUICK"):
+        pytest.skip("starts a process")
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(TESTS), **(env or {})}
     command = list(map(str, command))
     if command[1:3] == ["-P", "-m"] and command[4] in _FORKED and not os.path.exists("/dev/nvidiactl"):

@@ -57,5 +57,5 @@ class Diverging(Tiny):
     calls = 0
 
     def forward(self, inputs):
-        self.calls += 1
+        self.calls += self.training
         return super().forward(inputs) * (float("nan") if self.calls == 4 else 1)

@@ -19,7 +19,7 @@ from jagline.trainer.models.esmm import logit_of_product
 from jagline.trainer.models.finalmlp import BilinearFusion
 from jagline.trainer.models.groups import Groups
 from jagline.trainer.models.hyformer import RankMixer
-from jagline.trainer.models.registry import HEADS, build_head, check_head_name
+from jagline.trainer.models.registry import RANKERS, build_head, check_head_name
 
 DIM = 4
 TASKS = ("click", "buy")
@@ -35,7 +35,7 @@ SHAPES = {
     "no_embeddings": Shapes((), DIM, 0, (NUMBERS,), TASKS),
 }
 SMALL = ModelConfig(hidden=[12, 8], width=8, attention_heads=2, tower=[4], bottom=[6])
-CONFIGS = {name: SMALL.replace(name=name) for name in HEADS} | {
+CONFIGS = {name: SMALL.replace(name=name) for name in RANKERS} | {
     "hyformer_swiglu": SMALL.replace(name="hyformer", encoder="swiglu"),
     "dcnv2_low_rank": SMALL.replace(name="dcnv2", cross_rank=2, hidden=[]),
 }

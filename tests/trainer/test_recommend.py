@@ -17,6 +17,7 @@ from jagline.trainer import Predictor, Recommender, export, predict, recommend, 
 from jagline.trainer.report.comparison import compare, describe
 from jagline.trainer.report.page import write_report
 from jagline.trainer.serving import item_index
+from jagline.trainer.serving.follower import entries
 
 from support import FIXTURES, jagline
 from support.retrieval import ITEMS, ROLES, config, event_log, histories, stored_weights
@@ -39,7 +40,7 @@ def assert_same(found, expected):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recommend")
     pq.write_table(LOG, folder / "log.parquet")
-    publish = {"to": str(folder / "published"), "every_steps": 7}
+    publish = {"to": str(folder / "published"), "every_steps": 7, "hold_back": False}
     train(config(publish=publish, train={"eval_every_epochs": 2}), events=folder / "log.parquet", out=folder / "run")
     export(folder / "run", folder / "bundle")
     return folder
@@ -130,6 +131,23 @@ def test_a_warm_start_takes_in_new_items(folder, tmp_path):
     scores = [by_user(recommend(run, LOG, top_k=99))["u1"] for run in (folder / "run", tmp_path / "run")]
     before, after = (dict(zip(*own, strict=True)) for own in scores)
     assert after == pytest.approx(before | {"fresh": after["fresh"]}, abs=1e-5)
+
+
+def test_a_broken_log_replaces_neither_the_served_model_nor_the_parent(tmp_path):
+    def day(name, log, *keys):
+        job = config(publish={"to": str(tmp_path / "live")}, train={"epochs": 3})
+        return train(job, keys, events=log, out=tmp_path / name)
+
+    first = day("first", event_log(400))
+    served, today = entries(tmp_path / "live"), event_log(400, seed=1)
+    shuffled = today.set_column(1, "what", today["what"].take(np.random.default_rng(0).permutation(len(today))))
+    untrained = day("untrained", today, "train.optimizer.lr=0", "embedding.optimizer.lr=0")
+    assert f"NDCG at 10 is {untrained['valid']['ndcg@10']:.4f}" in untrained["publish"]["final_held_back"]
+    assert "under half the NDCG" in day("shuffled", shuffled)["publish"]["final_held_back"]
+    assert day("child", shuffled, f"train.warm_start={tmp_path / 'first'}")["parent"]["kept"]
+    assert first["publish"]["published"] and entries(tmp_path / "live") == served
+    assert day("next", today, f"train.warm_start={tmp_path / 'first'}")["publish"]["final_held_back"] is None
+    assert entries(tmp_path / "live") != served
 
 
 def test_a_run_s_config_trains_it_again(folder, tmp_path):

@@ -77,7 +77,7 @@ def test_the_users_keys_win_and_two_ranks_choose_alike(tmp_path):
     ],
 )
 def test_when_there_is_a_search(keys, validation_rows, searches, tmp_path, monkeypatch):
-    monkeypatch.setattr("jagline.trainer.api._run", lambda *_: {})
+    monkeypatch.setattr("jagline.trainer.api.run_prepared", lambda *_: {})
     found = []
     monkeypatch.setattr(search.Search, "run", lambda self, *_: found.append(self))
     train(load_config(None, keys), data=shops(1000), valid=shops(validation_rows, 1), label="y", out=tmp_path)

@@ -22,7 +22,7 @@ class Tables(Callback):
         self.by_step = {}
 
     def after_step(self, state):
-        weights = [piece.tensors["weight"].flatten() for piece in state.engine.tables.pieces()]
+        weights = [piece.tensor("weight").flatten() for piece in state.engine.tables.pieces()]
         self.by_step[state.progress.step] = torch.cat(weights)
 
 

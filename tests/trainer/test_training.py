@@ -229,13 +229,11 @@ def test_nothing_of_the_users_is_overwritten(tmp_path):
     run(tmp_path / "run", "train.max_steps=1")
     with pytest.raises(UserError, match="one of the input files"):
         predict(tmp_path / "run", tmp_path / "mine.parquet", tmp_path / "mine.parquet")
+    predict(tmp_path / "run", TEST, scores := tmp_path / "scores.parquet")
     with pytest.raises(UserError, match="column 'price', row 1"):
-        predict(
-            tmp_path / "run",
-            TEST.drop_columns("price").append_column("price", [["dear"] * 400]),
-            tmp_path / "mine.parquet",
-        )
-    assert pq.read_table(tmp_path / "mine.parquet").num_rows == 400 and len(list(tmp_path.iterdir())) == 2
+        predict(tmp_path / "run", TEST.drop_columns("price").append_column("price", [["dear"] * 400]), scores)
+    assert pq.read_table(tmp_path / "mine.parquet") == TEST and pq.read_table(scores).num_rows == 400
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_an_unpipelined_module_is_caught(tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from jagline.trainer.engine import Engine
 from jagline.trainer.evaluation.scoring import score_rows
 from jagline.trainer.evaluation.search import Top, or_popular, top_by_popularity, top_by_product
 from jagline.trainer.tasks.metrics.base import Outcomes
+from jagline.trainer.tasks.metrics.lists import list_outcomes
 from jagline.trainer.tasks.metrics.registry import Figures, metric_specs
 
 _CATALOGUE_ROWS, _BASELINE_ROWS = 1 << 15, 1024
@@ -43,14 +44,22 @@ def catalogue_vectors(engine: Engine) -> Tensor:
 
 
 def evaluate_retrieval(engine: Engine, reader: WindowReader, counts: dict[str, IdCounts]) -> Figures:
-    candidates, lists = catalogue_vectors(engine), _Lists(engine)
+    metrics = _ListMetrics(engine)
+    for lists in held_out_lists(engine, reader, counts, metrics.k):
+        metrics.update(lists)
+    return metrics.finish()
+
+
+def held_out_lists(engine: Engine, reader: WindowReader, counts: dict[str, IdCounts], k: int) -> Iterator[Outcomes]:
+    """For this rank's share of the users, in order."""
+    candidates = catalogue_vectors(engine)
     for batch, queries in score_rows(engine, reader, counts):
         if not (queries.isfinite().all() and candidates.isfinite().all()):
             raise UserError("The model's scores are not finite. Train again with a lower learning rate.")
         events, rows = vars(batch)["events"], np.arange(len(queries))
         history, targets = events.seen.take(rows), events.targets.take(rows)
-        lists.add(history, targets, lambda _, k, seen, own=queries: top_by_product(own, candidates, k, seen))  # type: ignore[misc]
-    return lists.finish()
+        top = top_by_product(queries, candidates, k, _left_out(engine, history))
+        yield _outcomes(engine, top, history, targets)
 
 
 def evaluate_baselines(engine: Engine, windows: Any, readers: dict[str, WindowReader]) -> dict[str, dict[str, Figures]]:
@@ -64,10 +73,11 @@ def evaluate_baselines(engine: Engine, windows: Any, readers: dict[str, WindowRe
     }
     results = {}
     for split, reader in readers.items():
-        lists = {name: _Lists(engine) for name in baselines}
+        lists = {name: _ListMetrics(engine) for name in baselines}
         for history, targets in _held_out(engine, reader):
             for name, recommend in baselines.items():
-                lists[name].add(history, targets, recommend)
+                top = recommend(history, lists[name].k, _left_out(engine, history))
+                lists[name].update(_outcomes(engine, top, history, targets))
         results[split] = {name: own.finish() for name, own in lists.items()}
     return results
 
@@ -83,25 +93,30 @@ def _encoder(engine: Engine) -> EventEncoder:
     return engine.encoder
 
 
-class _Lists:
-    """The metrics of one recommender."""
+def _left_out(engine: Engine, history: Ragged) -> Ragged | None:
+    return history if engine.config.events.exclude_seen else None
+
+
+def _outcomes(engine: Engine, top: Top, history: Ragged, targets: Ragged) -> Outcomes:
+    catalogue = _encoder(engine).catalogue
+    return list_outcomes(or_popular(top, history.lengths > 0, catalogue.events)[0], targets, len(catalogue))
+
+
+class _ListMetrics:
+    """Of one recommender."""
 
     def __init__(self, engine: Engine) -> None:
-        self._world, self._catalogue, tasks = engine.world, _encoder(engine).catalogue, engine.dense.tasks
-        self._exclude_seen = engine.config.events.exclude_seen
+        self._world, tasks = engine.world, engine.dense.tasks
         (specs,) = metric_specs(engine.config, tasks)
         self._metrics = {spec.key: spec.build(tasks[0]) for spec in specs}
-        self._k, self._users = max(spec.k or 1 for spec in specs), 0
-        self._update(np.zeros(0), np.zeros((0, self._k), np.int64), np.zeros((0, self._k)))
+        self.k, self._users = max(spec.k or 1 for spec in specs), 0
+        nobody = Ragged(np.zeros(1, np.int64), {"ids": np.zeros(0, np.int64)})  # a rank may get no user
+        self.update(list_outcomes(np.zeros((0, self.k), np.int64), nobody, len(_encoder(engine).catalogue)))
 
-    def add(self, history: Ragged, targets: Ragged, recommend: Recommend) -> None:
-        top = recommend(history, self._k, history if self._exclude_seen else None)
-        items, _ = or_popular(top, history.lengths > 0, self._catalogue.events)
-        # One number for each pair of user and item; a list's end and an unknown target never meet.
-        bases = np.arange(len(items)) * (len(self._catalogue) + 1)
-        hits = np.isin(bases[:, None] + items, np.repeat(bases, targets.lengths) + targets.arrays["ids"]) & (items >= 0)
-        asked = targets.lengths > 0
-        self._update(targets.lengths[asked], items[asked], hits[asked])
+    def update(self, lists: Outcomes) -> None:
+        self._users += len(lists.labels)
+        for metric in self._metrics.values():
+            metric.update(lists)
 
     def finish(self) -> Figures:
         figures: Figures = {"rows": int(self._world.sum(torch.tensor([self._users])))}
@@ -110,10 +125,3 @@ class _Lists:
                 metric.merge(state.numpy())
             figures[key] = metric.compute()
         return dict(self._world.broadcast(lambda: figures))
-
-    def _update(self, wanted: np.ndarray, items: np.ndarray, hits: np.ndarray) -> None:
-        labels, outputs, scores = (part.astype(np.float64) for part in (wanted, items, hits))
-        rows = Outcomes(labels, outputs, scores, np.ones(len(labels)), shared={"catalogue": len(self._catalogue)})
-        self._users += len(labels)
-        for metric in self._metrics.values():
-            metric.update(rows)

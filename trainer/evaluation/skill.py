@@ -30,12 +30,19 @@ def skill(task: Task, labels: np.ndarray, scores: np.ndarray) -> list[float]:
     return [float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) or 1.0)), rows**-0.5]
 
 
+def list_skill(ndcg: float, users: int) -> list[float]:
+    """For retrieval it is the NDCG at 10. The error is the largest that values between 0 and 1 can have."""
+    return [ndcg, (ndcg * (1 - ndcg) / users) ** 0.5]
+
+
 def skills_of(tasks: Tasks, metrics: Mapping[str, Any], scores: pa.Table | None = None) -> Skills:
-    """Of an evaluation. Without its `scores`, only those of binary tasks are known."""
+    """Of an evaluation. Without its `scores`, only those of binary tasks and retrieval are known."""
     found = {}
     for task, span in zip(tasks, tasks.spans, strict=True):
         own = metrics.get("tasks", {}).get(task.name, metrics)
-        if own.get("positive_rate") is not None and not task.config.soft:
+        if task.score_kind == "list":
+            found |= {task.name: list_skill(own["ndcg@10"], own["rows"])} if own["rows"] else {}
+        elif own.get("positive_rate") is not None and not task.config.soft:
             found[task.name] = _from_auc(own.get("auc"), own["positive_rate"], own["rows"])
         elif scores is not None and own["rows"]:
             labels = scores[tasks.column_name("label", task)].to_numpy()

@@ -18,26 +18,23 @@ RETRIEVERS = {
     "hstu": "jagline.trainer.models.hstu:HSTU",
     "two_tower": "jagline.trainer.models.two_tower:TwoTower",
 }
-HEADS: Registry[Any] = Registry(
-    "head",
-    {
-        "gated": "jagline.trainer.models.gated:Gated",
-        "mlp": "jagline.trainer.models.dnn:DNN",
-        "deepfm": "jagline.trainer.models.deepfm:DeepFM",
-        "dcnv2": "jagline.trainer.models.dcnv2:DCNv2",
-        "dcnv3": "jagline.trainer.models.dcnv3:DCNv3",
-        "rankmixer": "jagline.trainer.models.rankmixer:RankMixer",
-        "dlrm": "jagline.trainer.models.dlrm:DLRM",
-        "finalmlp": "jagline.trainer.models.finalmlp:FinalMLP",
-        "din": "jagline.trainer.models.din:DIN",
-        "transformer": "jagline.trainer.models.transformer:Transformer",
-        "hyformer": "jagline.trainer.models.hyformer:HyFormer",
-        "shared_bottom": "jagline.trainer.models.shared_bottom:SharedBottom",
-        "mmoe": "jagline.trainer.models.mmoe:MMoE",
-        "esmm": "jagline.trainer.models.esmm:ESMM",
-        **RETRIEVERS,
-    },
-)
+RANKERS = {
+    "gated": "jagline.trainer.models.gated:Gated",
+    "mlp": "jagline.trainer.models.dnn:DNN",
+    "deepfm": "jagline.trainer.models.deepfm:DeepFM",
+    "dcnv2": "jagline.trainer.models.dcnv2:DCNv2",
+    "dcnv3": "jagline.trainer.models.dcnv3:DCNv3",
+    "rankmixer": "jagline.trainer.models.rankmixer:RankMixer",
+    "dlrm": "jagline.trainer.models.dlrm:DLRM",
+    "finalmlp": "jagline.trainer.models.finalmlp:FinalMLP",
+    "din": "jagline.trainer.models.din:DIN",
+    "transformer": "jagline.trainer.models.transformer:Transformer",
+    "hyformer": "jagline.trainer.models.hyformer:HyFormer",
+    "shared_bottom": "jagline.trainer.models.shared_bottom:SharedBottom",
+    "mmoe": "jagline.trainer.models.mmoe:MMoE",
+    "esmm": "jagline.trainer.models.esmm:ESMM",
+}
+HEADS: Registry[Any] = Registry("head", RANKERS | RETRIEVERS)
 
 
 def is_builtin(name: str) -> bool:

@@ -97,15 +97,16 @@ class Recommender(Predictor):
     ) -> Recommendations:
         """For many users: `columns` has their histories' keys and features. `allowed` holds rows of the catalogue."""
         block = self.encoder.encode(columns)
-        history, events = block.sequences[0], self.catalogue.events
-        seen, known = None if keep_seen else history, history.lengths > 0
         with self._lock:
             queries = self.user_vectors(block)
-            if allowed is None:
-                top = or_popular(self.index.top(queries, k, seen), known, events)
-            else:
-                top = self._top_among(np.unique(allowed[allowed >= 0]), queries, k, seen, known)
+            top = self.top(queries, block.sequences[0], k, keep_seen, allowed)
         return Recommendations(*self._lists(top), queries.numpy())
+
+    def top(self, queries: Tensor, history: Ragged, k: int, keep_seen: bool, allowed: np.ndarray | None = None) -> Top:
+        seen, known = None if keep_seen else history, history.lengths > 0
+        if allowed is None:
+            return or_popular(self.index.top(queries, k, seen), known, self.catalogue.events)
+        return self._top_among(np.unique(allowed[allowed >= 0]), queries, k, seen, known)
 
     def nearest_items(self, rows: np.ndarray, k: int) -> tuple[pa.LargeListArray, pa.LargeListArray]:
         """For these rows of the catalogue, the other items whose vectors have the largest product with theirs."""

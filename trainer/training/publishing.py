@@ -9,6 +9,7 @@ from jagline.batches.sources.base import Source
 from jagline.trainer.serving.publisher import PublicationError, Publisher
 from jagline.trainer.training.callbacks import Callback, SaveAndStop, TrainingState
 from jagline.trainer.training.quality_gate import QualityGate
+from jagline.trainer.training.retrieval_gate import RetrievalGate
 
 log = logging.getLogger("jagline")
 
@@ -18,7 +19,7 @@ class Publishing(Callback):
 
     def __init__(self, source: Source, validation: Selection | None) -> None:
         self._source, self._validation = source, validation
-        self._gate: QualityGate | None = None
+        self._gate: QualityGate | RetrievalGate | None = None
         self._offered: int | None = None  # the last step
         self._failed = False
         self.summary: dict[str, Any] = {"published": 0, "held_back": 0, "final_held_back": None}
@@ -27,8 +28,9 @@ class Publishing(Callback):
         config = state.config
         self._publisher, self._offered = Publisher(state.engine, state.progress, self._source), None
         self._first_step = state.progress.step
-        if self._validation and config.publish.hold_back and not config.events.enabled:
-            self._gate = QualityGate(state.engine, self._validation, Path(str(config.publish.to)))
+        if self._validation and config.publish.hold_back:
+            gate = RetrievalGate if config.events.enabled else QualityGate
+            self._gate = gate(state.engine, self._validation, Path(str(config.publish.to)))
 
     def pauses_at(self, state: TrainingState, step: int) -> bool:
         return self._gate is not None and step % state.config.publish.every_steps == 0

@@ -12,6 +12,7 @@ from jagline.batches.sources.memory import MemorySource
 from jagline.configs.common.errors import UserError
 from jagline.configs.extensions import own_classes
 from jagline.configs.loading import load_config
+from jagline.configs.run import RunConfig
 from jagline.trainer.engine import Engine
 from jagline.trainer.evaluation.scoring import score_rows, scoring_reader
 from jagline.trainer.evaluation.skill import Skills, lost_task, skill
@@ -20,6 +21,7 @@ from jagline.trainer.report.sampling import sample_rows
 from jagline.trainer.serving.bundle import Bundle
 from jagline.trainer.serving.follower import Follower, entries
 from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.serving.recommender import load_model
 from jagline.trainer.tasks.base import Task
 
 log = logging.getLogger("jagline")
@@ -40,7 +42,7 @@ class QualityGate:
         self.skills: Skills = {}  # of the model that was judged last
         self._served_skills: Skills = {}  # on the validation rows of its own day
         self._served: Scores = {}
-        served = self._load_served(folder) if self._world.is_rank_zero else None
+        served = served_model(folder, engine.config) if self._world.is_rank_zero else None
         source, encoder = validation.source, engine.encoder
         wanted = self._world.broadcast(lambda: [column.name for column in served.columns] if served else [])
         wanted += [*encoder.columns(labelled=True), *encoder.optional_columns(labelled=True)]
@@ -48,6 +50,8 @@ class QualityGate:
         rows = sample_rows(validation, columns, _SAMPLED_ROWS, _READ_ROWS)
         self._reader = scoring_reader(Selection.everything(MemorySource(rows)), encoder, self._world, True, 1 << 28)
         if served:
+            shared = self._shared_tasks(served)
+            self._served_skills = {name: own for name, own in served.skills.items() if name in shared}
             self._score_served(served, rows)
         self._world.barrier()
 
@@ -85,21 +89,6 @@ class QualityGate:
             self._served |= better
         return worse
 
-    def _load_served(self, folder: Path) -> Predictor | None:
-        def load(bundle: Bundle) -> Predictor:
-            theirs = own_classes(load_config(bundle.manifest["config"]), scoring=True).values()
-            return Predictor(bundle, allow_custom_head={*theirs} <= {*own_classes(self._engine.config).values()})
-
-        if not entries(folder):
-            return None
-        try:
-            served = Follower(folder, load).predictor
-        except UserError as error:
-            log.warning("New models cannot be compared with the one in %s. %s", folder, error)
-            return None
-        self._served_skills = {name: own for name, own in served.skills.items() if name in self._shared_tasks(served)}
-        return served
-
     def _shared_tasks(self, served: Predictor) -> set[str]:
         ours, theirs = self._engine.config.tasks, served.encoder.config.tasks
         names = ours.keys() & theirs.keys()
@@ -114,6 +103,22 @@ class QualityGate:
             return log.warning("The served model cannot score the validation rows, so only its past counts. %s", error)
         spans = dict(zip(served.dense.tasks.names, served.dense.tasks.spans, strict=True))
         self._served = {name: scores[:, spans[name]] for name in self._shared_tasks(served)}
+
+
+def served_model(folder: Path, config: RunConfig) -> Predictor | None:
+    """The newest one in `folder`. It may import only those of the user's classes that `config` names too."""
+
+    def load(bundle: Bundle) -> Predictor:
+        theirs = own_classes(load_config(bundle.manifest["config"]), scoring=True).values()
+        return load_model(bundle, allow_custom_head={*theirs} <= {*own_classes(config).values()})
+
+    if not entries(folder):
+        return None
+    try:
+        return Follower(folder, load).predictor
+    except UserError as error:
+        log.warning("New models cannot be compared with the one in %s. %s", folder, error)
+        return None
 
 
 def _worse(task: Task, labels: np.ndarray, weights: np.ndarray, served: np.ndarray, new: np.ndarray) -> str | None:

@@ -9,7 +9,7 @@ import pytest
 
 from jagline.configs.common.errors import UserError
 from jagline.trainer import train
-from jagline.trainer.models.registry import HEADS
+from jagline.trainer.models.registry import RANKERS
 from jagline.trainer.serving import Predictor, export
 from jagline.trainer.serving.batch_scoring import predict_file
 
@@ -45,7 +45,7 @@ def test_a_file_named_like_a_stream_still_checks_the_export(tmp_path, monkeypatc
     assert not export("run", "bundle")["made_up_rows"]
 
 
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", RANKERS)
 def test_bundle_and_server_match_the_run(tmp_path, head):
     train_small(tmp_path / "run", f"model.name={head}", "model.batch_norm=true", "model.dropout=0.1")
     assert export(tmp_path / "run", tmp_path / "bundle")["made_up_rows"]
@@ -78,7 +78,7 @@ def test_smaller_dtypes_stay_close_and_the_check_can_fail(run, tmp_path):
         export(run, run)
 
 
-def test_damaged_and_newer_bundles_are_refused(bundle, run, tmp_path):
+def test_damaged_and_newer_bundles_are_refused(bundle, tmp_path):
     for number, name in enumerate(("table-0.safetensors", "dense.safetensors", "bundle.json")):
         copy = shutil.copytree(bundle, tmp_path / str(number))
         content = bytearray((copy / name).read_bytes())
@@ -89,8 +89,6 @@ def test_damaged_and_newer_bundles_are_refused(bundle, run, tmp_path):
     (copy / "bundle.json").write_text('{"format": 99}')
     with pytest.raises(UserError, match="newer jagline"):
         Predictor.load(copy)
-    with pytest.raises(UserError, match="Export it first"):
-        Predictor.load(run)
 
 
 def test_predict_file_keeps_order_and_locates_a_bad_row(bundle, run, tmp_path):
