@@ -11,7 +11,7 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.loading import ConfigLike, Overrides
 from jagline.trainer.evaluation.stored_run import StoredRun
 from jagline.trainer.runs.folder import RunFolder
-from jagline.trainer.runs.inputs import Data, PathLike, job_config, streams
+from jagline.trainer.runs.inputs import Data, PathLike, streams, training_config
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import check_environment, import_torchrec
 from jagline.trainer.serving.bundle import publishing_to
@@ -48,14 +48,10 @@ def train(
     With `events`, a log with the columns `user`, `item` and `time`, the model retrieves items.
     """
     configure_logging()
-    if events is not None and data is not None:
-        raise UserError("Give either --data, for labelled rows, or --events, for a log.")
-    rows = data if events is None else events
-    given, in_memory = job_config(config, overrides, label, train=rows, valid=valid, test=test, items=items)
-    if roles := {role: name for role, name in {"user": user, "item": item, "time": time}.items() if name is not None}:
-        given = given.replace(events=given.events.replace(**roles))
-    if events is not None and not (given.events.enabled or given.train.warm_start):
-        raise UserError("Name the log's columns, with --user, --item and --time.")
+    roles = {"user": user, "item": item, "time": time}
+    given, in_memory = training_config(
+        config, overrides, label, data, events, roles, valid=valid, test=test, items=items
+    )
     check_environment()
     from jagline.trainer.report.data_warnings import data_warnings
     from jagline.trainer.runtime.distributed import join
@@ -113,9 +109,14 @@ def evaluate(run: PathLike, data: Data, overrides: Overrides = (), allow_custom_
     """
     if is_bundle(run):
         from jagline.trainer.serving.batch_scoring import evaluate_file
+        from jagline.trainer.serving.recommender import Recommender, follow
 
         _check_no_overrides(run, overrides)
-        return evaluate_file(Path(run), data, allow_custom_head)
+        if isinstance(model := follow(run, allow_custom_head).predictor, Recommender):
+            from jagline.trainer.retrieval.evaluate import evaluate_log
+
+            return evaluate_log(model, data)
+        return evaluate_file(model, data)
     stored = StoredRun(run, overrides)
     if stored.encoder.config.events.enabled:
         return stored.evaluate_log(data)

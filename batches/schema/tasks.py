@@ -26,7 +26,10 @@ def declared_tasks(config: RunConfig) -> dict[str, TaskConfig]:
                 raise UserError(f"The label {label!r} is also the name of a task with another label. Rename that task.")
             tasks[label] = TaskConfig(label=label)
     if not tasks:
-        raise UserError("No label is set. Name its column with --label, or with data.label in the config.")
+        raise UserError(
+            "No label is set. Name its column with --label, or with data.label in the config. "
+            "For a log of users and items, use `jagline train --events`."
+        )
     if set(config.data.label) >= named:  # `data.label` then gives the order, which ESMM and the flat metrics follow
         tasks = dict(sorted(tasks.items(), key=lambda item: config.data.label.index(str(item[1].label))))
     return tasks

@@ -13,9 +13,10 @@ import torch
 from jagline.batches.encode.block import Ragged
 from jagline.batches.events.collate import sample_negatives
 from jagline.configs import UserError
-from jagline.trainer import Predictor, Recommender, export, predict, recommend, train
+from jagline.trainer import Predictor, Recommender, evaluate, export, predict, recommend, train, tune
 from jagline.trainer.report.comparison import compare, describe
 from jagline.trainer.report.page import write_report
+from jagline.trainer.report.planning import plan
 from jagline.trainer.serving import item_index
 from jagline.trainer.serving.follower import entries
 
@@ -60,6 +61,26 @@ def test_the_run_the_bundle_and_the_server_give_the_same_lists(folder, lists):
             assert_same(bundled[user], lists[user])
             assert_same((answer["items"], answer["scores"]), lists[user])
             assert len(answer["items"]) == 10 and not set(answer["items"]) & set(history)
+
+
+def test_a_bundle_is_evaluated_as_its_run_is(folder):
+    found = evaluate(folder / "bundle", LOG)
+    assert found == pytest.approx(evaluate(folder / "run", LOG)) and found["hit_rate@10"] > 0.5
+    with pytest.raises(UserError, match="has a history"):
+        evaluate(folder / "bundle", LOG[:1])
+
+
+def test_a_log_is_planned_from_its_run(folder):
+    assert [(own["name"], own["rows"]) for own in plan(str(folder / "run"))["tables"]] == [("what", ITEMS + 1)]
+    with pytest.raises(UserError, match="plan from that run"):
+        plan({"events": ROLES}, data=[str(folder / "log.parquet")])
+
+
+def test_a_log_is_tuned(tmp_path):
+    result = tune(None, ["train.epochs=1"], events=LOG, **ROLES, trials=2, out=tmp_path)
+    assert "model.temperature" in result["space"] and "model.hidden" not in result["space"]
+    assert result["metrics"]["valid"]["ndcg@10"] == max(trial["value"] for trial in result["trials"])
+    assert len({trial["value"] for trial in result["trials"]}) == 2
 
 
 def test_deltas_update_the_item_index(folder, lists):

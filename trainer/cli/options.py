@@ -16,6 +16,19 @@ Data = Annotated[list[str], typer.Option("--data", metavar="P", help="A file, fo
 Labels = Annotated[
     list[str] | None, typer.Option("--label", metavar="COL", help="The label column; repeat it for several tasks.")
 ]
+Job = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A YAML file or a recipe's name, and keys to set."),
+]
+Train = Annotated[list[str] | None, typer.Option(metavar="P", help="Training rows: a file, folder, glob or URI.")]
+Valid = Annotated[list[str] | None, typer.Option(metavar="P", help="Validation rows. Split off --data if not given.")]
+Events = Annotated[
+    list[str] | None, typer.Option(metavar="P", help="A raw log, to train retrieval on in place of --data.")
+]
+User = Annotated[str | None, typer.Option(metavar="COL", help="The log's user column.")]
+Item = Annotated[str | None, typer.Option(metavar="COL", help="The log's item column.")]
+Time = Annotated[str | None, typer.Option(metavar="COL", help="The log's time column.")]
+Items = Annotated[list[str] | None, typer.Option(metavar="P", help="A table of item attributes.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config keys to set.")]
 Nproc = Annotated[int, typer.Option("--nproc", min=1, metavar="N", help="Start this many ranks on this machine.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -14,25 +14,16 @@ _DEMO_DATA = Path(__file__).parent.parent / "demo_data"
 
 def train(
     out: Annotated[str, typer.Option("--out", metavar="RUN", help="The run's folder.")],
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A YAML file or a recipe's name, and keys to set."),
-    ] = None,
-    data: Annotated[
-        list[str] | None, typer.Option(metavar="P", help="Training rows: a file, folder, glob or URI.")
-    ] = None,
-    valid: Annotated[
-        list[str] | None, typer.Option(metavar="P", help="Validation rows. Split off --data if not given.")
-    ] = None,
+    arguments: options.Job = None,
+    data: options.Train = None,
+    valid: options.Valid = None,
     test: Annotated[list[str] | None, typer.Option(metavar="P", help="Test rows, scored with the best model.")] = None,
     label: options.Labels = None,
-    events: Annotated[
-        list[str] | None, typer.Option(metavar="P", help="A raw log, to train retrieval on in place of --data.")
-    ] = None,
-    user: Annotated[str | None, typer.Option(metavar="COL", help="The log's user column.")] = None,
-    item: Annotated[str | None, typer.Option(metavar="COL", help="The log's item column.")] = None,
-    time: Annotated[str | None, typer.Option(metavar="COL", help="The log's time column.")] = None,
-    items: Annotated[list[str] | None, typer.Option(metavar="P", help="A table of item attributes.")] = None,
+    events: options.Events = None,
+    user: options.User = None,
+    item: options.Item = None,
+    time: options.Time = None,
+    items: options.Items = None,
     nproc: options.Nproc = 1,
 ) -> None:
     """Train a model, or resume the run in --out. Without a config, one is inferred."""

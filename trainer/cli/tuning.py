@@ -1,6 +1,6 @@
 """`jagline tune`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,17 +10,15 @@ from jagline.trainer.cli.options import show
 
 def tune(
     out: Annotated[str, typer.Option("--out", metavar="FOLDER", help="The search's folder. FOLDER/best is a run.")],
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A YAML file or a recipe's name, and keys to set."),
-    ] = None,
-    data: Annotated[
-        list[str] | None, typer.Option(metavar="P", help="Training rows: a file, folder, glob or URI.")
-    ] = None,
-    valid: Annotated[
-        list[str] | None, typer.Option(metavar="P", help="Validation rows. Split off --data if not given.")
-    ] = None,
+    arguments: options.Job = None,
+    data: options.Train = None,
+    valid: options.Valid = None,
     label: options.Labels = None,
+    events: options.Events = None,
+    user: options.User = None,
+    item: options.Item = None,
+    time: options.Time = None,
+    items: options.Items = None,
     trials: Annotated[int, typer.Option(min=1, metavar="N", help="Trials in all, with the default as the first.")] = 20,
     space: Annotated[
         str | None, typer.Option(metavar="F", help="A YAML file of the keys to vary, with their choices or ranges.")
@@ -31,10 +29,11 @@ def tune(
     from jagline.trainer.tuning import api, results
 
     config, overrides = options.split_arguments(arguments)
+    inputs: dict[str, Any] = {"data": data, "valid": valid, "events": events, "items": items}
+    inputs = {name: paths or None for name, paths in inputs.items()}
+    inputs |= {"label": label, "user": user, "item": item, "time": time}
     try:
-        result = api.tune(
-            config, overrides, out=out, data=data or None, valid=valid or None, label=label, trials=trials, space=space
-        )
+        result = api.tune(config, overrides, out=out, trials=trials, space=space, **inputs)
     except KeyboardInterrupt as interrupt:
         raise typer.Exit(getattr(interrupt, "exit_code", 130)) from None
     if json:

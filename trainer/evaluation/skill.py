@@ -37,7 +37,7 @@ def list_skill(ndcg: float, users: int) -> list[float]:
 
 def skills_of(tasks: Tasks, metrics: Mapping[str, Any], scores: pa.Table | None = None) -> Skills:
     """Of an evaluation. Without its `scores`, only those of binary tasks and retrieval are known."""
-    found = {}
+    found: Skills = {}
     for task, span in zip(tasks, tasks.spans, strict=True):
         own = metrics.get("tasks", {}).get(task.name, metrics)
         if task.score_kind == "list":

@@ -113,6 +113,10 @@ def _resolve(
         if Path(given).name == "config.yaml" and (run := RunFolder(Path(given).parent)).checkpoints() and not data:
             vocabulary_rows = run.latest(tensors=False).statistics.vocabulary_rows()
     config, _ = job_config(given, overrides, label, train=list(data) if data else None)
+    if config.events.enabled and (data or not vocabulary_rows):
+        raise UserError(
+            "A log's tables depend on its items. Train one step (train.max_steps=1), and plan from that run."
+        )
     if streams(config):  # nothing to read, and the keys that a stream leaves open are not those of files
         if config.data.infer:
             raise UserError(

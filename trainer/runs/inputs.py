@@ -51,6 +51,26 @@ def job_config(
     return given.replace(data=given.data.replace(**changes)), in_memory
 
 
+def training_config(
+    config: ConfigLike,
+    overrides: Overrides,
+    label: str | Sequence[str] | None,
+    data: Data,
+    events: Data,
+    roles: Mapping[str, str | None],
+    **splits: Data,
+) -> tuple[RunConfig, dict[str, Data]]:
+    """`job_config` for labelled rows, or for a log with these columns as its user, item and time."""
+    if events is not None and data is not None:
+        raise UserError("Give either --data, for labelled rows, or --events, for a log.")
+    given, in_memory = job_config(config, overrides, label, train=data if events is None else events, **splits)
+    if named := {role: name for role, name in roles.items() if name is not None}:
+        given = given.replace(events=given.events.replace(**named))
+    if events is not None and not (given.events.enabled or given.train.warm_start):
+        raise UserError("Name the log's columns, with --user, --item and --time.")
+    return given, in_memory
+
+
 def open_rows(
     location: Any, config: RunConfig, like: Source | None = None, every_row: bool = False, trained_on: bool = False
 ) -> Source:

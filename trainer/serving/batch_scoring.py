@@ -45,9 +45,8 @@ def predict_file(
     return None
 
 
-def evaluate_file(bundle: str | os.PathLike[str], data: Any, allow_custom_head: bool = False) -> dict[str, Any]:
+def evaluate_file(predictor: Predictor, data: Any) -> dict[str, Any]:
     """The tasks' own metrics, exactly. It keeps every row's scores in memory."""
-    predictor = Predictor.load(bundle, allow_custom_head)
     source, config, tasks = _open(predictor, data, every_row=False), predictor.encoder.config, predictor.dense.tasks
     group, weight = (name and source.find(name) for name in (config.data.group, config.data.weight))
     labels = [source.require(str(task.config.label)) for task in tasks]

@@ -26,6 +26,8 @@ from jagline.trainer.serving.bundle import INDEX, Bundle
 from jagline.trainer.serving.follower import Follower
 from jagline.trainer.serving.item_index import ItemIndex
 from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.tasks.metrics.base import Outcomes
+from jagline.trainer.tasks.metrics.lists import list_outcomes
 
 _CATALOGUE_ROWS, _USER_ROWS = 1 << 15, 1024
 
@@ -99,14 +101,16 @@ class Recommender(Predictor):
         block = self.encoder.encode(columns)
         with self._lock:
             queries = self.user_vectors(block)
-            top = self.top(queries, block.sequences[0], k, keep_seen, allowed)
+            top = self._top(queries, block.sequences[0], k, keep_seen, allowed)
         return Recommendations(*self._lists(top), queries.numpy())
 
-    def top(self, queries: Tensor, history: Ragged, k: int, keep_seen: bool, allowed: np.ndarray | None = None) -> Top:
-        seen, known = None if keep_seen else history, history.lengths > 0
-        if allowed is None:
-            return or_popular(self.index.top(queries, k, seen), known, self.catalogue.events)
-        return self._top_among(np.unique(allowed[allowed >= 0]), queries, k, seen, known)
+    def held_out_lists(self, columns: Mapping[str, pa.Array], k: int) -> Outcomes:
+        """For the metrics. `columns` also has each user's held-out items."""
+        block, keep_seen = self.encoder.encode(columns, labelled=True), not self.encoder.config.events.exclude_seen
+        history, targets = block.sequences
+        with self._lock:
+            items, _ = self._top(self.user_vectors(block), history, k, keep_seen, None)
+        return list_outcomes(items, targets, len(self.catalogue))
 
     def nearest_items(self, rows: np.ndarray, k: int) -> tuple[pa.LargeListArray, pa.LargeListArray]:
         """For these rows of the catalogue, the other items whose vectors have the largest product with theirs."""
@@ -142,6 +146,12 @@ class Recommender(Predictor):
         lookups = list(map(torch.from_numpy, self.tables.look_up(batch)[0]))
         tensors = {name: torch.from_numpy(array) for name, array in batch.items() if isinstance(array, np.ndarray)}
         return self.dense.embedder(lookups, tensors), tensors
+
+    def _top(self, queries: Tensor, history: Ragged, k: int, keep_seen: bool, allowed: np.ndarray | None) -> Top:
+        seen, known = None if keep_seen else history, history.lengths > 0
+        if allowed is None:
+            return or_popular(self.index.top(queries, k, seen), known, self.catalogue.events)
+        return self._top_among(np.unique(allowed[allowed >= 0]), queries, k, seen, known)
 
     def _top_among(self, allowed: np.ndarray, queries: Tensor, k: int, seen: Ragged | None, known: np.ndarray) -> Top:
         if not len(allowed):

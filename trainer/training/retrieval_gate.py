@@ -17,7 +17,7 @@ from jagline.trainer.evaluation.skill import Skills, list_skill, lost_task
 from jagline.trainer.report.delong import Difference
 from jagline.trainer.report.sampling import sample_rows
 from jagline.trainer.serving.recommender import Recommender
-from jagline.trainer.tasks.metrics.lists import ListNdcg, list_outcomes
+from jagline.trainer.tasks.metrics.lists import ListNdcg
 from jagline.trainer.training.quality_gate import served_model
 
 log = logging.getLogger("jagline")
@@ -70,10 +70,8 @@ class RetrievalGate:
         try:
             if encoder.config.events.exclude_seen != exclude_seen or {*encoder.user_columns} - {*users.column_names}:
                 raise UserError("It has other events.user_features or events.exclude_seen.")
-            block = encoder.encode({name: users[name].combine_chunks() for name in users.column_names}, labelled=True)
+            lists = served.held_out_lists({name: users[name].combine_chunks() for name in users.column_names}, _K)
         except UserError as error:
             log.warning("The served model cannot rank for the validation users, so only its past counts. %s", error)
             return None
-        history, targets = block.sequences
-        items, _ = served.top(served.user_vectors(block), history, _K, keep_seen=not exclude_seen)
-        return self._ndcg.per_row(list_outcomes(items, targets, len(served.catalogue)))
+        return self._ndcg.per_row(lists)

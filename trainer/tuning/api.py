@@ -10,7 +10,7 @@ from jagline.configs.common.extras import require_extra
 from jagline.configs.loading import ConfigLike, Overrides
 from jagline.configs.publish import PublishConfig
 from jagline.trainer.runs.files import locked
-from jagline.trainer.runs.inputs import Data, PathLike, job_config
+from jagline.trainer.runs.inputs import Data, PathLike, training_config
 from jagline.trainer.runs.outputs import check_folder
 from jagline.trainer.runtime.console import configure_logging
 
@@ -25,6 +25,11 @@ def tune(
     label: str | Sequence[str] | None = None,
     trials: int = 20,
     space: Mapping[str, Any] | PathLike | None = None,
+    events: Data = None,
+    user: str | None = None,
+    item: str | None = None,
+    time: str | None = None,
+    items: Data = None,
 ) -> dict[str, Any]:
     """Searches until the folder `out` holds `trials` trials, and leaves the best as the run `out/best`.
 
@@ -32,7 +37,8 @@ def tune(
     Returns the `trials`, the number of the `best`, and its `metrics`.
     """
     configure_logging()
-    given, in_memory = job_config(config, overrides, label, train=data, valid=valid)
+    roles = {"user": user, "item": item, "time": time}
+    given, in_memory = training_config(config, overrides, label, data, events, roles, valid=valid, items=items)
     given = given.replace(data=given.data.replace(test=[]), publish=PublishConfig())
     if trials < 1:
         raise UserError("A search needs at least one trial.")

@@ -22,6 +22,7 @@ SpaceLike = Mapping[str, Any] | str | os.PathLike[str] | None
 _FIXED_KEYS = (
     *(f"data.{key}" for key in ("train", "valid", "test", "label", "valid_ratio", "split", "weight", "group")),
     *(f"tasks.*.{key}" for key in ("label", "type", "positive", "negative", "threshold", "weight")),
+    *(f"events.{key}" for key in ("user", "item", "time", "exclude_seen", "valid_users")),
     "train.monitor",
     "publish.*",
 )
@@ -67,7 +68,8 @@ def default_space(default: RunConfig, given: RunConfig) -> Space:
         return {"low": value / factor, "high": value * factor, "log": True} if value else None
 
     train, tables = default.train, default.embedding.table("")
-    batch_size, widths = train.batch_size or 1, default.model.hidden
+    attends = default.events.enabled and default.model.name != "two_tower"  # and so has no hidden layers
+    batch_size, widths = train.batch_size or 1, [] if attends else default.model.hidden
     space = {
         "train.optimizer.lr": around(train.optimizer.lr, 5),
         "train.optimizer.weight_decay": {"low": 1e-4, "high": 1.0, "log": True}
@@ -79,6 +81,7 @@ def default_space(default: RunConfig, given: RunConfig) -> Space:
         "embedding.dim": sorted({max(tables.dim // 2, 1), tables.dim, 2 * tables.dim}),
         "model.hidden": [widths, [2 * width for width in widths], [widths[0], *widths]] if widths else None,
         "model.dropout": {"low": 0.0, "high": 0.5},
+        "model.temperature": around(default.model.temperature or 0, 2) if default.events.enabled else None,
     }
     taken = flatten(given.model_dump(exclude_unset=True))
     if not (space := {key: options for key, options in space.items() if options and key not in taken}):
