@@ -51,7 +51,7 @@ _RANKING_KEYS = (
     *(f"data.{key}" for key in ("label", "weight", "joins", "group", "time")),
     *(f"train.{key}" for key in ("search", "calibrate", "compile")),
 )
-_TRAINED_EVENTS, _MOST_EPOCHS, _VALIDATIONS = 6e6, 60, 12
+_TRAINED_EVENTS, _MOST_EPOCHS, _VALIDATIONS = 4.5e6, 60, 12
 _WINDOW_ROWS = 1 << 18
 
 

@@ -36,11 +36,13 @@ TOKENS = [
 
 
 def read_or_refuse(location, config=None):
+    """The rows, or None if they are refused."""
     with contextlib.suppress(UserError):
         source = open_source(location, config)
         table = read_all(source)
         source.row_bytes(source.schema.names)
         assert not table.num_columns or len(table) == source.rows
+        return table
 
 
 @seeded
@@ -75,9 +77,11 @@ def test_random_text(tmp_path, seed):
     rng = random.Random(seed)
     settings = [{}, {}, {"header": True}, {"separator": " "}, {"quoting": "backslash"}, {"skip_lines": 1}]
     settings += [{"lists": {"*": "|"}}, {"decimal": "comma"}, {"quoting": "none"}, {"encoding": "utf-16"}]
+    read = 0
     for _ in range(300):
         (tmp_path / "rows.csv").write_text("".join(rng.choices(TOKENS, k=rng.randrange(30))), "utf-8")
-        read_or_refuse(tmp_path / "rows.csv", TextConfig(**rng.choice(settings)))
+        read += read_or_refuse(tmp_path / "rows.csv", TextConfig(**rng.choice(settings))) is not None
+    assert 100 < read < 200
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -88,7 +92,7 @@ def test_random_cells(tmp_path, seed):
         cells = ["".join(rng.choices(tokens, k=rng.randrange(1, 6))) for _ in range(rng.randrange(1, 3))]
         with (tmp_path / "rows.csv").open("w", encoding="utf-8") as out:
             csv.writer(out).writerows([("n", "x"), *enumerate(rng.choice(["{}", "[{}]"]).format(c) for c in cells)])
-        read_or_refuse(tmp_path / "rows.csv")
+        assert read_all(open_source(tmp_path / "rows.csv"))["n"].to_pylist() == list(range(len(cells)))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -96,7 +100,8 @@ def test_random_cells(tmp_path, seed):
 def test_damaged_files(tmp_path, form, seed):
     rng = random.Random(seed)
     path = tmp_path / FORMS[form](sample_table(6), tmp_path)
-    intact = path.read_bytes()
+    intact, clean = path.read_bytes(), read_or_refuse(path)
+    assert len(clean) == 6
     for _ in range(150 if path.suffix == ".parquet" else 15):
         data = bytearray(intact)
         for _ in range(rng.randrange(1, 3)):
@@ -105,4 +110,6 @@ def test_damaged_files(tmp_path, form, seed):
                 [rng.randbytes(1), bytes([data[at] ^ 1 << rng.randrange(8)]), rng.choice(TOKENS).encode()[:1]]
             )
         path.write_bytes(data if rng.random() < 0.9 else data[: rng.randrange(len(data))])
-        read_or_refuse(path)
+        table = read_or_refuse(path)
+        if form in ("gzip", "xz", "zip"):  # these have checksums
+            assert table is None or table == clean

@@ -15,6 +15,7 @@ KEYS = ["model.hidden=[8]", "train.epochs=1", "train.batch_size=64", "train.tens
 def clean(tmp_path_factory):
     out = tmp_path_factory.mktemp("clean") / "run"
     metrics = train(None, KEYS, data=CLEAN, test=CLEAN, label="label", out=out)
+    assert metrics["test"]["auc"] > 0.7  # so that a column which is misread shows in the figures
     return out, metrics, predict(out, CLEAN)["score"].to_numpy()
 
 

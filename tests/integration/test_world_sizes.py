@@ -69,7 +69,13 @@ def results(folder):
         calls["tiny"] = train(f"tiny-{ranks}", "train.batch_size=2", "train.max_steps=5", "model.batch_norm=true")
         if ranks == 2:
             calls |= {
-                head: train(head, f"model.name={head}", "train.max_steps=4", label=["clicked", "bought"])
+                head: train(
+                    head,
+                    f"model.name={head}",
+                    "train.max_steps=15",
+                    "train.optimizer.lr=0.01",
+                    label=["clicked", "bought"],
+                )
                 for head in RANKERS
             }
         results[ranks] = dict(zip(calls, run_calls(ranks, folder, list(calls.values())), strict=True))
@@ -91,7 +97,7 @@ def test_every_row_is_scored_once_and_in_order(folder, results, name, ranks):
 def test_metrics_equal_scikit_learn_on_the_predictions(folder, results, ranks):
     labels, scores = click_rows(600, seed=1)["clicked"], pq.read_table(folder / f"many-{ranks}.parquet")["score"]
     exact, binned = results[ranks]["many"], results[ranks]["binned"]
-    assert exact["auc"] == pytest.approx(roc_auc_score(labels, scores), abs=1e-12)
+    assert 0.8 < exact["auc"] == pytest.approx(roc_auc_score(labels, scores), abs=1e-12)
     assert exact["logloss"] == pytest.approx(log_loss(labels, scores), abs=1e-9)
     assert abs(binned["auc"] - exact["auc"]) <= binned["auc_error_bound"] + 1e-12 < 1e-3
     assert (binned["rows"], binned["logloss"]) == (600, pytest.approx(exact["logloss"]))
@@ -99,6 +105,7 @@ def test_metrics_equal_scikit_learn_on_the_predictions(folder, results, ranks):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_small_data_trains_the_same_model_at_any_world_size(folder, results, ranks):
+    assert results[ranks]["train"]["valid"]["auc"] > 0.8
     assert results[ranks]["train"]["valid"]["logloss"] == pytest.approx(
         results[1]["train"]["valid"]["logloss"], abs=1e-3
     )
@@ -114,7 +121,7 @@ def test_a_batch_may_be_smaller_than_the_world(results):
 @pytest.mark.parametrize("head", RANKERS)
 def test_every_head_trains_on_two_ranks(results, head):
     metrics = results[2][head]
-    assert metrics["train"]["steps"] == 4
+    assert metrics["train"]["steps"] == 15 and metrics["valid"]["tasks"]["clicked"]["auc"] > 0.8
     assert all(0 < metrics["valid"]["tasks"][task]["logloss"] < 2 for task in ("clicked", "bought"))
 
 

@@ -17,7 +17,7 @@ TESTS = Path(__file__).parents[1]
 SHARED = TESTS.parent.parent / "shared" / "data"
 FIXTURES = TESTS / "fixtures"
 TIMEOUT = 240
-_FORKED = ("train", "tune", "evaluate", "predict", "export", "compare", "report", "demo", "plan", "calls")
+_FORKED = ("train", "tune", "evaluate", "predict", "export", "compare", "report", "demo", "plan", "recommend", "calls")
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the evaluation data is absent")
 
 
