@@ -83,7 +83,9 @@ class TrainConfig(Section):
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes a GPU if there is one.")
     threads: int | None = Field(
-        None, ge=1, description="Compute threads per rank. Unset: the rank's share of the cores."
+        None,
+        ge=1,
+        description="Compute threads per rank. Unset: its share of the cores, or 1 for small retrieval steps.",
     )
     timeout_seconds: float | None = Field(
         None,

@@ -1,6 +1,7 @@
 """From a log to lists: the commands, bundles, deltas and the server."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ import torch
 from jagline.batches.encode.block import Ragged
 from jagline.batches.events.collate import sample_negatives
 from jagline.configs import UserError
-from jagline.trainer import Predictor, Recommender, evaluate, export, predict, recommend, train, tune
+from jagline.trainer import Callback, Predictor, Recommender, evaluate, export, predict, recommend, train, tune
 from jagline.trainer.report.comparison import compare, describe
 from jagline.trainer.report.page import write_report
 from jagline.trainer.report.planning import plan
@@ -68,6 +69,19 @@ def test_a_bundle_is_evaluated_as_its_run_is(folder):
     assert found == pytest.approx(evaluate(folder / "run", LOG)) and found["hit_rate@10"] > 0.5
     with pytest.raises(UserError, match="has a history"):
         evaluate(folder / "bundle", LOG[:1])
+
+
+@pytest.mark.parametrize(("keys", "threads"), [([], 1), (["train.threads=2"], 2)])
+def test_small_steps_take_one_thread_and_give_the_others_back(keys, threads, tmp_path, monkeypatch, request):
+    class Spy(Callback):
+        def after_step(self, state):
+            assert torch.get_num_threads() == threads
+
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    monkeypatch.setattr("jagline.trainer.runtime.distributed.usable_cores", lambda: 2)
+    torch.set_num_threads(2)
+    assert train(config(train={"max_steps": 1}), keys, events=LOG, out=tmp_path, callbacks=[Spy()])["train"]["steps"]
+    assert torch.get_num_threads() == 2
 
 
 def test_a_log_is_planned_from_its_run(folder):

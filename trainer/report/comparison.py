@@ -1,6 +1,7 @@
 """`jagline compare`: what differs between runs, and whether their metrics differ by more than chance."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -111,14 +112,26 @@ def _origin(record: RunRecord, name: str) -> str:
     return str(digests[name] or digests["train"])
 
 
+def _config_rows(differing: Mapping[str, list[Any]]) -> list[list[str]]:
+    """The job's own keys first. Transforms that some run lacks, which come by the dozen, are only counted."""
+    types = {key: own for key, own in differing.items() if re.fullmatch(r"transforms\..*(?<!\.feature)\.type", key)}
+    partial = {key.removesuffix("type"): own for key, own in types.items() if None in own}
+    keys = [key for key in differing if not key.startswith(tuple(partial))]
+    keys.sort(key=lambda key: key.startswith(("features.", "embedding.tables.", "transforms.", "data.contract.")))
+    rows = [[key, *map(_setting, differing[key])] for key in keys[:_LISTED_KEYS]]
+    if partial:
+        counts = (sum(map(bool, own)) for own in zip(*partial.values(), strict=True))
+        rows.append(["transforms that not all have", *map(str, counts)])
+    rows += [[f"({len(keys) - _LISTED_KEYS} more keys: see --json)"]] * (len(keys) > _LISTED_KEYS)
+    return rows or [["(the same config)"]]
+
+
 def describe(result: Mapping[str, Any]) -> str:
     runs = result["runs"]
     paths = [run["run"] for run in runs]
     short = [Path(path).resolve().name for path in paths]
     names = short if len(set(short)) == len(short) else paths
-    keys = sorted(result["config"], key=lambda key: key.startswith(("features.", "embedding.tables.")))
-    rows = [[key, *map(_setting, result["config"][key])] for key in keys[:_LISTED_KEYS]] or [["(the same config)"]]
-    rows += [[f"({len(keys) - _LISTED_KEYS} more keys: see --json)"]] * (len(keys) > _LISTED_KEYS)
+    rows = _config_rows(result["config"])
     rows += [[""], ["steps", *(f"{run['steps']:,}{'' if run['finished'] else ' (unfinished)'}" for run in runs)]]
     rows += [["rows/s", *(text.figure(run["rows_per_second"], ",.0f") for run in runs)]]
     several = len({task for run in runs for tasks in run["metrics"].values() for task in tasks}) > 1

@@ -20,7 +20,7 @@ _PARTS = {
 _ADVICE = {
     "data": "Give each rank more cores, read Parquet from a local disk, or raise data.cache.",
     "lookup": "A smaller embedding.dim, shorter sequences or more ranks would help most.",
-    "dense": "A smaller model.hidden, a larger train.batch_size or a faster device would help most.",
+    "dense": "A smaller model, a larger train.batch_size or a faster device would help most.",
     "communication": "A larger train.batch_size spreads that cost over more rows.",
     "validation": "Validate less often (train.eval_every_steps) or on fewer rows (data.valid_ratio).",
     "checkpoint": "Save less often (checkpoint.every_steps) or to a faster disk.",

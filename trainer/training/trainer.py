@@ -8,8 +8,10 @@ from dataclasses import asdict
 from typing import Any
 
 import pyarrow.parquet as pq
+import torch
 
 from jagline.batches.encode.counts import IdCounts
+from jagline.batches.events.encoder import EventEncoder
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning.plan import STREAM_PLAN, DataPlan
 from jagline.batches.planning.splits import Selection
@@ -37,6 +39,8 @@ from jagline.trainer.training.setup import Prepared
 from jagline.trainer.training.warm_start import load_parent
 
 log = logging.getLogger("jagline")
+
+_SMALL_STEP_VALUES = 1 << 17  # of a retrieval step's queries
 
 
 class Trainer:
@@ -68,6 +72,9 @@ class Trainer:
                 stack.callback(callback.close)
                 callback.before_training(state)
             loop = Loop(state, self._feed, self._readers.get("valid"), writer, self._callbacks)
+            if self._steps_are_small():
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(1)
             # A parent knows nothing of a new task.
             loop.run(from_parent=bool(prepared.warm and prepared.warm.config.tasks.keys() == config.tasks.keys()))
             log.info("Training ended after step %s: %s.", f"{progress.step:,}", progress.finished(config.train))
@@ -88,6 +95,14 @@ class Trainer:
             for callback in self._callbacks:
                 callback.after_training(state, metrics)
         return metrics
+
+    def _steps_are_small(self) -> bool:
+        """Whether more threads would only wait for each other. `train.threads` overrules it."""
+        encoder, train = self._prepared.encoder, self._config.train
+        if not isinstance(encoder, EventEncoder) or train.threads or self._world.device.type != "cpu":
+            return False
+        events = train.batch_size * encoder.targets_per_row / self._world.size
+        return events * self._config.embedding.dim < _SMALL_STEP_VALUES
 
     def _start_from(self, parent: Checkpoint) -> None:
         load_parent(self._engine, parent, calibration="valid" in self._readers)

@@ -275,6 +275,18 @@ def test_compare_pairs_only_the_same_rows(folder):
     assert (common["low"], common["high"]) == pytest.approx((test["low"], test["high"]), abs=1e-4)
 
 
+def test_compare_counts_the_transforms_that_only_some_runs_have(folder):
+    result = comparison.compare([folder / "a", folder / "b"])
+    result["config"] = {f"transforms.cross{n}.{key}": ["x", None] for n in range(30) for key in ("type", "columns")}
+    result["config"] |= {"transforms.both.smoothing": [1, 2], "model.name": ["gated", "dcnv2"]}
+    lines = [line.split() for line in comparison.describe(result).splitlines()]
+    assert lines[1:4] == [
+        ["model.name", "gated", "dcnv2"],
+        ["transforms.both.smoothing", "1", "2"],
+        ["transforms", "that", "not", "all", "have", "30", "0"],
+    ]
+
+
 def test_other_data_or_labels_are_not_paired(folder, tmp_path):
     rows = pq.read_table(folder / "test.parquet")
     same_labels = click_rows(600, seed=9).drop_columns("clicked").append_column("clicked", rows["clicked"])
