@@ -105,4 +105,6 @@ def measure(folder: Path) -> list[Result]:
         train(jobs.CRITEO, keys, data=path, out=out, callbacks=[turns])
     ours, bare = ([median(side[1 + n :: 3]) for n in range(3)] for side in seconds.values())  # the first warms up
     detail = f"{1e3 * median(ours):.2f} and {1e3 * median(bare):.2f} ms"
-    return [Result("A step at batch 8, time against a bare TorchRec pipeline", ratios(ours, bare), detail=detail)]
+    return [
+        Result("A step at batch 8, time against a bare TorchRec pipeline", ratios(ours, bare), at_most=1, detail=detail)
+    ]

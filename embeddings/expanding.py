@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jagline.configs.common import compiled
 from jagline.configs.common.grouping import group
 
 
@@ -18,7 +19,7 @@ def expand(rows: Tensor, inverse: Tensor) -> Tensor:
 
 
 class _Expand(torch.autograd.Function):
-    """PyTorch's own backward adds one index at a time. Sorted, they are one vectorised pooled sum."""
+    """PyTorch's own backward adds one index at a time. Without Numba, they are sorted into one pooled sum."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, inverse: Tensor) -> Tensor:
@@ -27,8 +28,14 @@ class _Expand(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        inverse = context.inverse.numpy()
+        inverse, gradient = context.inverse.numpy(), gradients[0].contiguous()
+        if compiled.active() and gradient.dtype == torch.float32:
+            from jagline.configs.common import kernels
+
+            sums = gradient.new_zeros(context.rows, gradient.shape[1])
+            kernels.add_rows(gradient.numpy(), inverse, sums.numpy())
+            return sums, None
         # An unused row is an empty bag, whose sum is zero.
         uses = np.bincount(inverse, minlength=context.rows)
         order, starts = torch.from_numpy(group(inverse)[0]), torch.from_numpy(uses.cumsum() - uses)
-        return F.embedding_bag(order, gradients[0].contiguous(), starts, mode="sum"), None
+        return F.embedding_bag(order, gradient, starts, mode="sum"), None

@@ -11,6 +11,7 @@ from jagline.configs.common.hashing import mix
 
 _SKETCH_SIZE = 4096
 _BUFFERED_KEYS = 1 << 18
+_FIRST_CELLS = 1 << 14
 
 
 class KeyCounter:
@@ -20,6 +21,7 @@ class KeyCounter:
         self.total = 0
         self._capacity = capacity
         self._keys, self._counts = np.zeros(0, np.uint64), np.zeros(0, np.int64)
+        self._table: _CountTable | None = None  # holds the tally in their place, until it is full or is read
         self._buffer: list[np.ndarray] = []
         self._buffered = 0
         self._smallest_hashes: np.ndarray | None = None
@@ -28,7 +30,13 @@ class KeyCounter:
         self.total += len(keys)
         self._buffer.append(keys)
         self._buffered += len(keys)
-        if self._buffered >= max(_BUFFERED_KEYS, len(self._keys) // 2):
+        if self._buffered < max(_BUFFERED_KEYS, (self._table.size if self._table else len(self._keys)) // 2):
+            return
+        if not len(self._keys) and compiled.active():
+            self._table = self._table or _CountTable(self._capacity)
+            self._buffer = [self._table.add(np.concatenate(self._buffer))]
+            self._buffered = len(self._buffer[0])
+        if self._buffered:
             self._flush()
 
     @property
@@ -58,6 +66,8 @@ class KeyCounter:
         self._smallest_hashes = state.get("smallest_hashes")
 
     def _flush(self) -> None:
+        if self._table:
+            (self._keys, self._counts), self._table = self._table.tally(), None
         if not self._buffered:
             return
         ordered = np.concatenate(self._buffer)
@@ -75,6 +85,37 @@ class KeyCounter:
                 self._smallest_hashes = np.sort(mix(self._keys))[:_SKETCH_SIZE]
             kept = np.sort(np.argpartition(-self._counts, self._capacity // 2)[: self._capacity // 2])
             self._keys, self._counts = self._keys[kept], self._counts[kept]
+
+
+class _CountTable:
+    """Counts several times faster than sorting does, in a hash table of at most `limit` cells."""
+
+    def __init__(self, limit: int) -> None:
+        self.size, self._limit = 0, limit
+        self._cells = np.zeros((0, 2), np.uint64)
+
+    def add(self, keys: np.ndarray) -> np.ndarray:
+        """Gives back the keys for which it has no room."""
+        from jagline.configs.common import kernels
+
+        while len(keys):
+            if 2 * self.size >= len(self._cells):
+                if (cells := max(2 * len(self._cells), _FIRST_CELLS)) > self._limit:
+                    break
+                held, self._cells = self._held(), np.zeros((cells, 2), np.uint64)
+                kernels.count_keys(*held, self._cells)
+            some, keys = np.split(keys, [len(self._cells) // 4])
+            self.size += kernels.count_keys(some, np.ones(len(some), np.uint64), self._cells)
+        return keys
+
+    def tally(self) -> tuple[np.ndarray, np.ndarray]:
+        keys, counts = self._held()
+        order = np.argsort(keys)
+        return keys.take(order), counts.take(order).view(np.int64)
+
+    def _held(self) -> tuple[np.ndarray, np.ndarray]:
+        used = np.flatnonzero(self._cells[:, 1])
+        return self._cells[used, 0], self._cells[used, 1]
 
 
 def summed(tallies: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:

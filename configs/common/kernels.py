@@ -115,6 +115,30 @@ def factorize(keys: Array, slots: Array, distinct: Array, inverse: Array) -> int
 
 
 @kernel
+def add_rows(rows: Array, inverse: Array, sums: Array) -> None:
+    """Adds each row to `sums[inverse[row]]`, in order."""
+    for at in range(len(inverse)):
+        prefetch(sums.ctypes.data + uint64(inverse[min(at + AHEAD, len(inverse) - 1)] * sums.strides[0]))
+        target = uint64(inverse[at])
+        for column in range(sums.shape[1]):
+            sums[target, column] += rows[at, column]
+
+
+@kernel
+def count_keys(keys: Array, counts: Array, cells: Array) -> int:
+    """Adds to an open-addressing table of (key, count) that has room for all, and returns how many keys are new."""
+    last, new = uint64(len(cells) - 1), 0
+    for at in range(len(keys)):
+        prefetch(cells.ctypes.data + uint64(16) * (mix(keys[min(at + AHEAD, len(keys) - 1)]) & last))
+        cell = mix(keys[at]) & last
+        while (cells[cell, 1] != 0) & (cells[cell, 0] != keys[at]):
+            cell = (cell + uint64(1)) & last
+        new += cells[cell, 1] == 0
+        cells[cell, 0], cells[cell, 1] = keys[at], cells[cell, 1] + counts[at]
+    return new
+
+
+@kernel
 def merge_tallies(keys: Array, counts: Array, others: Array, more: Array, merged: Array, sums: Array) -> Any:
     """Adds up two tallies of sorted distinct keys, and returns the length of the result."""
     left = right = length = uint64(0)
@@ -182,9 +206,13 @@ def locate_in_buckets(wanted: Array, homes: Array, keys: Array, used: Array, pas
     """`IdMap._locate`."""
     last = len(passed) - 1
     for at in range(len(wanted)):
-        ahead = uint64(homes[min(at + AHEAD, len(wanted) - 1)] * _CELLS)
-        prefetch(keys.ctypes.data + uint64(8) * ahead)
-        prefetch(used.ctypes.data + ahead)
+        ahead = uint64(homes[min(at + AHEAD, len(wanted) - 1)])
+        prefetch(keys.ctypes.data + uint64(8 * _CELLS) * ahead)
+        prefetch(
+            keys.ctypes.data + uint64(8 * _CELLS) * ahead + uint64(8 * _CELLS - 1)
+        )  # NumPy does not align to lines
+        prefetch(used.ctypes.data + uint64(_CELLS) * ahead)
+        prefetch(passed.ctypes.data + uint64(passed.itemsize) * ahead)
         bucket, found = homes[at], -1
         for _ in range(len(passed)):
             for cell in range(bucket * _CELLS, (bucket + 1) * _CELLS):

@@ -25,6 +25,6 @@ def find(wanted: Array, shift: Any, keys: Array, values: Array, used: Array, pas
     for at in range(len(wanted)):
         homes[at] = mix(wanted[at]) >> shift
     locate_in_buckets(wanted, homes, keys, used, passed, found)
-    for at in range(len(wanted)):
-        found[at] = values[uint64(found[at])] if found[at] >= 0 else -1
+    for at in range(len(wanted)):  # without a branch on the data, so that the cache misses overlap
+        found[at] = values[uint64(max(found[at], 0))] | (found[at] >> 63)
     return found

@@ -15,8 +15,9 @@ from jagline.embeddings.dynamic.recency import Recency, by_age
 from jagline.embeddings.optimizers import initial_state, put_rows, state_widths, weight_dtype
 
 _FIRST_ROWS = 256
-# A small store on the host grows fourfold, to copy less. Rows that were never used take no memory there.
-_SMALL_BYTES = 256 << 20
+# Rows that were never used take no memory on the host. So a small store there grows fourfold, and once it fills a huge
+# page it reserves all these bytes, to copy less.
+_SMALL_BYTES, _HUGE_PAGE_BYTES = 256 << 20, 2 << 20
 
 
 class DynamicStore:
@@ -149,10 +150,15 @@ class DynamicStore:
             ) from None
 
     def _grow(self, rows: int) -> None:
+        held = len(self._recency.ids)
         self._recency.grow(rows)
+        if rows <= len(self.tensors["weight"]):
+            return
+        if self.device.type == "cpu" and rows * self.spec.row_bytes > _HUGE_PAGE_BYTES:
+            rows = max(rows, min(self.capacity, _SMALL_BYTES // self.spec.row_bytes))
         for name in self._widths:
             grown = self._allocate(name, rows)
-            grown[: len(self.tensors[name])] = self.tensors[name].detach()
+            grown[:held] = self.tensors[name][:held].detach()
             self.tensors[name] = grown
 
     def _vacant(self, count: int) -> list[np.ndarray]:

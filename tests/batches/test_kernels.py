@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 
 from jagline.batches.encode import numeric
 from jagline.batches.encode.collate import Collator, Jagged
@@ -16,11 +17,13 @@ from jagline.batches.encode.keys import classified_keys
 from jagline.batches.encode.shuffling import BLOCK_SHIFT, RowPool
 from jagline.batches.encode.vocabulary import Vocabulary
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.schema.counter import KeyCounter
 from jagline.batches.schema.fit import fit
 from jagline.batches.sources.opening import open_source
 from jagline.configs import load_config
 from jagline.configs.common.grouping import factorize
 from jagline.embeddings.dynamic.id_map import IdMap
+from jagline.embeddings.expanding import expand
 
 from support import click_rows
 
@@ -48,6 +51,30 @@ def agreed(monkeypatch):
         return results[1]
 
     return run
+
+
+@pytest.mark.parametrize("capacity", [100, 20_000, 40_000, 10**6])
+def test_counts_of_keys(agreed, capacity, monkeypatch):
+    monkeypatch.setattr("jagline.batches.schema.counter._BUFFERED_KEYS", 5000)
+    keys = (np.random.default_rng(0).random(200_000) ** 3 * 80_000).astype(np.uint64)
+
+    def count():
+        counter = KeyCounter(capacity)
+        for part in np.split(keys, 100):
+            counter.add(part)
+        return counter.exact, counter.distinct, counter.counts()
+
+    exact, _, tally = agreed(count)
+    assert exact == (capacity == 10**6) == (plain(tally) == plain(np.unique(keys, return_counts=True)))
+
+
+@pytest.mark.parametrize("width", [1, 12, 16, 67])
+def test_gradients_of_expanded_rows(agreed, width):
+    torch.manual_seed(0)
+    rows, inverse = torch.randn(50, width, requires_grad=True), torch.randint(40, (300, 3), dtype=torch.int32)
+    gradient = torch.randn(300, 3, width)
+    summed = agreed(lambda: torch.autograd.grad(expand(rows, inverse), rows, gradient)[0].numpy())
+    assert summed == pytest.approx(torch.autograd.grad(rows[inverse], rows, gradient)[0].numpy(), abs=1e-5)
 
 
 @pytest.mark.parametrize("kind", [pa.binary(), pa.large_binary()], ids=str)

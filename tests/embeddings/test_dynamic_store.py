@@ -1,6 +1,7 @@
 import random
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -101,13 +102,15 @@ def test_the_id_map_equals_a_dictionary(crowded):
     assert len(id_map) == 0 and not id_map._passed.any()
 
 
-@pytest.mark.parametrize(("small_bytes", "most"), [(256 << 20, 400_000), (0, 150_000)])
+@pytest.mark.parametrize(("small_bytes", "most"), [(256 << 20, 4 << 20), (0, 150_000)])
 def test_memory_grows_with_use(small_bytes, most, monkeypatch):
     monkeypatch.setattr("jagline.embeddings.dynamic.store._SMALL_BYTES", small_bytes)
     store = make(10**9)
     assert len(store.tensors["weight"]) <= 256
     ids = np.arange(100_000, dtype=np.uint64)
-    slots = np.concatenate([store.slots(part, 1, True) for part in np.split(ids, 20)])
+    first, before = store.slots(ids[:5000], 1, True), psutil.Process().memory_info().rss
+    slots = np.concatenate([first, *(store.slots(part, 1, True) for part in np.split(ids[5000:], 19))])
+    assert psutil.Process().memory_info().rss - before < 64 << 20  # rows that are only reserved take none
     assert len(np.unique(slots)) == 100_000 <= len(store.tensors["weight"]) <= most
     assert np.array_equal(store.slots(ids, 2, False), slots)
 
