@@ -18,9 +18,9 @@ setup: $(BASE) .venv/.extras
 test: setup
 	$(PYTEST) $(ARGS)
 
-# The packages' own tests that start no process, and the released interface with its golden curves.
+# The packages' own tests that start no process and are not marked slow, and the released interface with its golden curves.
 test-quick: setup
-	JAGLINE_TEST_QUICK=1 $(PYTEST) tests/configs tests/batches tests/embeddings tests/trainer \
+	JAGLINE_TEST_QUICK=1 $(PYTEST) -m "not slow" tests/configs tests/batches tests/embeddings tests/trainer \
 		tests/integration/test_released.py $(ARGS)
 
 # mypy cannot follow an editable install's folder mapping, so it gets the installed layout as links.

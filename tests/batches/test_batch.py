@@ -76,6 +76,7 @@ def test_from_schema_gives_each_column_a_field():
         DataclassBatch.from_fields("Bad", {"batch_size": int})
 
 
+@pytest.mark.slow
 def test_generated_classes_unpickle_in_a_process_that_never_made_them():
     batch = Generated(ids=ids())
     assert type(pickle.loads(pickle.dumps(batch))) is Generated

@@ -104,6 +104,7 @@ def unused_address():
         return f"flight://127.0.0.1:{probe.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_every_acknowledged_batch_is_taken_once_though_a_producer_is_killed(start, spawn):
     endpoints = start(2, producers=2, queue_batches=2)
     steady, doomed = spawn(endpoints[0].address, "steady", 150), spawn(endpoints[0].address, "doomed", 10**6)
@@ -229,6 +230,7 @@ def test_nothing_is_acknowledged_after_the_end(start):
     assert endpoint.take() is None
 
 
+@pytest.mark.slow
 def test_the_idle_timeout_waits_for_every_rank(start):
     first, second = start(2, idle_timeout=1.0)
     with StreamProducer(first.address) as producer:

@@ -172,6 +172,7 @@ def check():
 """
 
 
+@pytest.mark.slow
 def test_numba_is_imported_only_after_enough_work_and_needs_no_writable_folder():
     steps = "compiled.count_work(10**6); check(); assert 'numba' not in sys.modules\n"
     steps += "compiled.count_work(10**9); check(); assert 'jagline.batches.encode.kernels' in sys.modules\n"

@@ -266,6 +266,7 @@ def test_the_encoding_never_changes_within_a_file(opened, monkeypatch):
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.slow
 def test_the_ranks_of_a_machine_parse_a_file_once(tmp_path):
     """Each process says whether it tokenised, and then holds its source until the test closes its input."""
     script = (

@@ -249,6 +249,7 @@ def test_bad_joins_are_refused(join, message):
         joined({"user": [1], "clicks": [0], "seen": [[1]]}, {"path": "users.parquet", "key": "user", **join})
 
 
+@pytest.mark.slow
 def test_serving_can_join_without_torchrec():
     code = "import sys, jagline.batches.side.files, jagline.batches.side.joined; sys.exit('torchrec' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

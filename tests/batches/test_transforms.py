@@ -146,6 +146,7 @@ def test_a_transform_may_not_take_a_columns_name():
         fitted(click_rows(60), {"Price": EVERY["seen"]})
 
 
+@pytest.mark.slow
 def test_the_run_its_config_its_bundle_and_onnx_agree(tmp_path):
     import onnxruntime
 

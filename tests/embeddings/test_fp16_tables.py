@@ -22,6 +22,7 @@ KEYS = [
 
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
+@pytest.mark.slow
 def test_fp16_tables_learn_resume_exactly_and_export(optimizer, tmp_path):
     rows, keys = click_rows(1500).drop_columns("bought"), [*KEYS, f"embedding.optimizer.name={optimizer}"]
 

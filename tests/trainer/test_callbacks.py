@@ -54,6 +54,7 @@ def test_a_class_that_is_no_callback_is_refused(tmp_path):
         run(tmp_path, "train.callbacks=pathlib:Path")
 
 
+@pytest.mark.slow
 def test_mlflow_gets_settings_curves_and_results_across_a_resume(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.chdir(tmp_path)

@@ -142,6 +142,7 @@ def test_cpu_torch_falls_back_to_pytorchs_index(tmp_path):
     assert step.fallback[:4] == [*step.arguments, "--index-url", f"{repair.PYTORCH_INDEX}/cpu"]
 
 
+@pytest.mark.slow
 def test_pip_takes_the_fallback_and_accepts_the_redirect_wheel(tmp_path):
     local = ["install", "--no-index", "--no-deps", "--target", str(tmp_path / "site")]
     absent = [*local, str(tmp_path / "absent-1-py3-none-any.whl")]

@@ -26,6 +26,7 @@ def day(seed, change=lambda labels: labels, label="clicked"):
 
 
 @pytest.mark.parametrize("label", ["clicked", "amount"])
+@pytest.mark.slow
 def test_a_clearly_worse_model_is_held_back(label, tmp_path):
     live, shuffled = tmp_path / "live", np.random.default_rng(0).permutation
 

@@ -90,6 +90,7 @@ def test_a_log_is_planned_from_its_run(folder):
         plan({"events": ROLES}, data=[str(folder / "log.parquet")])
 
 
+@pytest.mark.slow
 def test_a_log_is_tuned(tmp_path):
     result = tune(None, ["train.epochs=1"], events=LOG, **ROLES, trials=2, out=tmp_path)
     assert "model.temperature" in result["space"] and "model.hidden" not in result["space"]
@@ -168,6 +169,7 @@ def test_a_warm_start_takes_in_new_items(folder, tmp_path):
     assert after == pytest.approx(before | {"fresh": after["fresh"]}, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_broken_log_replaces_neither_the_served_model_nor_the_parent(tmp_path):
     def day(name, log, *keys):
         job = config(publish={"to": str(tmp_path / "live")}, train={"epochs": 3})

@@ -29,6 +29,7 @@ class Crash(Callback):
             raise RuntimeError("crash")
 
 
+@pytest.mark.slow
 def test_the_best_candidate_is_kept_and_its_run_repeats_and_resumes(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(search, "_FEWEST_VALIDATION_ROWS", 100)
     monkeypatch.setattr("jagline.batches.schema.presets._DECAYED_STEPS_PER_EPOCH", 8)
@@ -50,6 +51,7 @@ def test_the_best_candidate_is_kept_and_its_run_repeats_and_resumes(tmp_path, mo
     assert repeated["train"]["steps"] == resumed["train"]["steps"]
 
 
+@pytest.mark.slow
 def test_the_users_keys_win_and_two_ranks_choose_alike(tmp_path):
     pq.write_table(shops(1000), path := tmp_path / "rows.parquet")
     keys = ["train.search=true", "train.epochs=2", "train.batch_size=100", "model.name=gated", "embedding.dim=4"]
@@ -84,6 +86,7 @@ def test_when_there_is_a_search(keys, validation_rows, searches, tmp_path, monke
     assert bool(found) == searches
 
 
+@pytest.mark.slow
 def test_amounts_are_tried_in_linear_pieces(tmp_path):
     x = np.random.default_rng(0).normal(size=(3, 600))
     rows = pa.table({"a": x[0], "b": x[1], "c": x[2], "y": x[0] * x[1]})

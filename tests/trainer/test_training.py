@@ -283,6 +283,7 @@ def test_a_warm_start_keeps_learned_rows_and_grows_vocabularies(tmp_path):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_adult_as_published_trains_like_its_parquet_copy(tmp_path):
     adult, keys = SHARED / "adult", ["train.max_steps=20", "train.tensorboard=false"]
     clean = train(

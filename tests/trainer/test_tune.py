@@ -19,6 +19,7 @@ KEYS = ["train.epochs=3", "train.batch_size=128", "train.tensorboard=false", "mo
 ROWS, VALID = (click_rows(512, seed).select(["user_id", "city", "price", "clicked"]) for seed in (0, 1))
 
 
+@pytest.mark.slow
 def test_the_default_space_starts_from_the_default_and_profiles_once(tmp_path, monkeypatch):
     passes, read_profile = [], fit.read_profile
     monkeypatch.setattr(fit, "read_profile", lambda *given: passes.append(1) or read_profile(*given))

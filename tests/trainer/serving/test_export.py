@@ -165,6 +165,7 @@ def test_own_head_is_imported_only_when_allowed(tmp_path, monkeypatch):
     close(scores, run_scores(tmp_path / "run", ROWS))
 
 
+@pytest.mark.slow
 def test_onnx_matches_the_run_at_any_batch_size_and_list_length(run, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     export(run, tmp_path / "bundle", onnx=True)
@@ -185,6 +186,7 @@ def test_format_1_still_opens():
 
 
 @needs_shared
+@pytest.mark.slow
 def test_int8_keeps_the_auc_on_adult(tmp_path):
     from sklearn.metrics import roc_auc_score
 
