@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow.parquet as pq
 import torch
 from common import Result, interleaved, ratios
+from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from jagline.trainer import train
 from jagline.trainer.runtime.environment import import_torchrec
-from jagline.trainer.tasks.metrics import auc
 
 GOAL = 0.98
 
@@ -50,10 +50,7 @@ def bars_deepfm(data: Path) -> float:
             optimizer.step()
         deep.eval()
         with torch.no_grad():
-            reached = (
-                auc(valid[:, 0].numpy() > 0, torch.cat([logits(batch[:, 1:]) for batch in valid.split(4096)]).numpy())
-                or 0
-            )
+            reached = roc_auc_score(valid[:, 0] > 0, torch.cat([logits(batch[:, 1:]) for batch in valid.split(4096)]))
         if reached >= GOAL:
             return time.process_time() - began
         if reached <= best:

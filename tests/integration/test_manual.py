@@ -1,6 +1,8 @@
 """Runs the manual's examples: `sh` blocks of jagline commands, `python` blocks, and `yaml` blocks."""
 
+import ast
 import json
+import pkgutil
 import re
 import shlex
 import shutil
@@ -100,3 +102,17 @@ def test_links_lead_somewhere(page):
 
 def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text() == reference()
+
+
+def test_the_benchmarks_and_examples_import_only_what_exists():
+    scripts = [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("examples/**/*.py")]
+    names = {
+        f"{node.module}.{alias.name}"
+        for script in scripts
+        for node in ast.walk(ast.parse(script.read_text()))
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("jagline")
+        for alias in node.names
+    }
+    assert "jagline.trainer.train" in names
+    for name in sorted(names):
+        pkgutil.resolve_name(name)
