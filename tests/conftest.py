@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tests run side by side, and results must not depend on the machine's thread count.
@@ -7,3 +8,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 if "JAGLINE_TEST_GPUS" not in os.environ:
     os.environ["JAGLINE_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(64))))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # full collections need not walk all of torch again
