@@ -1,12 +1,15 @@
 """What a release promises: its names, and the curves that its runs followed.
 
-`PYTHONPATH=tests python -m support.released` records those of the two that are not stored yet.
+On a release's own code, `PYTHONPATH=tests python -m support.released COMMIT` records its names. The curves are
+recorded too, if they are not stored yet.
 """
 
 import dataclasses
 import importlib
 import inspect
 import json
+import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,12 +18,17 @@ import yaml
 
 from jagline.trainer import train
 
-from support import FIXTURES, click_rows
+from support import FIXTURES, TESTS, click_rows, retrieval
 
 PACKAGES = ["batches", "configs", "trainer", "trainer.models", "trainer.serving"]
 PERSIA = ["ctx", "data", "distributed", "env", "helper", "logger", "prelude", "service", "utils"]
 PERSIA += ["embedding", "embedding.data", "embedding.optim"]
-INTERFACE, CURVES = FIXTURES / "released_interface.json", FIXTURES / "golden_curves.json"
+INTERFACE = FIXTURES / "released_interface_ec43089.json"
+FIRST_INTERFACE = FIXTURES / "released_interface.json"  # of af74d32, with names that no user doc shows
+CURVES = FIXTURES / "golden_curves.json"
+RETRIEVAL_CURVES = FIXTURES / "golden_retrieval_curves.json"
+# The docs make these by `load` alone, and use the names of their other members for other things.
+_MODEL_MEMBERS = {"Predictor": {"load", "predict", "score_names", "onnx_inputs"}, "Recommender": {"load", "recommend"}}
 _GOLDEN = {
     "gated": {},
     "dcnv2": {"model": {"name": "dcnv2", "batch_norm": True}, "embedding": {"optimizer": {"name": "adam"}}},
@@ -32,6 +40,25 @@ _GOLDEN = {
 
 def interface():
     return {"exports": _exports(), "commands": _commands(), "keys": _config_keys(), "routes": _routes()}
+
+
+def _shown_interface():
+    """The interface less the class members that the user docs never name. PERSIA's API is promised whole."""
+    pages = [TESTS.parent / "README.md", *(TESTS.parent / "docs").glob("*.md")]
+    code = " ".join(span for page in pages for span in re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL))
+    words = set(re.findall(r"\w+", code))
+    found = interface()
+
+    def is_shown(name):
+        owner, _, member = name.rpartition(".")
+        shown = _MODEL_MEMBERS.get(owner.rpartition(".")[2], words)
+        return ".persia." in name or owner not in found["exports"] or member in shown
+
+    def shown_arguments(name, arguments):
+        return [] if name.rpartition(".")[2] in _MODEL_MEMBERS else [one for one in arguments if one != "counts"]
+
+    exports = found["exports"].items()
+    return found | {"exports": {name: shown_arguments(name, given) for name, given in exports if is_shown(name)}}
 
 
 def _parameters(value):
@@ -79,22 +106,32 @@ def _config_keys():
 
 def _routes():
     from jagline.trainer.serving.app import Service, build_app
-    from jagline.trainer.serving.predictor import follow
+    from jagline.trainer.serving.recommender import follow
     from jagline.trainer.serving.requests import Limits
 
-    app = build_app(Service(follow(FIXTURES / "bundle_format_1"), Limits()))
-    return sorted(f"{method} {route.path}" for route in app.routes for method in route.methods)
+    bundles = [FIXTURES / "bundle_format_1", FIXTURES / "retrieval_format_1" / "bundle"]
+    apps = [build_app(Service(follow(bundle), Limits())) for bundle in bundles]
+    return sorted({f"{method} {route.path}" for app in apps for route in app.routes for method in route.methods})
 
 
 def curve(config, out):
     """The resolved config, each step's loss, and the validation's log loss."""
     metrics = train(config, data=click_rows(600), out=out)
-    newest = max((Path(out) / "checkpoints").iterdir())
+    return _stored_curve(Path(out)) | {"valid_logloss": metrics["valid"]["logloss"]}
+
+
+def retrieval_curve(config, out):
+    """The resolved config, each step's loss, and the validation's metrics."""
+    metrics = train(config, events=retrieval.event_log(), out=out)
+    return _stored_curve(Path(out)) | {"valid": metrics["valid"]}
+
+
+def _stored_curve(run):
+    newest = max((run / "checkpoints").iterdir())
     history = json.loads((newest / "progress.json").read_text())["history"]
     return {
-        "config": yaml.safe_load((Path(out) / "config.yaml").read_text()),
+        "config": yaml.safe_load((run / "config.yaml").read_text()),
         "losses": [point["loss"] for point in history if "loss" in point],
-        "valid_logloss": metrics["valid"]["logloss"],
     }
 
 
@@ -108,7 +145,16 @@ def _curves():
     return curves
 
 
+def _retrieval_curves():
+    curves = {}
+    for head in ("sasrec", "hstu", "two_tower"):
+        with tempfile.TemporaryDirectory() as folder:
+            curves[head] = retrieval_curve(retrieval.config(model={"name": head}), Path(folder) / "run")
+    return curves
+
+
 if __name__ == "__main__":
-    for path, record in ((INTERFACE, interface), (CURVES, _curves)):
+    names = FIXTURES / f"released_interface_{sys.argv[1]}.json"
+    for path, record in ((names, _shown_interface), (CURVES, _curves), (RETRIEVAL_CURVES, _retrieval_curves)):
         if not path.exists():
             path.write_text(json.dumps(record(), indent=1) + "\n")
