@@ -8,6 +8,8 @@ from dataclasses import dataclass
 # BENCH_SCALE=0.1 gives a quick look; published figures use 1.
 SCALE = float(os.environ.get("BENCH_SCALE", 1))
 REPEATS = int(os.environ.get("BENCH_REPEATS", 3))
+# The earlier commits that this checkout is timed against. The last of them is the latest release.
+RELEASES = os.environ.get("BENCH_RELEASES", "af74d32 ec43089").split()
 
 
 @dataclass(frozen=True)

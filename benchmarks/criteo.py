@@ -74,7 +74,7 @@ def measure(folder: Path) -> list[Result]:
     def ours(cores: int | None, *keys: str) -> float:
         run = jobs.train(jobs.CRITEO, *keys, "--data", path, cores=cores)
         if not keys:
-            starts.append(run["wall"] - run["seconds"]["training"] - run["seconds"]["final_checkpoint"])
+            starts.append(jobs.seconds_to_first_step(run))
         return float(run["rows_per_second"])
 
     def plain(cores: int | None, side: str) -> float:
@@ -118,7 +118,7 @@ def measure(folder: Path) -> list[Result]:
                 "Criteo-shaped, speed of 2 ranks against 1", "two ranks", f"ours {next(iter(settings))}", at_least=1.6
             )
         )
-    imports = interleaved({"torchrec": lambda: _seconds_to_run("import os, torchrec; os._exit(0)")})["torchrec"]
+    imports = interleaved({"torchrec": jobs.seconds_to_import_torchrec})["torchrec"]
     return [
         *results,
         Result(
@@ -128,12 +128,6 @@ def measure(folder: Path) -> list[Result]:
             detail=f"importing torchrec alone takes {median(imports):.1f} s",
         ),
     ]
-
-
-def _seconds_to_run(code: str) -> float:
-    began = time.perf_counter()
-    jobs.finish(jobs.start(["-c", code]))
-    return time.perf_counter() - began
 
 
 if __name__ == "__main__":

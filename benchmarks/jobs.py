@@ -1,5 +1,6 @@
 """The data sets that benchmarks share, and `jagline train` as a measured process."""
 
+import compileall
 import json
 import os
 import shutil
@@ -52,14 +53,30 @@ def pcvr_folder(folder: Path, rows: int, length_scale: float, *more: str) -> Pat
     return out
 
 
-def start(command: Sequence[Any], cores: int | None = None) -> subprocess.Popen[str]:
-    """With `cores`, the process is pinned to that many, so that its background threads get no core for free."""
+def release(folder: Path, commit: str) -> Path:
+    """Unpacks an earlier commit of jagline, and returns the folder that imports it through PYTHONPATH."""
+    package = folder / commit / "jagline"
+    if not package.exists():
+        package.mkdir(parents=True)
+        command = ["git", "archive", commit, "batches", "configs", "embeddings", "trainer"]
+        archive = subprocess.run(command, cwd=HERE.parent, check=True, capture_output=True).stdout
+        subprocess.run(["tar", "-x", "-C", package], input=archive, check=True)
+        compileall.compile_dir(package, quiet=1)
+    return package.parent
+
+
+def start(command: Sequence[Any], cores: int | None = None, release: Path | None = None) -> subprocess.Popen[str]:
+    """Starts Python with these arguments, on this checkout's jagline or on an earlier `release`.
+
+    With `cores`, the process is pinned to that many, so that its background threads get no core for free.
+    """
     allowed = sorted(os.sched_getaffinity(0))[:cores]
     return subprocess.Popen(
         [sys.executable, *map(str, command)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        env={**os.environ, "PYTHONPATH": str(release)} if release else None,
         preexec_fn=lambda: os.sched_setaffinity(0, allowed),
     )
 
@@ -73,15 +90,26 @@ def finish(process: subprocess.Popen[str]) -> tuple[str, Any]:
     return output, usage
 
 
-def train(*arguments: Any, cores: int | None = None) -> dict[str, Any]:
+def train(*arguments: Any, cores: int | None = None, release: Path | None = None) -> dict[str, Any]:
     """`train` of the run's metrics.json, with the process's `wall` seconds and `peak_bytes`."""
     out = Path(tempfile.mkdtemp(prefix="jagline-bench-"))
     try:
         began = time.perf_counter()
-        _, usage = finish(start(["-m", "jagline.trainer", "train", *arguments, "--out", out], cores))
+        _, usage = finish(start(["-m", "jagline.trainer", "train", *arguments, "--out", out], cores, release))
         wall = time.perf_counter() - began
         return dict(
             json.loads((out / "metrics.json").read_text())["train"], wall=wall, peak_bytes=1024 * usage.ru_maxrss
         )
     finally:
         shutil.rmtree(out)
+
+
+def seconds_to_first_step(run: dict[str, Any]) -> float:
+    """How long a job that `train` ran took beyond its steps and its last checkpoint."""
+    return float(run["wall"] - run["seconds"]["training"] - run["seconds"]["final_checkpoint"])
+
+
+def seconds_to_import_torchrec() -> float:
+    began = time.perf_counter()
+    finish(start(["-c", "import os, torchrec; os._exit(0)"]))
+    return time.perf_counter() - began

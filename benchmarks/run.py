@@ -25,6 +25,7 @@ BENCHMARKS = (
     "retrieval",
     "events_prepare",
     "serving",
+    "releases",
 )
 GPU_BENCHMARKS = ("dlrm",)
 

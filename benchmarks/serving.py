@@ -107,6 +107,16 @@ def _concurrent_rate(connect: Connect, body: bytes, count: int) -> float:
     return CLIENTS * count / (time.perf_counter() - start)
 
 
+def _throughput(connect: Connect, predictor: Predictor, row: dict[str, object]) -> dict[str, list[float]]:
+    """Single rows per second: from the server under many clients, and from the bare Predictor."""
+    return interleaved(
+        {
+            "server": partial(_concurrent_rate, connect, orjson.dumps({"rows": [row]}), scaled(100)),
+            "bare": lambda: 1 / statistics.median(_timed(partial(predictor.predict, [row]), scaled(300))),
+        }
+    )
+
+
 def measure(folder: Path) -> list[Result]:
     table = _rows(20_000)
     bundle = _bundle(folder, table)
@@ -138,12 +148,18 @@ def measure(folder: Path) -> list[Result]:
             detail = f"server {_summary(over_http)}; Predictor {_summary(bare)}"
             values = [statistics.median(served) / statistics.median(direct) for served, direct in repeats]
             results.append(Result(f"Server over Predictor time, {name}", values, at_most=at_most, detail=detail))
-        rates = interleaved(
-            {
-                "server": partial(_concurrent_rate, connect, one_row, scaled(100)),
-                "bare": lambda: 1 / statistics.median(_timed(partial(predictor.predict, [first]), scaled(300))),
-            }
-        )
+        rates = _throughput(connect, predictor, first)
     detail = ", ".join(f"{side} {statistics.median(values):,.0f} rows/s" for side, values in rates.items())
     name = f"Server over Predictor throughput, single rows from {CLIENTS} clients"
     return [*results, Result(name, ratios(rates["server"], rates["bare"]), detail=detail)]
+
+
+if __name__ == "__main__":  # the `releases` benchmark runs this under each release
+    table = _rows(20_000)
+    bundle = Path(sys.argv[1], "serving-bundle")
+    if not bundle.exists():
+        _bundle(bundle.parent, table)
+    torch.set_num_threads(1)
+    with server_on(bundle) as connect:
+        rates = _throughput(connect, Predictor.load(bundle), table.drop(["label"])[:1].to_pylist()[0])
+    print(statistics.median(rates["server"]), statistics.median(rates["bare"]))
