@@ -10,7 +10,7 @@ __all__, __getattr__ = lazy_exports(
         "tasks.base": ("Task",),
         "tasks.metrics.base": ("Metric", "Outcomes", "RowMetric", "SumMetric"),
         "training.callbacks": ("Callback", "TrainingState"),
-        "retrieval.recommend": ("recommend",),
+        "serving.scoring.recommend": ("recommend",),
         "tuning.api": ("tune",),
         "serving": ("Predictor", "Recommender", "export"),
     },

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import ConfigLike, Overrides
+from jagline.trainer.bundles.bundle import publishing_to
 from jagline.trainer.evaluation.stored_run import StoredRun
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Data, PathLike, streams, training_config
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import check_environment, import_torchrec
-from jagline.trainer.serving.bundle import publishing_to
 from jagline.trainer.training.callbacks import Callback
 
 if TYPE_CHECKING:
@@ -108,12 +108,12 @@ def evaluate(run: PathLike, data: Data, overrides: Overrides = (), allow_custom_
     `run` may be a bundle, as in `predict`.
     """
     if is_bundle(run):
-        from jagline.trainer.serving.batch_scoring import evaluate_file
-        from jagline.trainer.serving.recommender import Recommender, follow
+        from jagline.trainer.serving.scoring.batch_scoring import evaluate_file
+        from jagline.trainer.serving.scoring.recommender import Recommender, follow
 
         _check_no_overrides(run, overrides)
         if isinstance(model := follow(run, allow_custom_head).predictor, Recommender):
-            from jagline.trainer.retrieval.evaluate import evaluate_log
+            from jagline.trainer.serving.scoring.evaluate_log import evaluate_log
 
             return evaluate_log(model, data)
         return evaluate_file(model, data)
@@ -138,7 +138,7 @@ def predict(
     """
     path, keep = None if out is None else Path(out), [keep] if isinstance(keep, str) else keep
     if is_bundle(run):
-        from jagline.trainer.serving.batch_scoring import predict_file
+        from jagline.trainer.serving.scoring.batch_scoring import predict_file
 
         _check_no_overrides(run, overrides)
         return (

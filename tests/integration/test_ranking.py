@@ -16,9 +16,9 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.events import EventsConfig
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer import Predictor, prepare, recommend
-from jagline.trainer.retrieval.rerank import load_ranker, rerank
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.serving.scoring.rerank import load_ranker, rerank
 
 from support import FIXTURES, jagline
 from support.make_ranking_fixture import KEYS, reranked_scores

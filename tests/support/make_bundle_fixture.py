@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from jagline.trainer.bundles.bundle import FORMAT
 from jagline.trainer.serving import export
-from jagline.trainer.serving.bundle import FORMAT
 
 from support import TESTS, click_rows
 from support.serving import run_scores, train_small

@@ -7,7 +7,7 @@ import json
 import tempfile
 
 from jagline.trainer import Recommender, train
-from jagline.trainer.serving.bundle import FORMAT
+from jagline.trainer.bundles.bundle import FORMAT
 
 from support import FIXTURES
 from support.retrieval import config, event_log, histories

@@ -15,7 +15,7 @@ from jagline.batches.sources.opening import open_source
 from jagline.configs.events import EventsConfig
 from jagline.configs.prepare import FORMAT
 from jagline.trainer import export, prepare, train
-from jagline.trainer.retrieval.rerank import load_ranker, rerank
+from jagline.trainer.serving.scoring.rerank import load_ranker, rerank
 
 from support import FIXTURES
 from support.ranking import COLUMNS, event_log

@@ -13,12 +13,12 @@ from jagline.configs.tables import TableSpec
 from jagline.embeddings.checkpoint.shard import Shard
 from jagline.embeddings.checkpoint.state import StoredTables, write_state
 from jagline.embeddings.dynamic.store import DynamicStore
+from jagline.trainer.bundles.bundle import MODEL, Bundle, BundleWriter
+from jagline.trainer.bundles.gathering import LocalRows, count_rows, gather_blocks
+from jagline.trainer.bundles.writing import write_table
 from jagline.trainer.runs.sealed_folder import appearing
 from jagline.trainer.runtime.distributed import join
 from jagline.trainer.runtime.failures import leave
-from jagline.trainer.serving.bundle import MODEL, Bundle, BundleWriter
-from jagline.trainer.serving.gathering import LocalRows, count_rows, gather_blocks
-from jagline.trainer.serving.writing import write_table
 
 ROWS, WIDTH = 1 << 18, 128  # 134 MB
 
@@ -43,7 +43,7 @@ def check_blocks_of_mixed_shards(world):
     first, last = [(0, 8), (0, 4), (4, 8)][world.rank]
     parts = [LocalRows(table[:, first:last], first, keys[rows], rows)]
     assert count_rows(world, parts) == 500
-    with mock.patch("jagline.trainer.serving.gathering.BLOCK_BYTES", 50 * 8 * 4):
+    with mock.patch("jagline.trainer.bundles.gathering.BLOCK_BYTES", 50 * 8 * 4):
         blocks = list(gather_blocks(world, parts, 8))
     if world.is_rank_zero:
         found_keys, found_rows = map(np.concatenate, zip(*blocks, strict=True))

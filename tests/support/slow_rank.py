@@ -5,7 +5,7 @@ import sys
 import time
 
 from jagline.embeddings.checkpoint.state import StoredTables
-from jagline.trainer.serving.bundle import BundleWriter
+from jagline.trainer.bundles.bundle import BundleWriter
 
 from support.heads import Tiny
 

@@ -10,8 +10,8 @@ import pytest
 
 from jagline.configs import UserError
 from jagline.trainer import Callback, Predictor, train
+from jagline.trainer.bundles.follower import entries
 from jagline.trainer.runs.folder import RunFolder
-from jagline.trainer.serving.follower import entries
 
 from support import click_rows, finish, jagline, jagline_command, start
 from support.serving import CONFIG, run_scores, train_small, wait_until

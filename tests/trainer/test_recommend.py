@@ -15,11 +15,11 @@ from jagline.batches.encode.block import Ragged
 from jagline.batches.events.collate import sample_negatives
 from jagline.configs import UserError
 from jagline.trainer import Callback, Predictor, Recommender, evaluate, export, predict, recommend, train, tune
+from jagline.trainer.bundles.follower import entries
 from jagline.trainer.report.comparison import compare, describe
 from jagline.trainer.report.page import write_report
 from jagline.trainer.report.planning import plan
-from jagline.trainer.serving import item_index
-from jagline.trainer.serving.follower import entries
+from jagline.trainer.retrieval import item_index
 
 from support import FIXTURES, jagline
 from support.retrieval import ITEMS, ROLES, config, event_log, histories, stored_weights

@@ -9,9 +9,9 @@ import pytest
 from jagline.configs import UserError
 from jagline.configs.loading import config_values, flatten
 from jagline.trainer import Callback, evaluate, export, predict, train
+from jagline.trainer.bundles.bundle import ENCODERS
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
-from jagline.trainer.serving.bundle import ENCODERS
 
 from support import click_rows
 from support.serving import run_scores, train_small

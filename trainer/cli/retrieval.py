@@ -41,7 +41,7 @@ def recommend(
 ) -> None:
     """Write each user's best items, or the vectors behind them."""
     from jagline.configs.common.errors import UserError
-    from jagline.trainer.retrieval.recommend import recommend as run
+    from jagline.trainer.serving.scoring.recommend import recommend as run
 
     files = {"user_vectors": user_vectors, "item_vectors": item_vectors, "nearest_items": nearest_items}
     if not out and (not any(files.values()) or (events and not user_vectors)):

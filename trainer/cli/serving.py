@@ -10,7 +10,7 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.common.extras import require_extra
 from jagline.trainer.cli import options
 from jagline.trainer.cli.options import show
-from jagline.trainer.serving.limits import Limits
+from jagline.trainer.serving.http.limits import Limits
 
 
 def export(
@@ -28,11 +28,9 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a run's best model as a bundle, which scores without TorchRec."""
-    from jagline.trainer.serving import exporting
+    from jagline.trainer.serving.exporting.export import export as write
 
-    result = exporting.export(
-        run, out, dtype, data=data or None, onnx=onnx, tolerance=tolerance, overrides=overrides or ()
-    )
+    result = write(run, out, dtype, data=data or None, onnx=onnx, tolerance=tolerance, overrides=overrides or ())
     if json:
         return show(result)
     sizes = ", ".join(f"{part.replace('_', ' ')} {_size(size)}" for part, size in result["bytes"].items() if size)
@@ -78,7 +76,7 @@ def serve(
 ) -> None:
     """Score requests over HTTP. With JAGLINE_SERVE_TOKEN set, they need it as a bearer token."""
     from jagline.configs.section import parse_bytes
-    from jagline.trainer.serving.bundle import Bundle
+    from jagline.trainer.bundles.bundle import Bundle
 
     require_extra("serve", "The server", "fastapi", "orjson", "prometheus_client", "uvicorn")
     try:
@@ -88,8 +86,8 @@ def serve(
     Bundle(bundle)  # a wrong path is refused before the slow imports
     import torch
 
-    from jagline.trainer.serving import server
-    from jagline.trainer.serving.recommender import follow
+    from jagline.trainer.serving.http import server
+    from jagline.trainer.serving.scoring.recommender import follow
 
     token = os.environ.get(server.TOKEN_VARIABLE, "").strip() or None
     if token is None and server.TOKEN_VARIABLE in os.environ and not no_token:

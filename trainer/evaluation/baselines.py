@@ -10,7 +10,7 @@ from jagline.batches.encode.block import Ragged
 from jagline.batches.events.catalogue import Catalogue
 from jagline.batches.events.examples import HISTORY
 from jagline.batches.sources.base import Source
-from jagline.trainer.evaluation.search import Top, top_items
+from jagline.trainer.retrieval.top_k import Top, top_items
 
 _NEIGHBOURS = 100
 _MOST_EVENTS = 5_000_000

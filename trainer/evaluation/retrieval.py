@@ -18,7 +18,7 @@ from jagline.batches.planning.assignment import Assignment
 from jagline.configs.common.errors import UserError
 from jagline.trainer.engine import Engine
 from jagline.trainer.evaluation.scoring import score_rows
-from jagline.trainer.evaluation.search import Top, or_popular, top_by_popularity, top_by_product
+from jagline.trainer.retrieval.top_k import Top, or_popular, top_by_popularity, top_by_product
 from jagline.trainer.tasks.metrics.base import Outcomes
 from jagline.trainer.tasks.metrics.lists import list_outcomes
 from jagline.trainer.tasks.metrics.registry import Figures, metric_specs

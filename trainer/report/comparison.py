@@ -12,8 +12,8 @@ import numpy as np
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, flatten
 from jagline.configs.yaml_text import dump_yaml
+from jagline.trainer.evaluation.paired import compared_by, difference
 from jagline.trainer.report import text
-from jagline.trainer.report.paired import compared_by, difference
 from jagline.trainer.report.record import SPLITS, RunRecord, Scored
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.tasks.base import Task

@@ -12,8 +12,8 @@ from jagline.batches.features.transforms.derived import transform_inputs
 from jagline.batches.planning.plan import permutation
 from jagline.batches.sources.base import RowGroup, Source, SourceFile
 from jagline.configs.run import RunConfig
-from jagline.trainer.report.delong import Difference
-from jagline.trainer.report.paired import compared_by, difference
+from jagline.trainer.evaluation.delong import Difference
+from jagline.trainer.evaluation.paired import compared_by, difference
 from jagline.trainer.report.record import RunRecord, Scored
 
 _FEWEST_ROWS = 256

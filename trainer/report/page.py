@@ -13,12 +13,12 @@ from jagline.batches.features.registry import feature_of
 from jagline.batches.planning.splits import Selection
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import dump_config
+from jagline.trainer.evaluation.paired import compared_by
+from jagline.trainer.evaluation.sampling import sample_rows
 from jagline.trainer.evaluation.verdicts import BASELINES
 from jagline.trainer.report import health, text
 from jagline.trainer.report.importance import Importance, rescore
-from jagline.trainer.report.paired import compared_by
 from jagline.trainer.report.record import SPLITS, RunRecord, Scored, calibrated_pair
-from jagline.trainer.report.sampling import sample_rows
 from jagline.trainer.report.slices import slice_metrics, slices_of
 from jagline.trainer.report.survey import Values
 from jagline.trainer.runs.files import write_file

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
-from jagline.trainer.report.paired import compared_by
+from jagline.trainer.evaluation.paired import compared_by
 from jagline.trainer.report.record import Scored, calibrated_pair
 from jagline.trainer.report.survey import Values
 

@@ -17,7 +17,7 @@ from jagline.trainer.runtime.distributed import join
 from jagline.trainer.runtime.environment import import_torchrec
 from jagline.trainer.selfcheck.catalog import Check
 from jagline.trainer.selfcheck.reference import STEPS, TABLES, Job
-from jagline.trainer.serving.exporting import export
+from jagline.trainer.serving import export
 
 _TIMEOUT_SECONDS = 300
 _FROZEN = ("embedding.optimizer.lr=0", "train.optimizer.lr=0")

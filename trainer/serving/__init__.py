@@ -3,5 +3,6 @@
 from jagline.configs.common.lazy import lazy_exports
 
 __all__, __getattr__ = lazy_exports(
-    __name__, {"exporting": ("export",), "predictor": ("Predictor",), "recommender": ("Recommender",)}
+    __name__,
+    {"exporting.export": ("export",), "scoring.predictor": ("Predictor",), "scoring.recommender": ("Recommender",)},
 )

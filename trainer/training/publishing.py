@@ -6,7 +6,7 @@ from typing import Any
 
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
-from jagline.trainer.serving.publisher import PublicationError, Publisher
+from jagline.trainer.bundles.publisher import PublicationError, Publisher
 from jagline.trainer.training.callbacks import Callback, SaveAndStop, TrainingState
 from jagline.trainer.training.quality_gate import QualityGate
 from jagline.trainer.training.retrieval_gate import RetrievalGate

@@ -13,15 +13,15 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.extensions import own_classes
 from jagline.configs.loading import load_config
 from jagline.configs.run import RunConfig
+from jagline.trainer.bundles.bundle import Bundle
+from jagline.trainer.bundles.follower import Follower, entries
 from jagline.trainer.engine import Engine
+from jagline.trainer.evaluation.delong import Difference, auc_difference
+from jagline.trainer.evaluation.sampling import sample_rows
 from jagline.trainer.evaluation.scoring import score_rows, scoring_reader
 from jagline.trainer.evaluation.skill import Skills, lost_task, skill
-from jagline.trainer.report.delong import Difference, auc_difference
-from jagline.trainer.report.sampling import sample_rows
-from jagline.trainer.serving.bundle import Bundle
-from jagline.trainer.serving.follower import Follower, entries
-from jagline.trainer.serving.predictor import Predictor
-from jagline.trainer.serving.recommender import load_model
+from jagline.trainer.serving.scoring.predictor import Predictor
+from jagline.trainer.serving.scoring.recommender import load_model
 from jagline.trainer.tasks.base import Task
 
 log = logging.getLogger("jagline")

@@ -11,12 +11,12 @@ from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.memory import MemorySource
 from jagline.configs.common.errors import UserError
 from jagline.trainer.engine import Engine
+from jagline.trainer.evaluation.delong import Difference
 from jagline.trainer.evaluation.retrieval import held_out_lists
+from jagline.trainer.evaluation.sampling import sample_rows
 from jagline.trainer.evaluation.scoring import scoring_reader
 from jagline.trainer.evaluation.skill import Skills, list_skill, lost_task
-from jagline.trainer.report.delong import Difference
-from jagline.trainer.report.sampling import sample_rows
-from jagline.trainer.serving.recommender import Recommender
+from jagline.trainer.serving.scoring.recommender import Recommender
 from jagline.trainer.tasks.metrics.lists import ListNdcg
 from jagline.trainer.training.quality_gate import served_model
 

@@ -14,8 +14,8 @@ from jagline.batches.encode.ids import hashed_rows
 from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
 from jagline.trainer import predict, train
+from jagline.trainer.evaluation.delong import auc_difference
 from jagline.trainer.report import charts, comparison, page
-from jagline.trainer.report.delong import auc_difference
 from jagline.trainer.report.health import collision_share, time_spent
 from jagline.trainer.report.importance import Permuted, feature_groups
 from jagline.trainer.report.planning import plan

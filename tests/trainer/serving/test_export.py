@@ -11,7 +11,7 @@ from jagline.configs.common.errors import UserError
 from jagline.trainer import train
 from jagline.trainer.models.registry import RANKERS
 from jagline.trainer.serving import Predictor, export
-from jagline.trainer.serving.batch_scoring import predict_file
+from jagline.trainer.serving.scoring.batch_scoring import predict_file
 
 from support import SHARED, TESTS, click_rows, needs_shared
 from support.serving import answer_scores, run_scores, serving, train_small

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from jagline.trainer.serving import Predictor
-from jagline.trainer.serving.requests import Limits, Refusal, read_json
+from jagline.trainer.serving.http.requests import Limits, Refusal, read_json
 
 from support import FIXTURES, finish, jagline_command, start
 from support.serving import client_for, serving

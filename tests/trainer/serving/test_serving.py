@@ -13,10 +13,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from jagline.configs.common.errors import UserError
+from jagline.trainer.bundles.columns import InputColumn
+from jagline.trainer.bundles.rows import RowReader
 from jagline.trainer.serving import Predictor
-from jagline.trainer.serving.columns import InputColumn
-from jagline.trainer.serving.rows import RowReader
-from jagline.trainer.serving.server import listen
+from jagline.trainer.serving.http.server import listen
 
 from support import TESTS, finish, jagline_command, start
 from support.serving import answer_scores, client_for, serving, wait_until

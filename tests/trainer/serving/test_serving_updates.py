@@ -13,11 +13,11 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.common.hashing import mix
 from jagline.configs.layout import Collection
 from jagline.configs.tables import TableSpec
+from jagline.trainer.bundles.bundle import Bundle
+from jagline.trainer.bundles.follower import entries
+from jagline.trainer.bundles.tables import BundleTables, TableRows
 from jagline.trainer.serving import Predictor, export
-from jagline.trainer.serving.bundle import Bundle
-from jagline.trainer.serving.follower import entries
-from jagline.trainer.serving.predictor import follow
-from jagline.trainer.serving.tables import BundleTables, TableRows
+from jagline.trainer.serving.scoring.predictor import follow
 
 from support import click_rows, jagline
 from support.serving import CONFIG, answer_scores, run_scores, serving, train_small, wait_until

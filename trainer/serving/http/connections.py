@@ -8,7 +8,7 @@ from typing import Any
 
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from jagline.trainer.serving.limits import Limits
+from jagline.trainer.serving.http.limits import Limits
 
 # asyncio accepts this many in one go, before any can be turned away. A few such rounds must fit in the spare files.
 ACCEPTED_AT_ONCE = 32

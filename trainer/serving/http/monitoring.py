@@ -7,8 +7,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from jagline.batches.encode.counts import IdCounts, add_counts
-from jagline.trainer.serving.follower import Follower
-from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.bundles.follower import Follower
+from jagline.trainer.serving.scoring.predictor import Predictor
 
 _SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
 _SIZES = tuple(2**power for power in range(9))

@@ -22,6 +22,7 @@ from jagline.batches.sources.objects import is_table
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import Overrides, load_config
 from jagline.configs.run import RunConfig
+from jagline.trainer.bundles.bundle import MANIFEST
 from jagline.trainer.runs.event_inputs import open_log
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Data, PathLike
@@ -29,10 +30,9 @@ from jagline.trainer.runs.resume import check_keys_may_change
 from jagline.trainer.runs.table_files import check_table, write_table
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.machine import usable_cores
-from jagline.trainer.serving.bundle import MANIFEST
 
 if TYPE_CHECKING:
-    from jagline.trainer.serving.recommender import Recommender
+    from jagline.trainer.serving.scoring.recommender import Recommender
 
 _FREE_KEYS = ("events.user", "events.item", "events.time", "events.memory", "data.text.*")
 _ITEM_ROWS = 1 << 13
@@ -84,7 +84,7 @@ def recommend(
         log = None if events is None else _open(events, config, recommender)
         rows, listed = (None, None) if allowed is None else _allowed_rows(allowed, config, recommender)
         if rerank is not None:
-            from jagline.trainer.retrieval import rerank as reranking
+            from jagline.trainer.serving.scoring import rerank as reranking
 
             ranker, read = reranking.load_ranker(Path(rerank), scratch, allow_custom_head)
             inputs += read
@@ -114,8 +114,8 @@ def _load(model: Path, scratch: Path, allow_custom_head: bool) -> tuple["Recomme
     checkpoint = None if (model / MANIFEST).is_file() else RunFolder(model).best()
     if checkpoint and not checkpoint.config.events.enabled:
         raise UserError(f"{model} scores rows, and retrieves no items. Train on a log, with --events.")
-    from jagline.trainer.serving.recommender import Recommender
-    from jagline.trainer.serving.writing import write_bundle
+    from jagline.trainer.bundles.writing import write_bundle
+    from jagline.trainer.serving.scoring.recommender import Recommender
 
     if checkpoint is None:
         return Recommender.load(model, allow_custom_head), []

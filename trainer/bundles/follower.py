@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from jagline.configs.common.errors import UserError
-from jagline.trainer.serving.bundle import PUBLICATION, Bundle
+from jagline.trainer.bundles.bundle import PUBLICATION, Bundle
 
 log = logging.getLogger("jagline")
 

@@ -14,19 +14,33 @@ from torch import Tensor
 from jagline.batches.events.encoder import encoder_of
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.side.table import SideTable
+from jagline.batches.sources.base import Source
+from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values
+from jagline.configs.run import RunConfig
 from jagline.embeddings.checkpoint.state import StoredTables, host_copies
+from jagline.trainer.bundles.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter
+from jagline.trainer.bundles.columns import InputColumn, input_columns
+from jagline.trainer.bundles.side_arrays import flatten_side_table
+from jagline.trainer.bundles.tables import TableRows, stored_rows
 from jagline.trainer.runs.folder import Checkpoint
+from jagline.trainer.runs.inputs import open_side_tables
 from jagline.trainer.runs.sealed_folder import appearing
-from jagline.trainer.serving.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter
-from jagline.trainer.serving.columns import InputColumn, input_columns
-from jagline.trainer.serving.side_arrays import flatten_side_table
-from jagline.trainer.serving.tables import TableRows, stored_rows
 
 # Listed one by one, so that no path, address or credential of the run can reach a bundle.
 _SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model", "prepare")
 _KEYS = {"data": ("time", "group", "weight", "text", "contract"), "train": ("batch_size", "calibrate")}
 _SAFETENSORS_TYPES = {"int64": "I64", "float32": "F32", "float16": "F16", "uint8": "U8"}
+
+
+def side_tables_of(config: RunConfig, source: Source | None) -> list[SideTable]:
+    """Those that `source` has already read, or else from their files."""
+    if opened := getattr(source, "side_tables", None):
+        return list(opened)
+    try:
+        return open_side_tables(config)
+    except UserError as error:
+        raise UserError(f"{error} A bundle holds the side tables: if they have moved, set data.joins=[...].") from None
 
 
 def write_inputs(

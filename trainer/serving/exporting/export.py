@@ -9,24 +9,22 @@ from typing import Any
 from jagline.batches.events.encoder import encoder_of
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.side.joined import with_joins
-from jagline.batches.side.table import SideTable
 from jagline.batches.sources.base import Source
 from jagline.batches.sources.memory import MemorySource
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.loading import Overrides
-from jagline.configs.run import RunConfig
+from jagline.trainer.bundles.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter, check_writable
+from jagline.trainer.bundles.writing import side_tables_of, write_inputs, write_weights
 from jagline.trainer.evaluation.stored_run import StoredRun
 from jagline.trainer.runs.folder import RunFolder
-from jagline.trainer.runs.inputs import IN_MEMORY, Data, PathLike, open_rows, open_side_tables, streams
+from jagline.trainer.runs.inputs import IN_MEMORY, Data, PathLike, open_rows, streams
 from jagline.trainer.runs.resume import scoring_config
 from jagline.trainer.runs.sealed_folder import appearing
 from jagline.trainer.runtime.console import configure_logging
-from jagline.trainer.serving.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter, check_writable
-from jagline.trainer.serving.predictor import Predictor
-from jagline.trainer.serving.recommender import Recommender
-from jagline.trainer.serving.retrieval_check import check_retrieval
-from jagline.trainer.serving.samples import leading_rows, made_up_rows
-from jagline.trainer.serving.writing import write_inputs, write_weights
+from jagline.trainer.serving.exporting.retrieval_check import check_retrieval
+from jagline.trainer.serving.exporting.samples import leading_rows, made_up_rows
+from jagline.trainer.serving.scoring.predictor import Predictor
+from jagline.trainer.serving.scoring.recommender import Recommender
 
 log = logging.getLogger("jagline")
 
@@ -53,7 +51,7 @@ def export(
     tolerance, path = TOLERANCES[dtype] if tolerance is None else tolerance, Path(out).resolve()
     replaced = check_writable(path, MODEL, "--out")
     if onnx:
-        from jagline.trainer.serving import onnx_model
+        from jagline.trainer.serving.exporting import onnx_model
 
         onnx_model.require_packages()
     folder = RunFolder(run)
@@ -105,7 +103,7 @@ def _write_scoring(
     gap = predictor.dense.tasks.largest_gap(scores, expected)
     result = {"made_up_rows": made_up, "rows": len(raw), "largest_gap": gap}
     if onnx and gap <= tolerance:
-        from jagline.trainer.serving import onnx_model
+        from jagline.trainer.serving.exporting import onnx_model
 
         result["onnx_largest_gap"] = onnx_model.write_checked(writer, predictor, raw, scores)
     return result
@@ -118,16 +116,6 @@ def _write_retrieval(writer: BundleWriter, encoder: Encoder, stored: StoredRun) 
     write_weights(writer, encoder, stored.latest)
     writer.seal()
     return check_retrieval(writer, Recommender(Bundle(writer.folder.path), allow_custom_head=True), stored)
-
-
-def side_tables_of(config: RunConfig, source: Source | None) -> list[SideTable]:
-    """Those that `source` has already read, or else from their files."""
-    if opened := getattr(source, "side_tables", None):
-        return list(opened)
-    try:
-        return open_side_tables(config)
-    except UserError as error:
-        raise UserError(f"{error} A bundle holds the side tables: if they have moved, set data.joins=[...].") from None
 
 
 def _training_rows(encoder: Encoder) -> Source | None:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jagline.trainer.serving.predictor import Predictor
-from jagline.trainer.serving.recommender import Recommender
-from jagline.trainer.serving.requests import ARROW, Limits
+from jagline.trainer.serving.http.requests import ARROW, Limits
+from jagline.trainer.serving.scoring.predictor import Predictor
+from jagline.trainer.serving.scoring.recommender import Recommender
 
 Schema = dict[str, Any]
 _REFUSALS = {

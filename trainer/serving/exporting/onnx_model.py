@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from jagline.batches.encode.arrays import offsets_of
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.extras import require_extra
+from jagline.trainer.bundles.bundle import ONNX, BundleWriter
 from jagline.trainer.models.inputs import Events, Inputs
-from jagline.trainer.serving.bundle import ONNX, BundleWriter
-from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.serving.scoring.predictor import Predictor
 
 _TOLERANCE = 1e-4
 _INLINE_BYTES = 1 << 30  # a protobuf ends at 2 GiB

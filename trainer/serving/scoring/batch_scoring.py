@@ -21,7 +21,7 @@ from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
 from jagline.trainer.evaluation.shift import warn_of_shift
 from jagline.trainer.evaluation.writers import beside_scores, kept_columns, write_scores
-from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.serving.scoring.predictor import Predictor
 from jagline.trainer.tasks.metrics.registry import metric_specs, outcomes_of
 
 _CHUNK_ROWS = 4096

@@ -12,11 +12,11 @@ from contextlib import suppress
 import uvicorn
 
 from jagline.configs.common.errors import UserError
-from jagline.trainer.serving.app import Service, build_app
-from jagline.trainer.serving.connections import ACCEPTED_AT_ONCE, LogBudget, guarded_protocol
-from jagline.trainer.serving.follower import Follower
-from jagline.trainer.serving.predictor import Predictor
-from jagline.trainer.serving.requests import Limits
+from jagline.trainer.bundles.follower import Follower
+from jagline.trainer.serving.http.app import Service, build_app
+from jagline.trainer.serving.http.connections import ACCEPTED_AT_ONCE, LogBudget, guarded_protocol
+from jagline.trainer.serving.http.requests import Limits
+from jagline.trainer.serving.scoring.predictor import Predictor
 
 log = logging.getLogger("jagline")
 

@@ -10,7 +10,7 @@ from jagline.batches.features.encoder import Encoder
 from jagline.batches.features.registry import features_of
 from jagline.batches.side.table import SideTable
 from jagline.batches.sources.base import Source
-from jagline.trainer.serving.columns import InputColumn, spelling
+from jagline.trainer.bundles.columns import InputColumn, spelling
 
 _LONGEST_LIST = 12
 _SOME_TIME = 1_700_000_000

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.counts import IdCounts
-from jagline.trainer.serving.columns import Columns
-from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.bundles.columns import Columns
+from jagline.trainer.serving.scoring.predictor import Predictor
 
 Result = TypeVar("Result")
 # The rows and requests of one call of the model, and its tallies of IDs.

@@ -12,12 +12,12 @@ from jagline.batches.events.ranking.latest import LatestRows, latest_rows, ranki
 from jagline.configs.common.errors import UserError
 from jagline.configs.prepare import FORMAT
 from jagline.configs.run import RunConfig
+from jagline.trainer.bundles.bundle import MANIFEST
+from jagline.trainer.bundles.writing import write_bundle
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import open_side_tables
 from jagline.trainer.runtime.machine import usable_cores
-from jagline.trainer.serving.bundle import MANIFEST
-from jagline.trainer.serving.predictor import Predictor
-from jagline.trainer.serving.writing import write_bundle
+from jagline.trainer.serving.scoring.predictor import Predictor
 
 _USERS_PER_SCAN = 1 << 14  # the log's copy is searched once for each such group
 _SCORED_ROWS = 1 << 15

@@ -12,7 +12,7 @@ from jagline.configs.common.errors import UserError
 from jagline.trainer.runs.event_inputs import open_log
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.runtime.machine import usable_cores
-from jagline.trainer.serving.recommender import Recommender
+from jagline.trainer.serving.scoring.recommender import Recommender
 from jagline.trainer.tasks.metrics.registry import metric_specs
 
 

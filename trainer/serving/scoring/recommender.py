@@ -19,13 +19,13 @@ from jagline.batches.events.encoder import EventEncoder
 from jagline.batches.events.examples import HISTORY
 from jagline.batches.features.columns import InputColumn
 from jagline.configs.common.errors import UserError
-from jagline.trainer.evaluation.search import Top, or_popular, top_by_popularity, top_by_product
+from jagline.trainer.bundles.bundle import INDEX, Bundle
+from jagline.trainer.bundles.follower import Follower
 from jagline.trainer.models.inputs import Inputs
 from jagline.trainer.network.retrieval import RetrievalModel
-from jagline.trainer.serving.bundle import INDEX, Bundle
-from jagline.trainer.serving.follower import Follower
-from jagline.trainer.serving.item_index import ItemIndex
-from jagline.trainer.serving.predictor import Predictor
+from jagline.trainer.retrieval.item_index import ItemIndex
+from jagline.trainer.retrieval.top_k import Top, or_popular, top_by_popularity, top_by_product
+from jagline.trainer.serving.scoring.predictor import Predictor
 from jagline.trainer.tasks.metrics.base import Outcomes
 from jagline.trainer.tasks.metrics.lists import list_outcomes
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from jagline.batches.encode.block import Block
 from jagline.configs.layout import Layout
-from jagline.trainer.serving.tables import BundleTables
+from jagline.trainer.bundles.tables import BundleTables
 
 
 def graph_inputs(layout: Layout, tables: BundleTables, block: Block) -> dict[str, np.ndarray]:

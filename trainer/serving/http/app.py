@@ -18,13 +18,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.counts import IdCounts
 from jagline.configs.common.errors import UserError
-from jagline.trainer.serving.batching import MicroBatcher
-from jagline.trainer.serving.follower import Follower
-from jagline.trainer.serving.monitoring import ServerMetrics
-from jagline.trainer.serving.openapi import describe
-from jagline.trainer.serving.predictor import Predictor
-from jagline.trainer.serving.recommender import Recommender
-from jagline.trainer.serving.requests import ARROW, Limits, Refusal, read_arrow, read_history, read_json, read_ranking
+from jagline.trainer.bundles.follower import Follower
+from jagline.trainer.serving.http.batching import MicroBatcher
+from jagline.trainer.serving.http.monitoring import ServerMetrics
+from jagline.trainer.serving.http.openapi import describe
+from jagline.trainer.serving.http.requests import (
+    ARROW,
+    Limits,
+    Refusal,
+    read_arrow,
+    read_history,
+    read_json,
+    read_ranking,
+)
+from jagline.trainer.serving.scoring.predictor import Predictor
+from jagline.trainer.serving.scoring.recommender import Recommender
 
 Parsed = TypeVar("Parsed")
 Answer = dict[str, Any]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jagline.batches.encode.block import Ragged
-from jagline.trainer.evaluation.search import Top, top_by_product
+from jagline.trainer.retrieval.top_k import Top, top_by_product
 
 log = logging.getLogger("jagline")
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jagline.trainer.report.delong import Difference, auc_difference
+from jagline.trainer.evaluation.delong import Difference, auc_difference
 from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.metrics.base import Outcomes
 from jagline.trainer.tasks.metrics.pointwise import MeanMetric

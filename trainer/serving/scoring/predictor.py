@@ -21,19 +21,19 @@ from jagline.batches.events.encoder import encoder_of
 from jagline.configs.common.errors import UserError
 from jagline.configs.extensions import own_classes
 from jagline.configs.loading import load_config
+from jagline.trainer.bundles.bundle import DELTA, DENSE, ENCODERS, MODEL, Bundle
+from jagline.trainer.bundles.columns import Columns, InputColumn, joined, side_columns
+from jagline.trainer.bundles.follower import Follower
+from jagline.trainer.bundles.rows import RowReader
+from jagline.trainer.bundles.side_arrays import restore_side_table
+from jagline.trainer.bundles.tables import BundleTables, TableRows
 from jagline.trainer.network.embedder import scoring_rows
 from jagline.trainer.network.retrieval import dense_model
 from jagline.trainer.runs.files import scratch
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import open_side_tables
 from jagline.trainer.runs.resume import as_stored
-from jagline.trainer.serving.bundle import DELTA, DENSE, ENCODERS, MODEL, Bundle
-from jagline.trainer.serving.columns import Columns, InputColumn, joined, side_columns
-from jagline.trainer.serving.follower import Follower
-from jagline.trainer.serving.onnx_inputs import graph_inputs
-from jagline.trainer.serving.rows import RowReader
-from jagline.trainer.serving.side_arrays import restore_side_table
-from jagline.trainer.serving.tables import BundleTables, TableRows
+from jagline.trainer.serving.scoring.onnx_inputs import graph_inputs
 
 
 class Predictor:
@@ -76,7 +76,7 @@ class Predictor:
     def load(path: str | os.PathLike[str], allow_custom_head: bool = False) -> "Predictor":
         """An exported bundle, the newest model in a folder that training publishes to, or a run's best model."""
         if (run := RunFolder(path)).exists:
-            from jagline.trainer.serving.writing import write_bundle
+            from jagline.trainer.bundles.writing import write_bundle
 
             best = run.best()
             run.check_head_is_outside(best.config)

@@ -15,10 +15,10 @@ from jagline.batches.encode.arrays import BadValueError, is_list, is_text
 from jagline.batches.sources.limits import MAX_COLUMNS
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.contract import folded
-from jagline.trainer.serving.columns import Columns
-from jagline.trainer.serving.limits import Limits
-from jagline.trainer.serving.predictor import Predictor
-from jagline.trainer.serving.rows import check_rows, column_values, key_names
+from jagline.trainer.bundles.columns import Columns
+from jagline.trainer.bundles.rows import check_rows, column_values, key_names
+from jagline.trainer.serving.http.limits import Limits
+from jagline.trainer.serving.scoring.predictor import Predictor
 
 ARROW = "application/vnd.apache.arrow.stream"
 # Dictionaries, and a context repeated for each candidate, make a request grow. This is the most, in body limits.

@@ -20,7 +20,7 @@ from jagline.batches.sources.plain import layout, one_array
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import ColumnRule, Contract, folded
 from jagline.configs.section import Spellings
-from jagline.trainer.serving.columns import Columns, absent_column, spelling
+from jagline.trainer.bundles.columns import Columns, absent_column, spelling
 
 Row = Mapping[str, Any]
 

@@ -15,10 +15,7 @@ from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.tables import TableSpec
 from jagline.embeddings.checkpoint.shard import RECENCY, Shard
-from jagline.trainer.runs.files import write_json
-from jagline.trainer.runs.sealed_folder import appearing, sealed
-from jagline.trainer.runs.state import Progress
-from jagline.trainer.serving.bundle import (
+from jagline.trainer.bundles.bundle import (
     DELTA,
     FORMAT,
     MANIFEST,
@@ -26,10 +23,12 @@ from jagline.trainer.serving.bundle import (
     PUBLICATION,
     BundleWriter,
 )
-from jagline.trainer.serving.exporting import side_tables_of
-from jagline.trainer.serving.follower import entries
-from jagline.trainer.serving.gathering import LocalRows, count_rows, gather_blocks
-from jagline.trainer.serving.writing import write_dense, write_inputs, write_table
+from jagline.trainer.bundles.follower import entries
+from jagline.trainer.bundles.gathering import LocalRows, count_rows, gather_blocks
+from jagline.trainer.bundles.writing import side_tables_of, write_dense, write_inputs, write_table
+from jagline.trainer.runs.files import write_json
+from jagline.trainer.runs.sealed_folder import appearing, sealed
+from jagline.trainer.runs.state import Progress
 
 if TYPE_CHECKING:
     from jagline.trainer.engine import Engine

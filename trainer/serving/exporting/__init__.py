@@ -1,0 +1,1 @@
+"""`jagline export`: a run becomes a bundle, which is checked against the trained model."""

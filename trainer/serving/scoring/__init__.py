@@ -1,0 +1,1 @@
+"""Scores and recommendations from a stored model, in Python and for whole files."""
