@@ -1,16 +1,14 @@
-"""`jagline prepare` on a log and on one ten times as long: its CPU time and its peak memory, with the default keys."""
+"""`jagline prepare` with the default keys: its CPU time against the latest release's, and how its costs grow."""
 
-import os
 import shutil
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import REPEATS, Result, ratios, scaled
+from common import RELEASES, REPEATS, Result, ratios, scaled
+from jobs import finish, release, start
 
 _EVENTS_PER_USER, _ITEMS, _CHUNK_ROWS = 10, 100_000, 100_000
 
@@ -20,8 +18,8 @@ def write_log(path: Path, events: int) -> None:
     rng = np.random.default_rng(0)
     schema = pa.schema({"user": pa.int64(), "item": pa.int64(), "time": pa.timestamp("s")})
     with pq.ParquetWriter(path, schema) as writer:
-        for start in range(0, events, _CHUNK_ROWS):
-            rows = min(_CHUNK_ROWS, events - start)
+        for first in range(0, events, _CHUNK_ROWS):
+            rows = min(_CHUNK_ROWS, events - first)
             users = rng.integers(0, max(events // _EVENTS_PER_USER, 1), rows)
             items = (_ITEMS * rng.random(rows) ** 3).astype(np.int64)
             writer.write_table(
@@ -29,15 +27,11 @@ def write_log(path: Path, events: int) -> None:
             )
 
 
-def cost(log: Path) -> tuple[float, float]:
-    """CPU seconds and peak MiB, of a process of its own."""
+def cost(log: Path, earlier: Path | None = None) -> tuple[float, float]:
+    """CPU seconds and peak MiB, of a process of its own that runs this checkout or an `earlier` release."""
     out = log.with_suffix(".rows")
     flags = ["--events", str(log), "--user", "user", "--item", "item", "--time", "time", "--out", str(out)]
-    command = [sys.executable, "-P", "-m", "jagline.trainer", "prepare", *flags]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"prepare failed on {log}.")
+    _, usage = finish(start(["-P", "-m", "jagline.trainer", "prepare", *flags], release=earlier))
     shutil.rmtree(out)
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
@@ -47,7 +41,18 @@ def measure(folder: Path) -> Iterator[Result]:
     logs = [folder / f"events-{size}.parquet" for size in sizes]
     for log, size in zip(logs, sizes, strict=True):
         write_log(log, size)
-    costs = np.array([[cost(log) for log in logs] for _ in range(REPEATS)])
+    turns = [[cost(log) for log in logs]]
+    # The release takes minutes, so it has one turn, between those of this checkout.
+    released_seconds, _ = cost(logs[1], release(folder, RELEASES[-1]))
+    turns += [[cost(log) for log in logs] for _ in range(REPEATS - 1)]
+    costs = np.array(turns)
+    seconds = costs[:, 1, 0]
+    yield Result(
+        f"prepare's CPU time for {sizes[1]:,} events, against {RELEASES[-1]}'s",
+        (seconds / released_seconds).tolist(),
+        at_most=1 / 3,
+        detail=f"{np.median(seconds):,.0f} against {released_seconds:,.0f} s",
+    )
     for (small, large), name, unit, bound in zip(
         costs.T, ("CPU time", "peak memory"), ("s", "MiB"), (12, 1.5), strict=True
     ):

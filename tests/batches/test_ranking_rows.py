@@ -12,6 +12,7 @@ import pytest
 
 from jagline.batches.events.log import EventLog
 from jagline.batches.events.ranking.latest import latest_rows, ranking_log
+from jagline.batches.events.ranking.search import search_ranges
 from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
 from jagline.configs.events import EventsConfig
@@ -136,6 +137,18 @@ def test_reranking_sees_the_rows_of_a_moment_after_the_log(tmp_path, seed):
     for row in rows:
         check_row(row, events, 5, "clicked")
         assert row["device"] == next((event["device"] for event in events if event["who"] == row["who"]), None)
+
+
+@pytest.mark.parametrize("kernels", ["numpy", "numba"])
+def test_searches_within_ranges_match_searchsorted(monkeypatch, kernels):
+    monkeypatch.setenv("JAGLINE_KERNELS", kernels)
+    rng = np.random.default_rng(0)
+    values = np.sort(rng.integers(0, 200, 1000))
+    starts = rng.integers(0, 1001, 3000)
+    stops = np.minimum(starts + rng.choice([0, 1, 2, 7, 64, 1000], 3000), 1000)
+    wanted = starts // 5 + rng.integers(-10, 40, 3000)
+    expected = np.clip(np.searchsorted(values, wanted), starts, stops)
+    assert search_ranges(values, starts, stops, wanted).tolist() == expected.tolist()
 
 
 def test_our_columns_give_way_to_the_logs(tmp_path):

@@ -10,19 +10,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jagline.batches.events.log import chunks, view
-from jagline.batches.events.ranking.items import item_states
+from jagline.batches.encode.arrays import is_list, is_text
+from jagline.batches.events.log import chunks
+from jagline.batches.events.ranking.items import ItemTimeline
 from jagline.batches.events.ranking.log import RankingLog
 from jagline.batches.events.ranking.negatives import Catalogue, with_negatives
 from jagline.batches.events.ranking.rows import Candidates, column_names, features
 from jagline.batches.events.ranking.splits import SPLITS, by_last_events
 from jagline.batches.events.ranking.users import UserEvents, runs
+from jagline.configs.common import compiled
 from jagline.configs.prepare import PrepareConfig
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 PART_ROWS = 500_000
+_VALUES_PER_ROW = 8  # the searches for one row cost NumPy about as much as encoding this many values
 _ROW_GROUP_ROWS, _ROW_GROUP_ENTRIES = 1 << 15, 1 << 21
 
 
@@ -38,8 +41,8 @@ class RowBuilder:
 
     def choose_rows(self, seed: int, cuts: np.ndarray | None) -> Counter[str]:
         """Settles each row's event, item and split. Counts the rows by split, and the events and users."""
-        counts, numbered, negatives = Counter[str](), 0, self._settings.negatives
-        (self._scratch / "questions").mkdir(parents=True)
+        counts = Counter[str]()
+        negatives = self._settings.negatives
         for part, table in self._events_by_part():
             events = UserEvents(table)
             if negatives:
@@ -53,16 +56,9 @@ class RowBuilder:
             counts["events_without_rows"] += int(np.count_nonzero(np.bincount(positions, minlength=len(events)) == 0))
             if not len(positions):
                 continue
-            questions = {
-                "number": np.arange(numbered, numbered := numbered + len(positions)),
-                "item_key": self._catalogue.keys[items],
-                "time": events.times[positions],
-                "position": positions,
-                "item": items,
-                "split": splits[positions].astype(np.int8),
-            }
-            pq.write_table(table, self._events_file(part), use_dictionary=False)
-            pq.write_table(pa.table(questions), self._questions_file(part), use_dictionary=False)
+            pq.write_table(table, self._events_file(part), use_dictionary=False, write_statistics=False)
+            np.savez(self._rows_file(part), positions=_narrow(positions), items=_narrow(items), splits=_narrow(splits))
+            compiled.count_work(_VALUES_PER_ROW * len(positions))
             self._filled.append(part)
         return counts
 
@@ -70,39 +66,40 @@ class RowBuilder:
         """The database must have the view `timeline` by now."""
         if not self._filled:
             return
-        database, answered = self._database, self._scratch / "answers.parquet"
-        view(database, "questions", list(map(self._questions_file, self._filled)))
-        database.sql(item_states("questions")).write_parquet(str(answered))  # a join and a sort at once need twice
-        view(database, "answers", [answered])
-        answers = chunks(database, "SELECT * EXCLUDE (number) FROM answers ORDER BY number")
-        waiting: list[pa.RecordBatch] = []
+        timeline = ItemTimeline(self._database, self._scratch)
+        item_ranges = timeline.ranges(self._catalogue.keys)
         for part in self._filled:
-            questions = _read(self._questions_file(part))
-            while sum(len(chunk) for chunk in waiting) < len(questions):
-                waiting.append(next(answers))
-            states = pa.Table.from_batches(waiting).combine_chunks()
-            waiting = states.slice(len(questions)).to_batches()
-            self._write_part(folder, part, questions, states)
+            self._write_part(folder, part, timeline, *item_ranges)
 
-    def _write_part(self, folder: Path, part: int, questions: pa.Table, states: pa.Table) -> None:
-        log, settings, names = self._log, self._settings, column_names(self._settings)
+    def _write_part(
+        self, folder: Path, part: int, timeline: ItemTimeline, item_starts: np.ndarray, item_stops: np.ndarray
+    ) -> None:
+        log = self._log
+        settings = self._settings
+        names = column_names(settings)
         events = UserEvents(_read(self._events_file(part)))
         requests = events.requests(by_event=bool(settings.negatives)).view(np.int64)
-        positions, items, splits = (questions[name].to_numpy() for name in ("position", "item", "split"))
+        with np.load(self._rows_file(part)) as stored:
+            positions = stored["positions"].astype(np.int64)
+            items = stored["items"].astype(np.int64)
+            splits = stored["splits"][positions]
 
         def row_group(rows: np.ndarray) -> pa.Table:
-            at, keys = positions[rows], self._catalogue.keys[items[rows]]
+            at = positions[rows]
+            row_items = items[rows]
+            keys = self._catalogue.keys[row_items]
+            times = events.times[at]
             columns = {
                 names["request"]: pa.array(requests[at]),
                 log.user: events.columns["user"].take(at),
-                log.item: self._catalogue.items.take(items[rows]),
-                log.time: pa.array(events.times[at], log.time_type),
+                log.item: self._catalogue.items.take(row_items),
+                log.time: pa.array(times, log.time_type),
             }
             if settings.negatives:
                 columns[names["label"]] = pa.array((keys == events.item_keys[at]).astype(np.int8))
             columns |= {name: events.columns[f"x{index}"].take(at) for index, name in enumerate(log.extras)}
-            earlier = events.user_starts[at], events.moment_starts[at]
-            candidates = Candidates(*earlier, events.times[at], keys, states.take(rows))
+            states = timeline.before(item_starts[row_items], item_stops[row_items], times)
+            candidates = Candidates(events.user_starts[at], events.moment_starts[at], times, keys, states)
             return pa.table(columns | features(events, candidates, settings))
 
         longest = min(int((events.moment_starts - events.user_starts).max()), settings.history or 1)
@@ -111,7 +108,7 @@ class RowBuilder:
             if len(rows := np.flatnonzero(splits == index)):
                 (folder / split).mkdir(exist_ok=True)
                 path = folder / split / f"part-{part:07}.parquet"
-                with pq.ParquetWriter(path, row_group(rows[:0]).schema) as writer:
+                with _writer(path, row_group(rows[:0]).schema) as writer:
                     for start in range(0, len(rows), size):
                         writer.write_table(row_group(rows[start : start + size]))
 
@@ -125,14 +122,27 @@ class RowBuilder:
                 for start, stop in zip(*map(np.unique, runs(parts)), strict=True):
                     yield int(parts[start]), chunk[start:stop]
 
-        for part, own in groupby(pieces(), lambda piece: piece[0]):
-            yield part, pa.Table.from_batches([piece for _, piece in own])
+        for part, part_pieces in groupby(pieces(), lambda piece: piece[0]):
+            yield part, pa.Table.from_batches([piece for _, piece in part_pieces])
 
     def _events_file(self, part: int) -> Path:
         return self._scratch / f"events-{part}.parquet"
 
-    def _questions_file(self, part: int) -> Path:
-        return self._scratch / "questions" / f"{part}.parquet"
+    def _rows_file(self, part: int) -> Path:
+        return self._scratch / f"rows-{part}.npz"
+
+
+def _writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+    """Statistics and dictionaries of numbers would double the time to write, and the files would be no smaller."""
+    texts = [field.name for field in schema if is_text(field.type)]
+    texts += [
+        f"{field.name}.list.element" for field in schema if is_list(field.type) and is_text(field.type.value_type)
+    ]
+    return pq.ParquetWriter(path, schema, use_dictionary=texts, write_statistics=False)
+
+
+def _narrow(numbers: np.ndarray) -> np.ndarray:
+    return numbers.astype(np.min_scalar_type(numbers.max()))
 
 
 def _read(path: Path) -> pa.Table:

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.events.log import EventLog, database, view
-from jagline.batches.events.ranking.items import item_states, write_timeline
+from jagline.batches.events.ranking.items import ItemTimeline, write_timeline
 from jagline.batches.events.ranking.log import RankingLog, user_hashes
 from jagline.batches.events.ranking.rows import Candidates, column_names, features
 from jagline.batches.events.ranking.users import UserEvents
@@ -42,9 +41,11 @@ def ranking_log(log: EventLog, settings: PrepareConfig, needed: Sequence[str]) -
 
 
 class LatestRows:
-    """Holds each item's last state. Users' events are fetched as they are asked for."""
+    """Holds the items' timeline. Users' events are fetched as they are asked for."""
 
-    def __init__(self, connection: "DuckDBPyConnection", log: RankingLog, settings: PrepareConfig) -> None:
+    def __init__(
+        self, connection: "DuckDBPyConnection", log: RankingLog, settings: PrepareConfig, scratch: Path
+    ) -> None:
         self._database, self._log, self._settings = connection, log, settings
         last = (
             connection.sql("SELECT coalesce(max(time), 0) FROM events WHERE item_key IS NOT NULL")
@@ -52,9 +53,7 @@ class LatestRows:
             .to_numpy()
         )
         self._now = np.nextafter(last, np.inf) if last.dtype.kind == "f" else last + 1
-        connection.register("now", pa.table({"time": self._now}))
-        questions = "(SELECT item_key AS number, item_key, time FROM (SELECT DISTINCT item_key FROM timeline), now)"
-        self._states = connection.sql(item_states(questions)).to_arrow_table().combine_chunks()
+        self._timeline = ItemTimeline(connection, scratch)
 
     def rows(self, users: pa.Array, owners: np.ndarray, items: pa.Array, chunk_rows: int) -> Iterator[pa.Table]:
         """A row for each of `items`, for the user whose index is in `owners`. The log's other columns have their
@@ -65,15 +64,18 @@ class LatestRows:
         events = UserEvents(self._database.sql(query).to_arrow_table())
         starts, stops = (np.searchsorted(events.hashes, hashes, side) for side in ("left", "right"))
         keys = canonical_keys(items)[0]
-        states = pc.index_in(pa.array(keys), self._states["number"].combine_chunks())
         for first in range(0, len(items), chunk_rows):
             chunk = slice(first, first + chunk_rows)
-            own = owners[chunk]
-            times, last = self._now.repeat(len(own)), pa.array(stops[own] - 1, mask=stops[own] == starts[own])
-            columns = {settings.user: users.take(own), settings.item: items[chunk]}
+            row_users = owners[chunk]
+            times, last = (
+                self._now.repeat(len(row_users)),
+                pa.array(stops[row_users] - 1, mask=stops[row_users] == starts[row_users]),
+            )
+            columns = {settings.user: users.take(row_users), settings.item: items[chunk]}
             columns[settings.time] = pa.array(times, log.time_type)
             columns |= {n: events.columns[f"x{i}"].take(last) for i, n in enumerate(log.extras) if n != log.label}
-            candidates = Candidates(starts[own], stops[own], times, keys[chunk], self._states.take(states[chunk]))
+            states = self._timeline.before(*self._timeline.ranges(keys[chunk]), times)
+            candidates = Candidates(starts[row_users], stops[row_users], times, keys[chunk], states)
             yield pa.table(columns | features(events, candidates, settings))
 
 
@@ -87,4 +89,4 @@ def latest_rows(
         connection.execute("SET preserve_insertion_order = false")
         write_timeline(connection, timeline, settings.task is not None)
         view(connection, "timeline", [timeline])
-        yield LatestRows(connection, log, settings)
+        yield LatestRows(connection, log, settings, scratch)

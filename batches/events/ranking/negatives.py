@@ -22,9 +22,10 @@ class Catalogue:
         self.keys, self.since = table["item_key"].to_numpy(), table["since"].to_numpy()
         self.items = table["item"].combine_chunks()
         self._by_key = np.argsort(self.keys)
+        self._sorted_keys = self.keys[self._by_key]
 
     def numbers(self, keys: np.ndarray) -> np.ndarray:
-        return self._by_key[np.searchsorted(self.keys, keys, sorter=self._by_key)]
+        return self._by_key[np.searchsorted(self._sorted_keys, keys)]
 
 
 def with_negatives(events: UserEvents, catalogue: Catalogue, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -33,22 +34,28 @@ def with_negatives(events: UserEvents, catalogue: Catalogue, count: int, seed: i
     They are drawn evenly from the items with an earlier event, less those that the user has at that very time. An
     item's first event gets no rows, since nothing but a positive would ever have a count of 0.
     """
-    own, available = catalogue.numbers(events.item_keys), np.searchsorted(catalogue.since, events.times)
-    positions = np.flatnonzero(own < available)
+    event_items = catalogue.numbers(events.item_keys)
+    available = np.searchsorted(catalogue.since, events.times)
+    positions = np.flatnonzero(event_items < available)
     seeds = salted(events.requests(by_event=True)[positions], seed)
-    chosen = np.zeros((len(positions), count), np.int64)
-    open_slots = np.ones(chosen.shape, bool)
+    chosen = np.full((len(positions), count), -1)
+    unfinished = np.arange(len(positions))
     for attempt in range(_ATTEMPTS):
-        rows, slots = np.nonzero(open_slots)
-        at = positions[rows]
-        draws = salted(seeds[rows] + slots.astype(np.uint64), attempt) % available[at].astype(np.uint64)
-        hits = events.with_item(catalogue.keys[draws], events.moment_starts[at], events.moment_stops[at])[0]
-        chosen[rows, slots] = np.where(hits > 0, -1, draws.astype(np.int64))
-        changed = open_slots.any(1)
-        ordered = np.sort(chosen[changed], axis=1)
-        ordered[:, 1:][ordered[:, 1:] == ordered[:, :-1]] = -1
-        chosen[changed] = ordered
-        open_slots = chosen < 0
-    candidates = np.sort(np.column_stack([chosen, own[positions]]), axis=1)
-    rows, slots = np.nonzero((candidates >= 0) & ~open_slots.all(1, keepdims=True))
-    return positions[rows], candidates[rows, slots]
+        at = positions[unfinished]
+        draws = salted(seeds[unfinished, None] + np.arange(count, dtype=np.uint64), attempt)
+        draws = (draws % available[at, None].astype(np.uint64)).view(np.int64)
+        refused = draws == event_items[at, None]
+        shared = np.flatnonzero(events.moment_stops[at] - events.moment_starts[at] > 1)  # other events have that time
+        moments = events.moment_starts[at[shared]].repeat(count), events.moment_stops[at[shared]].repeat(count)
+        refused[shared] = events.with_item(catalogue.keys[draws[shared].ravel()], *moments)[0].reshape(-1, count) > 0
+        draws[refused] = -1
+        slots = chosen[unfinished]
+        slots = np.sort(np.where(slots < 0, draws, slots), axis=1)
+        slots[:, 1:][slots[:, 1:] == slots[:, :-1]] = -1
+        chosen[unfinished] = slots
+        unfinished = unfinished[(slots < 0).any(1)]
+        if not len(unfinished):
+            break
+    candidates = np.sort(np.column_stack([chosen, event_items[positions]]), axis=1)
+    kept = (candidates >= 0) & (candidates[:, -2:-1] >= 0)  # an event without any negative gets no rows
+    return positions.repeat(np.count_nonzero(kept, axis=1)), candidates[kept]

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jagline.batches.encode.arrays import offsets_of, ranges
+from jagline.batches.events.ranking.items import RECENT_EVENTS, ItemStates
 from jagline.batches.events.ranking.users import UserEvents
 from jagline.configs.contract import folded
 from jagline.configs.prepare import PrepareConfig
@@ -46,45 +48,54 @@ class Candidates:
     stops: np.ndarray
     times: np.ndarray
     item_keys: np.ndarray
-    item_states: pa.Table  # from `items.item_states`
+    item_states: ItemStates
 
 
 def features(events: UserEvents, rows: Candidates, settings: PrepareConfig) -> dict[str, pa.Array]:
     """Ages are in seconds or, if the log's times are plain numbers, in their unit. What never happened is null."""
     unit = 1e6 if settings.timestamps else 1.0
 
-    def ages(now: np.ndarray, then: np.ndarray, unknown: np.ndarray | None = None) -> pa.Array:
-        return pa.array(((now - then) / unit).astype(np.float32), mask=unknown)
+    def ages(now: np.ndarray, then: np.ndarray, known: np.ndarray | None = None) -> pa.Array:
+        return _singles(np.divide(now - then, unit, out=np.empty(len(now), np.float32)), known)
 
-    def since(then: pa.Array | pa.ChunkedArray) -> pa.Array:
-        return ages(rows.times, then.fill_null(0).to_numpy(), then.is_null().to_numpy(zero_copy_only=False))
+    def at(name: str, positions: np.ndarray) -> np.ndarray:
+        """The events' values. Positions outside them are of rows that have no such event, and get any value."""
+        values = events.columns[name].to_numpy(zero_copy_only=False)
+        return values.take(positions, mode="clip") if len(values) else np.zeros(len(positions), values.dtype)
 
-    def single(numbers: pa.Array | pa.ChunkedArray) -> pa.Array:
-        return pa.array(numbers.to_numpy(zero_copy_only=False).astype(np.float32), from_pandas=True)
+    def rates(values: np.ndarray, known: np.ndarray | bool = True) -> pa.Array:
+        return _singles(values.astype(np.float32), ~np.isnan(values) & known)
 
-    counts, item, log = rows.stops - rows.starts, rows.item_states, events.columns
-    pair_counts, pair_positions = events.with_item(rows.item_keys, rows.starts, rows.stops)
-    last, last_of_pair = pa.array(rows.stops - 1, mask=counts == 0), pa.array(pair_positions, mask=pair_counts == 0)
+    counts = rows.stops - rows.starts
+    item = rows.item_states
+    pair_counts, last_of_pair = events.with_item(rows.item_keys, rows.starts, rows.stops)
     lengths = np.minimum(counts, settings.history or 0)
-    earlier, offsets = ranges(rows.stops - lengths, lengths), pa.array(offsets_of(lengths), pa.int32())
+    earlier = ranges(rows.stops - lengths, lengths)
+    offsets = pa.array(offsets_of(lengths).astype(np.int32))
     columns = {
         "user_count": pa.array(counts),
-        "item_count": pa.array(item["count"].fill_null(0).to_numpy()),
+        "item_count": pa.array(item.counts),
         "user_item_count": pa.array(pair_counts),
-        "user_recency": since(log["time"].take(last)),
-        "item_recency": since(item["time"]),
-        "item_recency_10": since(item["recent_since"]),
-        "user_item_recency": since(log["time"].take(last_of_pair)),
+        "user_recency": ages(rows.times, at("time", rows.stops - 1), counts > 0),
+        "item_recency": ages(rows.times, item.last_times, item.counts > 0),
+        "item_recency_10": ages(rows.times, item.recent_since, item.counts >= RECENT_EVENTS),
+        "user_item_recency": ages(rows.times, at("time", last_of_pair), pair_counts > 0),
     }
     history = {
-        "history_item": log["item"].take(earlier),
-        "history_age": ages(np.repeat(rows.times, lengths), events.times[earlier]),
+        "history_item": pc.take(events.columns["item"], earlier, boundscheck=False),
+        "history_age": ages(np.repeat(rows.times, lengths), at("time", earlier)),
     }
-    if settings.task is not None:
-        columns["user_label_rate"] = single(log["label_mean"].take(last))
-        columns["item_label_rate"] = single(item["label_mean"])
-        columns["user_item_label"] = single(log["label"].take(last_of_pair))
-        history["history_label"] = single(log["label"].take(earlier))
+    if item.label_means is not None:
+        columns["user_label_rate"] = rates(at("label_mean", rows.stops - 1), counts > 0)
+        columns["item_label_rate"] = rates(item.label_means, item.counts > 0)
+        columns["user_item_label"] = rates(at("label", last_of_pair), pair_counts > 0)
+        history["history_label"] = rates(at("label", earlier))
     columns |= {name: pa.ListArray.from_arrays(offsets, entries) for name, entries in history.items()}
     names = column_names(settings)
     return {names[name]: array for name, array in columns.items()}
+
+
+def _singles(values: np.ndarray, known: np.ndarray | None) -> pa.Array:
+    """float32 values as an array that is null where they are not known. `pa.array` is far slower with a mask."""
+    validity = None if known is None else pa.py_buffer(np.packbits(known, bitorder="little"))
+    return pa.Array.from_buffers(pa.float32(), len(values), [validity, pa.py_buffer(values)])

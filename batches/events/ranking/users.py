@@ -1,8 +1,11 @@
 """The events of some whole users, in memory, by user and then by time."""
 
+from functools import cached_property
+
 import numpy as np
 import pyarrow as pa
 
+from jagline.batches.events.ranking.search import search_ranges
 from jagline.configs.common.hashing import mix, salted
 
 
@@ -25,20 +28,36 @@ class UserEvents:
         )
         self.user_starts, self.user_stops = runs(self.hashes)
         self.moment_starts, self.moment_stops = runs(self.hashes, self.times)
-        self._items, codes = np.unique(self.item_keys, return_inverse=True)
-        self._stride = len(self) + 1
-        self._by_item = np.sort(codes * self._stride + np.arange(len(self)))
 
     def __len__(self) -> int:
         return len(self.hashes)
 
+    @cached_property
+    def _by_item(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each user's positions by item and then in order; their items; and where each run of one item stops."""
+        positions = np.lexsort((self.item_keys, self.user_starts))
+        keys = self.item_keys[positions]
+        return positions, keys, runs(self.hashes, keys)[1]
+
     def with_item(self, keys: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How many events of each range have that range's item, and the position of the last, if there is one."""
-        if not len(self):
-            return np.zeros_like(starts), np.zeros_like(starts)
-        codes = np.minimum(np.searchsorted(self._items, keys), len(self._items) - 1)
-        first, stop = (np.searchsorted(self._by_item, codes * self._stride + bound) for bound in (starts, stops))
-        return (stop - first) * (self._items[codes] == keys), self._by_item[stop - 1] % self._stride
+        """How many events of each range have that range's item, and the position of the last, if there is one.
+
+        A range lies within one user's events.
+        """
+        counts = np.zeros_like(starts)
+        last = np.zeros_like(starts)
+        if not len(self) or not len(keys):
+            return counts, last
+        positions, sorted_keys, item_stops = self._by_item
+        user_starts = self.user_starts.take(starts, mode="clip")
+        user_stops = self.user_stops.take(starts, mode="clip")
+        firsts = search_ranges(sorted_keys, user_starts, user_stops, keys)
+        rows = np.flatnonzero((sorted_keys.take(firsts, mode="clip") == keys) & (firsts < user_stops))
+        pair_events = firsts[rows], item_stops[firsts[rows]]
+        stop = search_ranges(positions, *pair_events, stops[rows])
+        counts[rows] = stop - search_ranges(positions, *pair_events, starts[rows])
+        last[rows] = positions[stop - 1]
+        return counts, last
 
     def requests(self, by_event: bool) -> np.ndarray:
         """Each event's request: its own, or one for its user and time. No other event has a part in the number."""
