@@ -18,6 +18,7 @@ from jagline.configs.tables import TableSpec
 from jagline.embeddings import internals
 from jagline.embeddings.checkpoint.shard import RECENCY, Shard
 from jagline.embeddings.clock import Clock
+from jagline.embeddings.copying import to_device
 from jagline.embeddings.dynamic.store import DynamicStore
 from jagline.embeddings.internals import LocalTable
 from jagline.embeddings.optimizers import state_widths, update_rows, weight_dtype
@@ -194,16 +195,18 @@ class DynamicKernel(Kernel):
         stores[0].slots(np.empty(0, np.uint64), clock.step, training=False)
 
     def _look_up(self, indices: Tensor, offsets: Tensor, weights: Tensor | None, training: bool) -> Tensor:
-        ids = unmix(indices.cpu().numpy().view(np.uint64) * self._ranks + self._rank)
+        table_offsets = offsets[:: (len(offsets) - 1) // len(self._stores)]
+        # The stores find rows on the host, so this copy is a step's one wait for the device.
+        keys, bounds = np.split(torch.cat([indices, table_offsets]).cpu().numpy(), [len(indices)])
+        ids = unmix(keys.view(np.uint64) * self._ranks + self._rank)
         compiled.count_work(_DYNAMIC_WORK * len(ids))
-        bounds = offsets[:: (len(offsets) - 1) // len(self._stores)].tolist()
         found = [
             self._find(store, ids[start:stop], training)
             for store, (start, stop) in zip(self._stores, pairwise(bounds), strict=True)
         ]
         counts, device = [len(slots) for slots, _ in found], indices.device
         # One transfer to the device for all tables.
-        slots = torch.from_numpy(np.concatenate([slots for slots, _ in found])).to(device).split(counts)
+        slots = to_device(torch.from_numpy(np.concatenate([slots for slots, _ in found])), device).split(counts)
         rows = torch.empty(sum(counts) + 1, self._tables[0].width, dtype=weight_dtype(self._tables[0]), device=device)
         for store, some, part in zip(self._stores, slots, rows[:-1].split(counts), strict=True):
             torch.index_select(store.tensors["weight"], 0, some, out=part)
@@ -211,7 +214,7 @@ class DynamicKernel(Kernel):
             inverse, output = None, rows[:-1].float()
         else:
             rows[-1] = 0  # for the IDs that have no row
-            inverse = torch.from_numpy(_joint_inverse(found)).to(device)
+            inverse = to_device(torch.from_numpy(_joint_inverse(found)), device)
             output = rows.index_select(0, inverse).float()
         return (
             self._on_backward(output, lambda gradient: self._update(slots, inverse, gradient)) if training else output

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from jagline.embeddings.copying import to_device
+
 _PENDING_LOOKUPS = 64
 _PENDING_IDS = 1 << 20
 
@@ -33,9 +35,6 @@ class RecencyLog:
             per_feature = torch.stack([bags[:: (len(bags) - 1) // features] for bags in offsets]).diff().flatten()
             runs = torch.repeat_interleave(per_feature, output_size=len(ids))
             rows = ids + self._feature_starts.repeat(len(steps)).index_select(0, runs)
-            # Not blocking, or the host would wait here for the device to catch up.
-            per_run = (
-                torch.tensor(steps, dtype=torch.int32).repeat_interleave(features).to(ids.device, non_blocking=True)
-            )
+            per_run = to_device(torch.tensor(steps, dtype=torch.int32).repeat_interleave(features), ids.device)
             self._steps.scatter_reduce_(0, rows, per_run.index_select(0, runs), "amax")
         return self._steps

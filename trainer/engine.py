@@ -44,6 +44,8 @@ class Engine:
         self.guard = StepGuard(world.size, device, self.run_ahead)
         if device.type == "cuda":
             torch.backends.cuda.matmul.allow_tf32 = train.precision == "tf32"
+            # cuDNN builds a plan for each new shape, and jagged groups have new ones in almost every step.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         torch.default_generator.manual_seed(train.seed)
         network = Network(encoder, world.size, device, self.timers, self.guard)
         self.dense = network.scorer.dense

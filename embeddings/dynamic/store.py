@@ -10,6 +10,7 @@ from jagline.configs.common import compiled
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.hashing import GOLDEN, mix, salted, uniform
 from jagline.configs.tables import TableSpec
+from jagline.embeddings.copying import to_device
 from jagline.embeddings.dynamic.id_map import IdMap
 from jagline.embeddings.dynamic.recency import Recency, by_age
 from jagline.embeddings.optimizers import initial_state, put_rows, state_widths, weight_dtype
@@ -210,10 +211,10 @@ class DynamicStore:
         return torch.from_numpy(weights)
 
     def _write(self, slots: np.ndarray, values: Mapping[str, Tensor]) -> None:
-        rows = torch.from_numpy(slots).to(self.device)
+        rows = to_device(torch.from_numpy(slots), self.device)
         for name, tensor in self.tensors.items():
             if name in values:
-                put_rows(tensor.detach(), rows, values[name].to(self.device, tensor.dtype).contiguous())
+                put_rows(tensor.detach(), rows, to_device(values[name].to(tensor.dtype).contiguous(), self.device))
             else:
                 tensor.index_fill_(0, rows, initial_state(self.spec.optimizer))
 

@@ -37,6 +37,8 @@ class FeatureGate(nn.Module):
 class BilinearFusion(nn.Module):
     """b + u.x + v.y + the sum over heads of x_h W_h y_h, where each head takes its own slice of x and of y."""
 
+    makes_logits = True  # so it stays in fp32 under mixed precision
+
     def __init__(self, first: int, second: int, heads: int | None, outputs: int) -> None:
         super().__init__()
         heads = heads or math.gcd(first, second, 4)

@@ -1,5 +1,6 @@
 """Tables, head and loss as one module: the root that TorchRec traces, shards and pipelines."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from jagline.embeddings.tables import Tables, collect
 from jagline.trainer.models.inputs import Inputs
 from jagline.trainer.models.registry import is_builtin
 from jagline.trainer.network.loss import Loss
+from jagline.trainer.network.precision import autocast, keep_logits_in_fp32
 from jagline.trainer.network.retrieval import RetrievalModel, dense_model
 from jagline.trainer.network.step_guard import StepGuard
 from jagline.trainer.network.sync_batch_norm import convert_sync_batch_norm
@@ -47,6 +49,8 @@ class Scorer(nn.Module):
         self.dense = dense_model(encoder, self._collections)
         self.loss = Loss(self.dense.tasks, layout)
         self._batch_norms = convert_sync_batch_norm(self.dense.head)
+        if config.train.precision == "bf16":
+            keep_logits_in_fp32(self.dense.head, {self.dense.tasks.width, *self.dense.tasks.widths})
         if config.train.compile:
             self.dense.head.compile(dynamic=True if layout.sequences else None)
 
@@ -90,10 +94,10 @@ class Scorer(nn.Module):
         with self._running_head(inputs, position):
             return self._checked(self.dense.head(inputs), rows).float(), inputs
 
-    def _running_head(self, inputs: Inputs, position: Position) -> torch.autocast:
+    def _running_head(self, inputs: Inputs, position: Position) -> AbstractContextManager[Any]:
         for layer in self._batch_norms:
             layer.rows_are_real = position.rows > 0
-        return torch.autocast(inputs.dense.device.type, torch.bfloat16, self._config.train.precision == "bf16")
+        return autocast(self._config.train.precision, inputs.dense.device.type, self.training)
 
     def _checked(self, logits: Any, rows: int) -> Tensor:
         width = self.dense.tasks.width
@@ -126,7 +130,7 @@ class RetrievalScorer(Scorer):
     def _loss(self, inputs: Inputs, batch: Any, factor: float) -> tuple[Tensor, Tensor]:
         """Over the average step's targets rather than this one's, so that every event counts the same."""
         with self._running_head(inputs, batch.position):
-            scores = self.dense.sampled_scores(inputs, batch.as_dict(), batch.events).float()
+            scores = self.dense.sampled_scores(inputs, batch.as_dict(), batch.events)
         first, weights = scores.new_zeros(len(scores), 1), scores.new_ones(len(scores))
         return self.loss(scores, first, weights, inputs, factor / self._targets_per_row), scores[:0]
 

@@ -62,10 +62,14 @@ class RetrievalModel(DenseModel):
         """[events, 1 + negatives], with the target first."""
         items = self.item_vectors(inputs, rows.users)
         queries, candidates = self.queries(inputs, items, arrays, rows), self.head.candidates(items)
-        targets = (queries * expand(candidates, arrays["targets"])).sum(1, keepdim=True)
-        negatives = torch.addmm(arrays["negative_bias"], queries, candidates[arrays["negatives"]].T)
+        with torch.autocast(items.device.type, enabled=False):  # these products are the model's last layer
+            queries = queries.float()
+            candidates = candidates.float()
+            targets = (queries * expand(candidates, arrays["targets"])).sum(1, keepdim=True)
+            negatives = torch.addmm(arrays["negative_bias"], queries, candidates[arrays["negatives"]].T)
         with torch.no_grad():  # a masked score gets no gradient from the softmax anyway
-            negatives[arrays["hit_events"], arrays["hit_negatives"]] = -torch.inf
+            # Assigning a Python number would copy it to the device, and the host would wait for that.
+            negatives.index_put_((arrays["hit_events"], arrays["hit_negatives"]), negatives.new_full((), -torch.inf))
         return torch.cat([targets, negatives], 1)
 
     def _side(self, inputs: Inputs, side: str, rows: slice) -> Inputs:
