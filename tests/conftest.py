@@ -4,6 +4,9 @@ import os
 # Tests run side by side, and results must not depend on the machine's thread count.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# ONNX Runtime reads this when it is imported, and otherwise sends telemetry.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 # Tests of several ranks would each ask for a GPU. Only test_cuda.py hands the machine's GPUs to its processes.
 if "JAGLINE_TEST_GPUS" not in os.environ:
     os.environ["JAGLINE_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(64))))
