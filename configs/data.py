@@ -9,6 +9,8 @@ from jagline.configs.section import Bytes, Flag, Name, Names, Section
 from jagline.configs.stream import JoinConfig, StreamConfig
 from jagline.configs.text import TextConfig
 
+Split = Literal["random", "tail", "time", "user", "group", "content"]
+
 
 class DataConfig(Section):
     train: Names = Field([], description="Training rows: files, folders, globs or URIs (`--data`).")
@@ -31,10 +33,20 @@ class DataConfig(Section):
     train_ratio: float = Field(
         1.0, gt=0, le=1, description="The leading share of the remaining row groups to train on."
     )
-    split: Literal["random", "tail", "time", "user"] | None = Field(
+    split: Split | None = Field(
         None,
-        description="Which rows validate: `random` ones (the default), the last row groups (`tail`), "
-        "the latest by `data.time`, or whole users by `data.group`.",
+        description="Which rows validate: the newest by `data.time`, whole groups of `data.split_by` (`group`) or of "
+        "`data.group` (`user`), those picked by a hash of their `content`, `random` ones, or the last row groups "
+        "(`tail`). Chosen from the data when unset.",
+    )
+    split_by: Names | None = Field(
+        None, description="group, content, time: rows that agree in these columns stay on one side of the split."
+    )
+    split_after: int | None = Field(
+        None, description="time: rows later than this, in seconds since 1970, validate. Unset: by `data.valid_ratio`."
+    )
+    split_inferred: Flag | None = Field(
+        None, description="Whether inference chose the split, so that a warm start chooses anew for its own rows."
     )
     on_error: Literal["fail", "skip"] = Field("fail", description="What an unreadable training row group does.")
     window_rows: int | None = Field(None, ge=1, description="Rows per shuffle window. Sized from the rows when unset.")

@@ -1,8 +1,8 @@
 """A config whose gaps are filled: what encoders, the trainer and bundles run on."""
 
-from typing import Any, Literal, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
-from jagline.configs.data import DataConfig, FeatureConfig, SequenceConfig
+from jagline.configs.data import DataConfig, FeatureConfig, SequenceConfig, Split
 from jagline.configs.embedding import DEFAULT_DIM, EmbeddingConfig
 from jagline.configs.events import EventsConfig
 from jagline.configs.run import RunConfig, TrainConfig
@@ -16,7 +16,7 @@ Resolved = TypeVar("Resolved", bound=Section)
 
 class ResolvedData(DataConfig):
     valid_ratio: float = 0.0
-    split: Literal["random", "tail", "time", "user"] = "random"
+    split: Split = "random"
     window_rows: int = 4096
 
 

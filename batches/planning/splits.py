@@ -1,24 +1,34 @@
 """Which rows of a source train and which validate. A split depends on neither the seed nor the world size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 
-from jagline.batches.encode.arrays import BadValueError, offsets_of, seconds
+from jagline.batches.encode.arrays import BadValueError, is_list, offsets_of, seconds
 from jagline.batches.encode.keys import canonical_keys
+from jagline.batches.planning.row_keys import row_keys
 from jagline.batches.sources.base import RowGroup, Source, UnreadableRowGroupError
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.grouping import run_starts
 from jagline.configs.common.hashing import salted, uniform
 from jagline.configs.data import DataConfig
 
 _SALT = 7
 _CHUNK_ROWS = 1 << 18
 _TIME_SAMPLE = 2_000_000
+_EXACT_COUNT_ROWS = 2_000_000
+# Tying rows to the first time of their session or original takes about 40 bytes a row.
+MOST_TIED_ROWS = 20_000_000
+_NO_TIME = np.iinfo(np.int64).min
 
 # From the first row's number in the source, a count of rows, and their values of the split's column if it has one.
 Rule = Callable[[int, int, pa.Array | None], np.ndarray]
+
+# A split that hashes columns reads them once for each open source, and keeps one bit a row.
+_MARKED: WeakKeyDictionary[Source, dict[tuple[object, ...], Rule]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -60,9 +70,12 @@ def split(source: Source, data: DataConfig) -> tuple[Selection, Selection | None
     leading = _leading(row_groups, data.train_ratio)
     if not ratio:
         return Selection(source, leading, None, None, skip), None
-    column = _split_column(source, data)
-    if data.split == "time":
-        validates = _by_time(source, str(column), ratio, skip)
+    column = None if data.split in ("group", "content") else _split_column(source, data)
+    if data.split in ("group", "content") or (data.split == "time" and data.split_by):
+        validates = _by_keys(source, data, column, ratio)
+        column = None
+    elif data.split == "time":
+        validates = _later_than(_last_training_time(source, data, str(column), ratio))
     elif column is not None:  # whole users, or whole requests
         validates = _by_user(ratio)
     else:
@@ -120,21 +133,8 @@ def _by_user(ratio: float) -> Rule:
     return rule
 
 
-def _by_time(source: Source, column: str, ratio: float, skip: bool) -> Rule:
-    """Rows later than a quantile of the times. Equal times stay on one side, and rows without a time train."""
-    stride, sample, seen = -(-source.rows // _TIME_SAMPLE), [np.zeros(0, np.int64)], 0
-    for chunk in _readable_chunks(source, column, skip):
-        try:
-            times, present = seconds(chunk)
-        except BadValueError as error:
-            raise UserError(f"Cannot split {source.name} by {column!r}: {error.problem}") from None
-        picked = slice(-seen % stride, None, stride)
-        sample.append(times[picked] if present is None else times[picked][present[picked]])
-        seen += len(chunk)
-    ordered = np.sort(np.concatenate(sample))
-    if not len(ordered) or ordered[0] == ordered[-1]:
-        raise UserError(f"Cannot split {source.name} by time: column {column!r} has fewer than two different times.")
-    last_training = min(ordered[len(ordered) - max(_held_out(len(ordered), ratio), 1) - 1], ordered[-1] - 1)
+def _later_than(last_training: int) -> Rule:
+    """Equal times stay on one side, and rows without a time train."""
 
     def rule(first: int, rows: int, values: pa.Array | None) -> np.ndarray:
         times, present = seconds(values)
@@ -143,11 +143,111 @@ def _by_time(source: Source, column: str, ratio: float, skip: bool) -> Rule:
     return rule
 
 
-def _readable_chunks(source: Source, column: str, skip: bool) -> Iterator[pa.Array]:
+def _last_training_time(source: Source, data: DataConfig, column: str, ratio: float) -> int:
+    if data.split_after is not None:
+        return data.split_after
+    ordered = ordered_times(source, column, data.split_by, data.on_error == "skip")
+    if not len(ordered) or ordered[0] == ordered[-1]:
+        raise UserError(f"Cannot split {source.name} by time: column {column!r} has fewer than two different times.")
+    return int(min(ordered[len(ordered) - max(_held_out(len(ordered), ratio), 1) - 1], ordered[-1] - 1))
+
+
+def ordered_times(source: Source, column: str, tied: Sequence[str] | None, skip: bool) -> np.ndarray:
+    """Returns an even sample of the rows' times, sorted. Rows that agree in `tied` count with their earliest."""
+    stride = -(-source.rows // _TIME_SAMPLE)
+    if tied:
+        times = _first_times(source, column, tied, skip)[::stride]
+    else:
+        parts = [np.zeros(0, np.int64)]
+        seen = 0
+        for _, chunk in readable_chunks(source, [column], skip):
+            parts.append(_times(source, chunk, column)[-seen % stride :: stride].copy())
+            seen += len(chunk)
+        times = np.concatenate(parts)
+    return np.sort(times[times != _NO_TIME])
+
+
+def _times(source: Source, chunk: pa.RecordBatch, column: str) -> np.ndarray:
+    try:
+        times, present = seconds(chunk[column])
+    except BadValueError as error:
+        raise UserError(f"Cannot split {source.name} by {column!r}: {error.problem}") from None
+    return times if present is None else np.where(present, times, _NO_TIME)
+
+
+def _first_times(source: Source, column: str, tied: Sequence[str], skip: bool) -> np.ndarray:
+    """For each row, the earliest time among the rows that agree with it in `tied`."""
+    columns = [source.require(name) for name in tied]
+    keys = np.arange(source.rows, dtype=np.uint64)
+    times = np.full(source.rows, _NO_TIME)
+    for first, chunk in readable_chunks(source, [*columns, column], skip):
+        keys[first : first + len(chunk)] = _tie_keys(first, chunk, columns)
+        times[first : first + len(chunk)] = _times(source, chunk, column)
+    order = np.argsort(keys)
+    starts = run_starts(keys[order])
+    times[order] = np.repeat(np.minimum.reduceat(times[order], starts), np.diff(starts, append=len(order)))
+    return times
+
+
+def _tie_keys(first: int, chunk: pa.RecordBatch, columns: Sequence[str]) -> np.ndarray:
+    """Rows that lack their session are not one session: each is on its own."""
+    keys = row_keys(chunk, columns)
+    if len(columns) > 1 or is_list(chunk[columns[0]].type):
+        return keys
+    present = canonical_keys(chunk[columns[0]])[1]
+    return keys if present is None else np.where(present, keys, salted(np.arange(first, first + len(chunk)), _SALT))
+
+
+def _by_keys(source: Source, data: DataConfig, time: str | None, ratio: float) -> Rule:
+    """Keeps the rows that agree in `data.split_by` on one side."""
+    skip = data.on_error == "skip"
+    columns = [source.require(name) for name in data.split_by or ()]
+    if not columns:
+        raise UserError(f"data.split={data.split} needs columns to split by. Set data.split_by.")
+    marked = _MARKED.setdefault(source, {})
+    if (key := (*columns, time, ratio, data.split_after, skip)) not in marked:
+        if time:
+            validates = _first_times(source, time, columns, skip) > _last_training_time(source, data, time, ratio)
+        else:
+            validates = _lowest_hashes(source, columns, ratio, skip)
+        marked[key] = _marked_rows(np.packbits(validates))
+    return marked[key]
+
+
+def _lowest_hashes(source: Source, columns: Sequence[str], ratio: float, skip: bool) -> np.ndarray:
+    """A row keeps its side when others are added or removed, but for the few nearest to the threshold."""
+    exact = source.rows <= _EXACT_COUNT_ROWS
+    draws = np.ones(source.rows if exact else 0)
+    validates = np.zeros(source.rows, bool)
+    for first, chunk in readable_chunks(source, columns, skip):
+        drawn = uniform(_tie_keys(first, chunk, columns), _SALT)
+        if exact:
+            draws[first : first + len(chunk)] = drawn
+        else:
+            validates[first : first + len(chunk)] = drawn < ratio
+    if not exact or not (picks := _held_out(source.rows, ratio)):
+        return validates
+    # A small table gets its share whatever the luck of its hashes, and keeps rows to train on.
+    return np.asarray((draws <= np.partition(draws, picks - 1)[picks - 1]) & (draws < draws.max()))
+
+
+def _marked_rows(bits: np.ndarray) -> Rule:
+    def rule(first: int, rows: int, _: pa.Array | None) -> np.ndarray:
+        covering = np.unpackbits(bits[first // 8 : (first + rows + 7) // 8])
+        return covering[first % 8 :][:rows].view(bool)
+
+    return rule
+
+
+def readable_chunks(source: Source, columns: Sequence[str], skip: bool) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Yields the rows of `source`, each chunk with the number of its first row."""
+    starts = Selection.everything(source).first_row_ids()
     for row_group in source.row_groups:
+        first = int(starts[row_group.file]) + row_group.first_row
         try:
-            for chunk in source.read(row_group, [column], _CHUNK_ROWS):
-                yield chunk.column(0)
+            for chunk in source.read(row_group, list(dict.fromkeys(columns)), _CHUNK_ROWS):
+                yield first, chunk
+                first += len(chunk)
         except UnreadableRowGroupError:
             if not skip:
                 raise

@@ -4,7 +4,6 @@ import math
 
 from jagline.configs.run import RunConfig, TrainConfig
 
-_MOST_VALIDATION_ROWS = 2_000_000
 _WINDOW_BYTES = 128 << 20
 _SEQUENCE_ENTRIES_PER_BATCH = 4_000_000  # each becomes an embedding and its gradient
 
@@ -16,16 +15,6 @@ def _power_of_two(value: float, low: int, high: int) -> int:
 def is_resolved(config: RunConfig) -> bool:
     """Whether a run wrote this config. It must repeat that run, so it gets no default that has changed since."""
     return not config.data.infer and config.data.window_rows is not None and config.data.split is not None
-
-
-def with_split(config: RunConfig, rows: int, parts: int) -> RunConfig:
-    data = config.data
-    ratio = float(f"{min(0.1, _MOST_VALIDATION_ROWS / rows):.2g}") if data.valid_ratio is None else data.valid_ratio
-    # Random rows lie in every row group, so each validation would decode all of them again.
-    tail = rows * 0.1 > 2 * _MOST_VALIDATION_ROWS and parts * ratio >= 1
-    split = data.split or ("tail" if tail else "random")
-    group = data.group or (None if split == "user" else data.request)
-    return config.replace(data=data.replace(valid_ratio=ratio, split=split, group=group))
 
 
 def window_rows(row_bytes: float) -> int:

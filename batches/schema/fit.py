@@ -4,21 +4,23 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
 from jagline.batches.encode.arrays import is_list
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.features.registry import feature_configs, feature_of
 from jagline.batches.planning.plan import DataPlan
-from jagline.batches.planning.splits import split
+from jagline.batches.planning.splits import Selection, split
 from jagline.batches.schema import defaults, presets
 from jagline.batches.schema.columns import Declared, declare
 from jagline.batches.schema.features import resolve_features
 from jagline.batches.schema.ordering import find_codes
 from jagline.batches.schema.pcvr import with_pcvr_schema
-from jagline.batches.schema.profiling import Profile, Ranks, read_profile
+from jagline.batches.schema.profiling import Profile, Ranks, read_profile, training_columns
+from jagline.batches.schema.splitting import describe_split, with_split
 from jagline.batches.schema.tables import needs_counts, resolve_tables
-from jagline.batches.schema.tasks import declared_tasks, is_clustered, resolve_task
+from jagline.batches.schema.tasks import declared_tasks, is_clustered, resolve_split_task
 from jagline.batches.schema.transforms import resolve_transforms
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
@@ -43,28 +45,34 @@ def fit(
     known: Statistics | None = None,
     needs_label: bool = True,
     ranks: Ranks | None = None,
+    trained_until: int | None = None,
 ) -> Fitted:
     """Fills every gap in `config`. With `known` statistics, vocabularies grow and all else stays.
 
-    With `ranks` this is rank 0, and the others must be in `help_profile`.
+    With `ranks` this is rank 0, and the others must be in `help_profile`. `trained_until` is as in `with_split`.
     """
     if not source.rows:
         raise UserError(f"{source.name} has no rows to train on.")
     given, fresh = config, known is None and not defaults.is_resolved(config)
-    config = defaults.with_split(with_pcvr_schema(config, source), source.rows, len(source.row_groups))
+    config = with_pcvr_schema(config, source)
     tasks = declared_tasks(config) if needs_label or config.tasks or config.data.label else {}
     declared = declare(source, config, tasks)
+    labels = [str(task.label) for task in tasks.values()]
+    if known is not None and config.data.split_inferred:
+        config = config.replace(data=config.data.replace(split=None, split_by=None, split_after=None))
+    config = with_split(source, config, declared, labels, trained_until)
     training, validation = split(source, config.data)
     wanted = _wanted_profiles(source, config, declared)
-    labels = [str(task.label) for task in tasks.values()]
     plan = DataPlan(training, defaults.window_rows(source.row_bytes([*wanted, *map(source.require, labels)])))
     profile = read_profile(plan, config.data, wanted, labels, ranks or Ranks())
     if not profile.rows:
         raise UserError(f"No rows of {source.name} are left to train on. Lower data.valid_ratio, or check the files.")
 
-    known, notes = known or Statistics(), []
+    known = known or Statistics()
+    notes = list(filter(None, [describe_split(config.data)]))
     for name, task in tasks.items():
-        tasks[name], note = resolve_task(name, task, profile.labels[str(task.label)], source.name)
+        held_out = _held_out_labels(validation, str(task.label), plan.window_rows, config.data.profile_rows)
+        tasks[name], note = resolve_split_task(name, task, profile.labels[str(task.label)], held_out, source.name)
         notes.append(note)
     codes = partial(find_codes, plan, tasks=tasks)
     features = resolve_features(source, config.replace(tasks=tasks), declared, profile.columns, codes, fresh)
@@ -90,6 +98,12 @@ def fit(
         window, window_notes = _window_rows(source, config, statistics, profile, plan.rows)
         config, notes = config.replace(data=config.data.replace(window_rows=window)), notes + window_notes
     return Fitted(config, statistics, notes, features.dropped)
+
+
+def _held_out_labels(validation: Selection | None, label: str, window_rows: int, most_rows: int) -> list[pa.Array]:
+    if validation is None:
+        return []
+    return [rows[label] for rows, _ in training_columns(DataPlan(validation, window_rows), [label], most_rows)]
 
 
 def _wanted_profiles(source: Source, config: RunConfig, declared: Declared) -> dict[str, tuple[FeatureConfig, int]]:

@@ -17,6 +17,7 @@ _FEWEST_VALUES = 20
 _DEVIATIONS = 3.0
 # Codes that were handed out in turn have neighbours that are a little alike.
 _SMOOTH_SHARE = 0.15
+_SMOOTH_STEPS = 0.4  # the squared step between neighbours' mean labels, as a share of that between any two values'
 _ERRATIC_COUNTS = 0.5
 _MOST_ROWS, _MOST_VALUES, _MOST_CLASSES = 100_000, 10_000_000, 4
 
@@ -52,6 +53,8 @@ def is_code(values: np.ndarray, targets: Iterable[np.ndarray]) -> bool:
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     if len(distinct) < _FEWEST_VALUES or 2 * counts[0] > counts.sum():  # mostly nothing, and at times an amount
         return False
+    if _thins_out(distinct, counts):
+        return False
     effects = [_effects(values, target) for target in targets]
     if telling := [ordered for differ, ordered in effects if differ]:
         return not any(telling)
@@ -69,6 +72,10 @@ def _effects(values: np.ndarray, target: np.ndarray) -> tuple[bool, bool]:
     variance = max(excess / (rows.sum() - rows @ rows / rows.sum()), 1e-9)  # of the values' true means
     weights = 1 / (variance + 1 / rows)
     means -= weights @ means / weights.sum()
+    # A few dozen values are too few for the bins below to show a curve, but each is still close to the next.
+    noise = 1 / rows[1:] + 1 / rows[:-1]
+    steps = np.average(np.diff(means) ** 2 - noise, weights=(2 * variance + noise) ** -2.0)
+    close_neighbours = steps < _SMOOTH_STEPS * 2 * variance
     ordered = False
     for count in (2, 4, 8, 32):
         if len(rows) >= 3 * count:
@@ -79,7 +86,17 @@ def _effects(values: np.ndarray, target: np.ndarray) -> tuple[bool, bool]:
             ordered |= beyond_chance and between / weights.sum() > _SMOOTH_SHARE * variance
     well_known = variance * weights.sum()  # how many values have the rows to show an order, if there were one
     differ = excess > (_DEVIATIONS + 1) * math.sqrt(2 * len(rows)) and well_known >= _FEWEST_VALUES / 2
-    return bool(differ), bool(ordered)
+    return bool(differ), bool(ordered or (differ and close_neighbours))
+
+
+def _thins_out(distinct: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether the values are spread as counts are: in steps of one, and ever rarer above the most frequent."""
+    if distinct[0] < -1 or counts[:-1][np.diff(distinct) == 1].sum() < 0.8 * counts.sum():
+        return False
+    tail = np.log(counts[counts.argmax() :])
+    if len(tail) < _FEWEST_VALUES / 2 or tail[len(tail) // 2 :].mean() > tail[0] - math.log(5):
+        return False
+    return bool(np.corrcoef(np.log1p(np.arange(len(tail))), tail)[0, 1] < -0.7)
 
 
 def _is_erratic(distinct: np.ndarray, counts: np.ndarray) -> bool:

@@ -28,6 +28,7 @@ from jagline.configs.common.hashing import uniform
 from jagline.configs.data import DataConfig, FeatureConfig
 
 _PLAN_KEYS = {"valid", "valid_ratio", "train_ratio", "split", "time", "group", "on_error", "profile_rows"}
+_PLAN_KEYS |= {"request", "split_by", "split_after"}
 
 
 @dataclass(frozen=True)

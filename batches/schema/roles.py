@@ -11,9 +11,9 @@ from jagline.batches.schema.profile import ColumnProfile
 from jagline.configs.data import FeatureConfig
 from jagline.configs.section import TYPED_NAME
 
-_ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "key", "hash", "sku", "zip", "zipcode", "postcode", "code"}
+ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "key", "hash", "sku", "zip", "zipcode", "postcode", "code"}
 TIME_WORDS = {"time", "times", "timestamp", "timestamps", "ts", "date", "dates", "datetime", "at"}
-_FIRST_SECOND, _LAST_SECOND = 315_532_800, 4_102_444_800  # 1980 and 2100
+FIRST_SECOND, LAST_SECOND = 315_532_800, 4_102_444_800  # 1980 and 2100
 # Below this many rows, every value of an ordinary column may be unique by chance.
 _ROWS_TO_JUDGE = 50
 _FREQUENT = 5
@@ -31,9 +31,9 @@ def looks_like_time(name: str, profile: ColumnProfile) -> bool:
         return False
     values = profile.sampled_values()
     seconds = arrays.seconds(pa.array(np.minimum(values[values > 0], 2.0**62)))[0]
-    if not len(seconds) or seconds.min() < _FIRST_SECOND or seconds.max() > _LAST_SECOND:
+    if not len(seconds) or seconds.min() < FIRST_SECOND or seconds.max() > LAST_SECOND:
         return False
-    ordered = profile.is_list and direction(profile) is not None and not _ID_WORDS & set(words(name))
+    ordered = profile.is_list and direction(profile) is not None and not ID_WORDS & set(words(name))
     return ordered or bool(TIME_WORDS & set(words(name)))
 
 
@@ -113,4 +113,4 @@ def infer_type(name: str, profile: ColumnProfile, in_sequence: bool, categorical
 def _is_id(name: str, profile: ColumnProfile) -> bool:
     if arrays.is_text(profile.value_type) or pa.types.is_boolean(profile.value_type):
         return True
-    return bool(_ID_WORDS & set(words(name))) or max(profile.maximum, -profile.minimum) > 2**48
+    return bool(ID_WORDS & set(words(name))) or max(profile.maximum, -profile.minimum) > 2**48

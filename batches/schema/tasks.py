@@ -1,6 +1,10 @@
 """Which kind of task each label makes."""
 
+import copy
+from collections.abc import Sequence
+
 import numpy as np
+import pyarrow as pa
 
 from jagline.batches.features.labels.base import LabelError
 from jagline.batches.features.labels.binary import has_strays
@@ -33,6 +37,28 @@ def declared_tasks(config: RunConfig) -> dict[str, TaskConfig]:
     if set(config.data.label) >= named:  # `data.label` then gives the order, which ESMM and the flat metrics follow
         tasks = dict(sorted(tasks.items(), key=lambda item: config.data.label.index(str(item[1].label))))
     return tasks
+
+
+def resolve_split_task(
+    name: str, task: TaskConfig, profile: LabelProfile, held_out: Sequence[pa.Array], source: str
+) -> tuple[TaskConfig, str]:
+    """As `resolve_task`. The labels that were split off count too, if the training labels alone would refuse them.
+
+    A class, or the one negative amount, may have landed among the validation rows, and that is not the user's doing.
+    """
+    try:
+        resolved, note = resolve_task(name, task, profile, source)
+        label = label_of(name, resolved)
+        for labels in held_out:
+            label.encode(labels)
+    except UserError:
+        if not held_out:
+            raise
+        whole = copy.deepcopy(profile)
+        for labels in held_out:
+            whole.add(labels)
+        return resolve_task(name, task, whole, source)
+    return resolved, note
 
 
 def resolve_task(name: str, task: TaskConfig, profile: LabelProfile, source: str) -> tuple[TaskConfig, str]:

@@ -7,6 +7,7 @@ import pytest
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.features.future import without_future
 from jagline.batches.schema.fit import fit
+from jagline.batches.schema.ordering import is_code
 from jagline.batches.sources.opening import open_source
 from jagline.configs import load_config
 from jagline.configs.data import SequenceConfig
@@ -35,6 +36,16 @@ def test_an_integer_is_an_id_if_its_values_matter_and_their_order_does_not(kind)
     assert [name for name, feature in features.items() if feature.type == "id"] == ["store"]
 
 
+@pytest.mark.parametrize("form", ["levels off", "even", "per user", "no effect"])
+def test_a_count_keeps_its_order(form):
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        rate = np.repeat(rng.uniform(0, 30, 400) if form == "even" else rng.gamma(1, 4 + seed, 400), 8)
+        counts = rng.poisson(rate) if form in ("levels off", "even") else np.round(rate)
+        labels = np.repeat(rng.random(400) < 0.5, 8) if form == "no effect" else rng.poisson(rate / 2) > 0
+        assert not is_code(counts.astype(float), [labels.astype(float)]), seed
+
+
 @pytest.mark.parametrize("unit", ["s", "ns", None])
 def test_a_times_trend_stops_at_the_ends_of_training(unit):
     def rows(days):
@@ -42,7 +53,7 @@ def test_a_times_trend_stops_at_the_ends_of_training(unit):
         times = seconds.cast(pa.timestamp("s")).cast(pa.timestamp(unit)) if unit else seconds
         return pa.table({"time": times, "y": np.arange(len(days)) % 2})
 
-    result = fit(open_source(rows(np.linspace(0, 60, 500))), load_config({"data": {"label": "y"}}))
+    result = fit(open_source(rows(np.linspace(0, 60, 500))), load_config({"data": {"label": "y", "valid_ratio": 0}}))
     assert result.config.features["time"].calendar == ["hour", "weekday", "day"]
     block = encoded(result, rows([-900, 0, 30, 60, 9000]))
     trend, periods = block.columns["dense"][:, 0], block.columns["one_hot"][:, -1]

@@ -1,11 +1,13 @@
 """What `train` and `inspect` say of data whose validation would mislead."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
+from jagline.batches.schema.copies import copied_share
 from jagline.trainer import train
-from jagline.trainer.report.duplicates import copied_share
 from jagline.trainer.report.inspection import describe, inspect
 
 from support import click_rows
@@ -35,7 +37,8 @@ def test_honest_data_gets_no_warning(warnings):
 
 def test_copies_on_both_sides_of_the_split(warnings):
     tripled = pa.concat_tables([clicks(400, labels=np.random.default_rng(0).integers(0, 2, 400))] * 3)
-    assert "The training rows hold copies of" in warnings(tripled)
+    said = warnings(tripled, QUICK | {"data": {"split": "random"}})
+    assert re.search(r"validation figures will flatter the model: \S+ of these rows are copies", said)
     found = inspect(tripled, "clicked")
     assert found["duplicate_share"] == pytest.approx(2 / 3) and "Duplicates: 66.7%" in describe(found)
 

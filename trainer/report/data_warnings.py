@@ -1,51 +1,159 @@
-"""What would make a run's validation lie: copied rows, a leaked column, or labels that judge nothing."""
+"""What would make a run's figures lie: a leaked column, or held-out rows that repeat or precede the training rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
-from jagline.batches.encode.arrays import BadValueError
+from jagline.batches.encode import arrays
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.features.registry import feature_of
-from jagline.batches.planning.splits import Selection, split
-from jagline.batches.sources.base import UnreadableRowGroupError
+from jagline.batches.planning.row_keys import row_keys
+from jagline.batches.planning.samples import leading_rows
+from jagline.batches.planning.splits import Selection, readable_chunks, split
+from jagline.batches.schema.copies import copied_share
+from jagline.batches.schema.splitting import structure_of
+from jagline.batches.schema.structure import Structure
 from jagline.configs.common.errors import UserError
 from jagline.trainer.report import leakage, text
-from jagline.trainer.report.duplicates import copied_share
 from jagline.trainer.report.survey import Values
 from jagline.trainer.runs.inputs import Inputs
 
-# These keep the checks to about a second, whatever the data's size.
-_MOST_ROWS, _MOST_BYTES, _MOST_ROW_GROUPS = 250_000, 24 << 20, 4
 _LEAKAGE_ROWS, _LEAKAGE_COLUMNS, _LEAKAGE_BYTES = 10_000, 300, 4 << 20
 _MOST_LISTED = 5
+_MOST_SEARCHED_VALUES = 100_000_000
+_SMALLEST_SHARE = 0.05
+_TITLES = {"valid": "validation", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Caveat:
+    clause: str  # stands beside the figures
+    serious: bool = True  # also worth a warning before training
+
+
+@dataclass
+class Findings:
+    leaks: dict[str, str] = field(default_factory=dict)  # by column, how it gives a label away
+    caveats: dict[str, list[Caveat]] = field(default_factory=dict)  # by split, why its figures may flatter the model
+
+    def warnings(self) -> Iterator[str]:
+        for column, finding in list(self.leaks.items())[:_MOST_LISTED]:
+            yield f"{finding} If it is not known when you predict, leave it out with data.ignore={column}."
+        if len(self.leaks) > _MOST_LISTED:
+            yield f"{len(self.leaks) - _MOST_LISTED} more columns may leak a label. `jagline inspect` lists them."
+        for name, caveats in self.caveats.items():
+            for caveat in caveats:
+                if caveat.serious:
+                    yield f"The {_TITLES[name]} figures will flatter the model: {caveat.clause}."
 
 
 def data_warnings(encoder: Encoder, inputs: Inputs) -> list[str]:
+    return list(examine(encoder, inputs).warnings())
+
+
+def examine(encoder: Encoder, inputs: Inputs) -> Findings:
     """Judged on samples. A bad value is left for training to report, with its place."""
-    config, warnings = encoder.config, list[str]()
-    training, held_out = split(inputs.train, config.data)
-    validation = Selection.everything(inputs.valid) if inputs.valid else held_out
-    columns, labels = encoder.columns(), [task.label for task in config.tasks.values()]
-    try:
-        trained = _sample(training, [*columns, *labels])
-        warnings += _leaks(encoder, trained)
-        if validation is not None:
-            share = copied_share(_sample(validation, [*columns, *labels]), trained, columns, labels)
-            if share:
-                least = "at least " * (len(trained) < inputs.train.rows // 2)
-                warnings.append(
-                    f"The training rows hold copies of {least}{text.percent(share)} of the validation rows, so "
-                    "validation rewards memorising. Remove the duplicates, or keep them on one side: with "
-                    "data.split=user and data.group, with data.split=time, or with --valid."
-                )
-    except (BadValueError, UnreadableRowGroupError, UserError):
-        pass
-    return warnings
+    data = encoder.config.data
+    findings = Findings()
+    training, held_out = split(inputs.train, data)
+    given = {"valid": inputs.valid, "test": inputs.test}
+    selections = {name: Selection.everything(source) for name, source in given.items() if source is not None}
+    labels = [task.label for task in encoder.config.tasks.values()]
+    with suppress(UserError):
+        # With no figure to qualify, the columns that the model ignores are not worth reading.
+        structure = None
+        if selections or held_out:
+            structure = structure_of(inputs.train, data, encoder.columns(), labels)
+        findings.leaks = _leaks(encoder, training, structure)
+        if structure is None:
+            return findings
+        if held_out is not None and not data.split_inferred:
+            selections["valid"] = held_out
+        for name, selection in selections.items():
+            # A model that is split by time goes on to learn from the held-out rows, so a test may copy those too.
+            trained = training if selection is held_out else Selection.everything(inputs.train)
+            with suppress(UserError):
+                if found := list(_caveats(encoder, structure, trained, selection, selection is not held_out)):
+                    findings.caveats[name] = found
+    return findings
 
 
-def _leaks(encoder: Encoder, rows: pa.Table) -> Iterator[str]:
+def _caveats(
+    encoder: Encoder, structure: Structure, trained: Selection, rows: Selection, given: bool
+) -> Iterator[Caveat]:
+    labels = [task.label for task in encoder.config.tasks.values()]
+    inputs = [trained.source.require(column) for column in encoder.columns()]
+    # Times and row IDs tell rows apart where a few small categories cannot.
+    copied = _copied_share(trained, rows, structure.content, labels)
+    if not copied and set(inputs) != set(structure.content):
+        copied = _copied_share(trained, rows, inputs, labels)
+    if copied:
+        yield Caveat(f"{text.percent(copied)} of these rows are copies of training rows")
+    elif (session := structure.session()) and rows.source.find(session):
+        keys = row_keys(leading_rows(rows, [session]), [session])
+        trained_keys = row_keys(_rows_like(trained, keys, [session], []), [session])
+        if len(keys) and (share := float(np.isin(keys, trained_keys).mean())) >= _SMALLEST_SHARE:
+            yield Caveat(f"{text.percent(share)} of these rows share their {session} with training rows")
+    time = encoder.config.data.time or next(iter(structure.event_times()), None)
+    if given and time and rows.source.find(time):
+        ours = _times(leading_rows(rows, [time])[time])
+        theirs = _times(structure.rows[trained.source.require(time)])
+        share = float((ours < np.quantile(theirs, 0.9)).mean()) if len(ours) and len(theirs) else 0.0
+        if share >= 2 * _SMALLEST_SHARE:
+            clause = f"{text.percent(share)} of these rows precede the newest tenth of the training rows, by {time}"
+            # Rows drawn from the training period are a common and deliberate choice. Rows from before its end are not.
+            yield Caveat(clause, serious=share >= 0.99)
+
+
+def _copied_share(trained: Selection, rows: Selection, columns: list[str], labels: list[str]) -> float:
+    if not columns:
+        return 0.0
+    sample = leading_rows(rows, [*columns, *labels])
+    others = leading_rows(trained, [*columns, *labels])
+    if len(others) < trained.source.rows // 2:
+        others = pa.concat_tables(
+            [others, _rows_like(trained, row_keys(sample, columns), columns, labels)], promote_options="permissive"
+        )
+    return copied_share(sample, others, columns, labels)
+
+
+def _rows_like(trained: Selection, keys: np.ndarray, columns: list[str], more: list[str]) -> pa.Table:
+    """Returns training rows that have one of `keys` in `columns`, however far into the data, within a bound on work."""
+    source = trained.source
+    names = {name: source.require(name) for name in [*columns, *more]}
+    read = [*names.values(), *filter(None, [trained.column])]
+    parts = [pa.schema((name, source.schema.field(spelling).type) for name, spelling in names.items()).empty_table()]
+    wanted = np.unique(keys)
+    for first, chunk in readable_chunks(source, read, trained.skip_unreadable):
+        if not len(wanted) or first * len(read) > _MOST_SEARCHED_VALUES or sum(map(len, parts)) > 2 * len(keys):
+            break
+        found = row_keys(chunk, [names[name] for name in columns])
+        kept = wanted[np.searchsorted(wanted, found).clip(max=len(wanted) - 1)] == found
+        if (mask := trained.mask(first, chunk)) is not None:
+            kept &= mask
+        parts.append(pa.table({name: chunk[spelling] for name, spelling in names.items()}).filter(kept))
+    return pa.concat_tables(parts, promote_options="permissive")
+
+
+def _times(column: pa.ChunkedArray) -> np.ndarray:
+    times, present = arrays.seconds(column.combine_chunks())
+    return times if present is None else times[present]
+
+
+def _leaks(encoder: Encoder, training: Selection, structure: Structure | None) -> dict[str, str]:
+    labels = [task.label for task in encoder.config.tasks.values()]
+    shared = structure.shared_columns() if structure else []
+    rows = leading_rows(training, list(dict.fromkeys([*encoder.columns(), *labels, *shared])))
+    found = _leaking_columns(encoder, rows.filter(leakage.independent_rows(rows, shared)))
+    if found and structure is None:
+        return _leaks(encoder, training, structure_of(training.source, encoder.config.data, encoder.columns(), labels))
+    return found
+
+
+def _leaking_columns(encoder: Encoder, rows: pa.Table) -> dict[str, str]:
     wanted = min(_LEAKAGE_ROWS, max(len(rows) * _LEAKAGE_BYTES // max(rows.nbytes, 1), 1000))
     rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:wanted])
     found: dict[str, str] = {}
@@ -58,30 +166,4 @@ def _leaks(encoder: Encoder, rows: pa.Table) -> Iterator[str]:
                 finding := leakage.find_leakage(Values.of(rows[column], feature), labels, ordered)
             ):
                 found[column] = f"Column {column!r} may leak the label {label.config.label!r}: {finding.reason}."
-    for column, finding_text in list(found.items())[:_MOST_LISTED]:
-        yield f"{finding_text} If it is not known when you predict, leave it out with data.ignore={column}."
-    if len(found) > _MOST_LISTED:
-        yield f"{len(found) - _MOST_LISTED} more columns may leak a label. `jagline inspect` lists them."
-
-
-def _sample(selection: Selection, columns: Sequence[str]) -> pa.Table:
-    """The selected ones among the leading rows of a few row groups, or of all if they are small."""
-    source, groups = selection.source, selection.row_groups
-    names = {name: source.require(name) for name in columns}
-    read = list(dict.fromkeys([*names.values(), *filter(None, [selection.column])]))
-    each = limit = max(min(_MOST_ROWS, int(_MOST_BYTES / max(source.row_bytes(read), 1))), 1000)
-    if (total := sum(group.rows for group in groups)) > limit:
-        groups = groups[:: -(-len(groups) // max(_MOST_ROW_GROUPS, len(groups) * limit // total))]
-        each = max(limit // len(groups), 1)
-    starts, parts = selection.first_row_ids(), []
-    for group in groups:
-        first, left = int(starts[group.file]) + group.first_row, each
-        for chunk in source.read(group, read, min(each, group.rows)):
-            mask = selection.mask(first, chunk)
-            kept = chunk if mask is None else chunk.filter(mask)
-            parts.append(pa.table({name: kept[spelling] for name, spelling in names.items()}))
-            first, left = first + len(chunk), left - len(chunk)
-            if left <= 0:
-                break
-    schema = pa.schema((name, source.schema.field(spelling).type) for name, spelling in names.items())
-    return pa.concat_tables([schema.empty_table(), *parts], promote_options="permissive")
+    return found

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode import arrays
@@ -15,14 +16,15 @@ from jagline.batches.features.layout import layout_of
 from jagline.batches.features.registry import feature_of
 from jagline.batches.features.transforms.derived import transform_inputs
 from jagline.batches.schema.columns import declare
+from jagline.batches.schema.copies import copied_share
 from jagline.batches.schema.explain import role
 from jagline.batches.schema.fit import Fitted, fit
+from jagline.batches.schema.splitting import structure_of
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import Overrides
 from jagline.trainer.report import leakage, text
 from jagline.trainer.report.drift import column_drift
-from jagline.trainer.report.duplicates import copied_share
 from jagline.trainer.report.survey import Survey, survey
 from jagline.trainer.runs.inputs import Data, job_config, open_rows
 
@@ -109,12 +111,14 @@ def _is_ordered(found: Survey, column: str) -> bool:
 def _leakage(found: Survey, fitted: Fitted, notes: list[str]) -> list[dict[str, str]]:
     source, flagged = found.source, []
     inputs = [source.require(column) for column in Encoder(fitted.config, fitted.statistics).columns()]
+    structure = structure_of(source, fitted.config.data, inputs, [str(t.label) for t in fitted.config.tasks.values()])
+    independent = leakage.independent_rows(found.sample, structure.shared_columns())
     for name, task in fitted.config.tasks.items():
         try:
             labels = label_of(name, task).encode(found.sample[source.require(str(task.label))].combine_chunks())
         except BadValueError as error:
             raise UserError(f"{source.name}, column {task.label!r}: {error.problem}") from None
-        labels = leakage.two_classes(labels)
+        labels = np.where(independent, leakage.two_classes(labels), np.nan)
         if not leakage.can_judge(labels):
             notes.append(f"Too few rows of each class of {task.label} to test for leakage.")
         for column in inputs:
@@ -180,8 +184,8 @@ def describe(result: Mapping[str, Any]) -> str:
         parts.append("No column shows signs of leakage.")
     if share := result["duplicate_share"]:
         parts.append(
-            f"Duplicates: {text.percent(share)} of the rows examined are copies of another. A random split puts copies "
-            "on both sides, so remove them, or set data.split."
+            f"Duplicates: {text.percent(share)} of the rows examined are copies of another. `train` keeps copies on "
+            "one side of the split that it chooses."
         )
     for name, share in result["future_events"].items():
         parts.append(

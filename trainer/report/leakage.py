@@ -1,13 +1,14 @@
 """Whether one column alone knows more about the label than it could have known before the event."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import offsets_of
+from jagline.batches.planning.row_keys import row_keys
 from jagline.trainer.report import text
 from jagline.trainer.report.survey import Values
 from jagline.trainer.tasks.metrics.curves import auc
@@ -39,6 +40,18 @@ def find_leakage(values: Values, labels: np.ndarray, ordered: bool) -> Finding |
     word = "missing" if values.lengths is None else "empty"
     views = (_judge(what, view, known, positive, amounts) for what, view, amounts in _views(values, ordered))
     return _null_pattern(values.real_lengths()[known] > 0, positive, word) or next(filter(None, views), None)
+
+
+def independent_rows(rows: pa.Table, shared: Sequence[str]) -> np.ndarray:
+    """Marks one row of each set that agrees in the columns `shared`.
+
+    Rows of one session, or copies, share their label. Among those, any column with many values would seem to know it.
+    """
+    if not shared or not set(shared) <= set(rows.column_names):
+        return np.ones(len(rows), bool)
+    marked = np.zeros(len(rows), bool)
+    marked[np.unique(row_keys(rows, shared), return_index=True)[1]] = True
+    return marked
 
 
 def two_classes(labels: np.ndarray) -> np.ndarray:

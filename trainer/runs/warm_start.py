@@ -18,7 +18,7 @@ log = logging.getLogger("jagline")
 
 # Paths, run lengths, and what belongs to the machine or to one job.
 _OWN_KEYS = (
-    *(f"data.{key}" for key in ("train", "valid", "test", "stream.*")),
+    *(f"data.{key}" for key in ("train", "valid", "test", "stream.*", "split_after")),
     *(f"train.{key}" for key in ("epochs", "max_steps", "eval_every_epochs", "warm_start", "search", "callbacks")),
     *(f"train.{key}" for key in ("device", "threads", "compile", "trace_steps")),
     "publish.to",
@@ -43,6 +43,7 @@ def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
     own = (*_OWN_KEYS, *["data.valid_ratio"] * parent.data.is_stream)
     inherited = only(config_values(parent), lambda key: not matching(own, key))
     inherited["data"]["contract"] = config_values(parent)["data"]["contract"]
+    inherited["data"] |= _split_origin(given, base)
     given = _spelt_as(given, parent)
     changes = given.model_dump(exclude_unset=True)
     # What the parent asked of its columns, often by pattern, is already part of what it resolved.
@@ -82,6 +83,17 @@ def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
                 "A warm start cannot change it."
             )
     return config
+
+
+def _split_origin(given: RunConfig, base: Checkpoint) -> dict[str, Any]:
+    """A split that the user named is inherited. One that jagline chose is chosen again, for the new rows."""
+    data = base.config.data
+    if given.data.split is not None:
+        return {"split_inferred": False if given.data.split == "random" else None, "split_by": None}
+    if data.split_inferred is not None or data.split != "random" or base.config.events.enabled:
+        return {}
+    # Earlier releases chose `random` for all rows, and so does a run that splits nothing off.
+    return {"split_inferred": "split" not in base.job["requested"].get("data", {})}
 
 
 def for_rows(config: RunConfig, base: Checkpoint, source: Source) -> RunConfig:
@@ -201,7 +213,7 @@ def _changed_keys(parent: RunConfig, config: RunConfig, patterns: list[str]) -> 
     return [
         f"{key} was {before!r} and is now {after!r}"
         for key, (before, after) in _differences(parent, config).items()
-        if matching(patterns, key) and not matching([*_OWN_KEYS, "data.contract.*", "data.label"], key)
+        if matching(patterns, key) and not matching([*_OWN_KEYS, "data.contract.*", "data.label", "data.split_*"], key)
     ]
 
 

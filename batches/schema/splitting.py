@@ -1,0 +1,197 @@
+"""Chooses the split from the data, so that validation rows are as new to the model as its future rows will be."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jagline.batches.encode import arrays
+from jagline.batches.planning.row_keys import row_keys, value_keys
+from jagline.batches.planning.samples import leading_rows
+from jagline.batches.planning.splits import MOST_TIED_ROWS, Selection, ordered_times
+from jagline.batches.schema.columns import Declared
+from jagline.batches.schema.roles import words
+from jagline.batches.schema.structure import USER_WORDS, Structure
+from jagline.batches.sources.base import Source
+from jagline.configs.common.errors import UserError
+from jagline.configs.data import DataConfig
+from jagline.configs.run import RunConfig
+
+_MOST_VALIDATION_ROWS = 2_000_000
+_HASHED_VALUES = 16_000_000
+_FEWEST_HASHED_COLUMNS = 4
+_MOST_HASHED_COLUMNS = 32
+_LARGEST_TIME_SHARE = 0.55  # of two days' rows, the second day's
+_LARGE_GROUP = 100
+_FEWEST_FRESH_ROWS = 200
+_LIST_METRICS = ("ndcg", "recall", "mrr")
+
+
+def with_split(
+    source: Source, config: RunConfig, declared: Declared, labels: Sequence[str], trained_until: int | None = None
+) -> RunConfig:
+    """Returns the config with its split resolved.
+
+    `trained_until` is the newest time among the rows of a model that this one will be compared with.
+    """
+    data = config.data
+    ratio = data.valid_ratio
+    if ratio is None:
+        ratio = float(f"{min(0.1, _MOST_VALIDATION_ROWS / source.rows):.2g}")
+    group = data.group or (None if data.split == "user" else data.request)
+    data = data.replace(valid_ratio=ratio, group=group)
+    if data.split is None and ratio and not data.valid:
+        choice = _Choice(source, config.replace(data=data), declared, labels)
+        data = data.replace(**choice.keys(trained_until), split_inferred=True)
+    elif data.split is None:
+        data = data.replace(split="random", split_inferred=None)
+    if data.split in ("group", "content") and not data.split_by:
+        columns = [data.group] if data.split == "group" and data.group else sorted(declared.features)
+        if data.split == "group" and not data.group:
+            raise UserError("data.split=group needs a column to split by. Set data.split_by.")
+        data = data.replace(split_by=columns)
+    return config.replace(data=data)
+
+
+def describe_split(data: DataConfig) -> str | None:
+    """Returns a sentence on which rows validate and why, if the run splits any off."""
+    if data.valid or not data.valid_ratio:
+        return None
+    columns = data.split_by or []
+    listed = ", ".join(columns[:4]) + (f" and {len(columns) - 4} more" if len(columns) > 4 else "")
+    tied = f", and rows that agree in {listed} stay with the first of them" if columns else ""
+    how, why = {
+        "time": (f"by time: the newest rows by {data.time}{tied}", "the model's future rows will be later ones too"),
+        "group": (f"by group: all rows of some values of {listed}", "rows of one group give each other's label away"),
+        "user": (f"by group: all rows of some values of {data.group}", ""),
+        "content": (f"by a hash of {listed}", "the rows have no event time or session, and copies must stay together"),
+        "random": ("at random", "the rows have no event time or session, and equal ones are equal by chance"),
+        "tail": ("from the last row groups", "the rows have no event time or session, and are too many to read twice"),
+    }[data.split or "random"]
+    return f"Validation rows are split off {how}" + (f", as {why}." if data.split_inferred and why else ".")
+
+
+def hashed_columns(rows: int) -> int:
+    """Returns how many columns are worth hashing in this many rows."""
+    return min(max(_HASHED_VALUES // max(rows, 1), _FEWEST_HASHED_COLUMNS), _MOST_HASHED_COLUMNS)
+
+
+def structure_of(source: Source, data: DataConfig, inputs: Sequence[str], labels: Sequence[str]) -> Structure:
+    """Columns that the model ignores are sampled too, as they may hold the rows' time or session."""
+    scalars = [field.name for field in source.schema if not arrays.is_list(field.type) and field.name != data.weight]
+    inputs = [source.require(name) for name in inputs]
+    labels = [source.require(name) for name in labels]
+    everything = Selection(source, source.row_groups, skip_unreadable=data.on_error == "skip")
+    try:
+        rows = leading_rows(everything, list(dict.fromkeys([*scalars, *inputs, *labels])))
+    except UserError:  # a column that nothing reads may hold anything
+        needed = [source.require(name) for name in (data.time, data.group, data.request) if name]
+        rows = leading_rows(everything, list(dict.fromkeys([*needed, *inputs, *labels])))
+    return Structure(rows, inputs, labels)
+
+
+class _Choice:
+    def __init__(self, source: Source, config: RunConfig, declared: Declared, labels: Sequence[str]) -> None:
+        self._source = source
+        self._config = config
+        self._data = config.data
+        self._ratio = config.data.valid_ratio or 0.0
+        self._inputs = list(declared.features)
+        self._labels = [source.require(label) for label in labels]
+        self._structure = structure_of(source, config.data, self._inputs, labels)
+
+    def keys(self, trained_until: int | None) -> dict[str, Any]:
+        """Returns the keys of `data` that make the split."""
+        source, data, structure = self._source, self._data, self._structure
+        if len(structure.rows) < 2:
+            return {"split": "random"}
+        session = source.require(data.request) if data.request else structure.session()
+        identifying = structure.identifying(hashed_columns(source.rows))
+        # A sample cannot rule out copies that lie far apart.
+        copies = structure.has_copies or (len(structure.rows) < source.rows <= MOST_TIED_ROWS)
+        tied = [session] if session else identifying if copies and self._is_content(identifying) else None
+        for column in self._time_columns():
+            if found := self._by_time(column, tied, trained_until):
+                return found
+        if group := self._group(session):
+            return {"split": "group", "split_by": [group]}
+        # Hashed rows lie in every row group, so each validation would decode all of them again.
+        large = source.rows * 0.1 > 2 * _MOST_VALIDATION_ROWS and len(source.row_groups) * self._ratio >= 1
+        if large and not structure.has_copies:
+            return {"split": "tail"}
+        return {"split": "content", "split_by": identifying} if identifying else {"split": "random"}
+
+    def _is_content(self, columns: list[str] | None) -> bool:
+        return columns is not None and set(columns) <= set(self._structure.content)
+
+    def _time_columns(self) -> list[str]:
+        if self._data.time:
+            return [self._source.require(self._data.time)]
+        # Sequences count their events' ages from `data.time`, which would bring an ignored column back into the model.
+        has_lists = any(arrays.is_list(self._source.schema.field(name).type) for name in self._inputs)
+        return [name for name in self._structure.event_times() if name in self._inputs or not has_lists]
+
+    def _by_time(self, column: str, tied: list[str] | None, trained_until: int | None) -> dict[str, Any] | None:
+        """Returns None if the column's times cannot divide the rows into two useful parts."""
+        oversized = self._source.rows > MOST_TIED_ROWS
+        try:
+            ordered = ordered_times(self._source, column, None if oversized else tied, self._data.on_error == "skip")
+        except UserError:
+            if self._data.time:
+                raise
+            return None
+        if (cut := _time_cut(ordered, self._ratio)) is None:
+            return None
+        times, present = arrays.seconds(self._structure.rows[column].combine_chunks())
+        later = times > cut if present is None else (times > cut) & present
+        if tied and oversized:
+            keys = row_keys(self._structure.rows, tied)
+            if self._data.request or np.isin(keys[later], keys[~later]).sum() > 0.05 * later.sum():
+                return self._requests_by_time(column, cut) if self._data.request else None
+            tied = None
+        if not tied and not self._leaves_classes_to_train(later):
+            return None
+        if trained_until is not None and trained_until > cut:
+            fresh = np.count_nonzero(ordered > trained_until) * self._source.rows / len(ordered)
+            cut = trained_until if fresh >= _FEWEST_FRESH_ROWS else cut
+        return {"split": "time", "time": self._data.time or column, "split_by": tied, "split_after": cut}
+
+    def _requests_by_time(self, column: str, cut: int) -> dict[str, Any] | None:
+        """Too many rows to tie together are still split by time, if each request has just one."""
+        rows = self._structure.rows
+        request = self._source.require(str(self._data.request))
+        if len(np.unique(row_keys(rows, [request, column]))) > len(np.unique(value_keys(rows[request]))):
+            return None
+        return {"split": "time", "time": self._data.time or column, "split_after": cut}
+
+    def _leaves_classes_to_train(self, later: np.ndarray) -> bool:
+        """False if the time decides the label, as where one class was exported after the other."""
+        labels = (value_keys(self._structure.rows[label]) for label in self._labels)
+        return not any(len(np.unique(keys[~later])) == 1 < len(np.unique(keys)) for keys in labels)
+
+    def _group(self, session: str | None) -> str | None:
+        """Returns the column whose groups stay whole.
+
+        Metrics within `data.group` need whole groups. But a user comes again, and a model should be measured on users
+        that it knows, so users are cut unless such a metric is asked for.
+        """
+        data, train = self._data, self._config.train
+        if data.request or not data.group:
+            return session
+        group = self._source.require(data.group)
+        asked = any(name in metric for metric in [*train.metrics, train.monitor or ""] for name in _LIST_METRICS)
+        recurs = bool(USER_WORDS & set(words(group))) or self._structure.rows_per_group(group) >= _LARGE_GROUP
+        enough = len(self._structure.rows) / self._structure.rows_per_group(group) * self._ratio >= 2
+        return session or (group if enough and (asked or not recurs) else None)
+
+
+def _time_cut(ordered: np.ndarray, ratio: float) -> int | None:
+    """Returns the last time that trains. Where times are as coarse as days, it takes the nearest change of time."""
+    if len(ordered) < 2:
+        return None
+    place = len(ordered) - min(max(round(len(ordered) * ratio), 1), len(ordered) - 1) - 1
+    tied_from = int(np.searchsorted(ordered, ordered[place]))
+    for cut in (ordered[place], ordered[max(tied_from - 1, 0)]):
+        if ratio / 3 <= np.mean(ordered > cut) <= max(_LARGEST_TIME_SHARE, 1.5 * ratio):
+            return int(cut)
+    return None
