@@ -24,6 +24,7 @@ _MOST_HASHED_COLUMNS = 32
 _LARGEST_TIME_SHARE = 0.55  # of two days' rows, the second day's
 _LARGE_GROUP = 100
 _FEWEST_FRESH_ROWS = 200
+_FEWEST_TIMED_ROWS = 50
 _LIST_METRICS = ("ndcg", "recall", "mrr")
 
 
@@ -127,6 +128,8 @@ class _Choice:
     def _time_columns(self) -> list[str]:
         if self._data.time:
             return [self._source.require(self._data.time)]
+        if self._source.rows < _FEWEST_TIMED_ROWS:
+            return []
         # Sequences count their events' ages from `data.time`, which would bring an ignored column back into the model.
         has_lists = any(arrays.is_list(self._source.schema.field(name).type) for name in self._inputs)
         return [name for name in self._structure.event_times() if name in self._inputs or not has_lists]
