@@ -1,6 +1,12 @@
 """Training, evaluation and prediction, as the command line does them."""
 
+import os
+
 from jagline.configs.common.lazy import lazy_exports
+
+# Each of these libraries reports to its maker unless it finds its variable when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
 __all__, __getattr__ = lazy_exports(
     __name__,

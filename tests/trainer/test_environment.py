@@ -105,6 +105,7 @@ def test_a_cpu_fbgemm_is_wrong_only_where_torch_would_take_a_gpu(tmp_path, nvidi
 
 TORCHREC = "install torchrec==1.8.0 torch==2.13.*"
 REMOVE_BOTH = "uninstall --yes fbgemm-gpu fbgemm-gpu-cpu"
+STAND_IN = "install --no-deps --upgrade --target SITE/fbgemm_gpu-1.8-without-driver fbgemm-gpu-cpu==1.8.0"
 CUDA_13 = ["install torch===2.13.0", "install fbgemm-gpu===1.8.0"]
 CUDA_12 = ["install torch==2.13.0+cu126", "install fbgemm-gpu==1.8.0+cu126"]
 
@@ -126,7 +127,8 @@ CUDA_12 = ["install torch==2.13.0+cu126", "install fbgemm-gpu==1.8.0+cu126"]
         (NOTHING, 550, [*CUDA_12, TORCHREC]),
         (CPU | {"wheels": [CPU_WHEEL]}, None, ["install redirect.whl"]),
         (OVERWRITTEN, None, [REMOVE_BOTH, "install redirect.whl"]),
-        (CUDA, None, ["uninstall --yes fbgemm-gpu", "install redirect.whl"]),
+        (CUDA, None, [STAND_IN]),
+        (CUDA | {"on_disk": ("1.7.0", "cuda")}, None, ["uninstall --yes fbgemm-gpu", CUDA_13[1], STAND_IN]),
         (CPU, 580, [CUDA_13[0], REMOVE_BOTH, CUDA_13[1], TORCHREC]),
         (CUDA, 550, [CUDA_12[0], "uninstall --yes fbgemm-gpu", CUDA_12[1], TORCHREC]),
         (CPU | {"cuda": "12.6"}, 580, [REMOVE_BOTH, CUDA_12[1]]),
@@ -134,7 +136,7 @@ CUDA_12 = ["install torch==2.13.0+cu126", "install fbgemm-gpu==1.8.0+cu126"]
 )
 def test_the_repair_fits_the_machine(tmp_path, site, driver, expected):
     steps = repair_steps(fake_site(tmp_path, **site), driver, lambda _: Path("redirect.whl"))
-    assert [" ".join(step.arguments) for step in steps] == expected
+    assert [" ".join(step.arguments).replace(str(tmp_path), "SITE") for step in steps] == expected
 
 
 def test_cpu_torch_falls_back_to_pytorchs_index(tmp_path):
@@ -224,19 +226,58 @@ def test_doctor_names_a_gpu_that_fbgemm_has_no_kernels_for(tmp_path, nvidia_smi,
     fake_site(tmp_path, **CUDA)
     write(tmp_path / "fbgemm_gpu/__init__.py", "")
     gpus = ["Tesla T4, 7.5", "NVIDIA A10, 8.6", "NVIDIA H100, 9.0", "NVIDIA GeForce RTX 5090, 12.0"]
+    gpus += ["NVIDIA B200, 10.0", "NVIDIA B300, 10.3"]
     listing = "; ".join(f"echo '{index}, GPU-{index}a, {gpu}'" for index, gpu in enumerate(gpus))
     nvidia_smi(f'case "$1" in *driver_version) echo 580.65;; *) {listing};; esac')
 
     def refusal(*targets):
-        entries = b"".join(struct.pack("<H2xIQ12xI32x8x", kind, 64, 8, capability) for kind, capability in targets)
+        entries = b"".join(struct.pack("<H2xIQ12xI8xQ16x8x", kind, 64, 8, *target) for kind, *target in targets)
         fatbin = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
         (tmp_path / "fbgemm_gpu/fbgemm_gpu_tbe_training_forward.so").write_bytes(b"\x7fELF" + fatbin + bytes(99))
         return str(run_doctor(tmp_path, monkeypatch).exception or "")
 
-    cubins = (2, 80), (2, 90), (2, 100)
+    cubins = (2, 80, 0x11), (2, 90, 0x100011), (2, 100, 0x100011)  # sm_80, sm_90a and sm_100a, as on PyPI
     message = refusal(*cubins)
-    assert "Tesla T4 (compute capability 7.5): this build is for 8.0, 9.0, 10.0" in message and "RTX 5090" in message
-    assert "A10" not in message and "H100" not in message
-    assert "RTX 5090" not in refusal(*cubins, (1, 90))
+    assert "Tesla T4 (compute capability 7.5): this build is for 8.0, 9.0 exactly, 10.0 exactly" in message
+    assert "RTX 5090" in message and "B300" in message
+    assert "A10" not in message and "H100" not in message and "B200" not in message
+    assert "B300" not in refusal(*cubins, (2, 100, 0x11))
+    assert "RTX 5090" not in refusal(*cubins, (1, 90, 0x11))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,GPU-2a")
     assert refusal(*cubins) == ""
+
+
+@pytest.mark.skipif(environment.has_driver(), reason="needs a machine without the NVIDIA driver")
+def test_a_login_node_gains_a_cpu_fbgemm_and_keeps_the_cuda_one(tmp_path, nvidia_smi, monkeypatch):
+    fake_site(tmp_path, **CUDA)
+    write(tmp_path / "torch/__init__.py", "")
+    write(tmp_path / "torchrec/__init__.py", "import fbgemm_gpu")
+    cuda_build = "import ctypes\ntry: ctypes.CDLL('libnvidia-ml.so.1')\nexcept OSError as e: raise OSError('no') from e"
+    write(tmp_path / "fbgemm_gpu/__init__.py", cuda_build)
+    code = "from jagline.trainer.runtime.environment import import_torchrec; import_torchrec()"
+    for message in (python_in(tmp_path, code).stderr, str(run_doctor(tmp_path, monkeypatch).exception)):
+        assert "has no NVIDIA driver" in message and "keeps the CUDA build" in message
+
+    def pip(step):
+        assert step.arguments[0] == "install"
+        write(Path(step.arguments[step.arguments.index("--target") + 1], "fbgemm_gpu/__init__.py"), "")
+
+    monkeypatch.setattr(repair, "run_pip", pip)
+    result = run_doctor(tmp_path, monkeypatch, "--fix")
+    assert result.exit_code == 0 and "1.8.0 (CUDA build)" in result.stdout
+    assert python_in(tmp_path, code).returncode == 0
+
+    # A GPU node shares these files, and must load the CUDA build.
+    monkeypatch.setattr(environment, "has_driver", lambda: True)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    environment.prefer_loadable_fbgemm()
+    assert sys.path[0] == str(tmp_path)
+
+
+def test_a_process_of_jagline_turns_telemetry_off_before_any_library_can_read_it(tmp_path, monkeypatch):
+    names = ("ORT_DISABLE_TELEMETRY", "MLFLOW_DISABLE_TELEMETRY")
+    for name in names:
+        monkeypatch.delenv(name, raising=False)
+    imported = "{'onnxruntime', 'mlflow'} & sys.modules.keys()"
+    code = f"import os, sys, jagline.trainer; print(*map(os.getenv, {names}), {imported})"
+    assert python_in(tmp_path, code).stdout == "1 true set()\n"

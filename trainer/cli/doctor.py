@@ -11,7 +11,8 @@ from typing import Annotated
 import typer
 
 from jagline.configs.common.errors import UserError
-from jagline.trainer.runtime.environment import REMEDY, Stack, gpu_driver, installed_stack, problems
+from jagline.trainer.runtime import environment
+from jagline.trainer.runtime.environment import Stack, gpu_driver, installed_stack, problems, remedy_for
 from jagline.trainer.runtime.gpus import Gpu, gpus_without_kernels, visible_gpus
 from jagline.trainer.runtime.repair import repair
 from jagline.trainer.selfcheck import runner
@@ -39,7 +40,8 @@ def doctor(
         typer.echo(f"{name:<9} {value}")
     # A mismatch shows when FBGEMM loads its libraries. torchrec takes seconds more, worth it only after a repair.
     if found := problems(stack) or _import_failure("torchrec" if fix else "fbgemm_gpu"):
-        raise UserError(" ".join([*found, "Install jagline in a new virtual environment." if fix else REMEDY]))
+        causes = " ".join(found)
+        raise UserError(f"{causes} {'Install jagline in a new virtual environment.' if fix else remedy_for(causes)}")
     if stack.fbgemm_folder and (found := gpus_without_kernels(gpus, stack.fbgemm_folder)):
         raise UserError(" ".join(found))
     typer.echo("The installed packages fit together.")
@@ -69,8 +71,11 @@ def _facts(stack: Stack, gpus: list[Gpu]) -> dict[str, str]:
 
 def _import_failure(module: str) -> list[str]:
     """Tries the import in another process, since a mismatched library can crash instead of raising."""
-    result = subprocess.run([sys.executable, "-P", "-c", f"import {module}"], capture_output=True, text=True)
+    code = f"from {environment.__name__} import prefer_loadable_fbgemm; prefer_loadable_fbgemm(); import {module}"
+    result = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
     if result.returncode == 0:
         return []
     lines = result.stderr.strip().splitlines() or [f"Python exited with status {result.returncode}"]
-    return [f"{module} does not import: {lines[-1].rstrip('.')}."]
+    # torch wraps the loader's error, which is the one that names a missing library.
+    cause = next((line for line in lines if line.startswith("OSError")), lines[-1])
+    return [f"{module} does not import: {cause.rstrip('.')}."]

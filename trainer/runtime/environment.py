@@ -10,7 +10,7 @@ from importlib.metadata import Distribution
 from pathlib import Path
 
 from jagline.configs.common.errors import UserError
-from jagline.trainer.runtime.gpus import nvidia_smi
+from jagline.trainer.runtime.gpus import DRIVER_LIBRARY, has_driver, nvidia_smi
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ MATCHED_SETS = (
     MatchedSet("2.14.1", "1.9.2", "1.9.0"),
 )
 REMEDY = "Run `jagline doctor --fix`, which installs the matching builds."
+_DRIVERLESS_REMEDY = (
+    "This machine has no NVIDIA driver, which FBGEMM's CUDA build needs even to load. Run the command on a machine "
+    "with a GPU, or run `jagline doctor --fix`, which keeps the CUDA build and adds a CPU one for machines like this."
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,15 @@ class Stack:
     fbgemm_build: str | None  # `cpu` or `cuda`, by the files on disk; None when they are gone
     fbgemm_packages: tuple[str, ...]  # which of `fbgemm-gpu` and `fbgemm-gpu-cpu` pip has on record
     fbgemm_folder: Path | None = None
+
+    @property
+    def is_for_gpus(self) -> bool:
+        return self.torch_cuda is not None and self.fbgemm_build == "cuda"
+
+    def stand_in_folder(self, fbgemm: str | None) -> Path:
+        """Where this release's CPU build lies beside a CUDA one, for a machine with no driver, as a login node is."""
+        assert self.fbgemm_folder is not None
+        return self.fbgemm_folder.with_name(f"fbgemm_gpu-{release(fbgemm)}-without-driver")
 
 
 def installed_stack(path: list[str] | None = None) -> Stack:
@@ -119,11 +132,23 @@ def check_environment() -> None:
         raise UserError(" ".join([*found, REMEDY]))
 
 
+def prefer_loadable_fbgemm() -> None:
+    """Puts the CPU stand-in first on the import path, if there is one and the CUDA build could not load here."""
+    stack = installed_stack()
+    if stack.is_for_gpus and (folder := stack.stand_in_folder(stack.fbgemm)).is_dir() and not has_driver():
+        sys.path.insert(0, str(folder))
+
+
+def remedy_for(import_error: str) -> str:
+    return _DRIVERLESS_REMEDY if DRIVER_LIBRARY in import_error else REMEDY
+
+
 def import_torchrec() -> None:
     """Imports torchrec quietly, or raises a UserError with the remedy."""
     if sys.modules.get("torchrec"):
         return
     check_environment()
+    prefer_loadable_fbgemm()
     # FBGEMM logs through the root logger, which installs a handler for good unless it finds one.
     root, placeholder = logging.getLogger(), logging.NullHandler()
     disabled = root.manager.disable
@@ -134,7 +159,8 @@ def import_torchrec() -> None:
         with warnings.catch_warnings(action="ignore"):
             importlib.import_module("torchrec")
     except Exception as error:
-        raise UserError(f"torchrec does not import: {_root_cause(error)}. {REMEDY}") from error
+        cause = _root_cause(error)
+        raise UserError(f"torchrec does not import: {cause}. {remedy_for(cause)}") from error
     finally:
         logging.disable(disabled)
         root.removeHandler(placeholder)

@@ -1,5 +1,6 @@
 """This machine's GPUs, and whether the installed FBGEMM holds kernels for them. Imports no torch."""
 
+import ctypes
 import mmap
 import os
 import struct
@@ -7,14 +8,42 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+DRIVER_LIBRARY = "libnvidia-ml.so.1"
 _FATBIN_START = struct.pack("<IHH", 0xBA55ED50, 1, 16)  # magic, version and header size of NVIDIA's kernel container
 _PTX = 1  # an entry that the driver compiles for any later GPU; the other kind runs within its own major version
+_ONE_CAPABILITY = 0x100000  # the flag of a target such as sm_100a, which uses features that no other GPU has
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
     capability: int  # 86 for compute capability 8.6
+
+
+@dataclass(frozen=True, order=True)
+class Target:
+    """What a kernel was built for."""
+
+    capability: int
+    is_ptx: bool
+    is_exact: bool
+
+    def runs_on(self, gpu: Gpu) -> bool:
+        if self.is_exact:
+            return gpu.capability == self.capability
+        return gpu.capability >= self.capability and (self.is_ptx or gpu.capability // 10 == self.capability // 10)
+
+    def __str__(self) -> str:
+        return f"{self.capability / 10:.1f}{' exactly' if self.is_exact else ''}"
+
+
+def has_driver() -> bool:
+    """Whether the NVIDIA driver's library is installed, whichever GPUs are visible."""
+    try:
+        ctypes.CDLL(DRIVER_LIBRARY)
+    except OSError:
+        return False
+    return True
 
 
 def nvidia_smi(fields: str) -> list[list[str]]:
@@ -38,16 +67,15 @@ def visible_gpus() -> list[Gpu]:
     ]
 
 
-def kernel_targets(library: Path) -> list[tuple[int, bool]]:
-    """The compute capabilities that a CUDA library was built for, each with whether it is PTX."""
+def kernel_targets(library: Path) -> list[Target]:
     targets = []
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if (start := data.find(_FATBIN_START)) >= 0:
             entry = start + 16
             end = entry + struct.unpack_from("<Q", data, start + 8)[0]
             while entry < end:
-                kind, header, size, capability = struct.unpack_from("<H2xIQ12xI", data, entry)
-                targets.append((capability, kind == _PTX))
+                kind, header, size, capability, flags = struct.unpack_from("<H2xIQ12xI8xQ", data, entry)
+                targets.append(Target(capability, kind == _PTX, bool(flags & _ONE_CAPABILITY)))
                 entry += header + size
     return targets
 
@@ -57,10 +85,10 @@ def gpus_without_kernels(gpus: list[Gpu], fbgemm_folder: Path) -> list[str]:
     library = fbgemm_folder / "fbgemm_gpu_tbe_training_forward.so"
     if not gpus or not library.is_file() or not (targets := kernel_targets(library)):
         return []
-    built_for = ", ".join(f"{capability / 10:.1f}" for capability in sorted({capability for capability, _ in targets}))
+    built_for = ", ".join(dict.fromkeys(map(str, sorted(targets))))
     return [
         f"FBGEMM has no kernels for the {gpu.name} (compute capability {gpu.capability / 10:.1f}): this build is for "
         f"{built_for}. Build FBGEMM from source for that GPU, or hide it with CUDA_VISIBLE_DEVICES."
         for gpu in dict.fromkeys(gpus)
-        if not any(gpu.capability >= built and (ptx or built // 10 == gpu.capability // 10) for built, ptx in targets)
+        if not any(target.runs_on(gpu) for target in targets)
     ]

@@ -71,6 +71,8 @@ def repair_steps(stack: Stack, driver: int | None, redirect: Callable[[str], Pat
 
     A torch that can stay does, since a cluster's is often fixed. `redirect` gives the CPU wheel for an FBGEMM version.
     """
+    if driver is None and stack.is_for_gpus:
+        return _steps_without_driver(stack, redirect, broken)
     cuda = None if driver is None else "13.0" if driver >= CUDA_13_DRIVER else OLDER_CUDA
     # A CUDA build of torch runs on a CPU too, and a driver runs the CUDA versions before its own.
     keep_torch = set_for(stack.torch) is not None and (
@@ -98,6 +100,17 @@ def repair_steps(stack: Stack, driver: int | None, redirect: Callable[[str], Pat
     return steps
 
 
+def _steps_without_driver(stack: Stack, redirect: Callable[[str], Path], broken: bool) -> list[Step]:
+    """A cluster's login node shares its install with the GPU nodes, so the CUDA builds stay, beside a CPU stand-in."""
+    on_cuda_13 = float(stack.torch_cuda or 0) >= 13
+    steps = repair_steps(stack, CUDA_13_DRIVER if on_cuda_13 else CUDA_13_DRIVER - 1, redirect)
+    fbgemm = (set_for(stack.torch) or DEFAULT_SET).fbgemm
+    folder = stack.stand_in_folder(fbgemm)
+    if broken or not folder.is_dir():
+        steps.append(Step(["install", "--no-deps", "--upgrade", "--target", str(folder), f"fbgemm-gpu-cpu=={fbgemm}"]))
+    return steps
+
+
 def run_pip(step: Step) -> None:
     """Runs one step. pip's output is shown only if the step fails."""
     for arguments in filter(None, (step.arguments, step.fallback)):
@@ -120,7 +133,7 @@ def repair(device: str = "auto", broken: bool = False) -> None:
         driver = CUDA_13_DRIVER  # an image being built for another machine
     stack = installed_stack()
     if device == "cpu" and stack.torch_cuda:
-        stack = replace(stack, torch=None)  # it would take the GPU if there is one
+        stack = replace(stack, torch=None, torch_cuda=None)  # it would take the GPU if there is one
     with tempfile.TemporaryDirectory() as folder:
         for step in repair_steps(stack, driver, partial(write_redirect_wheel, Path(folder)), broken):
             run_pip(step)
