@@ -1,5 +1,6 @@
 """A model on its ranks: it trains on batches or scores them, and gives and takes its state."""
 
+import gc
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -31,7 +32,12 @@ _NO_VOTES = Votes()
 class Engine:
     """Every rank calls every method, in the same order."""
 
+    _is_first = True  # in this process
+
     def __init__(self, encoder: Encoder, world: World) -> None:
+        if not Engine._is_first:
+            gc.collect()  # an earlier engine's tables are in reference cycles, and would hold their memory meanwhile
+        Engine._is_first = False
         self.encoder, self.world, self.config = encoder, world, encoder.config
         config, device, train = self.config, world.device, encoder.config.train
         self.timers = Timers()
@@ -127,7 +133,10 @@ class Engine:
 
     def _cluster(self) -> Cluster:
         world = self.world
-        on_device = torch.cuda.mem_get_info(world.device)[0] if world.device.type == "cuda" else 0
+        on_device = 0
+        if world.device.type == "cuda":
+            torch.cuda.empty_cache()  # the driver counts the blocks that torch has cached as used
+            on_device = torch.cuda.mem_get_info(world.device)[0]
         on_device = min(on_device, self.config.embedding.gpu_memory or on_device)
         device_bytes, host_bytes = map(min, zip(*world.all_gather([on_device, free_memory()]), strict=True))
         batch_size = -(-self.config.train.batch_size // world.size)

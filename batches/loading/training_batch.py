@@ -33,7 +33,7 @@ class Position:
     spans: list[Span]
     counts: dict[str, IdCounts]
     sequence_lengths: list[np.ndarray]
-    nbytes: int
+    nbytes: int  # of the batch's tensors on the host, which `data.prefetch` limits
 
 
 class TrainingBatch(DataclassBatch):
@@ -72,6 +72,13 @@ def split_into_bags(jagged: Jagged, bags: int) -> Jagged:
     return replace(jagged, lengths=quotient + (np.arange(bags, dtype=np.int32) < remainder))
 
 
+def _held_bytes(array: np.ndarray | Jagged, pinned: bool) -> int:
+    """torch's allocator of pinned memory rounds each tensor up to a power of two."""
+    parts = [array.values, array.lengths, array.weights] if isinstance(array, Jagged) else [array]
+    sizes = [part.nbytes for part in parts if part is not None and part.size]
+    return sum(1 << (size - 1).bit_length() for size in sizes) if pinned else sum(sizes)
+
+
 class BatchMaker:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         """Batches stay on the host, in pinned memory if `device` is a GPU."""
@@ -84,14 +91,14 @@ class BatchMaker:
             compiled.count_work(step.block.nbytes // 4)
         arrays = self._collator.collate(step.block)
         values: dict[str, Any] = {}
+        nbytes = 0
         for name, array in arrays.items():
             if isinstance(array, Jagged) and name in self._unpooled:
                 array = split_into_bags(array, _BAGS_PER_TABLE[self._device.type])
             values[name] = keyed_jagged(array) if isinstance(array, Jagged) else torch.from_numpy(array)
+            nbytes += _held_bytes(array, pinned=self._device.type == "cuda")
         lengths = [sequence.lengths for sequence in step.block.sequences]
-        values["position"] = Position(
-            step.rows, step.global_rows, step.spans, step.counts, lengths, 2 * step.block.nbytes
-        )
+        values["position"] = Position(step.rows, step.global_rows, step.spans, step.counts, lengths, nbytes)
         batch = self.batch_class(**values)
         if self._device.type != "cuda":
             return batch

@@ -20,6 +20,8 @@ from jagline.embeddings.tables import Tables, table_key
 
 UVM = "fused_uvm_caching"
 RESERVED_SHARE = 0.2  # of a GPU, for the head, activations and communication buffers
+# While FBGEMM sets a cached table up, it holds Python lists on the host with an entry for each row.
+UVM_START_BYTES_PER_ROW = 24
 _NARROWEST_COLUMN_SHARD = 128  # TorchRec's own, below which FBGEMM's kernels lose speed
 _GRID_PROPOSALS = 256
 _PROPOSALS_WITHOUT_GAIN = 32
@@ -133,8 +135,10 @@ class _Enumerator(EmbeddingEnumerator):
                 rows, columns = shard.size
                 shard.storage.hbm += 4 * rows * (1 + rowwise)
                 state = missed * rows * columns // table.width
-                shard.storage.ddr += state * cached
-                shard.storage.hbm += state * (not cached)
+                if cached:
+                    shard.storage.ddr += state + UVM_START_BYTES_PER_ROW * rows
+                else:
+                    shard.storage.hbm += state
         # TorchRec lists a table's options in the order of a set of strings, which differs between processes. Ties
         # would then give the ranks different plans.
         order = {key: index for index, key in enumerate(self._specs)}

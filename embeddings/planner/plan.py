@@ -14,7 +14,7 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.layout import Collection
 from jagline.configs.tables import TableSpec
 from jagline.embeddings.planner.cluster import Cluster
-from jagline.embeddings.planner.gpu import RESERVED_SHARE, UVM, column_shards, plan_for_gpus
+from jagline.embeddings.planner.gpu import RESERVED_SHARE, UVM, UVM_START_BYTES_PER_ROW, column_shards, plan_for_gpus
 from jagline.embeddings.tables import Tables, table_key
 
 # On CPUs, a table smaller than this is not worth the extra traffic of splitting its rows.
@@ -170,7 +170,8 @@ def _planned(
     # A tenth more, for the lookups' buffers and for shards that do not pack evenly.
     gpus = max(-(-int(1.1 * total) // room), cluster.world_size + 1)
     grow = f"use about {gpus:,} such GPUs"
-    per_host = 1.1 * total * cluster.local_size / cluster.world_size
+    on_hosts = total + UVM_START_BYTES_PER_ROW * sum(table.rows for table in specs)
+    per_host = 1.1 * on_hosts * cluster.local_size / cluster.world_size
     if 1.1 * total * _CACHED_SHARE < room * cluster.world_size and per_host > cluster.host_bytes:
         grow += f" (or hosts of {_gigabytes(per_host)}, which is slower)"
     kept = f", and {_gigabytes(reserve)} for dynamic tables, which a lower embedding.size shrinks" if reserve else ""

@@ -100,6 +100,18 @@ def test_the_planner_leaves_room_for_dynamic_tables():
         gpu_plan([static, collection("dynamic", TableSpec("dynamic", 10**9, 128, dynamic=True))], 2 * GB)
 
 
+def test_the_planner_counts_what_a_cached_table_takes_of_the_host_at_its_start():
+    table = TableSpec("narrow", 10**9, 8, OptimizerSpec("sgd"))  # 32 GB, and 24 GB more while FBGEMM sets it up
+
+    def plan(host_bytes):
+        tables = Tables([collection("pooled", table)], 1, "cuda", "vectorized")
+        return plan_tables(tables, Cluster(1, 1, "cuda", 40 * GB, host_bytes, 64))
+
+    assert plan(60 * GB).placements[0].kernel == "fused_uvm_caching"
+    with pytest.raises(UserError, match=r"hosts of 61\.6 GB"):
+        plan(50 * GB)
+
+
 @pytest.mark.parametrize("name", ["sgd", "adagrad", "rowwise_adagrad", "adam"])
 @pytest.mark.parametrize("kind", ["pooled", "unique"])
 def test_the_planner_counts_fp16_weights_and_fp32_state(kind, name):

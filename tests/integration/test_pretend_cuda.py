@@ -69,6 +69,11 @@ def test_attention_does_not_go_to_cudnn(results):
     assert not results[1][0]["cudnn_attention"]
 
 
+def test_a_job_starts_beside_torchs_cached_blocks_and_prefetch_counts_all_pinned_bytes(results):
+    batches = results[1][0]["batch_bytes"]
+    assert batches and all(batch["counted"] == batch["pinned"] for batch in batches), batches
+
+
 def test_planted_bugs_are_caught(results):
     found = results[1][0]
     (reading,) = set(found["a value is read"]["waits"])

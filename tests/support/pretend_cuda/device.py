@@ -13,6 +13,7 @@ from support.pretend_cuda.findings import StepWaits, note
 GPU = torch.device("cuda", 0)
 CPU = torch.device("cpu")
 MEMORY = 8 << 30
+cached_bytes = 0  # a test sets this to stand for the blocks that torch has freed and kept
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
@@ -61,6 +62,15 @@ class _Event:
         pass
 
 
+def _empty_cache():
+    global cached_bytes
+    cached_bytes = 0
+
+
+def _memory_info(device=None):
+    return MEMORY - cached_bytes, MEMORY
+
+
 def _do_nothing(*_, **__):
     pass
 
@@ -77,13 +87,13 @@ def _pretend_cuda_module():
         default_generators=(torch.Generator(),),
         device=lambda _: nullcontext(),
         device_count=lambda: 1,
-        empty_cache=_do_nothing,
+        empty_cache=_empty_cache,
         get_device_capability=lambda *_: (9, 0),
         is_available=lambda: True,
         is_bf16_supported=lambda *_, **__: True,
         is_current_stream_capturing=lambda: False,
         manual_seed_all=_do_nothing,
-        mem_get_info=lambda *_: (MEMORY, MEMORY),
+        mem_get_info=_memory_info,
         set_device=_do_nothing,
         stream=lambda stream: stream or nullcontext(),
         synchronize=lambda *_: note("wait", "torch.cuda.synchronize"),

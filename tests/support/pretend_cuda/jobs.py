@@ -1,5 +1,9 @@
 """Every head's whole life on the pretend device, through the public API, and bugs that the device must catch."""
 
+import math
+import threading
+from unittest import mock
+
 import torch
 
 from jagline.batches import DataclassBatch
@@ -95,6 +99,35 @@ def _with_bug(run, head="mlp", **train_keys):
     return _summary(findings, steps)
 
 
+def _memory(run):
+    """Trains while torch's cache fills the device. Returns each batch's pinned bytes, and those that it counts."""
+    from support.pretend_cuda import device
+
+    device.cached_bytes = device.MEMORY
+    sizes, batches = [], []
+    pin_tensor, pin_batch = torch.Tensor.pin_memory, DataclassBatch.pin_memory
+
+    def pinning_tensor(tensor):
+        sizes.append(2 ** math.ceil(math.log2(tensor.nbytes)) if tensor.nbytes else 0)
+        return pin_tensor(tensor)
+
+    def pinning_batch(batch):
+        with one_at_a_time:
+            sizes.clear()
+            pinned = pin_batch(batch)
+            batches.append({"pinned": sum(sizes), "counted": batch.position.nbytes})
+        return pinned
+
+    one_at_a_time = threading.Lock()
+    config, rows = _job("mlp", max_steps=1)
+    with (
+        mock.patch.object(torch.Tensor, "pin_memory", pinning_tensor),
+        mock.patch.object(DataclassBatch, "pin_memory", pinning_batch),
+    ):
+        train(config, out=run, **rows)
+    return batches
+
+
 def _planted_bugs(folder):
     results = {
         "a value is read": _with_bug(folder / "reads", f"{__name__}:ReadsAValue"),
@@ -120,4 +153,5 @@ def every_head(folder, ranks):
         if head in RANKERS:
             in_bf16 = folder / f"{head}-{1 if results[head]['precision'] == 'bf16' else 2}"
             results[head]["distinct_bf16_scores"] = len(predict(in_bf16, MANY_ROWS).column(0).unique())
+    results["batch_bytes"] = _memory(folder / "memory")
     return results | _planted_bugs(folder)
