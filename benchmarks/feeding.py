@@ -117,10 +117,10 @@ def measure(folder: Path) -> list[Result]:
         return Result(title, ratios(times[top], times[bottom]), detail=f"{detail} rows per {unit}", **target)
 
     return [
-        result("Feeding string IDs, first pass, time against decoding", "strings", "decode strings", at_most=2),
-        result("The same while filling the cache for later epochs", "caching", "decode strings"),
+        result("Feeding string IDs, first pass, time against decoding", "strings", "decode strings", at_most=1.6),
+        result("The same while filling the cache for later epochs", "caching", "decode strings", at_most=1.6),
         result("Feeding integer IDs, first pass, time against decoding", "integers", "decode integers", at_most=2),
-        result("Profiling string IDs, time against decoding", "profile", "decode strings", at_most=2),
+        result("Profiling string IDs, time against decoding", "profile", "decode strings", at_most=1.6),
         result("Feeding string IDs, speed on 2 cores against 1", "1 thread", "2 threads", "second", at_least=1.7),
     ]
 

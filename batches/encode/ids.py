@@ -1,7 +1,10 @@
 """IDs to table rows: by vocabulary, by hash or by identity. A dynamic table gets mixed keys instead of rows."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from jagline.batches.encode.arrays import BadValueError, entry_indices
 from jagline.batches.encode.counts import IdCounts
@@ -13,6 +16,7 @@ from jagline.configs.embedding import TableOptions
 from jagline.configs.layout import hash_stacks
 
 MISSING = -1
+_KEPT_DICTIONARIES = 8  # the loader reads four row groups side by side, and they end at different times
 
 
 def hashed_rows(keys: np.ndarray, size: int, stack: int = 0) -> np.ndarray:
@@ -47,6 +51,7 @@ class IdEncoder:
         limits = [feature.limit, table.size if table.encoding == "identity" else None]
         self._limit = min((limit for limit in limits if limit is not None), default=None)
         self.stacks = hash_stacks(table)
+        self._entries: dict[Hashable, np.ndarray] = {}  # the rows of the latest dictionaries, by their content
 
     def encode(self, array: pa.Array, counts: IdCounts) -> np.ndarray:
         """Each value's row, or `MISSING`; with hash stacks, that many rows per value in turn."""
@@ -67,13 +72,24 @@ class IdEncoder:
         if self._limit is not None or self.stacks > 1:
             return self.encode(array.dictionary_decode(), counts)
         try:
-            by_entry = self.encode(array.dictionary, IdCounts())
+            by_entry = self._entry_rows(array.dictionary)
         except BadValueError:  # which row has that entry, if any does?
             return self.encode(array.dictionary_decode(), counts)
-        rows = np.append(by_entry, by_entry.dtype.type(MISSING)).take(entry_indices(array))
+        rows = by_entry.take(entry_indices(array))
         counts.ids += int(np.count_nonzero(rows != MISSING))
         if self._vocabulary is not None:
             counts.unseen += int(np.count_nonzero(rows == OOV_ROW))
+        return rows
+
+    def _entry_rows(self, dictionary: pa.Array) -> np.ndarray:
+        """Each entry's row, and then `MISSING`. The chunks of a row group share a dictionary, which is encoded once."""
+        digests = (xxhash.xxh3_128_digest(buffer or b"") for buffer in dictionary.buffers())
+        content = dictionary.type, dictionary.offset, len(dictionary), *digests
+        if (rows := self._entries.get(content)) is None:
+            rows = self.encode(dictionary, IdCounts())
+            rows = np.append(rows, rows.dtype.type(MISSING))
+            # The dict is replaced and never changed, so threads need no lock.
+            self._entries = dict([*self._entries.items(), (content, rows)][-_KEPT_DICTIONARIES:])
         return rows
 
     def _rows(self, keys: np.ndarray, present: np.ndarray | None, counts: IdCounts) -> np.ndarray:

@@ -22,20 +22,22 @@ class KeyCounter:
         self._capacity = capacity
         self._keys, self._counts = np.zeros(0, np.uint64), np.zeros(0, np.int64)
         self._table: _CountTable | None = None  # holds the tally in their place, until it is full or is read
-        self._buffer: list[np.ndarray] = []
+        self._buffer: list[tuple[np.ndarray, np.ndarray | None]] = []
         self._buffered = 0
         self._smallest_hashes: np.ndarray | None = None
 
-    def add(self, keys: np.ndarray) -> None:
-        self.total += len(keys)
-        self._buffer.append(keys)
+    def add(self, keys: np.ndarray, counts: np.ndarray | None = None) -> None:
+        """Each key counts once, or as often as its positive entry in `counts` says."""
+        self.total += len(keys) if counts is None else int(counts.sum())
+        self._buffer.append((keys, counts))
         self._buffered += len(keys)
         if self._buffered < max(_BUFFERED_KEYS, (self._table.size if self._table else len(self._keys)) // 2):
             return
         if not len(self._keys) and compiled.active():
             self._table = self._table or _CountTable(self._capacity)
-            self._buffer = [self._table.add(np.concatenate(self._buffer))]
-            self._buffered = len(self._buffer[0])
+            self._buffer = [self._table.add(*part) for part in self._buffer]
+            self._buffer = [part for part in self._buffer if len(part[0])]
+            self._buffered = sum(len(keys) for keys, _ in self._buffer)
         if self._buffered:
             self._flush()
 
@@ -70,10 +72,7 @@ class KeyCounter:
             (self._keys, self._counts), self._table = self._table.tally(), None
         if not self._buffered:
             return
-        ordered = np.concatenate(self._buffer)
-        ordered.sort()
-        starts = run_starts(ordered)
-        fresh = ordered.take(starts), np.diff(starts, append=len(ordered))
+        fresh = _tally(self._buffer)
         self._buffer, self._buffered = [], 0
         self._keys, self._counts = summed([(self._keys, self._counts), fresh])
         if self._smallest_hashes is not None:
@@ -94,19 +93,22 @@ class _CountTable:
         self.size, self._limit = 0, limit
         self._cells = np.zeros((0, 2), np.uint64)
 
-    def add(self, keys: np.ndarray) -> np.ndarray:
-        """Gives back the keys for which it has no room."""
+    def add(self, keys: np.ndarray, counts: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
+        """Gives back the keys for which it has no room, with their counts."""
         from jagline.configs.common import kernels
 
+        weights = np.ones(len(keys), np.uint64) if counts is None else counts.view(np.uint64)
         while len(keys):
             if 2 * self.size >= len(self._cells):
                 if (cells := max(2 * len(self._cells), _FIRST_CELLS)) > self._limit:
                     break
                 held, self._cells = self._held(), np.zeros((cells, 2), np.uint64)
                 kernels.count_keys(*held, self._cells)
-            some, keys = np.split(keys, [len(self._cells) // 4])
-            self.size += kernels.count_keys(some, np.ones(len(some), np.uint64), self._cells)
-        return keys
+            room = len(self._cells) // 4
+            self.size += kernels.count_keys(keys[:room], weights[:room], self._cells)
+            keys = keys[room:]
+            weights = weights[room:]
+        return keys, None if counts is None else weights.view(np.int64)
 
     def tally(self) -> tuple[np.ndarray, np.ndarray]:
         keys, counts = self._held()
@@ -114,8 +116,26 @@ class _CountTable:
         return keys.take(order), counts.take(order).view(np.int64)
 
     def _held(self) -> tuple[np.ndarray, np.ndarray]:
-        used = np.flatnonzero(self._cells[:, 1])
-        return self._cells[used, 0], self._cells[used, 1]
+        from jagline.configs.common import kernels
+
+        keys = np.empty(self.size + 1, np.uint64)
+        counts = np.empty(self.size + 1, np.uint64)
+        kernels.counted_keys(self._cells, keys, counts)
+        return keys[:-1], counts[:-1]
+
+
+def _tally(parts: list[tuple[np.ndarray, np.ndarray | None]]) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct keys of a buffer in ascending order, and their counts."""
+    keys = np.concatenate([keys for keys, _ in parts])
+    if all(counts is None for _, counts in parts):
+        keys.sort()
+        starts = run_starts(keys)
+        return keys.take(starts), np.diff(starts, append=len(keys))
+    weights = np.concatenate([np.ones(len(keys), np.int64) if counts is None else counts for keys, counts in parts])
+    order = np.argsort(keys)
+    keys = keys.take(order)
+    starts = run_starts(keys)
+    return keys.take(starts), np.add.reduceat(weights.take(order), starts)
 
 
 def summed(tallies: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:

@@ -34,7 +34,7 @@ class ColumnProfile:
         self.rising = self.falling = 0  # neighbouring values, within a list or from row to row
         self.shortest, self.longest = np.inf, 0  # of the lists that are not empty
         self.length_signature = 0  # equal for two columns whose lengths agree in every row
-        self.counter = KeyCounter(capacity) if capacity else None
+        self._counter = KeyCounter(capacity) if capacity else None
         self._kind, self._feature = kind, feature
         typed = feature_of("column", feature) if feature.type else None
         self._numeric = not arrays.is_text(self.value_type) or (typed is not None and typed.value_kind == "number")
@@ -43,10 +43,19 @@ class ColumnProfile:
         self._samples_text = not self._numeric and (self.is_list or (typed is not None and typed.ordered))
         self.takes_dictionaries = not (self._numeric or self._samples_text)
         self._samples: list[pa.Array] = []
+        self._dictionary: _EntryCounts | None = None  # of the latest rows, which the counter does not have yet
+
+    @property
+    def counter(self) -> KeyCounter | None:
+        self._count_entries()
+        return self._counter
 
     def add(self, array: pa.Array, row_ids: np.ndarray, draws: np.ndarray) -> None:
         """`draws` is uniform in [0, all rows) per row, and decides which rows are sampled."""
         self.rows += len(array)
+        if pa.types.is_dictionary(array.type) and self.takes_dictionaries and self._counter is not None:
+            self._add_coded(array)
+            return
         entries, lengths = array, None
         if self.is_list:
             entries, lengths, _ = ListCutter(None).cut(array)
@@ -102,6 +111,20 @@ class ColumnProfile:
         if "sample" in state:
             self._samples = [pa.ipc.open_stream(pa.py_buffer(state["sample"])).read_next_batch().column(0)]
 
+    def _add_coded(self, array: pa.DictionaryArray) -> None:
+        """Rows are counted by entry for as long as they share a dictionary, as the chunks of a row group do."""
+        if self._dictionary is None or not self._dictionary.entries.equals(array.dictionary):
+            self._count_entries()
+            self._dictionary = _EntryCounts(array.dictionary, self._feature)
+        found = self._dictionary.add(array)
+        self.values += found
+        self.missing += len(array) - found
+
+    def _count_entries(self) -> None:
+        if self._dictionary is not None and self._counter is not None:
+            self._counter.add(*self._dictionary.tally())
+            self._dictionary = None
+
     def _add_numbers(self, entries: pa.Array, lengths: np.ndarray | None) -> np.ndarray | None:
         values, present = arrays.numbers(entries)
         if values.dtype.kind == "f":
@@ -117,6 +140,29 @@ class ColumnProfile:
         self.rising += int(np.count_nonzero((values[1:] > values[:-1]) & neighbours))
         self.falling += int(np.count_nonzero((values[1:] < values[:-1]) & neighbours))
         return present
+
+
+class _EntryCounts:
+    """How many rows had each entry of one dictionary of text."""
+
+    def __init__(self, entries: pa.Array, feature: FeatureConfig) -> None:
+        self.entries = entries
+        self._keys, present, _ = real_ids(entries, feature)
+        self._absent = np.zeros(0, np.int64) if present is None else np.flatnonzero(~present)
+        self._counts = np.zeros(len(entries), np.int64)
+
+    def add(self, array: pa.DictionaryArray) -> int:
+        """Returns how many of the rows have an ID."""
+        counts = np.bincount(arrays.entry_indices(array), minlength=len(self.entries))[: len(self.entries)]
+        counts[self._absent] = 0
+        self._counts += counts
+        return int(counts.sum())
+
+    def tally(self) -> tuple[np.ndarray, np.ndarray]:
+        if self._counts.all():
+            return self._keys, self._counts
+        used = np.flatnonzero(self._counts)
+        return self._keys[used], self._counts[used]
 
 
 def _as_floats(values: pa.Array) -> pa.Array:

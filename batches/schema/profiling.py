@@ -192,7 +192,7 @@ def _selected_rows(
     selection, known = plan.selection, set(request["unreadable"])
     columns = list(dict.fromkeys([*columns, *filter(None, [selection.column])]))
     for row_group, group_ranges in groupby(row_ranges, lambda row_range: row_range.row_group):
-        reader = RowGroupReader(selection.source, row_group, columns, plan.range_rows, coded - {selection.column})
+        reader = RowGroupReader(selection.source, row_group, columns, plan.decode_rows, coded - {selection.column})
         for row_range in group_ranges:
             if row_range.first_row_id in known:
                 break

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from jagline.batches.sources.base import RowGroup, Source, SourceFile, UnreadableRowGroupError
 from jagline.batches.sources.decimals import DecimalSurvey
+from jagline.batches.sources.dictionary_pages import DictionaryPages
 from jagline.batches.sources.files import DataFile, brief, for_each
 from jagline.batches.sources.footer import DECODE_ERRORS, READER_OPTIONS, read_footer
 from jagline.batches.sources.limits import check_list_length, check_list_lengths
@@ -17,6 +18,7 @@ from jagline.batches.sources.list_lengths import longest_list, may_explode
 from jagline.batches.sources.merging import common_type, spellings
 from jagline.batches.sources.partitions import partition_columns
 from jagline.batches.sources.plain import UNTYPED, Column, layout, rows_only, stored_values
+from jagline.configs.common import compiled
 from jagline.configs.common.errors import UserError
 
 log = logging.getLogger("jagline")
@@ -27,8 +29,9 @@ _SIZED_ROW_GROUPS = 3
 _SIZED_ROWS = 256
 # Up to this many rows, a wide decimal column is scanned. Beyond, the footers' statistics are asked first.
 _SCANNED_ROWS = 1 << 20
-# Arrow hashes every entry of a dictionary, and copies them all into each chunk. With fewer rows, plain text is cheaper.
-_ROWS_PER_ENTRY = 4
+# Arrow hashes every entry of a dictionary, and copies them all into each chunk. Plain text is cheaper unless the row
+# group has this many rows for each entry, and a chunk has about one.
+_ROWS_PER_ENTRY = 2
 
 
 class ParquetSource(Source):
@@ -74,10 +77,14 @@ class ParquetSource(Source):
         stored = {key: self._columns[row_group.file][key] for key in keys if key in self._value_types}
         coded = [key for key in stored if key in dictionaries and self._suits_dictionary(key, row_group.file)]
         leaves = [stored[key].leaves[0] for key in coded]
+        entries: dict[str, int] = {}
         for batch in self._decode(row_group, list(stored.values()), chunk_rows, leaves, threads):
             found = {key: batch.column(stored[key].field) for key in coded}
             for key, array in found.items():
-                if len(array.dictionary) * _ROWS_PER_ENTRY > min(chunk_rows, row_group.rows):
+                # A dictionary that grows is Arrow's own, over plain pages, and must be encoded anew for each chunk.
+                grown = len(array.dictionary) > entries.setdefault(key, len(array.dictionary))
+                rows = chunk_rows // 2 if grown else 4 * chunk_rows
+                if len(array.dictionary) * _ROWS_PER_ENTRY > min(rows, row_group.rows):
                     self._many_valued.add(key)
             arrays = [found[key] if key in found else self._array(batch, row_group.file, key) for key in keys]
             yield pa.RecordBatch.from_arrays(arrays, names=list(columns)) if arrays else batch
@@ -129,9 +136,7 @@ class ParquetSource(Source):
         file.check_unchanged()
         leaves = sorted({leaf for column in columns for leaf in column.leaves})
         if not leaves:
-            yield from (
-                rows_only(min(chunk_rows, row_group.rows - start)) for start in range(0, row_group.rows, chunk_rows)
-            )
+            yield from _without_columns(row_group.rows, chunk_rows)
             return
 
         def decode(stream: pa.NativeFile) -> Iterator[pa.RecordBatch]:
@@ -145,15 +150,25 @@ class ParquetSource(Source):
                 page_checksum_verification=True,
                 **READER_OPTIONS,
             )
-            if lists := [column for column in columns if column.listed]:
+            lists = [column for column in columns if column.listed]
+            coded = [column for column in columns if column.leaves[0] in dictionary_leaves and compiled.active()]
+            if lists or coded:
                 next(reader.iter_batches(0, [row_group.index], leaves), None)  # decodes nothing, but vets the footer
-                self._refuse_long_lists(stream, row_group, lists)
-            for batch in reader.iter_batches(
-                min(chunk_rows, row_group.rows), [row_group.index], leaves, use_threads=threads
-            ):
+            self._refuse_long_lists(stream, row_group, lists)
+            paged = self._dictionary_pages(stream, row_group, coded)
+            batches = _without_columns(row_group.rows, chunk_rows)
+            if rest := sorted({*leaves} - {column.leaves[0] for column in paged}):
+                rows = min(chunk_rows, row_group.rows)
+                batches = reader.iter_batches(rows, [row_group.index], rest, use_threads=threads)
+            for batch in batches:
                 for array in batch.columns if dictionary_leaves else ():
                     _check_indices(array)
-                yield batch
+                if paged:
+                    arrays = [*batch.columns, *(pages.read(len(batch)) for pages in paged.values())]
+                    names = [*batch.schema.names, *(column.field for column in paged)]
+                    yield pa.RecordBatch.from_arrays(arrays, names=names)
+                else:
+                    yield batch
 
         remaining, problem = row_group.rows, "it holds another number of rows than the footer says"
         with file.open() as stream:
@@ -174,6 +189,19 @@ class ParquetSource(Source):
                 f"Row group {row_group.index} of {file.name} cannot be read: {problem}. Write or copy the file again; "
                 "in training rows, data.on_error=skip passes over it."
             )
+
+    def _dictionary_pages(
+        self, stream: pa.NativeFile, row_group: RowGroup, columns: Sequence[Column]
+    ) -> dict[Column, DictionaryPages]:
+        """For those of the columns that need no decoding by Arrow."""
+        footer = self._footers[row_group.file]
+        found = {}
+        for column in columns:
+            chunk = footer.chunk(row_group.index, column.leaves[0])
+            nullable = footer.metadata.schema.column(column.leaves[0]).max_definition_level > 0
+            if pages := DictionaryPages.open(stream, chunk, row_group.rows, nullable, column.stored):
+                found[column] = pages
+        return found
 
     def _refuse_long_lists(self, stream: pa.NativeFile, row_group: RowGroup, lists: Sequence[Column]) -> None:
         footer = self._footers[row_group.file]
@@ -291,6 +319,10 @@ class ParquetSource(Source):
         with contextlib.suppress(UnreadableRowGroupError):  # reported, or skipped, when its rows are read
             for batch in self._decode(row_group, [column], 1 << 14):
                 yield stored_values(batch.column(column.field), column.members)
+
+
+def _without_columns(rows: int, chunk_rows: int) -> Iterator[pa.RecordBatch]:
+    return (rows_only(min(chunk_rows, rows - start)) for start in range(0, rows, chunk_rows))
 
 
 def _check_indices(array: pa.Array) -> None:

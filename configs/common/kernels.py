@@ -139,6 +139,16 @@ def count_keys(keys: Array, counts: Array, cells: Array) -> int:
 
 
 @kernel
+def counted_keys(cells: Array, keys: Array, counts: Array) -> None:
+    """Lists the table of `count_keys`. The outputs have room for one more, which spares a branch on each cell."""
+    length = uint64(0)
+    for cell in range(len(cells)):
+        keys[length] = cells[cell, 0]
+        counts[length] = cells[cell, 1]
+        length += uint64(cells[cell, 1] != 0)
+
+
+@kernel
 def merge_tallies(keys: Array, counts: Array, others: Array, more: Array, merged: Array, sums: Array) -> Any:
     """Adds up two tallies of sorted distinct keys, and returns the length of the result."""
     left = right = length = uint64(0)
