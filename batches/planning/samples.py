@@ -13,7 +13,7 @@ _MOST_BYTES = 24 << 20
 _FEWEST_ROW_GROUPS = 4
 
 
-def leading_rows(selection: Selection, columns: Sequence[str]) -> pa.Table:
+def leading_rows(selection: Selection, columns: Sequence[str], most_rows: int | None = None) -> pa.Table:
     """Returns the selected ones among the leading rows of a few row groups, or all of them if they are few.
 
     The columns keep the spelling of `columns`.
@@ -22,7 +22,7 @@ def leading_rows(selection: Selection, columns: Sequence[str]) -> pa.Table:
     groups = selection.row_groups
     names = {name: source.require(name) for name in columns}
     read = list(dict.fromkeys([*names.values(), *filter(None, [selection.column])]))
-    limit = max(min(_MOST_ROWS, int(_MOST_BYTES / max(source.row_bytes(read), 1))), 1000)
+    limit = max(min(most_rows or _MOST_ROWS, int(_MOST_BYTES / max(source.row_bytes(read), 1))), 1000)
     each = limit
     if (total := sum(group.rows for group in groups)) > limit:
         groups = groups[:: -(-len(groups) // max(_FEWEST_ROW_GROUPS, len(groups) * limit // total))]

@@ -18,11 +18,12 @@ from jagline.configs.data import DataConfig
 
 _SALT = 7
 _CHUNK_ROWS = 1 << 18
+_CHUNK_BYTES = 32 << 20
 _TIME_SAMPLE = 2_000_000
 _EXACT_COUNT_ROWS = 2_000_000
 # Tying rows to the first time of their session or original takes about 40 bytes a row.
 MOST_TIED_ROWS = 20_000_000
-_NO_TIME = np.iinfo(np.int64).min
+NO_TIME = np.iinfo(np.int64).min
 
 # From the first row's number in the source, a count of rows, and their values of the split's column if it has one.
 Rule = Callable[[int, int, pa.Array | None], np.ndarray]
@@ -161,28 +162,29 @@ def ordered_times(source: Source, column: str, tied: Sequence[str] | None, skip:
         parts = [np.zeros(0, np.int64)]
         seen = 0
         for _, chunk in readable_chunks(source, [column], skip):
-            parts.append(_times(source, chunk, column)[-seen % stride :: stride].copy())
+            parts.append(row_times(source, chunk, column)[-seen % stride :: stride].copy())
             seen += len(chunk)
         times = np.concatenate(parts)
-    return np.sort(times[times != _NO_TIME])
+    return np.sort(times[times != NO_TIME])
 
 
-def _times(source: Source, chunk: pa.RecordBatch, column: str) -> np.ndarray:
+def row_times(source: Source, chunk: pa.RecordBatch, column: str) -> np.ndarray:
+    """Returns the rows' times in seconds, with NO_TIME where one is missing."""
     try:
         times, present = seconds(chunk[column])
     except BadValueError as error:
         raise UserError(f"Cannot split {source.name} by {column!r}: {error.problem}") from None
-    return times if present is None else np.where(present, times, _NO_TIME)
+    return times if present is None else np.where(present, times, NO_TIME)
 
 
 def _first_times(source: Source, column: str, tied: Sequence[str], skip: bool) -> np.ndarray:
     """For each row, the earliest time among the rows that agree with it in `tied`."""
     columns = [source.require(name) for name in tied]
     keys = np.arange(source.rows, dtype=np.uint64)
-    times = np.full(source.rows, _NO_TIME)
+    times = np.full(source.rows, NO_TIME)
     for first, chunk in readable_chunks(source, [*columns, column], skip):
         keys[first : first + len(chunk)] = _tie_keys(first, chunk, columns)
-        times[first : first + len(chunk)] = _times(source, chunk, column)
+        times[first : first + len(chunk)] = row_times(source, chunk, column)
     order = np.argsort(keys)
     starts = run_starts(keys[order])
     times[order] = np.repeat(np.minimum.reduceat(times[order], starts), np.diff(starts, append=len(order)))
@@ -210,7 +212,7 @@ def _by_keys(source: Source, data: DataConfig, time: str | None, ratio: float) -
             validates = _first_times(source, time, columns, skip) > _last_training_time(source, data, time, ratio)
         else:
             validates = _lowest_hashes(source, columns, ratio, skip)
-        marked[key] = _marked_rows(np.packbits(validates))
+        marked[key] = marked_rows(validates)
     return marked[key]
 
 
@@ -231,7 +233,10 @@ def _lowest_hashes(source: Source, columns: Sequence[str], ratio: float, skip: b
     return np.asarray((draws <= np.partition(draws, picks - 1)[picks - 1]) & (draws < draws.max()))
 
 
-def _marked_rows(bits: np.ndarray) -> Rule:
+def marked_rows(marks: np.ndarray) -> Rule:
+    """Returns the rule that picks the rows of a source for which `marks` is true."""
+    bits = np.packbits(marks)
+
     def rule(first: int, rows: int, _: pa.Array | None) -> np.ndarray:
         covering = np.unpackbits(bits[first // 8 : (first + rows + 7) // 8])
         return covering[first % 8 :][:rows].view(bool)
@@ -241,13 +246,28 @@ def _marked_rows(bits: np.ndarray) -> Rule:
 
 def readable_chunks(source: Source, columns: Sequence[str], skip: bool) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Yields the rows of `source`, each chunk with the number of its first row."""
-    starts = Selection.everything(source).first_row_ids()
-    for row_group in source.row_groups:
+    return _chunks(Selection(source, source.row_groups, skip_unreadable=skip), columns)
+
+
+def selected_chunks(selection: Selection, columns: Sequence[str]) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
+    """Yields the selected rows, each chunk with its rows' numbers in the source."""
+    for first, chunk in _chunks(selection, [*columns, *filter(None, [selection.column])]):
+        numbers = np.arange(first, first + len(chunk))
+        mask = selection.mask(first, chunk)
+        yield (numbers, chunk) if mask is None else (numbers[mask], chunk.filter(mask))
+
+
+def _chunks(selection: Selection, columns: Sequence[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
+    source = selection.source
+    starts = selection.first_row_ids()
+    columns = list(dict.fromkeys(columns))
+    chunk_rows = min(max(int(_CHUNK_BYTES / max(source.row_bytes(columns), 1)), 16), _CHUNK_ROWS)
+    for row_group in selection.row_groups:
         first = int(starts[row_group.file]) + row_group.first_row
         try:
-            for chunk in source.read(row_group, list(dict.fromkeys(columns)), _CHUNK_ROWS):
+            for chunk in source.read(row_group, columns, chunk_rows):
                 yield first, chunk
                 first += len(chunk)
         except UnreadableRowGroupError:
-            if not skip:
+            if not selection.skip_unreadable:
                 raise

@@ -30,12 +30,13 @@ def with_epochs(train: TrainConfig, rows: int, validates: bool) -> TrainConfig:
     return train.replace(epochs=train.epochs or epochs)
 
 
-def with_training(config: RunConfig, rows: int, validates: bool) -> RunConfig:
+def with_training(config: RunConfig, rows: int, validates: bool, longest_request: int = 1) -> RunConfig:
     train, embedding = config.train, config.embedding
     entries = sum(len(sequence.columns) * (sequence.max_length or 1) for sequence in config.sequences.values())
     largest = min(1.5 * math.sqrt(rows), rows / 30, _SEQUENCE_ENTRIES_PER_BATCH / max(entries, 1))
     listwise = config.listwise_tasks
-    batch_size = train.batch_size or _power_of_two(largest, 128 if listwise else 16, 8192)
+    smallest = _power_of_two(2 * longest_request - 1, 128, 8192) if listwise else 16
+    batch_size = train.batch_size or _power_of_two(largest, smallest, 8192)
     if listwise and config.data.group and train.monitor is None:
         train = train.replace(monitor="ndcg@10" if len(config.tasks) == 1 else f"{listwise[0]}/ndcg@10")
     model = config.model

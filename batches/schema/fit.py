@@ -11,6 +11,8 @@ from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.features.registry import feature_configs, feature_of
 from jagline.batches.planning.plan import DataPlan
+from jagline.batches.planning.row_keys import row_keys
+from jagline.batches.planning.samples import leading_rows
 from jagline.batches.planning.splits import Selection, split
 from jagline.batches.schema import defaults, presets
 from jagline.batches.schema.columns import Declared, declare
@@ -29,6 +31,7 @@ from jagline.configs.run import RunConfig
 
 _COUNTED_KEYS = 48_000_000  # over all columns, at 16 bytes each
 _LARGEST_WINDOW_BYTES = 2 << 30
+_SORTED_SHARE = 0.8  # of the label's variance, explained by a row's place. A trend over time explains far less.
 
 
 @dataclass
@@ -77,7 +80,10 @@ def fit(
     codes = partial(find_codes, plan, tasks=tasks)
     features = resolve_features(source, config.replace(tasks=tasks), declared, profile.columns, codes, fresh)
     validates = bool(config.data.valid or validation)
-    config = defaults.with_training(features.config, plan.rows, validates)
+    request = features.config.data.request if features.config.listwise_tasks and not config.train.batch_size else None
+    config = defaults.with_training(
+        features.config, plan.rows, validates, _longest_request(plan, request) if request else 1
+    )
     if validates and not defaults.is_resolved(given):
         config = presets.with_validation(config, given, plan.rows, fresh)
     seen_share = 1.0 if plan.rows <= config.data.profile_rows else profile.rows / plan.rows
@@ -98,6 +104,25 @@ def fit(
         window, window_notes = _window_rows(source, config, statistics, profile, plan.rows)
         config, notes = config.replace(data=config.data.replace(window_rows=window)), notes + window_notes
     return Fitted(config, statistics, notes, features.dropped)
+
+
+def extended(config: RunConfig, known: Statistics, rows: Selection) -> Statistics:
+    """Returns a run's statistics with more of its rows taken in: vocabularies and tallies grow, and all else stays."""
+    plan = DataPlan(rows, config.data.window_rows or 4096)
+    wanted = _wanted_profiles(rows.source, config, declare(rows.source, config, declared_tasks(config)))
+    profiles = read_profile(plan, config.data, wanted, [], Ranks()).columns if wanted else {}
+    derived = resolve_transforms(plan, config, known, continues=True)
+    as_columns = config.replace(features=feature_configs(config), transforms={})
+    statistics = resolve_tables(as_columns, profiles | derived.profiles, known, 1.0, plan.rows)[1]
+    arrays = statistics.arrays | {name: statistics.arrays.get(name, {}) | new for name, new in derived.learned.items()}
+    distinct = {table: max(count, known.distinct.get(table, 0)) for table, count in statistics.distinct.items()}
+    return replace(statistics, arrays=arrays, distinct=distinct, complete=known.complete)
+
+
+def _longest_request(plan: DataPlan, request: str) -> int:
+    """Judged on a sample. `RequestPlan` refuses requests that are far longer than any batch."""
+    keys = row_keys(leading_rows(plan.selection, [request]), [request])
+    return min(int(np.unique(keys, return_counts=True)[1].max(initial=1)), 4096)
 
 
 def _held_out_labels(validation: Selection | None, label: str, window_rows: int, most_rows: int) -> list[pa.Array]:
@@ -138,6 +163,11 @@ def _window_rows(
     if rows > window and config.data.shuffle and is_clustered(profile.labels[str(task.label)]):
         if config.data.window_rows is None and rows * row_bytes <= _LARGEST_WINDOW_BYTES:
             return rows, []
+        if config.data.window_rows is None and is_clustered(profile.labels[str(task.label)], _SORTED_SHARE):
+            raise UserError(
+                f"The rows of {source.name} are sorted by {task.label}, and are too many to shuffle in memory, so the "
+                f"model would learn one label after the other. Shuffle the files, or set data.window_rows={rows}."
+            )
         return window, [
             f"The rows seem to be sorted by {task.label}, and a shuffle window holds only {window:,} of them, which "
             "harms training. Shuffle the files, or raise data.window_rows."

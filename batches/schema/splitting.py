@@ -25,6 +25,7 @@ _LARGEST_TIME_SHARE = 0.55  # of two days' rows, the second day's
 _LARGE_GROUP = 100
 _FEWEST_FRESH_ROWS = 200
 _FEWEST_TIMED_ROWS = 50
+_IDENTITY_SAMPLE = 20_000
 _LIST_METRICS = ("ndcg", "recall", "mrr")
 
 
@@ -72,22 +73,38 @@ def describe_split(data: DataConfig) -> str | None:
     return f"Validation rows are split off {how}" + (f", as {why}." if data.split_inferred and why else ".")
 
 
-def hashed_columns(rows: int) -> int:
+def identity_columns(
+    source: Source, data: DataConfig, inputs: Sequence[str], labels: Sequence[str]
+) -> tuple[list[str], str | None]:
+    """Returns the columns in which a row must differ from the training rows to be a new one, and the time column."""
+    if data.split_by and data.valid_ratio and not data.valid:
+        return data.split_by, data.time
+    structure = structure_of(source, data, inputs, labels, _IDENTITY_SAMPLE)
+    time = source.require(data.time) if data.time else next(iter(structure.event_times()), None)
+    if session := data.request or structure.session():
+        return [session], time
+    columns = structure.identifying(_FEWEST_HASHED_COLUMNS) or []
+    return sorted({*columns, time}) if columns and time and not structure.has_copies else columns, time
+
+
+def _hashed_columns(rows: int) -> int:
     """Returns how many columns are worth hashing in this many rows."""
     return min(max(_HASHED_VALUES // max(rows, 1), _FEWEST_HASHED_COLUMNS), _MOST_HASHED_COLUMNS)
 
 
-def structure_of(source: Source, data: DataConfig, inputs: Sequence[str], labels: Sequence[str]) -> Structure:
+def structure_of(
+    source: Source, data: DataConfig, inputs: Sequence[str], labels: Sequence[str], most_rows: int | None = None
+) -> Structure:
     """Columns that the model ignores are sampled too, as they may hold the rows' time or session."""
     scalars = [field.name for field in source.schema if not arrays.is_list(field.type) and field.name != data.weight]
     inputs = [source.require(name) for name in inputs]
     labels = [source.require(name) for name in labels]
     everything = Selection(source, source.row_groups, skip_unreadable=data.on_error == "skip")
     try:
-        rows = leading_rows(everything, list(dict.fromkeys([*scalars, *inputs, *labels])))
+        rows = leading_rows(everything, list(dict.fromkeys([*scalars, *inputs, *labels])), most_rows)
     except UserError:  # a column that nothing reads may hold anything
         needed = [source.require(name) for name in (data.time, data.group, data.request) if name]
-        rows = leading_rows(everything, list(dict.fromkeys([*needed, *inputs, *labels])))
+        rows = leading_rows(everything, list(dict.fromkeys([*needed, *inputs, *labels])), most_rows)
     return Structure(rows, inputs, labels)
 
 
@@ -107,7 +124,7 @@ class _Choice:
         if len(structure.rows) < 2:
             return {"split": "random"}
         session = source.require(data.request) if data.request else structure.session()
-        identifying = structure.identifying(hashed_columns(source.rows))
+        identifying = structure.identifying(_hashed_columns(source.rows))
         # A sample cannot rule out copies that lie far apart.
         copies = structure.has_copies or (len(structure.rows) < source.rows <= MOST_TIED_ROWS)
         tied = [session] if session else identifying if copies and self._is_content(identifying) else None

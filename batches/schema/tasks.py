@@ -100,11 +100,11 @@ def _implied_type(name: str, task: TaskConfig, given: set[str], profile: LabelPr
     return "regression", f" It holds {why}; if it is no regression, set tasks.{name}.type."
 
 
-def is_clustered(profile: LabelProfile) -> bool:
-    """Whether a row's place in the files explains much of its label, as in data that is sorted by it."""
+def is_clustered(profile: LabelProfile, share: float = 0.2) -> bool:
+    """Whether a row's place in the files explains this share of its label's variance, as in data sorted by it."""
     values = {value for _, sample in profile.samples for value in sample} - {None}
     ranks = {value: rank for rank, value in enumerate(sorted(values, key=lambda value: (type(value) is str, value)))}
     samples = [np.array([ranks[value] for value in sample if value is not None]) for _, sample in profile.samples]
     everything = np.concatenate(samples)
     between = sum(len(sample) * (sample.mean() - everything.mean()) ** 2 for sample in samples if len(sample) >= 100)
-    return bool(between > 0.2 * everything.var() * len(everything))
+    return bool(between > share * everything.var() * len(everything))

@@ -13,6 +13,7 @@ from jagline.batches.features.labels.registry import label_of
 from jagline.batches.features.registry import feature_of
 from jagline.batches.features.rows import reading
 from jagline.batches.features.transforms.base import Operands, Transform
+from jagline.batches.features.transforms.counts import Tallied
 from jagline.batches.features.transforms.derived import ARRAY_PREFIX, transform_inputs, transforms_of, with_derived
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.schema.profile import SAMPLE_SALT, ColumnProfile
@@ -35,13 +36,22 @@ class ResolvedTransforms:
     learned: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # their own, which replace the known ones
 
 
-def resolve_transforms(plan: DataPlan, config: RunConfig, known: Statistics) -> ResolvedTransforms:
-    """In two passes over the training rows. `config` has its tasks and features resolved."""
+def resolve_transforms(
+    plan: DataPlan, config: RunConfig, known: Statistics, continues: bool = False
+) -> ResolvedTransforms:
+    """In two passes over the training rows. `config` has its tasks and features resolved.
+
+    With `continues`, `known` is of this same run, and counts and label rates take in the plan's rows as well.
+    """
     if not config.transforms:
         return ResolvedTransforms()
     source = plan.selection.source
     config = config.replace(transforms={t.name: _checked(t, source, config) for t in transforms_of(config)})
-    resolved = ResolvedTransforms(learned=_learn(plan, config, transforms_of(config, known)))
+    learning = transforms_of(config, known)
+    for tallied in learning:
+        if isinstance(tallied, Tallied):
+            tallied.continues = continues
+    resolved = ResolvedTransforms(learned=_learn(plan, config, learning))
     transforms = transforms_of(config, Statistics(arrays=resolved.learned))
     kinds: dict[str, pa.DataType] = {}
     columns, limit = [column.name for column in transform_inputs(config)], config.data.profile_rows

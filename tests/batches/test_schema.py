@@ -200,3 +200,6 @@ def test_rows_sorted_by_label_get_a_window_that_holds_them_all(monkeypatch):
     assert fitted(columns).config.data.window_rows == 1024
     assert fitted(columns, label=np.arange(ROWS) // 1000).config.data.window_rows == ROWS
     assert "sorted by y" in fitted(columns, "data.window_rows=100", label=np.arange(ROWS) // 1000).notes[-1]
+    monkeypatch.setattr("jagline.batches.schema.fit._LARGEST_WINDOW_BYTES", 1000)
+    with pytest.raises(UserError, match="sorted by y, and are too many to shuffle"):
+        fitted(columns, label=np.arange(ROWS) // 1000)
