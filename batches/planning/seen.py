@@ -112,8 +112,8 @@ class SeenRows:
                 covered &= keys <= np.uint64(found.limit)
             kept[numbers] = ~seen
             certain[numbers] = ~seen & (covered | later)
-            sampled += np.count_nonzero(covered & ~later)
-            sampled_seen += np.count_nonzero(covered & ~later & seen)
+            sampled += int(np.count_nonzero(covered & ~later))
+            sampled_seen += int(np.count_nonzero(covered & ~later & seen))
         # The covered rows are an even sample. If hardly any of them was seen, the same holds for the others.
         if sampled >= _FEWEST_TO_JUDGE and sampled_seen <= _NEGLIGIBLE_SHARE * sampled:
             return _only(rows, kept), True
