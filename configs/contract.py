@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from jagline.configs.section import Flag, Name, Section, folded, matching
 from jagline.configs.text import TextConfig
 
-VERSION = 1
+VERSION = 2
 
 Packing = Literal["YYYYMMDD", "YYMMDDHH", "YYYYMMDDHH", "YYYYMMDDHHMM", "YYYYMMDDHHMMSS", "YYMMDD"]
 
@@ -28,6 +28,9 @@ class ColumnRule(Section):
     float32: Flag | None = Field(None, description="Whether numbers are rounded to float32, as they were in training.")
     nulls: list[str] | None = Field(None, description="Its spellings of a missing value, where they are its own.")
     padded: Flag | None = Field(None, description="Whether spaces around text count.")
+    composed: Flag | None = Field(
+        None, description="Whether text is brought into Unicode's form NFC. Unset: as the contract's version says."
+    )
     absent: Literal["missing", "zero"] | None = Field(
         None, description="What rows that leave the column out hold, if training rows did so too."
     )
@@ -35,10 +38,16 @@ class ColumnRule(Section):
 
 class Contract(Section):
     version: int | None = Field(
-        None, ge=0, description="Training writes this section. Its format: 1, or 0 for a model stored without one."
+        None,
+        ge=0,
+        description="Training writes this section. Its format: 2; 1 if text stays in the Unicode form that it "
+        "comes in; or 0 for a model stored without one.",
     )
     nulls: list[str] | None = Field(None, description="The spellings of a missing value.")
     separator: str | None = Field(None, description="The training file's separator.")
+    quoting: Literal["backslash", "none"] | None = Field(
+        None, description="Its quoting, if that was not the usual one."
+    )
     names: list[str] | None = Field(None, description="The training file's columns in order, if it had no header.")
     labels: list[str] | None = Field(None, description="Those of `names` that a later file may leave out.")
     units: list[str] | None = Field(None, description="The line of units below the training file's header.")
@@ -51,14 +60,22 @@ class Contract(Section):
             raise ValueError("a newer jagline wrote it. Upgrade jagline to read it")
         return version
 
+    @property
+    def composes(self) -> bool:
+        """Whether text is read in Unicode's form NFC. Earlier models learned each form as an ID of its own."""
+        return self.version is None or self.version >= 2
+
     def rule(self, column: str) -> ColumnRule | None:
-        """The column's rule with its `nulls` filled in."""
+        """The column's rule with its `nulls` and `composed` filled in."""
         return self._rules.get(column) or self._rules.get(folded(column))
 
     @cached_property
     def _rules(self) -> dict[str, ColumnRule]:
         rules = {
-            name: rule if rule.nulls is not None else rule.replace(nulls=self.nulls)
+            name: rule.replace(
+                nulls=self.nulls if rule.nulls is None else rule.nulls,
+                composed=self.composes if rule.composed is None else rule.composed,
+            )
             for name, rule in self.columns.items()
         }
         return {folded(name): rule for name, rule in rules.items()} | rules

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from jagline.configs.common.encoding import encoding_of
+from jagline.configs.common.encoding import check_not_mixed, encoding_of
 from jagline.configs.common.errors import UserError
 
 MAX_BYTES = 8 << 20
@@ -102,7 +102,9 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is Parquet, not a config. Pass data with --data.")
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config. Pass data with --data.")
-    return content.decode(encoding_of(content), errors="replace").removeprefix("\ufeff")
+    text = content.decode(encoding := encoding_of(content), errors="replace")
+    check_not_mixed(text, encoding, str(path))
+    return text.removeprefix("\ufeff")
 
 
 def dump_yaml(value: Any, inline: bool | None = None, quoted: bool = False) -> str:

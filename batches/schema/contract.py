@@ -61,7 +61,7 @@ def with_drafted_rules(source: Source, config: RunConfig) -> Source:
                 log.info("Column %r holds lists split at %r, unless data.text.strings names it.", name, rule.separator)
             if rule.packed:
                 log.info("Column %r holds times as %s, unless its feature has another type.", name, rule.packed)
-    return with_contract(source, Contract(columns=rules, nulls=data.text.nulls)) if rules else source
+    return with_contract(source, Contract(columns=rules, nulls=data.text.nulls))
 
 
 def settled_contract(source: Source, config: RunConfig, statistics: Statistics) -> Contract:
@@ -81,7 +81,9 @@ def settled_contract(source: Source, config: RunConfig, statistics: Statistics) 
             unknown.append(name)
         rule = rule.overlay(stored[folded(name)]) if folded(name) in stored else rule
         use = "number" if name in labels and rule.type == "float" else uses[name]
-        rules[name] = rule.replace(use=use, nulls=stored[folded(name)].nulls if folded(name) in stored else None)
+        rules[name] = rule.replace(
+            use=use, nulls=stored[folded(name)].nulls if folded(name) in stored else None, composed=None
+        )
     # A column that shows no decimal mark or date order takes that of its neighbours.
     for key, types in (("decimal", ("integer", "float")), ("day_first", ("time",))):
         if len(shown := {getattr(rule, key) for rule in reading.columns.values()} - {None}) == 1:
@@ -95,9 +97,10 @@ def settled_contract(source: Source, config: RunConfig, statistics: Statistics) 
     shape = reading if reading.separator else data.contract
     left_out = shape.names and [name for name in shape.names if folded(name) in {*map(folded, labels)}]
     return Contract(
-        version=VERSION,
+        version=VERSION if data.contract.composes else 1,  # a warm start goes on with its parent's IDs
         nulls=nulls,
         separator=shape.separator,
+        quoting=shape.quoting,
         names=shape.names,
         labels=left_out,
         units=shape.units,

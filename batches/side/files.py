@@ -11,8 +11,11 @@ import pyarrow as pa
 from jagline.batches.encode.arrays import is_list, is_text
 from jagline.batches.side.table import SideTable, VectorTable
 from jagline.batches.sources.base import Source, SourceFile, UnreadableRowGroupError
+from jagline.batches.sources.composing import composed
+from jagline.batches.sources.contract import with_contract
 from jagline.batches.sources.files import DataFile, brief, redact
 from jagline.batches.sources.opening import open_source
+from jagline.batches.sources.plain import one_array
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import Contract
 from jagline.configs.section import matches
@@ -62,22 +65,28 @@ def open_side_table(
     # Options that name the columns describe one particular file.
     text = join.text or (text if text and not text.columns else None)
     side_key = join.side_key or join.key
+    composes = contract is None or contract.composes
     texts = [name.removeprefix(join.prefix) for name in text_columns if name.startswith(join.prefix)]
     texts += [side_key] if join.key in text_columns else []
     if not _is_npy(join.path):
         if join.keys or join.name:
             raise UserError(f"The join of {redact(join.path)} sets `keys` or `name`, which only a .npy matrix takes.")
         source = open_source(join.path, text, texts, contract=contract and _own_contract(contract, join))
-        return ParquetStorage(source, side_key, join.columns, join.key, join.prefix)
+        source = with_contract(source, Contract()) if composes else source
+        storage = ParquetStorage(source, side_key, join.columns, join.key, join.prefix)
+        storage.composes = composes
+        return storage
     if join.columns or (join.side_key and (not join.keys or _is_npy(join.keys))):
         raise UserError(f"{redact(join.path)} has no named columns. Remove `columns` and `side_key` from its join.")
     matrix, file = _map_npy(join.path)
     keys, key_files = _read_keys(join.keys, join.side_key, side_key, text, texts) if join.keys else (None, [])
+    keys = composed(one_array(keys)) if composes and keys is not None else keys
     mapped = DataFile(join.path, os.path.expanduser(join.path))
     with mapped.open() as stream:
         mapped.remember(stream)
     column = join.name or Path(join.path).stem
     table = VectorTable(matrix, column, join.key, keys, join.prefix, join.path, mapped.check_unchanged)
+    table.composes = composes
     table.files = [file, *key_files]
     return table
 

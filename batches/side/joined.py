@@ -1,6 +1,7 @@
 """A source whose rows also have the columns of side tables."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,9 @@ from jagline.configs.text import TextConfig
 
 if TYPE_CHECKING:
     from jagline.batches.side.table import SideTable
+
+_SAMPLED_GROUPS = 4
+_SAMPLED_ROWS = 4096  # of each
 
 
 def with_joins(
@@ -37,8 +41,18 @@ def with_joins(
             rule = contract.rule(join.key) if contract else None
             textual = rule.type == "text" if rule else is_text(kind.value_type if is_list(kind) else kind)
             join = open_side_table(join, text, [*text_columns, *[join.key] * textual], contract)
+        join.check_matches(_sampled_keys(source, source.require(join.on)), source.name)
         source = JoinedSource(source, join, contract)
     return source
+
+
+def _sampled_keys(source: Source, column: str) -> pa.Array:
+    kind = source.schema.field(column).type
+    parts = [pa.nulls(0, kind)]
+    for group in source.row_groups[:: -(-len(source.row_groups) // _SAMPLED_GROUPS) or 1]:
+        with suppress(UserError):  # reported, or skipped, when its rows are read
+            parts.append(next(source.read(group, [column], _SAMPLED_ROWS))[0].cast(kind, safe=False))
+    return pa.concat_arrays(parts)
 
 
 class JoinedSource(Source):

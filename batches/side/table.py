@@ -18,6 +18,7 @@ from jagline.batches.encode.vocabulary import Vocabulary
 from jagline.batches.side.filling import filled, per_key
 from jagline.batches.side.storage import Device, FeatureStorage, NumpyStorage, integer_indices, to_device
 from jagline.batches.sources.base import SourceFile
+from jagline.batches.sources.composing import composed
 from jagline.batches.sources.contract import converted
 from jagline.batches.sources.plain import layout, plain_table, with_values
 from jagline.configs.common.errors import UserError, suggestion
@@ -27,7 +28,9 @@ log = logging.getLogger("jagline")
 
 _VERSION = 1
 _METADATA_KEY = b"jagline.side_table"
-_SUSPICIOUS_MISSES = 1000
+_JUDGED_LOOKUPS = 1000
+_FEWEST_JUDGED_KEYS = 20
+_LOW_HIT_RATE = 0.25
 _SIZED_ROWS = 256
 
 
@@ -45,6 +48,8 @@ class SideTable(FeatureStorage):
         self.files: list[SourceFile] = []  # what it was read from
         self.rules: dict[str, ColumnRule] = {}  # how those of its columns that were text there were read
         self.categorical: frozenset[str] = frozenset()
+        self.composes = False  # whether its keys are in Unicode's form NFC, which those of the rows then take too
+        self._warned = False
         self.counters = {"lookups": 0, "hits": 0}
         self._counting = threading.Lock()
         self._widths: dict[str, int] = {}
@@ -80,12 +85,15 @@ class SideTable(FeatureStorage):
 
     def find(self, keys: pa.Array) -> np.ndarray:
         """Each key's row, or -1."""
-        values, present = canonical_keys(keys)
-        rows = self._index.lookup(values).astype(np.int64) - 1
-        if present is not None:
-            rows[~present] = -1
-        self._count(len(rows) if present is None else int(present.sum()), int((rows >= 0).sum()))
+        rows, lookups = self._find(keys)
+        self._count(lookups, int((rows >= 0).sum()))
         return rows
+
+    def check_matches(self, keys: pa.Array, source: str) -> None:
+        """Warns if the table has few of `keys`, a sample of the rows of `source`."""
+        rows, lookups = self._find(keys.flatten() if is_list(keys.type) else keys)
+        if lookups >= _FEWEST_JUDGED_KEYS:
+            self._judge(lookups, int((rows >= 0).sum()), f"in {source}")
 
     def join(
         self, batch: pa.RecordBatch, columns: Sequence[str] | None = None, contract: Contract | None = None
@@ -154,6 +162,14 @@ class SideTable(FeatureStorage):
             )
         return fetched
 
+    def _find(self, keys: pa.Array) -> tuple[np.ndarray, int]:
+        """Also gives the number of keys that are not missing."""
+        values, present = canonical_keys(composed(keys) if self.composes else keys)
+        rows = self._index.lookup(values).astype(np.int64) - 1
+        if present is not None:
+            rows[~present] = -1
+        return rows, len(rows) if present is None else int(present.sum())
+
     def _take(self, name: str, rows: np.ndarray) -> pa.Array:
         return self._table[name].take(pa.array(rows, mask=rows < 0))
 
@@ -217,8 +233,15 @@ class SideTable(FeatureStorage):
             before = self.counters["lookups"]
             self.counters["lookups"] += lookups
             self.counters["hits"] += hits
-            if before < _SUSPICIOUS_MISSES <= before + lookups and not self.counters["hits"]:
-                log.warning("No value of %r so far is a key of %s. Check the join's key columns.", self.on, self.name)
+            if before < _JUDGED_LOOKUPS <= before + lookups:
+                self._judge(self.counters["lookups"], self.counters["hits"], "so far")
+
+    def _judge(self, lookups: int, hits: int, where: str) -> None:
+        """A table may be meant for a few of the rows, which only its owner knows."""
+        if hits < _LOW_HIT_RATE * lookups and not self._warned:
+            self._warned = True
+            message = "Only %.1f%% of the values of %r %s are keys of %s. Check that both spell their keys alike."
+            log.warning(message, 100 * hits / lookups, self.on, where, self.name)
 
 
 class VectorTable(SideTable):

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError, is_list, is_text
 from jagline.batches.sources.base import RowGroup, Source
+from jagline.batches.sources.composing import composed
 from jagline.batches.sources.convert import convert
 from jagline.batches.sources.limits import check_list_lengths
 from jagline.batches.sources.plain import rows_only
@@ -23,7 +24,7 @@ def converted(values: pa.Array, column: str, rule: ColumnRule | None) -> pa.Arra
         error.column = column
         raise
     check_list_lengths(values, column, "the rows")
-    return values
+    return composed(values) if rule and rule.composed else values
 
 
 def may_be_absent(column: str, contract: Contract, given: Iterable[str]) -> bool:
@@ -39,19 +40,23 @@ def may_be_absent(column: str, contract: Contract, given: Iterable[str]) -> bool
 def with_contract(source: Source, contract: Contract, trained_on: bool = False) -> Source:
     """The source with its columns read by their rules.
 
-    The rules of text IDs were found from the rows that are `trained_on`, so those pass as they are.
+    The rules of text IDs were found from the rows that are `trained_on`, so those need only their Unicode form.
     """
     rules = {}
+    to_compose = set()
     for field in source.schema:
-        if (rule := contract.rule(field.name)) is None:
-            continue
-        own = source.reading.rule(field.name) if contract.version else None
-        if own:  # a text file may plainly spell things its own way
-            rule = rule.replace(decimal=own.decimal, day_first=own.day_first, separator=own.separator)
+        rule = contract.rule(field.name)
         textual = is_text(field.type.value_type if is_list(field.type) else field.type)
+        if textual and (rule.composed if rule else contract.composes):
+            to_compose.add(field.name)
+        if rule is None:
+            continue
+        in_file = source.reading.rule(field.name) if contract.version else None
+        if in_file:  # where training showed no decimal mark, a text file's separator may imply the point
+            rule = rule.replace(decimal=in_file.decimal)
         settled = bool(rule.listed) == is_list(field.type)
         if textual:
-            settled &= (rule.type, rule.use) == ("text", "id") and (trained_on or own is not None)
+            settled &= (rule.type, rule.use) == ("text", "id") and (trained_on or in_file is not None)
         else:
             settled &= convert(pa.nulls(0, field.type), rule).type == field.type and rule.absent != "zero"
         if not settled:
@@ -60,7 +65,11 @@ def with_contract(source: Source, contract: Contract, trained_on: bool = False) 
     present = {*map(folded, [*names, *source.skipped])}
     lacking = [name for name in contract.columns if folded(name) not in present]
     absent = {name: rule for name in lacking if may_be_absent(name, contract, names) and (rule := contract.rule(name))}
-    return ContractSource(source, rules, absent) if rules or absent else source
+    return (
+        ContractSource(source, rules, absent, to_compose=to_compose - {*rules})
+        if rules or absent or to_compose
+        else source
+    )
 
 
 def with_names(source: Source, names: Iterable[str]) -> Source:
@@ -86,7 +95,9 @@ class ContractSource(Source):
         rules: Mapping[str, ColumnRule],
         absent: Mapping[str, ColumnRule],
         respelt: Mapping[str, str] | None = None,
+        to_compose: Collection[str] = (),
     ) -> None:
+        self._to_compose = to_compose
         self._source, self._rules, self._absent = source, {**rules, **absent}, set(absent)
         self.name, self.skipped, self.files, self.row_groups = (
             source.name,
@@ -121,6 +132,7 @@ class ContractSource(Source):
             given = dict(zip(own, batch.columns, strict=True)) | dict.fromkeys(
                 self._absent, pa.nulls(len(batch), "int64")
             )
+            given |= {name: composed(given[name]) for name in own if name in self._to_compose}
             try:
                 arrays = [converted(given[name], name, self._rules.get(name)) for name in names]
             except BadValueError as error:

@@ -21,6 +21,8 @@ _REMOTE_THREADS = 16
 # A secret key may hold a raw slash. HDFS has a port after its colon, and Azure a container before its @.
 CREDENTIALS = re.compile(r"^([\w+.-]+://)(?!(?<=hdfs://)[^/@]*:\d+/)(?:([^/@:]*):([^@]*(?:@[^/@?]*)*)|[^/@:]*)@")
 _SECRET_OPTION = re.compile(r"(?i)[^=]*(secret|token|passw|key|credential)[^=]*=|sig(nature)?=|x-amz-")
+# Hive leaves a file of no bytes for an empty bucket, and Spark and Hadoop for an empty part of text.
+_EMPTY_PART = re.compile(r"\d{6}_\d+(_copy_\d+)?|part-(?!.*\.(parquet|orc)$).*")
 
 Result = TypeVar("Result")
 
@@ -81,6 +83,11 @@ class DataFile:
             return self.filesystem.open_input_file(self.path)
         except (OSError, pa.ArrowException) as error:
             raise UserError(f"Cannot open {self.name}: {brief(error)}.") from None
+
+    def check_may_be_empty(self) -> None:
+        """For a file with nothing in it, which is a failed write unless it is named as an empty part."""
+        if self.named or not _EMPTY_PART.fullmatch(os.path.basename(self.name)):
+            raise UserError(f"{self.name} is empty, as a failed write leaves a file. Write it again, or leave it out.")
 
     def head(self, count: int) -> bytes:
         with self.open() as stream:

@@ -41,6 +41,7 @@ def read_footer(file: DataFile) -> Footer:
     try:
         with file.open() as stream:
             if stream.size() == 0 and not file.named:
+                file.check_may_be_empty()
                 file.remember(stream)
                 return Footer(None, pa.schema([]), [])
             length = _footer_length(file, stream)

@@ -1,6 +1,5 @@
 """From whatever the user calls their data to a `Source`."""
 
-import logging
 import os
 import re
 from collections.abc import Collection
@@ -18,14 +17,15 @@ from jagline.configs.text import TextConfig
 
 __all__ = ["open_source", "redact"]
 
-log = logging.getLogger("jagline")
-
 _PARQUET = re.compile(r"\.(parquet|parq|pq|pqt)$")
 _TEXT = re.compile(
-    r"(\.(csv|tsv|tab|psv|jsonl|ndjson|libsvm|svm|libffm|ffm|inter)|^part-.*\.(json|txt))(\.(gz|bz2|xz|zst|zstd|lz4|zip))?$"
+    r"(\.(csv|tsv|tab|psv|jsonl|ndjson|libsvm|svm|libffm|ffm|inter)|^part-.*\.(json|txt))"
+    r"([-._]\d[-_\d]*)?"  # as logrotate numbers or dates its files
+    r"(\.(gz|bz2|xz|zst|zstd|lz4|zip))?$"
 )
 _COMPANION = re.compile(
     r"^(readme|licen[cs]e|notice|changelog|copying|manifest|makefile|(md5|sha\d+)sums)(\.\w+)?$|_\$folder\$$"
+    r"|^(notes?|todo|about|description|info|version|requirements|success|done)(\.txt)?$"
     r"|^(schema|truth|expected|meta|metadata|config|stats|dataset_info)\.json$|^(thumbs\.db|desktop\.ini)$"
     r"|\.(crc|md|rst|ya?ml|toml|ini|cfg|py|ipynb|sh|sql|html?|pdf|png|jpe?g|svg|md5|sha\d+|names|lock|metadata)$"
 )
@@ -85,13 +85,13 @@ def _data_files(location: str) -> list[tuple[DataFile, str]]:
         )
     formats = for_each(_format, files)
     evident = next((form for form in _FORMATS if form in formats), None)
-    chosen = []
     for file, form in zip(files, formats, strict=True):
-        if form or not evident or _PART.match(_base_name(file)):
-            chosen.append((file, form or evident or "text"))
-        else:
-            log.warning("Passing over %s, which is not named like the data files beside it.", file.name)
-    return chosen
+        if evident and not form and not _PART.match(_base_name(file)):
+            raise UserError(
+                f"{file.name} is not named like the data files beside it, so it may or may not hold rows. Move it "
+                "away, or choose the files with a glob or a list."
+            )
+    return [(file, form or evident or "text") for file, form in zip(files, formats, strict=True)]
 
 
 def _is_companion(name: str) -> bool:

@@ -1,7 +1,6 @@
 """Parquet files, streamed one row group at a time."""
 
 import contextlib
-import logging
 from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow as pa
@@ -21,8 +20,6 @@ from jagline.batches.sources.plain import UNTYPED, Column, layout, rows_only, st
 from jagline.configs.common import compiled
 from jagline.configs.common.errors import UserError
 
-log = logging.getLogger("jagline")
-
 # Shared by the columns of one read. Without a buffer Arrow loads whole column chunks, however large.
 _BUFFER_BYTES = 32 << 20
 _SIZED_ROW_GROUPS = 3
@@ -41,8 +38,6 @@ class ParquetSource(Source):
         self._footers = for_each(read_footer, files)
         self.files, self.row_groups = [], []
         for number, (file, footer) in enumerate(zip(files, self._footers, strict=True)):
-            if footer.metadata is None:
-                log.warning("%s has no bytes, and counts as a file of no rows.", file.name)
             first_row = 0
             for index, rows in enumerate(footer.group_rows):
                 if rows:

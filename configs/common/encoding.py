@@ -4,6 +4,8 @@ import json
 
 import charset_normalizer
 
+from jagline.configs.common.errors import UserError
+
 
 def encoding_of(content: bytes, other: str = "cp1252") -> str:
     """UTF-8, UTF-16 or UTF-32 if the bytes are valid in it, and otherwise `other`."""
@@ -17,3 +19,17 @@ def encoding_of(content: bytes, other: str = "cp1252") -> str:
         preemptive_behaviour=False,
     ).best()
     return match.encoding if match else other
+
+
+def check_not_mixed(text: str, encoding: str, name: str, first_line: int = 1) -> None:
+    """Refuses text in a legacy encoding that has lines in UTF-8, since its other lines would decide how those read."""
+    if encoding.startswith("utf") or text.isascii():
+        return
+    import ftfy
+
+    for number, line in enumerate(text.split("\n"), first_line):
+        if not line.isascii() and ftfy.fix_encoding(line) != line:
+            raise UserError(
+                f"{name} mixes encodings: line {number} has UTF-8, but not all of the file is UTF-8. "
+                "Save all of it as UTF-8."
+            )

@@ -230,6 +230,16 @@ def test_criteo_raw_format(opened, rows):
         ("1\t2\n3\t4\tx\n5\t6\n", {}, {"column_1": [1, 3, 5], "column_2": [2, 4, 6], "column_3": [None, "x", None]}),
         ('# exported\n// today\n{"a": 1}\n# more\n{"a": 2}\n', {}, {"a": [1, 2]}),
         ('```json\n{"a": 1}\n```\n', {}, {"a": [1]}),
+        ("#id,n\n#1,2\n#3,4\n", {}, {"#id": ["#1", "#3"], "n": [2, 4]}),
+        ("#a,x\n#b,x\nc,y\n", {"columns": ["tag", "k"]}, {"tag": ["#a", "#b", "c"], "k": ["x", "x", "y"]}),
+        ("# tags\n#a\n#b\nc\n", {"columns": ["tag"], "header": False}, {"tag": ["#a", "#b", "c"]}),
+        ("#made\n# by, hand\ntag,n,m\n#a,1,2\n#end\n", {}, {"tag": ["#a"], "n": [1], "m": [2]}),
+        ("tag\tn\n#a\t1\n#b\n# a note\nc\t3\n", {}, {"tag": ["#a", "#b", "c"], "n": [1, None, 3]}),
+        ("user,item,t\nu,a,1\nv,b,2\nw,a,4\nTotal,,\n", {}, {"user": [*"uvw"], "item": [*"aba"], "t": [1, 2, 4]}),
+        ("user,item,t\nu,5,1\nv,7,2\nTOTAL:,12,3\n", {}, {"user": [*"uv"], "item": [5, 7], "t": [1, 2]}),
+        ("k;user;x\na;u;1,5\nb;v;2,25\n;Summe;3,75\n", {}, {"k": [*"ab"], "user": [*"uv"], "x": [1.5, 2.25]}),
+        ("user,t\nTotal,1\nv,2\nTotal,3\n", {}, {"user": ["Total", "v", "Total"], "t": [1, 2, 3]}),
+        ("a,b\n'=1,2\n", {}, {"a": ["'=1"], "b": [2]}),
         ("ORCID,n\nx,1\n", {}, {"ORCID": ["x"], "n": [1]}),
         ("a,b\nShell,2\nTotal,4\n", {}, {"a": ["Shell", "Total"], "b": [2, 4]}),
         ("1,5;2,5\n3,5;4\n", {}, {"column_1": [1.5, 3.5], "column_2": [2.5, 4]}),
@@ -246,6 +256,12 @@ def test_criteo_raw_format(opened, rows):
 )
 def test_table_shapes(opened, content, config, expected):
     assert read_all(opened(content, **config)).to_pydict() == expected
+
+
+def test_a_total_adds_up_over_all_blocks(opened, monkeypatch):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 64)
+    body = "user,n\n" + "".join(f"u{n},{n}\n" for n in range(100))
+    assert [opened(f"{body}Total,{last}\n").rows for last in (4950, 4951)] == [100, 101]
 
 
 def test_a_legacy_byte_far_into_the_file(opened, monkeypatch, caplog):
@@ -323,6 +339,10 @@ FAULTS = {
     "cut gzip": (gzip.compress(b"a,b\n" + b"1,2\n" * 999)[:-9], "cut short"),
     "binary": (bytes(range(256)), "neither Parquet nor text"),
     "feather": (b"ARROW1\0\0", "Feather"),
+    "short row that starts with #": (b"a,b,c\nx,2,3\n#y,5\nz,8,9\n", "Line 3 .* 2 cells"),
+    "a stray byte in UTF-8": ("a,b\n1,café\n".encode() + b"2,it\x92s\n", "mixes encodings: line 2"),
+    "UTF-8 after Windows-1252": (b"a,b\n" + b"1,caf\xe9\n" * 99 + "2,München\n".encode(), "mixes encodings: line 101"),
+    "python dicts": (b"{'a': 1, 'b': [1, 2]}\n{'a': 2, 'b': []}\n", "Python dicts .* not JSON"),
     "json array": (b'[\n {"a": 1}\n]', "one object per line"),
     "deep json": (b'{"a":' * 5000 + b"1" + b"}" * 5000, "nested more than"),
     "long line": (b"a,b\n" + b"x" * (limits.MAX_LINE_BYTES + 1), "Line 2 .* limit of 16 MiB"),

@@ -217,7 +217,14 @@ def test_a_file_rewritten_while_in_use_is_refused():
 def test_an_empty_or_unrelated_side_table_gives_missing_values_and_a_warning(caplog):
     write("users.parquet", user=pa.array([], pa.int64()), age=pa.array([], pa.float32()))
     assert read(joined({"user": range(1200)}, {"path": "users.parquet", "key": "user"}))["age"] == [None] * 1200
-    assert caplog.text.count("No value of 'user' so far is a key of users.parquet") == 1
+    assert caplog.text.count("Only 0.0% of the values of 'user' in the in-memory table are keys of users.parquet") == 1
+
+
+@pytest.mark.parametrize(("rows", "known", "warned"), [(4000, 80, True), (50, 1, True), (50, 30, False), (5, 0, False)])
+def test_a_side_table_that_matches_few_rows_is_named(caplog, rows, known, warned):
+    write("users.parquet", user=[str(n) if n < known else f"u{n}" for n in range(rows)], age=[1.0] * rows)
+    joined({"user": range(rows)}, {"path": "users.parquet", "key": "user"})
+    assert ("Only 2.0%" in caplog.text and "users.parquet" in caplog.text) if warned else not caplog.text
 
 
 @pytest.mark.parametrize(

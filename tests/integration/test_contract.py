@@ -19,8 +19,10 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.loading import load_config
 from jagline.trainer import Predictor, evaluate, export, predict, train
 from jagline.trainer.evaluation.stored_run import StoredRun
+from jagline.trainer.runs.inputs import open_rows
 
 from support import FIXTURES
+from support.forms import read_all
 from support.serving import answer_scores, serving
 
 KEYS = ["model.hidden=[8]", "train.epochs=2", "train.tensorboard=false", "embedding.init_range=[-0.5,0.5]"]
@@ -94,7 +96,7 @@ def model(tmp_path_factory):
 def test_training_stores_how_it_read_each_column(model):
     contract = load_config(model[0] / "run" / "config.yaml").data.contract
     found = {name: rule.model_dump(exclude_none=True) for name, rule in contract.columns.items()}
-    assert contract.version == 1 and "NA" in contract.nulls
+    assert contract.version == 2 and "NA" in contract.nulls
     assert found["price"] == {"type": "float", "use": "number", "decimal": "comma"}
     assert found["seen"] == {"type": "time", "use": "time", "day_first": True}
     assert (found["hour"]["packed"], found["history"]["separator"]) == ("YYMMDDHH", "^")
@@ -133,14 +135,62 @@ def test_any_subset_by_any_road_scores_as_in_the_whole_file(model, tmp_path):
                 close(values[: len(rows)], whole[chosen], f"{road}, turn {turn}")
 
 
-def test_a_file_that_is_plainly_spelt_another_way(model, tmp_path):
+def test_a_file_that_is_plainly_spelt_another_way_is_refused_until_a_key_says_so(model, tmp_path):
     folder, whole = model
     rows = spelt(ROWS, 1)
     for row in rows:
         row |= {"seen": row["seen"] and f"{row['seen']:%m/%d/%Y %I:%M %p}", "genres": ";".join(row["genres"])}
         row |= {"history": " ".join(map(str, row["history"] or []))}
     rows += [rows[0] | {"seen": "03/29/2024", "price": 0.25, "genres": "a;b"}, rows[0] | {"genres": "b;c"}]
-    close(scores(folder / "bundle", write(tmp_path / "us.csv", as_csv(rows, ",")))[:-2], whole)
+    data = write(tmp_path / "us.csv", as_csv(rows, ","))
+    keys = []
+    for key in ("data.text.decimal=point", "data.text.day_first=false", "data.text.lists={genres: ';'}"):
+        with pytest.raises(UserError, match=key.partition("={")[0]):
+            predict(folder / "run", data, overrides=keys)
+        keys.append(key)
+    close(scores(folder / "run", data, overrides=keys)[:-2], whole)
+
+
+@pytest.mark.parametrize(
+    ("row", "others", "key"),
+    [
+        ("1,250;2024-03-01;a", ["0,5;2024-03-01;a"], "decimal"),
+        ("1.250;2024-03-01;a", ["0,5;2024-03-01;a"], "decimal"),
+        ("1;01/02/2024;a", ["1;25/02/2024;a"], "day_first"),
+    ],
+)
+def test_other_rows_never_settle_a_spelling_that_training_did_not_meet(tmp_path, row, others, key):
+    rules = {"n": {"type": "integer", "use": "number"}, "day": {"type": "time", "use": "time"}}
+    config = load_config({"data": {"contract": {"version": 2, "columns": rules}}})
+    with pytest.raises(UserError, match=f"data.text.{key}"):
+        read_all(open_rows(write(tmp_path / "a.csv", "\n".join(["n;day;k", row, *others])), config))
+
+
+def test_an_odd_quote_changes_no_other_row(tmp_path):
+    def words(text, **stored):
+        contract = {"version": 2, "separator": "\t", "columns": {"word": {"type": "text"}}, **stored}
+        source = open_rows(write(tmp_path / "a.tsv", "n\tword\n" + text), load_config({"data": {"contract": contract}}))
+        return read_all(source)["word"].to_pylist()
+
+    assert words('1\t"a"\n') == ["a"] and words('1\ta\n2\t"open\n') == ["a", '"open']
+    with pytest.raises(UserError, match="not closed"):
+        words('1\t"a"\n2\t"open\n')
+    assert words('1\t"a"\n', quoting="none") == words('1\t"a"\n2\t"open\n', quoting="none")[:1] == ['"a"']
+
+
+def test_classes_that_spell_one_number_stay_distinct(tmp_path):
+    names = ["07", "4.1", "4.10", "7", "8"]
+    table = pa.table({"shop": [*"abcde"] * 60, "y": names * 60})
+    train(None, [*KEYS, "tasks.y.type=multiclass", "train.epochs=8"], data=table, label="y", out=tmp_path / "run")
+    assert predict(tmp_path / "run", table[:5])["prediction"].to_pylist() == names
+    later = write(tmp_path / "a.csv", "shop,y\nb,4.1\nc,4.10\ne,8.0\n")
+    assert evaluate(tmp_path / "run", later)["accuracy"] == 1
+
+
+def test_named_columns_bind_no_label_on_a_later_file(tmp_path):
+    data = write(tmp_path / "a.tsv", "".join(f"{n % 2}\t{n % 7}\t{'ab'[n % 2]}\n" for n in range(60)))
+    train(None, [*KEYS, "data.text.columns=[y, count, site]"], data=data, label="y", out=tmp_path / "run")
+    close(scores(tmp_path / "run", write(tmp_path / "b.tsv", "0\ta\n1\tb\n")), scores(tmp_path / "run", data)[:2])
 
 
 def test_evaluation_warm_starts_and_kept_columns(model, tmp_path):
@@ -262,8 +312,9 @@ def test_rows_may_bring_side_columns_for_a_new_key(tmp_path):
         assert abs(bare[0, 0] - known[0]) > 1e-3
 
 
-def test_the_stored_contract_of_version_1(tmp_path):
-    folder = FIXTURES / "contract_format_1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_contracts(tmp_path, version):
+    folder = FIXTURES / f"contract_format_{version}"
     expected = json.loads((folder / "scores.json").read_text())
     for model in ("run", "bundle"):
         for number, line in enumerate((folder / "rows.csv").read_text().splitlines()[1:4]):
@@ -271,4 +322,4 @@ def test_the_stored_contract_of_version_1(tmp_path):
             close(scores(folder / model, write(tmp_path / "one.csv", f"{header}\n{line}\n")), expected[number])
         close(scores(folder / model, folder / "rows.csv"), expected)
     with pytest.raises(UserError, match="newer jagline"):
-        load_config({"data": {"contract": {"version": 2}}})
+        load_config({"data": {"contract": {"version": 3}}})

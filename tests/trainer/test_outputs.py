@@ -1,5 +1,6 @@
 """No command destroys what it did not write, and readers see one whole checkpoint."""
 
+import errno
 import json
 import os
 import shutil
@@ -11,16 +12,19 @@ import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
+from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
-from jagline.trainer import Callback, Predictor, export, predict, train
+from jagline.trainer import Callback, Predictor, export, predict, prepare, train
 from jagline.trainer.runs.files import scratch, write_file
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.table_files import check_table, write_table
 
 from support import click_rows, finish, jagline_command, start
+from support.forms import read_all
 from support.serving import CONFIG, train_small, wait_until
 
 ROWS = click_rows(40, 1)
@@ -112,6 +116,53 @@ def test_tables_are_written_as_the_name_says(name, tmp_path):
     check_table(tmp_path / name, [], "score", "scores")
     with pytest.raises(UserError, match="is not lists"):
         check_table(tmp_path / name, [], "scores", "lists")
+
+
+@pytest.mark.parametrize("attributes", [True, False])
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv"])
+def test_only_an_unchanged_output_of_ours_is_replaced(tmp_path, monkeypatch, name, attributes):
+    def unsupported(*_):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    if not attributes:
+        monkeypatch.setattr(os, "setxattr", unsupported)
+    out, table = tmp_path / name, pa.table({"item": [1], "vector": [0.5]})
+    users_write = pq.write_table if name == "a.parquet" else pyarrow.csv.write_csv
+    for _ in range(2):
+        write_table(out, [table])
+        check_table(out, [], "vector", "vectors")
+    for path in (out, tmp_path / f"mine-{name}"):
+        users_write(table.set_column(1, "vector", [[0.25]]), path)
+        with pytest.raises(UserError, match="is not vectors that jagline wrote"):
+            check_table(path, [], "vector", "vectors")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv.gz", "a.parquet", "a.jsonl"])
+def test_no_text_starts_a_formula_and_all_reads_back(tmp_path, name):
+    texts = ["=1+1", "+1", "-1+1", "@SUM(1,1)", "'=1", "''@x", "'tis", "a=1", "\uff1d1"]
+    table = pa.table({"=id": texts, "coded": pa.array(texts).dictionary_encode(), "n": range(-4, 5)})
+    write_table(tmp_path / name, [table])
+    assert read_all(open_source(tmp_path / name)).to_pydict() == table.to_pydict()
+    if "sv" in name:
+        cells = pd.read_csv(tmp_path / name, sep="," if "csv" in name else "\t", header=None)
+        assert not any(cell[0] in "=+-@\uff1d" for cell in [*cells[0], *cells[1]]) and cells[2][1] == "-4"
+    else:
+        assert list(READERS[name](tmp_path / name)["=id"]) == texts
+
+
+def test_a_uri_never_becomes_a_folder(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    uri = "s3://bucket/out?endpoint_override=127.0.0.1:9&scheme=http&region=us-east-1"
+    log = pa.table({"u": [1, 1, 2, 2], "i": [1, 2, 2, 1], "t": [1, 2, 3, 4]})
+    for command in (
+        lambda: train(CONFIG, data=ROWS, label="clicked", out=uri),
+        lambda: train(CONFIG, {"publish.to": uri}, data=ROWS, label="clicked", out="run"),
+        lambda: export(run, uri),
+        lambda: prepare(events=log, user="u", item="i", time="t", out=uri),
+    ):
+        with pytest.raises(UserError, match="not a URI"):
+            command()
+        assert not os.listdir()
 
 
 def test_the_next_command_clears_what_a_killed_one_left(tmp_path):

@@ -16,12 +16,20 @@ from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.streamed_file import new_digest
 
 _SCRATCH = re.compile(r"(?s)\.(.*)\.jagline-([0-9a-f]{8})-[0-9a-f]{8}\.partial")
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")
+
+
+def check_local(path: Path, option: str = "--out") -> None:
+    """`Path` turns `s3://bucket` into the folder `s3:`. The message leaves the URI out, as it may hold a secret."""
+    if any(_SCHEME.fullmatch(part) for part in path.parts):
+        raise UserError(f"{option} must be on a local or mounted disk, not a URI. Write there, and then copy it.")
 
 
 @contextmanager
 def scratch(beside: Path, folder: bool = False) -> Iterator[Path]:
     """A hidden file or folder, removed at the end. It stays locked, so the next one can clear up after a kill."""
     name, host = beside.name[:48], checksum(socket.gethostname().encode())[:8]
+    check_local(beside)
     beside.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError), os.scandir(beside.parent) as entries:
         for entry in entries:
@@ -79,6 +87,7 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextmanager
 def locked(folder: Path, option: str) -> Iterator[None]:
     """Held by the kernel for this process, so a dead job leaves nothing to clean up."""
+    check_local(folder, option)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (lock := folder / ".lock").open("a+")

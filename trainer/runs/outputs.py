@@ -10,6 +10,7 @@ from jagline.batches.sources.base import Source
 from jagline.batches.sources.listing import list_files
 from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
+from jagline.trainer.runs.files import check_local, checksum
 from jagline.trainer.runs.folder import Checkpoint
 
 # An open source, a location (file, folder or glob), or a checkpoint, which stands for all that its run read.
@@ -24,6 +25,7 @@ _RESERVED = {
     ),
     "bundle.json": ("a bundle", r"bundle\.json|model\.onnx|[^/]*\.safetensors|\d+-(base|delta)(/.*)?"),
 }
+_SIGNATURE = "user.jagline.checksum"
 
 
 def check_file(out: Path, inputs: Iterable[Input], is_ours: Callable[[Path], bool], what: str) -> None:
@@ -38,7 +40,10 @@ def check_file(out: Path, inputs: Iterable[Input], is_ours: Callable[[Path], boo
             whose = "the run's" if isinstance(given, Checkpoint) else "the"
             raise UserError(f"--out {out} is one of {whose} input files. Name a new file.")
     if out.stat().st_size and not is_ours(out):
-        raise UserError(f"--out {out} exists and is not {what}, so it stays as it is. Name a new file, or delete it.")
+        raise UserError(
+            f"--out {out} exists and is not {what} that jagline wrote, so it stays as it is. "
+            "Name a new file, or delete it."
+        )
 
 
 def check_folder(out: Path, is_ours: Callable[[Path], bool], option: str = "--out") -> None:
@@ -49,13 +54,40 @@ def check_folder(out: Path, is_ours: Callable[[Path], bool], option: str = "--ou
 
 
 def check_not_reserved(out: Path, option: str = "--out") -> None:
-    if re.match(r"\w+:/", str(out)):
-        raise UserError(f"{option} must be on a local or mounted disk, not a URI.")
+    check_local(out, option)
     path = out.resolve()
     for folder in path.parents:
         for marker, (owner, reserved) in _RESERVED.items():
             if re.fullmatch(reserved, path.relative_to(folder).as_posix()) and os.path.isfile(folder / marker):
                 raise UserError(f"{option} {out} is part of {owner}, {folder}. Choose another.")
+
+
+def sign(written: Path, out: Path) -> None:
+    """Marks the file `written`, which is about to become `out`, as jagline's for as long as its content stays.
+
+    A table's content cannot tell who wrote it. The mark is an extended attribute or, failing that, a hidden file.
+    """
+    signature = checksum(written).encode()
+    try:
+        os.setxattr(written, _SIGNATURE, signature)
+    except (OSError, AttributeError):
+        with _signature_file(out).open("wb") as file:
+            # The old signature stays too, in case the old file does.
+            file.write(b" ".join([signature, checksum(out).encode() if out.exists() else b""]))
+
+
+def is_signed(out: Path) -> bool:
+    signatures = []
+    with suppress(OSError, AttributeError):
+        signatures.append(os.getxattr(out, _SIGNATURE))
+    with suppress(OSError):
+        signatures += _signature_file(out).read_bytes().split()
+    return bool(signatures) and checksum(out).encode() in signatures
+
+
+def _signature_file(out: Path) -> Path:
+    target = out.resolve()
+    return target.with_name(f".{target.name[:200]}.jagline-checksum")
 
 
 def _is_among(out: Path, given: Input) -> bool:

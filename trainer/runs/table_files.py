@@ -16,9 +16,11 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from jagline.batches.encode.arrays import is_text
+from jagline.batches.sources.text.formulas import escaped
 from jagline.configs.common.errors import UserError
 from jagline.trainer.runs.files import replacing
-from jagline.trainer.runs.outputs import Input, check_file
+from jagline.trainer.runs.outputs import Input, check_file, is_signed, sign
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".psv": "|"}
@@ -41,8 +43,12 @@ def format_of(out: Path) -> tuple[str, str | None]:
 
 
 def check_table(out: Path, inputs: Iterable[Input], column: str, what: str) -> None:
-    """`check_file` for rows. An earlier output is known by a column whose name matches the pattern `column`."""
-    check_file(out, inputs, lambda path: any(re.fullmatch(column, name) for name in _column_names(path)), what)
+    """`check_file` for rows. An earlier output is signed, and has a column whose name matches the pattern `column`."""
+
+    def is_ours(path: Path) -> bool:
+        return is_signed(path) and any(re.fullmatch(column, name) for name in _column_names(path))
+
+    check_file(out, inputs, is_ours, what)
     format_of(out)
 
 
@@ -73,8 +79,10 @@ def write_table(out: Path, tables: Iterable[pa.Table]) -> None:
 def opened(out: Path) -> Iterator[Any]:
     """A binary stream that compresses as the name says, and takes the place of `out` if the block ends well."""
     _, codec = format_of(out)
-    with replacing(out) as path, lzma.open(path, "wb") if codec == "xz" else pa.output_stream(path, codec) as sink:
-        yield sink
+    with replacing(out) as path:
+        with lzma.open(path, "wb") if codec == "xz" else pa.output_stream(path, codec) as sink:
+            yield sink
+        sign(path, out)
 
 
 def _binary_writer(sink: Any, ending: str, schema: pa.Schema) -> Any:
@@ -95,11 +103,17 @@ def _write_json(sink: Any, tables: Iterable[pa.Table], lines: bool) -> None:
 
 
 def _flat(table: pa.Table) -> pa.Table:
-    for place, field in enumerate(table.schema):
-        if pa.types.is_nested(field.type):
-            cells = [None if value is None else _json(value) for value in table[place].to_pylist()]
-            table = table.set_column(place, field.name, pa.array(cells, pa.string()))
-    return table
+    """The cells and names of a CSV, none of which a spreadsheet would run."""
+    columns = []
+    for column in table.columns:
+        if pa.types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        if pa.types.is_nested(column.type):
+            column = pa.array([None if value is None else _json(value) for value in column.to_pylist()], pa.string())
+        elif is_text(column.type) or pa.types.is_string_view(column.type):
+            column = escaped(column.cast(pa.large_string()).combine_chunks())
+        columns.append(column)
+    return pa.table(columns, escaped(pa.array(table.column_names, pa.string())).to_pylist())
 
 
 def _json(value: Any) -> str:
@@ -129,7 +143,7 @@ def _as_text(value: Any) -> str:
 
 
 def _column_names(path: Path) -> list[str]:
-    """By the content, since earlier releases wrote Parquet under any name. Of text, the words of the first line."""
+    """Of text, the words of the first line."""
     try:
         with path.open("rb") as file:
             start = file.read(6)

@@ -1,5 +1,6 @@
 """One of several classes."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.features.labels.base import Label, LabelError, encode_values
-from jagline.batches.features.labels.profile import COUNTED_VALUES, LabelProfile, Value, label_value
+from jagline.batches.features.labels.profile import COUNTED_VALUES, LabelProfile, Value, label_value, numeral
 from jagline.configs.tasks import TaskConfig
 
 
@@ -17,31 +18,40 @@ class MulticlassLabel(Label):
     keys = frozenset({"classes"})
 
     def fit(self, profile: LabelProfile) -> tuple[TaskConfig, str]:
-        task, counts = self.config, profile.present
+        task = self.config
+        ordered = sorted(profile.present, key=lambda value: (isinstance(value, str), value))
+        met: list[Any] = []
+        for value in ordered:
+            numerals = sorted(profile.numerals.get(value, ()))
+            met += numerals if len(numerals) > 1 else [profile.spellings[value]]
         if task.classes is None:
             if not profile.complete:
                 raise LabelError(
                     f"has over {COUNTED_VALUES:,} values. If they are amounts, set tasks.{self.name}.type=regression; "
                     f"if classes, list them in tasks.{self.name}.classes."
                 )
-            ordered = sorted(counts, key=lambda value: (isinstance(value, str), value))
-            task = task.replace(classes=[profile.spellings[value] for value in ordered])
+            task = task.replace(classes=met)
         classes = task.classes or []
-        if len(set(map(label_value, classes))) < len(classes):
+        if len({numeral(name) or label_value(name) for name in classes}) < len(classes):
             raise LabelError(f"has a class twice in tasks.{self.name}.classes, where case does not count.")
-        if len(counts) == 1:
+        if len(met) == 1:
             raise LabelError(f"has only one class, {profile.listed()}. Training needs at least two.")
         return task, f"{len(classes)} classes ({profile.listed()})"
 
     def encode(self, array: pa.Array) -> np.ndarray:
-        indices = {label_value(spelling): index for index, spelling in enumerate(self.config.classes or [])}
+        classes = self.config.classes or []
+        by_numeral = {numeral(name): index for index, name in enumerate(classes) if numeral(name)}
+        # A number stands for a class only where no other class spells that number too.
+        spellings = Counter(map(label_value, classes))
+        by_value = {label_value(name): index for index, name in enumerate(classes) if spellings[label_value(name)] == 1}
 
         def number_of(value: Value, raw: Any) -> float:
-            if value is not None and value not in indices:
+            index = by_numeral.get(numeral(raw) or str(raw), by_value.get(value))
+            if value is not None and index is None:
                 raise BadValueError(
-                    f"the label {raw!r:.60} is not among the task's {len(indices)} classes. Correct it, make it null "
+                    f"the label {raw!r:.60} is not among the task's {len(classes)} classes. Correct it, make it null "
                     f"to leave the row out, or train with every class listed in tasks.{self.name}.classes."
                 )
-            return np.nan if value is None else indices[value]
+            return np.nan if index is None else index
 
         return encode_values(array, number_of)

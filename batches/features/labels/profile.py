@@ -35,12 +35,20 @@ def label_value(value: Any) -> Value:
     return value if value is None else int(value) if isinstance(value, int) else str(value)
 
 
+def numeral(value: Any) -> str | None:
+    """Text that reads as a number, as it is written. As names of classes, "4.1" and "4.10" differ."""
+    text = value.decode(errors="replace") if isinstance(value, bytes) else value
+    if not isinstance(text, str) or not isinstance(label_value(text), int | float):
+        return None
+    text = text.strip().removesuffix(".")
+    return None if text.casefold() in _BOOLEANS else text
+
+
 @dataclass
 class LabelProfile:
-    """Holds plain values only, so that it travels between ranks as JSON."""
-
     counts: Counter[Value] = field(default_factory=Counter)  # by `label_value`, for up to COUNTED_VALUES of them
     spellings: dict[Value, Any] = field(default_factory=dict)  # each value as it was first written
+    numerals: dict[Value, set[str]] = field(default_factory=dict)  # every text that spells a number
     samples: list[tuple[int, list[Value]]] = field(default_factory=list)  # each microshard's rows, and some values
     complete: bool = True  # whether every value is counted
 
@@ -67,6 +75,8 @@ class LabelProfile:
         value = label_value(raw)
         if value is None or value in self.counts or len(self.counts) < COUNTED_VALUES:
             self.counts[value] += count
+            if text := numeral(raw):
+                self.numerals.setdefault(value, set()).add(text)
             self.spellings.setdefault(
                 value, raw.strip() if isinstance(raw, str) else raw if type(raw) is bool else value
             )

@@ -111,38 +111,57 @@ class Inference:
             self._note(logging.INFO, message, column, self._name, word)
         return ColumnRule(type="text")
 
-    def adapted(self, column: str, rule: ColumnRule) -> ColumnRule:
-        """The stored rule, unless this file plainly spells the column another way: often so, and never as stored."""
+    def checked(self, column: str, rule: ColumnRule) -> ColumnRule:
+        """The stored rule. No cell changes how another is read, so a file that plainly has another one is refused."""
         if rule.listed:
-            words = Values(self._columns[column], rule.nulls or ())
-            if rule.type != "text" or rule.separator is None or words.example(re.escape(rule.separator)):
-                return rule
-            other = self._list_separator(column, words, old=False)
-            marked = sum(pc.match_substring(block, other).true_count for block in words) if other else 0
-            return rule.replace(separator=other) if marked >= _PLAIN_EVIDENCE and other not in (" ", ",") else rule
-        if rule.type == "text" and rule.use == "id":
+            self._check_separator(column, rule)
+        if rule.listed or (rule.type == "text" and rule.use == "id"):
             return rule
-        timed, values = "time" in (rule.type, rule.use), self._typed(column)
+        timed = "time" in (rule.type, rule.use)
+        values = self._typed(column)
         key, readers = ("day_first", cells.ORDERS) if timed else ("decimal", MARKS)
-        two_way = r"^\d\d?[/-]\d\d?[/-]" if timed else r"^\D*[1-9]\d?\d?[.,]\d\d\d\D*$"
-        if not (example := values.example(two_way)):
+        two_way = r"^(?:0?[1-9]|1[0-2])[/-](?:0?[1-9]|1[0-2])[/-]" if timed else r"^\D*[1-9]\d?\d?[.,]\d\d\d\D*$"
+        stored = getattr(rule, key)
+        # With no stored order, `convert` refuses a date that has two readings.
+        if (timed and stored is None) or not (example := values.example(two_way)):
             return rule
-        stored, own = getattr(rule, key), values.evidence(readers)
-        if stored is None and not timed and "." in example and self._separator != ";":
-            stored = "point"  # as in any program's output
+        shown = values.evidence(readers)
         if stored is None:
-            shown = set(own) or (self._orders if timed else self._marks or self._usual_marks)
-            return rule.replace(**{key: min(shown)}) if len(shown) == 1 else rule
-        if not own or stored in own:
+            marks = set(shown) or self._marks or self._usual_marks
+            if marks == {"point"}:
+                return rule.replace(decimal="point")  # as in any program's output
+            if self._separator == ";":
+                raise self._ambiguous(column, example, "a fraction or thousands", "data.text.decimal", trained=True)
+            stored = "point"
+        if not shown or stored in shown:
             return rule
-        other, shown = next(iter(own.items()))
-        plain = len(shown) >= _PLAIN_EVIDENCE
-        self._note(
-            logging.WARNING,
-            "Column %r of %s has %r, which is not spelt as in training. %r is read %s; data.text.%s changes that.",
-            *(column, self._name, min(shown), example, "likewise" if plain else "as in training", key),
+        other, odd_cells = next(iter(shown.items()))
+        if len(odd_cells) >= _PLAIN_EVIDENCE:
+            raise UserError(
+                f"Column {column!r} of {self._name} has {min(odd_cells)!r}, which is not spelt as in training, so "
+                f"{example!r} can be read in two ways. If the whole file is spelt so, set "
+                f"data.text.{key}={str(other).lower()}. Otherwise correct those cells."
+            )
+        message = (
+            "Column %r of %s has %r, which is not spelt as in training. %r is read as in training; see data.text.%s."
         )
-        return rule.replace(**{key: other}) if plain else rule
+        self._note(logging.WARNING, message, column, self._name, min(odd_cells), example, key)
+        return rule
+
+    def _check_separator(self, column: str, rule: ColumnRule) -> None:
+        words = Values(self._columns[column], rule.nulls or ())
+        if rule.type != "text" or rule.separator is None or words.example(re.escape(rule.separator)):
+            return
+        other = self._list_separator(column, words, old=False)
+        if (
+            other
+            and other not in " ,"
+            and sum(pc.match_substring(b, other).true_count for b in words) >= _PLAIN_EVIDENCE
+        ):
+            raise UserError(
+                f"Column {column!r} of {self._name} has {words.example(re.escape(other))!r:.60}, but training split "
+                f"its lists at {rule.separator!r}. If this file splits them at {other!r}, say so in data.text.lists."
+            )
 
     def _typed(self, column: str) -> Values:
         return Values(self._columns[column], [*cells.NULLS, *cells.TYPED_NULLS, *self.nulls])
@@ -208,10 +227,14 @@ class Inference:
         # No program prints a float with 18 digits, and a decimal of that length has a short whole part.
         return bool(values.example(r"^(?:\d{6,8}\.\d{11,}|\d{9,}\.\d{8,})[1-9]$"))
 
-    def _ambiguous(self, column: str, example: str | None, meanings: str, remedy: str) -> UserError:
+    def _ambiguous(
+        self, column: str, example: str | None, meanings: str, remedy: str, trained: bool = False
+    ) -> UserError:
+        place = f"Column {column!r} of {self._name} has {example!r}, which may be {meanings}"
+        if trained:
+            return UserError(f"{place}, and training met neither. Set {remedy}.")
         return UserError(
-            f"Column {column!r} of {self._name} has {example!r}, which may be {meanings}, and no other value tells "
-            f"which. Set {remedy}, or keep the column as text with data.text.strings."
+            f"{place}, and no other value tells which. Set {remedy}, or keep the column as text with data.text.strings."
         )
 
     @functools.cached_property

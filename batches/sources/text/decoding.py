@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from jagline.batches.sources.files import DataFile, brief
 from jagline.batches.sources.limits import MAX_LINE_BYTES
-from jagline.configs.common.encoding import encoding_of
+from jagline.configs.common.encoding import check_not_mixed, encoding_of
 from jagline.configs.common.errors import UserError
 
 log = logging.getLogger("jagline")
@@ -51,16 +51,19 @@ def line_blocks(file: DataFile, encoding: str | None, other: str | None = None) 
                 raise UserError(f"{file.name} is {what}.")
             if len(sample) == SAMPLE_BYTES:  # it must not end within a character
                 sample = sample[: next((at for at in range(len(sample), 0, -4) if sample[at - 2 : at].isascii()), 0)]
-            if encoding is None and (encoding := encoding_of(sample, other or "cp1252")) == "cp1252" != other:
-                log.warning(
-                    "%s is not UTF-8, so it is read as Windows-1252. If not, set data.text.encoding.", file.name
-                )
+            chosen = encoding is None
+            encoding = encoding or encoding_of(sample, other or "cp1252")
             del sample
             text = io.TextIOWrapper(stream, encoding)
             while block := text.read(BLOCK_BYTES) + text.readline(MAX_LINE_BYTES):
                 if "\0" in block:
                     line += block.count("\n", 0, block.index("\0"))
                     raise UserError(f"{file.name} is neither Parquet nor text: line {line} holds a zero byte.")
+                if chosen:
+                    check_not_mixed(block, encoding, file.name, line)
+                if chosen and encoding == "cp1252" != other and line == 1:
+                    message = "%s is not UTF-8, so it is read as Windows-1252. If not, set data.text.encoding."
+                    log.warning(message, file.name)
                 line += block.count("\n")
                 if len(block) - block.rfind("\n", 0, -1) - 1 > MAX_LINE_BYTES:
                     raise UserError(

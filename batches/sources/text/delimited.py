@@ -2,9 +2,8 @@
 
 import csv
 import io
-import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +15,12 @@ import pyarrow.csv
 from jagline.batches.sources.limits import MAX_LINE_BYTES
 from jagline.configs.common.errors import UserError
 
-log = logging.getLogger("jagline")
-
 COMMENT_MARKS = ("#", "//")
+# Unlike `# a note`, a cell such as `#ff0000` or `//cdn.example.com` is a value.
+_NOTE = re.compile(r"(#+|//+)(\s|$)")
 SPACES = "  "  # as a separator: any number of spaces, as in aligned columns
 _STAND_IN = "\x1f"  # for a separator of several bytes, which neither parser takes
 _FOOTER = re.compile(r"\(\d+ rows?( affected)?\)|```")
-_TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum:?")
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
 Columns = list[pa.DictionaryArray]
@@ -61,7 +59,8 @@ def tokenise(text: str, separator: str, quoting: str, strict: bool = True) -> An
 
 def split_cells(blocks: Iterable[str], name: str, dialect: Dialect, quoting: str, every_row: bool) -> Iterator[Columns]:
     """Each block's columns, less repeated headers and, unless `every_row`, the rows whose cells are all empty."""
-    line, pending, last = dialect.skip + 1, "", None
+    line = dialect.skip + 1
+    pending = ""
     for block in blocks:
         text, pending = pending + block, ""
         columns = None if quoting != "none" and '"' in text else _plain_columns(text, dialect)
@@ -72,14 +71,9 @@ def split_cells(blocks: Iterable[str], name: str, dialect: Dialect, quoting: str
         for cells in filter(None, [header, [""] * len(columns) * (not every_row)]):
             columns = _without(columns, cells)
         if len(columns[0]):
-            yield from [last] if last else []
-            last = columns
+            yield columns
     if pending:
         raise _quoting_error(name, line)
-    if last and _ends_in_total(last):
-        log.warning("Passing over the last row of %s, which starts with %r.", name, last[0][-1].as_py())
-        last = [column[:-1].dictionary_decode().dictionary_encode() for column in last]
-    yield from [last] if last else []
 
 
 def _plain_columns(text: str, dialect: Dialect) -> Columns | None:
@@ -136,9 +130,19 @@ def _is_long(separator: str) -> bool:
     return len(separator) > 1 and separator != SPACES
 
 
+def is_comment(cells: Sequence[str]) -> bool:
+    """Whether a line reads as a comment rather than as a record that starts with `#`."""
+    return cells[0].startswith(COMMENT_MARKS) and bool(
+        _NOTE.match(cells[0]) or (len(cells) == 1 and " " in cells[0].strip())
+    )
+
+
 def _is_remark(line: str, dialect: Dialect) -> bool:
-    trimmed_row = dialect.separator == "\t" and "\t" in line
-    return (line.startswith(COMMENT_MARKS) and not trimmed_row) or bool(_FOOTER.fullmatch(line))
+    """For a line that has another number of cells than the rows."""
+    if dialect.separator == "\t":  # its rows may be short
+        return ("\t" not in line and is_comment([line])) or bool(_FOOTER.fullmatch(line))
+    lone_word = line.startswith(COMMENT_MARKS) and dialect.separator not in line
+    return lone_word or is_comment([line]) or bool(_FOOTER.fullmatch(line))
 
 
 def _quoting_error(name: str, line: int) -> QuotingError:
@@ -156,17 +160,3 @@ def _without(columns: Columns, cells: list[str]) -> Columns:
         if not (equal := equal & same[column.indices.to_numpy()]).any():
             return columns
     return [column.filter(~equal).dictionary_decode().dictionary_encode() for column in columns]
-
-
-def _ends_in_total(columns: Columns) -> bool:
-    """Whether the last row cannot be data: `Total` below numbers or dates, or a count below nothing but 0 and 1."""
-    first, *cells = (column[-1].as_py().strip() for column in columns)
-    if not _TOTAL.fullmatch(first) or any(re.search(r"^\D*$", cell) for cell in cells if cell) or len(columns[0]) < 3:
-        return False
-    above = [column[:-1].dictionary_decode() for column in columns]
-    counted = (
-        cell.isdecimal() and 1 < int(cell[:18]) == pc.equal(column, "1").true_count
-        for cell, column in zip(cells, above[1:], strict=True)
-        if not pc.match_substring_regex(column, "^[01]?$").false_count
-    )
-    return any(cells) and (not pc.match_substring_regex(above[0], r"^[-+]?\d").false_count or any(counted))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jagline.batches.sources.cells import HEX_ID, NULLS, TYPED_NULLS
 from jagline.batches.sources.limits import check_columns
-from jagline.batches.sources.text.delimited import COMMENT_MARKS, SPACES, Dialect, tokenise
+from jagline.batches.sources.text.delimited import COMMENT_MARKS, SPACES, Dialect, is_comment, tokenise
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import Contract, folded
 from jagline.configs.text import TextConfig
@@ -30,8 +30,12 @@ class _Row(NamedTuple):
     cells: list[str]
 
     @property
-    def comment(self) -> bool:
+    def marked(self) -> bool:
         return self.cells[0].startswith(COMMENT_MARKS)
+
+    @property
+    def comment(self) -> bool:
+        return is_comment(self.cells)
 
 
 def sniff(text: str, name: str, config: TextConfig, contract: Contract, earlier: Dialect | None) -> Dialect | None:
@@ -92,7 +96,12 @@ def _rows(text: str, separator: str, config: TextConfig) -> list[_Row]:
 
 
 def _widths(rows: list[_Row]) -> list[int]:
-    return [len(row.cells) for row in rows if not row.comment and any(row.cells)] or [len(row.cells) for row in rows]
+    records = [row for row in rows if not row.comment and any(row.cells)]
+    # A lone `#word` is a record only in a table of one column.
+    wide = any(len(row.cells) > 1 for row in records)
+    return [len(row.cells) for row in records if not (wide and row.marked and len(row.cells) == 1)] or [
+        len(row.cells) for row in rows
+    ]
 
 
 def _usual_width(widths: list[int]) -> int:
@@ -146,7 +155,9 @@ class _Table:
         if tabs:  # an editor may have trimmed the empty cells that end a line
             words = (row for row in rows[:3] if not row.comment and not any(map(_VALUE.fullmatch, row.cells)))
             header = max((len(row.cells) for row in words if all(row.cells[1:])), default=0)
-            self.width = header if header >= max(self.width, 2) else max(*widths, len(config.columns))
+            self.width = (
+                header if header >= max(self.width, 2) else max(*widths, 0 if contract.names else len(config.columns))
+            )
         body = [
             row.cells for row in rows[len(rows) // 2 :] if self._fits(row) and any(map(_VALUE.fullmatch, row.cells))
         ]
@@ -173,7 +184,7 @@ class _Table:
                 set_apart = (
                     below and self.width <= 3 and (below.line > row.end or self._is_prose(row) > self._is_prose(below))
                 )
-                title = named_below and (row.comment or not self._fits(row) or set_apart)
+                title = named_below and (row.marked or not self._fits(row) or set_apart)
                 if not (title or (row.comment and below and below.comment)):
                     return index, header is not False
             elif dense and not (row.comment and not self._has_values(row)):
@@ -247,7 +258,11 @@ class _Table:
         return self._is_dense(row) and self._has_values(row) and self.width > 3 and not row.comment
 
     def _is_remark(self, row: _Row) -> bool:
-        return row.comment or (len(row.cells) == 1 < self.width and not (self._trimmed and self._contract.names))
+        return (
+            row.comment
+            or (row.marked and not self._fits(row))
+            or (len(row.cells) == 1 < self.width and not (self._trimmed and self._contract.names))
+        )
 
     def _is_prose(self, row: _Row) -> bool:
         return any(" " in cell or cell.istitle() for cell in row.cells)

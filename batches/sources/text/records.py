@@ -16,6 +16,7 @@ from jagline.configs.contract import Contract
 
 _COMMENTS = r"(?:\s*+(?:#|//|```).*+)*+\s*+"
 _JSON = re.compile(_COMMENTS + r'(\[\s*+)?\{\s*+("[^"\n]*+"\s*+:|\})')
+_PYTHON_DICT = re.compile(_COMMENTS + r"(\[\s*+)?\{\s*+u?'[^'\n]*+'\s*+:")
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _PAIR = rf"(?:\d+:)?(?:0|[1-9]\d*):{_NUMBER}"
 _SVM_LINE = re.compile(rf"\s*(?:({_NUMBER})(?!\S))?(?:\s*qid:(\d+))?((?:\s*{_PAIR}(?!\S))*+)\s*(?:#.*)?")
@@ -31,10 +32,17 @@ class _Number(str):
 _DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=_Number)
 
 
-def record_format(start: str, contract: Contract, delimited: bool) -> tuple[str, Callable[[str], Record]] | None:
+def record_format(
+    start: str, name: str, contract: Contract, delimited: bool
+) -> tuple[str, Callable[[str], Record]] | None:
     """The format's name and its reader of a line, if a file that starts so has one. Keys may say `delimited`."""
     if _JSON.match(start):
         return "JSON Lines", lambda line: _json_record(line, contract)
+    if _PYTHON_DICT.match(start):
+        raise UserError(
+            f"{name} holds Python dicts in single quotes, which are not JSON. Write one JSON object per line, "
+            "as json.dumps(ast.literal_eval(line)) does."
+        )
     lines = [line for line in start.split("\n", 200)[:-1] if line.strip() and not line.startswith(COMMENT_MARKS)]
     trained = any(contract.rule(name) for name in ("features.keys", "field_0.keys", "field_1.keys"))
     trained = trained or any(rule.absent == "zero" for rule in contract.columns.values())

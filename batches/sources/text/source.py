@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import pyarrow as pa
@@ -26,10 +26,12 @@ from jagline.batches.sources.partitions import partition_columns
 from jagline.batches.sources.plain import TIMESTAMP, rows_only, with_values
 from jagline.batches.sources.text.column_types import Inference
 from jagline.batches.sources.text.decoding import line_blocks
-from jagline.batches.sources.text.delimited import Dialect, QuotingError, split_cells
+from jagline.batches.sources.text.delimited import Columns, Dialect, QuotingError, split_cells
 from jagline.batches.sources.text.dialect import sniff
+from jagline.batches.sources.text.formulas import unescaped
 from jagline.batches.sources.text.records import record_cells, record_format
 from jagline.batches.sources.text.spool import Spool, Stored
+from jagline.batches.sources.text.totals import is_total
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import ColumnRule, Contract, folded
 from jagline.configs.text import TextConfig
@@ -83,6 +85,7 @@ class TextSource(Source):
         self.reading = Contract.model_construct(
             nulls=inference.nulls,
             separator=dialect.get("separator"),
+            quoting=first.get("quoting"),
             names=first["names"] if self._unnamed else None,
             units=dialect.get("units"),
             columns=rules,
@@ -140,7 +143,7 @@ class TextSource(Source):
     def _rule(self, inference: Inference, key: str, is_text: bool, lists: set[str] | None) -> ColumnRule:
         if stored := self._contract.rule(key):
             # JSON's own numbers always have a point, and say nothing of how its strings are spelt.
-            return stored if stored.decimal and self._form != "delimited" else inference.adapted(key, stored)
+            return stored if stored.decimal and self._form != "delimited" else inference.checked(key, stored)
         if self._form.startswith("libsvm") and re.fullmatch(r"feature_\d+", key):
             return ColumnRule(type="float", use="number", absent="zero")
         try:
@@ -208,7 +211,9 @@ class TextSource(Source):
         if file.size > _SLOW_BYTES:
             log.info("Parsing %s. Parquet would open at once.", file.name)
         parsed: dict[str, Any] = {"form": "delimited", "names": [], "skipped": {}, "dialect": None, "blocks": []}
-        if form := record_format(start, self._contract, bool(self._config.columns or self._config.separator)):
+        if form := record_format(
+            start, file.name, self._contract, bool(self._config.columns or self._config.separator)
+        ):
             for rows, columns in record_cells(itertools.chain([start], blocks), file.name, *form):
                 stored = {key: self._spool.write(column) for key, column in columns}
                 names = spellings(stored, self._spellings)
@@ -216,19 +221,22 @@ class TextSource(Source):
             keys = dict.fromkeys(key for _, stored in parsed["blocks"] for key in stored)
             return parsed | {"form": form[0], "names": list(keys)}
         if not (dialect := sniff(start, file.name, self._config, self._contract, self._first)):
-            if file.named:
-                raise UserError(f"{file.name} is empty: it has neither a header nor rows.")
+            file.check_may_be_empty()
             return parsed
-        styles = [self._config.quoting] if self._config.quoting else ["double", "backslash"]
-        if not self._config.quoting and dialect.separator in ("\t", "\x01", "::"):
-            styles.append("none")  # such files are usually written with no quoting at all
         errors: list[UserError] = []
-        for quoting in styles:
+        first_line = start.split("\n", max(dialect.skip, 1))[max(dialect.skip - 1, 0)]
+        for quoting in self._quotings(dialect, first_line):
             start, blocks = self._lines(file) if errors else (start, blocks)
             lines = itertools.chain(start.split("\n", dialect.skip)[dialect.skip :], blocks)
+            cells = split_cells(lines, file.name, dialect, quoting, self._every_row)
+            if errors and self._contract.version:
+                cells = _alike_in_any_quoting(cells, quoting, errors[0])
+            if dialect.header and first_line == dialect.separator.join(_quoted(name) for name in dialect.header):
+                dialect = replace(dialect, names=unescaped(pa.array(dialect.names)).to_pylist())  # as jagline writes
+                cells = ([_unescaped(column) for column in columns] for columns in cells)
             try:
-                return parsed | self._store(
-                    file, dialect, split_cells(lines, file.name, dialect, quoting, self._every_row)
+                return (
+                    parsed | self._store(file, dialect, cells) | {"quoting": None if quoting == "double" else quoting}
                 )
             except UserError as error:
                 if not errors and not isinstance(error, QuotingError):
@@ -236,14 +244,27 @@ class TextSource(Source):
                 errors.append(error)
         raise errors[0]
 
-    def _store(self, file: DataFile, dialect: Dialect, blocks: Iterator[list[pa.DictionaryArray]]) -> dict[str, Any]:
+    def _quotings(self, dialect: Dialect, first_line: str) -> list[str]:
+        """The styles to try in turn."""
+        if self._config.quoting:
+            return [self._config.quoting]
+        styles = ["double", "backslash"]
+        if dialect.separator in ("\t", "\x01", "::"):
+            styles.append("none")  # such files are usually written with no quoting at all
+        stored = self._contract.quoting if dialect.separator == self._contract.separator else None
+        if stored == "none" and dialect.header and '"' in first_line:
+            return styles
+        return sorted(styles, key=lambda style: style != stored)
+
+    def _store(self, file: DataFile, dialect: Dialect, blocks: Iterator[Columns]) -> dict[str, Any]:
         given = self._given_names(file, dialect)
         names = [name or f"column_{number}" for number, name in enumerate(given, 1)]
         names = list(map(spellings(names, self._spellings).__getitem__, names))
         # Unnamed columns under a header are dropped if they stay empty, as a separator at each line's end makes one.
-        blank, stored = {index for index, name in enumerate(given) if not name and any(given)}, []
-        for columns in blocks:
-            stored.append((len(columns[0]), dict(zip(names, map(self._spool.write, columns), strict=True))))
+        blank = {index for index, name in enumerate(given) if not name and any(given)}
+        stored: list[tuple[int, list[Stored]]] = []
+        for columns in self._without_total(file, blocks, stored):
+            stored.append((len(columns[0]), [*map(self._spool.write, columns)]))
             blank = {at for at in blank if not pc.match_substring_regex(columns[at].dictionary, r"\S").true_count}
         kept = [name for index, name in enumerate(names) if index not in blank]
         skipped = {
@@ -253,7 +274,31 @@ class TextSource(Source):
             skipped[names[0]] = "it has no name, like the index of a saved DataFrame; name it to use it"
         if stored:
             self._first = self._first or dialect
-        return {"names": kept, "skipped": skipped, "dialect": asdict(dialect), "blocks": stored}
+        named = [(rows, dict(zip(names, places, strict=True))) for rows, places in stored]
+        return {"names": kept, "skipped": skipped, "dialect": asdict(dialect), "blocks": named}
+
+    def _without_total(
+        self, file: DataFile, blocks: Iterator[Columns], stored: list[tuple[int, list[Stored]]]
+    ) -> Iterator[Columns]:
+        """The blocks, less a last row of totals. The caller adds each to `stored`."""
+        if (last := next(blocks, None)) is None:
+            return
+        for block in blocks:
+            yield last
+            last = block
+
+        def above(index: int) -> Iterator[pa.DictionaryArray]:
+            for _, places in stored:
+                indices = self._spool.indices(places[index])
+                yield pa.DictionaryArray.from_arrays(indices, self._spool.values(places[index]))
+            yield last[index][:-1]
+
+        if not is_total(cells := [column[-1].as_py() for column in last], above):
+            yield last
+            return
+        log.warning("Passing over the last row of %s, which holds totals: %r.", file.name, cells[:8])
+        if len(last[0]) > 1:
+            yield [column[:-1].dictionary_decode().dictionary_encode() for column in last]
 
     def _given_names(self, file: DataFile, dialect: Dialect) -> list[str]:
         width = len(dialect.names)
@@ -266,3 +311,20 @@ class TextSource(Source):
             return list(columns)
         continues = self._first and dialect.header is None and len(self._first.names) == width  # as `split` leaves them
         return self._first.names if self._first and continues else dialect.names
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
+
+
+def _unescaped(column: pa.DictionaryArray) -> pa.DictionaryArray:
+    return pa.DictionaryArray.from_arrays(column.indices, unescaped(column.dictionary), safe=False)
+
+
+def _alike_in_any_quoting(blocks: Iterator[Columns], quoting: str, error: UserError) -> Iterator[Columns]:
+    """One row's odd quote must not change how a trained model reads the others, so then its `error` stands."""
+    changed = {"none": '^".*"$', "backslash": r"\\", "double": '"'}[quoting]
+    for columns in blocks:
+        if any(pc.match_substring_regex(column.dictionary, changed).true_count for column in columns):
+            raise error
+        yield columns
