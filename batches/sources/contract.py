@@ -52,8 +52,8 @@ def with_contract(source: Source, contract: Contract, trained_on: bool = False) 
         if rule is None:
             continue
         in_file = source.reading.rule(field.name) if contract.version else None
-        if in_file:  # where training showed no decimal mark, a text file's separator may imply the point
-            rule = rule.replace(decimal=in_file.decimal)
+        if in_file:  # where training showed no decimal mark or date order, a text file may confirm the usual one
+            rule = rule.replace(decimal=in_file.decimal, day_first=in_file.day_first)
         settled = bool(rule.listed) == is_list(field.type)
         if textual:
             settled &= (rule.type, rule.use) == ("text", "id") and (trained_on or in_file is not None)

@@ -122,10 +122,12 @@ class Inference:
         key, readers = ("day_first", cells.ORDERS) if timed else ("decimal", MARKS)
         two_way = r"^(?:0?[1-9]|1[0-2])[/-](?:0?[1-9]|1[0-2])[/-]" if timed else r"^\D*[1-9]\d?\d?[.,]\d\d\d\D*$"
         stored = getattr(rule, key)
-        # With no stored order, `convert` refuses a date that has two readings.
-        if (timed and stored is None) or not (example := values.example(two_way)):
+        if not (example := values.example(two_way)):
             return rule
         shown = values.evidence(readers)
+        # If training met neither reading, only one is ever taken, so other rows can at most bring a refusal.
+        if stored is None and timed:
+            return rule.replace(day_first=False) if (set(shown) or self._orders) == {False} else rule
         if stored is None:
             marks = set(shown) or self._marks or self._usual_marks
             if marks == {"point"}:

@@ -13,7 +13,7 @@ from jagline.batches.sources.cells import MARKS
 _LABEL = re.compile(
     r"(?i)((grand |overall )?totals?|sum|summe|gesamt|gesamtsumme|totale|totaal|合計|合计|总计|итого)\s*:?"
 )
-_FEWEST_ROWS = 3  # for a count or an empty cell to be a sign
+_FEWEST_ROWS = 3  # with fewer, a sum, a count or an empty cell may well be chance
 
 
 @dataclass
@@ -45,10 +45,11 @@ def is_total(cells: Sequence[str], above: Callable[[int], Iterable[pa.Dictionary
         return False
     if label.numeric == label.rows - label.empty > 0:
         return True
-    if any(columns[index].adds_up and columns[index].addends > 1 for index in filled[1:]):
+    gaps = sum(not cell and not column.empty for cell, column in zip(cells, columns, strict=True))
+    addends = [column.addends for column in columns if column.adds_up and column.addends > 1]
+    if addends and sum(addends) + gaps >= _FEWEST_ROWS:
         return True
     counts = any(cells[index] == str(label.rows) and not columns[index].repeats for index in filled[1:])
-    gaps = sum(not cell and not column.empty for cell, column in zip(cells, columns, strict=True))
     return label.rows >= _FEWEST_ROWS and (2 * gaps >= len(cells) - 1 or (counts and gaps > 0))
 
 
