@@ -5,13 +5,16 @@ CPU, to serve dynamic tables, and to save rows in a form that does not depend on
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchrec import KeyedJaggedTensor
 from torchrec.distributed.batched_embedding_kernel import BaseBatchedEmbedding, BaseBatchedEmbeddingBag
+from torchrec.distributed.sharding.tw_sharding import TwSparseFeaturesDist
+from torchrec.distributed.types import NoWait
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,22 @@ def batched_kernels(sharded: nn.Module) -> list[tuple[Any, list[LocalTable]]]:
     ]
 
 
+def keep_ids_local(sharded: nn.Module) -> None:
+    """On a single rank, hands a collection's IDs straight to its lookups. Call it after the first `input_dist`.
+
+    The pipeline would still exchange their sizes by all-to-all, and wait for the device several times to read them.
+    """
+    input_dists: Any = sharded._input_dists
+    for place, input_dist in enumerate(input_dists):
+        if isinstance(input_dist, TwSparseFeaturesDist):
+            input_dists[place] = _NoExchange()
+
+
+class _NoExchange(nn.Module):
+    def forward(self, ids: KeyedJaggedTensor) -> Any:
+        return NoWait(NoWait(ids))
+
+
 @contextmanager
 def without_initialization() -> Iterator[None]:
     """TorchRec fills new shards with random numbers, whatever `init_fn` says. We would overwrite every one."""
@@ -42,6 +61,11 @@ def without_initialization() -> Iterator[None]:
             stack.callback(setattr, kernel, "init_parameters", kernel.init_parameters)
             kernel.init_parameters = lambda _: None
         yield
+
+
+def skip_streams(pipeline: Any) -> None:
+    """On a CPU the pipeline has no streams, yet it looks for a GPU each time that it would switch to one."""
+    pipeline._stream_context = nullcontext
 
 
 def host_rows(kernel: Any) -> Tensor:

@@ -133,7 +133,7 @@ class VectorizedKernel(StaticKernel):
         self._pooled = pooled
         self._tensors = {"weight": internals.host_rows(module)}
         for name, width in state_widths(self._optimizer, self._width).items():
-            self._tensors[name] = torch.zeros(self._bounds[-1], width)
+            self._tensors[name] = torch.empty(self._bounds[-1], width)  # `initialize` fills it
 
     def _table_tensors(self, number: int) -> dict[str, Tensor]:
         return {name: tensor[self._bounds[number] : self._bounds[number + 1]] for name, tensor in self._tensors.items()}

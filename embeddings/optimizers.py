@@ -6,11 +6,14 @@ They serve wherever FBGEMM's fused update does not: on a CPU, and for data-paral
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from jagline.configs.tables import OptimizerSpec, TableSpec
 
 _BITS_LOST_IN_FP16 = 13  # of a float32's mantissa
+_MANY_ROWS = 1024
+_FIRST_STEP = torch.ones(())  # without a decay of the rate, Adagrad's step makes no difference
 
 
 def state_widths(optimizer: OptimizerSpec, width: int) -> dict[str, int]:
@@ -41,7 +44,7 @@ def update_rows(
     bound: float | None = None,
 ) -> None:
     """One update of distinct `rows`. `tensors` holds "weight" and the state; `step` counts from 1."""
-    used = {name: tensor.index_select(0, rows).float() for name, tensor in tensors.items()}
+    used = {name: take_rows(tensor, rows).float() for name, tensor in tensors.items()}
     update_in_place(optimizer, lr, step, used, gradient.clone() if optimizer.name == "adam" else gradient)
     if bound is not None:
         used["weight"].clamp_(-bound, bound)
@@ -77,6 +80,19 @@ def update_in_place(
             denominator.div_(touched)  # infinite for a skipped row
         lr *= math.sqrt(1 - optimizer.beta2**step) / (1 - optimizer.beta1**step)
         weights.addcdiv_(mean, denominator, value=-lr)
+    elif optimizer.name == "adagrad" and weights.is_cpu:
+        # The same formula as below, in one pass. torch's public wrapper would cost more than this saves.
+        torch._fused_adagrad_(
+            [weights],
+            [gradient.contiguous()],
+            [tensors["squares"]],
+            [_FIRST_STEP],
+            lr=lr,
+            lr_decay=0.0,
+            weight_decay=0.0,
+            eps=optimizer.eps,
+            maximize=False,
+        )
     else:
         if optimizer.name == "adagrad":
             squares = tensors["squares"].addcmul_(gradient, gradient)
@@ -91,6 +107,13 @@ def _round_stochastically(weights: Tensor) -> Tensor:
     bits += torch.randint_like(bits, 1 << _BITS_LOST_IN_FP16)
     bits &= -1 << _BITS_LOST_IN_FP16
     return weights.half()
+
+
+def take_rows(table: Tensor, rows: Tensor) -> Tensor:
+    if table.is_cpu and table.dtype == torch.float32 and len(rows) >= _MANY_ROWS:
+        # Bags of one row each. Unlike index_select, this kernel asks for rows before it needs them.
+        return F.embedding_bag(rows, table.detach(), torch.arange(len(rows)), mode="sum")
+    return table.index_select(0, rows)
 
 
 def put_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:

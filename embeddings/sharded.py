@@ -99,8 +99,8 @@ class ShardedTables:
 
     def update_data_parallel(self) -> None:
         """Call after backward, which has by then updated every other table."""
-        with self.clock.updating():
-            for module in self._data_parallel:
+        for module in self._data_parallel:
+            with self.clock.updating():
                 module.update()
 
     def reset(self, names: Names[str]) -> None:

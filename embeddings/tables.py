@@ -67,7 +67,8 @@ def collect(collections: Sequence[Collection], outputs: Sequence[Any]) -> tuple[
         first = collection.tables[0]
         if collection.kind == "pooled":
             pooled_fields += output.keys()
-            output = output.values().unflatten(1, (-1, first.width))
+            values = output.values()
+            output = values.view(values.shape[0], values.shape[1] // first.width, first.width)
         elif collection.kind != "data_parallel":
             parts = [output[table.name].values() for table in collection.tables]
             output = torch.cat(parts) if len(parts) > 1 else parts[0]

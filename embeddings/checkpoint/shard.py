@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,9 +62,9 @@ class Shard:
         rows, columns = overlap(self.rows, other.rows), overlap(self.columns, other.columns)
         if rows and columns:
             for name in self.tensors.keys() & other.tensors.keys():
-                self._window(name, rows, columns).copy_(other._window(name, rows, columns))
+                self.window(name, rows, columns).copy_(other.window(name, rows, columns))
 
-    def _window(self, name: str, rows: range, columns: range) -> Tensor:
+    def window(self, name: str, rows: range, columns: range) -> Tensor:
         window = self.tensors[name].narrow(0, rows.start - self.first_row, len(rows))
         return window if name in _PER_ROW else window.narrow(1, columns.start - self.first_column, len(columns))
 
@@ -76,15 +77,36 @@ def table_seed(seed: int, table: TableSpec) -> int:
     return (seed << 32 ^ zlib.crc32(table.name.casefold().encode())) % 2**63
 
 
-def initialize(shard: Shard, table: TableSpec, seed: int) -> None:
-    """Fresh weights and state. Each block of rows has its own random stream, so the plan does not affect them."""
+def _fresh_block(table: TableSpec, seed: int, block: int) -> np.ndarray:
+    """Each block of rows has its own random stream, so the plan does not affect the weights."""
     low, high = table.init_range
-    for block in range(shard.rows.start // _INIT_BLOCK_ROWS, -(-shard.rows.stop // _INIT_BLOCK_ROWS)):
-        first = block * _INIT_BLOCK_ROWS
-        shape = (min(_INIT_BLOCK_ROWS, table.rows - first), table.width)
-        weights = torch.from_numpy(np.random.default_rng([table_seed(seed, table), block]).random(shape, np.float32))
-        weights.mul_(high - low).add_(low)[:, table.dim :] = 0
-        shard.copy_from(Shard(table.name, first, 0, {"weight": weights}))
+    rows = min(_INIT_BLOCK_ROWS, table.rows - block * _INIT_BLOCK_ROWS)
+    # These are the values of `Generator.random` in float32, which takes twice as long to draw them.
+    bits = np.random.PCG64([table_seed(seed, table), block]).random_raw(rows * table.width // 2).view(np.uint32)
+    bits >>= 8
+    weights = bits.view(np.int32).astype(np.float32).reshape(rows, table.width)
+    weights *= np.float32((high - low) / 2**24)
+    weights += np.float32(low)
+    weights[:, table.dim :] = 0
+    return weights
+
+
+def initialize(shard: Shard, table: TableSpec, seed: int) -> None:
+    """Gives the shard fresh weights and optimizer state."""
+
+    def fill(block: int) -> None:
+        weights = torch.from_numpy(_fresh_block(table, seed, block))
+        fresh = Shard(table.name, block * _INIT_BLOCK_ROWS, 0, {"weight": weights})
+        rows = overlap(shard.rows, fresh.rows)
+        target, source = (side.window("weight", rows, shard.columns).detach() for side in (shard, fresh))
+        if target.is_cpu:
+            np.copyto(target.numpy(), source.numpy())  # torch would start a team of threads for each of ours
+        else:
+            target.copy_(source)
+
+    blocks = range(shard.rows.start // _INIT_BLOCK_ROWS, -(-shard.rows.stop // _INIT_BLOCK_ROWS))
+    with ThreadPoolExecutor(torch.get_num_threads(), "jagline-initialize") as pool:
+        list(pool.map(fill, blocks) if len(blocks) > 1 else map(fill, blocks))
     for name, tensor in shard.tensors.items():
         if name != "weight":
             tensor.fill_(0 if name == RECENCY else initial_state(table.optimizer))

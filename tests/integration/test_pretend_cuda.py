@@ -54,6 +54,12 @@ def test_no_step_waits_for_the_device_and_every_stream_is_recorded(results, head
             assert result["waits"] == []
 
 
+@pytest.mark.parametrize("head", list(filter(jobs.has_whole_tables, jobs.RANKERS)))
+def test_on_one_gpu_torchrec_does_not_wait_either(results, head):
+    assert results[1][0][head]["all_waits"] == 0
+    assert results[2][0][head]["all_waits"] > 0
+
+
 @pytest.mark.parametrize("head", jobs.RANKERS)
 def test_scores_in_bf16_do_not_tie(results, head):
     assert results[1][0][head]["distinct_bf16_scores"] >= 0.99 * len(jobs.MANY_ROWS)

@@ -37,11 +37,12 @@ def main() -> None:
     from jagline.trainer.cli.options import spread_values
     from jagline.trainer.runtime.console import configure_logging
     from jagline.trainer.runtime.failures import fail, leave
-    from jagline.trainer.runtime.machine import tune_allocators
+    from jagline.trainer.runtime.machine import collect_less_often, tune_allocators
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # results name columns, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     tune_allocators()
+    collect_less_often()
     configure_logging()
     try:
         app(spread_values(sys.argv[1:]), prog_name="jagline")

@@ -70,12 +70,13 @@ class Embedder(nn.Module):
         """`lookups` has a tensor per collection, and `arrays` is the rest of what `Collator` made."""
         dense, dim = arrays["dense"], self._layout.dim
         pieces: list[Tensor] = []
-        distinct = [dense.new_zeros(1, dim)]
+        distinct: list[Tensor] = []
         for kind, rows in zip(self._kinds, lookups, strict=True):
             (pieces if kind == "pooled" else distinct).append(
                 rows if rows.shape[-1] == dim else self.projections[str(rows.shape[-1])](rows)
             )
-        rows = torch.cat(distinct)
+        if distinct or self._layout.sequences:
+            rows = torch.cat([dense.new_zeros(1, dim), *distinct])  # row 0 stands for a missing ID
         if self._singles:
             pieces.append(expand(rows, arrays["one_hot_inverse"]))
         if self._bags:

@@ -15,6 +15,7 @@ from jagline.embeddings.tables import Tables, collect
 from jagline.trainer.models.inputs import Inputs
 from jagline.trainer.models.registry import is_builtin
 from jagline.trainer.network.loss import Loss
+from jagline.trainer.network.onednn import speed_up_linear_layers
 from jagline.trainer.network.precision import autocast, keep_logits_in_fp32
 from jagline.trainer.network.retrieval import RetrievalModel, dense_model
 from jagline.trainer.network.step_guard import StepGuard
@@ -31,6 +32,9 @@ class Network(nn.Module):
         shared = world_size, timers, guard
         scorer = RetrievalScorer(encoder, *shared) if isinstance(encoder, EventEncoder) else Scorer(encoder, *shared)
         self.scorer = scorer.to(device)
+        train = encoder.config.train
+        if device.type == "cpu" and train.precision != "bf16" and not train.compile:
+            speed_up_linear_layers(scorer.dense.head, -(-train.batch_size // world_size))
 
     def forward(self, batch: TrainingBatch) -> Any:
         if not self.tables.sharded and isinstance(batch, torch.fx.Proxy):
@@ -48,6 +52,8 @@ class Scorer(nn.Module):
         self._config, self._guard = config, guard
         self.dense = dense_model(encoder, self._collections)
         self.loss = Loss(self.dense.tasks, layout)
+        self._head_is_builtin = is_builtin(config.model.name)
+        self._has_penalty = hasattr(self.dense.head, "penalty")
         self._batch_norms = convert_sync_batch_norm(self.dense.head)
         if config.train.precision == "bf16":
             keep_logits_in_fp32(self.dense.head, {self.dense.tasks.width, *self.dense.tasks.widths})
@@ -64,11 +70,11 @@ class Scorer(nn.Module):
             return inputs.dense.new_zeros(()), self._score(inputs, batch)
         # Gradients are averaged over the ranks, so this makes them those of the mean over all real rows.
         loss, outputs = self._loss(inputs, batch, self._world_size / position.global_rows)
-        if not (is_builtin(self._config.model.name) and self._uses_every_weight(position)):
+        if not (self._head_is_builtin and self._uses_every_weight(position)):
             # A head may skip a weight or an input on one rank only, and the others would wait for its gradient.
             loss = loss + 0 * sum(part.flatten()[:1].sum() for part in (*self.dense.parameters(), *lookups))
-        head: Any = self.dense.head
-        if hasattr(head, "penalty"):
+        if self._has_penalty:
+            head: Any = self.dense.head
             loss = loss + head.penalty()
         with self._timers.measure("communication"):
             self._guard.post(loss)
@@ -79,9 +85,10 @@ class Scorer(nn.Module):
 
     def _loss(self, inputs: Inputs, batch: TrainingBatch, factor: float) -> tuple[Tensor, Tensor]:
         logits, inputs = self._logits(inputs, batch.position)
-        requests = None if batch.groups is None else batch.groups[: len(logits)]
-        loss = self.loss(logits, batch.labels[: len(logits)], batch.weights[: len(logits)], inputs, factor, requests)
-        return loss, logits[: batch.position.rows]
+        labels, weights, requests = (
+            _first(logits.shape[0], part) for part in (batch.labels, batch.weights, batch.groups)
+        )
+        return self.loss(logits, labels, weights, inputs, factor, requests), _first(batch.position.rows, logits)
 
     def _uses_every_weight(self, position: Position) -> bool:
         return True
@@ -89,7 +96,7 @@ class Scorer(nn.Module):
     def _logits(self, inputs: Inputs, position: Position) -> tuple[Tensor, Inputs]:
         """The head never sees padding, except on a rank that has nothing else and must keep in step with the others."""
         rows = max(position.rows, 1)
-        if rows < len(inputs.dense):
+        if rows < inputs.dense.shape[0]:
             inputs = _leading(inputs, rows)
         with self._running_head(inputs, position):
             return self._checked(self.dense.head(inputs), rows).float(), inputs
@@ -136,6 +143,11 @@ class RetrievalScorer(Scorer):
 
     def _uses_every_weight(self, position: Position) -> bool:
         return position.rows > 0
+
+
+def _first(rows: int, tensor: Any) -> Any:
+    """Even a slice costs the host an operation, so a batch without padding takes none."""
+    return tensor if tensor is None or tensor.shape[0] == rows else tensor[:rows]
 
 
 def _leading(inputs: Inputs, rows: int) -> Inputs:

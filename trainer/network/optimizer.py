@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from jagline.configs.common.errors import UserError
 from jagline.configs.run import RunConfig
 from jagline.embeddings.sharded import ShardedTables
+from jagline.trainer.network.adam import AdamStep
 
 _OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
@@ -30,6 +31,7 @@ class DenseOptimizer:
         self._optimizer = _OPTIMIZERS[self._options.name](
             self._parameters.values(), lr=self._options.lr, weight_decay=self._options.weight_decay, **fused
         )
+        self._adam_step: AdamStep | None = None
 
     def set_lr_multiplier(self, multiplier: float) -> None:
         self._optimizer.param_groups[0]["lr"] = self._options.lr * multiplier
@@ -41,7 +43,12 @@ class DenseOptimizer:
     def step(self) -> None:
         if self._clip_norm is not None:
             torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._clip_norm)
-        self._optimizer.step()
+        gradients: list[Any] = [parameter.grad for parameter in self._parameters.values()]
+        if self._adam_step and all(gradient is not None for gradient in gradients):
+            self._adam_step(gradients)
+        else:
+            self._optimizer.step()
+            self._adam_step = self._adam_step or AdamStep.of(self._optimizer)
         self._tables.update_data_parallel()
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -61,3 +68,4 @@ class DenseOptimizer:
                 name, key = path.removeprefix("optimizer/").rsplit("/", 1)
                 state.setdefault(indices[name], {})[key] = tensor
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
+        self._adam_step = None

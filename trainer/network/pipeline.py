@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.train_pipeline.runtime_forwards import PipelinedForward
 from torchrec.distributed.types import ShardedModule
 
 from jagline.batches.loading.training_batch import TrainingBatch
+from jagline.embeddings import internals
 from jagline.trainer.network.annotations import SkippedSpans
 from jagline.trainer.network.optimizer import DenseOptimizer
 from jagline.trainer.runtime.timing import Timers
@@ -26,6 +28,8 @@ class Pipeline(TrainPipelineSparseDist):
         super().__init__(model, optimizer, device, custom_model_fwd=self._run_model)
         self._root, self._timers = model, timers
         self._verified, self._skipped_spans = False, SkippedSpans()
+        if device.type == "cpu":
+            internals.skip_streams(self)
 
     def progress(self, dataloader_iter: Iterator[TrainingBatch]) -> tuple[TrainingBatch, Tensor]:
         with self._skipped_spans:
@@ -40,10 +44,17 @@ class Pipeline(TrainPipelineSparseDist):
         with self._timers.measure("communication"):
             super().wait_sparse_data_dist(context)
 
+    def _backward(self, losses: Tensor) -> None:
+        losses.backward()  # TorchRec would first sum our one loss, which costs a kernel each way
+
     def _run_model(self, batch: TrainingBatch) -> tuple[Tensor, tuple[TrainingBatch, Tensor]]:
         if not self._verified:
             assert_pipelined(self._root)
             self._verified = True
+            if dist.get_world_size() == 1:
+                for module in self._root.modules():
+                    if isinstance(module, ShardedModule):
+                        internals.keep_ids_local(module)
         loss, logits = self._root(batch)
         return loss, (batch, logits)
 

@@ -1,6 +1,7 @@
 """What this machine has to give, and the settings that make a process use it well. Imports no torch."""
 
 import ctypes
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -43,3 +44,9 @@ def tune_allocators() -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def collect_less_often() -> None:
+    """For a process of our own. While torch is imported, Python would walk all of its objects again and again."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)

@@ -12,13 +12,22 @@ class Timers:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
 
-    @contextmanager
-    def measure(self, part: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[part] += time.perf_counter() - start
+    def measure(self, part: str) -> "_Measurement":
+        return _Measurement(self.seconds, part)
+
+
+class _Measurement:
+    """Cheaper than a generator's context, which counts as each step has five of these."""
+
+    def __init__(self, seconds: dict[str, float], part: str) -> None:
+        self._seconds = seconds
+        self._part = part
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._seconds[self._part] += time.perf_counter() - self._start
 
 
 class TimeBook:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Protocol
 
@@ -62,7 +61,7 @@ class FileFeed:
             ):
                 examples, tokens = last.examples + span.examples, last.tokens + span.tokens
                 assigned = last.assigned and span.assigned and (last.assigned[0], span.assigned[1])
-                span = replace(last, stop=span.stop, examples=examples, tokens=tokens, assigned=assigned)
+                span = Span(last.lease, last.start, span.stop, examples, tokens, last.unreadable, assigned)
                 self._spans.pop()
             self._spans.append((span, datetime.now(UTC)))
 

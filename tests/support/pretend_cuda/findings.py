@@ -85,13 +85,16 @@ class StepWaits(Callback):
 
     def __init__(self, findings):
         self.waits = []
+        self.all_waits = 0  # TorchRec's own too
         self.steps = 0
         self._findings = findings
         self._step_began = None
 
     def after_step(self, state):
         if self._step_began is not None and state.progress.epoch_step > 1:
-            self.waits += waits(self._findings[self._step_began :])
+            in_step = self._findings[self._step_began :]
+            self.waits += waits(in_step)
+            self.all_waits += sum(finding.kind == "wait" for finding in in_step)
             self.steps += 1
         self._step_began = len(self._findings)
         StepWaits.steps_ended += 1

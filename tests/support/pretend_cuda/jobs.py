@@ -39,6 +39,10 @@ def has_dynamic_tables(head):
     return head in RANKERS and _tables(head).get("encoding") == "dynamic"
 
 
+def has_whole_tables(head):
+    return _tables(head).get("sharding") == "table_wise"
+
+
 def _tables(head):
     return _TABLES[HEADS.index(head) % len(_TABLES)] if head in RANKERS else {}
 
@@ -75,7 +79,12 @@ def held_out(head):
 
 
 def _summary(findings, steps):
-    return {"watched_steps": steps.steps, "waits": steps.waits, "unrecorded": unrecorded(findings)}
+    return {
+        "watched_steps": steps.steps,
+        "waits": steps.waits,
+        "all_waits": steps.all_waits,
+        "unrecorded": unrecorded(findings),
+    }
 
 
 class ReadsAValue(Tiny):
