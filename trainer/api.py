@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import ConfigLike, Overrides
 from jagline.trainer.bundles.bundle import publishing_to
-from jagline.trainer.evaluation.stored_run import StoredRun
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Data, PathLike, streams, training_config
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import check_environment, import_torchrec
 from jagline.trainer.training.callbacks import Callback
+from jagline.trainer.workloads.stored import StoredRun
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from jagline.trainer.runtime.distributed import World
-    from jagline.trainer.training.setup import Prepared
+    from jagline.trainer.workloads.setup import Prepared
 
 
 log = logging.getLogger("jagline")
@@ -56,7 +56,7 @@ def train(
     from jagline.trainer.report.data_warnings import data_warnings
     from jagline.trainer.runtime.distributed import join
     from jagline.trainer.training.search import Search, discard_candidates, quiet
-    from jagline.trainer.training.setup import prepare
+    from jagline.trainer.workloads.setup import prepare
 
     run, world = RunFolder(out), join(given.train)
     with ExitStack() as stack:

@@ -18,8 +18,8 @@ from jagline.batches.stream.reader import StreamReader
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import load_config
 from jagline.trainer import Predictor, evaluate, export, predict, train
-from jagline.trainer.evaluation.stored_run import StoredRun
 from jagline.trainer.runs.inputs import open_rows
+from jagline.trainer.workloads.stored import StoredRun
 
 from support import FIXTURES
 from support.forms import read_all

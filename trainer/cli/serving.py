@@ -28,7 +28,7 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a run's best model as a bundle, which scores without TorchRec."""
-    from jagline.trainer.serving.exporting.export import export as write
+    from jagline.trainer.serving import exporting as write
 
     result = write(run, out, dtype, data=data or None, onnx=onnx, tolerance=tolerance, overrides=overrides or ())
     if json:

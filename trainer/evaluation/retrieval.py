@@ -64,7 +64,7 @@ def held_out_lists(engine: Engine, reader: WindowReader, counts: dict[str, IdCou
 
 def evaluate_baselines(engine: Engine, windows: Any, readers: dict[str, WindowReader]) -> dict[str, dict[str, Figures]]:
     """By split and baseline. `windows` is the source of the training rows."""
-    from jagline.trainer.evaluation.baselines import ItemKnn
+    from jagline.trainer.retrieval.candidates.item_knn import ItemKnn
 
     catalogue = _encoder(engine).catalogue
     baselines: dict[str, Recommend] = {

@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 from jagline.batches.planning.splits import Selection, split
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
-from jagline.trainer.evaluation.stored_run import StoredRun
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import IN_MEMORY, Data, streams
 from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.metrics.base import Outcomes
 from jagline.trainer.tasks.registry import Tasks
+from jagline.trainer.workloads.stored import StoredRun
 
 SPLITS = {"valid": "validation", "test": "test"}
 

@@ -21,7 +21,7 @@ from jagline.trainer.runs.folder import FORMAT, RunFolder
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.tasks.metrics.registry import describe
 from jagline.trainer.tasks.monitor import Monitor
-from jagline.trainer.training.setup import Prepared
+from jagline.trainer.workloads.setup import Prepared
 
 log = logging.getLogger("jagline")
 

@@ -35,8 +35,8 @@ from jagline.trainer.training.feeds import Feed, FileFeed
 from jagline.trainer.training.logging_callbacks import logging_callbacks
 from jagline.trainer.training.loop import Loop
 from jagline.trainer.training.planning import training_plan
-from jagline.trainer.training.setup import Prepared
 from jagline.trainer.training.warm_start import load_parent
+from jagline.trainer.workloads.setup import Prepared
 
 log = logging.getLogger("jagline")
 

@@ -28,9 +28,9 @@ from jagline.trainer.runtime.distributed import join
 from jagline.trainer.tasks.monitor import Monitor
 from jagline.trainer.training.callbacks import Callback, TrainingState
 from jagline.trainer.training.search import quiet
-from jagline.trainer.training.setup import prepare
 from jagline.trainer.tuning import space as spaces
 from jagline.trainer.tuning.results import write_results
+from jagline.trainer.workloads.setup import prepare
 
 log = logging.getLogger("jagline")
 

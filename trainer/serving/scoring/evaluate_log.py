@@ -9,11 +9,11 @@ from jagline.batches.events.histories import histories
 from jagline.batches.events.log import EventLog, database
 from jagline.batches.sources.contract import converted
 from jagline.configs.common.errors import UserError
-from jagline.trainer.runs.event_inputs import open_log
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.runtime.machine import usable_cores
 from jagline.trainer.serving.scoring.recommender import Recommender
 from jagline.trainer.tasks.metrics.registry import metric_specs
+from jagline.trainer.workloads.next_item.inputs import open_log
 
 
 def evaluate_log(recommender: Recommender, data: Data) -> dict[str, Any]:

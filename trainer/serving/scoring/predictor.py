@@ -24,6 +24,7 @@ from jagline.configs.loading import load_config
 from jagline.trainer.bundles.bundle import DELTA, DENSE, ENCODERS, MODEL, Bundle
 from jagline.trainer.bundles.columns import Columns, InputColumn, joined, side_columns
 from jagline.trainer.bundles.follower import Follower
+from jagline.trainer.bundles.onnx_inputs import graph_inputs
 from jagline.trainer.bundles.rows import RowReader
 from jagline.trainer.bundles.side_arrays import restore_side_table
 from jagline.trainer.bundles.tables import BundleTables, TableRows
@@ -33,7 +34,6 @@ from jagline.trainer.runs.files import scratch
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import open_side_tables
 from jagline.trainer.runs.resume import as_stored
-from jagline.trainer.serving.scoring.onnx_inputs import graph_inputs
 
 
 class Predictor:

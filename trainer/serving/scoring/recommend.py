@@ -23,13 +23,13 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.loading import Overrides, load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.bundles.bundle import MANIFEST
-from jagline.trainer.runs.event_inputs import open_log
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Data, PathLike
 from jagline.trainer.runs.resume import check_keys_may_change
 from jagline.trainer.runs.table_files import check_table, write_table
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.machine import usable_cores
+from jagline.trainer.workloads.next_item.inputs import open_log
 
 if TYPE_CHECKING:
     from jagline.trainer.serving.scoring.recommender import Recommender

@@ -52,7 +52,7 @@ class StoredRun:
 
     def evaluate_log(self, data: Data) -> dict[str, Any]:
         """Each user's last event is held out, and the rest is the history."""
-        from jagline.trainer.runs.event_inputs import event_inputs, open_logs
+        from jagline.trainer.workloads.next_item.inputs import event_inputs, open_logs
 
         config = self.encoder.config
         unsplit = config.data.replace(valid=[], test=[], split=None, valid_ratio=None)

@@ -62,7 +62,7 @@ def prepare(
     if settled and not resumed:
         config, stored, inputs = given, settled[0].to_bytes(), settled[1]
     elif given.events.enabled or any(start and start.config.events.enabled for start in (resumed, warm)):
-        from jagline.trainer.training.event_setup import settle_events
+        from jagline.trainer.workloads.next_item.setup import settle_events
 
         config, stored, inputs = settle_events(given, in_memory, run, world, resumed, warm)
     else:

@@ -9,12 +9,12 @@ from jagline.batches.schema.explain import summary
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, load_config
 from jagline.configs.run import RunConfig
-from jagline.trainer.runs.event_inputs import EVENTS_FOLDER, EventInputs, event_inputs, open_logs
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.resume import check_same_files, resumed_config
 from jagline.trainer.runs.warm_start import describe_changes, warm_config
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.training.shared_profile import check_same_view
+from jagline.trainer.workloads.next_item.inputs import EVENTS_FOLDER, EventInputs, event_inputs, open_logs
 
 log = logging.getLogger("jagline")
 

@@ -15,16 +15,16 @@ from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.loading import Overrides
 from jagline.trainer.bundles.bundle import DENSE, ENCODERS, MODEL, Bundle, BundleWriter, check_writable
 from jagline.trainer.bundles.writing import side_tables_of, write_inputs, write_weights
-from jagline.trainer.evaluation.stored_run import StoredRun
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import IN_MEMORY, Data, PathLike, open_rows, streams
 from jagline.trainer.runs.resume import scoring_config
 from jagline.trainer.runs.sealed_folder import appearing
 from jagline.trainer.runtime.console import configure_logging
-from jagline.trainer.serving.exporting.retrieval_check import check_retrieval
-from jagline.trainer.serving.exporting.samples import leading_rows, made_up_rows
 from jagline.trainer.serving.scoring.predictor import Predictor
 from jagline.trainer.serving.scoring.recommender import Recommender
+from jagline.trainer.workloads.next_item.export import check_retrieval
+from jagline.trainer.workloads.rows.samples import leading_rows, made_up_rows
+from jagline.trainer.workloads.stored import StoredRun
 
 log = logging.getLogger("jagline")
 
@@ -51,7 +51,7 @@ def export(
     tolerance, path = TOLERANCES[dtype] if tolerance is None else tolerance, Path(out).resolve()
     replaced = check_writable(path, MODEL, "--out")
     if onnx:
-        from jagline.trainer.serving.exporting import onnx_model
+        from jagline.trainer.bundles import onnx_model
 
         onnx_model.require_packages()
     folder = RunFolder(run)
@@ -103,7 +103,7 @@ def _write_scoring(
     gap = predictor.dense.tasks.largest_gap(scores, expected)
     result = {"made_up_rows": made_up, "rows": len(raw), "largest_gap": gap}
     if onnx and gap <= tolerance:
-        from jagline.trainer.serving.exporting import onnx_model
+        from jagline.trainer.bundles import onnx_model
 
         result["onnx_largest_gap"] = onnx_model.write_checked(writer, predictor, raw, scores)
     return result

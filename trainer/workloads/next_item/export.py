@@ -11,11 +11,11 @@ from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.events.examples import HISTORY
 from jagline.batches.sources.opening import open_source
 from jagline.trainer.bundles.bundle import INDEX, BundleWriter
-from jagline.trainer.evaluation.stored_run import StoredRun
-from jagline.trainer.runs.event_inputs import EVENTS_FOLDER, stored_summary
 from jagline.trainer.runs.folder import Checkpoint
-from jagline.trainer.serving.exporting.samples import leading_rows
 from jagline.trainer.serving.scoring.recommender import Recommender
+from jagline.trainer.workloads.next_item.inputs import EVENTS_FOLDER, stored_summary
+from jagline.trainer.workloads.rows.samples import leading_rows
+from jagline.trainer.workloads.stored import StoredRun
 
 _USERS, _ITEMS, _MADE_UP_EVENTS = 256, 4096, 5
 _WANTED_RECALL, _LONGEST_SHORTLIST = 0.97, 1280

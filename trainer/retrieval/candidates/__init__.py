@@ -1,0 +1,1 @@
+"""Candidate sources: fitted models that propose items for a history."""

@@ -1,1 +1,0 @@
-"""`jagline export`: a run becomes a bundle, which is checked against the trained model."""
