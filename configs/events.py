@@ -1,5 +1,7 @@
 """`events`: the training data is a raw log of (user, item, time), and the model retrieves items."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from jagline.configs.section import Bytes, Flag, Name, Names, Section
@@ -17,17 +19,24 @@ class EventsConfig(Section):
     user_features: Names | None = Field(
         None, description="Columns of the log that describe the user. Unset: for two_tower, those fixed for each user."
     )
-    max_length: int | None = Field(None, ge=1, description="The newest events that the model reads. 50 when unset.")
-    negatives: int | None = Field(None, ge=0, description="Uniform negatives per rank and step. 512 when unset.")
+    max_length: int | None = Field(
+        None, ge=1, le=1 << 16, description="The newest events that the model reads. 50 when unset."
+    )
+    negatives: int | None = Field(
+        None, ge=0, le=1 << 20, description="Uniform negatives per rank and step. 512 when unset."
+    )
     in_batch_negatives: int | None = Field(
-        None, ge=0, description="Negatives drawn from the rank's own targets of the step. 128 when unset."
+        None, ge=0, le=1 << 20, description="Negatives drawn from the rank's own targets of the step. 128 when unset."
     )
     exclude_seen: Flag | None = Field(
-        None, description="Whether validation ranks only items that the user has not had. True when unset."
+        None, description="Whether lists leave out what the user has had, in validation and after it. True when unset."
     )
-    valid_users: int | None = Field(
-        None, ge=1, description="About the most users whose last event validates. 50,000 when unset."
+    same_time: Literal["basket", "hash"] | None = Field(
+        None,
+        description="A user's events of one time. `basket` (when unset): held out together, and read in the order of "
+        "their item IDs. `hash`: each on its own, in the order of a hash, as in models stored without this key.",
     )
+    valid_users: int | None = Field(None, ge=1, description="About the most users who validate. 50,000 when unset.")
     memory: Bytes | None = Field(
         None, ge=32 << 20, description="What each rank may use to sort the log before it spills. 1 GiB when unset."
     )

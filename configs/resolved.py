@@ -38,7 +38,7 @@ class ResolvedEvents(EventsConfig):
     @staticmethod
     def of(config: RunConfig) -> "ResolvedEvents":
         """Retrieval's defaults are set before its log is read, and so before the rest is resolved."""
-        return _as(ResolvedEvents, config.events)
+        return cast(ResolvedEvents, config.events)
 
 
 class ResolvedTask(TaskConfig):
@@ -73,7 +73,7 @@ class ResolvedConfig(RunConfig):
             "features": {column: _as(ResolvedFeature, feature) for column, feature in config.features.items()},
             "sequences": {name: _as(ResolvedSequence, sequence) for name, sequence in config.sequences.items()},
             "embedding": _as(ResolvedEmbedding, config.embedding),
-            "events": ResolvedEvents.of(config) if config.events.enabled else config.events,
+            "events": ResolvedEvents.of(config),
             "train": _as(ResolvedTrain, config.train),
         }
         return cast(Self, cls.model_construct(**dict(config) | sections))

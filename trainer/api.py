@@ -7,21 +7,23 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jagline.configs.common.errors import UserError
 from jagline.configs.loading import ConfigLike, Overrides
 from jagline.trainer.bundles.bundle import publishing_to
+from jagline.trainer.evaluation.shift import report_out_of_range, warn_of_shift
+from jagline.trainer.evaluation.writers import kept_columns
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Data, PathLike, streams, training_config
 from jagline.trainer.runtime.console import configure_logging
-from jagline.trainer.runtime.environment import check_environment, import_torchrec
+from jagline.trainer.runtime.environment import check_environment
+from jagline.trainer.tasks.registry import Tasks
 from jagline.trainer.training.callbacks import Callback
-from jagline.trainer.workloads.stored import StoredRun
+from jagline.trainer.workloads.stored import is_bundle, open_model
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from jagline.trainer.runtime.distributed import World
-    from jagline.trainer.workloads.setup import Prepared
+    from jagline.trainer.training.prepared import Prepared
 
 
 log = logging.getLogger("jagline")
@@ -53,9 +55,8 @@ def train(
         config, overrides, label, data, events, roles, valid=valid, test=test, items=items
     )
     check_environment()
-    from jagline.trainer.report.data_warnings import data_warnings
     from jagline.trainer.runtime.distributed import join
-    from jagline.trainer.training.search import Search, discard_candidates, quiet
+    from jagline.trainer.training.search import discard_candidates, quiet
     from jagline.trainer.workloads.setup import prepare
 
     run, world = RunFolder(out), join(given.train)
@@ -70,10 +71,10 @@ def train(
 
             stream = stack.enter_context(opened(given, world))
         prepared = prepare(given, in_memory, run, world, stream)
-        if world.is_rank_zero and not (prepared.resumed or stream or prepared.encoder.config.events.enabled):
-            for warning in data_warnings(prepared.encoder, prepared.inputs):
+        if world.is_rank_zero and not prepared.resumed:
+            for warning in prepared.workload.data_warnings(prepared):
                 log.warning("%s", warning)
-        if search := Search.of(given, prepared):
+        if search := prepared.workload.search(given, prepared):
             untested = {name: rows for name, rows in in_memory.items() if name != "test"}
             chosen = search.run(
                 run, world, lambda trial, folder: run_prepared(prepare(trial, untested, folder, world), folder, world)
@@ -96,10 +97,7 @@ def run_prepared(
     if reason and metrics and (metrics["train"]["steps"], metrics["inputs"]) == current:
         log.info("%s is already finished: %s. Raise train.epochs or train.max_steps to go on.", run.path, reason)
         return dict(metrics)
-    import_torchrec()
-    from jagline.trainer.training.trainer import Trainer
-
-    return Trainer(prepared, run, world, callbacks).run()
+    return prepared.workload.train(prepared, run, world, callbacks)
 
 
 def evaluate(run: PathLike, data: Data, overrides: Overrides = (), allow_custom_head: bool = False) -> dict[str, Any]:
@@ -107,21 +105,14 @@ def evaluate(run: PathLike, data: Data, overrides: Overrides = (), allow_custom_
 
     `run` may be a bundle, as in `predict`.
     """
-    if is_bundle(run):
-        from jagline.trainer.serving.scoring.batch_scoring import evaluate_file
-        from jagline.trainer.serving.scoring.recommender import Recommender, follow
+    model = open_model(run, overrides, allow_custom_head)
+    with model.workload.file_scorer(model, data) as (name, scorer):
+        from jagline.trainer.evaluation import evaluator
 
-        _check_no_overrides(run, overrides)
-        if isinstance(model := follow(run, allow_custom_head).predictor, Recommender):
-            from jagline.trainer.serving.scoring.evaluate_log import evaluate_log
-
-            return evaluate_log(model, data)
-        return evaluate_file(model, data)
-    stored = StoredRun(run, overrides)
-    if stored.encoder.config.events.enabled:
-        return stored.evaluate_log(data)
-    source = stored.open(data, labelled=True)
-    return stored.load().evaluate(source)
+        result = evaluator.evaluate(scorer)
+    report_out_of_range(result.counts, name)
+    warn_of_shift(model.shares, result.counts, name)
+    return result.metrics
 
 
 def predict(
@@ -136,21 +127,12 @@ def predict(
 
     `run` may be a bundle, whose own head class is imported only with `allow_custom_head`.
     """
-    path, keep = None if out is None else Path(out), [keep] if isinstance(keep, str) else keep
-    if is_bundle(run):
-        from jagline.trainer.serving.scoring.batch_scoring import predict_file
+    if is_bundle(run) and os.environ.get("RANK", "0") != "0":
+        return None
+    path = None if out is None else Path(out)
+    model = open_model(run, overrides, allow_custom_head)
+    source = model.open_rows(data, labelled=False)
+    kept = kept_columns(source, Tasks(model.config), [keep] if isinstance(keep, str) else keep, path, model.inputs)
+    from jagline.trainer.evaluation.predict import predict_rows
 
-        _check_no_overrides(run, overrides)
-        return (
-            predict_file(Path(run), data, path, keep, allow_custom_head) if os.environ.get("RANK", "0") == "0" else None
-        )
-    return StoredRun(run, overrides).predict(data, keep, path)
-
-
-def _check_no_overrides(bundle: PathLike, overrides: Overrides) -> None:
-    if overrides:
-        raise UserError(f"{bundle} is a bundle, which has no config keys to set.")
-
-
-def is_bundle(path: PathLike) -> bool:
-    return Path(path, "bundle.json").is_file()
+    return predict_rows(model.row_scorer(source, labelled=False), source, kept, path, model.shares)

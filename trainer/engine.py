@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from jagline.batches.events.encoder import EventEncoder
-from jagline.batches.events.training_batch import EventBatchMaker
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.loading.training_batch import BatchMaker, TrainingBatch
 from jagline.configs.common.hashing import salted_number
@@ -16,7 +14,7 @@ from jagline.embeddings.planner.cluster import Cluster
 from jagline.embeddings.planner.plan import plan_tables
 from jagline.embeddings.sharded import ShardedTables
 from jagline.trainer.network.averaging import WeightAverage
-from jagline.trainer.network.network import Network
+from jagline.trainer.network.network import Network, Scorer
 from jagline.trainer.network.optimizer import DenseOptimizer
 from jagline.trainer.network.pipeline import Pipeline
 from jagline.trainer.network.step_guard import StepGuard, Votes
@@ -34,18 +32,17 @@ class Engine:
 
     _is_first = True  # in this process
 
-    def __init__(self, encoder: Encoder, world: World) -> None:
+    def __init__(
+        self, encoder: Encoder, world: World, maker: BatchMaker | None = None, scorer: type[Scorer] = Scorer
+    ) -> None:
+        """`maker` builds the batches, and `scorer` runs the head and the loss. The defaults serve labelled rows."""
         if not Engine._is_first:
             gc.collect()  # an earlier engine's tables are in reference cycles, and would hold their memory meanwhile
         Engine._is_first = False
         self.encoder, self.world, self.config = encoder, world, encoder.config
         config, device, train = self.config, world.device, encoder.config.train
         self.timers = Timers()
-        self.maker = (
-            EventBatchMaker(encoder, device)
-            if isinstance(encoder, EventEncoder)
-            else BatchMaker(encoder.layout, device)
-        )
+        self.maker = maker or BatchMaker(encoder.layout, device)
         self.run_ahead = _GPU_RUN_AHEAD * (device.type == "cuda") if train.run_ahead is None else train.run_ahead
         self.guard = StepGuard(world.size, device, self.run_ahead)
         if device.type == "cuda":
@@ -53,7 +50,7 @@ class Engine:
             # cuDNN builds a plan for each new shape, and jagged groups have new ones in almost every step.
             torch.backends.cuda.enable_cudnn_sdp(False)
         torch.default_generator.manual_seed(train.seed)
-        network = Network(encoder, world.size, device, self.timers, self.guard)
+        network = Network(encoder, scorer, world.size, device, self.timers, self.guard)
         self.dense = network.scorer.dense
         plan = plan_tables(network.tables, self._cluster())
         self.tables = ShardedTables(

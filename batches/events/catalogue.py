@@ -6,13 +6,14 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.encode.vocabulary import Vocabulary
 from jagline.batches.side.table import SideTable
-from jagline.configs.common.errors import UserError
+from jagline.configs.common.versions import check_format
 
 FORMAT = 1
 
@@ -28,14 +29,24 @@ class Catalogue:
     def of(cls, name: str, items: pa.Array, events: np.ndarray, attributes: SideTable | None) -> Self:
         """Without attributes, nothing is known of an item that has no event, so it is left out."""
         if attributes is None:
-            items, events = items.filter(events > 0), events[events > 0]
+            items = items.filter(events > 0)
+            events = events[events > 0]
         else:
             listed = attributes.to_arrow([]).column(0).combine_chunks()
-            new = listed.filter(~np.isin(canonical_keys(listed)[0], canonical_keys(items)[0]))
-            items, events = _joined(items, new), np.pad(events, (0, len(new)))
+            items = _joined(items, _absent_from(items, listed))
+            events = np.pad(events, (0, len(items) - len(events)))
         order = np.lexsort((canonical_keys(items)[0], -events))
         rows = pa.record_batch({name: items.take(order)})
         return cls(pa.table(rows if attributes is None else attributes.join(rows)), events[order])
+
+    def followed_by(self, items: pa.Array, events: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+        """A later log's items and their events, with the items trained here counted as having at least one."""
+        known = self.items[: self.trained]
+        rows = self.rows_of(canonical_keys(items)[0])
+        is_known = (rows >= 0) & (rows < self.trained)
+        counts = np.ones(self.trained, events.dtype)
+        counts[rows[is_known]] = np.maximum(events[is_known], 1)
+        return _joined(known, items.filter(~is_known)), np.concatenate([counts, events[~is_known]])
 
     def __len__(self) -> int:
         return len(self.events)
@@ -48,6 +59,15 @@ class Catalogue:
     def trained(self) -> int:
         """How many items have a training event."""
         return int(np.count_nonzero(self.events))
+
+    @cached_property
+    def total_events(self) -> int:
+        return int(self.events.sum())
+
+    @cached_property
+    def id_order(self) -> np.ndarray:
+        """Each item's place when the IDs are sorted: integers by value, and text by its UTF-8 bytes."""
+        return np.argsort(pc.sort_indices(self.items).to_numpy())
 
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
         """For canonical keys; -1 for an item that is not here."""
@@ -66,13 +86,16 @@ class Catalogue:
     @classmethod
     def stored_in(cls, statistics: Statistics) -> Self:
         arrays = statistics.arrays["catalogue"]
-        if arrays["format"][0] > FORMAT:
-            raise UserError("This catalogue was written by a newer jagline. Upgrade jagline to read it.")
+        check_format(arrays["format"][0], FORMAT, "The item catalogue")
         return cls(pq.ParquetFile(pa.BufferReader(arrays["items"])).read(), arrays["events"])
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(canonical_keys(self.items)[0])
+
+
+def _absent_from(items: pa.Array, others: pa.Array) -> pa.Array:
+    return others.filter(~np.isin(canonical_keys(others)[0], canonical_keys(items)[0]))
 
 
 def _joined(items: pa.Array, more: pa.Array) -> pa.Array:

@@ -35,7 +35,7 @@ def sample_negatives(encoder: EventEncoder, targets: np.ndarray, position: tuple
     draws = salted(np.arange(uniform + in_batch), salt) >> np.uint64(1)
     drawn = [draws[:uniform].view(np.int64) % catalogue.trained, targets[draws[uniform:] % max(len(targets), 1)]]
     items, counts = np.unique(np.concatenate(drawn), return_counts=True)
-    expected = uniform / catalogue.trained + in_batch * catalogue.events[items] / encoder.total_events
+    expected = uniform / catalogue.trained + in_batch * catalogue.events[items] / catalogue.total_events
     return items, np.log(counts / expected).astype(np.float32)
 
 

@@ -10,7 +10,7 @@ from jagline.batches.encode.arrays import ListCutter, numbers, offsets_of
 from jagline.batches.encode.block import Block, Ragged, concatenate
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.catalogue import Catalogue
-from jagline.batches.events.examples import HISTORY, TARGETS
+from jagline.batches.events.examples import EXAMPLE, HISTORY, MOMENTS, TARGETS
 from jagline.batches.features.encoder import Columns, Encoder
 from jagline.batches.features.registry import model_columns
 from jagline.configs.common.hashing import mix
@@ -22,32 +22,47 @@ _CATALOGUE_CHUNK = 1 << 16
 class EventEncoder(Encoder):
     """Encodes a user's row. Its block's sequences are the history and any targets, as rows of the catalogue."""
 
+    pools = False
+
     def __init__(self, config: RunConfig, statistics: Statistics) -> None:
         super().__init__(config, statistics)
         self.catalogue = Catalogue.stored_in(statistics)
-        self.total_events = int(self.catalogue.events.sum())
         rows, targets = statistics.arrays["windows"]["counts"].tolist()
         self.targets_per_row: float = targets / rows
         self._all_columns = list(model_columns(config))
         self.user_columns = [name for name in self._all_columns if name not in self.catalogue.table.column_names]
 
     def columns(self, labelled: bool = False, training: bool = False) -> list[str]:
-        return [HISTORY, *[TARGETS] * (labelled and not training), *self.user_columns]
+        held_out = [MOMENTS, TARGETS, EXAMPLE] if labelled and not training else []
+        return [HISTORY, *held_out, *self.user_columns]
 
     def optional_columns(self, labelled: bool = False, training: bool = False) -> list[str]:
+        return []
+
+    def watched_columns(self) -> list[str]:
         return []
 
     def encode(
         self, columns: Columns, row_ids: np.ndarray | None = None, labelled: bool = False, training: bool = False
     ) -> Block:
-        """The history loses the items that the catalogue lacks. Among the targets, those stay as -1."""
+        """The history loses the items that the catalogue lacks. Among the targets, those stay as -1.
+
+        Given `MOMENTS`, events of one time take the order of their item IDs, in which a request sends them.
+        """
         users = len(columns[HISTORY])
         block = self._encode_side({name: columns[name] for name in self.user_columns}, users, row_ids, training)
-        keys, owners = _entries(columns[HISTORY])
+        entries, owners = _entries(columns[HISTORY])
+        keys, present = numbers(entries)
         items = self.catalogue.rows_of(keys)
-        block.sequences.append(_ragged(items[items >= 0], owners[items >= 0], users))
+        known = np.flatnonzero(items >= 0 if present is None else (items >= 0) & present)
+        if MOMENTS in columns and self.config.events.same_time == "basket":
+            moments = numbers(_entries(columns[MOMENTS])[0])[0]
+            known = known[np.lexsort((self.catalogue.id_order[items[known]], moments[known], owners[known]))]
+        block.sequences.append(_ragged(items[known], owners[known], users))
         if labelled and not training:
-            targets, askers = _entries(columns[TARGETS])
+            block.columns["row_ids"] = numbers(columns[EXAMPLE].cast(pa.int64()))[0]
+            entries, askers = _entries(columns[TARGETS])
+            targets, _ = numbers(entries)
             pairs, kept = np.unique(_pairs(askers, targets), return_index=True)
             if self.config.events.exclude_seen:
                 kept = kept[~np.isin(pairs, _pairs(owners, keys))]
@@ -60,9 +75,12 @@ class EventEncoder(Encoder):
         """The whole catalogue, encoded."""
         table = self.catalogue.features()
         chunks = [table[start : start + _CATALOGUE_CHUNK] for start in range(0, len(table), _CATALOGUE_CHUNK)]
-        own = [name for name in self._all_columns if name not in self.user_columns]
+        item_columns = [name for name in self._all_columns if name not in self.user_columns]
         return concatenate(
-            [self._encode_side({name: c[name].combine_chunks() for name in own}, len(c)) for c in chunks]
+            [
+                self._encode_side({name: chunk[name].combine_chunks() for name in item_columns}, len(chunk))
+                for chunk in chunks
+            ]
         )
 
     def _encode_side(
@@ -74,16 +92,10 @@ class EventEncoder(Encoder):
         return block
 
 
-def encoder_of(config: RunConfig, statistics: Statistics) -> Encoder:
-    return (EventEncoder if config.events.enabled else Encoder)(config, statistics)
-
-
-def _entries(lists: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The keys end to end, and each one's row."""
+def _entries(lists: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The lists' entries end to end, and each one's row."""
     entries, lengths, _ = ListCutter(None).cut(lists)
-    keys, present = numbers(entries)
-    owners = np.repeat(np.arange(len(lengths)), lengths)
-    return (keys, owners) if present is None else (keys[present], owners[present])
+    return entries, np.repeat(np.arange(len(lengths)), lengths)
 
 
 def _pairs(owners: np.ndarray, keys: np.ndarray) -> np.ndarray:

@@ -11,71 +11,108 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jagline.batches.encode.arrays import ranges
-from jagline.batches.events.histories import Histories
-from jagline.configs.common.hashing import uniform
+from jagline.batches.events.histories import Histories, lists_of
+from jagline.batches.events.split import Split, starts_run
+from jagline.configs.common.hashing import mix
 
-HISTORY, TARGETS = "__history", "__targets"
+HISTORY = "__history"  # item keys, oldest first
+MOMENTS = "__moments"  # beside each of those a number, which events of one time share
+TARGETS = "__targets"  # the keys of the held-out items
+EXAMPLE = "__example"  # the same number wherever the same user is asked for the same items
 TRAIN, VALID, TEST = range(3)  # the values of a copied log's `part`
 SPLITS = ("train", "valid", "test")
-_USER_SALT = 19
+UNTRAINED = "untrained"  # the item key of each event of the log that does not train
+_ORDER = ("user_key", "time", "tie")
 _ROW_GROUP_ROWS = 1 << 15
 
 
 @dataclass(frozen=True)
-class HoldOut:
-    """Which of the training log's events validate: those after `cut`, or else the last of `share` of the users."""
+class Examples:
+    """Makes the rows of a few users at a time. `features` name the columns `x0`, `x1` and so on of their events."""
 
-    share: float = 0.0
-    cut: float | None = None
+    split: Split | None
+    max_length: int
+    features: Sequence[str]
+    baskets: bool  # whether `events.same_time` is `basket`
 
-    def counts(self, users: Histories, logged: np.ndarray) -> np.ndarray:
-        """Per user. `logged` marks the events of the training log."""
-        if self.cut is not None:
-            return users.count(logged & (users.events["time"].to_numpy() > self.cut))
-        chosen = uniform(users.events["user_key"].to_numpy()[users.starts], _USER_SALT) < self.share
-        return (chosen & (users.count(logged) > 1)).astype(np.int64)
+    def queries(self, users: Histories, lengths: np.ndarray) -> dict[str, pa.Array]:
+        """Each user's first `lengths` events, with the features of the last of them that the log itself has."""
+        logged = users.count(users.column("part") == TRAIN)
+        last_logged = users.starts + np.maximum(np.minimum(lengths, logged) - 1, 0)
+        moments = pa.array(np.cumsum(starts_run(users.column("part"), users.column("time"))))
+        lists = {HISTORY: users.items(users.starts, lengths), MOMENTS: lists_of(moments, users.starts, lengths)}
+        return lists | self._features(users, last_logged)
+
+    def by_split(self, users: Histories) -> dict[str, pa.Table]:
+        """The rows of each of `SPLITS`, and the `UNTRAINED` events."""
+        parts = users.column("part")
+        trains = self._trains(users)
+        logged = users.count(parts == TRAIN)
+        before_test = users.count(parts != TEST)
+        before_valid = self._before_validation(users, users.count(trains), logged)
+        return {
+            "train": self._windows(users, trains),
+            "valid": self._held_out(users, before_valid, before_test),
+            "test": self._held_out(users, before_test, users.lengths),
+            UNTRAINED: pa.table({"item_key": users.events["item_key"].filter((parts == TRAIN) & ~trains)}),
+        }
+
+    def _trains(self, users: Histories) -> np.ndarray:
+        logged = users.column("part") == TRAIN
+        trains = logged.copy()
+        if self.split:
+            trains[logged] = self.split.folds(*(users.column(name)[logged] for name in _ORDER)) == 0
+        return trains
+
+    def _before_validation(self, users: Histories, trained: np.ndarray, logged: np.ndarray) -> np.ndarray:
+        """How many of each user's events are history, and not targets, in validation."""
+        if not (self.split and self.split.cuts):
+            return trained
+        if self.baskets:
+            # A user who first comes after the cut, as every session does, is asked for the last of those events.
+            in_log = users.column("part") == TRAIN
+            unit_starts = self.split.starts_unit(*map(users.column, _ORDER)) & in_log
+            last_unit = np.maximum.reduceat(np.arange(len(in_log)) * unit_starts, users.starts) - users.starts
+            trained = np.where(trained > 0, trained, np.maximum(last_unit, 0))
+        return np.where(self.split.measures(users.column("user_key")[users.starts]), trained, logged)
+
+    def _windows(self, users: Histories, trains: np.ndarray) -> pa.Table:
+        """Windows overlap by one event, so that each event but a user's first is a target once. The newest is whole."""
+        if self.baskets:  # an event that was logged twice would teach that items follow themselves
+            trains = trains & starts_run(*map(users.column, _ORDER))
+        users = users.filtered(trains)
+        windows = -(-(users.lengths - 1) // self.max_length)
+        steps_back = ranges(np.zeros_like(windows), windows) * self.max_length
+        stops = np.repeat(users.starts + users.lengths, windows) - steps_back
+        starts = np.maximum(stops - self.max_length - 1, np.repeat(users.starts, windows))
+        return pa.table({HISTORY: users.items(starts, stops - starts), **self._features(users, starts)})
+
+    def _held_out(self, users: Histories, before: np.ndarray, until: np.ndarray) -> pa.Table:
+        """A row for each user who has events after the first `before`, and within the first `until`."""
+        asked = until > before
+        rows = pa.table(self.queries(users, np.where(asked, before, 0))).filter(asked)
+        starts = (users.starts + before)[asked]
+        lengths = (until - before)[asked]
+        first_targets = users.column("tie")[starts]
+        examples = mix(first_targets + (before[asked] << 32 | lengths).astype(np.uint64)).view(np.int64)
+        return rows.append_column(TARGETS, users.items(starts, lengths)).append_column(EXAMPLE, pa.array(examples))
+
+    def _features(self, users: Histories, events: np.ndarray) -> dict[str, pa.Array]:
+        return {name: users.events[f"x{index}"].take(events) for index, name in enumerate(self.features)}
 
 
-def examples(users: Histories, hold_out: HoldOut, max_length: int, features: Sequence[str]) -> dict[str, pa.Table]:
-    """By split. `features` name the log's extra columns, which a row takes from an event that it has as input."""
-    parts = users.events["part"].to_numpy()
-    logged, given_valid = users.count(parts == TRAIN), users.count(parts == VALID)
-    trained = logged - hold_out.counts(users, parts == TRAIN)
-
-    def rows(starts: np.ndarray, lengths: np.ndarray, known_at: np.ndarray) -> dict[str, pa.Array]:
-        own = {name: users.events[f"x{index}"].take(known_at) for index, name in enumerate(features)}
-        return {HISTORY: users.items(starts, lengths), **own}
-
-    def held_out(before: np.ndarray, until: np.ndarray) -> pa.Table:
-        last_logged = users.starts + np.maximum(np.minimum(before, logged) - 1, 0)
-        starts, known_at, before, until = (own[until > before] for own in (users.starts, last_logged, before, until))
-        columns = rows(starts, before, known_at)
-        return pa.table(columns | {TARGETS: users.items(starts + before, until - before)})
-
-    # Windows overlap by one event, so that each event but a user's first is a target once. The newest is whole.
-    windows = np.maximum(-(-(trained - 1) // max_length), 0)
-    stops = np.repeat(users.starts + trained, windows) - ranges(np.zeros_like(windows), windows) * max_length
-    starts = np.maximum(stops - max_length - 1, np.repeat(users.starts, windows))
-    return {
-        "train": pa.table(rows(starts, stops - starts, starts)),
-        "valid": held_out(trained, logged + given_valid),
-        "test": held_out(logged + given_valid, users.lengths),
-    }
-
-
-def write_examples(
-    chunks: Iterable[Histories], folder: Path, hold_out: HoldOut, max_length: int, features: Sequence[str]
-) -> Counter[str]:
+def write_examples(chunks: Iterable[Histories], folder: Path, examples: Examples) -> Counter[str]:
     """Writes `SPLIT/BUCKET.parquet`, the same whichever rank does it. Returns counts of users, rows and targets."""
     counts: Counter[str] = Counter()
-    for bucket, own in groupby(chunks, lambda users: users.bucket):
-        files = {split: _EvenWriter(folder / split / f"{bucket:03d}.parquet") for split in SPLITS}
-        for users in own:
+    for bucket, in_bucket in groupby(chunks, lambda users: users.bucket):
+        files = {name: _EvenWriter(folder / name / f"{bucket:03d}.parquet") for name in (*SPLITS, UNTRAINED)}
+        for users in in_bucket:
+            tables = examples.by_split(users)
+            for name, table in tables.items():
+                files[name].write(table)
+                counts[name] += len(table)
             counts["users"] += len(users.starts)
-            for split, table in examples(users, hold_out, max_length, features).items():
-                files[split].write(table)
-                counts[split] += len(table)
-                counts["targets"] += (split == "train") * (len(table[HISTORY].combine_chunks().values) - len(table))
+            counts["targets"] += len(tables["train"][HISTORY].combine_chunks().values) - len(tables["train"])
         for file in files.values():
             file.close()
     return counts

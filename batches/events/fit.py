@@ -16,6 +16,7 @@ from jagline.batches.schema.contract import settled_contract
 from jagline.batches.schema.fit import Fitted, fit
 from jagline.batches.sources.memory import MemorySource
 from jagline.configs.common.errors import UserError
+from jagline.configs.contract import ColumnRule
 from jagline.configs.data import FeatureConfig
 from jagline.configs.embedding import TableConfig
 from jagline.configs.loading import flatten, load_config
@@ -29,6 +30,7 @@ _DEFAULTS = {
     "events.negatives": 512,
     "events.in_batch_negatives": 128,
     "events.exclude_seen": True,
+    "events.same_time": "basket",
     "events.valid_users": 50_000,
     "embedding.dim": 64,
     "embedding.init_range": [-0.03, 0.03],
@@ -53,6 +55,7 @@ _RANKING_KEYS = (
 )
 _TRAINED_EVENTS, _MOST_EPOCHS, _VALIDATIONS = 4.5e6, 60, 12
 _WINDOW_ROWS = 1 << 18
+_MOST_STEP_SCORES = 1 << 33
 
 
 def with_event_defaults(config: RunConfig) -> RunConfig:
@@ -74,7 +77,12 @@ def check_event_config(config: RunConfig) -> None:
 
 
 def fit_retrieval(
-    config: RunConfig, catalogue: Catalogue, users: pa.Table, counts: Mapping[str, Any], known: Statistics | None
+    config: RunConfig,
+    catalogue: Catalogue,
+    users: pa.Table,
+    counts: Mapping[str, Any],
+    time_rule: ColumnRule | None,
+    known: Statistics | None,
 ) -> Fitted:
     """`users` is a sample of their features, and `counts` has the training rows and their targets."""
     item, table = str(config.events.item), catalogue.features()
@@ -88,6 +96,8 @@ def fit_retrieval(
     if fitted.config.sequences:
         raise UserError("Items and users cannot have sequences. Set features.NAME.pooling for each of their lists.")
     contract = settled_contract(source, fitted.config, fitted.statistics)
+    if time_rule:
+        contract = contract.replace(columns=contract.columns | {str(config.events.time): time_rule})
     resolved = config.replace(
         data=config.data.replace(infer=False, contract=contract, window_rows=config.data.window_rows or _WINDOW_ROWS),
         events=config.events.replace(user_features=users.column_names),
@@ -96,9 +106,21 @@ def fit_retrieval(
         embedding=fitted.config.embedding,
         train=_with_lengths(config, counts),
     )
+    _check_step_size(resolved, catalogue, counts)
     windows = {"counts": np.array([counts["train"], counts["targets"]])}
     arrays = fitted.statistics.arrays | {"catalogue": catalogue.to_arrays(), "windows": windows}
     return replace(fitted, config=resolved, statistics=replace(fitted.statistics, arrays=arrays))
+
+
+def _check_step_size(config: RunConfig, catalogue: Catalogue, counts: Mapping[str, Any]) -> None:
+    """A step scores each of its events against each distinct negative."""
+    events = min(config.train.batch_size or 1, counts["train"]) * counts["targets"] / counts["train"]
+    negatives = min((config.events.negatives or 0) + (config.events.in_batch_negatives or 0), catalogue.trained)
+    if events * negatives > _MOST_STEP_SCORES:
+        raise UserError(
+            f"A step would score about {events:,.0f} events against {negatives:,} negatives each, which no device "
+            "holds. Lower events.negatives, events.in_batch_negatives or train.batch_size."
+        )
 
 
 def _draft(config: RunConfig, table: pa.Table, items: int) -> RunConfig:

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import offsets_of, ranges
-from jagline.batches.events.log import EVENT_ORDER, chunks
+from jagline.batches.events.database import chunks
+from jagline.batches.events.log import EVENT_ORDER
 from jagline.configs.common.grouping import run_starts
 
 if TYPE_CHECKING:
@@ -29,19 +30,36 @@ class Histories:
         """Per user, the marked events."""
         return np.add.reduceat(marked.astype(np.int64), self.starts)
 
+    def column(self, name: str) -> np.ndarray:
+        return np.asarray(self.events[name].to_numpy(zero_copy_only=False))
+
+    def filtered(self, kept: np.ndarray) -> "Histories":
+        """With the `kept` events alone, and without the users who have none of them."""
+        lengths = self.count(kept)
+        lengths = lengths[lengths > 0]
+        return Histories(self.bucket, self.events.filter(kept), offsets_of(lengths)[:-1], lengths)
+
     def items(self, starts: np.ndarray, lengths: np.ndarray) -> pa.LargeListArray:
         """These runs of events, as lists of item keys."""
-        keys = self.events["item_key"].view(pa.int64()).take(ranges(starts, lengths))
-        return pa.LargeListArray.from_arrays(offsets_of(lengths), keys)
+        return lists_of(self.events["item_key"].view(pa.int64()), starts, lengths)
+
+
+def lists_of(values: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> pa.LargeListArray:
+    """A list for each of these runs of `values`."""
+    return pa.LargeListArray.from_arrays(offsets_of(lengths), values.take(ranges(starts, lengths)))
 
 
 def histories(
-    connection: "DuckDBPyConnection", columns: Sequence[str], buckets: int = 1, rank: int = 0, ranks: int = 1
+    connection: "DuckDBPyConnection", columns: Sequence[str], bucket: str, condition: str
 ) -> Iterator[Histories]:
-    """Users fall into `buckets` by their keys, and a rank takes every `ranks`-th bucket. A chunk lies in one bucket."""
+    """The users who meet the SQL `condition`, by the SQL expression `bucket` and then by key.
+
+    A chunk lies in one bucket. It has the keys, times, ties and parts of the log's copy, and these other `columns`.
+    """
+    selected = ", ".join(["user_key", "item_key", "time", "tie", "part", *columns])
     query = f"""
-        SELECT user_key % {buckets} AS bucket, {", ".join(["user_key", "item_key", *columns])} FROM events
-        WHERE bucket % {ranks} = {rank} ORDER BY bucket, user_key, part, {EVENT_ORDER}
+        SELECT {bucket} AS bucket, {selected} FROM events
+        WHERE {condition} ORDER BY bucket, user_key, part, {EVENT_ORDER}
     """
     waiting: list[pa.RecordBatch] = []  # the last user so far, who may have more events
     for chunk in chunks(connection, query):
@@ -59,6 +77,6 @@ def _by_bucket(events: pa.RecordBatch) -> Iterator[Histories]:
     buckets = events["bucket"].cast(pa.int64()).to_numpy()
     bounds = [*run_starts(buckets).tolist(), len(events)]
     for start, stop in pairwise(bounds):
-        own = events.slice(start, stop - start)
-        starts = run_starts(own["user_key"].to_numpy())
-        yield Histories(int(buckets[start]), own, starts, np.diff(starts, append=len(own)))
+        in_bucket = events.slice(start, stop - start)
+        starts = run_starts(in_bucket["user_key"].to_numpy())
+        yield Histories(int(buckets[start]), in_bucket, starts, np.diff(starts, append=len(in_bucket)))

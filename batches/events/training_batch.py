@@ -16,7 +16,7 @@ from jagline.batches.loading.training_batch import BatchMaker, TrainingBatch
 class EventBatchMaker(BatchMaker):
     def __init__(self, encoder: EventEncoder, device: torch.device) -> None:
         super().__init__(encoder.layout, device)
-        self._encoder = encoder
+        self.encoder = encoder
         fields = dict.fromkeys(EVENT_ARRAYS, Tensor) | {"events": EventRows}
         self.batch_class = self.batch_class.from_fields("EventBatch", fields)
         assert len(encoder.items)  # encoded now, and not by several threads at once
@@ -25,14 +25,14 @@ class EventBatchMaker(BatchMaker):
         position = None
         if len(step.block.sequences) == 1:  # held-out rows have their targets as a second one
             position = next(((span.lease.epoch, span.lease.number, span.start) for span in step.spans), ())
-        return self._with_events(step, *collate_events(self._encoder, step.block, position))
+        return self._with_events(step, *collate_events(self.encoder, step.block, position))
 
     def of_users(self, users: Block) -> TrainingBatch:
-        return self._with_events(Step(users, len(users), len(users)), *collate_events(self._encoder, users))
+        return self._with_events(Step(users, len(users), len(users)), *collate_events(self.encoder, users))
 
     def of_items(self, items: np.ndarray) -> TrainingBatch:
         """Rows of the catalogue alone, whose vectors the model then gives."""
-        return super().make(Step(self._encoder.items.take(items), len(items), len(items)))
+        return super().make(Step(self.encoder.items.take(items), len(items), len(items)))
 
     def _with_events(self, step: Step, block: Block, events: EventRows) -> TrainingBatch:
         batch = super().make(replace(step, block=block))

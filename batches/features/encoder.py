@@ -30,10 +30,12 @@ NO_GROUP = np.iinfo(np.int64).min
 class Encoder:
     """Thread-safe, and a pure function of each row."""
 
+    pools = True  # whether tables of single IDs and lists go through the pooled collection
+
     def __init__(self, config: RunConfig, statistics: Statistics) -> None:
         self.config = config = ResolvedConfig.of(config)
         self.statistics = statistics
-        self.layout = layout_of(config, statistics.vocabulary_rows())
+        self.layout = layout_of(config, statistics.vocabulary_rows(), self.pools)
         self._id_type = np.int64 if any(table.dynamic for table in self.layout.tables.values()) else np.int32
         self._inputs, self._sequences = list(model_columns(config)), sequences_of(config)
         fields = row_fields(config)
@@ -61,6 +63,10 @@ class Encoder:
     def optional_columns(self, labelled: bool = False, training: bool = False) -> list[str]:
         """Those that `encode` also reads if they are there: rows to evaluate on need no weights."""
         return [self.config.data.weight] if labelled and not training and self.config.data.weight else []
+
+    def watched_columns(self) -> list[str]:
+        """Those whose missing values are counted when rows are scored."""
+        return self.columns()
 
     def empty(self, labelled: bool = False, training: bool = False) -> Block:
         columns = {name: pa.nulls(0) for name in self.columns(labelled, training)}

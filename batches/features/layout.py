@@ -30,7 +30,7 @@ def row_fields(config: RunConfig) -> list[tuple[Feature, list[FieldSpec]]]:
     return [(feature, list(map(distinct, feature.fields(config.embedding)))) for feature in row_features(config)]
 
 
-def layout_of(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> Layout:
+def layout_of(config: RunConfig, vocabulary_rows: Mapping[str, int], pools: bool = True) -> Layout:
     sequences = tuple(sequence.spec(config.embedding) for sequence in sequences_of(config))
     features = row_features(config)
     fields = [field for _, own in row_fields(config) for field in own]
@@ -40,7 +40,7 @@ def layout_of(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> Layout:
     names = [field.table for field in one_hot + multi_hot] + [table for spec in sequences for table in spec.tables]
     tables = {name: table_spec(config, name, known_rows.get(name)) for name in names}
     dense = {feature.column: feature.dense_width for feature in features if feature.dense_width}
-    dim, pools = config.embedding.dim or DEFAULT_DIM, not config.events.enabled
+    dim = config.embedding.dim or DEFAULT_DIM
     return Layout(tables, one_hot, multi_hot, sequences, dense, tuple(config.tasks), dim, pools)
 
 

@@ -175,8 +175,10 @@ class WindowReader:
             raise located(error, self._source, row_range.row_group, (kept + row_range.start).tolist()) from None
         if self._request:
             block.columns["groups"] = canonical_keys(rows.column(self._request))[0].view(np.int64)
-        if not (self._mode["training"] or self.encoder.config.events.enabled):
-            count_missing(block.counts, {name: rows.column(self._names[name]) for name in self.encoder.columns()})
+        if not self._mode["training"]:
+            count_missing(
+                block.counts, {name: rows.column(self._names[name]) for name in self.encoder.watched_columns()}
+            )
         for name in self._carried:
             block.columns[f"carried/{name}"] = np.array(rows.column(self._names[name]).to_pylist(), object)
         return block, selected

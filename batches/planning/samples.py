@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from jagline.batches.planning.splits import Selection
-from jagline.batches.sources.base import UnreadableRowGroupError
+from jagline.batches.sources.base import Source, UnreadableRowGroupError
 
 # These keep the checks on a sample to about a second, whatever the data's size.
 _MOST_ROWS = 250_000
@@ -44,3 +44,9 @@ def leading_rows(selection: Selection, columns: Sequence[str], most_rows: int | 
                 raise
     schema = pa.schema((name, source.schema.field(spelling).type) for name, spelling in names.items())
     return pa.concat_tables([schema.empty_table(), *parts], promote_options="permissive")
+
+
+def first_rows(source: Source, columns: Sequence[str], rows: int) -> pa.Table:
+    """The first rows of the first part that has any."""
+    batch = next(iter(source.read(source.row_groups[0], [source.require(name) for name in columns], rows)))
+    return pa.table(batch.columns, names=list(columns))

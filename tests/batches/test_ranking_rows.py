@@ -18,6 +18,7 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.events import EventsConfig
 from jagline.configs.loading import load_config
 from jagline.trainer import prepare
+from jagline.trainer.runtime.alone import Alone
 
 from support.ranking import COLUMNS, check_row, event_log, prepared
 
@@ -70,11 +71,9 @@ def test_negatives_match_a_plain_loop_and_could_have_been_positives(tmp_path, se
     assert Counter((row["who"], row["what"], row["when"]) for row in rows if row["label"]) == Counter(
         (event["who"], event["what"], event["when"]) for event in events if event["when"] > first[event["what"]]
     )
-    for row in (row for row in rows if row["label"] and row["split"] != "train"):
-        later = sum(event["who"] == row["who"] and event["when"] > row["when"] for event in events)
-        assert later <= (row["split"] == "valid")
-    held_out = Counter((row["who"], row["split"]) for row in rows if row["label"] and row["split"] != "train")
-    assert set(held_out.values()) == {1} and len(held_out) > 24
+    for row in rows:
+        times = sorted({event["when"] for event in events if event["who"] == row["who"]})
+        assert row["split"] == dict(zip(times[:0:-1], ("test", "valid"), strict=False)).get(row["when"], "train")
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -130,7 +129,7 @@ def test_reranking_sees_the_rows_of_a_moment_after_the_log(tmp_path, seed):
     strangers = event_log(seed + 12, users=30, items=40)  # some are not in the log
     users, items = strangers["who"].combine_chunks().unique(), strangers["what"].combine_chunks()
     checked = ranking_log(EventLog(open_source(log), EventsConfig(**COLUMNS)), settings, ["device"])
-    with latest_rows(checked, settings, tmp_path, None, 1) as latest:
+    with latest_rows(checked, settings, tmp_path, Alone(), None) as latest:
         rows = pa.concat_tables(latest.rows(users, np.arange(len(items)) % len(users), items, 100)).to_pylist()
     assert min(row["when"] for row in rows) > max(event["when"] for event in events)
     assert {0} < {row["user_count"] for row in rows} and {0} < {row["item_count"] for row in rows}
@@ -170,7 +169,7 @@ def changed(column, values):
     [
         (event_log(0), [], {"user": "whom"}, "no column 'whom'. Did you mean 'who'"),
         (event_log(0), [], {"time": None}, "--time"),
-        (changed("who", [1] * 7 + [None] * 233), [], {}, "column 'who', row 8: the event has no user"),
+        (changed("what", ["001"] * 7 + [None] * 233), [], {}, "column 'what', row 8: the event has no item"),
         (changed("when", [1.0, np.inf] * 120), [], {}, "row 2: the time is infinite"),
         (changed("who", range(240)), [], {}, "only one event"),
         (changed("who", range(240)), [], {"label": "clicked"}, "only one event"),

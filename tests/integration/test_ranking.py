@@ -150,7 +150,10 @@ def test_a_run_and_its_bundle_rerank_by_the_scores_of_prepared_rows(launches, tm
     )
 
     def reranked(name, events=LOG, weight=1):
-        log, ranker = EventLog(open_source(events), EventsConfig(**COLUMNS)), load_ranker(launches / name, tmp_path)[0]
+        log, ranker = (
+            EventLog(open_source(events), EventsConfig(**COLUMNS)),
+            load_ranker(launches / name, torch.device("cpu"))[0],
+        )
         return pa.concat_tables(rerank([table[:1], table[1:]], ranker, log, 5, tmp_path, weight=weight))
 
     by_run, by_bundle = reranked("ranker"), reranked("bundle")
@@ -193,7 +196,10 @@ def test_the_commands_run_from_any_folder(launches, tmp_path):
     assert "Test: AUC" in result.stdout and {"device", "item_label_rate"} < features.keys() and "shelf" not in features
     arguments = ["--events", launches / "log.parquet", "--top-k", 3, "--candidates", 6, "--keep-seen"]
     jagline("recommend", launches / "retriever", *arguments, "--rerank", "run", "--out", "top.parquet", cwd=tmp_path)
-    log, ranker = EventLog(open_source(LOG), EventsConfig(**COLUMNS)), load_ranker(tmp_path / "run", tmp_path)[0]
+    log, ranker = (
+        EventLog(open_source(LOG), EventsConfig(**COLUMNS)),
+        load_ranker(tmp_path / "run", torch.device("cpu"))[0],
+    )
     retrieved = recommend(launches / "retriever", LOG, 6, keep_seen=True)
     (expected,) = rerank([retrieved], ranker, log, 3, tmp_path)
     written = pq.read_table(tmp_path / "top.parquet")["items"].to_pylist()
@@ -207,5 +213,5 @@ def test_stored_rows_and_their_ranker_keep_their_meaning(tmp_path):
     expected = json.loads((stored / "scores.json").read_text())
     assert reranked_scores(stored, tmp_path) == pytest.approx(expected, abs=1e-6)
     shutil.copytree(stored / "rows", rows := tmp_path / "rows")
-    prepare(None, KEYS, out=rows, events=stored / "log.parquet", **COLUMNS)
+    prepare(None, [*KEYS, "events.same_time=hash"], out=rows, events=stored / "log.parquet", **COLUMNS)
     assert prepared(rows) == prepared(stored / "rows")

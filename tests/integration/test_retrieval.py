@@ -138,7 +138,8 @@ def test_metrics_are_the_same_at_any_world_size(launches):
 
 def test_a_worse_model_is_held_back(launches, ranks):
     new, served = (launches[ranks][1][name] for name in ("held_back", "published"))
-    reason = f"its NDCG at 10 is {new['valid']['ndcg@10']:.4f}, and the served model's {served['valid']['ndcg@10']:.4f}"
+    figures = (f"{run['valid']['ndcg@10']:.4f}" for run in (new, served))
+    reason = "its NDCG@10 on next_item is {}, and the served model's {}".format(*figures)
     assert new["publish"]["final_held_back"] == reason
 
 
@@ -169,8 +170,10 @@ def test_a_split_by_time_holds_out_everything_after_a_cut(launches, ranks):
     times = np.sort(LOG["when"].to_numpy())
     cut = times[int(len(times) * 0.8) - 1]
     before, after = (histories(LOG.filter(rows)) for rows in (pc.field("when") <= cut, pc.field("when") > cut))
+    for user in after.keys() - before.keys():  # a user who is new is asked for their last event
+        before[user], after[user] = after[user][:-1], after[user][-1:]
     wanted = {user: new for user, own in after.items() if (new := set(own) - set(before.get(user, ())))}
-    lists = lists_of(folder / "hstu", log_of({user: before.get(user, ["unknown"]) for user in wanted}))
+    lists = lists_of(folder / "hstu", log_of({user: before[user] or ["unknown"] for user in wanted}))
     assert results["hstu"]["valid"] == pytest.approx(list_metrics(lists, wanted, retrieval.ITEMS))
     assert max(map(len, wanted.values())) > 1
 

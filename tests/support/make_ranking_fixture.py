@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
 from jagline.batches.events.log import EventLog
 from jagline.batches.sources.opening import open_source
@@ -27,7 +28,7 @@ def reranked_scores(folder, scratch):
     items = [f"00{item}" for item in range(8)]
     table = pa.table({"who": [0, 99], "items": [items] * 2, "scores": [[0.0] * 8] * 2})
     log = EventLog(open_source(folder / "log.parquet"), EventsConfig(**COLUMNS))
-    (result,) = rerank([table], load_ranker(folder / "bundle", scratch)[0], log, 8, scratch, weight=1)
+    (result,) = rerank([table], load_ranker(folder / "bundle", torch.device("cpu"))[0], log, 8, scratch, weight=1)
     rows = result.to_pylist()
     return {
         f"{row['who']} {item}": score for row in rows for item, score in zip(row["items"], row["scores"], strict=True)

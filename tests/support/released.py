@@ -106,8 +106,8 @@ def _config_keys():
 
 def _routes():
     from jagline.trainer.serving.http.app import Service, build_app
-    from jagline.trainer.serving.http.requests import Limits
-    from jagline.trainer.serving.scoring.recommender import follow
+    from jagline.trainer.serving.http.limits import Limits
+    from jagline.trainer.workloads.stored import follow
 
     bundles = [FIXTURES / "bundle_format_1", FIXTURES / "retrieval_format_1" / "bundle"]
     apps = [build_app(Service(follow(bundle), Limits())) for bundle in bundles]

@@ -54,9 +54,9 @@ def client_for(url):
 
 @contextmanager
 def serving(path, token=None, **limits):
-    from jagline.trainer.serving.http.requests import Limits
+    from jagline.trainer.serving.http.limits import Limits
     from jagline.trainer.serving.http.server import Server, listen
-    from jagline.trainer.serving.scoring.recommender import follow
+    from jagline.trainer.workloads.stored import follow
 
     server = Server(follow(path), listen("127.0.0.1", 0, False), Limits(**limits), token, 0.01)
     thread = threading.Thread(target=server.run, daemon=True)

@@ -9,7 +9,8 @@ from sklearn import metrics as sk
 
 from jagline.batches.features.encoder import NO_GROUP
 from jagline.configs import UserError, load_config
-from jagline.trainer.tasks.metrics.registry import MetricSpec, outcomes_of
+from jagline.trainer.evaluation.scored import Scored
+from jagline.trainer.tasks.metrics.registry import MetricSpec
 from jagline.trainer.tasks.monitor import Monitor
 from jagline.trainer.tasks.registry import Tasks
 
@@ -25,7 +26,9 @@ TASKS = {
 def rows_of(kind, labels, outputs, groups=None, weights=None):
     tasks = Tasks(load_config({"tasks": {"y": TASKS[kind]}}))
     outputs = np.asarray(outputs, np.float32).reshape(len(labels), tasks.width)
-    ((known, rows),) = outcomes_of(tasks, labels[:, None], outputs, tasks.scores(torch.from_numpy(outputs)), groups)
+    scores = tasks.scores(torch.from_numpy(outputs))
+    scored = Scored(np.arange(len(labels)), labels[:, None], scores, tasks, outputs, groups=groups)
+    known, rows = scored.known(0), scored.task(0)
     rows.weights = rows.weights if weights is None else weights[known]
     return tasks[0], rows
 

@@ -35,5 +35,8 @@ def test_model_name_takes_a_class(tmp_path):
 
     train(CONFIG | {"model": {"name": Linear}}, out=tmp_path, data=(rows := click_rows(256)), label="clicked")
     predictor = Predictor.load(tmp_path)
-    assert type(predictor.dense.head) is Linear and "test_notebook:Linear" in (tmp_path / "config.yaml").read_text()
+    assert (
+        type(predictor.weights.dense.head) is Linear
+        and "test_notebook:Linear" in (tmp_path / "config.yaml").read_text()
+    )
     np.testing.assert_allclose(predictor.predict(rows), run_scores(tmp_path, rows)[:, 0], atol=1e-5)

@@ -37,7 +37,7 @@ def test_a_clearly_worse_model_is_held_back(label, tmp_path):
     assert job("first", day(0, label=label))["final_held_back"] is None
     served = entries(live)
     for name, rows, valid, reason in [
-        ("shuffled", day(1, shuffled, label), day(2, label=label), "below the served|squared error"),
+        ("shuffled", day(1, shuffled, label), day(2, label=label), "below the served|RMSE"),
         ("all shuffled", day(1, shuffled, label), None, "under half the skill"),
         ("reversed", day(1, lambda labels: 1 - labels, label), None, "backwards"),
     ]:

@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from jagline.batches.encode.block import Ragged
 from jagline.batches.events.collate import sample_negatives
 from jagline.configs import UserError
 from jagline.trainer import Callback, Predictor, Recommender, evaluate, export, predict, recommend, train, tune
@@ -20,6 +19,7 @@ from jagline.trainer.report.comparison import compare, describe
 from jagline.trainer.report.page import write_report
 from jagline.trainer.report.planning import plan
 from jagline.trainer.retrieval import item_index
+from jagline.trainer.retrieval.lists import Allowed, ItemLists
 
 from support import FIXTURES, jagline
 from support.retrieval import ITEMS, ROLES, config, event_log, histories, stored_weights
@@ -179,8 +179,8 @@ def test_a_broken_log_replaces_neither_the_served_model_nor_the_parent(tmp_path)
     served, today = entries(tmp_path / "live"), event_log(400, seed=1)
     shuffled = today.set_column(1, "what", today["what"].take(np.random.default_rng(0).permutation(len(today))))
     untrained = day("untrained", today, "train.optimizer.lr=0", "embedding.optimizer.lr=0")
-    assert f"NDCG at 10 is {untrained['valid']['ndcg@10']:.4f}" in untrained["publish"]["final_held_back"]
-    assert "under half the NDCG" in day("shuffled", shuffled)["publish"]["final_held_back"]
+    assert f"NDCG@10 on next_item is {untrained['valid']['ndcg@10']:.4f}" in untrained["publish"]["final_held_back"]
+    assert "under half the skill" in day("shuffled", shuffled)["publish"]["final_held_back"]
     assert day("child", shuffled, f"train.warm_start={tmp_path / 'first'}")["parent"]["kept"]
     assert first["publish"]["published"] and entries(tmp_path / "live") == served
     assert day("next", today, f"train.warm_start={tmp_path / 'first'}")["publish"]["final_held_back"] is None
@@ -190,7 +190,7 @@ def test_a_broken_log_replaces_neither_the_served_model_nor_the_parent(tmp_path)
 def test_a_run_s_config_trains_it_again(folder, tmp_path):
     train(folder / "run" / "config.yaml", ["publish.to=null"], out=tmp_path / "run")
     torch.testing.assert_close(stored_weights(tmp_path / "run"), stored_weights(folder / "run"), atol=0, rtol=0)
-    assert "a retrieval run stores no scores" in " ".join(describe(compare([folder / "run", tmp_path / "run"])).split())
+    assert "+0.0000 (+0.0000 to +0.0000)" in describe(compare([folder / "run", tmp_path / "run"]))
 
 
 def test_the_report_shows_the_baselines(folder):
@@ -213,10 +213,10 @@ def test_faiss_finds_what_an_exact_search_finds(monkeypatch):
     vectors, queries = torch.randn(6000, 15, generator=torch.Generator().manual_seed(0)).split([5950, 50])
     index, exact = item_index.ItemIndex(vectors), (queries @ vectors.T).topk(11).indices.numpy()
     stored = item_index.ItemIndex(vectors, index.to_arrays())
-    found, _ = stored.top(queries, 10, Ragged(np.arange(51), {"ids": exact[:, 0]}))
+    found = stored.top(queries, 10, Allowed(None, ItemLists.of_one_each(exact[:, 0]))).items
     assert not stored.is_exact and (found == exact[:, 1:]).mean() > 0.95
     stored.update(torch.cat([9 * queries, vectors[50:]]))
-    assert (stored.top(queries, 10)[0] == np.arange(50)[:, None]).any(1).all()
+    assert (stored.top(queries, 10, Allowed()).items == np.arange(50)[:, None]).any(1).all()
 
 
 def test_export_reports_the_recall_of_its_index(tmp_path, monkeypatch):
@@ -268,7 +268,8 @@ def test_a_model_of_the_other_kind_is_refused(folder):
     ("log", "keys", "message"),
     [
         (LOG.rename_columns(["whom", "what", "when", "region"]), [], "no column 'who'.*'whom'"),
-        (LOG.set_column(0, "who", [["u1"] * 5 + [None] * (len(LOG) - 5)]), [], "'who'.*has no user"),
+        (LOG.set_column(0, "who", [pa.nulls(len(LOG), pa.string())]), [], "No row .* has a user"),
+        (LOG.set_column(1, "what", [["i1"] * 5 + [None] * (len(LOG) - 5)]), [], "'what'.*has no item"),
         (LOG.set_column(2, "when", [["soon"] * len(LOG)]), [], "'when'.*soon"),
         (LOG.set_column(0, "who", [np.arange(len(LOG))]), [], "one event per user"),
         (LOG[:0], [], "no events"),

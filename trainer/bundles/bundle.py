@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,14 @@ import numpy as np
 import safetensors.numpy
 
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.versions import check_format
+from jagline.configs.loading import load_config
+from jagline.configs.run import RunConfig
 from jagline.trainer.runs.files import checksum, locked
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.outputs import check_folder
 from jagline.trainer.runs.sealed_folder import SealedFolder, sealed
+from jagline.trainer.runs.upgrade import upgraded_config
 
 FORMAT = 1
 MANIFEST = "bundle.json"
@@ -35,14 +40,20 @@ class Bundle:
             raise UserError(f"{self.path} is not a bundle: {reason}.")
         try:
             self.manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_bytes())
-            newer = self.manifest["format"] > FORMAT
+            check_format(self.manifest["format"], FORMAT, self.path)
+        except UserError:
+            raise
         except (OSError, ValueError, TypeError, KeyError, RecursionError):
             raise self.damaged(f"{MANIFEST} is unreadable") from None
-        if newer:
-            raise UserError(f"{self.path} was written by a newer jagline. Upgrade jagline to read it.")
         if sealed(self.manifest) != self.manifest:
             raise self.damaged(f"{MANIFEST} does not match its checksum")
         self.kind: str = self.manifest["kind"]
+
+    @cached_property
+    def config(self) -> RunConfig:
+        if self.kind != MODEL:
+            raise UserError(f"{self.path} is a {self.kind}, not a whole model. Name the folder that holds it.")
+        return upgraded_config(load_config(self.manifest["config"]))
 
     def read(self, name: str) -> bytes:
         """The very bytes that were checked, so a file that changes meanwhile cannot slip through."""

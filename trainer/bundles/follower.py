@@ -1,4 +1,4 @@
-"""Keeps a predictor up to date with the folder that training publishes to."""
+"""Keeps a model up to date with the folder that training publishes to."""
 
 import logging
 import os
@@ -30,6 +30,25 @@ def entries(folder: Path) -> list[Entry]:
     return sorted(Entry(int(match[1]), match[2] == "base", path) for match, path in matches if match)
 
 
+def newest_base(path: str | os.PathLike[str]) -> Bundle:
+    """An exported bundle itself, or the newest base of a publication whose manifest can be read."""
+    bundle = Bundle(path)
+    if bundle.kind != PUBLICATION:
+        return bundle
+    problem = _nothing_published(path)
+    for entry in reversed(entries(bundle.path)):
+        if entry.is_base:
+            try:
+                return Bundle(entry.path)
+            except UserError as error:
+                problem = str(error)
+    raise UserError(problem)
+
+
+def _nothing_published(path: str | os.PathLike[str]) -> str:
+    return f"Nothing is published in {path} yet. Wait for publish.every_steps steps."
+
+
 class Updatable(Protocol):
     id: str
 
@@ -40,9 +59,9 @@ Model = TypeVar("Model", bound=Updatable)
 
 
 class Follower(Generic[Model]):
-    """`predictor` is the last good model. An exported bundle simply never changes."""
+    """`model` is the last good one. An exported bundle is loaded once, and `problem` tells if it has been replaced."""
 
-    predictor: Model
+    model: Model
 
     def __init__(self, path: str | os.PathLike[str], load: Callable[[Bundle], Model]) -> None:
         bundle = Bundle(path)
@@ -52,21 +71,22 @@ class Follower(Generic[Model]):
         self._number = 0
         self._refusals: dict[Path, tuple[object, str]] = {}
         if not self.live:
-            self.predictor = load(bundle)
+            self.model = load(bundle)
             return
         self.poll()
         if not self._number:
-            raise UserError(self.problem or f"Nothing is published in {path} yet. Wait for publish.every_steps steps.")
+            raise UserError(self.problem or _nothing_published(path))
 
     def poll(self) -> None:
         """Moves to the newest base that loads, if there is a newer one, and then through its deltas in order."""
+        if not self.live:
+            return self._report(self._replacement())
         try:
             found = entries(self.path)
         except OSError as error:
-            before, self.problem = self.problem, f"Cannot read {self.path}: {error.strerror}."
-            if self.problem != before:
-                log.warning("%s", self.problem)
-            return
+            return self._report(f"Cannot read {self.path}: {error.strerror}.")
+        if self._number and not found:
+            return self._report(f"{self.path} no longer holds the publication that is being served.")
         if self._number and found and self._was_started_anew(found):
             self._number = 0
         present = {entry.path for entry in found}
@@ -81,12 +101,26 @@ class Follower(Generic[Model]):
                 break
         self.problem = next(iter(problems), None)
 
+    def _replacement(self) -> str | None:
+        """Why the exported bundle on disk is not the one that was loaded, if it is not."""
+        try:
+            if Bundle(self.path).manifest.get("id") == self.model.id:
+                return None
+        except UserError as error:
+            return str(error)
+        return f"{self.path} has been replaced. Start the server again to serve the new bundle."
+
+    def _report(self, problem: str | None) -> None:
+        if problem and problem != self.problem:
+            log.warning("%s", problem)
+        self.problem = problem
+
     def _was_started_anew(self, found: list[Entry]) -> bool:
         """Whether the folder was emptied and filled again, so that its numbers no longer follow ours."""
         for entry in found:
             if entry.number == self._number:
                 with suppress(UserError):
-                    return bool(Bundle(entry.path).manifest.get("id") != self.predictor.id)
+                    return bool(Bundle(entry.path).manifest.get("id") != self.model.id)
         return found[-1].number < self._number
 
     def _take(self, entry: Entry) -> str | None:
@@ -96,9 +130,9 @@ class Follower(Generic[Model]):
             return self._refusals[entry.path][1]
         try:
             if entry.is_base:
-                self.predictor = self._load(Bundle(entry.path))
+                self.model = self._load(Bundle(entry.path))
             else:
-                self.predictor.apply(entry.path)
+                self.model.apply(entry.path)
         except Exception as error:  # whatever is wrong with an update, the last good model must go on serving
             problem = str(error) if isinstance(error, UserError) else f"{entry.path} cannot be loaded: {error!r}."
             self._refusals[entry.path] = state, problem

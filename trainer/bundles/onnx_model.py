@@ -16,8 +16,8 @@ from jagline.batches.encode.arrays import offsets_of
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.extras import require_extra
 from jagline.trainer.bundles.bundle import ONNX, BundleWriter
+from jagline.trainer.bundles.row_model import RowModel
 from jagline.trainer.models.inputs import Events, Inputs
-from jagline.trainer.serving.scoring.predictor import Predictor
 
 _TOLERANCE = 1e-4
 _INLINE_BYTES = 1 << 30  # a protobuf ends at 2 GiB
@@ -28,14 +28,14 @@ class _Graph(nn.Module):
 
     matrix: Tensor
 
-    def __init__(self, predictor: Predictor, names: list[str]) -> None:
+    def __init__(self, model: RowModel, names: list[str]) -> None:
         super().__init__()
-        self.head, self._layout, self._names = predictor.dense.head, predictor.encoder.layout, names
-        self._tasks, self.calibration = predictor.dense.tasks, predictor.dense.calibration
-        dim, projections = self._layout.dim, predictor.dense.embedder.projections
+        self.head, self._layout, self._names = model.weights.dense.head, model.encoder.layout, names
+        self._tasks, self.calibration = model.tasks, model.weights.dense.calibration
+        dim, projections = self._layout.dim, model.weights.dense.embedder.projections
         parts = [torch.zeros(1, dim)]
         for name, spec in self._layout.tables.items():
-            weights = torch.from_numpy(predictor.tables.weights(name))
+            weights = torch.from_numpy(model.weights.tables.weights(name))
             parts.append(weights if spec.dim == dim else projections[str(spec.dim)](weights))
         starts = offsets_of(np.array([len(part) for part in parts]))[1:].tolist()
         self._starts = dict(zip(self._layout.tables, starts, strict=False))
@@ -78,12 +78,12 @@ def require_packages() -> None:
     require_extra("onnx", "ONNX export", "onnx", "onnxruntime", "onnxscript")
 
 
-def write_checked(writer: BundleWriter, predictor: Predictor, rows: pa.Table, scores: np.ndarray) -> float:
+def write_checked(writer: BundleWriter, model: RowModel, rows: pa.Table, scores: np.ndarray) -> float:
     """Adds the graph to the bundle. Returns onnxruntime's largest gap to `scores`, over all rows and over one."""
     import onnxruntime
 
-    example = _example(predictor.onnx_inputs(rows[:1]))
-    graph = _Graph(predictor, list(example)).eval()
+    example = _example(model.onnx_inputs(rows[:1]))
+    graph = _Graph(model, list(example)).eval()
     sizes = {name: torch.export.Dim(name) for name in set(map(_first_axis, example))}
     try:
         with _quiet():
@@ -94,7 +94,7 @@ def write_checked(writer: BundleWriter, predictor: Predictor, rows: pa.Table, sc
             )
     except Exception as error:
         reason = " ".join(str(error).split()[:60])
-        raise UserError(f"The head {predictor.encoder.config.model.name} cannot become ONNX: {reason}") from error
+        raise UserError(f"The head {model.encoder.config.model.name} cannot become ONNX: {reason}") from error
     for node in program.model.graph.all_nodes():  # their stack traces name this machine's files
         node.metadata_props.clear()
     program.model.graph.metadata_props.clear()
@@ -102,8 +102,8 @@ def write_checked(writer: BundleWriter, predictor: Predictor, rows: pa.Table, sc
     for file in sorted(writer.folder.path.glob(f"{ONNX}*")):
         writer.folder.add(file.name)
     session = onnxruntime.InferenceSession(writer.folder.path / ONNX, providers=["CPUExecutionProvider"])
-    found = [session.run(None, predictor.onnx_inputs(part))[0] for part in (rows, rows[:1])]
-    gap = predictor.dense.tasks.largest_gap(np.concatenate(found), np.concatenate([scores, scores[:1]]))
+    found = [session.run(None, model.onnx_inputs(part))[0] for part in (rows, rows[:1])]
+    gap = model.tasks.largest_gap(np.concatenate(found), np.concatenate([scores, scores[:1]]))
     if not gap <= _TOLERANCE:
         raise UserError(f"The ONNX model's scores differ from the bundle's by up to {gap:.2g}. Export without --onnx.")
     return gap

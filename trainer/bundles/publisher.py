@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from jagline.batches.features.encoder import Encoder
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.tables import TableSpec
@@ -29,6 +30,7 @@ from jagline.trainer.bundles.writing import side_tables_of, write_dense, write_i
 from jagline.trainer.runs.files import write_json
 from jagline.trainer.runs.sealed_folder import appearing, sealed
 from jagline.trainer.runs.state import Progress
+from jagline.trainer.runtime.distributed import World
 
 if TYPE_CHECKING:
     from jagline.trainer.engine import Engine
@@ -43,21 +45,23 @@ class PublicationError(UserError):
 
 
 class Publisher:
-    """All ranks call every method. Rank 0 collects one block of one table at a time, and writes.
+    """Publishes a model that lies wholly in its encoder, as a counted source does. All ranks call every method.
 
     A job's first publication is always a base. So a resumed job never builds on steps that its checkpoint lacks.
     """
 
-    def __init__(self, engine: "Engine", progress: Progress, source: Source | None) -> None:
-        self._engine, self._world, self._source = engine, engine.world, source
-        self._config, self._folder = engine.config.publish, Path(str(engine.config.publish.to))
-        self._step: int | None = None  # of the last publication
-        self._epoch, self._deltas = progress.epoch, 0
-        self._number, self._id = 0, ""  # of the last publication; on rank 0
-        self._failure: str | None = None  # on rank 0
+    def __init__(self, encoder: Encoder, world: World, source: Source | None) -> None:
+        self._encoder = encoder
+        self._world = world
+        self._source = source
+        self._config = encoder.config.publish
+        self._folder = Path(str(self._config.to))
+        self._deltas = 0  # since the last base
+        # Rank 0 alone knows these three. The first two are of the last publication.
+        self._number = 0
+        self._id = ""
+        self._failure: str | None = None
         self._world.broadcast(self._mark_folder)
-        for store in engine.tables.stores.values():
-            store.track_removals()
 
     def _mark_folder(self) -> None:
         if not (self._folder / MANIFEST).exists():
@@ -73,14 +77,14 @@ class Publisher:
 
     def publish(self, progress: Progress, step: int, base: bool, skills: Mapping[str, list[float]]) -> None:
         """A delta if it can be one, unless `base` is set, as it must be after the engine has gone back."""
-        engine, writer, entry = self._engine, None, (0, base)
-        engine.guard.check()  # a bad step is no failure to publish, and must not be saved
+        writer = None
+        entry = 0, base
         if self._world.is_rank_zero:
             with self._noting_failure():
                 entry = self._next_entry(base)
         number, base = self._world.broadcast(lambda: entry)
         self._raise_failure()
-        path, shards = self._folder / f"{number:08d}-{'base' if base else 'delta'}", engine.tables.owned_shards()
+        path = self._folder / f"{number:08d}-{'base' if base else 'delta'}"
         manifest: dict[str, Any] = {"step": step, "dtype": self._config.dtype, "skills": skills}
         manifest |= {"kind": MODEL} if base else {"kind": DELTA, "parent": self._id}
         with self._noting_failure(), ExitStack() as stack:
@@ -88,21 +92,17 @@ class Publisher:
                 with self._noting_failure():
                     folder = stack.enter_context(appearing(path))
                     writer = BundleWriter(folder, **manifest, shares=(progress.best or {}).get("shares"))
-            for spec in engine.tables.specs.values():
-                whole = base or spec.l2_whole_table or (spec.reinitialize and progress.epoch != self._epoch)
-                since = 0 if whole else progress.earlier_steps + (self._step or 0) + 1
-                self._write_table(None if self._failure else writer, spec, shards, since)
+            self._write_weights(writer, progress, base)
             if self._failure:
                 raise PublicationError(self._failure)  # so that the folder does not appear
             if writer:
                 if base:
                     schema = self._source.schema if self._source else None
-                    write_inputs(writer, engine.encoder, side_tables_of(engine.config, self._source), schema)
-                write_dense(writer, engine.dense_state())
+                    write_inputs(writer, self._encoder, side_tables_of(self._encoder.config, self._source), schema)
                 writer.seal()
                 self._id = writer.manifest["id"]
         self._raise_failure()
-        self._number, self._step, self._epoch = number, step, progress.epoch
+        self._number = number
         self._deltas = 0 if base else self._deltas + 1
         if base and self._world.is_rank_zero:
             log.info("Published the model of step %s as %s.", f"{step:,}", path)
@@ -122,6 +122,45 @@ class Publisher:
         if failure := self._world.broadcast(lambda: self._failure):
             raise PublicationError(failure)
 
+    def _write_weights(self, writer: BundleWriter | None, progress: Progress, base: bool) -> None:
+        """Only rank 0 has a writer."""
+
+    def _prune(self) -> None:
+        """The base before the newest stays, for a server that is just loading it."""
+        found = entries(self._folder)
+        oldest = [entry.number for entry in found if entry.is_base][-_KEPT_BASES:][0]
+        for entry in found:
+            if entry.number < oldest:
+                shutil.rmtree(entry.path, ignore_errors=True)
+
+
+class EnginePublisher(Publisher):
+    """Publishes the Engine's weights too. Rank 0 collects one block of one table at a time, and writes."""
+
+    def __init__(self, engine: "Engine", progress: Progress, source: Source | None) -> None:
+        super().__init__(engine.encoder, engine.world, source)
+        self._engine = engine
+        # The step and the epoch of the last publication.
+        self._step = 0
+        self._epoch = progress.epoch
+        for store in engine.tables.stores.values():
+            store.track_removals()
+
+    def publish(self, progress: Progress, step: int, base: bool, skills: Mapping[str, list[float]]) -> None:
+        self._engine.guard.check()  # a bad step is no failure to publish, and must not be saved
+        super().publish(progress, step, base, skills)
+        self._step = step
+        self._epoch = progress.epoch
+
+    def _write_weights(self, writer: BundleWriter | None, progress: Progress, base: bool) -> None:
+        shards = self._engine.tables.owned_shards()
+        for spec in self._engine.tables.specs.values():
+            whole = base or spec.l2_whole_table or (spec.reinitialize and progress.epoch != self._epoch)
+            since = 0 if whole else progress.earlier_steps + self._step + 1
+            self._write_table(None if self._failure else writer, spec, shards, since)
+        if writer and not self._failure:
+            write_dense(writer, self._engine.dense_state())
+
     def _write_table(self, writer: BundleWriter | None, spec: TableSpec, shards: list[Shard], since: int) -> None:
         """The rows used at step `since` or later; with 0, the whole table. Only rank 0 has a writer."""
         removed = None
@@ -140,14 +179,6 @@ class Publisher:
             with self._noting_failure():
                 write_table(writer, spec.name, (rows, spec.dim), blocks, spec.dynamic or since > 0, removed)
         deque(blocks, maxlen=0)
-
-    def _prune(self) -> None:
-        """The base before the newest stays, for a server that is just loading it."""
-        found = entries(self._folder)
-        oldest = [entry.number for entry in found if entry.is_base][-_KEPT_BASES:][0]
-        for entry in found:
-            if entry.number < oldest:
-                shutil.rmtree(entry.path, ignore_errors=True)
 
 
 def _static_rows(shard: Shard, since: int) -> LocalRows:

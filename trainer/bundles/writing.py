@@ -11,11 +11,11 @@ import pyarrow as pa
 import safetensors.torch
 from torch import Tensor
 
-from jagline.batches.events.encoder import encoder_of
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.side.table import SideTable
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
+from jagline.configs.events import EventsConfig
 from jagline.configs.loading import config_values
 from jagline.configs.run import RunConfig
 from jagline.embeddings.checkpoint.state import StoredTables, host_copies
@@ -29,7 +29,11 @@ from jagline.trainer.runs.sealed_folder import appearing
 
 # Listed one by one, so that no path, address or credential of the run can reach a bundle.
 _SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model", "prepare")
-_KEYS = {"data": ("time", "group", "weight", "text", "contract"), "train": ("batch_size", "calibrate")}
+_KEYS = {
+    "data": ("time", "group", "weight", "text", "contract"),
+    "train": ("batch_size", "calibrate"),
+    "events": tuple(key for key in EventsConfig.model_fields if key not in ("items", "memory")),
+}
 _SAFETENSORS_TYPES = {"int64": "I64", "float32": "F32", "float16": "F16", "uint8": "U8"}
 
 
@@ -52,9 +56,8 @@ def write_inputs(
     """
     values = config_values(encoder.config)
     config = {section: values[section] for section in _SECTIONS if section in values}
-    config |= {part: {key: values[part][key] for key in keys if key in values[part]} for part, keys in _KEYS.items()}
-    if encoder.config.events.enabled:
-        config["events"] = {key: value for key, value in values["events"].items() if key not in ("items", "memory")}
+    for section in _KEYS.keys() & values.keys():
+        config[section] = {key: value for key, value in values[section].items() if key in _KEYS[section]}
     columns, joins = input_columns(encoder.config, side_tables, schema)
     writer.manifest |= {"columns": list(map(asdict, columns)), "config": config, "side_tables": []}
     writer.write(ENCODERS, encoder.statistics.for_scoring().to_bytes())
@@ -70,8 +73,10 @@ def write_weights(
     writer: BundleWriter, encoder: Encoder, checkpoint: Checkpoint, rows: int = 1
 ) -> dict[str, np.ndarray]:
     """Returns about `rows` IDs of each dynamic table."""
-    stored = StoredTables(checkpoint.rank_folders)
     writer.manifest["shares"] = (checkpoint.progress.best or {}).get("shares")
+    if not checkpoint.rank_folders:
+        return {}
+    stored = StoredTables(checkpoint.rank_folders)
     write_dense(writer, stored.others())
     dynamic_ids = {}
     for name, spec in encoder.layout.tables.items():
@@ -87,12 +92,11 @@ def write_weights(
     return dynamic_ids
 
 
-def write_bundle(checkpoint: Checkpoint, path: Path, side_tables: Sequence[SideTable] = ()) -> Bundle:
+def write_bundle(checkpoint: Checkpoint, encoder: Encoder, path: Path) -> Bundle:
     """A model as it is, unchecked and with no item index."""
-    encoder = encoder_of(checkpoint.config, checkpoint.statistics)
     with appearing(path) as folder:
         writer = BundleWriter(folder, kind=MODEL, step=checkpoint.progress.step, dtype="fp32")
-        write_inputs(writer, encoder, side_tables, None)
+        write_inputs(writer, encoder, side_tables_of(encoder.config, None), None)
         write_weights(writer, encoder, checkpoint)
         writer.seal()
     return Bundle(path)

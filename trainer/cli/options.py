@@ -31,6 +31,9 @@ Time = Annotated[str | None, typer.Option(metavar="COL", help="The log's time co
 Items = Annotated[list[str] | None, typer.Option(metavar="P", help="A table of item attributes.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config keys to set.")]
 Nproc = Annotated[int, typer.Option("--nproc", min=1, metavar="N", help="Start this many ranks on this machine.")]
+Device = Annotated[
+    str, typer.Option(metavar="auto|cpu|cuda", help="Where the model computes. auto takes a GPU if any.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _LIST_OPTIONS = ("--data", "--valid", "--test", "--events", "--items", "--against", "--keep")

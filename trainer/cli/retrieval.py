@@ -30,7 +30,12 @@ def recommend(
             metavar="W", help="The ranker's share of the score: 1, or 0.25 if its rows had sampled negatives."
         ),
     ] = None,
-    keep_seen: Annotated[bool, typer.Option("--keep-seen", help="Also recommend items that the user has had.")] = False,
+    keep_seen: Annotated[
+        bool | None,
+        typer.Option(
+            "--keep-seen/--exclude-seen", help="Whether a user's own items may come. By default, as in validation."
+        ),
+    ] = None,
     allowed: Annotated[str | None, typer.Option(metavar="P", help="A table of the only items to recommend.")] = None,
     user_vectors: Annotated[str | None, _file("Write each user's vector.")] = None,
     item_vectors: Annotated[str | None, _file("Write each item's vector.")] = None,
@@ -38,6 +43,8 @@ def recommend(
     allow_custom_head: Annotated[
         bool, typer.Option("--allow-custom-head", help="Import the classes that a bundle names.")
     ] = False,
+    device: options.Device = "auto",
+    nproc: options.Nproc = 1,
 ) -> None:
     """Write each user's best items, or the vectors behind them."""
     from jagline.configs.common.errors import UserError
@@ -46,7 +53,8 @@ def recommend(
     files = {"user_vectors": user_vectors, "item_vectors": item_vectors, "nearest_items": nearest_items}
     if not out and (not any(files.values()) or (events and not user_vectors)):
         raise UserError("Name the file for the recommendations, with --out.")
+    options.start_ranks(nproc)
     choices = {"rerank": rerank, "candidates": candidates, "ranker_weight": ranker_weight}
     choices |= {"keep_seen": keep_seen, "allowed": allowed, "allow_custom_head": allow_custom_head}
-    run(model, events or None, top_k, out, overrides=overrides or (), **choices, **files)  # type: ignore[arg-type]
+    run(model, events or None, top_k, out, overrides=[f"train.device={device}", *(overrides or ())], **choices, **files)  # type: ignore[arg-type]
     show("\n".join(f"Wrote {path}" for path in (out, *files.values()) if path))

@@ -23,8 +23,9 @@ def evaluate(
 ) -> None:
     """Measure a run's best model, or a bundle, on labelled rows."""
     from jagline.trainer import api
+    from jagline.trainer.workloads.stored import is_bundle
 
-    options.start_ranks(1 if api.is_bundle(run) else nproc)
+    options.start_ranks(1 if is_bundle(run) else nproc)
     metrics = api.evaluate(run, data, overrides or (), allow_custom_head)
     if json:
         return show(metrics)
@@ -50,8 +51,9 @@ def predict(
 ) -> None:
     """Write one score per input row, in input order."""
     from jagline.trainer import api
+    from jagline.trainer.workloads.stored import is_bundle
 
-    options.start_ranks(1 if api.is_bundle(run) else nproc)
+    options.start_ranks(1 if is_bundle(run) else nproc)
     api.predict(run, data, out, keep or (), overrides or (), allow_custom_head)
     show(f"Wrote {out}")
 

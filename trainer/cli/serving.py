@@ -28,7 +28,7 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a run's best model as a bundle, which scores without TorchRec."""
-    from jagline.trainer.serving import exporting as write
+    from jagline.trainer.serving.exporting import export as write
 
     result = write(run, out, dtype, data=data or None, onnx=onnx, tolerance=tolerance, overrides=overrides or ())
     if json:
@@ -73,6 +73,10 @@ def serve(
     allow_custom_head: Annotated[
         bool, typer.Option("--allow-custom-head", help="Import the head's module, if the bundle names one.")
     ] = False,
+    keep_alive: Annotated[
+        float, typer.Option(min=0.1, metavar="S", help="How long a connection may idle between two requests.")
+    ] = Limits.keep_alive_seconds,
+    device: options.Device = "auto",
 ) -> None:
     """Score requests over HTTP. With JAGLINE_SERVE_TOKEN set, they need it as a bearer token."""
     from jagline.configs.section import parse_bytes
@@ -87,19 +91,19 @@ def serve(
     import torch
 
     from jagline.trainer.serving.http import server
-    from jagline.trainer.serving.scoring.recommender import follow
+    from jagline.trainer.workloads.stored import follow
 
     token = os.environ.get(server.TOKEN_VARIABLE, "").strip() or None
     if token is None and server.TOKEN_VARIABLE in os.environ and not no_token:
         raise UserError(f"{server.TOKEN_VARIABLE} is set, but empty. Give it a secret, or unset it.")
     listener = server.listen(host, port, guarded=bool(token) or no_token)
     torch.set_num_threads(threads)
-    follower = follow(bundle, allow_custom_head)
+    follower = follow(bundle, allow_custom_head, device)
     server.allow_more_files()
-    limits = Limits(max_rows, limit, max_pending, batch_rows, max_connections)
+    limits = Limits(max_rows, limit, max_pending, batch_rows, max_connections, keep_alive_seconds=keep_alive)
     running = server.Server(follower, listener, limits, token, poll_seconds)
     running.own_process()
-    print(f"Serving step {follower.predictor.step:,} at {running.url}", flush=True)
+    print(f"Serving step {follower.model.step:,} at {running.url}", flush=True)
     running.run()
 
 

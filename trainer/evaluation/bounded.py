@@ -2,16 +2,13 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from jagline.batches.features.encoder import NO_GROUP
-from jagline.batches.loading.training_batch import TrainingBatch
 from jagline.configs.common.hashing import uniform
-from jagline.trainer.evaluation.collecting import Collector, figures
-from jagline.trainer.runtime.distributed import World
+from jagline.trainer.evaluation.collecting import Collector, by_task, figures
+from jagline.trainer.evaluation.scorer import ScoredBatch, Scorer
 from jagline.trainer.tasks.metrics.base import Metric
 from jagline.trainer.tasks.metrics.registry import Figures, MetricSpec
-from jagline.trainer.tasks.registry import Tasks
 
 _ROWS_PER_UPDATE = 1 << 18  # each update waits for the device
 _SAMPLE_SALT = 17
@@ -20,15 +17,21 @@ _SAMPLE_SALT = 17
 class BoundedMetrics(Collector):
     """A metric that keeps rows, and has no bounded form, sees `share` of the groups, or of the rows without groups."""
 
-    def __init__(self, tasks: Tasks, specs: list[list[MetricSpec]], world: World, share: float) -> None:
-        specs = [own + [MetricSpec.parse("auc_error_bound")] * any(spec.key == "auc" for spec in own) for own in specs]
-        super().__init__(tasks, specs, world)
+    def __init__(self, scorer: Scorer, specs: list[list[MetricSpec]], share: float) -> None:
+        super().__init__(scorer, specs)
+        self._world = scorer.world
         self._share = share
-        self._metrics = [{spec: spec.build(task, True) for spec in own} for task, own in zip(tasks, specs, strict=True)]
-        self._counts = torch.zeros(len(tasks), 2, dtype=torch.long)  # labelled rows, and those without a weight
+        self._waiting_rows = 0
+        self._metrics: list[dict[MetricSpec, Metric]] = []
+        for task, task_specs in zip(scorer.tasks, specs, strict=True):
+            if any(spec.key == "auc" for spec in task_specs):
+                task_specs = [*task_specs, MetricSpec.parse("auc_error_bound")]
+            self._metrics.append({spec: spec.build(task, True) for spec in task_specs})
+        self._counts = torch.zeros(len(specs), 2, dtype=torch.long)  # labelled rows, and those without a weight
 
-    def add(self, batch: TrainingBatch, outputs: Tensor) -> None:
-        super().add(batch, outputs)
+    def add(self, batch: ScoredBatch) -> None:
+        super().add(batch)
+        self._waiting_rows += len(batch.outputs)
         if self._waiting_rows >= _ROWS_PER_UPDATE:
             self._update()
 
@@ -42,10 +45,12 @@ class BoundedMetrics(Collector):
         return list(self._world.broadcast(lambda: results))
 
     def _update(self) -> None:
-        columns = self._take()
-        for index, rows in enumerate(self._by_task(columns, self._tasks.scores(columns[0]))):
+        scored = self._scorer.scored(self._scorer.joined(self._batches))
+        self._batches = []
+        self._waiting_rows = 0
+        for index, rows in enumerate(by_task(scored)):
             self._counts[index] += torch.tensor([len(rows.row_ids), int(np.isnan(rows.weighted.weights).sum())])
-            groups = np.asarray(rows.plain.groups)
+            groups = np.asarray(scored.groups)[scored.known(index)]
             sampled = uniform(np.where(groups == NO_GROUP, rows.row_ids, groups), _SAMPLE_SALT) < self._share
             samples = {False: rows.plain.take(sampled), True: rows.weighted.take(sampled)}
             for spec, metric in self._metrics[index].items():

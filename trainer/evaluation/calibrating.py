@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor
 
-from jagline.batches.loading.training_batch import TrainingBatch
-from jagline.trainer.engine import Engine
+from jagline.trainer.evaluation.scorer import ScoredBatch, Scorer
 from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.registry import Tasks
 
@@ -31,29 +30,25 @@ class Fit:
 class CalibrationRows:
     """An even sample of the validation rows, which is the same at any world size."""
 
-    def __init__(self, engine: Engine, rows: int) -> None:
-        self._engine, self._stride, tasks = engine, -(-rows // _MOST_ROWS), engine.dense.tasks
-        self._parts = [torch.zeros(0, tasks.width + len(tasks) + 1, dtype=torch.float64, device=engine.world.device)]
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+        self._stride = -(-scorer.examples // _MOST_ROWS)
+        self._parts: list[ScoredBatch] = []
 
-    def add(self, batch: TrainingBatch, outputs: Tensor) -> None:
-        rows = len(outputs)
-        part = torch.cat([outputs.double(), batch.labels[:rows].double(), batch.weights[:rows, None].double()], 1)
+    def add(self, batch: ScoredBatch) -> None:
         if self._stride > 1:
-            part = part[(batch.row_ids[:rows] % 2**31 * _SCRAMBLE >> 16) % self._stride == 0]
-        self._parts.append(part)
+            chosen = ((batch.row_ids % 2**31 * _SCRAMBLE >> 16) % self._stride == 0).nonzero()[:, 0]
+            batch = ScoredBatch(*(column[chosen] for column in batch))
+        self._parts.append(batch)
 
-    def fit(self) -> Fit:
-        """On all ranks."""
-        dense, world = self._engine.dense, self._engine.world
-        parts = world.gather(torch.cat(self._parts))
+    def fit(self, sampling_shift: list[float]) -> Fit:
+        """All ranks call it, and get the same answer."""
+        rows = self._scorer.gathered(self._parts)
 
         def fitted() -> dict[str, list[float]]:
-            outputs, labels, weights = torch.cat(parts).split([dense.tasks.width, len(dense.tasks), 1], 1)
-            return asdict(
-                fit_calibration(dense.tasks, dense.calibration.sampling_shift, outputs, labels, weights[:, 0])
-            )
+            return asdict(fit_calibration(self._scorer.tasks, sampling_shift, rows.outputs, rows.labels, rows.weights))
 
-        return Fit(**world.broadcast(fitted))
+        return Fit(**self._scorer.world.broadcast(fitted))
 
 
 def fit_calibration(tasks: Tasks, sampling_shift: list[float], outputs: Tensor, labels: Tensor, weights: Tensor) -> Fit:

@@ -18,15 +18,15 @@ def compared_by(task: Task) -> tuple[MetricSpec, MetricSpec]:
     return MetricSpec.parse(first), MetricSpec.parse(second)
 
 
-def difference(task: Task, first: Outcomes, second: Outcomes) -> Difference | None:
-    """The second's metric less the first's. None with too few rows."""
-    spec = compared_by(task)[0]
+def difference(task: Task, first: Outcomes, second: Outcomes, spec: MetricSpec | None = None) -> Difference | None:
+    """The second's metric less the first's, or None with too few rows. `spec` is by default the task's first."""
+    spec = spec or compared_by(task)[0]
     metric = spec.build(task)
     if not isinstance(metric, MeanMetric):
         return auc_difference(first.labels > 0, first.score, second.score)
-    if len(first.labels) < 2:
+    if len(first.labels) < 2 or not first.weights.any():
         return None
-    gains = metric.per_row(second) - metric.per_row(first)
+    gains = (metric.per_row(second) - metric.per_row(first)) * first.weights / first.weights.mean()
     change = (spec.measure(task, second) or 0) - (spec.measure(task, first) or 0)
     # The delta method, for a metric such as RMSE that is a function of the mean.
     slope = change / gains.mean() if gains.mean() else 1.0

@@ -40,3 +40,21 @@ def warn_of_shift(usual: Shares | None, counts: Mapping[str, IdCounts], where: s
             "; ".join(found[:_SHOWN]),
             more,
         )
+
+
+def report_out_of_range(counts: Mapping[str, IdCounts], where: str) -> None:
+    found = [
+        f"{column}: {tally.out_of_range:,}"
+        + (f" (from {tally.smallest} to {tally.largest})" if tally.smallest is not None else "")
+        for column, tally in counts.items()
+        if tally.out_of_range
+    ]
+    if found and log.isEnabledFor(logging.INFO):
+        log.warning("IDs out of range in %s were treated as missing. %s.", where, "; ".join(found))
+    late = [f"{column}: {tally.future:,}" for column, tally in counts.items() if tally.future]
+    if late and log.isEnabledFor(logging.INFO):
+        log.warning(
+            "Events later than their row's time in %s were dropped. %s. If that is the wrong time, set data.time.",
+            where,
+            "; ".join(late),
+        )

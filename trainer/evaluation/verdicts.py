@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.registry import Tasks
 
@@ -13,12 +13,11 @@ BASELINES = {"popularity": "popularity", "item_knn": "item-kNN"}
 _NO_GAIN = 0.999  # a loss, as a share of the best constant's
 
 
-def verdicts(tasks: Tasks, split: str, metrics: Mapping[str, Any], scores: pa.Table | None) -> Iterator[str]:
-    """`split` is `validation` or `test`. Without `scores`, only binary tasks are held against a constant."""
-    for task in tasks:
+def verdicts(tasks: Tasks, split: str, metrics: Mapping[str, Any], scored: Scored | None) -> Iterator[str]:
+    """`split` is `validation` or `test`. Without `scored`, only binary tasks are held against a constant."""
+    for index, task in enumerate(tasks):
         own = metrics["tasks"][task.name] if "tasks" in metrics else metrics
-        labels = None if scores is None else scores[tasks.column_name("label", task)].to_numpy()
-        labels = None if labels is None else labels[~np.isnan(labels)]
+        labels = None if scored is None else scored.labels[scored.known(index), index]
         remedy = " They cannot pick the best model: give --valid rows with every class." * (split == "validation")
         if not own["rows"]:
             yield f"The {split} rows have no labels for {task.name}.{remedy}"
@@ -35,7 +34,7 @@ def verdicts(tasks: Tasks, split: str, metrics: Mapping[str, Any], scores: pa.Ta
 def retrieval_verdicts(split: str, metrics: Mapping[str, Any], baselines: Mapping[str, Any]) -> Iterator[str]:
     if not metrics["rows"]:
         yield f"No {split} user has an item that is new to them. To rank repeats, set events.exclude_seen=false."
-    elif better := [BASELINES[name] for name, own in baselines.items() if own["ndcg@10"] >= metrics["ndcg@10"]]:
+    elif better := [BASELINES[name] for name, figures in baselines.items() if figures["ndcg@10"] >= metrics["ndcg@10"]]:
         yield f"On the {split} users, the model's NDCG at 10 is no better than that of {' or of '.join(better)}."
 
 

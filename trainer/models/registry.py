@@ -34,7 +34,12 @@ RANKERS = {
     "mmoe": "jagline.trainer.models.mmoe:MMoE",
     "esmm": "jagline.trainer.models.esmm:ESMM",
 }
-HEADS: Registry[Any] = Registry("head", RANKERS | RETRIEVERS)
+# Candidate sources that are counted from a log, and so need no Engine.
+SOURCES = {
+    "item_knn": "jagline.trainer.retrieval.candidates.item_knn:ItemKnn",
+    "popularity": "jagline.trainer.retrieval.candidates.popularity:Popularity",
+}
+HEADS: Registry[Any] = Registry("head", RANKERS | RETRIEVERS | SOURCES)
 
 
 def is_builtin(name: str) -> bool:
@@ -52,14 +57,16 @@ def build_head(shapes: "Shapes | RetrievalShapes", config: ModelConfig, read: se
     from jagline.trainer.models.retriever import RetrievalShapes, Retriever
 
     head = HEADS.get(config.name, "model.name")
-    if not (isinstance(head, type) and issubclass(head, nn.Module)):
-        raise UserError(f"model.name: {config.name!r} must be a subclass of torch.nn.Module.")
-    if issubclass(head, Retriever) and not isinstance(shapes, RetrievalShapes):
+    if config.name not in SOURCES and not (isinstance(head, type) and issubclass(head, nn.Module)):
+        raise UserError(
+            f"model.name: {config.name!r} must be a subclass of torch.nn.Module or, on a log, of CountedSource."
+        )
+    if (config.name in SOURCES or issubclass(head, Retriever)) and not isinstance(shapes, RetrievalShapes):
         raise UserError(f"model.name: {config.name} retrieves items. Train it on a log, with --events.")
     if isinstance(shapes, RetrievalShapes) and not issubclass(head, Retriever):
         raise UserError(
-            f"model.name: {config.name} scores rows. On a log, choose one of {', '.join(RETRIEVERS)}, or a subclass "
-            "of Retriever. For ranking rows, see `jagline prepare`."
+            f"model.name: {config.name} scores rows. On a log, choose one of {', '.join(RETRIEVERS | SOURCES)}, "
+            "or a subclass of Retriever. For ranking rows, see `jagline prepare`."
         )
     try:
         inspect.signature(head).bind(shapes, config)

@@ -14,10 +14,11 @@ from jagline.configs.common.errors import UserError
 from jagline.embeddings.tables import Tables, collect
 from jagline.trainer.models.inputs import Inputs
 from jagline.trainer.models.registry import is_builtin
+from jagline.trainer.network.embedder import DenseModel
 from jagline.trainer.network.loss import Loss
 from jagline.trainer.network.onednn import speed_up_linear_layers
 from jagline.trainer.network.precision import autocast, keep_logits_in_fp32
-from jagline.trainer.network.retrieval import RetrievalModel, dense_model
+from jagline.trainer.network.retrieval import RetrievalModel
 from jagline.trainer.network.step_guard import StepGuard
 from jagline.trainer.network.sync_batch_norm import convert_sync_batch_norm
 from jagline.trainer.runtime.timing import Timers
@@ -25,16 +26,20 @@ from jagline.trainer.runtime.timing import Timers
 
 class Network(nn.Module):
     def __init__(
-        self, encoder: Encoder, world_size: int, device: torch.device, timers: Timers, guard: StepGuard
+        self,
+        encoder: Encoder,
+        scorer: "type[Scorer]",
+        world_size: int,
+        device: torch.device,
+        timers: Timers,
+        guard: StepGuard,
     ) -> None:
         super().__init__()
         self.tables = Tables(encoder.layout.collections(), world_size, device.type, encoder.config.embedding.cpu_update)
-        shared = world_size, timers, guard
-        scorer = RetrievalScorer(encoder, *shared) if isinstance(encoder, EventEncoder) else Scorer(encoder, *shared)
-        self.scorer = scorer.to(device)
+        self.scorer = scorer(encoder, world_size, timers, guard).to(device)
         train = encoder.config.train
         if device.type == "cpu" and train.precision != "bf16" and not train.compile:
-            speed_up_linear_layers(scorer.dense.head, -(-train.batch_size // world_size))
+            speed_up_linear_layers(self.scorer.dense.head, -(-train.batch_size // world_size))
 
     def forward(self, batch: TrainingBatch) -> Any:
         if not self.tables.sharded and isinstance(batch, torch.fx.Proxy):
@@ -50,7 +55,7 @@ class Scorer(nn.Module):
         config, layout = encoder.config, encoder.layout
         self._collections, self._world_size, self._timers = layout.collections(), world_size, timers
         self._config, self._guard = config, guard
-        self.dense = dense_model(encoder, self._collections)
+        self.dense = self._dense_model(encoder)
         self.loss = Loss(self.dense.tasks, layout)
         self._head_is_builtin = is_builtin(config.model.name)
         self._has_penalty = hasattr(self.dense.head, "penalty")
@@ -79,6 +84,9 @@ class Scorer(nn.Module):
         with self._timers.measure("communication"):
             self._guard.post(loss)
         return loss, outputs.detach()
+
+    def _dense_model(self, encoder: Any) -> DenseModel:
+        return DenseModel(encoder.layout, self._collections, encoder.config)
 
     def _score(self, inputs: Inputs, batch: TrainingBatch) -> Tensor:
         return self.dense.calibration(self._logits(inputs, batch.position)[0][: batch.position.rows])
@@ -127,6 +135,9 @@ class RetrievalScorer(Scorer):
     def __init__(self, encoder: EventEncoder, world_size: int, timers: Timers, guard: StepGuard) -> None:
         super().__init__(encoder, world_size, timers, guard)
         self._targets_per_row = encoder.targets_per_row
+
+    def _dense_model(self, encoder: EventEncoder) -> RetrievalModel:
+        return RetrievalModel(encoder, self._collections)
 
     def _score(self, inputs: Inputs, batch: Any) -> Tensor:
         with self._running_head(inputs, batch.position):

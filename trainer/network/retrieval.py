@@ -8,7 +8,6 @@ from torch import Tensor
 
 from jagline.batches.events.collate import EventRows
 from jagline.batches.events.encoder import EventEncoder
-from jagline.batches.features.encoder import Encoder
 from jagline.configs.layout import Collection
 from jagline.embeddings.expanding import expand
 from jagline.trainer.models.inputs import Events, Inputs
@@ -76,9 +75,3 @@ class RetrievalModel(DenseModel):
         fields, dense = self.get_buffer(f"{side}_fields"), self.get_buffer(f"{side}_dense")
         own = inputs.fields[rows]
         return Inputs(own if own.shape[1] == len(fields) == 1 else own[:, fields], inputs.dense[rows][:, dense], [])
-
-
-def dense_model(encoder: Encoder, collections: Sequence[Collection]) -> DenseModel:
-    if isinstance(encoder, EventEncoder):
-        return RetrievalModel(encoder, collections)
-    return DenseModel(encoder.layout, collections, encoder.config)

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from jagline.batches.sources.objects import is_table, materialised
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, flatten
 from jagline.configs.yaml_text import dump_yaml
+from jagline.trainer import text
 from jagline.trainer.evaluation.paired import compared_by, difference
-from jagline.trainer.report import text
-from jagline.trainer.report.record import SPLITS, RunRecord, Scored
+from jagline.trainer.evaluation.scored import Scored
+from jagline.trainer.report.record import SPLITS, RunRecord
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.metrics.base import Outcomes
@@ -22,7 +24,6 @@ from jagline.trainer.tasks.metrics.registry import MetricSpec
 from jagline.trainer.tasks.metrics.registry import title as metric_title
 
 _LISTED_KEYS = 40
-_RETRIEVES = "a retrieval run stores no scores"
 _UNLISTED_METRICS = ("normalized_entropy", "positive_rate", "weighted_normalized_entropy", "weighted_positive_rate")
 
 
@@ -37,11 +38,9 @@ def compare(runs: Sequence[str | os.PathLike[str]], data: Data = None) -> dict[s
         splits = [name for name in SPLITS if any(name in result for result in results)]
         scored = {name: [record.stored_scores(name) for record in records] for name in splits}
     else:
-        sources = [record.open(data) for record in records]
-        if not sources[0].rows:
-            raise UserError(f"{sources[0].name} has no rows to score.")
+        data = materialised(data) if is_table(data) else data
         # Records of their own, so that only one model is in memory at a time.
-        fresh = [RunRecord(run).score(source) for run, source in zip(runs, sources, strict=True)]
+        fresh = [RunRecord(run).score(data) for run in runs]
         for record, result, found in zip(records, results, fresh, strict=True):
             result["data"] = {task.name: _metrics(task, found.task(place)) for place, task in enumerate(record.tasks)}
         scored = {"data": fresh}
@@ -80,8 +79,6 @@ def _difference(
         return {"paired": False, "reason": reason}
 
     for record, found in zip(records, scored, strict=True):
-        if record.config.events.enabled:
-            return unpaired(_RETRIEVES)
         if found is None:
             why = "is not finished" if record.metrics is None else f"has no stored {SPLITS[name]} scores"
             return unpaired(f"{record.folder.path} {why}")
@@ -167,10 +164,7 @@ def describe(result: Mapping[str, Any]) -> str:
     ending = ["The intervals cover the choice of rows, not that of train.seed."] * any(
         entry["paired"] for entry in result["differences"]
     )
-    if not lines or any(
-        not entry["paired"] and entry["split"] != "data" and entry["reason"] != _RETRIEVES
-        for entry in result["differences"]
-    ):
+    if not lines or any(not entry["paired"] and entry["split"] != "data" for entry in result["differences"]):
         ending.append("Pass --data P to score every run on the same rows.")
     table = text.table(["", *names], [row + [""] * (len(runs) + 1 - len(row)) for row in rows])
     method = " (DeLong)" * (compared == ["AUC"])

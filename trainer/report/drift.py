@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jagline.batches.encode.ids import hashed_rows
-from jagline.trainer.report.survey import Survey, Values
+from jagline.trainer.diagnosis.survey import Survey, Values
 
 _BINS, _TOP_IDS = 10, 20
 _DRIFTED = 0.1  # the customary line for a moderate shift

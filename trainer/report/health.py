@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jagline.batches.features.layout import layout_of
-from jagline.trainer.report import text
+from jagline.trainer import text
 from jagline.trainer.report.record import RunRecord
 
 _MANY_COLLISIONS, _MANY_UNSEEN = 0.5, 0.1

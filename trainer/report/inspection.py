@@ -23,9 +23,10 @@ from jagline.batches.schema.splitting import structure_of
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import Overrides
-from jagline.trainer.report import leakage, text
+from jagline.trainer import text
+from jagline.trainer.diagnosis import leakage
+from jagline.trainer.diagnosis.survey import Survey, survey
 from jagline.trainer.report.drift import column_drift
-from jagline.trainer.report.survey import Survey, survey
 from jagline.trainer.runs.inputs import Data, job_config, open_rows
 
 

@@ -13,14 +13,16 @@ from jagline.batches.features.registry import feature_of
 from jagline.batches.planning.splits import Selection
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import dump_config
+from jagline.trainer import text
+from jagline.trainer.diagnosis.survey import Values
 from jagline.trainer.evaluation.paired import compared_by
 from jagline.trainer.evaluation.sampling import sample_rows
+from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.evaluation.verdicts import BASELINES
-from jagline.trainer.report import health, text
+from jagline.trainer.report import health
 from jagline.trainer.report.importance import Importance, rescore
-from jagline.trainer.report.record import SPLITS, RunRecord, Scored, calibrated_pair
+from jagline.trainer.report.record import SPLITS, RunRecord, calibrated_pair
 from jagline.trainer.report.slices import slice_metrics, slices_of
-from jagline.trainer.report.survey import Values
 from jagline.trainer.runs.files import write_file
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.runtime.console import printable
@@ -69,11 +71,10 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
             f"The run is not finished: this is its checkpoint at step {progress.step:,}, without test metrics. "
             "Run its train command again to finish it."
         )
-    retrieves, baselines = record.config.events.enabled, (record.metrics or {}).get("baselines", {})
-    if retrieves and data is not None:
-        raise UserError(f"--data is for models that score rows, and {record.folder.path} retrieves items.")
+    baselines = (record.metrics or {}).get("baselines", {})
+    plotted = [task.name for task in record.tasks if task.score_kind in _ACTUAL]  # those with a score for each row
     try:
-        sample = None if retrieves else _sample(record, data)
+        sample = _sample(record, data) if plotted or data is not None else None
     except UserError as error:
         if data is not None:
             raise
@@ -84,7 +85,7 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
     scored = {name: found for name in SPLITS if (found := record.stored_scores(name)) is not None}
     if sample is not None:
         scored.setdefault(sample.split, sample.scored)
-    if not (scored or retrieves):
+    if plotted and not scored:
         notes.append("The ROC and calibration plots are missing too, as the run has no stored scores.")
 
     best_step = progress.best["step"] if progress.best else None
@@ -104,7 +105,7 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
             "Loss": charts.learning_curves(loss, "loss", best_step),
             f"Validation {first.title}": charts.learning_curves({"valid": curves[first.key]}, first.title, best_step),
             "ROC": charts.roc(pairs) if first.name == "auc" else None,
-            "Calibration": None if retrieves else charts.calibration(pairs, _ACTUAL[task.score_kind]),
+            "Calibration": charts.calibration(pairs, _ACTUAL[task.score_kind]) if name in plotted else None,
         }
         importances = sample.importances[place] if sample else []
         tasks.append(
@@ -124,7 +125,8 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
                 "slices": _slices(record, sample, place) if sample else {},
             }
         )
-    trained, world_size = (record.metrics or {}).get("train", {}), record.checkpoint.manifest["world_size"]
+    trained = (record.metrics or {}).get("train", {})
+    world_size = record.checkpoint.manifest["world_size"] or trained.get("world_size", 1)
     return {
         "name": record.folder.path.resolve().name,
         "config": record.config,
@@ -137,7 +139,7 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
         "training_loss": len(tasks) > 1 and charts.learning_curves({"train": losses}, "loss", best_step),
         "sample": sample,
         "sample_name": sample and SPLITS.get(sample.split, "given"),
-        "tables": health.table_health(record),
+        "tables": health.table_health(record) if record.checkpoint.rank_folders else [],
         "time": health.time_spent(trained.get("seconds", progress.seconds), world_size, trained.get("device")),
     }
 

@@ -21,10 +21,11 @@ from jagline.configs.loading import Overrides
 from jagline.configs.resolved import ResolvedConfig
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matches, matching, parse_bytes
-from jagline.trainer.report import text
+from jagline.trainer import text
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import job_config, open_rows, streams
 from jagline.trainer.runtime.environment import import_torchrec
+from jagline.trainer.workloads.choice import workload_of
 
 _GPU_MEMORY, _HOST_MEMORY, _GPUS_PER_HOST = "80GB", "512GB", 8
 _ASSUMED_ROWS = 10**9
@@ -113,10 +114,7 @@ def _resolve(
         if Path(given).name == "config.yaml" and (run := RunFolder(Path(given).parent)).checkpoints() and not data:
             vocabulary_rows = run.latest(tensors=False).statistics.vocabulary_rows()
     config, _ = job_config(given, overrides, label, train=list(data) if data else None)
-    if config.events.enabled and (data or not vocabulary_rows):
-        raise UserError(
-            "A log's tables depend on its items. Train one step (train.max_steps=1), and plan from that run."
-        )
+    workload_of(config).check_can_plan(from_run=bool(vocabulary_rows))
     if streams(config):  # nothing to read, and the keys that a stream leaves open are not those of files
         if config.data.infer:
             raise UserError(
@@ -207,7 +205,7 @@ def _declared(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> tuple[Ru
     if config.data.infer:
         notes.append("Only the features that the config names are planned. With data.infer, training may add more.")
     config = config.replace(embedding=embedding)
-    return config, layout_of(config, {}), notes
+    return config, layout_of(config, {}, workload_of(config).encoder.pools), notes
 
 
 def describe(result: Mapping[str, Any]) -> str:

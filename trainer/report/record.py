@@ -1,7 +1,7 @@
 """What a run's folder says about it, finished or not, and its model's scores on other rows."""
 
 import os
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from functools import cached_property
 from typing import Any
 
@@ -12,32 +12,16 @@ import pyarrow.parquet as pq
 from jagline.batches.planning.splits import Selection, split
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
+from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import IN_MEMORY, Data, streams
 from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.metrics.base import Outcomes
 from jagline.trainer.tasks.registry import Tasks
+from jagline.trainer.workloads.choice import workload_of
 from jagline.trainer.workloads.stored import StoredRun
 
 SPLITS = {"valid": "validation", "test": "test"}
-
-
-@dataclass
-class Scored:
-    rows: np.ndarray  # each row's number in its source
-    labels: np.ndarray  # [rows, tasks], encoded: NaN where a task leaves the row out
-    scores: np.ndarray  # [rows, scores]
-    tasks: Tasks
-
-    def task(self, index: int, chosen: np.ndarray | slice = slice(None)) -> Outcomes:
-        """The task's labelled rows among those `chosen`. Only scores are stored, so logits are taken back from them."""
-        labels, scores = self.labels[chosen, index], self.scores[chosen, self.tasks.spans[index]]
-        outputs, kind = scores, self.tasks[index].score_kind
-        if kind != "amount":
-            outputs = np.log(np.maximum(scores, 1e-16)) - (kind == "probability") * np.log(
-                np.maximum(1 - scores, 1e-16)
-            )
-        return Outcomes(labels, outputs, scores, np.ones(len(labels))).take(~np.isnan(labels))
 
 
 def calibrated_pair(task: Task, rows: Outcomes) -> tuple[np.ndarray, np.ndarray]:
@@ -53,6 +37,7 @@ class RunRecord:
         self.checkpoint = self.folder.latest(tensors=False)
         self.config, self.progress = self.checkpoint.config, self.checkpoint.progress
         self.folder.check_head_is_outside(self.config)
+        self.workload = workload_of(self.config)
         self.tasks = Tasks(self.config)
         metrics = self.folder.metrics()
         # A run that was taken further, and then stopped, still holds the results of its earlier end.
@@ -69,13 +54,11 @@ class RunRecord:
     def stored_scores(self, name: str) -> Scored | None:
         if self.metrics is None:
             return None
-        scores, labels = self.tasks.score_names(), [self.tasks.column_name("label", task) for task in self.tasks]
         try:
             table = pq.ParquetFile(self.folder.path / "scores" / f"{name}.parquet").read().sort_by("row")
-            matrices = [np.stack([table[column].to_numpy() for column in names], 1) for names in (labels, scores)]
+            return self.workload.scored_class().from_table(table, self.tasks)
         except (OSError, KeyError, pa.ArrowException):
             return None
-        return Scored(table["row"].to_numpy(), matrices[0].astype(np.float64), matrices[1], self.tasks)
 
     def held_out(self, name: str) -> Selection | None:
         """The rows of a split, if the run has it. Raises `UserError` if they cannot be read as they were."""
@@ -96,26 +79,13 @@ class RunRecord:
         return split(source, data)[1] if origin == "train" else Selection.everything(source)
 
     def open(self, data: Data) -> Source:
-        return self.stored.open(data, labelled=True)
+        return self.stored.open_rows(data, labelled=True)
 
     @cached_property
     def stored(self) -> StoredRun:
         return StoredRun(self.folder.path, ())
 
-    @cached_property
-    def _engine(self) -> Any:
-        return self.stored.load().engine
-
-    def score(self, source: Source) -> Scored:
-        """Every row of `source`, by the run's best model."""
-        engine = self._engine
-        from jagline.trainer.evaluation.scoring import score_rows, scoring_reader
-
-        reader = scoring_reader(Selection.everything(source), engine.encoder, engine.world, True)
-        labels, scores = np.empty((source.rows, len(self.tasks))), np.empty((source.rows, self.tasks.width))
-        start = 0
-        for batch, logits in score_rows(engine, reader, {}):
-            labels[start : start + len(logits)] = batch.labels[: len(logits)].cpu().numpy()
-            scores[start : start + len(logits)] = self.tasks.scores(logits)
-            start += len(logits)
-        return Scored(np.arange(start), labels[:start], scores[:start], self.tasks)
+    def score(self, data: Data) -> Scored:
+        """Every example of `data`, by the run's best model, in the order of their numbers."""
+        with self.workload.file_scorer(self.stored, data) as (_, scorer):
+            return scorer.scored(scorer.joined(scorer.batches({})))

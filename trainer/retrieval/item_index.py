@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagline.batches.encode.block import Ragged
-from jagline.trainer.retrieval.top_k import Top, top_by_product
+from jagline.trainer.retrieval.lists import NO_ITEM, Allowed, Candidates
+from jagline.trainer.retrieval.top_k import top_by_product
 
 log = logging.getLogger("jagline")
 
@@ -30,7 +30,8 @@ class ItemIndex:
     def __init__(self, vectors: Tensor, stored: Mapping[str, np.ndarray] | None = None, exact: bool = False) -> None:
         self.vectors, self.shortlist = vectors, int(stored["shortlist"][0]) if stored else _SHORTLIST
         self._quantized: Any = None
-        if exact or len(vectors) <= EXACT_ITEMS:
+        # Faiss's codes are scanned on the host, so a GPU searches its own copy of the vectors instead.
+        if exact or vectors.is_cuda or len(vectors) <= EXACT_ITEMS:
             return
         if find_spec("faiss") is None:
             log.warning("Searching all %s items exactly. The `faiss` extra makes that faster.", f"{len(vectors):,}")
@@ -64,30 +65,35 @@ class ItemIndex:
 
     def update(self, vectors: Tensor) -> None:
         """Codes the vectors that have changed anew. The centroids stay until the next base."""
-        changed, self.vectors = (vectors != self.vectors).any(1).nonzero()[:, 0], vectors
-        if self._quantized is not None and len(changed):
+        earlier, self.vectors = self.vectors, vectors
+        if self._quantized is not None and len(changed := (vectors != earlier).any(1).nonzero()[:, 0]):
             self._codes[changed.numpy()] = self._quantized.sa_encode(_even(vectors[changed]))
             self._pack()
 
-    def top(self, queries: Tensor, k: int, seen: Ragged | None = None) -> Top:
-        wanted = self.shortlist * max(k, 10) + (0 if seen is None else int(seen.lengths.max(initial=0)))
-        if self._quantized is None or 4 * wanted > len(self.vectors) or not len(queries):
-            return top_by_product(queries, self.vectors, k, seen)
-        parts = []
-        for rows in np.array_split(np.arange(len(queries)), -(-len(queries) * wanted * 64 // _RESCORED_VALUES)):
-            shortlist = np.sort(self._scanner.search(_even(queries[rows]), wanted)[1], 1)
-            scores = torch.bmm(self.vectors[shortlist], queries[rows, :, None])[:, :, 0].numpy()
-            if seen is not None:
-                own, bases = seen.take(rows), np.arange(len(rows)) * len(self.vectors)
-                scores[np.isin(shortlist + bases[:, None], np.repeat(bases, own.lengths) + own.arrays["ids"])] = -np.inf
+    def top(self, queries: Tensor, k: int, allowed: Allowed) -> Candidates:
+        """The items with the largest products. A list of allowed items is always searched exactly."""
+        excluded = allowed.excluded
+        wanted = self.shortlist * max(k, 10) + (0 if excluded is None else int(excluded.lengths.max(initial=0)))
+        if self._quantized is None or allowed.items is not None or 4 * wanted > len(self.vectors) or not len(queries):
+            return top_by_product(queries, self.vectors, k, allowed)
+        found = Candidates.empty(len(queries), k)
+        users_at_once = max(_RESCORED_VALUES // (wanted * self.vectors.shape[1]), 1)
+        for first in range(0, len(queries), users_at_once):
+            users = np.arange(first, min(first + users_at_once, len(queries)))
+            shortlist = np.sort(self._scanner.search(_even(queries[users]), wanted)[1], 1)
+            scores = torch.bmm(self.vectors[shortlist], queries[users, :, None])[:, :, 0].numpy()
+            if excluded is not None:
+                scores[excluded.take(users).holds(users[:, None] - first, shortlist)] = -np.inf
             order = np.argsort(-scores, 1, kind="stable")[:, :k]
-            parts.append([np.take_along_axis(part, order, 1) for part in (shortlist, scores)])
-        items, scores = map(np.concatenate, zip(*parts, strict=True))
-        return np.where(scores == -np.inf, -1, items), scores
+            found.items[users] = np.take_along_axis(shortlist, order, 1)
+            found.scores[users] = np.take_along_axis(scores, order, 1)
+        found.items[found.scores == -np.inf] = NO_ITEM
+        return found
 
     def recall(self, queries: Tensor, k: int = 10) -> float:
         """The share of the exact top `k` that `top` finds."""
-        found, exact = self.top(queries, k)[0], top_by_product(queries, self.vectors, k)[0]
+        found = self.top(queries, k, Allowed()).items
+        exact = top_by_product(queries, self.vectors, k, Allowed()).items
         return float((found[:, :, None] == exact[:, None, :]).any(1).mean())
 
     def _pack(self) -> None:

@@ -6,23 +6,26 @@ import os
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow.parquet as pq
 
-from jagline.batches.events.log import DEFAULT_MEMORY, database, view
+from jagline.batches.events.database import DEFAULT_MEMORY, view
+from jagline.batches.events.examples import SPLITS
+from jagline.batches.events.interactions import Ranks, read_interactions
+from jagline.batches.events.item_table import item_attributes
+from jagline.batches.events.opening import LogRules, open_item_table, open_log
 from jagline.batches.events.ranking.building import PART_ROWS, RowBuilder
 from jagline.batches.events.ranking.items import write_timeline
 from jagline.batches.events.ranking.log import RankingLog
-from jagline.batches.events.ranking.opening import open_items, open_log
+from jagline.batches.events.ranking.negatives import ItemsByAge
+from jagline.batches.events.ranking.opening import ranking_settings, renamed_attributes
 from jagline.batches.events.ranking.settings import ITEMS, overlaid, training_config
-from jagline.batches.events.ranking.splits import SPLITS, time_cuts
 from jagline.batches.sources.base import Source
-from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.versions import check_format
 from jagline.configs.loading import ConfigLike, Overrides, load_config
 from jagline.configs.prepare import FORMAT, PrepareConfig
 from jagline.configs.run import RunConfig
@@ -31,8 +34,8 @@ from jagline.trainer.runs.files import scratch
 from jagline.trainer.runs.inputs import Data, PathLike
 from jagline.trainer.runs.outputs import check_file, check_folder
 from jagline.trainer.runs.sealed_folder import SealedFolder, appearing
+from jagline.trainer.runtime.alone import Alone
 from jagline.trainer.runtime.console import configure_logging
-from jagline.trainer.runtime.machine import usable_cores
 
 logger = logging.getLogger("jagline")
 
@@ -64,11 +67,12 @@ def prepare(
     _check_split(settled)
     if (events := given.data.train or None if events is None else events) is None:
         raise UserError("No log is set. Name it with --events.")
-    log, settings, task = open_log(open_source(events, given.data.text), settled, label)
+    plain = open_log(events, settled, LogRules())
+    log, settings, task = ranking_settings(plain, settled, label)
     items = given.events.items or None if items is None else items
-    item_source, attributes = (None, None) if items is None else open_items(items, given.data.text, log, settings)
+    item_source = None if items is None else open_item_table(items, settled, LogRules().filled_from(plain))
     read = [log.source, item_source, config if isinstance(config, str | os.PathLike) else None]
-    replaced = _replaced(path, [source for source in read if source is not None])
+    replaced = _replaced(path, [source for source in read if source is not None], item_source is not None)
     settings = settings.replace(
         parts=settings.parts or -(-log.source.rows * (1 + (settings.negatives or 0)) // PART_ROWS)
     )
@@ -82,10 +86,8 @@ def prepare(
         folder = stack.enter_context(appearing(path, replaced)) if world.rank == 0 else None
         places = world.broadcast(lambda: _places(stack, folder))
         rows, work = map(Path, places)
-        counts = _write_rows(log, settings, given, world, rows, work)
+        counts = _write_rows(log, item_source, settings, given, world, rows, work)
         if folder is not None:
-            if attributes is not None:
-                pq.write_table(attributes, rows / ITEMS)
             unused = [name for name in log.extras if name not in (log.label, *(settings.context or []))]
             values = training_config(settings, task, path, [entry.name for entry in rows.iterdir()], unused)
             (rows / CONFIG).write_text(dump_yaml(overlaid(values, chosen)), encoding="utf-8")
@@ -96,41 +98,10 @@ def prepare(
     return counts
 
 
-class _Ranks(Protocol):
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    @property
-    def cores(self) -> int: ...
-    def barrier(self) -> None: ...
-    def broadcast(self, decision: Callable[[], Any]) -> Any: ...
-    def all_gather(self, value: Any) -> list[Any]: ...
-
-
-class _Alone:
-    """A world of one process, for which importing torch would cost more than a small log does."""
-
-    rank, size = 0, 1
-
-    @property
-    def cores(self) -> int:
-        return usable_cores()
-
-    def barrier(self) -> None:
-        pass
-
-    def broadcast(self, decision: Callable[[], Any]) -> Any:
-        return decision()
-
-    def all_gather(self, value: Any) -> list[Any]:
-        return [value]
-
-
-def _world(config: RunConfig) -> _Ranks:
+def _world(config: RunConfig) -> Ranks:
     joined = (distributed := sys.modules.get("torch.distributed")) is not None and distributed.is_initialized()
     if not joined and os.environ.get("WORLD_SIZE", "1") == "1":
-        return _Alone()
+        return Alone()
     from jagline.trainer.runtime.distributed import join
 
     return join(config.train)
@@ -144,27 +115,40 @@ def _places(stack: ExitStack, folder: SealedFolder | None) -> list[str]:
 
 
 def _write_rows(
-    log: RankingLog, settings: PrepareConfig, config: RunConfig, world: _Ranks, folder: Path, work: Path
+    log: RankingLog,
+    items: Source | None,
+    settings: PrepareConfig,
+    config: RunConfig,
+    world: Ranks,
+    folder: Path,
+    work: Path,
 ) -> dict[str, Any]:
-    rank, ranks, parts = world.rank, world.size, settings.parts or 1
-    copies, timelines = ([work / f"{name}-{r}.parquet" for r in range(ranks)] for name in ("log", "timeline"))
-    (own := work / f"rank-{rank}").mkdir()
-    log.copy_to(copies[rank], rank=rank, ranks=ranks)
-    world.barrier()
+    parts = settings.parts or 1
+    our_parts = range(parts * world.rank // world.size, parts * (world.rank + 1) // world.size)
+    timelines = [work / f"timeline-{rank}.parquet" for rank in range(world.size)]
+    our_scratch = work / f"rank-{world.rank}"
+    our_scratch.mkdir()
     limit = config.events.memory or DEFAULT_MEMORY
     limit = max(limit // 2, min(limit, _SMALLEST_SHARE))  # the rest is for the part in memory
-    with database(copies, own / "spill", limit, world.cores) as connection:
+    with read_interactions([log], work, world, limit) as interactions:
+        connection = interactions.connection
         connection.execute("SET preserve_insertion_order = false")
-        ratio = _DEFAULT_RATIO if config.data.valid_ratio is None else config.data.valid_ratio
-        cuts = time_cuts(connection, ratio, log.time) if config.data.split == "time" else None
-        builder = RowBuilder(connection, log, settings, own, range(parts * rank // ranks, parts * (rank + 1) // ranks))
-        counts = sum(map(Counter, world.all_gather(builder.choose_rows(config.train.seed, cuts))), Counter[str]())
-        _check_counts(counts, log, cuts is not None)
-        write_timeline(connection, timelines[rank], settings.task is not None, rank, ranks)
+        by_time = config.data.split == "time"
+        # Impressions of one time are one request, which is never split.
+        unit: Any = "time" if not settings.negatives else "event" if config.events.same_time == "hash" else None
+        split = interactions.split(2, (config.data.valid_ratio or _DEFAULT_RATIO) if by_time else None, unit)
+        logged = interactions.items()
+        if items is not None and world.rank == 0:
+            item_attributes(items, log.item, logged["item"].combine_chunks())  # refuses what training would
+            pq.write_table(renamed_attributes(items, log, settings), folder / ITEMS)
+        builder = RowBuilder(connection, log, ItemsByAge(logged), settings, our_scratch, our_parts)
+        counts = sum(map(Counter, world.all_gather(builder.choose_rows(config.train.seed, split))), Counter[str]())
+        _check_counts(counts, log, by_time)
+        write_timeline(connection, timelines[world.rank], settings.task is not None, world.rank, world.size)
         world.barrier()
         view(connection, "timeline", timelines)
         builder.write_rows(folder)
-    shutil.rmtree(own)
+    shutil.rmtree(our_scratch)
     world.barrier()
     totals = {name: counts[name] for name in ("events", "users", "events_without_rows")}
     return totals | {"rows": {split: counts[split] for split in SPLITS}}
@@ -209,22 +193,23 @@ def _check_counts(counts: Counter[str], log: RankingLog, by_time: bool) -> None:
 def _manifest(folder: Path) -> dict[str, Any] | None:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        newer, files = manifest["format"] > FORMAT, dict(manifest["files"])
+        version = int(manifest["format"])
+        files = dict(manifest["files"])
     except (OSError, ValueError, TypeError, KeyError):
         return None
-    if newer:
-        raise UserError(f"{folder} was written by a newer jagline, so it stays as it is. Choose another --out.")
+    check_format(version, FORMAT, folder)
     return {"files": files}
 
 
-def _replaced(path: Path, inputs: list[Source | PathLike]) -> list[str]:
+def _replaced(path: Path, inputs: list[Source | PathLike], writes_items: bool) -> list[str]:
     """The entries of an earlier preparation, which must hold no input and nothing of the user's."""
     if (manifest := _manifest(path)) is None:
         return []
     ours = {path / name for name in (*manifest["files"], MANIFEST)}
     for entry in (path / name for name in (*SPLITS, CONFIG, ITEMS, MANIFEST)):
-        for file in entry.iterdir() if entry.is_dir() else [entry] * (entry in ours):
-            check_file(file, inputs, ours.__contains__, "a file of prepared rows")
+        if entry.name != ITEMS or writes_items or entry in ours:
+            for file in entry.iterdir() if entry.is_dir() else [entry]:
+                check_file(file, inputs, ours.__contains__, "a file of prepared rows")
     return [name for name in (*SPLITS, CONFIG, ITEMS, MANIFEST) if (path / name) in ours or (path / name).is_dir()]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from jagline.batches.planning import assignment
 from jagline.batches.planning.plan import Lease, Leasing
 from jagline.batches.planning.receipts import DataReceipt, WorkDisposition
+from jagline.configs.common.errors import UserError
 from jagline.trainer.runs.files import checksum
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.state import Progress
@@ -27,6 +28,8 @@ class _Epoch:
 def audit(run: RunFolder) -> dict[str, Any]:
     """`missing` counts rows that the last checkpoint holds as trained and no receipt covers; `untrained` the rest."""
     checkpoint = run.latest(tensors=False)
+    if not checkpoint.rank_folders:
+        raise UserError(f"{run.path} holds a source that was counted in one pass, so it has no receipts to audit.")
     progress = checkpoint.progress
     problems: list[str] = []
     plan = run.plan()

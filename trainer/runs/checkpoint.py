@@ -88,6 +88,18 @@ class CheckpointWriter:
             self.wait()
         self._world.barrier()
 
+    def save_without_weights(self, progress: Progress) -> None:
+        """For a model that lies wholly in the `constants`. All ranks call it."""
+        folder = self._run.checkpoint_folder / f"{checkpoint_name(progress)}.partial"
+        progress.checkpoints += 1
+        if self._world.is_rank_zero:
+            try:
+                folder.mkdir(parents=True)
+                self._commit(SealedFolder(folder), asdict(progress), [])
+            except OSError as error:
+                raise UserError(f"Cannot save the model in {self._run.checkpoint_folder}: {error.strerror}.") from None
+        self._world.barrier()
+
     def wait(self) -> None:
         """Until the save under way is committed. All ranks call it, and all raise if any failed."""
         if self._thread is None:
@@ -168,7 +180,7 @@ class CheckpointWriter:
             sync(self._run.receipt_folder)
             receipts[segment] = checksum(lines)
         files = folder.checksums | {name: digest for report in reports for name, digest in report["files"].items()}
-        manifest = {"format": FORMAT, "world_size": self._world.size, "files": files, "receipts": receipts}
+        manifest = {"format": FORMAT, "world_size": len(reports), "files": files, "receipts": receipts}
         folder.seal(folder.path / MANIFEST, sealed(manifest))
         self._run.forget_results()
         folder.commit(folder.path.with_suffix(""))

@@ -24,12 +24,14 @@ from typing import Any
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.planning.plan import STREAM_PLAN, Leasing
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.versions import check_format
 from jagline.configs.extensions import own_classes
 from jagline.configs.loading import load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.files import locked, write_json
 from jagline.trainer.runs.sealed_folder import first_damage, sealed
 from jagline.trainer.runs.state import Progress
+from jagline.trainer.runs.upgrade import upgraded_config, upgraded_job
 
 log = logging.getLogger("jagline")
 
@@ -53,11 +55,11 @@ class Checkpoint:
     @cached_property
     def job(self) -> dict[str, Any]:
         """The config as the user gave it (`requested`), and the input files (`inputs`)."""
-        return dict(json.loads((self.path / "job.json").read_text()))
+        return upgraded_job(json.loads((self.path / "job.json").read_text()))
 
     @cached_property
     def config(self) -> RunConfig:
-        return load_config(self.path / "config.yaml")
+        return upgraded_config(load_config(self.path / "config.yaml"))
 
     @cached_property
     def statistics(self) -> Statistics:
@@ -65,6 +67,7 @@ class Checkpoint:
 
     @property
     def rank_folders(self) -> list[Path]:
+        """The folders that hold weights. A counted source has none."""
         return [self.path / f"rank-{rank}" for rank in range(self.manifest["world_size"])]
 
     def hold(self) -> bool:
@@ -93,8 +96,7 @@ class Checkpoint:
                 return f"{MANIFEST} does not match its checksum"
         except (OSError, ValueError, TypeError):
             return f"{MANIFEST} is missing or unreadable"
-        if self.manifest["format"] > FORMAT:
-            raise UserError(f"{self.path} was written by a newer jagline. Upgrade jagline to read it.")
+        check_format(self.manifest["format"], FORMAT, self.path)
         files = self.manifest["files"]
         return first_damage(self.path, {name: files[name] for name in files if tensors or "/" not in name})
 

@@ -66,7 +66,7 @@ def training_config(
     given, in_memory = job_config(config, overrides, label, train=data if events is None else events, **splits)
     if named := {role: name for role, name in roles.items() if name is not None}:
         given = given.replace(events=given.events.replace(**named))
-    if events is not None and not (given.events.enabled or given.train.warm_start):
+    if events is not None and not (given.events.user or given.events.item or given.train.warm_start):
         raise UserError("Name the log's columns, with --user, --item and --time.")
     return given, in_memory
 
@@ -150,17 +150,26 @@ class Inputs:
         """The rows of `train` that train, and those that are held out."""
         return split(self.train, data)
 
+    def receipt_names(self, job: Mapping[str, Any]) -> list[str]:
+        """What the receipts of a resumed `job` call the training files: the names that those first had."""
+        return [name for name, *_ in job["inputs"]["train"]]
+
     def files(self) -> dict[str, list[Any]]:
         """Name, rows and fingerprint of each file."""
-        sources = {"train": self.train, "valid": self.valid, "test": self.test}
-        return {
-            name: [list(astuple(file)) for file in source.files] if source else [] for name, source in sources.items()
-        }
+        return files_of({"train": self.train, "valid": self.valid, "test": self.test})
 
     def digest(self) -> dict[str, str | None]:
-        """Equal for two jobs that read the same content."""
-        contents = {name: [file[1:] for file in files] for name, files in self.files().items()}
-        return {name: checksum(json.dumps(content).encode()) if content else None for name, content in contents.items()}
+        return digest_of(self.files())
+
+
+def files_of(sources: Mapping[str, Source | None]) -> dict[str, list[Any]]:
+    return {name: [list(astuple(file)) for file in source.files] if source else [] for name, source in sources.items()}
+
+
+def digest_of(files: Mapping[str, list[Any]]) -> dict[str, str | None]:
+    """Equal for two jobs that read the same content."""
+    contents = {name: [file[1:] for file in of_split] for name, of_split in files.items()}
+    return {name: checksum(json.dumps(content).encode()) if content else None for name, content in contents.items()}
 
 
 def without_credentials(config: RunConfig) -> RunConfig:

@@ -29,23 +29,15 @@ FREE_KEYS = (
 _SEARCHED_KEYS = ("train.epochs", "train.patience", "train.eval_every_steps")
 _SCORING_KEYS = (
     *("data.text.*", "data.joins", "data.group", "train.batch_size", "train.precision", "*.out_of_range"),
-    *(f"events.{key}" for key in ("user", "time", "exclude_seen", "valid_users")),
+    *(f"events.{key}" for key in ("user", "item", "time", "exclude_seen")),
 )
-
-
-def as_stored(config: RunConfig) -> RunConfig:
-    """A trained model's config. With no input contract it gets version 0, and its rows are read as they were then."""
-    contract = config.data.contract
-    return config.replace(data=config.data.replace(contract=contract.replace(version=contract.version or 0)))
 
 
 def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
     """The checkpoint's config with the free keys of `given`, which must otherwise be as first given, or as resolved."""
-    values, resolved = config_values(given), config_values(as_stored(checkpoint.config))
+    values, resolved = config_values(given), config_values(checkpoint.config)
     now, settled = flatten(values), flatten(resolved)
     asked = flatten(config_values(load_config(checkpoint.job["requested"])))
-    if asked.get("train.monitor") == "auc":  # runs from when that was the default hold it as asked for
-        del asked["train.monitor"]
     changes = [
         f"{key} was {settled.get(key, asked.get(key))!r} and is now {now.get(key)!r}"
         for key in {**now, **asked}
@@ -72,9 +64,11 @@ def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
 
 def scoring_config(stored: RunConfig, overrides: Overrides) -> RunConfig:
     """The run's config for this machine: without the device and threads of its training, under `overrides`."""
-    portable = as_stored(stored).replace(train=stored.train.replace(device="auto", threads=None, compile=False))
+    portable = stored.replace(train=stored.train.replace(device="auto", threads=None, compile=False))
     config = load_config(portable, overrides)
     check_keys_may_change(portable, config, (*FREE_KEYS, *_SCORING_KEYS))
+    if config.events.items != stored.events.items:
+        raise UserError("events.items cannot change once a model is trained. For other items, train or warm-start.")
     return config
 
 

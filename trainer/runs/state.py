@@ -28,6 +28,11 @@ class Progress:
     tables: dict[str, dict[str, int]] = field(default_factory=dict)
     stream: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def keeps_parent(self) -> bool:
+        """Whether a warm start's best model is still its parent."""
+        return bool(self.best and self.best["step"] == 0)
+
     def finished(self, train: TrainConfig) -> str | None:
         """Why there is nothing more to train under this config, if that is so."""
         if self.stopped_early_under == limits(train):

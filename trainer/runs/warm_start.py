@@ -12,7 +12,7 @@ from jagline.configs.loading import config_values, flatten, load_config
 from jagline.configs.run import RunConfig
 from jagline.configs.section import Patterns, Spellings, matching
 from jagline.trainer.runs.folder import Checkpoint
-from jagline.trainer.runs.resume import as_stored, merged, only
+from jagline.trainer.runs.resume import merged, only
 
 log = logging.getLogger("jagline")
 
@@ -39,7 +39,7 @@ _SHOWN = 20
 
 def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
     """The parent's config, under the keys that the user has set."""
-    parent = as_stored(base.config)
+    parent = base.config
     own = (*_OWN_KEYS, *["data.valid_ratio"] * parent.data.is_stream)
     inherited = only(config_values(parent), lambda key: not matching(own, key))
     inherited["data"]["contract"] = config_values(parent)["data"]["contract"]
@@ -69,8 +69,7 @@ def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
     config = load_config(merged(inherited, changes))
     # Outputs keep their places, and new tasks follow.
     labels = [*parent.data.label, *given.data.label, *(task.label or name for name, task in config.tasks.items())]
-    if not parent.events.enabled:
-        config = config.replace(data=config.data.replace(label=list(dict.fromkeys(labels))))
+    config = config.replace(data=config.data.replace(label=list(dict.fromkeys(labels))))
     if "ignore" not in given.data.model_fields_set:
         added = config.features.keys() - parent.features.keys()
         kept = [pattern for pattern in config.data.ignore if not any(matching([pattern], name) for name in added)]
@@ -90,7 +89,7 @@ def _split_origin(given: RunConfig, base: Checkpoint) -> dict[str, Any]:
     data = base.config.data
     if given.data.split is not None:
         return {"split_inferred": False if given.data.split == "random" else None, "split_by": None}
-    if data.split_inferred is not None or data.split != "random" or base.config.events.enabled:
+    if data.split_inferred is not None or data.split != "random":
         return {}
     # Earlier releases chose `random` for all rows, and so does a run that splits nothing off.
     return {"split_inferred": "split" not in base.job["requested"].get("data", {})}

@@ -3,16 +3,13 @@
 import inspect
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.registry import Registry
 from jagline.configs.resolved import ResolvedConfig
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.state import Progress
-
-if TYPE_CHECKING:
-    from jagline.trainer.engine import Engine
 
 
 @dataclass
@@ -22,7 +19,7 @@ class TrainingState:
     config: ResolvedConfig
     folder: Path
     progress: Progress
-    engine: "Engine"
+    engine: Any  # the Engine, or None for a counted source
     steps_per_epoch: int | None  # None for a stream
     loss: float | None = None  # the newest known, which is up to `train.run_ahead` steps old
 

@@ -3,15 +3,15 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 
 from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.batches.loading.training_batch import TrainingBatch
-from jagline.batches.loading.windows import WindowReader
-from jagline.trainer.evaluation.evaluator import Evaluation, evaluate_rows
-from jagline.trainer.evaluation.scoring import total_counts
+from jagline.trainer.engine import Engine
+from jagline.trainer.evaluation.evaluator import Evaluation, evaluate
+from jagline.trainer.evaluation.scorer import Scorer, total_counts
 from jagline.trainer.evaluation.shift import shares_of
 from jagline.trainer.evaluation.skill import skills_of
 from jagline.trainer.network.step_guard import Votes
@@ -37,12 +37,14 @@ class Loop:
     def __init__(
         self,
         state: TrainingState,
+        engine: Engine,
         feed: Feed,
-        validation: WindowReader | None,
+        validation: Callable[[], Scorer] | None,
         writer: CheckpointWriter,
         callbacks: Sequence[Callback],
     ) -> None:
-        self._state, self._engine, self._progress = state, state.engine, state.progress
+        """`validation` gives a scorer of the validation rows, with the model as it is at that moment."""
+        self._state, self._engine, self._progress = state, engine, state.progress
         self._feed, self._validation, self._writer, self._callbacks = feed, validation, writer, callbacks
         self._train, self._every = state.config.train, state.config.checkpoint
         self._early_stopping = EarlyStopping(self._train, self._progress, Monitor(state.config))
@@ -191,13 +193,13 @@ class Loop:
         finished = self._done()
         self._save_if_due(milestone=(epoch_over and due) or improved or finished, last=finished)
 
-    def _validate(self, reader: WindowReader) -> bool:
+    def _validate(self, validation: Callable[[], Scorer]) -> bool:
         progress = self._progress
         with self._times.spent_on("validation"):
-            result = evaluate_rows(self._engine, reader, validation=progress.step > 0)  # a parent stays as it was
+            result = evaluate(validation(), validation=progress.step > 0)  # a parent stays as it was
         if progress.step == 0:
             progress.parent["valid"] = result.metrics
-        skills = skills_of(self._engine.dense.tasks, result.metrics, result.scores)
+        skills = skills_of(self._engine.dense.tasks, result.metrics, result.scored)
         if improved := self._early_stopping.observe(result.metrics, skills, shares_of(result.counts)):
             self.best = result
         progress.history.append({"step": progress.step, "epoch": progress.epoch, "valid": result.metrics})

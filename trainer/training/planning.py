@@ -15,11 +15,7 @@ log = logging.getLogger("jagline")
 def training_plan(rows: Selection, config: ResolvedConfig) -> DataPlan:
     data, train = config.data, config.train
     if not any(task.listwise for task in Tasks(config)):
-        if (
-            train.loss == "softmax"
-            and not config.events.enabled
-            and all(t.type != "binary" for t in config.tasks.values())
-        ):
+        if train.loss == "softmax" and all(task.score_kind in ("amount", "classes") for task in Tasks(config)):
             name = next(iter(config.tasks))
             raise UserError(
                 f"train.loss is for binary tasks. For a graded label, set tasks.{name}.loss=softmax instead."

@@ -1,15 +1,14 @@
 """`publish.to` as a callback: when a model is published, and when it is held back."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
-from jagline.batches.planning.splits import Selection
-from jagline.batches.sources.base import Source
+from jagline.batches.loading.windows import WindowReader
 from jagline.trainer.bundles.publisher import PublicationError, Publisher
+from jagline.trainer.runtime.distributed import World
 from jagline.trainer.training.callbacks import Callback, SaveAndStop, TrainingState
-from jagline.trainer.training.quality_gate import QualityGate
-from jagline.trainer.training.retrieval_gate import RetrievalGate
+from jagline.trainer.training.prepared import Prepared
+from jagline.trainer.training.quality_gate import QualityGate, ScorerOf
 
 log = logging.getLogger("jagline")
 
@@ -17,20 +16,23 @@ log = logging.getLogger("jagline")
 class Publishing(Callback):
     on_all_ranks = True
 
-    def __init__(self, source: Source, validation: Selection | None) -> None:
-        self._source, self._validation = source, validation
-        self._gate: QualityGate | RetrievalGate | None = None
+    def __init__(
+        self,
+        prepared: Prepared,
+        world: World,
+        publisher: Publisher,
+        validation: WindowReader | None,
+        scorer_of: ScorerOf,
+    ) -> None:
+        self._world = world
+        self._publisher = publisher
+        self._first_step = prepared.progress.step
+        self._gate: QualityGate | None = None
+        if validation and prepared.encoder.config.publish.hold_back:
+            self._gate = QualityGate(prepared, world, validation.plan.selection, scorer_of)
         self._offered: int | None = None  # the last step
         self._failed = False
         self.summary: dict[str, Any] = {"published": 0, "held_back": 0, "final_held_back": None}
-
-    def before_training(self, state: TrainingState) -> None:
-        config = state.config
-        self._publisher, self._offered = Publisher(state.engine, state.progress, self._source), None
-        self._first_step = state.progress.step
-        if self._validation and config.publish.hold_back:
-            gate = RetrievalGate if config.events.enabled else QualityGate
-            self._gate = gate(state.engine, self._validation, Path(str(config.publish.to)))
 
     def pauses_at(self, state: TrainingState, step: int) -> bool:
         return self._gate is not None and step % state.config.publish.every_steps == 0
@@ -52,7 +54,7 @@ class Publishing(Callback):
         self._offer(state, (state.progress.best or {})["step"], base=True)
 
     def after_training(self, state: TrainingState, metrics: dict[str, Any]) -> None:
-        if (reason := self.summary["final_held_back"]) and state.engine.world.is_rank_zero:
+        if (reason := self.summary["final_held_back"]) and self._world.is_rank_zero:
             log.warning(
                 "This run's model was held back from %s: %s. To publish it anyway, run the command again with "
                 "publish.hold_back=false.",
@@ -63,7 +65,8 @@ class Publishing(Callback):
     def _offer(self, state: TrainingState, step: int, base: bool = False) -> None:
         if self._failed:
             return
-        self._offered, reason = step, self._gate.objection() if self._gate else None
+        self._offered = step
+        reason = self._gate.rejection_reason() if self._gate else None
         self.summary["final_held_back"] = reason
         self.summary["held_back" if reason else "published"] += 1
         if reason:

@@ -21,7 +21,7 @@ from jagline.trainer.runs.folder import FORMAT, RunFolder
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.tasks.metrics.registry import describe
 from jagline.trainer.tasks.monitor import Monitor
-from jagline.trainer.workloads.setup import Prepared
+from jagline.trainer.training.prepared import Prepared
 
 log = logging.getLogger("jagline")
 
@@ -43,7 +43,7 @@ class Search:
     def of(given: RunConfig, prepared: Prepared) -> "Search | None":
         """If the job is to have one. `prepared` is the job as it would run without."""
         asked, config, inputs = given.train.search, prepared.encoder.config, prepared.inputs
-        if asked is False or config.events.enabled or prepared.resumed or not (asked or presets.is_untuned(given)):
+        if asked is False or prepared.resumed or not (asked or presets.is_untuned(given)):
             return None
         if prepared.warm or prepared.stream or is_resolved(given):
             if asked:

@@ -1,37 +1,37 @@
 """Loads a parent's weights into a model that may have other features, more IDs and more tasks."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from jagline.batches.encode.vocabulary import OOV_ROW
-from jagline.batches.events.encoder import encoder_of
 from jagline.batches.features.encoder import Encoder
-from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.shard import Shard
 from jagline.embeddings.checkpoint.state import StoredPiece, StoredTables
-from jagline.trainer.engine import Engine
-from jagline.trainer.models.registry import build_head
-from jagline.trainer.network.embedder import shapes_of
-from jagline.trainer.network.transfer import HeadInputs, transferred
 from jagline.trainer.runs.folder import Checkpoint
-from jagline.trainer.runs.resume import as_stored
 from jagline.trainer.runs.warm_start import misfit_weights
-from jagline.trainer.tasks.registry import Tasks
+
+if TYPE_CHECKING:
+    from jagline.trainer.engine import Engine
+    from jagline.trainer.workloads.base import Workload
 
 _HEAD = "model/head."
 _NEW_ROWS = -1  # in place of a piece's number
 
 
-def load_parent(engine: Engine, base: Checkpoint, calibration: bool) -> None:
+def load_parent(engine: "Engine", workload: "Workload", base: Checkpoint, calibration: bool) -> None:
     """Afterwards the model scores as the parent did. Without `calibration`, it leaves out the parent's."""
-    parent = encoder_of(as_stored(base.config), base.statistics)
+    parent = workload.encoder(base.config, base.statistics)
     try:
-        engine.load(_Parent(engine, parent, base), dense_optimizer=False, calibration=calibration)
-    except _MisfitError as error:
+        engine.load(_Parent(engine, workload, parent, base), dense_optimizer=False, calibration=calibration)
+    except MisfitError as error:
         raise misfit_weights(engine.config, base, error.inputs_too) from None
 
 
-class _MisfitError(Exception):
+class MisfitError(Exception):
+    """The parent's head does not fit. With `inputs_too`, the cause may be a feature that is new or gone."""
+
     def __init__(self, inputs_too: bool) -> None:
         self.inputs_too = inputs_too
 
@@ -39,9 +39,11 @@ class _MisfitError(Exception):
 class _Parent(StoredTables):
     """The parent's state as this model needs it. An ID that is new to a vocabulary starts from the row that it read."""
 
-    def __init__(self, engine: Engine, parent: Encoder, base: Checkpoint) -> None:
+    def __init__(self, engine: "Engine", workload: "Workload", parent: Encoder, base: Checkpoint) -> None:
         super().__init__(base.rank_folders)
-        self._engine, self._parent = engine, parent
+        self._engine = engine
+        self._workload = workload
+        self._parent = parent
         before, after = parent.statistics.vocabulary_rows(), engine.encoder.statistics.vocabulary_rows()
         self.pieces += [
             StoredPiece(piece.table, range(before[piece.table], after[piece.table]), piece.columns, _NEW_ROWS, place)
@@ -58,41 +60,16 @@ class _Parent(StoredTables):
     def others(self) -> dict[str, Tensor]:
         stored, state = super().others(), self._engine.dense.state_dict(prefix="model/")
         head = {name.removeprefix(_HEAD): tensor for name, tensor in stored.items() if name.startswith(_HEAD)}
-        head = {_HEAD + name: tensor for name, tensor in self._adapted(head).items()}
-        if _shapes(head) != _shapes({name: tensor for name, tensor in state.items() if name.startswith(_HEAD)}):
-            raise _MisfitError(self._engine.config.events.enabled)
+        head = self._workload.carried_head(head, self._parent, self._engine.encoder)
+        head = {_HEAD + name: tensor for name, tensor in head.items()}
+        if weight_shapes(head) != weight_shapes(
+            {name: tensor for name, tensor in state.items() if name.startswith(_HEAD)}
+        ):
+            raise MisfitError(False)
         for name in state.keys() & stored.keys() - head.keys():  # the projections, and each task's calibration
             state[name] = torch.cat([stored[name], state[name][len(stored[name]) :].cpu()])
         return state | head
 
-    def _adapted(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        config = self._engine.config
-        encoders = self._parent, self._engine.encoder
-        if config.events.enabled:
-            if len({(own.layout.fields, *own.layout.dense.items()) for own in encoders}) > 1:
-                raise _MisfitError(True)
-            return stored
-        old, new = (HeadInputs(own.layout, shapes_of(own.layout, Tasks(own.config))) for own in encoders)
-        if len({_names(old), _names(new)}) == 1:
-            return stored
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(config.train.seed)  # every rank must make the same new weights
-            try:
-                trained = build_head(old.shapes, config.model)
-            except UserError:  # its keys name one of the new inputs
-                raise _MisfitError(False) from None
-            if _shapes(trained.state_dict()) != _shapes(stored):
-                raise _MisfitError(False)
-            trained.load_state_dict(stored)
-            if (state := transferred(trained, old, new, config.model)) is None:
-                raise _MisfitError(True)
-        return dict(state)
 
-
-def _shapes(state: dict[str, Tensor]) -> dict[str, torch.Size]:
+def weight_shapes(state: dict[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in state.items()}
-
-
-def _names(inputs: HeadInputs) -> tuple[object, ...]:
-    sequences = tuple((spec.name, spec.id_columns, spec.number_columns) for spec in inputs.layout.sequences)
-    return inputs.shapes.fields, tuple(inputs.dense), sequences, inputs.shapes.tasks

@@ -68,7 +68,7 @@ def default_space(default: RunConfig, given: RunConfig) -> Space:
         return {"low": value / factor, "high": value * factor, "log": True} if value else None
 
     train, tables = default.train, default.embedding.table("")
-    attends = default.events.enabled and default.model.name != "two_tower"  # and so has no hidden layers
+    attends = default.model.name in ("sasrec", "hstu")  # and so has no hidden layers
     batch_size, widths = train.batch_size or 1, [] if attends else default.model.hidden
     space = {
         "train.optimizer.lr": around(train.optimizer.lr, 5),
@@ -81,7 +81,7 @@ def default_space(default: RunConfig, given: RunConfig) -> Space:
         "embedding.dim": sorted({max(tables.dim // 2, 1), tables.dim, 2 * tables.dim}),
         "model.hidden": [widths, [2 * width for width in widths], [widths[0], *widths]] if widths else None,
         "model.dropout": {"low": 0.0, "high": 0.5},
-        "model.temperature": around(default.model.temperature or 0, 2) if default.events.enabled else None,
+        "model.temperature": around(default.model.temperature or 0, 2),
     }
     taken = flatten(given.model_dump(exclude_unset=True))
     if not (space := {key: options for key, options in space.items() if options and key not in taken}):

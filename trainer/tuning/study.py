@@ -18,6 +18,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.versions import check_format
 from jagline.configs.loading import load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.api import run_prepared, train
@@ -30,6 +31,7 @@ from jagline.trainer.training.callbacks import Callback, TrainingState
 from jagline.trainer.training.search import quiet
 from jagline.trainer.tuning import space as spaces
 from jagline.trainer.tuning.results import write_results
+from jagline.trainer.workloads.choice import workload_of
 from jagline.trainer.workloads.setup import prepare
 
 log = logging.getLogger("jagline")
@@ -72,8 +74,7 @@ class Study:
         stored: dict[str, Any] = (
             json.loads(marker.read_text()) if marker.exists() else {"format": FORMAT, "space": space}
         )
-        if stored["format"] > FORMAT:
-            raise UserError(f"{folder} was written by a newer jagline. Upgrade jagline to read it.")
+        check_format(stored["format"], FORMAT, folder)
         if stored["space"] != space:
             raise UserError(f"Cannot resume {folder}, because the search space has changed. Choose another --out.")
         write_json(marker, stored)
@@ -83,6 +84,9 @@ class Study:
             raise UserError("Tuning needs validation rows. Pass --valid, or raise data.valid_ratio.")
         self._default = first.latest(tensors=False)
         self._monitor = Monitor(self._default.config)
+        self._workload = workload_of(self._default.config)
+        if space is None:
+            self._workload.check_can_tune(self._default.config)
         self._space = space or spaces.default_space(self._default.config, given)
         self._inputs: Inputs | None = None
         self._study = self._open_journal()
@@ -151,7 +155,7 @@ class Study:
 
     def _train(self, settings: dict[str, Any], run: RunFolder, pruning: Callback) -> dict[str, Any]:
         default, given, settled = self._default.config, self._given, None
-        if spaces.needs_profile(self._space) or given.train.warm_start or default.events.enabled:
+        if spaces.needs_profile(self._space) or given.train.warm_start or not self._workload.shares_profile:
             config = load_config(given, {"train.monitor": default.train.monitor, "train.search": False, **settings})
         else:  # the stored config has lost any credentials
             data = default.data.replace(train=given.data.train, valid=given.data.valid, joins=given.data.joins)

@@ -1,47 +1,23 @@
 """Settles what a training job is, fresh, warm or resumed, and gives every rank the same answer."""
 
 import json
-import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
-
 from jagline.batches.encode.statistics import Statistics
-from jagline.batches.events.encoder import encoder_of
-from jagline.batches.features.encoder import Encoder
-from jagline.batches.schema.contract import settled_contract
-from jagline.batches.schema.explain import summary
-from jagline.batches.schema.fit import Fitted, fit
-from jagline.batches.sources.base import Source
-from jagline.configs.common.errors import UserError
-from jagline.configs.loading import config_values, dump_config, load_config
+from jagline.configs.loading import config_values, dump_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
-from jagline.trainer.runs.inputs import Inputs, open_rows, without_credentials
-from jagline.trainer.runs.resume import check_same_files, resumed_config
+from jagline.trainer.runs.inputs import Inputs, without_credentials
 from jagline.trainer.runs.state import Progress
-from jagline.trainer.runs.warm_start import describe_changes, for_rows, warm_config, with_optional_additions
 from jagline.trainer.runtime.distributed import World
-from jagline.trainer.training import shared_profile
+from jagline.trainer.training.prepared import Prepared
+from jagline.trainer.workloads.base import Job, Settled
+from jagline.trainer.workloads.choice import workload_of
 
 if TYPE_CHECKING:
     from jagline.trainer.training.stream_feed import Stream
-
-log = logging.getLogger("jagline")
-
-
-@dataclass
-class Prepared:
-    encoder: Encoder
-    inputs: Inputs
-    stream: "Stream | None"
-    progress: Progress
-    resumed: Checkpoint | None
-    warm: Checkpoint | None
-    constants: dict[str, bytes]  # the files that every checkpoint of this job holds; on rank 0
 
 
 def prepare(
@@ -58,18 +34,13 @@ def prepare(
     With `settled`, `given` is resolved, and another run has already profiled its rows.
     """
     resumed, warm = _checkpoints(given, run, world)
-    inputs: Inputs
+    workload = workload_of(given, *(start.config for start in (resumed, warm) if start))
     if settled and not resumed:
-        config, stored, inputs = given, settled[0].to_bytes(), settled[1]
-    elif given.events.enabled or any(start and start.config.events.enabled for start in (resumed, warm)):
-        from jagline.trainer.workloads.next_item.setup import settle_events
-
-        config, stored, inputs = settle_events(given, in_memory, run, world, resumed, warm)
+        config, stored, inputs = Settled(given, settled[0].to_bytes(), settled[1])
     else:
-        config, stored, inputs = _settle_rows(
-            given if resumed else chosen or given, in_memory, world, stream, resumed, warm
-        )
-    encoder = encoder_of(config, Statistics.from_bytes(stored))
+        asked = given if resumed else chosen or given
+        config, stored, inputs = workload.settle(Job(asked, in_memory, run, world, stream, resumed, warm))
+    encoder = workload.encoder(config, Statistics.from_bytes(stored))
     if stream:
         stream.reader.start(encoder, getattr(inputs.train, "side_tables", []))
     progress = (
@@ -84,7 +55,7 @@ def prepare(
         "job.json": json.dumps(job).encode(),
         "encoders.safetensors": stored,
     }
-    return Prepared(encoder, inputs, stream, progress, resumed, warm, constants)
+    return Prepared(workload, encoder, inputs, stream, progress, resumed, warm, constants)
 
 
 def _checkpoints(given: RunConfig, run: RunFolder, world: World) -> tuple[Checkpoint | None, Checkpoint | None]:
@@ -97,99 +68,3 @@ def _checkpoints(given: RunConfig, run: RunFolder, world: World) -> tuple[Checkp
     if not world.is_rank_zero:
         resumed, warm = (path and Checkpoint(Path(path)) for path in paths)
     return resumed, warm
-
-
-def _settle_rows(
-    given: RunConfig,
-    in_memory: Mapping[str, Any],
-    world: World,
-    stream: "Stream | None",
-    resumed: Checkpoint | None,
-    warm: Checkpoint | None,
-) -> tuple[RunConfig, bytes, Inputs]:
-    """The resolved config, the encoders and the rows, on every rank."""
-    if given.events.items:
-        raise UserError("--items belongs to a log. Name that with --events, --user, --item and --time.")
-    inputs: Inputs | None = None
-    train = None
-    sample: Any = given.data.stream.sample if stream else None
-    if stream and not sample and not resumed:
-        sample = stream.sample()
-    message, stored = {}, b""
-    if world.is_rank_zero:
-        config, statistics, inputs = (
-            _resume(given, in_memory, resumed) if resumed else _start(given, in_memory, warm, sample, world)
-        )
-        shared_profile.dismiss(world)
-        message, stored = {"config": config_values(config), "files": inputs.files()}, statistics.to_bytes()
-    else:
-        train = shared_profile.help_rank_zero(world, in_memory)
-    message, stored = world.broadcast(lambda: message), world.broadcast_bytes(stored)
-    config = load_config(message["config"])
-    inputs = inputs or Inputs.open(config, in_memory, train)
-    shared_profile.check_same_view(inputs.files(), message["files"], world)
-    return config, stored, inputs
-
-
-def _resume(
-    given: RunConfig, in_memory: Mapping[str, Any], checkpoint: Checkpoint
-) -> tuple[RunConfig, Statistics, Inputs]:
-    config = resumed_config(given, checkpoint)
-    inputs = Inputs.open(config, in_memory)
-    check_same_files(inputs.files(), checkpoint)
-    return config, checkpoint.statistics, inputs
-
-
-def _start(
-    given: RunConfig, in_memory: Mapping[str, Any], warm: Checkpoint | None, sample: Any, world: World
-) -> tuple[RunConfig, Statistics, Inputs]:
-    """`sample` is what a stream's features are inferred from."""
-    config = warm_config(given, warm) if warm else given
-    if warm:
-        RunFolder(str(given.train.warm_start)).check_head_is_outside(config)
-    train = Inputs.open_train(config, in_memory)
-    if sample is not None:  # a stream is one pass, and brings IDs that no sample holds
-        config = config.replace(
-            data=config.data.replace(valid_ratio=0.0),
-            embedding=config.embedding.replace(encoding=config.embedding.encoding or "dynamic"),
-            train=config.train.replace(epochs=config.train.epochs or 1),
-        )
-    if isinstance(sample, pa.Table):
-        source, fitted = _fit_first_rows(sample, config, train, warm)
-    else:
-        source = train if sample is None else open_rows(sample, config, train, trained_on=True)
-        config = for_rows(config, warm, source) if warm else config
-        ranks = shared_profile.invite(world, config, train) if sample is None else None
-        fitted = fit(source, config, warm.statistics if warm else None, ranks=ranks)
-    contract = settled_contract(source, fitted.config, fitted.statistics)
-    if warm:
-        contract = with_optional_additions(contract, fitted.config, warm)
-    config = fitted.config.replace(data=fitted.config.data.replace(contract=contract))
-    inputs = Inputs.open(config, in_memory, train)
-    for line in summary(fitted):
-        log.info("%s", line)
-    if warm:
-        known = warm.statistics.vocabulary_rows()
-        added = sum(rows - known.get(table, 1) for table, rows in fitted.statistics.vocabulary_rows().items())
-        log.info("Warm start from %s; the vocabularies gain %s IDs.", warm.path, f"{added:,}")
-        describe_changes(config, warm, source)
-    return config, fitted.statistics, inputs
-
-
-def _fit_first_rows(rows: pa.Table, config: RunConfig, like: Source, warm: Checkpoint | None) -> tuple[Source, Fitted]:
-    """These rows are acknowledged, so a bad value must not end the job: a part without it serves as the sample."""
-    errors: list[UserError] = []
-    for parts in (1, 2, 4, 8, 16):
-        for start in range(0, len(rows), size := -(-len(rows) // parts)):
-            try:
-                source = open_rows(rows.slice(start, size), config, like, trained_on=True)
-                fitted = fit(
-                    source, for_rows(config, warm, source) if warm else config, warm.statistics if warm else None
-                )
-            except UserError as error:
-                errors.append(error)
-                continue
-            if errors:
-                log.warning("Inferring from %s of the stream's first rows only. %s", f"{source.rows:,}", errors[0])
-            return source, fitted
-    raise errors[0]

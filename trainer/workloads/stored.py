@@ -1,81 +1,228 @@
-"""A run on disk, about to score rows. Heavy imports wait until the rows have been checked."""
+"""A stored model, whether a run or a bundle. Heavy imports wait until the caller's input has been checked."""
 
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
-import pyarrow as pa
-
-from jagline.batches.events.encoder import encoder_of
+from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
+from jagline.batches.sources.contract import with_contract
+from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import Overrides
-from jagline.trainer.evaluation.writers import kept_columns
+from jagline.configs.run import RunConfig
+from jagline.trainer.bundles.bundle import MANIFEST, Bundle
+from jagline.trainer.bundles.follower import Follower, newest_base
+from jagline.trainer.evaluation.shift import Shares
+from jagline.trainer.runs.files import scratch
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Data, PathLike, open_rows
+from jagline.trainer.runs.outputs import Input
 from jagline.trainer.runs.resume import scoring_config
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import import_torchrec
-from jagline.trainer.tasks.registry import Tasks
+from jagline.trainer.workloads.choice import workload_of
+from jagline.trainer.workloads.rows.workload import LabelledRows
 
 if TYPE_CHECKING:
-    from jagline.trainer.evaluation.predict import LoadedRun
+    import torch
+
+    from jagline.trainer.bundles.model import LoadedModel
+    from jagline.trainer.bundles.row_model import RowModel
+    from jagline.trainer.engine import Engine
+    from jagline.trainer.evaluation.scorer import Scorer
+    from jagline.trainer.runtime.distributed import World
+
+Model = TypeVar("Model", bound="LoadedModel")
 
 
-class StoredRun:
-    def __init__(self, path: PathLike, overrides: Overrides, checkpoint: Checkpoint | None = None) -> None:
-        """The model is that of `checkpoint`, or else the best."""
+def open_model(path: PathLike, overrides: Overrides = (), allow_custom_head: bool = False) -> "StoredModel":
+    """A run's best model, an exported bundle, or the newest model in a folder that training publishes to.
+
+    A bundle imports a class of the user's only with `allow_custom_head`.
+    """
+    if is_bundle(path):
+        return StoredBundle(path, overrides, allow_custom_head)
+    if not Path(path, "run.json").is_file():
+        reason = f"it has neither run.json nor {MANIFEST}" if Path(path).exists() else "it does not exist"
+        raise UserError(f"{path} is not a jagline run, and is not a bundle: {reason}.")
+    return StoredRun(path, overrides)
+
+
+def is_bundle(path: PathLike) -> bool:
+    return Path(path, MANIFEST).is_file()
+
+
+def follow(path: PathLike, allow_custom_head: bool = False, device: str = "cpu") -> "Follower[LoadedModel]":
+    """A bundle or a publication for the server. Each new base may be of either workload."""
+    from jagline.trainer.bundles.model import Loading
+    from jagline.trainer.runtime.single_process import device_named
+
+    loading = Loading(allow_custom_head, device_named(device))
+    return Follower(path, lambda bundle: workload_of(bundle.config).model_class()(bundle, loading))
+
+
+class StoredModel(ABC):
+    """`trained_config` is as it was stored, and `config` is that for this machine and under the caller's overrides."""
+
+    def __init__(self, path: PathLike, trained_config: RunConfig, overrides: Overrides) -> None:
         configure_logging()
-        self._folder, self._model = RunFolder(path), checkpoint
-        self.latest = latest = checkpoint or self._folder.latest(tensors=False)
-        config = scoring_config(latest.config, overrides)
-        self._folder.check_head_is_outside(config)
-        self.encoder = encoder_of(config, latest.statistics)
+        self.path = Path(path)
+        self.trained_config = trained_config
+        self.config = scoring_config(trained_config, overrides)
+        self.workload = workload_of(trained_config)
 
-    def open(self, data: Data, labelled: bool) -> Source:
-        if self.encoder.config.events.enabled:
-            raise UserError(f"{self._folder.path} retrieves items, and scores no rows. Use `jagline recommend`.")
+    @property
+    @abstractmethod
+    def inputs(self) -> list[Input]:
+        """What the model has read, which no output may replace."""
+
+    @property
+    @abstractmethod
+    def shares(self) -> Shares | None:
+        """The shares of unseen and missing values that it met in validation. Ask once it has scored."""
+
+    @abstractmethod
+    def load(self, kind: type[Model], device: "torch.device") -> Model:
+        """The whole model in this process, without torchrec."""
+
+    @abstractmethod
+    def row_scorer(self, source: Source, labelled: bool) -> "Scorer":
+        """For what `open_rows` gave."""
+
+    @abstractmethod
+    def _open_rows(self, data: Data, labelled: bool) -> Source: ...
+
+    def open_rows(self, data: Data, labelled: bool) -> Source:
+        """Rows that have the model's columns, read under its input contract."""
+        self.workload.require(LabelledRows, self.path)
+        return self._open_rows(data, labelled)
+
+    def world(self) -> "World":
+        """The ranks that torchrun has started, or else this process alone."""
+        from jagline.trainer.runtime.single_process import join_if_launched
+
+        return join_if_launched(self.config.train)
+
+
+class StoredRun(StoredModel):
+    """It scores rows through the Engine, at any world size, since its tables need not fit one machine."""
+
+    def __init__(self, path: PathLike, overrides: Overrides = ()) -> None:
+        self._folder = RunFolder(path)
+        self._latest = self._folder.latest(tensors=False)
+        super().__init__(path, self._latest.config, overrides)
+        self._folder.check_head_is_outside(self.config)
+        self.encoder = self.workload.encoder(self.config, self._latest.statistics)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        """The best one, which is held from now on."""
+        return self._folder.best()
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [self._latest, *(join.path for join in self.config.data.joins)]
+
+    @property
+    def shares(self) -> Shares | None:
+        return (self._latest.progress.best or {}).get("shares")
+
+    def load(self, kind: type[Model], device: "torch.device") -> Model:
+        from jagline.trainer.bundles.model import Loading
+        from jagline.trainer.bundles.writing import write_bundle
+
+        encoder = self.workload.encoder(self.trained_config, self._latest.statistics)
+        with scratch(Path(tempfile.gettempdir(), "model"), folder=True) as folder:
+            bundle = write_bundle(self.checkpoint, encoder, folder / "bundle")
+            return kind(bundle, Loading(allow_custom_head=True, device=device, exact=True))
+
+    def engine(self, as_a_bundle: bool = False) -> "Engine":
+        """The model on all ranks. `as_a_bundle` it computes in fp32, whatever it was trained in."""
+        import_torchrec()
+        from jagline.embeddings.checkpoint.state import StoredTables
+        from jagline.trainer.runtime.distributed import join
+
+        encoder = self.encoder
+        if as_a_bundle:
+            config = self.config.replace(train=self.config.train.replace(precision="fp32"))
+            encoder = self.workload.encoder(config, encoder.statistics)
+        world = join(self.config.train)
+        # Rank 0 chooses the checkpoint, and holds it while the others read it.
+        checkpoint = Checkpoint(Path(world.broadcast(lambda: str(self.checkpoint.path))))
+        engine = self.workload.engine(encoder, world)
+        engine.load(StoredTables(checkpoint.rank_folders), dense_optimizer=False)
+        return engine
+
+    def row_scorer(self, source: Source, labelled: bool) -> "Scorer":
+        from jagline.trainer.evaluation.reading import scoring_reader
+
+        engine = self._engine
+        reader = scoring_reader(Selection.everything(source), self.encoder, engine.world, labelled)
+        return self.workload.engine_scorer(engine, reader)
+
+    @cached_property
+    def _engine(self) -> "Engine":
+        return self.engine()
+
+    def _open_rows(self, data: Data, labelled: bool) -> Source:
         source = open_rows(data, self.encoder.config, every_row=not labelled)
         for column in self.encoder.columns(labelled):
             source.require(column)
         return source
 
-    def load(self) -> "LoadedRun":
-        import_torchrec()
-        from jagline.trainer.evaluation.predict import LoadedRun
-        from jagline.trainer.runtime.distributed import join
 
-        world = join(self.encoder.config.train)
-        return LoadedRun(Checkpoint(Path(world.broadcast(self._model_path))), self.encoder, world)
+class StoredBundle(StoredModel):
+    """It scores rows in one process."""
 
-    def evaluate_log(self, data: Data) -> dict[str, Any]:
-        """Each user's last event is held out, and the rest is the history."""
-        from jagline.trainer.workloads.next_item.inputs import event_inputs, open_logs
+    def __init__(self, path: PathLike, overrides: Overrides, allow_custom_head: bool) -> None:
+        super().__init__(path, newest_base(path).config, overrides)
+        self._has_overrides = bool(overrides)
+        self._shares: Shares | None = None
+        self._allow_custom_head = allow_custom_head
 
-        config = self.encoder.config
-        unsplit = config.data.replace(valid=[], test=[], split=None, valid_ratio=None)
-        config = config.replace(data=unsplit, events=config.events.replace(items=None, valid_users=1 << 62))
-        logs, model = open_logs(config, {"train": data}), self.load()
-        world = model.engine.world
-        with ExitStack() as stack:
-            folder = world.broadcast(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="jagline-")))
-            if (held_out := event_inputs(logs, config, Path(folder, "rows"), world).valid) is None:
-                raise UserError(f"{logs.train.name} has one event per user, so no event has a history.")
-            return model.evaluate(held_out)
+    @property
+    def inputs(self) -> list[Input]:
+        return []
 
-    def _model_path(self) -> str:
-        self._model = self._model or self._folder.best()  # kept, and so held while the other ranks read it
-        return str(self._model.path)
+    @property
+    def shares(self) -> Shares | None:
+        return self._shares
 
-    def predict(self, data: Data, keep: Sequence[str] = (), out: Path | None = None) -> pa.Table | None:
-        source = self.open(data, labelled=False)
-        columns = kept_columns(
-            source,
-            Tasks(self.encoder.config),
-            keep,
-            out,
-            [self.latest, *(join.path for join in self.encoder.config.data.joins)],
-        )
-        return self.load().predict(source, columns, out)
+    def load(self, kind: type[Model], device: "torch.device") -> Model:
+        from jagline.trainer.bundles.model import Loading
+
+        def load(bundle: Bundle) -> Model:
+            workload_of(bundle.config).require(type(self.workload), bundle.path)
+            return kind(bundle, Loading(self._allow_custom_head, device))
+
+        model = Follower(self.path, load).model
+        self._shares = model.shares
+        return model
+
+    def row_scorer(self, source: Source, labelled: bool) -> "Scorer":
+        from jagline.trainer.evaluation.bundle_scoring import BundleScorer
+
+        return BundleScorer(self._row_model, source, labelled)
+
+    @cached_property
+    def _row_model(self) -> "RowModel":
+        import torch
+
+        from jagline.trainer.bundles.row_model import RowModel
+
+        return self.load(RowModel, torch.device("cpu"))
+
+    def _open_rows(self, data: Data, labelled: bool) -> Source:
+        if self._has_overrides:
+            raise UserError(f"{self.path} is a bundle, which has no config keys to set.")
+        model = self._row_model
+        texts = [column.name for column in model.columns if column.text]
+        lists = None if model.contract.version else [column.name for column in model.columns if column.listed]
+        source = open_source(data, model.config.data.text, texts, lists, model.contract, every_row=not labelled)
+        source = with_contract(source, model.contract)
+        for column in model.columns:
+            source.require(column.name)
+        return source

@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jagline.batches.encode.arrays import is_list, is_text
-from jagline.batches.events.log import chunks
+from jagline.batches.events.database import chunks
+from jagline.batches.events.examples import SPLITS
 from jagline.batches.events.ranking.items import ItemTimeline
 from jagline.batches.events.ranking.log import RankingLog
-from jagline.batches.events.ranking.negatives import Catalogue, with_negatives
+from jagline.batches.events.ranking.negatives import ItemsByAge, with_negatives
 from jagline.batches.events.ranking.rows import Candidates, column_names, features
-from jagline.batches.events.ranking.splits import SPLITS, by_last_events
 from jagline.batches.events.ranking.users import UserEvents, runs
+from jagline.batches.events.split import Split
 from jagline.configs.common import compiled
 from jagline.configs.prepare import PrepareConfig
 
@@ -33,23 +34,29 @@ class RowBuilder:
     """Call `choose_rows`, then `write_rows`. The files depend on `settings.parts`, but not on who writes them."""
 
     def __init__(
-        self, database: "DuckDBPyConnection", log: RankingLog, settings: PrepareConfig, scratch: Path, parts: range
+        self,
+        database: "DuckDBPyConnection",
+        log: RankingLog,
+        items: ItemsByAge,
+        settings: PrepareConfig,
+        scratch: Path,
+        parts: range,
     ) -> None:
         self._database, self._log, self._settings, self._scratch, self._parts = database, log, settings, scratch, parts
-        self._catalogue = Catalogue(database)
+        self._items = items
         self._filled: list[int] = []
 
-    def choose_rows(self, seed: int, cuts: np.ndarray | None) -> Counter[str]:
+    def choose_rows(self, seed: int, split: Split) -> Counter[str]:
         """Settles each row's event, item and split. Counts the rows by split, and the events and users."""
         counts = Counter[str]()
         negatives = self._settings.negatives
         for part, table in self._events_by_part():
             events = UserEvents(table)
             if negatives:
-                positions, items = with_negatives(events, self._catalogue, negatives, seed)
+                positions, items = with_negatives(events, self._items, negatives, seed)
             else:
-                positions, items = np.arange(len(events)), self._catalogue.numbers(events.item_keys)
-            splits = by_last_events(events, bool(negatives)) if cuts is None else np.searchsorted(cuts, events.times)
+                positions, items = np.arange(len(events)), self._items.numbers(events.item_keys)
+            splits = split.folds(events.hashes, events.times, events.columns["tie"].to_numpy())
             counts.update(dict(zip(SPLITS, np.bincount(splits[positions], minlength=3).tolist(), strict=True)))
             counts["users"] += int(np.count_nonzero(events.user_starts == np.arange(len(events))))
             counts["events"] += len(events)
@@ -67,7 +74,7 @@ class RowBuilder:
         if not self._filled:
             return
         timeline = ItemTimeline(self._database, self._scratch)
-        item_ranges = timeline.ranges(self._catalogue.keys)
+        item_ranges = timeline.ranges(self._items.keys)
         for part in self._filled:
             self._write_part(folder, part, timeline, *item_ranges)
 
@@ -87,12 +94,12 @@ class RowBuilder:
         def row_group(rows: np.ndarray) -> pa.Table:
             at = positions[rows]
             row_items = items[rows]
-            keys = self._catalogue.keys[row_items]
+            keys = self._items.keys[row_items]
             times = events.times[at]
             columns = {
                 names["request"]: pa.array(requests[at]),
                 log.user: events.columns["user"].take(at),
-                log.item: self._catalogue.items.take(row_items),
+                log.item: self._items.items.take(row_items),
                 log.time: pa.array(times, log.time_type),
             }
             if settings.negatives:

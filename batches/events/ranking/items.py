@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jagline.batches.encode.arrays import offsets_of
-from jagline.batches.events.log import chunks
+from jagline.batches.events.database import chunks
 from jagline.batches.events.ranking.log import LABEL_MEAN
 from jagline.batches.events.ranking.search import search_ranges
 

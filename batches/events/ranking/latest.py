@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.keys import canonical_keys
-from jagline.batches.events.log import EventLog, database, view
+from jagline.batches.events.database import view
+from jagline.batches.events.interactions import Ranks, read_interactions
+from jagline.batches.events.log import EventLog
 from jagline.batches.events.ranking.items import ItemTimeline, write_timeline
 from jagline.batches.events.ranking.log import RankingLog, user_hashes
 from jagline.batches.events.ranking.rows import Candidates, column_names, features
@@ -81,11 +83,11 @@ class LatestRows:
 
 @contextmanager
 def latest_rows(
-    log: RankingLog, settings: PrepareConfig, scratch: Path, memory: int | None, threads: int
+    log: RankingLog, settings: PrepareConfig, scratch: Path, ranks: Ranks, memory: int | None
 ) -> Iterator[LatestRows]:
-    copy, timeline = scratch / "log.parquet", scratch / "timeline.parquet"
-    log.copy_to(copy, items_needed=False)
-    with database([copy], scratch / "spill", memory, threads) as connection:
+    timeline = scratch / "timeline.parquet"
+    with read_interactions([log], scratch, ranks, memory, items_needed=False) as interactions:
+        connection = interactions.connection
         connection.execute("SET preserve_insertion_order = false")
         write_timeline(connection, timeline, settings.task is not None)
         view(connection, "timeline", [timeline])

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from jagline.batches.encode.arrays import BadValueError, is_text, parsed_times
+from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.events.log import EVENT_ORDER, EventLog
 from jagline.batches.features.labels.profile import LabelProfile
 from jagline.batches.features.labels.registry import label_of
@@ -36,7 +36,6 @@ class RankingLog(EventLog):
         super().__init__(source, events, [*extras, *([str(task.label)] if task else [])])
         self._label = label_of(str(task.label), task) if task else None
         self.label = self.extras[-1] if task else None
-        self.time_type = self._time_type()
 
     @property
     def timestamps(self) -> bool:
@@ -53,10 +52,6 @@ class RankingLog(EventLog):
 
     def _copied(self, rows: pa.RecordBatch, part: int, items_needed: bool) -> pa.RecordBatch:
         copied = super()._copied(rows, part, items_needed)
-        if (infinite := np.isinf(copied["time"].to_numpy())).any():
-            raise BadValueError(
-                "the time is infinite. Correct it, or drop such rows.", int(infinite.argmax()), self.time
-            )
         copied = copied.append_column("user_hash", pa.array(user_hashes(copied["user_key"].to_numpy())))
         if self._label is None:
             return copied
@@ -65,16 +60,6 @@ class RankingLog(EventLog):
             if (huge := np.abs(labels) > _LARGEST_LABEL).any():
                 raise BadValueError(f"the label is beyond {_LARGEST_LABEL:g}. Scale it down.", int(huge.argmax()))
         return copied.append_column("label", pa.array(labels, from_pandas=True))
-
-    def _time_type(self) -> pa.DataType | None:
-        """None for times that are plain numbers."""
-        kind = self.source.schema.field(self.time).type
-        if is_text(kind) and self.source.row_groups:
-            try:
-                kind = parsed_times(next(self.source.read(self.source.row_groups[0], [self.time], 1024))[0]).type
-            except BadValueError:
-                return None  # the copy refuses it, and says where
-        return pa.timestamp("us", kind.tz) if pa.types.is_timestamp(kind) else None
 
 
 def label_rule(source: Source, name: str, task: TaskConfig) -> tuple[TaskConfig, str]:

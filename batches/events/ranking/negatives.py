@@ -1,24 +1,20 @@
 """Items that a user could have had in place of an event's, but did not."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
+import pyarrow as pa
 
 from jagline.batches.events.ranking.users import UserEvents
 from jagline.configs.common.hashing import salted
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
 _ATTEMPTS = 12
 
 
-class Catalogue:
+class ItemsByAge:
     """The items in the order of their first events. Those of any moment lead it, whatever happens afterwards."""
 
-    def __init__(self, database: "DuckDBPyConnection") -> None:
-        query = "SELECT item_key, min(time) AS since, min(item) AS item FROM events GROUP BY 1 ORDER BY since, item_key"
-        table = database.sql(query).to_arrow_table()
+    def __init__(self, items: pa.Table) -> None:
+        """`items` is what `Interactions.items` gives."""
+        table = items.sort_by([("since", "ascending"), ("item_key", "ascending")])
         self.keys, self.since = table["item_key"].to_numpy(), table["since"].to_numpy()
         self.items = table["item"].combine_chunks()
         self._by_key = np.argsort(self.keys)
@@ -28,7 +24,7 @@ class Catalogue:
         return self._by_key[np.searchsorted(self._sorted_keys, keys)]
 
 
-def with_negatives(events: UserEvents, catalogue: Catalogue, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def with_negatives(events: UserEvents, catalogue: ItemsByAge, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's event, and its item's number. An event has its own item and up to `count` others, oldest first.
 
     They are drawn evenly from the items with an earlier event, less those that the user has at that very time. An

@@ -1,30 +1,27 @@
 """Settles how a log and its item table are read."""
 
 import logging
-from typing import Any
 
 import pyarrow as pa
 
-from jagline.batches.encode.arrays import is_text
 from jagline.batches.events.log import EventLog
 from jagline.batches.events.ranking.log import RankingLog, label_rule
 from jagline.batches.events.ranking.rows import column_names, unused_name
 from jagline.batches.schema.tasks import declared_tasks
 from jagline.batches.sources.base import Source
-from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
 from jagline.configs.prepare import FORMAT, PrepareConfig
 from jagline.configs.run import RunConfig
-from jagline.configs.text import TextConfig
 
 logger = logging.getLogger("jagline")
 
 _DEFAULT_NEGATIVES, _DEFAULT_HISTORY = 8, 50
 
 
-def open_log(source: Source, config: RunConfig, label: str | None) -> tuple[RankingLog, PrepareConfig, str]:
+def ranking_settings(plain: EventLog, config: RunConfig, label: str | None) -> tuple[RankingLog, PrepareConfig, str]:
     """The log, the settings without gaps, and the name of the label's task if there is one."""
-    plain, given = EventLog(source, config.events), config.prepare
+    source = plain.source
+    given = config.prepare
     if not source.rows:
         raise UserError(f"{source.name} has no events.")
     name, task = "", None
@@ -66,17 +63,12 @@ def open_log(source: Source, config: RunConfig, label: str | None) -> tuple[Rank
     return log, settings.replace(timestamps=log.timestamps), name
 
 
-def open_items(location: Any, text: TextConfig, log: RankingLog, settings: PrepareConfig) -> tuple[Source, pa.Table]:
+def renamed_attributes(source: Source, log: RankingLog, settings: PrepareConfig) -> pa.Table:
     """The item table, whole, with names that the rows do not use."""
-    from jagline.batches.side.files import ParquetStorage  # imports torch
-
-    textual = is_text(log.source.schema.field(log.item).type)
-    source = open_source(location, None if text.columns else text, [log.item] * textual)
     key = source.require(log.item)
-    ParquetStorage(source, key)  # refuses what training would, such as an item that is there twice
     taken, columns = [log.user, log.item, log.time, *log.extras, *column_names(settings).values()], {}
     for field in source.schema:
         chunks = [chunk[0] for group in source.row_groups for chunk in source.read(group, [field.name], 1 << 16)]
         taken.append(name := log.item if field.name == key else unused_name(field.name, taken))
         columns[name] = pa.chunked_array([chunk.cast(field.type, safe=False) for chunk in chunks], field.type)
-    return source, pa.table(columns)
+    return pa.table(columns)

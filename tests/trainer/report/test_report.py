@@ -14,6 +14,7 @@ from jagline.batches.encode.ids import hashed_rows
 from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
 from jagline.trainer import predict, train
+from jagline.trainer.diagnosis.survey import Values
 from jagline.trainer.evaluation.delong import auc_difference
 from jagline.trainer.report import charts, comparison, page
 from jagline.trainer.report.health import collision_share, time_spent
@@ -21,7 +22,6 @@ from jagline.trainer.report.importance import Permuted, feature_groups
 from jagline.trainer.report.planning import plan
 from jagline.trainer.report.record import RunRecord
 from jagline.trainer.report.slices import slices_of
-from jagline.trainer.report.survey import Values
 
 from support import click_rows, free_port, jagline
 

@@ -8,10 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline.configs.common.errors import UserError
-from jagline.trainer import train
+from jagline.trainer import predict, train
 from jagline.trainer.models.registry import RANKERS
 from jagline.trainer.serving import Predictor, export
-from jagline.trainer.serving.scoring.batch_scoring import predict_file
 
 from support import SHARED, TESTS, click_rows, needs_shared
 from support.serving import answer_scores, run_scores, serving, train_small
@@ -93,14 +92,14 @@ def test_damaged_and_newer_bundles_are_refused(bundle, tmp_path):
 
 def test_predict_file_keeps_order_and_locates_a_bad_row(bundle, run, tmp_path):
     pq.write_table(ROWS, tmp_path / "rows.parquet", row_group_size=25)
-    predict_file(bundle, tmp_path / "rows.parquet", tmp_path / "scores.parquet", ["user_id"])
+    predict(bundle, tmp_path / "rows.parquet", tmp_path / "scores.parquet", ["user_id"])
     scores = pq.read_table(tmp_path / "scores.parquet")
     assert scores["user_id"] == ROWS["user_id"]
     close(np.column_stack([scores["score_clicked"], scores["score_bought"]]), run_scores(run, ROWS))
     bad = ROWS.drop(["price"]).append_column("price", pa.array([0.0] * 30 + [np.inf] * 30))
     pq.write_table(bad, tmp_path / "bad.parquet", row_group_size=25)
     with pytest.raises(UserError, match=r"bad.parquet, column 'price', row 31"):
-        predict_file(bundle, tmp_path / "bad.parquet")
+        predict(bundle, tmp_path / "bad.parquet")
 
 
 def test_side_tables_travel_in_the_bundle(tmp_path):

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from jagline.trainer.serving import Predictor
-from jagline.trainer.serving.http.requests import Limits, Refusal, read_json
+from jagline.trainer.serving.http.limits import Limits, Refusal
+from jagline.trainer.serving.http.requests import PredictRequest
 
 from support import FIXTURES, finish, jagline_command, start
 from support.serving import client_for, serving
@@ -72,9 +73,9 @@ def test_json_is_measured_before_it_is_parsed():
         body = b'{"rows":[' + start_ + item * 5_000_000 + end + b"]}"
         tracemalloc.start()
         with pytest.raises(Refusal, match="Split it"):
-            read_json(body, predictor, Limits())
+            PredictRequest.parse(body, Limits())
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < 50e6
     rows = [ROWS[0] | {"note": '\\"]},{' * 100 + "\\"}] * 10_000  # punctuation in text does not count
-    assert {*map(len, read_json(json.dumps({"rows": rows}).encode(), predictor, Limits()).values())} == {10_000}
+    assert len(predictor.predict(PredictRequest.parse(json.dumps({"rows": rows}).encode(), Limits()).rows)) == 10_000

@@ -181,7 +181,7 @@ def test_micro_batch_survives_a_bad_request_and_overload_gives_503():
     requests = [[row] for row in ROWS[:8]]
     requests[5] = [ROWS[0], ROWS[5] | {"history_time": [1] * 30}]  # only the encoder finds this fault
     with serving(BUNDLE, pending=8) as (client, server), ThreadPoolExecutor(8) as pool:
-        with server.service.follower.predictor._lock:  # holds the model back, so that requests queue
+        with server.service.follower.model._lock:  # holds the model back, so that requests queue
             futures = [pool.submit(client.post, "/predict", json={"rows": rows}) for rows in requests[:1]]
             wait_until(lambda: server.service._pending == 1 and not server.service.batcher._queue)
             futures += [pool.submit(client.post, "/predict", json={"rows": rows}) for rows in requests[1:]]

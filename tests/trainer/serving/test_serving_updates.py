@@ -17,7 +17,7 @@ from jagline.trainer.bundles.bundle import Bundle
 from jagline.trainer.bundles.follower import entries
 from jagline.trainer.bundles.tables import BundleTables, TableRows
 from jagline.trainer.serving import Predictor, export
-from jagline.trainer.serving.scoring.predictor import follow
+from jagline.trainer.workloads.stored import follow
 
 from support import click_rows, jagline
 from support.serving import CONFIG, answer_scores, run_scores, serving, train_small, wait_until
@@ -41,7 +41,7 @@ def assert_same_model(published, exported):
     assert ours.step == theirs.step
     for name, spec in theirs.encoder.layout.tables.items():
         if not spec.dynamic:
-            np.testing.assert_array_equal(ours.tables.weights(name), theirs.tables.weights(name), name)
+            np.testing.assert_array_equal(ours.weights.tables.weights(name), theirs.weights.tables.weights(name), name)
     np.testing.assert_array_equal(ours.predict(ROWS), theirs.predict(ROWS))
 
 
@@ -110,12 +110,12 @@ def test_missing_damaged_and_foreign_deltas_are_refused(published, tmp_path):
     live, (second, third, *_) = staged(published, tmp_path, 1)
     train_small(tmp_path / "other", "publish.every_steps=2", f"publish.to={tmp_path / 'foreign'}")
     follower = follow(live)
-    before = follower.predictor.predict(ROWS)
+    before = follower.model.score(follower.model.read(ROWS))
 
     def refused(words):
         follower.poll()
         assert words in follower.problem
-        np.testing.assert_array_equal(follower.predictor.predict(ROWS), before)
+        np.testing.assert_array_equal(follower.model.score(follower.model.read(ROWS)), before)
 
     third.rename(live / third.name)
     refused("missing")
@@ -128,13 +128,13 @@ def test_missing_damaged_and_foreign_deltas_are_refused(published, tmp_path):
     assert follower.refused == 3
     shutil.copytree(second, live / second.name, dirs_exist_ok=True)
     follower.poll()
-    assert (follower.problem, follower.predictor.step) == (None, 9)
+    assert (follower.problem, follower.model.step) == (None, 9)
     shutil.rmtree(live)
     follower.poll()
     assert "Cannot read" in follower.problem
     shutil.copytree(tmp_path / "foreign", live)  # another run, numbered from 1 again
     follower.poll()
-    assert (follower.problem, follower.predictor.step) == (None, 4)
+    assert (follower.problem, follower.model.step) == (None, 4)
 
 
 def test_a_job_that_goes_back_publishes_a_new_base_and_old_ones_go(tmp_path):
@@ -144,10 +144,10 @@ def test_a_job_that_goes_back_publishes_a_new_base_and_old_ones_go(tmp_path):
     shutil.copytree(run, tmp_path / "checkpointed")
     train_small(run, *options, "train.max_steps=15")
     follower = follow(live)
-    assert follower.predictor.step == 15
+    assert follower.model.step == 15
     train_small(tmp_path / "checkpointed", *options, "train.max_steps=11")  # as after a kill at step 15
     follower.poll()
-    assert (follower.predictor.step, follower.problem) == (11, None)
+    assert (follower.model.step, follower.problem) == (11, None)
     export(tmp_path / "checkpointed", tmp_path / "fresh", "int8")
     assert_same_model(live, tmp_path / "fresh")
     assert [entry.is_base for entry in entries(live)] == [True, True, False, False]

@@ -1,72 +1,58 @@
-"""What a retrieval model has to beat: popularity, and item-kNN."""
+"""Items that share users with those of the history (Deshpande and Karypis 2004)."""
+
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse
-import torch
-from torch import Tensor
+from pydantic import Field
 
-from jagline.batches.encode.arrays import ListCutter, offsets_of, ranges
-from jagline.batches.encode.block import Ragged
-from jagline.batches.events.catalogue import Catalogue
-from jagline.batches.events.examples import HISTORY
-from jagline.batches.sources.base import Source
-from jagline.trainer.retrieval.top_k import Top, top_items
+from jagline.batches.encode.arrays import offsets_of
+from jagline.trainer.retrieval.candidates.base import Arrays, SourceOptions, SparseSource, TrainingEvents
+from jagline.trainer.retrieval.lists import ItemLists
+from jagline.trainer.retrieval.top_k import largest_per_list
 
-_NEIGHBOURS = 100
-_MOST_EVENTS = 5_000_000
-_BLOCK_ITEMS = 2048
+_BYTES_PER_PAIR = 48  # while a block of similarities is computed and pruned
+_MOST_PAIRS = 1 << 23  # a larger block is no faster
 
 
-class ItemKnn:
+class ItemKnn(SparseSource):
     """Cosine similarity over the training windows. An item's score is the sum of its similarities to the history."""
 
-    def __init__(self, windows: Source, catalogue: Catalogue) -> None:
-        baskets = _matrix(_windows(windows, catalogue), len(catalogue))
-        by_item = (baskets @ scipy.sparse.diags_array(np.maximum(baskets.sum(0), 1) ** -0.5)).T.tocsr()
-        by_window = by_item.T.tocsr()
-        blocks = range(0, len(catalogue), _BLOCK_ITEMS)
-        self._similar = scipy.sparse.vstack(
-            [_nearest(by_item[start : start + _BLOCK_ITEMS] @ by_window, start) for start in blocks], "csr"
-        )
-        # Far below any similarity, so that popularity only settles ties and fills a short list.
-        self._popularity = torch.from_numpy(-np.arange(len(catalogue)) / len(catalogue) * 1e-9)
+    class Options(SourceOptions):
+        neighbours: int = Field(100, ge=1, le=10_000, description="The most similar items that each item keeps.")
 
-    def top(self, history: Ragged, k: int, seen: Ragged | None) -> Top:
-        sums = _matrix(history, len(self._popularity)) @ self._similar
+    @classmethod
+    def fit(cls, events: TrainingEvents, options: Options) -> Arrays:
+        items = len(events.catalogue)
+        by_window = scipy.sparse.vstack([windows.matrix(items) for windows in events.windows()], "csr")
+        by_item = by_window.T.tocsr()
+        norms = np.sqrt(np.maximum(np.diff(by_item.indptr), 1))
+        # An item is paired with at most every other item of its windows.
+        pairs = np.minimum(by_item @ np.diff(by_window.indptr).astype(np.float64), items)
+        blocks = np.cumsum(pairs) // min(events.memory // _BYTES_PER_PAIR, _MOST_PAIRS)
+        neighbours, similarities, lengths = [], [], []
+        for block in np.split(np.arange(items), np.flatnonzero(np.diff(blocks)) + 1):
+            shared = by_item[block[0] : block[-1] + 1] @ by_window
+            others = ItemLists(shared.indptr.astype(np.int64), shared.indices)
+            owners = block[others.owners]
+            cosines = (shared.data / norms[owners] / norms[others.items]).astype(np.float32)
+            cosines[others.items == owners] = -np.inf
+            chosen, counts = largest_per_list(others, cosines, options.neighbours)
+            neighbours.append(others.items[chosen].astype(np.int32))
+            similarities.append(cosines[chosen])
+            lengths.append(counts)
+        return {
+            "offsets": offsets_of(np.concatenate(lengths)),
+            "neighbours": np.concatenate(neighbours),
+            "similarities": np.concatenate(similarities),
+        }
 
-        def scores(users: slice, items: slice) -> Tensor:
-            return torch.from_numpy(sums[users][:, items].toarray()).add_(self._popularity[items])
+    def scores(self, histories: ItemLists) -> scipy.sparse.csr_array:
+        return histories.matrix(len(self.catalogue)) @ self._similar
 
-        return top_items(scores, sums.shape[0], sums.shape[1], k, seen)
-
-
-def _windows(source: Source, catalogue: Catalogue) -> Ragged:
-    """Up to about `_MOST_EVENTS`. Users lie in the order of their keys' buckets, so the first are a fair sample."""
-    items, lengths, total = [], [], 0
-    for chunk in (chunk for group in source.row_groups for chunk in source.read(group, [HISTORY], 1 << 15)):
-        entries, own, _ = ListCutter(None).cut(chunk.column(0))
-        items.append(catalogue.rows_of(entries.to_numpy()))
-        lengths.append(own)
-        if (total := total + len(entries)) >= _MOST_EVENTS:
-            break
-    return Ragged(offsets_of(np.concatenate(lengths)), {"ids": np.concatenate(items)})
-
-
-def _matrix(lists: Ragged, items: int) -> scipy.sparse.csr_array:
-    """1 where a list holds an item."""
-    ids = lists.arrays["ids"]
-    shape = len(lists.lengths), items
-    matrix = scipy.sparse.csr_array((np.ones(len(ids)), ids.copy(), lists.offsets.copy()), shape)
-    matrix.sum_duplicates()
-    matrix.data[:] = 1
-    return matrix
-
-
-def _nearest(similar: scipy.sparse.csr_array, first_item: int) -> scipy.sparse.csr_array:
-    """Each row's largest entries, without the item itself."""
-    lengths = np.diff(similar.indptr)
-    rows = np.repeat(np.arange(len(lengths)), lengths)
-    values = np.where(similar.indices == rows + first_item, 0, similar.data)
-    kept = np.minimum(lengths, _NEIGHBOURS)
-    chosen = np.lexsort((similar.indices, -values, rows))[ranges(similar.indptr[:-1].astype(np.int64), kept)]
-    return scipy.sparse.csr_array((values[chosen], similar.indices[chosen], offsets_of(kept)), similar.shape)
+    @cached_property
+    def _similar(self) -> scipy.sparse.csr_array:
+        parts = self.arrays["similarities"], self.arrays["neighbours"], self.arrays["offsets"]
+        matrix = scipy.sparse.csr_array(parts, (len(self.catalogue), len(self.catalogue)))
+        matrix.check_format()  # SciPy's product would read past the end of arrays that do not fit
+        return matrix

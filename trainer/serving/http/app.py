@@ -19,33 +19,37 @@ from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.counts import IdCounts
 from jagline.configs.common.errors import UserError
 from jagline.trainer.bundles.follower import Follower
-from jagline.trainer.serving.http.batching import MicroBatcher
+from jagline.trainer.bundles.model import LoadedModel
+from jagline.trainer.bundles.row_model import RowModel
+from jagline.trainer.retrieval.model import ItemModel
+from jagline.trainer.serving.http.arrow_body import ARROW, read_arrow
+from jagline.trainer.serving.http.batching import Input, MicroBatcher
+from jagline.trainer.serving.http.limits import Limits, Refusal
 from jagline.trainer.serving.http.monitoring import ServerMetrics
 from jagline.trainer.serving.http.openapi import describe
 from jagline.trainer.serving.http.requests import (
-    ARROW,
-    Limits,
-    Refusal,
-    read_arrow,
-    read_history,
-    read_json,
-    read_ranking,
+    REQUESTS,
+    PredictRequest,
+    Ranking,
+    RankRequest,
+    RecommendRequest,
+    no_rows,
 )
-from jagline.trainer.serving.scoring.predictor import Predictor
-from jagline.trainer.serving.scoring.recommender import Recommender
+from jagline.trainer.workloads.choice import workload_of
 
 Parsed = TypeVar("Parsed")
 Answer = dict[str, Any]
 
 _BODY_SECONDS = 30
 _INLINE_BYTES = 1 << 20  # a larger body is parsed off the event loop
+_FEW_ROWS = 32
 _PENDING_BODIES = 16  # the bytes of all pending requests, in body limits
 
 
 class Service:
     """Admits, reads and scores requests. Everything here but the model runs on the event loop."""
 
-    def __init__(self, follower: Follower[Predictor], limits: Limits) -> None:
+    def __init__(self, follower: Follower[LoadedModel], limits: Limits) -> None:
         self.follower, self.limits, self.metrics = follower, limits, ServerMetrics(follower)
         self.batcher = MicroBatcher(limits.batch_rows, self.metrics.scored)
         self._pending = self._pending_bytes = 0
@@ -68,63 +72,62 @@ class Service:
         return await self._answer(request, self._recommend)
 
     async def health(self) -> Response:
-        """Says which training step is being served, and whether a newer one was refused."""
-        predictor = self.follower.predictor
-        state = {"model": predictor.id, "step": predictor.step, "stale": self.follower.problem is not None}
+        """Says which training step is being served, and whether the model on disk is another by now."""
+        model = self.follower.model
+        state = {"model": model.id, "step": model.step, "stale": self.follower.problem is not None}
         return _json(200, {"status": "ok", **state})
 
     async def prometheus(self) -> Response:
         """Metrics, in Prometheus' text format."""
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _predict(self, request: Request, body: bytes, predictor: Predictor) -> Answer:
-        predictor.check_scores_rows()
+    async def _predict(self, request: Request, body: bytes, model: RowModel) -> Answer:
         arrow = request.headers.get("content-type", "").lower().startswith(ARROW) or body.startswith(b"\xff" * 4)
-        columns = await self._parse(read_arrow if arrow else read_json, body, predictor)
-        return _scores(await self.batcher.score(predictor, columns), predictor)
+        data = await self._parse(read_arrow if arrow else _read_rows, body, model)
+        return _scores(await self.batcher.score(model, data), model)
 
-    async def _rank(self, request: Request, body: bytes, predictor: Predictor) -> Answer:
-        predictor.check_scores_rows()
-        ranking = await self._parse(read_ranking, body, predictor)
+    async def _rank(self, request: Request, body: bytes, model: RowModel) -> Answer:
+        ranking, top_k = await self._parse(_read_ranking, body, model)
         try:
-            scores = await self.batcher.score(predictor, ranking.columns)
+            scores = await self.batcher.score(model, ranking.columns)
         except BadValueError as error:
             if error.column not in ranking.context:
                 raise
             raise BadValueError(f"in the context, {error.problem}", None, error.column) from None
-        best = np.argsort(-scores[:, ranking.task], kind="stable")[: ranking.top_k]
-        return {"indices": best, **_scores(scores[best], predictor, ranking.task)}
+        best = np.argsort(-scores[:, ranking.task], kind="stable")[:top_k]
+        return {"indices": best, **_scores(scores[best], model, ranking.task)}
 
-    async def _recommend(self, request: Request, body: bytes, predictor: Predictor) -> Answer:
-        if not isinstance(predictor, Recommender):
-            raise UserError("This model scores rows, and retrieves no items. Use POST /predict or POST /rank.")
-        arguments = await self._parse(read_history, body, predictor)
+    async def _recommend(self, request: Request, body: bytes, model: ItemModel) -> Answer:
+        asked = await self._parse(_read_history, body, model)
 
         def recommend() -> Answer:
             counts: dict[str, IdCounts] = {}
-            items, scores = predictor.recommend(**arguments, counts=counts)
+            items, scores = model.recommend(**dict(asked), counts=counts)
             self.metrics.scored(1, 1, counts)
-            return {"items": [own.hex() if isinstance(own, bytes) else own for own in items], "scores": scores}
+            return {"items": [item.hex() if isinstance(item, bytes) else item for item in items], "scores": scores}
 
         return await self.batcher.alone(recommend)
 
-    async def _parse(
-        self, read: Callable[[bytes, Predictor, Limits], Parsed], body: bytes, predictor: Predictor
-    ) -> Parsed:
+    async def _parse(self, read: Callable[[bytes, Any, Limits], Parsed], body: bytes, model: LoadedModel) -> Parsed:
         if len(body) <= _INLINE_BYTES:
-            return read(body, predictor, self.limits)
-        return await asyncio.get_running_loop().run_in_executor(self._parser, read, body, predictor, self.limits)
+            return read(body, model, self.limits)
+        return await asyncio.get_running_loop().run_in_executor(self._parser, read, body, model, self.limits)
 
-    async def _answer(
-        self, request: Request, work: Callable[[Request, bytes, Predictor], Awaitable[Answer]]
-    ) -> Response:
+    async def _answer(self, request: Request, work: Callable[[Request, bytes, Any], Awaitable[Answer]]) -> Response:
         start, status, body = time.perf_counter(), 500, bytearray()
         self._pending += 1
         try:
             if self._pending > self.limits.pending:
                 raise _overload()
             await self._receive(request, body)
-            status, answer = 200, await work(request, bytes(body), self.follower.predictor)
+            model = self.follower.model
+            if not isinstance(model, REQUESTS[request.scope["route"].path].answered_by):
+                raise UserError(f"This model {workload_of(model.config).purpose}")
+            answer = await work(request, bytes(body), model)
+            status = 200
+        except RecursionError:
+            status = 422
+            answer = {"error": "A value of the request is nested too deeply."}
         except UserError as error:
             status, answer = error.status if isinstance(error, Refusal) else 422, {"error": str(error)}
             if isinstance(error, BadValueError):
@@ -180,19 +183,40 @@ def build_app(service: Service, token: str | None = None) -> FastAPI:
 
     def openapi() -> dict[str, Any]:  # never cached, since a new base may read other columns
         document = get_openapi(title="jagline", version="1", routes=app.routes)
-        return describe(document, service.follower.predictor, service.limits, bool(token))
+        return describe(document, service.follower.model, service.limits, bool(token))
 
     app.openapi = openapi  # type: ignore[method-assign]
     return app
+
+
+def _read_rows(body: bytes, model: RowModel, limits: Limits) -> Input:
+    """A few rows with the same keys stay as they are, for the batcher to read together with other requests' rows."""
+    rows = PredictRequest.parse(body, limits).rows
+    if not rows:
+        return no_rows(model)
+    if len(rows) <= _FEW_ROWS and all(type(row) is dict and row.keys() == rows[0].keys() for row in rows):
+        return rows
+    return model.reader.from_dicts(rows)
+
+
+def _read_ranking(body: bytes, model: RowModel, limits: Limits) -> tuple[Ranking, int | None]:
+    request = RankRequest.parse(body, limits)
+    return request.ranking(model, limits), request.top_k
+
+
+def _read_history(body: bytes, _: ItemModel, limits: Limits) -> RecommendRequest:
+    request = RecommendRequest.parse(body, limits)
+    limits.check_rows(request.top_k)
+    return request
 
 
 def _overload() -> Refusal:
     return Refusal(503, "The server has too many requests pending. Try again shortly.")
 
 
-def _scores(scores: np.ndarray, predictor: Predictor, column: int | None = None) -> Answer:
+def _scores(scores: np.ndarray, model: RowModel, column: int | None = None) -> Answer:
     """`scores` in the answer is that column, or else the first task's."""
-    tasks, by_task, answer = predictor.dense.tasks, {}, dict[str, Any]()
+    tasks, by_task, answer = model.tasks, {}, dict[str, Any]()
     for task, span in zip(tasks, tasks.spans, strict=True):
         by_task[task.name] = np.ascontiguousarray(scores[:, span if task.classes else span.start])
         if task.classes:

@@ -12,20 +12,32 @@ import pyarrow as pa
 
 from jagline.batches.encode.counts import IdCounts
 from jagline.trainer.bundles.columns import Columns
-from jagline.trainer.serving.scoring.predictor import Predictor
+from jagline.trainer.bundles.row_model import RowModel
 
 Result = TypeVar("Result")
 # The rows and requests of one call of the model, and its tallies of IDs.
 Observer = Callable[[int, int, dict[str, IdCounts]], None]
+# The model's columns, or rows as they were sent, all with the same keys.
+Input = Columns | list[dict[str, Any]]
 
 
 @dataclass
 class _Request:
-    predictor: Predictor
-    columns: Columns
-    rows: int
+    model: RowModel
+    data: Input
     future: "asyncio.Future[Any]"
     result: np.ndarray | Exception | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.data if isinstance(self.data, list) else next(iter(self.data.values())))
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Requests of one form can be joined with no change to what a value means."""
+        if isinstance(self.data, list):
+            return self.model, frozenset(self.data[0])
+        return self.model, *((name, array.type) for name, array in self.data.items())
 
 
 class MicroBatcher:
@@ -36,9 +48,10 @@ class MicroBatcher:
         self._queue: deque[_Request] = deque()
         self._thread = ThreadPoolExecutor(1, "jagline-model")
 
-    async def score(self, predictor: Predictor, columns: Columns) -> np.ndarray:
+    async def score(self, model: RowModel, data: Input) -> np.ndarray:
+        """Rows that are not read yet are read together with those of other requests, which costs little more."""
         future = asyncio.get_running_loop().create_future()
-        self._queue.append(_Request(predictor, columns, len(next(iter(columns.values()))), future))
+        self._queue.append(_Request(model, data, future))
         self._thread.submit(self._run_batch)
         if isinstance(result := await future, Exception):
             raise result
@@ -57,14 +70,9 @@ class MicroBatcher:
         while self._queue and (not batch or rows + self._queue[0].rows <= self._batch_rows):
             batch.append(self._queue.popleft())
             rows += batch[-1].rows
-        # Only columns of the same types can be joined with no change to what a value means.
         groups: dict[object, list[_Request]] = {}
         for request in batch:
-            key = len(batch) > 1 and (
-                request.predictor,
-                *((name, array.type) for name, array in request.columns.items()),
-            )
-            groups.setdefault(key, []).append(request)
+            groups.setdefault(request.form if len(batch) > 1 else None, []).append(request)
         for group in groups.values():
             self._score(group)
         if batch:
@@ -74,10 +82,7 @@ class MicroBatcher:
         """A batch that fails is halved until the requests at fault stand alone."""
         first, counts = group[0], dict[str, IdCounts]()
         try:
-            columns = first.columns
-            if len(group) > 1:
-                columns = {name: pa.concat_arrays([request.columns[name] for request in group]) for name in columns}
-            scores = first.predictor.score(columns, counts)
+            scores = first.model.score(_joined(first.model, [request.data for request in group]), counts)
             self._observe(len(scores), len(group), counts)
         except Exception as error:
             if len(group) == 1:
@@ -88,6 +93,14 @@ class MicroBatcher:
             return
         for request in group:
             request.result, scores = scores[: request.rows], scores[request.rows :]
+
+
+def _joined(model: RowModel, inputs: list[Any]) -> Columns:
+    if isinstance(inputs[0], list):
+        return model.reader.from_dicts([row for rows in inputs for row in rows])
+    if len(inputs) == 1:
+        return dict(inputs[0])
+    return {name: pa.concat_arrays([columns[name] for columns in inputs]) for name in inputs[0]}
 
 
 def _deliver(batch: list[_Request]) -> None:

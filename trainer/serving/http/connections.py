@@ -29,13 +29,13 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: asyncio.Transport) -> None:
             super().connection_made(transport)
-            self._start_waiting()
+            self._start_waiting(limits.idle_seconds)
             if len(connections) > most:  # this one stalls too, so it goes if all others are being answered
                 next(connection for connection in connections if connection._stalls())._drop()
 
         def on_response_complete(self) -> None:
             if self in connections:
-                self._start_waiting()
+                self._start_waiting(limits.idle_seconds if self.flow.write_paused else limits.keep_alive_seconds)
             super().on_response_complete()
 
         def connection_lost(self, error: Exception | None) -> None:
@@ -46,13 +46,13 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
             """Whether the next move is the client's: to send a request, or to take an answer."""
             return bool(self.cycle is None or self.cycle.response_complete or self.flow.write_paused)
 
-        def _start_waiting(self) -> None:
+        def _start_waiting(self, seconds: float) -> None:
             self._forget()
             connections[self] = None
-            self._timer = self.loop.call_later(limits.idle_seconds, self._time_out)
+            self._timer = self.loop.call_later(seconds, self._time_out)
 
         def _time_out(self) -> None:
-            self._drop() if self._stalls() else self._start_waiting()
+            self._drop() if self._stalls() else self._start_waiting(limits.idle_seconds)
 
         def _drop(self) -> None:
             self._forget()

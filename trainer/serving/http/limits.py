@@ -2,6 +2,17 @@
 
 from dataclasses import dataclass
 
+from jagline.configs.common.errors import UserError
+
+# Dictionaries, and a context repeated for each candidate, make a request grow. This is the most, in body limits.
+_GROWTH = 8
+
+
+class Refusal(UserError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -11,3 +22,12 @@ class Limits:
     batch_rows: int = 2048  # of a micro-batch, unless one request has more
     connections: int = 1024
     idle_seconds: float = 10.0  # for a connection to send a request's headers, or to take its answer
+    keep_alive_seconds: float = 75.0  # between two requests. Proxies commonly keep their connections for 60
+
+    def check_rows(self, rows: int) -> None:
+        if rows > self.rows:
+            raise Refusal(413, f"The request has {rows:,} rows and the limit is {self.rows:,} (--max-rows). Split it.")
+
+    def check_growth(self, size: int) -> None:
+        if size > _GROWTH * self.body_bytes:
+            raise Refusal(413, f"The request expands to more than {_GROWTH} times --max-body. Split it.")

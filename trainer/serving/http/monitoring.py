@@ -8,14 +8,14 @@ from prometheus_client.registry import Collector
 
 from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.trainer.bundles.follower import Follower
-from jagline.trainer.serving.scoring.predictor import Predictor
+from jagline.trainer.bundles.model import LoadedModel
 
 _SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
 _SIZES = tuple(2**power for power in range(9))
 
 
 class ServerMetrics(Collector):
-    def __init__(self, follower: Follower[Predictor]) -> None:
+    def __init__(self, follower: Follower[LoadedModel]) -> None:
         self.registry = registry = CollectorRegistry()
         self._follower, self._ids = follower, dict[str, IdCounts]()
         self._requests = Counter("jagline_requests", "Scoring requests.", ["path", "status"], registry=registry)
@@ -49,7 +49,7 @@ class ServerMetrics(Collector):
         follower = self._follower
         yield from (ids, unseen)
         yield GaugeMetricFamily("jagline_unseen_id_share", "Unseen IDs over all IDs, since the start.", share)
-        yield GaugeMetricFamily("jagline_model_step", "The training step being served.", follower.predictor.step)
+        yield GaugeMetricFamily("jagline_model_step", "The training step being served.", follower.model.step)
         yield GaugeMetricFamily("jagline_model_stale", "1 while an update is refused.", bool(follower.problem))
         yield CounterMetricFamily("jagline_updates_applied", "Bases and deltas taken.", follower.applied)
         yield CounterMetricFamily("jagline_updates_refused", "Bases and deltas refused.", follower.refused)

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from jagline.trainer.serving.http.requests import ARROW, Limits
-from jagline.trainer.serving.scoring.predictor import Predictor
-from jagline.trainer.serving.scoring.recommender import Recommender
+from jagline.trainer.bundles.model import LoadedModel
+from jagline.trainer.serving.http.arrow_body import ARROW
+from jagline.trainer.serving.http.limits import Limits
+from jagline.trainer.serving.http.requests import REQUESTS
 
 Schema = dict[str, Any]
 _REFUSALS = {
@@ -16,63 +17,68 @@ _REFUSALS = {
 }
 
 
-def describe(document: Schema, predictor: Predictor, limits: Limits, secured: bool) -> Schema:
-    """Adds the bodies, which the server reads itself, to FastAPI's document."""
-    row = _object({column.name: column.json_schema() for column in predictor.columns})
-    row["description"] = "A row may leave a column out, but some row of the request must have it, if only as null."
-    row["examples"] = [{column.name: column.example() for column in predictor.columns}]
-    error = _object({"error": {"type": "string"}, "row": {"type": "integer"}, "column": {"type": "string"}}, "error")
-    document["components"] = {"schemas": {"Row": row, "Error": error}}
+def describe(document: Schema, model: LoadedModel, limits: Limits, secured: bool) -> Schema:
+    """Adds the bodies, which the server reads itself, to FastAPI's document. Paths that the model lacks go."""
+    document["components"] = {"schemas": _shared_schemas(model)}
     if secured:
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    reference = {"$ref": "#/components/schemas/Row"}
-    rows, scores = _list(reference) | {"maxItems": limits.rows}, _list({"type": "number"})
-    tasks = predictor.dense.tasks
-    by_task = {task.name: _list(scores) if task.classes else scores for task in tasks}
-    answer = {"scores": by_task[tasks.names[0]]}
-    if len(tasks) > 1:
-        answer["tasks"] = _object(by_task)
-    if classes := {task.name: {"const": task.classes} for task in tasks if task.classes}:
-        answer["classes"] = _object(classes)
-    ranking = {
-        "context": reference,
-        "candidates": rows,
-        "top_k": {"type": "integer", "minimum": 1},
-        "task": {"enum": tasks.rankings()},
-    }
-    arrow = {ARROW: {"schema": {"type": "string", "format": "binary"}}}
-    forms = {
-        "/predict": (_json(_object({"rows": rows}, "rows")) | arrow, answer),
-        "/rank": (
-            _json(_object(ranking, "candidates")),
-            {"indices": _list({"type": "integer"}), **answer, "scores": scores},
-        ),
-    }
-    if isinstance(predictor, Recommender):
-        forms = {"/recommend": _recommend_form(predictor, limits)}
-    for path in {"/predict", "/rank", "/recommend"} - forms.keys():
-        del document["paths"][path]
     refused = _json({"$ref": "#/components/schemas/Error"})
-    for path, (body, fields) in forms.items():
+    answers = _answers(model)
+    for path, request in REQUESTS.items():
+        if not isinstance(model, request.answered_by):
+            del document["paths"][path]
+            continue
+        body = _with_references(request.model_json_schema())
+        for key, field in body["properties"].items():
+            for form in field.get("anyOf", [field]):
+                if form.get("type") == "array":
+                    form["maxItems"] = limits.rows
+            if key == "task":
+                field["anyOf"][0]["enum"] = model.tasks.rankings()
+        arrow = {ARROW: {"schema": {"type": "string", "format": "binary"}}} if path == "/predict" else {}
         document["paths"][path]["post"] |= {
-            "requestBody": {"required": True, "content": body},
-            "responses": {"200": {"description": "Scores.", "content": _json(_object(fields, *fields))}}
+            "requestBody": {"required": True, "content": _json(body) | arrow},
+            "responses": {"200": {"description": "Scores.", "content": _json(_object(answers[path], *answers[path]))}}
             | {status: {"description": meaning, "content": refused} for status, meaning in _REFUSALS.items()},
             "security": [{"token": []}] if secured else [],
         }
     return document
 
 
-def _recommend_form(recommender: Recommender, limits: Limits) -> tuple[Schema, Schema]:
-    items = _list({"type": ["integer", "string"]}) | {"maxItems": limits.rows}
-    body = {
-        "history": items | {"description": "The user's items, the oldest first."},
-        "top_k": {"type": "integer", "minimum": 1, "maximum": limits.rows, "default": 10},
-        "user": _object({column.name: column.json_schema() for column in recommender.user_columns}),
-        "keep_seen": {"type": "boolean", "default": False},
-        "allowed": items,
+def _with_references(schema: Any) -> Any:
+    """A body names the served model's `Row` and `User` by `component`, as Pydantic would try to resolve a `$ref`."""
+    if isinstance(schema, list):
+        return list(map(_with_references, schema))
+    if not isinstance(schema, dict):
+        return schema
+    resolved = {key: _with_references(value) for key, value in schema.items() if key != "component"}
+    return resolved | ({"$ref": f"#/components/schemas/{schema['component']}"} if "component" in schema else {})
+
+
+def _shared_schemas(model: LoadedModel) -> Schema:
+    row = _object({column.name: column.json_schema() for column in model.columns})
+    row["description"] = "A row may leave a column out, but some row of the request must have it, if only as null."
+    row["examples"] = [{column.name: column.example() for column in model.columns}]
+    user = _object({name: row["properties"][name] for name in model.config.events.user_features or []})
+    error = _object({"error": {"type": "string"}, "row": {"type": "integer"}, "column": {"type": "string"}}, "error")
+    return {"Row": row, "User": user, "Error": error}
+
+
+def _answers(model: LoadedModel) -> dict[str, Schema]:
+    """The fields of each path's answer."""
+    scores = _list({"type": "number"})
+    tasks = model.tasks
+    by_task = {task.name: _list(scores) if task.classes else scores for task in tasks}
+    predicted = {"scores": by_task[tasks.names[0]]}
+    if len(tasks) > 1:
+        predicted["tasks"] = _object(by_task)
+    if classes := {task.name: {"const": task.classes} for task in tasks if task.classes}:
+        predicted["classes"] = _object(classes)
+    return {
+        "/predict": predicted,
+        "/rank": {"indices": _list({"type": "integer"}), **predicted, "scores": scores},
+        "/recommend": {"items": _list({"type": ["integer", "string"]}), "scores": scores},
     }
-    return _json(_object(body, "history")), {"items": items, "scores": _list({"type": "number"})}
 
 
 def _object(properties: Schema, *required: str) -> Schema:

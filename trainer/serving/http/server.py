@@ -13,10 +13,10 @@ import uvicorn
 
 from jagline.configs.common.errors import UserError
 from jagline.trainer.bundles.follower import Follower
+from jagline.trainer.bundles.model import LoadedModel
 from jagline.trainer.serving.http.app import Service, build_app
 from jagline.trainer.serving.http.connections import ACCEPTED_AT_ONCE, LogBudget, guarded_protocol
-from jagline.trainer.serving.http.requests import Limits
-from jagline.trainer.serving.scoring.predictor import Predictor
+from jagline.trainer.serving.http.limits import Limits
 
 log = logging.getLogger("jagline")
 
@@ -60,7 +60,7 @@ class _Uvicorn(uvicorn.Server):
 class Server:
     def __init__(
         self,
-        follower: Follower[Predictor],
+        follower: Follower[LoadedModel],
         listener: socket.socket,
         limits: Limits,
         token: str | None,
@@ -78,6 +78,7 @@ class Server:
             ws="none",
             http=guarded_protocol(limits),
             backlog=ACCEPTED_AT_ONCE,
+            timeout_keep_alive=limits.keep_alive_seconds,  # type: ignore[arg-type]
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         self._uvicorn = _Uvicorn(config)
@@ -97,8 +98,7 @@ class Server:
         gc.freeze()  # a full collection would walk all of torch in the middle of a request
 
     def run(self) -> None:
-        if self.service.follower.live:
-            threading.Thread(target=self._watch, name="jagline-updates", daemon=True).start()
+        threading.Thread(target=self._watch, name="jagline-updates", daemon=True).start()
         try:
             self._uvicorn.run([self._listener])
         finally:
@@ -111,4 +111,4 @@ class Server:
             applied = follower.applied
             follower.poll()
             if follower.applied > applied:
-                log.info("Now serving step %s.", f"{follower.predictor.step:,}")
+                log.info("Now serving step %s.", f"{follower.model.step:,}")

@@ -1,41 +1,34 @@
 """`jagline recommend`: each user's best items from a log, in bounded memory."""
 
-import os
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from jagline.batches.encode.arrays import offsets_of
-from jagline.batches.encode.keys import canonical_keys
-from jagline.batches.events.examples import HISTORY
-from jagline.batches.events.histories import histories
-from jagline.batches.events.log import EventLog, database
-from jagline.batches.sources.base import Source
-from jagline.batches.sources.contract import converted
-from jagline.batches.sources.objects import is_table
+from jagline.batches.events.examples import Examples
+from jagline.batches.events.interactions import Interactions, read_interactions
+from jagline.batches.events.opening import LogRules, open_log
 from jagline.configs.common.errors import UserError
-from jagline.configs.loading import Overrides, load_config
-from jagline.configs.run import RunConfig
-from jagline.trainer.bundles.bundle import MANIFEST
-from jagline.trainer.runs.folder import RunFolder
+from jagline.configs.loading import Overrides
 from jagline.trainer.runs.inputs import Data, PathLike
-from jagline.trainer.runs.resume import check_keys_may_change
+from jagline.trainer.runs.outputs import Input
+from jagline.trainer.runs.shared_scratch import shared_scratch
 from jagline.trainer.runs.table_files import check_table, write_table
-from jagline.trainer.runtime.console import configure_logging
-from jagline.trainer.runtime.machine import usable_cores
-from jagline.trainer.workloads.next_item.inputs import open_log
+from jagline.trainer.workloads.next_item.workload import NextItem
+from jagline.trainer.workloads.stored import open_model
 
 if TYPE_CHECKING:
-    from jagline.trainer.serving.scoring.recommender import Recommender
+    from torch import Tensor
 
-_FREE_KEYS = ("events.user", "events.item", "events.time", "events.memory", "data.text.*")
-_ITEM_ROWS = 1 << 13
+    from jagline.trainer.retrieval.lists import Candidates
+    from jagline.trainer.retrieval.model import ItemModel
+    from jagline.trainer.retrieval.pipeline import Rules
+
 _CANDIDATES_PER_ITEM = 5
 _OUTPUT_COLUMNS = ("items", "scores", "vector")
 
@@ -49,7 +42,7 @@ def recommend(
     rerank: PathLike | None = None,
     candidates: int | None = None,
     ranker_weight: float | None = None,
-    keep_seen: bool = False,
+    keep_seen: bool | None = None,
     allowed: Data = None,
     user_vectors: PathLike | None = None,
     item_vectors: PathLike | None = None,
@@ -57,155 +50,187 @@ def recommend(
     overrides: Overrides = (),
     allow_custom_head: bool = False,
 ) -> pa.Table | None:
-    """A row per user of `events`: the user, `items` (best first) and `scores`. Written to `out`, or else returned.
+    """Each user's best items. Under torchrun, the ranks share the users out, each on its own device.
 
-    `model` is a run or a bundle, and `allowed` a table or a list of the only items to recommend. The last three paths
-    get each user's vector, each item's, and each item's `top_k` nearest. `rerank` is a run or a bundle trained on
-    prepared rows, which picks the `top_k` from each user's best `candidates`, with `ranker_weight` of the say.
+    Args:
+        model: A run, a bundle or a publication that was trained on a log.
+        events: The log with the users' histories.
+        top_k: Items per user.
+        out: The file to write. Without it, rank 0 returns the table.
+        rerank: A run or a bundle trained on prepared rows, which picks the `top_k` from each user's `candidates`.
+        candidates: Items per user for `rerank` to pick from; by default five times `top_k`.
+        ranker_weight: The ranker's share of the blended score.
+        keep_seen: Whether a user's own items may be recommended. None follows the model's `events.exclude_seen`.
+        allowed: The only items to recommend, as a list, a column or a table.
+        user_vectors: A file for each user's vector.
+        item_vectors: A file for each item's vector.
+        nearest_items: A file for each item's `top_k` most similar ones.
+        overrides: Config keys, such as `events.user` for a log with other names, or `train.device`.
+        allow_custom_head: Whether a bundle may import the classes of yours that it names.
+
+    Returns:
+        A row per user of `events`: the user, `items` (best first) and `scores`. None if it was written to `out`.
+
+    Raises:
+        UserError: For a wrong argument, model or log. No output is then written.
+
+    Example:
+        >>> top = recommend("runs/shop", "log.parquet", top_k=5)
     """
-    configure_logging()
     if top_k < 1:
         raise UserError(f"--top-k must be 1 or more, not {top_k}.")
-    if events is None and (out or user_vectors or not (item_vectors or nearest_items)):
+    if events is None and (out or user_vectors or rerank or not (item_vectors or nearest_items)):
         raise UserError("Name the log whose users get recommendations, with --events.")
     if candidates is not None and (rerank is None or candidates < top_k):
         raise UserError(f"--candidates needs --rerank, and must be at least --top-k ({top_k}).")
     if ranker_weight is not None and (rerank is None or not 0 <= ranker_weight <= 1):
         raise UserError("--ranker-weight needs --rerank, and must lie between 0 and 1.")
-    if rerank is not None and events is None:
-        raise UserError("--rerank needs the log, from which it builds the ranker's features. Name it with --events.")
-    if os.environ.get("RANK", "0") != "0":
-        return None
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jagline-recommend-")))
-        recommender, inputs = _load(Path(model), scratch, allow_custom_head)
-        config = load_config(recommender.encoder.config, overrides)
-        check_keys_may_change(recommender.encoder.config, config, _FREE_KEYS)
-        log = None if events is None else _open(events, config, recommender)
-        rows, listed = (None, None) if allowed is None else _allowed_rows(allowed, config, recommender)
-        if rerank is not None:
-            from jagline.trainer.serving.scoring import rerank as reranking
+    stored = open_model(model, overrides, allow_custom_head)
+    stored.workload.require(NextItem, model)
+    config = stored.config
+    inputs = stored.inputs
+    log = None
+    if events is not None:
+        log = open_log(events, config, LogRules.stored_in(stored.trained_config), config.events.user_features or [])
+        if log.user in _OUTPUT_COLUMNS:
+            raise UserError(f"The user column cannot be called {log.user!r}, as the recommendations are. Rename it.")
+        inputs.append(log.source)
 
-            ranker, read = reranking.load_ranker(Path(rerank), scratch, allow_custom_head)
-            inputs += read
-        outputs = {"scores": [out, nearest_items], "vector": [user_vectors, item_vectors]}
-        _check_outputs(outputs, [*inputs, *filter(None, [log and log.source, listed])])
-        if item_vectors:
-            write_table(Path(item_vectors), _item_tables(recommender, None))
-        if nearest_items:
-            write_table(Path(nearest_items), _item_tables(recommender, top_k))
-        if log is None:
+    from jagline.trainer.retrieval.model import ItemModel
+    from jagline.trainer.retrieval.pipeline import Rules
+    from jagline.trainer.serving.scoring import rerank as reranking
+    from jagline.trainer.serving.scoring.allowed import allowed_rows
+
+    world = stored.world()
+    loaded = stored.load(ItemModel, world.device)
+    rules = Rules(not config.events.exclude_seen if keep_seen is None else keep_seen)
+    if allowed is not None:
+        rows, table = allowed_rows(allowed, config, loaded)
+        rules = replace(rules, allowed=rows)
+        inputs += [table] if table else []
+    if rerank is not None:
+        ranker, read = reranking.load_ranker(Path(rerank), world.device, allow_custom_head)
+        inputs += read
+    if user_vectors or item_vectors:
+        loaded.pipeline.source.item_vectors()  # refuses a source that has none, before anything is written
+    _check_outputs([out, nearest_items], [user_vectors, item_vectors], inputs)
+    if item_vectors and world.is_rank_zero:
+        write_table(Path(item_vectors), _item_vectors(loaded))
+    if nearest_items and world.is_rank_zero:
+        write_table(Path(nearest_items), _nearest_items(loaded, top_k))
+    if log is None:
+        return None
+
+    with shared_scratch(world, Path(out) if out and world.size > 1 else None) as scratch:
+        spools = [scratch / f"lists-{rank}.arrow" for rank in range(world.size)]
+        with read_interactions([log], scratch, world, config.events.memory, items_needed=False) as interactions:
+            retrieved = top_k if rerank is None else candidates or _CANDIDATES_PER_ITEM * top_k
+            tables = _user_lists(loaded, interactions, retrieved, rules, bool(user_vectors))
+            if rerank is not None:
+                folder = scratch / f"rerank-{world.rank}"
+                tables = reranking.rerank(tables, ranker, log, top_k, folder, config.events.memory, ranker_weight)
+            _spool(tables, spools[world.rank])
+        if not world.is_rank_zero:
             return None
-        retrieved = top_k if rerank is None else candidates or _CANDIDATES_PER_ITEM * top_k
-        tables = _user_tables(recommender, log, config, scratch, retrieved, keep_seen, rows)
         if user_vectors:
-            tables = _spooling_vectors(tables, scratch / "vectors.parquet", Path(user_vectors))
-        tables = (table.drop_columns("vector") for table in tables)
-        if rerank is not None:
-            tables = reranking.rerank(tables, ranker, log, top_k, scratch, config.events.memory, ranker_weight)
+            write_table(Path(user_vectors), _spooled(spools, [log.user, "vector"]))
+        lists = _spooled(spools, [log.user, "items", "scores"])
         if out is None:
-            return pa.concat_tables(tables)
-        write_table(Path(out), tables)
+            return pa.concat_tables(lists)
+        write_table(Path(out), lists)
         return None
 
 
-def _load(model: Path, scratch: Path, allow_custom_head: bool) -> tuple["Recommender", list]:
-    """A run recommends through a bundle of its best model, searched exactly. Also gives what the run has read."""
-    checkpoint = None if (model / MANIFEST).is_file() else RunFolder(model).best()
-    if checkpoint and not checkpoint.config.events.enabled:
-        raise UserError(f"{model} scores rows, and retrieves no items. Train on a log, with --events.")
-    from jagline.trainer.bundles.writing import write_bundle
-    from jagline.trainer.serving.scoring.recommender import Recommender
-
-    if checkpoint is None:
-        return Recommender.load(model, allow_custom_head), []
-    RunFolder(model).check_head_is_outside(checkpoint.config)
-    return Recommender(write_bundle(checkpoint, scratch / "bundle"), allow_custom_head=True, exact=True), [checkpoint]
-
-
-def _open(events: Data, config: RunConfig, recommender: "Recommender") -> EventLog:
-    log = EventLog(open_log(events, config), config.events, recommender.encoder.user_columns)
-    if log.user in _OUTPUT_COLUMNS:
-        raise UserError(f"The user column cannot be called {log.user!r}, as the recommendations are. Rename it.")
-    return log
-
-
-def _allowed_rows(allowed: Data, config: RunConfig, recommender: "Recommender") -> tuple[np.ndarray, Source | None]:
-    source = None
-    if isinstance(allowed, list | tuple | set | np.ndarray) and not is_table(allowed):
-        keys = recommender.item_keys(list(allowed))
-    else:
-        source = open_log(allowed, config)
-        column = source.schema.names[0] if len(source.schema) == 1 else source.require(str(config.events.item))
-        chunks = (chunk for group in source.row_groups for chunk in source.read(group, [column], 1 << 16))
-        parts = [canonical_keys(chunk.column(0).drop_null())[0] for chunk in chunks]
-        keys = np.concatenate([np.zeros(0, np.uint64), *parts])
-    if not ((rows := recommender.catalogue.rows_of(keys)) >= 0).any():
-        raise UserError("None of the allowed items is among the model's. List them as the training log writes them.")
-    return rows, source
-
-
-def _check_outputs(outputs: dict[str, list[PathLike | None]], inputs: list) -> None:
-    paths = [(Path(path), column) for column, own in outputs.items() for path in own if path]
-    if len({path.resolve() for path, _ in paths}) < len(paths):
+def _check_outputs(lists: list[PathLike | None], vectors: list[PathLike | None], inputs: list[Input]) -> None:
+    paths = [Path(path) for path in (*lists, *vectors) if path]
+    if len({path.resolve() for path in paths}) < len(paths):
         raise UserError("Two outputs name the same file. Give each its own.")
-    for path, column in paths:
-        check_table(path, inputs, column, "a file of recommendations" if column == "scores" else "a file of vectors")
+    for path in filter(None, lists):
+        check_table(Path(path), inputs, "scores", "a file of recommendations")
+    for path in filter(None, vectors):
+        check_table(Path(path), inputs, "vector", "a file of vectors")
 
 
-def _user_tables(
-    recommender: "Recommender",
-    log: EventLog,
-    config: RunConfig,
-    scratch: Path,
-    top_k: int,
-    keep_seen: bool,
-    allowed: np.ndarray | None,
+def _user_lists(
+    model: "ItemModel", interactions: Interactions, top_k: int, rules: "Rules", with_vectors: bool
 ) -> Iterator[pa.Table]:
-    """At least one."""
-    log.copy_to(copy := scratch / "log.parquet", items_needed=False)
-    features, kind = recommender.encoder.user_columns, log.source.schema.field(log.user).type
+    """The lists of this rank's users. The first table has no rows, so that there is always one to give the schema."""
+    from jagline.trainer.retrieval.lists import Queries
+    from jagline.trainer.retrieval.pipeline import users_at_once
 
-    def table(users: pa.Array, columns: dict[str, pa.Array]) -> pa.Table:
-        found = recommender.recommend_all(columns, top_k, keep_seen, allowed)
-        vectors = _as_lists(found.user_vectors)
-        return pa.table({log.user: users.cast(kind), "items": found.items, "scores": found.scores, "vector": vectors})
+    log = interactions.log
+    events = model.encoder.config.events
+    features = model.encoder.user_columns
+    examples = Examples(None, events.max_length, features, events.same_time == "basket")
 
-    if not log.source.rows:
-        yield table(pa.nulls(0), dict.fromkeys([HISTORY, *features], pa.nulls(0)))
-    with database([copy], scratch / "spill", config.events.memory, usable_cores()) as connection:
-        for users in histories(connection, ['"user"', *(f"x{index}" for index in range(len(features)))]):
-            last = users.events.take(users.starts + users.lengths - 1)
-            own = {
-                name: converted(last[f"x{n}"], name, recommender.contract.rule(name)) for n, name in enumerate(features)
-            }
-            yield table(last["user"], {HISTORY: users.items(users.starts, users.lengths), **own})
+    def lists(users: pa.Array, columns: dict[str, pa.Array]) -> pa.Table:
+        queries = Queries(model.encoder.encode(columns))
+        table = {log.user: users.cast(log.source.schema.field(log.user).type)}
+        table |= _as_columns(model, model.pipeline.recommend(queries, top_k, rules))
+        if with_vectors:
+            table["vector"] = _as_lists(model.pipeline.source.user_vectors(queries))
+        return pa.table(table)
+
+    yield lists(pa.nulls(0), dict.fromkeys(model.encoder.columns(), pa.nulls(0)))
+    size = users_at_once(min(top_k, len(model.catalogue)))
+    for histories in interactions.histories_in_order(['"user"', *(f"x{index}" for index in range(len(features)))]):
+        users = histories.events["user"].take(histories.starts + histories.lengths - 1)
+        columns = examples.queries(histories, histories.lengths)
+        for start in range(0, len(users), size):
+            yield lists(users.slice(start, size), {name: array.slice(start, size) for name, array in columns.items()})
 
 
-def _spooling_vectors(tables: Iterator[pa.Table], spool: Path, out: Path) -> Iterator[pa.Table]:
-    """The tables as they are. Once they have all passed, `out` has their users and vectors."""
+def _spool(tables: Iterable[pa.Table], path: Path) -> None:
     with ExitStack() as stack:
         writer = None
         for table in tables:
-            vectors = table.select([0, 3])
-            writer = writer or stack.enter_context(pq.ParquetWriter(spool, vectors.schema))
-            writer.write_table(vectors)
-            yield table
-    stored = pq.ParquetFile(spool)
-    write_table(out, map(stored.read_row_group, range(stored.num_row_groups)))
+            writer = writer or stack.enter_context(pa.ipc.new_stream(path, table.schema))
+            writer.write_table(table)
 
 
-def _item_tables(recommender: "Recommender", nearest: int | None) -> Iterator[pa.Table]:
-    """Each item with its vector, or with its `nearest` items."""
-    catalogue = recommender.catalogue
-    for start in range(0, len(catalogue), _ITEM_ROWS):
-        rows = np.arange(start, min(start + _ITEM_ROWS, len(catalogue)))
-        if nearest is None:
-            names, columns = ["vector"], [_as_lists(recommender.index.vectors[rows].numpy())]
-        else:
-            names, columns = ["items", "scores"], list(recommender.nearest_items(rows, nearest))
-        yield pa.table([catalogue.items.take(rows), *columns], [catalogue.table.column_names[0], *names])
+def _spooled(paths: list[Path], columns: list[str]) -> Iterator[pa.Table]:
+    """These columns of the ranks' lists, in order. Where there is no user, it gives one empty table."""
+    any_rows = False
+    for path in paths:
+        with pa.OSFile(str(path)) as file:
+            reader = pa.ipc.open_stream(file)
+            for batch in filter(len, reader):
+                any_rows = True
+                yield pa.table(batch.select(columns))
+    if not any_rows:
+        yield reader.schema.empty_table().select(columns)
 
 
-def _as_lists(matrix: np.ndarray) -> pa.Array:
+def _item_vectors(model: "ItemModel") -> Iterator[pa.Table]:
+    vectors = model.pipeline.source.item_vectors()
+    for rows, columns in _catalogue_parts(model, vectors.shape[1]):
+        yield pa.table(columns | {"vector": _as_lists(vectors[rows[0] : rows[-1] + 1])})
+
+
+def _nearest_items(model: "ItemModel", top_k: int) -> Iterator[pa.Table]:
+    for rows, columns in _catalogue_parts(model, min(top_k, len(model.catalogue))):
+        yield pa.table(columns | _as_columns(model, model.pipeline.similar(rows, top_k)))
+
+
+def _catalogue_parts(model: "ItemModel", values_per_item: int) -> Iterator[tuple[np.ndarray, dict[str, pa.Array]]]:
+    """A few rows of the catalogue at a time, with the column that names their items."""
+    from jagline.trainer.retrieval.pipeline import users_at_once
+
+    catalogue = model.catalogue
+    size = users_at_once(values_per_item)
+    for start in range(0, len(catalogue), size):
+        rows = np.arange(start, min(start + size, len(catalogue)))
+        yield rows, {catalogue.table.column_names[0]: catalogue.items.take(rows)}
+
+
+def _as_columns(model: "ItemModel", found: "Candidates") -> dict[str, pa.Array]:
+    lists = found.lists()
+    return {
+        "items": pa.LargeListArray.from_arrays(lists.offsets, model.catalogue.items.take(lists.items)),
+        "scores": pa.LargeListArray.from_arrays(lists.offsets, found.scores[found.items >= 0]),
+    }
+
+
+def _as_lists(vectors: "Tensor") -> pa.Array:
+    matrix = vectors.cpu().numpy()
     return pa.LargeListArray.from_arrays(offsets_of(np.full(len(matrix), matrix.shape[1])), matrix.ravel())

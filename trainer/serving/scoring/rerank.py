@@ -5,19 +5,19 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from jagline.batches.encode.arrays import list_parts, offsets_of, ranges
 from jagline.batches.events.log import EventLog
 from jagline.batches.events.ranking.latest import LatestRows, latest_rows, ranking_log
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.versions import check_format
 from jagline.configs.prepare import FORMAT
 from jagline.configs.run import RunConfig
-from jagline.trainer.bundles.bundle import MANIFEST
-from jagline.trainer.bundles.writing import write_bundle
-from jagline.trainer.runs.folder import Checkpoint, RunFolder
-from jagline.trainer.runs.inputs import open_side_tables
-from jagline.trainer.runtime.machine import usable_cores
-from jagline.trainer.serving.scoring.predictor import Predictor
+from jagline.trainer.bundles.row_model import RowModel
+from jagline.trainer.runs.outputs import Input
+from jagline.trainer.runtime.alone import Alone
+from jagline.trainer.workloads.stored import open_model
 
 _USERS_PER_SCAN = 1 << 14  # the log's copy is searched once for each such group
 _SCORED_ROWS = 1 << 15
@@ -26,20 +26,14 @@ _ENSEMBLE_WEIGHT = 0.25
 _CERTAIN = 1e-15
 
 
-def load_ranker(path: Path, scratch: Path, allow_custom_head: bool = False) -> tuple[Predictor, list[Checkpoint]]:
-    """A run scores through a bundle of its best model, written in `scratch`. Also gives what the run has read."""
-    if (path / MANIFEST).is_file():
-        ranker, inputs = Predictor.load(path, allow_custom_head), []
-    else:
-        run = RunFolder(path)
-        _check_prepared(path, (checkpoint := run.best()).config)
-        run.check_head_is_outside(checkpoint.config)
-        bundle = write_bundle(checkpoint, scratch / "ranker", open_side_tables(checkpoint.config))
-        ranker, inputs = Predictor(bundle, allow_custom_head=True), [checkpoint]
-    _check_prepared(path, ranker.encoder.config)
-    if (first := ranker.dense.tasks[0]).width > 1:
+def load_ranker(path: Path, device: torch.device, allow_custom_head: bool = False) -> tuple[RowModel, list[Input]]:
+    """The ranker, and what it has read."""
+    stored = open_model(path, (), allow_custom_head)
+    _check_prepared(path, stored.config)
+    ranker = stored.load(RowModel, device)
+    if (first := ranker.tasks[0]).width > 1:
         raise UserError(f"{path} cannot rerank, as its first task, {first.name!r}, has several scores.")
-    return ranker, inputs
+    return ranker, stored.inputs
 
 
 def _check_prepared(path: Path, config: RunConfig) -> None:
@@ -48,13 +42,12 @@ def _check_prepared(path: Path, config: RunConfig) -> None:
             f"{path} cannot rerank, as its rows did not come from `jagline prepare`. Train a ranker with the "
             "config.yaml that `prepare` writes."
         )
-    if config.prepare.format > FORMAT:
-        raise UserError(f"The rows of {path} were prepared by a newer jagline. Upgrade jagline to rerank with it.")
+    check_format(config.prepare.format, FORMAT, path)
 
 
 def rerank(
     tables: Iterable[pa.Table],
-    ranker: Predictor,
+    ranker: RowModel,
     log: EventLog,
     top_k: int,
     scratch: Path,
@@ -72,8 +65,8 @@ def rerank(
     checked = ranking_log(log, settings, [column.name for column in ranker.columns])  # before any work
 
     def reranked() -> Iterator[pa.Table]:
-        (folder := scratch / "rerank").mkdir(exist_ok=True)
-        with latest_rows(checked, settings, folder, memory, usable_cores()) as latest:
+        scratch.mkdir(exist_ok=True)
+        with latest_rows(checked, settings, scratch, Alone(), memory) as latest:
             for table in _regrouped(tables):
                 yield _reordered(table, ranker, latest, top_k, weight)
 
@@ -92,7 +85,7 @@ def _regrouped(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         yield pa.concat_tables(waiting)
 
 
-def _reordered(table: pa.Table, ranker: Predictor, latest: LatestRows, top_k: int, weight: float) -> pa.Table:
+def _reordered(table: pa.Table, ranker: RowModel, latest: LatestRows, top_k: int, weight: float) -> pa.Table:
     entries, starts, lengths = list_parts(table["items"].combine_chunks())
     if not lengths.any():
         return table
@@ -100,7 +93,7 @@ def _reordered(table: pa.Table, ranker: Predictor, latest: LatestRows, top_k: in
     rows = latest.rows(table.column(0).combine_chunks(), owners, items, _SCORED_ROWS)
     scores = np.concatenate([ranker.score(ranker.read(chunk))[:, 0] for chunk in rows])
     if weight < 1:
-        if ranker.dense.tasks[0].score_kind == "probability":
+        if ranker.tasks[0].score_kind == "probability":
             chances = np.clip(scores, _CERTAIN, 1 - _CERTAIN)
             scores = np.log(chances / (1 - chances))
         scores = weight * scores + (1 - weight) * table["scores"].combine_chunks().flatten().to_numpy()

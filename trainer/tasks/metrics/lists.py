@@ -3,18 +3,8 @@
 
 import numpy as np
 
-from jagline.batches.encode.block import Ragged
 from jagline.trainer.tasks.metrics.base import Outcomes, SumMetric
 from jagline.trainer.tasks.metrics.pointwise import MeanMetric
-
-
-def list_outcomes(items: np.ndarray, targets: Ragged, catalogue: int) -> Outcomes:
-    """Of the users who have a held-out item. Both are rows of the catalogue."""
-    # One number for each pair of user and item; a list's end and an unknown target never meet.
-    bases = np.arange(len(items)) * (catalogue + 1)
-    hits = np.isin(bases[:, None] + items, np.repeat(bases, targets.lengths) + targets.arrays["ids"]) & (items >= 0)
-    labels, outputs, scores = (part[targets.lengths > 0].astype(np.float64) for part in (targets.lengths, items, hits))
-    return Outcomes(labels, outputs, scores, np.ones(len(labels)), shared={"catalogue": catalogue})
 
 
 class _ListMetric(MeanMetric):

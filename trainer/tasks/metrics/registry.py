@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.registry import Registry
 from jagline.configs.run import RunConfig
@@ -37,6 +35,7 @@ METRICS = Registry[Metric](
     },
 )
 _WEIGHTED = "weighted_"
+_LARGEST_CUT_OFF = 100_000
 _HEADLINE = ("auc", "gauc", "rmse", "mae", "logloss")
 
 Figures = dict[str, Any]  # one task's metrics by key, with "rows"
@@ -62,6 +61,8 @@ class MetricSpec:
             raise UserError(f"{key}: {name!r} must be a subclass of jagline.trainer.Metric.")
         if match[2] and kind.default_k is None:
             raise UserError(f"{key}: {name} has no cut-off. Write it without @{match[2]}.")
+        if match[2] and (len(match[2]) > 9 or int(match[2]) > _LARGEST_CUT_OFF):
+            raise UserError(f"{key}: the cut-off of {name} may be at most {_LARGEST_CUT_OFF:,}.")
         return MetricSpec(name, kind, int(match[2]) if match[2] else kind.default_k, weighted)
 
     @property
@@ -113,19 +114,6 @@ def _asked(text: str, key: str, config: RunConfig, tasks: Tasks) -> MetricSpec:
     if spec.weighted and not config.data.weight:
         raise UserError(f"{key}: {text} needs sample weights. Name their column with data.weight.")
     return spec
-
-
-def outcomes_of(
-    tasks: Tasks, labels: np.ndarray, outputs: np.ndarray, scores: np.ndarray, groups: np.ndarray | None = None
-) -> list[tuple[np.ndarray, Outcomes]]:
-    """For each task, which of the rows it has a label for, and those rows."""
-    found = []
-    for index, span in enumerate(tasks.spans):
-        own = labels[:, index].astype(np.float64)
-        rows = Outcomes(own, outputs[:, span].astype(np.float64), scores[:, span], np.ones(len(own)), groups)
-        known = ~np.isnan(own)
-        found.append((known, rows if known.all() else rows.take(known)))
-    return found
 
 
 def title(key: str) -> str:

@@ -1,6 +1,6 @@
-"""Export's check of a retrieval bundle: its vectors against the run's, and its index against exact search."""
+"""Writes a recommender's bundle. A head's vectors are checked against the run's, and its index against exact search."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,49 +9,79 @@ import torch
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.events.examples import HISTORY
+from jagline.batches.planning.samples import first_rows
 from jagline.batches.sources.opening import open_source
-from jagline.trainer.bundles.bundle import INDEX, BundleWriter
-from jagline.trainer.runs.folder import Checkpoint
-from jagline.trainer.serving.scoring.recommender import Recommender
+from jagline.configs.common.errors import UserError
+from jagline.trainer.bundles.bundle import INDEX, Bundle, BundleWriter
+from jagline.trainer.bundles.model import Loading
+from jagline.trainer.bundles.writing import write_inputs, write_weights
+from jagline.trainer.retrieval.item_index import ItemIndex
+from jagline.trainer.retrieval.lists import Queries
+from jagline.trainer.retrieval.model import ItemModel
+from jagline.trainer.workloads.base import ExportOptions
 from jagline.trainer.workloads.next_item.inputs import EVENTS_FOLDER, stored_summary
-from jagline.trainer.workloads.rows.samples import leading_rows
-from jagline.trainer.workloads.stored import StoredRun
 
-_USERS, _ITEMS, _MADE_UP_EVENTS = 256, 4096, 5
-_WANTED_RECALL, _LONGEST_SHORTLIST = 0.97, 1280
+if TYPE_CHECKING:
+    from jagline.trainer.workloads.stored import StoredRun
+
+_USERS = 256
+_ITEMS = 4096
+_MADE_UP_EVENTS = 5
+_WANTED_RECALL = 0.97
+_LONGEST_SHORTLIST = 1280
 
 
-def check_retrieval(writer: BundleWriter, recommender: Recommender, run: StoredRun) -> dict[str, Any]:
-    """Also adds the item index, with the shortest shortlist that finds nearly all of the exact top ten."""
-    histories, made_up = _histories(recommender, run.latest)
-    users, engine = recommender.encoder.encode(histories), run.load().engine
-    items = np.unique(np.linspace(0, len(recommender.catalogue) - 1, _ITEMS).astype(np.int64))
-    maker: Any = engine.maker
-    trained = [vectors.cpu() for _, vectors in engine.score([maker.of_users(users), maker.of_items(items)])]
-    queries, index = recommender.user_vectors(users), recommender.index
-    expected = trained[0] @ trained[1].T
-    gap = ((queries @ index.vectors[items].T - expected).abs().max() / expected.abs().max().clamp(min=1)).item()
-    result = {"rows": len(users), "made_up_rows": made_up, "largest_gap": gap, "index": "exact", "index_recall": 1.0}
-    if not index.is_exact:
-        # The first half of the users chooses the shortlist, and the second measures it.
-        choosing, measuring = torch.tensor_split(queries[queries.any(1)], 2)
-        while index.recall(choosing) < _WANTED_RECALL and index.shortlist < _LONGEST_SHORTLIST:
-            index.shortlist *= 2
-        writer.write(INDEX, index.to_arrays())
-        result |= {"index": "faiss", "index_recall": index.recall(measuring if len(measuring) else choosing)}
+def write_checked(run: "StoredRun", writer: BundleWriter, options: ExportOptions) -> dict[str, Any]:
+    if options.onnx or options.data is not None:
+        option = "--onnx" if options.onnx else "--data"
+        raise UserError(f"{option} is for models that score rows, and {run.path} retrieves items.")
+    write_inputs(writer, run.encoder, [], None)
+    write_weights(writer, run.encoder, run.checkpoint)
+    writer.seal()
+    model = ItemModel(Bundle(writer.folder.path), Loading(allow_custom_head=True))
+    histories, made_up = _histories(model, run)
+    queries = Queries(model.encoder.encode(histories))
+    result = {"rows": len(queries), "made_up_rows": made_up, "largest_gap": 0.0, "index": "exact", "index_recall": 1.0}
+    if model.index is None:  # a counted source's arrays are copied as they are, so it need only answer
+        model.pipeline.recommend(queries, 10)
+        return result
+    vectors = model.pipeline.source.user_vectors(queries)
+    result["largest_gap"] = _largest_gap(run, queries, vectors, model.index)
+    if not model.index.is_exact:
+        result |= {"index": "faiss", "index_recall": _write_index(writer, model.index, vectors[vectors.any(1)])}
     return result
 
 
-def _histories(recommender: Recommender, checkpoint: Checkpoint) -> tuple[dict[str, pa.Array], bool]:
+def _largest_gap(run: "StoredRun", queries: Queries, vectors: torch.Tensor, index: ItemIndex) -> float:
+    """Between the bundle's scores and the Engine's, as a share of the largest score."""
+    engine = run.engine(as_a_bundle=True)
+    maker: Any = engine.maker
+    items = np.unique(np.linspace(0, len(index.vectors) - 1, _ITEMS).astype(np.int64))
+    batches = [maker.of_users(queries.encoded), maker.of_items(items)]
+    user_vectors, item_vectors = (found.cpu() for _, found in engine.score(batches))
+    expected = user_vectors @ item_vectors.T
+    return ((vectors @ index.vectors[items].T - expected).abs().max() / expected.abs().max().clamp(min=1)).item()
+
+
+def _write_index(writer: BundleWriter, index: ItemIndex, users: torch.Tensor) -> float:
+    """Half of the users choose the shortest shortlist that finds nearly all. Returns the recall on the others."""
+    choosing, measuring = torch.tensor_split(users, 2)
+    while index.recall(choosing) < _WANTED_RECALL and index.shortlist < _LONGEST_SHORTLIST:
+        index.shortlist *= 2
+    writer.write(INDEX, index.to_arrays())
+    return index.recall(measuring if len(measuring) else choosing)
+
+
+def _histories(model: ItemModel, run: "StoredRun") -> tuple[dict[str, pa.Array], bool]:
     """The run's own where they are at hand, and whether they had to be made up."""
-    folder, columns = checkpoint.path.parent.parent / EVENTS_FOLDER, recommender.encoder.columns()
+    columns = model.encoder.columns()
+    folder = run.path / EVENTS_FOLDER
     if stored_summary(folder):
-        rows = leading_rows(open_source(folder / "train"), columns, 2 * _USERS)
+        rows = first_rows(open_source(folder / "train"), columns, 2 * _USERS)
         return {name: rows[name].combine_chunks() for name in columns}, False
-    catalogue = recommender.catalogue
-    items = np.random.default_rng(0).choice(
-        len(catalogue), _USERS * _MADE_UP_EVENTS, p=catalogue.events / catalogue.events.sum()
-    )
+    catalogue = model.catalogue
+    shares = catalogue.events / catalogue.total_events
+    items = np.random.default_rng(0).choice(len(catalogue), _USERS * _MADE_UP_EVENTS, p=shares)
     keys = canonical_keys(catalogue.items.take(items))[0].view(np.int64)
     lists = pa.LargeListArray.from_arrays(offsets_of(np.full(_USERS, _MADE_UP_EVENTS)), keys)
     return dict.fromkeys(columns, pa.nulls(_USERS)) | {HISTORY: lists}, True

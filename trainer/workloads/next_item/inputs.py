@@ -1,12 +1,12 @@
-"""A job's log, turned into rows on disk by all ranks together."""
+"""A job's logs, turned into rows on disk by all ranks together."""
 
 import json
 import shutil
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +14,13 @@ import pyarrow.parquet as pq
 
 from jagline.batches.encode.arrays import is_list
 from jagline.batches.events.catalogue import Catalogue
-from jagline.batches.events.examples import SPLITS, TARGETS, HoldOut, write_examples
-from jagline.batches.events.histories import histories
-from jagline.batches.events.log import EventLog, database, view
+from jagline.batches.events.examples import SPLITS, UNTRAINED, Examples, write_examples
+from jagline.batches.events.interactions import Interactions, read_interactions
+from jagline.batches.events.item_table import item_attributes
+from jagline.batches.events.log import EventLog
+from jagline.batches.events.opening import LogRules, open_item_table, open_log
+from jagline.batches.events.split import Split
 from jagline.batches.planning.splits import Selection
-from jagline.batches.side.files import ParquetStorage
 from jagline.batches.sources.base import Source
 from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
@@ -27,46 +29,49 @@ from jagline.configs.resolved import ResolvedEvents
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matching
 from jagline.trainer.runs.files import write_json
-from jagline.trainer.runs.inputs import IN_MEMORY, Inputs
+from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runs.inputs import IN_MEMORY, Inputs, digest_of, files_of
 
 if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
     from jagline.trainer.runtime.distributed import World
 
-FORMAT = 1
+FORMAT = 2
 EVENTS_FOLDER = ".events"  # of a run. It can be made again from the log
 _SUMMARY = "summary.json"
-_SAMPLED_EVENTS, _SAMPLED_USERS = 1_000_000, 200_000
-_EVENTS_PER_BUCKET, _FEWEST_BUCKETS, _MOST_BUCKETS = 1 << 20, 4, 256
-
-
-def open_log(location: Any, config: RunConfig) -> Source:
-    if isinstance(location, list) and IN_MEMORY in location:
-        raise UserError("This config comes from a run on a log in memory. Pass the log again, as --events.")
-    texts = [column for column, feature in config.features.items() if feature.text]
-    return open_source(location, config.data.text, texts)
+_SAMPLED_USERS = 200_000
+_EVENTS_PER_BUCKET = 1 << 20
+_FEWEST_BUCKETS = 4
+_MOST_BUCKETS = 256
+_DEFAULT_TIME_RATIO = 0.1
 
 
 @dataclass
-class Logs(Inputs):
-    items: Source | None = None
+class Logs:
+    train: EventLog
+    valid: EventLog | None
+    test: EventLog | None
+    items: Source | None
+    rules: LogRules
+
+    @classmethod
+    def open(cls, config: RunConfig, in_memory: Mapping[str, Any], rules: LogRules) -> Self:
+        named = {split: getattr(config.data, split) for split in SPLITS} | {"items": config.events.items}
+        locations = {name: in_memory.get(name, paths or None) for name, paths in named.items()}
+        if any(name not in in_memory and IN_MEMORY in (paths or ()) for name, paths in named.items()):
+            raise UserError("This config comes from a run on a log in memory. Pass the log again, as --events.")
+        if locations["train"] is None:
+            raise UserError("No log is set. Name it with --events, or with data.train in the config.")
+        train = open_log(locations["train"], config, rules, trained_on=True)
+        rules = rules.filled_from(train)
+        valid, test = (
+            None if locations[name] is None else open_log(locations[name], config, rules) for name in SPLITS[1:]
+        )
+        items = None if locations["items"] is None else open_item_table(locations["items"], config, rules)
+        return cls(train, valid, test, items, rules)
 
     def files(self) -> dict[str, list[Any]]:
-        return super().files() | {"items": [list(astuple(file)) for file in self.items.files] if self.items else []}
-
-
-def open_logs(config: RunConfig, in_memory: Mapping[str, Any]) -> Logs:
-    given = {split: getattr(config.data, split) for split in SPLITS} | {"items": config.events.items}
-    locations = [in_memory.get(name, location or None) for name, location in given.items()]
-    train, valid, test, items = (None if location is None else open_log(location, config) for location in locations)
-    if train is None:
-        raise UserError("No log is set. Name it with --events, or with data.train in the config.")
-    for log in filter(None, (train, valid, test)):
-        EventLog(log, config.events)
-    if items:
-        items.require(str(config.events.item))
-    return Logs(train, valid, test, items)
+        logs = {"train": self.train, "valid": self.valid, "test": self.test}
+        return files_of({name: log.source if log else None for name, log in logs.items()} | {"items": self.items})
 
 
 @dataclass
@@ -75,123 +80,133 @@ class EventInputs(Inputs):
 
     logs: Logs
     folder: Path
-    summary: dict[str, Any]  # `user_features`, and counts of `users`, `targets` and each split's rows
+    summary: dict[str, Any]  # `user_features`, and counts of `events`, `users`, `targets` and each split's rows
 
     def files(self) -> dict[str, list[Any]]:
         return self.logs.files()
 
+    def receipt_names(self, job: Mapping[str, Any]) -> list[str]:
+        return [file.name for file in self.train.files]
+
     def selections(self, data: DataConfig) -> tuple[Selection, Selection | None]:
         return Selection.everything(self.train), None
 
-    def catalogue(self, item: str) -> Catalogue:
-        items = pq.ParquetFile(self.folder / "items.parquet").read()
-        attributes = ParquetStorage(self.logs.items, item, on=item) if self.logs.items else None
-        return Catalogue.of(item, items["item"].combine_chunks(), items["events"].to_numpy(), attributes)
+    def catalogue(self, item: str, parent: Catalogue | None) -> Catalogue:
+        """A warm start keeps the items of its `parent`, whether or not they have an event in this log."""
+        stored = pq.ParquetFile(self.folder / "items.parquet").read()
+        items = stored["item"].combine_chunks()
+        events = stored["events"].to_numpy()
+        attributes = item_attributes(self.logs.items, item, items) if self.logs.items else None
+        if parent:
+            items, events = parent.followed_by(items, events)
+        return Catalogue.of(item, items, events, attributes)
 
     def sampled_users(self) -> pa.Table:
         return pq.ParquetFile(self.folder / "users.parquet").read()
 
 
-def event_inputs(logs: Logs, config: RunConfig, folder: Path, world: "World", reuse: bool = False) -> EventInputs:
-    """With `reuse`, the rows in `folder` stay if they were made of these very logs."""
+def event_inputs(logs: Logs, config: RunConfig, run: RunFolder, world: "World", reuse: bool) -> EventInputs:
+    """With `reuse`, the rows in the run's folder stay if they are whole, and were made of these very logs."""
+    folder = run.path / EVENTS_FOLDER
     summary = world.broadcast(lambda: stored_summary(folder) if reuse else None)
-    if summary is None or summary["logs"] != logs.digest():
+    if summary is None or summary["logs"] != digest_of(logs.files()):
+        world.broadcast(lambda: _clear(folder, run))
         summary = _write_rows(logs, config, folder, world)
     train, valid, test = (open_source(folder / split) if summary.get(split) else None for split in SPLITS)
-    return EventInputs(train or logs.train, valid, test, logs, folder, summary)
+    return EventInputs(train or logs.train.source, valid, test, logs, folder, summary)
 
 
 def stored_summary(folder: Path) -> dict[str, Any] | None:
+    """None unless the folder holds all that was written to it, in today's format."""
     try:
         summary = dict(json.loads((folder / _SUMMARY).read_bytes()))
     except (OSError, ValueError):
         return None
-    return summary if summary.get("format") == FORMAT else None
+    return summary if summary.get("format") == FORMAT and summary.get("files") == _file_sizes(folder) else None
 
 
-def _write_rows(logs: Inputs, config: RunConfig, folder: Path, world: "World") -> dict[str, Any]:
-    events, source = ResolvedEvents.of(config), logs.train
+def _file_sizes(folder: Path) -> dict[str, int]:
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*.parquet")}
+
+
+def _clear(folder: Path, run: RunFolder) -> None:
+    """The folder is ours if it lies in a run or has our summary, which is therefore the first thing written to it."""
+    if folder.exists():
+        if not (run.exists or (folder / _SUMMARY).is_file()):
+            raise UserError(f"{folder} was not written by jagline, so it stays as it is. Choose another --out.")
+        shutil.rmtree(folder)
+    write_json(folder / _SUMMARY, {})
+    (folder / "copy").mkdir()
+
+
+def _write_rows(logs: Logs, config: RunConfig, folder: Path, world: "World") -> dict[str, Any]:
+    events = ResolvedEvents.of(config)
+    source = logs.train.source
     if not source.rows:
         raise UserError(f"{source.name} has no events.")
     extras = events.user_features
     if extras is None:
-        others = [name for name in EventLog(source, events).other_columns if not matching(config.data.ignore, name)]
+        others = [name for name in logs.train.other_columns if not matching(config.data.ignore, name)]
         extras = [name for name in others if not is_list(source.schema.field(name).type)]
-    sources = (source, logs.valid, logs.test)
-    parts = [EventLog(own, events, extras * (own is source)) if own else None for own in sources]
-    if world.is_rank_zero:
-        shutil.rmtree(folder, ignore_errors=True)
-        (folder / "copy").mkdir(parents=True)
-    world.barrier()
-    for part, log in enumerate(parts):
-        if log is not None:
-            log.copy_to(folder / "copy" / f"{part}-{world.rank}.parquet", part, world.rank, world.size)
-    world.barrier()
-    copies = [
-        folder / "copy" / f"{n}-{rank}.parquet" for n, log in enumerate(parts) if log for rank in range(world.size)
-    ]
-    with database(copies, folder / "copy" / f"spill-{world.rank}", events.memory, world.cores) as connection:
-        view(connection, "logged", copies[: world.size])
-        share, cut, kept = world.broadcast(lambda: _decide(connection, config, logs, len(extras)))
-        columns = ["part", "time", *(f"x{old} AS x{new}" for new, old in enumerate(kept))]
+    parts = [EventLog(source, events, extras), logs.valid, logs.test]
+    with read_interactions(parts, folder / "copy", world, events.memory) as interactions:
+        split = None if logs.valid else _validation_split(interactions, config)
+        features = world.broadcast(lambda: _user_features(interactions, extras, events.user_features is not None))
+        columns = [f"{column} AS x{index}" for index, column in enumerate(features.values())]
         buckets = min(max(source.rows // _EVENTS_PER_BUCKET, _FEWEST_BUCKETS), _MOST_BUCKETS)
-        features, users = (
-            [extras[index] for index in kept],
-            histories(connection, columns, buckets, world.rank, world.size),
-        )
-        ours = write_examples(users, folder, HoldOut(share, cut), events.max_length, features)
+        examples = Examples(split, events.max_length, list(features), events.same_time == "basket")
+        ours = write_examples(interactions.histories(columns, buckets), folder, examples)
         counts = sum(map(Counter, world.all_gather(ours)), Counter[str]())
-        summary = {"format": FORMAT, "logs": logs.digest(), "user_features": features, **counts}
         if world.is_rank_zero:
-            kind = source.schema.field(source.require(str(events.item))).type
-            _write_items(connection, folder, kind, held_out=logs.valid is None)
-            _write_users(connection, folder, dict(zip(features, kept, strict=True)), counts["users"])
+            _write_items(interactions, folder)
+            _write_users(interactions, folder, features, counts["users"])
+    summary = {"format": FORMAT, "logs": digest_of(logs.files()), "user_features": list(features)}
+    summary |= {"events": interactions.events, **counts}
     if world.is_rank_zero:
         shutil.rmtree(folder / "copy")
-        write_json(folder / _SUMMARY, summary)
+        write_json(folder / _SUMMARY, summary | {"files": _file_sizes(folder)})
     world.barrier()
     return summary
 
 
-def _decide(connection: "DuckDBPyConnection", config: RunConfig, logs: Inputs, extras: int) -> list[Any]:
-    """The share of users that validate, the time after which events do, and the extra columns that are kept."""
-    data, share, cut, stride = config.data, 0.0, None, -(-logs.train.rows // _SAMPLED_EVENTS)
+def _validation_split(interactions: Interactions, config: RunConfig) -> Split | None:
+    data = config.data
+    events = ResolvedEvents.of(config)
     if data.split not in (None, "random", "time"):
         raise UserError(f"A log cannot be split by {data.split}. Leave data.split unset, or set it to time.")
-    if logs.valid is None and data.valid_ratio != 0 and data.split == "time":
-        times = np.sort(connection.sql(f"SELECT time FROM logged WHERE tie % {stride} = 0").fetchnumpy()["time"])
-        earlier = times[: int(len(times) * (1 - (data.valid_ratio or 0.1)))]
-        if not len(earlier := earlier[earlier < times[-1]]):
-            raise UserError(f"Cannot split {logs.train.name} by time: nearly all its events have the same one.")
-        cut = earlier[-1].item()
-    elif logs.valid is None and data.valid_ratio != 0:
-        users = connection.sql("SELECT count(DISTINCT user_key) FROM logged").fetchall()[0][0]
-        share = min(data.valid_ratio or 1.0, ResolvedEvents.of(config).valid_users / users)
-    kept = list(range(extras))
-    if config.events.user_features is None:
-        varying = "SELECT 1 FROM logged WHERE hash(user_key) % {} = 0 GROUP BY user_key HAVING min(x{}) <> max(x{})"
-        kept = [n for n in kept if not connection.sql(varying.format(stride, n, n)).limit(1).fetchall()]
-    return [share, cut, kept]
+    if data.valid_ratio == 0:
+        return None
+    unit: Any = "event" if events.same_time == "hash" else None
+    if data.split == "time":
+        return interactions.split(1, data.valid_ratio or _DEFAULT_TIME_RATIO, unit)
+    share = min(data.valid_ratio or 1.0, events.valid_users / interactions.users())
+    return replace(interactions.split(1, None, unit), user_share=share)
 
 
-def _write_items(connection: "DuckDBPyConnection", folder: Path, kind: pa.DataType, held_out: bool) -> None:
+def _user_features(interactions: Interactions, extras: list[str], named: bool) -> dict[str, str]:
+    """The copy's column for each user feature. Unless the user `named` them, they are those fixed for each user."""
+    columns = {name: f"x{index}" for index, name in enumerate(extras)}
+    return {name: column for name, column in columns.items() if named or interactions.is_constant_for_users(column)}
+
+
+def _write_items(interactions: Interactions, folder: Path) -> None:
     """Each item as the log writes it, with its events less those held out."""
-    query = "SELECT item_key, any_value(item) AS item, count(*) AS events FROM logged GROUP BY 1 ORDER BY 1"
-    items = connection.sql(query).to_arrow_table()
-    keys, events = items["item_key"].to_numpy(), items["events"].to_numpy().copy()
-    for path in (folder / "valid").glob("*.parquet") if held_out else ():
-        for rows in pq.ParquetFile(path).iter_batches(columns=[TARGETS]):
-            np.subtract.at(events, np.searchsorted(keys, rows.column(0).flatten().to_numpy().view(np.uint64)), 1)
+    items = interactions.items()
+    keys = items["item_key"].to_numpy()
+    events = items["events"].to_numpy().copy()
+    for path in (folder / UNTRAINED).glob("*.parquet"):
+        for rows in pq.ParquetFile(path).iter_batches():
+            np.subtract.at(events, np.searchsorted(keys, rows["item_key"].to_numpy()), 1)
+    kind = interactions.log.source.schema.field(interactions.log.item).type
     pq.write_table(pa.table({"item": items["item"].cast(kind), "events": events}), folder / "items.parquet")
 
 
-def _write_users(connection: "DuckDBPyConnection", folder: Path, columns: Mapping[str, int], users: int) -> None:
+def _write_users(interactions: Interactions, folder: Path, features: Mapping[str, str], users: int) -> None:
     """A sample with a row per user, for schema inference."""
     table = pa.table({})
-    if columns:
-        firsts = ", ".join(f"arg_min_null(x{index}, (time, tie))" for index in columns.values())
+    if features:
+        firsts = ", ".join(f"arg_min_null({column}, (time, tie))" for column in features.values())
         sampled = f"hash(user_key) % {-(-users // _SAMPLED_USERS)} = 0"
-        table = connection.sql(
-            f"SELECT {firsts} FROM logged WHERE {sampled} GROUP BY user_key ORDER BY user_key"
-        ).to_arrow_table()
-    pq.write_table(table.rename_columns(list(columns)), folder / "users.parquet")
+        query = f"SELECT {firsts} FROM logged WHERE {sampled} GROUP BY user_key ORDER BY user_key"
+        table = interactions.connection.sql(query).to_arrow_table()
+    pq.write_table(table.rename_columns(list(features)), folder / "users.parquet")

@@ -9,17 +9,10 @@ from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.features.registry import features_of
 from jagline.batches.side.table import SideTable
-from jagline.batches.sources.base import Source
 from jagline.trainer.bundles.columns import InputColumn, spelling
 
 _LONGEST_LIST = 12
 _SOME_TIME = 1_700_000_000
-
-
-def leading_rows(source: Source, columns: Sequence[str], rows: int) -> pa.Table:
-    """The first rows of the first part that has any."""
-    batch = next(iter(source.read(source.row_groups[0], [source.require(name) for name in columns], rows)))
-    return pa.table(batch.columns, names=list(columns))
 
 
 def made_up_rows(

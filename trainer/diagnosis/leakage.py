@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.planning.row_keys import row_keys
-from jagline.trainer.report import text
-from jagline.trainer.report.survey import Values
+from jagline.trainer import text
+from jagline.trainer.diagnosis.survey import Values
 from jagline.trainer.tasks.metrics.curves import auc
 
 _NEAR_PERFECT_AUC = 0.98

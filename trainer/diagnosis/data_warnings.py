@@ -17,8 +17,9 @@ from jagline.batches.schema.copies import copied_share
 from jagline.batches.schema.splitting import structure_of
 from jagline.batches.schema.structure import Structure
 from jagline.configs.common.errors import UserError
-from jagline.trainer.report import leakage, text
-from jagline.trainer.report.survey import Values
+from jagline.trainer import text
+from jagline.trainer.diagnosis import leakage
+from jagline.trainer.diagnosis.survey import Values
 from jagline.trainer.runs.inputs import Inputs
 
 _LEAKAGE_ROWS, _LEAKAGE_COLUMNS, _LEAKAGE_BYTES = 10_000, 300, 4 << 20

@@ -14,8 +14,8 @@ from jagline.batches.planning.splits import Selection
 from jagline.batches.schema.counter import KeyCounter
 from jagline.batches.sources.base import Source
 from jagline.configs.data import FeatureConfig
+from jagline.trainer import text
 from jagline.trainer.evaluation.sampling import Reservoir, read_chunks
-from jagline.trainer.report import text
 
 _COUNTED_KEYS = 24_000_000  # over all columns
 _SAMPLED_ROWS = 200_000

@@ -1,0 +1,119 @@
+"""Opens a log, and the tables that name its items, under the input contract."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import pyarrow as pa
+
+from jagline.batches.encode.arrays import is_text
+from jagline.batches.events.log import EventLog, role_columns
+from jagline.batches.schema.contract import with_drafted_rules
+from jagline.batches.sources.base import Source
+from jagline.batches.sources.contract import with_contract
+from jagline.batches.sources.opening import open_source
+from jagline.configs.contract import ColumnRule, Contract
+from jagline.configs.data import DataConfig
+from jagline.configs.run import RunConfig
+from jagline.configs.text import TextConfig
+
+
+@dataclass(frozen=True)
+class LogRules:
+    """How a model reads a log. Items and times go by their role, since a later log may name their columns anew."""
+
+    item: ColumnRule | None = None
+    time: ColumnRule | None = None
+    user_features: dict[str, ColumnRule] = field(default_factory=dict)
+
+    @classmethod
+    def stored_in(cls, config: RunConfig) -> Self:
+        """The rules of a trained model. A config that has not been trained has none."""
+        contract = config.data.contract.under(config.data.text)
+        events = config.events
+        features = {name: rule for name in events.user_features or [] if (rule := contract.rule(name))}
+        return cls(contract.rule(str(events.item)), contract.rule(str(events.time)), features)
+
+    def filled_from(self, log: EventLog) -> "LogRules":
+        """With the rules that `log` shows where there are none yet, for reading its held-out logs and item table."""
+        textual = is_text(log.source.schema.field(log.item).type)
+        item = self.item or ColumnRule(type="text" if textual else "integer", nulls=[] if textual else None)
+        time = log.source.reading.rule(log.time)
+        dated = time.replace(use="time") if time and time.type == "time" else None
+        return LogRules(item, self.time or dated, self.user_features)
+
+
+def open_log(
+    location: Any, config: RunConfig, rules: LogRules, extras: Sequence[str] = (), trained_on: bool = False
+) -> EventLog:
+    """The log with the user, item and time columns that `config` names. `extras` are more columns to carry along.
+
+    The rules of text IDs were found from the log that is `trained_on`, so there those pass as they are.
+    """
+    user, item, time = role_columns(config.events)
+    known = rules.user_features | {name: rule for name, rule in ((item, rules.item), (time, rules.time)) if rule}
+    texts = [column for column, feature in config.features.items() if feature.text]
+    source = _open_with_ids(location, config.data.text, [user, item], known, texts)
+    source.require(time)
+    # A time rule tells only how to read text. Numbers keep their own unit.
+    values = {name: rule for name, rule in known.items() if name != time}
+    source = with_contract(source, Contract(columns=values), trained_on)
+    return EventLog(_with_times(source, source.require(time), config.data.text, rules.time), config.events, extras)
+
+
+def open_item_table(location: Any, config: RunConfig, rules: LogRules) -> Source:
+    """A table of items, whose item column is read as the log's is. A table of one column may call it anything."""
+    item = str(config.events.item)
+    # Options that name the columns describe the log's file alone.
+    text = TextConfig() if config.data.text.columns else config.data.text
+    texts = [column for column, feature in config.features.items() if feature.text]
+    source = open_source(location, text, texts)
+    key = source.schema.names[0] if len(source.schema) == 1 else source.require(item)
+    known = {key: rules.item} if rules.item else {}
+    source = _open_with_ids(location, text, [key], known, texts, source)
+    return with_contract(source, Contract(columns=known))
+
+
+def _open_with_ids(
+    location: Any,
+    text: TextConfig,
+    id_columns: Sequence[str],
+    known: dict[str, ColumnRule],
+    texts: Sequence[str],
+    opened: Source | None = None,
+) -> Source:
+    """In a text file an ID may look like a list, a fraction or a date. Unless it is an integer, it stays as written."""
+    contract = Contract(columns={name: rule for name, rule in known.items() if name not in id_columns})
+    source = opened or open_source(location, text, texts, contract=contract)
+    misread = []
+    for name in id_columns:
+        column = source.require(name)
+        kind = source.schema.field(column).type
+        may_be_integer = name not in known or known[name].type != "text"
+        if source.reading.rule(column) and not (is_text(kind) or (may_be_integer and pa.types.is_integer(kind))):
+            misread.append(column)
+    return open_source(location, text, [*texts, *misread], contract=contract) if misread else source
+
+
+def _with_times(source: Source, column: str, text: TextConfig, known: ColumnRule | None) -> Source:
+    """Times that a frame or Parquet holds as text are read as a text file's would be."""
+    if not is_text(source.schema.field(column).type):
+        return source
+    others = [name for name in source.schema.names if name != column]
+    drafted = with_drafted_rules(source, RunConfig(data=DataConfig(time=column, ignore=others, text=text)))
+    rule = drafted.reading.rule(column)
+    if rule is None or rule.type != "time":
+        plain_numbers = _starts_with_numbers(source, column)
+        rule = ColumnRule(type="float", use="number") if plain_numbers else ColumnRule(type="time", use="time")
+    if known and rule.day_first is None:
+        rule = rule.replace(day_first=known.day_first)
+    return with_contract(source, Contract(columns={column: rule}))
+
+
+def _starts_with_numbers(source: Source, column: str) -> bool:
+    try:
+        for group in source.row_groups[:1]:
+            next(source.read(group, [column], 1024)).column(0).cast(pa.float64())
+    except pa.ArrowInvalid:
+        return False
+    return True

@@ -1,0 +1,76 @@
+"""A bundle that scores rows."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from jagline.batches.encode.arrays import BadValueError
+from jagline.batches.encode.block import Block
+from jagline.batches.encode.counts import IdCounts, add_counts
+from jagline.configs.common.errors import UserError
+from jagline.trainer.bundles.bundle import Bundle
+from jagline.trainer.bundles.columns import Columns, joined
+from jagline.trainer.bundles.model import LoadedModel, Loading
+from jagline.trainer.bundles.onnx_inputs import graph_inputs
+from jagline.trainer.bundles.weights import Weights
+from jagline.trainer.network.embedder import DenseModel, scoring_rows
+
+
+class RowModel(LoadedModel):
+    weights: Weights[DenseModel]
+
+    def __init__(self, bundle: Bundle, loading: Loading) -> None:
+        super().__init__(bundle, loading)
+        config = self.encoder.config
+        layout = self.encoder.layout
+        self.weights = Weights(bundle, layout, partial(DenseModel, layout, config=config), loading.device)
+        self._encoded_columns = self.encoder.columns()
+        self._chunk_rows = max(scoring_rows(layout), config.train.batch_size if config.sequences else 0)
+
+    def read(self, data: Any) -> Columns:
+        """The model's `columns` out of an Arrow table, a DataFrame or a list of dicts, as plain arrays."""
+        return self.reader.read(data)
+
+    def score(self, columns: Columns, counts: dict[str, IdCounts] | None = None) -> np.ndarray:
+        """[rows, scores] for what `read` gave. `counts` gains the tallies of IDs, by table."""
+        return self.scores_of(self.outputs(columns, counts))
+
+    def scores_of(self, outputs: torch.Tensor) -> np.ndarray:
+        scores = self.tasks.scores(outputs)
+        if np.isnan(scores.sum()):
+            raise UserError(f"Row {np.isnan(scores).any(1).argmax()} has no score: a number in it is far too large.")
+        return scores
+
+    def outputs(
+        self, columns: Columns, counts: dict[str, IdCounts] | None = None, by_column: dict[str, IdCounts] | None = None
+    ) -> torch.Tensor:
+        """As `score`, before the link function and on the model's device. `by_column` gains the encoder's tallies."""
+        rows = len(next(iter(columns.values())))
+        size = self._chunk_rows
+        parts = []
+        with self._lock, torch.inference_mode():
+            for start in range(0, rows, size):
+                chunk = columns if rows <= size else {name: array.slice(start, size) for name, array in columns.items()}
+                try:
+                    block = self.encode(chunk)
+                except BadValueError as error:
+                    error.row = None if error.row is None else error.row + start
+                    raise
+                logits = self.weights.dense.head(self.weights.embed(block, counts)[0])
+                parts.append(self.weights.dense.calibration(logits.reshape(len(block), -1)))
+                if by_column is not None:
+                    add_counts(by_column, block.counts)
+        if not parts:
+            return torch.zeros(0, self.tasks.width)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def encode(self, columns: Columns) -> Block:
+        if self._side_tables:
+            columns = joined(columns, self._side_tables, self._encoded_columns, self.contract)
+        return self.encoder.encode(columns)
+
+    def onnx_inputs(self, data: Any) -> dict[str, np.ndarray]:
+        """The inputs of the bundle's `model.onnx` for these rows, by name."""
+        return graph_inputs(self.encoder.layout, self.weights.tables, self.encode(self.read(data)))

@@ -1,0 +1,151 @@
+"""A bundle that recommends items. Imports neither torchrec nor FBGEMM."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from jagline.batches.encode.block import Block
+from jagline.batches.encode.counts import IdCounts
+from jagline.batches.encode.keys import canonical_keys
+from jagline.batches.events.collate import collate_events
+from jagline.batches.events.encoder import EventEncoder
+from jagline.batches.events.examples import HISTORY
+from jagline.batches.features.columns import InputColumn
+from jagline.configs.common.errors import UserError
+from jagline.trainer.bundles.bundle import INDEX, Bundle
+from jagline.trainer.bundles.model import LoadedModel, Loading
+from jagline.trainer.bundles.weights import Weights
+from jagline.trainer.network.retrieval import RetrievalModel
+from jagline.trainer.retrieval.candidates.base import CandidateSource
+from jagline.trainer.retrieval.candidates.neural import NeuralSource
+from jagline.trainer.retrieval.candidates.stored import stored_source
+from jagline.trainer.retrieval.item_index import ItemIndex
+from jagline.trainer.retrieval.lists import Queries
+from jagline.trainer.retrieval.pipeline import RecommendationPipeline, Rules
+
+_CATALOGUE_ROWS = 1 << 15
+_USER_ROWS = 1024
+
+
+class ItemModel(LoadedModel):
+    """`pipeline` makes the lists. `index` has the item vectors of a trained head, and is None for a counted source."""
+
+    encoder_class = EventEncoder
+    encoder: EventEncoder
+    weights: Weights[RetrievalModel] | None
+
+    def __init__(self, bundle: Bundle, loading: Loading) -> None:
+        super().__init__(bundle, loading)
+        events = self.encoder.config.events
+        self.catalogue = self.encoder.catalogue
+        self.index: ItemIndex | None = None
+        self._item_column = next(column for column in self.columns if column.name == events.item)
+        source = stored_source(self.encoder) or self._neural_source(bundle, loading)
+        self.pipeline = RecommendationPipeline(source, self.catalogue, bool(events.exclude_seen))
+        self.catalogue.rows_of(np.zeros(1, np.uint64))  # builds the lookup before the first request
+
+    @property
+    def user_columns(self) -> list[InputColumn]:
+        return [column for column in self.columns if column.name in self.encoder.user_columns]
+
+    def recommend(
+        self,
+        history: Sequence[Any],
+        top_k: int = 10,
+        *,
+        user: Mapping[str, Any] | None = None,
+        keep_seen: bool | None = None,
+        allowed: Sequence[Any] | None = None,
+        counts: dict[str, IdCounts] | None = None,
+    ) -> tuple[list[Any], list[float]]:
+        """The best items for one user, and their scores.
+
+        Args:
+            history: The user's items, oldest first. Those of one time go in the order of their IDs.
+            top_k: How many items to give.
+            user: The user's features by column, if the model has any.
+            keep_seen: Whether items of the history may be recommended. None follows `events.exclude_seen`.
+            allowed: The only items to recommend.
+            counts: Gains the tally of the history's items.
+
+        Raises:
+            UserError: For a `top_k` below 1, a value that is no item, or an unknown user feature.
+        """
+        if top_k < 1 or isinstance(history, str | bytes):
+            raise UserError("recommend takes a list of items, and a top_k of 1 or more.")
+        features = user or {}
+        if unknown := set(features) - set(self.encoder.user_columns):
+            raise UserError(f"The model has no user feature {min(map(str, unknown))!r:.60}.")
+        keys = self.item_keys(history)
+        columns = {column.name: self.reader.array([features.get(column.name)], column) for column in self.user_columns}
+        columns[HISTORY] = pa.LargeListArray.from_arrays([0, len(keys)], keys.view(np.int64))
+        queries = Queries(self.encoder.encode(columns))
+        if counts is not None:
+            counts[self._item_column.name] = IdCounts(len(keys), unseen=len(keys) - len(queries.histories.items))
+        rules = Rules(keep_seen, None if allowed is None else self.known_rows(self.item_keys(allowed)))
+        with self._lock:
+            found = self.pipeline.recommend(queries, top_k, rules)
+        length = found.lengths[0]
+        return self.catalogue.items.take(found.items[0, :length]).to_pylist(), found.scores[0, :length].tolist()
+
+    def item_keys(self, items: Sequence[Any]) -> np.ndarray:
+        """The keys of a caller's items, read by the input contract. Missing values are dropped."""
+        values = list(items)
+        if self.catalogue.items.type in (pa.binary(), pa.large_binary()):
+            values = list(map(_from_hex, values))
+        keys, present = canonical_keys(self.reader.array(values, self._item_column))
+        return keys if present is None else keys[present]
+
+    def known_rows(self, keys: np.ndarray) -> np.ndarray:
+        """The rows of the catalogue that these keys name, once each and in ascending order."""
+        rows = self.catalogue.rows_of(keys)
+        return np.unique(rows[rows >= 0])
+
+    def _neural_source(self, bundle: Bundle, loading: Loading) -> CandidateSource:
+        weights = Weights(bundle, self.encoder.layout, partial(RetrievalModel, self.encoder), loading.device)
+        stored = bundle.arrays(INDEX) if INDEX in bundle.manifest["files"] else None
+        try:
+            self.index = ItemIndex(_item_vectors(self.encoder, weights), stored, loading.exact)
+        except ValueError as error:
+            raise bundle.damaged(str(error)) from None
+        self.weights = weights
+        return NeuralSource(self.index, partial(_user_vectors, self.encoder, weights))
+
+    def _after_delta(self) -> None:
+        if self.index and self.weights:
+            self.index.update(_item_vectors(self.encoder, self.weights))
+
+
+@torch.no_grad()
+def _user_vectors(encoder: EventEncoder, weights: Weights[RetrievalModel], users: Block) -> Tensor:
+    parts = [torch.zeros(0, encoder.layout.dim, device=weights.device)]
+    for start in range(0, len(users), _USER_ROWS):
+        block, rows = collate_events(encoder, users.take(np.arange(start, min(start + _USER_ROWS, len(users)))))
+        parts.append(weights.dense.user_vectors(*weights.embed(block), rows))
+    return torch.cat(parts)
+
+
+@torch.no_grad()
+def _item_vectors(encoder: EventEncoder, weights: Weights[RetrievalModel]) -> Tensor:
+    count = len(encoder.catalogue)
+    vectors = torch.empty(count, encoder.layout.dim, device=weights.device)
+    for start in range(0, count, _CATALOGUE_ROWS):
+        rows = np.arange(start, min(start + _CATALOGUE_ROWS, count))
+        inputs, _ = weights.embed(encoder.items.take(rows))
+        vectors[start : start + len(rows)] = weights.dense.head.candidates(weights.dense.item_vectors(inputs))
+    return vectors
+
+
+def _from_hex(item: Any) -> Any:
+    """JSON has no bytes, so binary IDs travel as hexadecimal text. A UUID may keep its dashes."""
+    if isinstance(item, str | UUID):
+        with suppress(ValueError):
+            return bytes.fromhex(str(item).replace("-", ""))
+    return item

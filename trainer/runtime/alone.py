@@ -1,0 +1,24 @@
+"""A world of one process, for work that would take less time than importing torch does."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jagline.trainer.runtime.machine import usable_cores
+
+
+class Alone:
+    rank = 0
+    size = 1
+
+    @property
+    def cores(self) -> int:
+        return usable_cores()
+
+    def barrier(self) -> None:
+        pass
+
+    def broadcast(self, decision: Callable[[], Any]) -> Any:
+        return decision()
+
+    def all_gather(self, value: Any) -> list[Any]:
+        return [value]

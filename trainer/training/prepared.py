@@ -1,0 +1,61 @@
+"""A training job whose config, encoders and data are settled, and are the same on every rank."""
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.loading.windows import WindowReader
+from jagline.batches.planning.plan import STREAM_PLAN, DataPlan
+from jagline.batches.planning.splits import Selection
+from jagline.configs.common.errors import UserError
+from jagline.trainer.evaluation.reading import scoring_reader
+from jagline.trainer.runs.checkpoint import CheckpointWriter
+from jagline.trainer.runs.files import write_file
+from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.inputs import Inputs
+from jagline.trainer.runs.state import Progress
+from jagline.trainer.runtime.distributed import World
+
+if TYPE_CHECKING:
+    from jagline.trainer.training.stream_feed import Stream
+    from jagline.trainer.workloads.base import Workload
+
+
+@dataclass
+class Prepared:
+    workload: "Workload"
+    encoder: Encoder
+    inputs: Inputs
+    stream: "Stream | None"
+    progress: Progress
+    resumed: Checkpoint | None
+    warm: Checkpoint | None
+    constants: dict[str, bytes]  # the files that every checkpoint of this job holds; on rank 0
+
+    def held_out_readers(self, held_out: Selection | None, world: World, cache_bytes: int) -> dict[str, WindowReader]:
+        """The readers of `valid` and `test`, where those have rows. `held_out` validates unless files are given."""
+        selections = {
+            "valid": Selection.everything(self.inputs.valid) if self.inputs.valid else held_out,
+            "test": Selection.everything(self.inputs.test) if self.inputs.test else None,
+        }
+        readers = {}
+        for name, selection in selections.items():
+            if selection is not None:
+                reader = scoring_reader(selection, self.encoder, world, True, cache_bytes if name == "valid" else 0)
+                if reader.plan.rows:
+                    readers[name] = reader
+                elif selection is not held_out:
+                    raise UserError(f"{selection.source.name} (data.{name}) has no rows.")
+        return readers
+
+    def write_folder(self, run: RunFolder, plan: DataPlan | None) -> None:
+        """Rank 0 marks the run, clears what a killed job left in it, and writes its config and plan."""
+        run.mark()
+        run.roll_back_to(self.resumed)
+        write_file(run.path / "config.yaml", self.constants["config.yaml"])
+        write_file(run.path / "plan.json", json.dumps(plan.to_dict() if plan else STREAM_PLAN))
+
+    def checkpoint_writer(self, run: RunFolder, world: World) -> CheckpointWriter:
+        receipts = self.resumed.manifest["receipts"] if self.resumed else {}
+        return CheckpointWriter(run, world, self.encoder.config.checkpoint.keep, self.constants, receipts)

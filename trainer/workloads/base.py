@@ -1,0 +1,161 @@
+"""What differs between the kinds of job. One is chosen from the config, and no other code asks which it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from jagline.batches.features.encoder import Encoder
+from jagline.configs.common.errors import UserError
+from jagline.configs.run import RunConfig
+from jagline.trainer.bundles.bundle import BundleWriter
+from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.inputs import Data, Inputs
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from jagline.batches.loading.windows import WindowReader
+    from jagline.batches.sources.base import Source
+    from jagline.trainer.bundles.model import LoadedModel
+    from jagline.trainer.engine import Engine
+    from jagline.trainer.evaluation.evaluator import Evaluation
+    from jagline.trainer.evaluation.scored import Scored
+    from jagline.trainer.evaluation.scorer import Scorer
+    from jagline.trainer.runtime.distributed import World
+    from jagline.trainer.training.callbacks import Callback
+    from jagline.trainer.training.prepared import Prepared
+    from jagline.trainer.training.search import Search
+    from jagline.trainer.training.stream_feed import Stream
+    from jagline.trainer.workloads.stored import StoredModel, StoredRun
+
+
+@dataclass
+class Job:
+    """A training job as it was asked for: fresh, `resumed`, or started `warm` from another run."""
+
+    given: RunConfig
+    in_memory: Mapping[str, Any]
+    run: RunFolder
+    world: "World"
+    stream: "Stream | None"
+    resumed: Checkpoint | None
+    warm: Checkpoint | None
+
+
+class Settled(NamedTuple):
+    """The same on every rank."""
+
+    config: RunConfig  # resolved
+    encoders: bytes  # their stored form
+    inputs: Inputs
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    data: Data  # rows to check the bundle on, in place of the run's
+    onnx: bool
+    tolerance: float
+
+
+class Workload(ABC):
+    """Importing one imports no torch, so that mistakes in the input are refused at once."""
+
+    purpose: ClassVar[str]  # what its models do and how they are used, for someone who asks something else of one
+    encoder: ClassVar[type[Encoder]]
+    gate_examples: ClassVar[int]  # the most that the publishing gate compares models on
+    shares_profile: ClassVar[bool]  # whether the trials of `tune` can take over the first trial's encoders and inputs
+
+    @staticmethod
+    @abstractmethod
+    def describes(config: RunConfig) -> bool:
+        """Whether a job or a model with this config is of this workload."""
+
+    def require(self, kind: type["Workload"], model: object) -> None:
+        """Refuses `model`, which is a path, for a command that needs another kind of workload."""
+        if not isinstance(self, kind):
+            raise UserError(f"{model} {self.purpose}")
+
+    # Preparing
+
+    @abstractmethod
+    def settle(self, job: Job) -> Settled:
+        """Reads the data, and resolves the config. All ranks call it."""
+
+    def data_warnings(self, prepared: "Prepared") -> Iterable[str]:
+        """What is wrong with a new job's data, before it trains."""
+        return ()
+
+    def search(self, given: RunConfig, prepared: "Prepared") -> "Search | None":
+        """The search among candidate configs, if the job is to have one."""
+        return None
+
+    def check_can_plan(self, from_run: bool) -> None:  # noqa: B027 (most jobs can)
+        """Refuses `jagline plan`, if the tables cannot be known. `from_run` is whether a run has fitted them."""
+
+    def check_can_tune(self, config: RunConfig) -> None:  # noqa: B027 (most models can)
+        """Refuses the default space of `jagline tune`, if its keys do nothing for this model."""
+
+    # Building and training
+
+    def train(
+        self, prepared: "Prepared", run: RunFolder, world: "World", callbacks: Sequence["Callback"]
+    ) -> dict[str, Any]:
+        """Returns the content of `metrics.json`."""
+        from jagline.trainer.runtime.environment import import_torchrec
+
+        import_torchrec()
+        from jagline.trainer.training.trainer import Trainer
+
+        return Trainer(prepared, run, world, callbacks).run()
+
+    @abstractmethod
+    def engine(self, encoder: Encoder, world: "World") -> "Engine": ...
+
+    def steps_are_small(self, encoder: Encoder, world: "World") -> bool:
+        """Whether more threads than one would only wait for each other in a step."""
+        return False
+
+    @abstractmethod
+    def carried_head(self, stored: dict[str, "Tensor"], parent: Encoder, child: Encoder) -> dict[str, "Tensor"]:
+        """A warm start's head, from its parent's `stored` weights. Raises `MisfitError` if there can be none."""
+
+    # Evaluating
+
+    @abstractmethod
+    def engine_scorer(self, engine: "Engine", reader: "WindowReader") -> "Scorer":
+        """Scores the reader's examples with the Engine's model as it is now."""
+
+    @abstractmethod
+    def served_scorer(self, model: "LoadedModel", examples: "Source", config: RunConfig) -> "Scorer":
+        """Scores, in this process alone, examples that a job with `config` has held out."""
+
+    @abstractmethod
+    def file_scorer(self, model: "StoredModel", data: Data) -> AbstractContextManager[tuple[str, "Scorer"]]:
+        """For `jagline evaluate`: the name of `data`, and a scorer of the examples in it."""
+
+    @abstractmethod
+    def scored_class(self) -> type["Scored"]:
+        """What reads the scores that a run has stored."""
+
+    def baselines(
+        self, prepared: "Prepared", readers: Mapping[str, "WindowReader"], world: "World"
+    ) -> dict[str, dict[str, Any]]:
+        """By split and name, the metrics of simple models on the same examples."""
+        return {}
+
+    @abstractmethod
+    def verdicts(
+        self, config: RunConfig, split: str, result: "Evaluation", baselines: Mapping[str, Any]
+    ) -> Iterable[str]:
+        """The warnings that follow from the figures of a split."""
+
+    # Storing and loading
+
+    @abstractmethod
+    def model_class(self) -> type["LoadedModel"]: ...
+
+    @abstractmethod
+    def export(self, run: "StoredRun", writer: BundleWriter, options: ExportOptions) -> dict[str, Any]:
+        """Writes the bundle's files, and returns the result of checking them against the run."""

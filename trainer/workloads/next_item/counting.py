@@ -1,0 +1,141 @@
+"""Fits counted sources, on rank 0 and with no Engine: as a run's model, and as the baselines beside any model."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from jagline.batches.events.database import DEFAULT_MEMORY
+from jagline.batches.events.encoder import EventEncoder
+from jagline.batches.loading.windows import WindowReader
+from jagline.batches.planning.plan import DataPlan
+from jagline.batches.planning.splits import Selection
+from jagline.configs.common.errors import UserError
+from jagline.trainer.bundles.publisher import Publisher
+from jagline.trainer.evaluation.evaluator import Evaluation, evaluate
+from jagline.trainer.evaluation.list_scoring import ListScorer
+from jagline.trainer.evaluation.shift import shares_of
+from jagline.trainer.evaluation.skill import skills_of
+from jagline.trainer.evaluation.verdicts import BASELINES
+from jagline.trainer.models.registry import HEADS
+from jagline.trainer.retrieval.candidates.base import CountedSource, TrainingEvents
+from jagline.trainer.retrieval.candidates.stored import with_source
+from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runtime.distributed import World
+from jagline.trainer.runtime.timing import TRAINING
+from jagline.trainer.tasks.monitor import Monitor
+from jagline.trainer.tasks.registry import Tasks
+from jagline.trainer.training.callbacks import Callback, TrainingState, named_callbacks
+from jagline.trainer.training.early_stopping import EarlyStopping
+from jagline.trainer.training.prepared import Prepared
+from jagline.trainer.training.publishing import Publishing
+from jagline.trainer.training.results import run_metrics, write_results
+
+log = logging.getLogger("jagline")
+
+_BASELINE_EVENTS = 5_000_000
+
+
+def baseline_metrics(prepared: Prepared, readers: Mapping[str, WindowReader], world: World) -> dict[str, Any]:
+    """By split and baseline. A model is not its own baseline."""
+    results: dict[str, Any] = {split: {} for split in readers}
+    for name in BASELINES if readers else ():
+        if name != prepared.encoder.config.model.name:
+            source = _fitted(HEADS.get(name), {}, prepared, world, _BASELINE_EVENTS)
+            for split, reader in readers.items():
+                results[split][name] = evaluate(ListScorer.over(source, reader, world)).metrics
+    return results
+
+
+def count_source(
+    kind: type[CountedSource], prepared: Prepared, run: RunFolder, world: World, given: Sequence[Callback]
+) -> dict[str, Any]:
+    """A whole job, which has one step. Returns the content of `metrics.json`."""
+    config = prepared.encoder.config
+    progress = prepared.progress
+    if prepared.warm:
+        raise UserError(f"{config.model.name} is counted anew each time. Leave train.warm_start out.")
+    Monitor(config)  # refuses a wrong metric before the work
+    callbacks = [*named_callbacks(config), *given]
+    readers = prepared.held_out_readers(None, world, config.data.cache)
+    log.info("Fitting %s on %s training events.", config.model.name, f"{_encoder(prepared).catalogue.total_events:,}")
+    began = time.monotonic()
+    source = _fitted(kind, config.model.options, prepared, world)
+    progress.seconds[TRAINING] = time.monotonic() - began
+    prepared.encoder = EventEncoder(config, with_source(prepared.encoder.statistics, source.arrays))
+    prepared.constants["encoders.safetensors"] = prepared.encoder.statistics.to_bytes()
+    plan = DataPlan(Selection.everything(prepared.inputs.train), config.data.window_rows)
+    world.broadcast(partial(prepared.write_folder, run, plan))
+
+    scorer_of = partial(ListScorer.over, source, world=world)
+    publishing = None
+    if config.publish.to:
+        publisher = Publisher(prepared.encoder, world, None)
+        publishing = Publishing(prepared, world, publisher, readers.get("valid"), scorer_of)
+        callbacks.append(publishing)
+    callbacks = [callback for callback in callbacks if callback.on_all_ranks or world.is_rank_zero]
+    state = TrainingState(config, run.path, progress, None, 1)
+    with ExitStack() as stack:
+        for callback in callbacks:
+            stack.callback(callback.close)
+            callback.before_training(state)
+        progress.step = 1
+        progress.epoch = config.train.epochs
+        progress.rows = plan.rows
+        results = {name: evaluate(scorer_of(reader)) for name, reader in readers.items()}
+        if "valid" in results:
+            _record_validation(prepared, results["valid"])
+            for callback in callbacks:
+                callback.after_validation(state, results["valid"].metrics, True)
+        prepared.checkpoint_writer(run, world).save_without_weights(progress)
+        for callback in callbacks:
+            callback.after_last_step(state)
+        metrics = run_metrics(prepared, world, 0, readers, results)
+        if publishing:
+            metrics["publish"] = publishing.summary
+        metrics = write_results(prepared, run, world, metrics, results)
+        for callback in callbacks:
+            callback.after_training(state, metrics)
+    return metrics
+
+
+def _record_validation(prepared: Prepared, result: Evaluation) -> None:
+    config = prepared.encoder.config
+    progress = prepared.progress
+    progress.best = None  # a job that was killed after its checkpoint has one already
+    skills = skills_of(Tasks(config), result.metrics)
+    EarlyStopping(config.train, progress, Monitor(config)).observe(result.metrics, skills, shares_of(result.counts))
+    progress.history = [{"step": progress.step, "epoch": 0, "valid": result.metrics}]
+
+
+def _fitted(
+    kind: type[CountedSource],
+    given: Mapping[str, Any],
+    prepared: Prepared,
+    world: World,
+    most_events: int | None = None,
+) -> CountedSource:
+    """Rank 0 fits it, and every rank gets a copy."""
+    options = kind.checked_options(given)
+    encoder = _encoder(prepared)
+    stored = b""
+    if world.is_rank_zero:
+        memory = encoder.config.events.memory or DEFAULT_MEMORY
+        arrays = kind.fit(TrainingEvents(encoder.catalogue, memory, prepared.inputs.train, most_events), options)
+        for key, array in arrays.items():
+            if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+                raise UserError(f"{kind.__name__}.fit must return NumPy arrays of numbers, and {key!r} is none.")
+        if world.size == 1:
+            return kind(arrays, encoder.catalogue, options)
+        stored = safetensors.numpy.save({key: np.ascontiguousarray(array) for key, array in arrays.items()})
+    return kind(safetensors.numpy.load(world.broadcast_bytes(stored)), encoder.catalogue, options)
+
+
+def _encoder(prepared: Prepared) -> EventEncoder:
+    assert isinstance(prepared.encoder, EventEncoder)
+    return prepared.encoder

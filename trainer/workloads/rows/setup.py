@@ -1,0 +1,116 @@
+"""Settles a job on labelled rows. Rank 0 resolves the config, and the other ranks help it to profile the rows."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from jagline.batches.encode.statistics import Statistics
+from jagline.batches.schema.contract import settled_contract
+from jagline.batches.schema.explain import summary
+from jagline.batches.schema.fit import Fitted, fit
+from jagline.batches.sources.base import Source
+from jagline.configs.common.errors import UserError
+from jagline.configs.loading import config_values, load_config
+from jagline.configs.run import RunConfig
+from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.inputs import Inputs, open_rows
+from jagline.trainer.runs.resume import check_same_files, resumed_config
+from jagline.trainer.runs.warm_start import describe_changes, for_rows, warm_config, with_optional_additions
+from jagline.trainer.runtime.distributed import World
+from jagline.trainer.training import shared_profile
+from jagline.trainer.workloads.base import Job, Settled
+
+log = logging.getLogger("jagline")
+
+
+def settle_rows(job: Job) -> Settled:
+    given = job.given
+    in_memory = job.in_memory
+    world = job.world
+    if given.events.items:
+        raise UserError("--items belongs to a log. Name that with --events, --user, --item and --time.")
+    inputs: Inputs | None = None
+    train = None
+    sample: Any = given.data.stream.sample if job.stream else None
+    if job.stream and not sample and not job.resumed:
+        sample = job.stream.sample()
+    message, stored = {}, b""
+    if world.is_rank_zero:
+        config, statistics, inputs = (
+            _resume(given, in_memory, job.resumed) if job.resumed else _start(given, in_memory, job.warm, sample, world)
+        )
+        shared_profile.dismiss(world)
+        message, stored = {"config": config_values(config), "files": inputs.files()}, statistics.to_bytes()
+    else:
+        train = shared_profile.help_rank_zero(world, in_memory)
+    message, stored = world.broadcast(lambda: message), world.broadcast_bytes(stored)
+    config = load_config(message["config"])
+    inputs = inputs or Inputs.open(config, in_memory, train)
+    shared_profile.check_same_view(inputs.files(), message["files"], world)
+    return Settled(config, stored, inputs)
+
+
+def _resume(
+    given: RunConfig, in_memory: Mapping[str, Any], checkpoint: Checkpoint
+) -> tuple[RunConfig, Statistics, Inputs]:
+    config = resumed_config(given, checkpoint)
+    inputs = Inputs.open(config, in_memory)
+    check_same_files(inputs.files(), checkpoint)
+    return config, checkpoint.statistics, inputs
+
+
+def _start(
+    given: RunConfig, in_memory: Mapping[str, Any], warm: Checkpoint | None, sample: Any, world: World
+) -> tuple[RunConfig, Statistics, Inputs]:
+    """`sample` is what a stream's features are inferred from."""
+    config = warm_config(given, warm) if warm else given
+    if warm:
+        RunFolder(str(given.train.warm_start)).check_head_is_outside(config)
+    train = Inputs.open_train(config, in_memory)
+    if sample is not None:  # a stream is one pass, and brings IDs that no sample holds
+        config = config.replace(
+            data=config.data.replace(valid_ratio=0.0),
+            embedding=config.embedding.replace(encoding=config.embedding.encoding or "dynamic"),
+            train=config.train.replace(epochs=config.train.epochs or 1),
+        )
+    if isinstance(sample, pa.Table):
+        source, fitted = _fit_first_rows(sample, config, train, warm)
+    else:
+        source = train if sample is None else open_rows(sample, config, train, trained_on=True)
+        config = for_rows(config, warm, source) if warm else config
+        ranks = shared_profile.invite(world, config, train) if sample is None else None
+        fitted = fit(source, config, warm.statistics if warm else None, ranks=ranks)
+    contract = settled_contract(source, fitted.config, fitted.statistics)
+    if warm:
+        contract = with_optional_additions(contract, fitted.config, warm)
+    config = fitted.config.replace(data=fitted.config.data.replace(contract=contract))
+    inputs = Inputs.open(config, in_memory, train)
+    for line in summary(fitted):
+        log.info("%s", line)
+    if warm:
+        known = warm.statistics.vocabulary_rows()
+        added = sum(rows - known.get(table, 1) for table, rows in fitted.statistics.vocabulary_rows().items())
+        log.info("Warm start from %s; the vocabularies gain %s IDs.", warm.path, f"{added:,}")
+        describe_changes(config, warm, source)
+    return config, fitted.statistics, inputs
+
+
+def _fit_first_rows(rows: pa.Table, config: RunConfig, like: Source, warm: Checkpoint | None) -> tuple[Source, Fitted]:
+    """These rows are acknowledged, so a bad value must not end the job: a part without it serves as the sample."""
+    errors: list[UserError] = []
+    for parts in (1, 2, 4, 8, 16):
+        for start in range(0, len(rows), size := -(-len(rows) // parts)):
+            try:
+                source = open_rows(rows.slice(start, size), config, like, trained_on=True)
+                fitted = fit(
+                    source, for_rows(config, warm, source) if warm else config, warm.statistics if warm else None
+                )
+            except UserError as error:
+                errors.append(error)
+                continue
+            if errors:
+                log.warning("Inferring from %s of the stream's first rows only. %s", f"{source.rows:,}", errors[0])
+            return source, fitted
+    raise errors[0]

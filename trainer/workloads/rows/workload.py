@@ -1,0 +1,105 @@
+"""Labelled rows in, a score per row and task out."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.sources.base import Source
+from jagline.configs.common.errors import UserError
+from jagline.configs.run import RunConfig
+from jagline.trainer.bundles.bundle import BundleWriter
+from jagline.trainer.runs.inputs import Data
+from jagline.trainer.tasks.registry import Tasks
+from jagline.trainer.workloads.base import ExportOptions, Job, Settled, Workload
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from jagline.batches.loading.windows import WindowReader
+    from jagline.trainer.bundles.model import LoadedModel
+    from jagline.trainer.engine import Engine
+    from jagline.trainer.evaluation.evaluator import Evaluation
+    from jagline.trainer.evaluation.scored import Scored
+    from jagline.trainer.evaluation.scorer import Scorer
+    from jagline.trainer.runtime.distributed import World
+    from jagline.trainer.training.prepared import Prepared
+    from jagline.trainer.training.search import Search
+    from jagline.trainer.workloads.stored import StoredModel, StoredRun
+
+
+class LabelledRows(Workload):
+    purpose = "scores rows, and retrieves no items. Use `jagline predict` or POST /predict, or train with --events."
+    encoder = Encoder
+    gate_examples = 50_000
+    shares_profile = True
+
+    @staticmethod
+    def describes(config: RunConfig) -> bool:
+        return not config.events.enabled
+
+    def settle(self, job: Job) -> Settled:
+        from jagline.trainer.workloads.rows.setup import settle_rows
+
+        return settle_rows(job)
+
+    def data_warnings(self, prepared: "Prepared") -> Iterable[str]:
+        from jagline.trainer.diagnosis.data_warnings import data_warnings
+
+        return () if prepared.stream else data_warnings(prepared.encoder, prepared.inputs)
+
+    def search(self, given: RunConfig, prepared: "Prepared") -> "Search | None":
+        from jagline.trainer.training.search import Search
+
+        return Search.of(given, prepared)
+
+    def engine(self, encoder: Encoder, world: "World") -> "Engine":
+        from jagline.trainer.engine import Engine
+
+        return Engine(encoder, world)
+
+    def carried_head(self, stored: dict[str, "Tensor"], parent: Encoder, child: Encoder) -> dict[str, "Tensor"]:
+        from jagline.trainer.workloads.rows.carried_head import carried_head
+
+        return carried_head(stored, parent, child)
+
+    def engine_scorer(self, engine: "Engine", reader: "WindowReader") -> "Scorer":
+        from jagline.trainer.evaluation.engine_scoring import EngineScorer
+
+        return EngineScorer(engine, reader)
+
+    def served_scorer(self, model: "LoadedModel", examples: Source, config: RunConfig) -> "Scorer":
+        from jagline.trainer.bundles.row_model import RowModel
+        from jagline.trainer.evaluation.bundle_scoring import BundleScorer
+
+        assert isinstance(model, RowModel)
+        return BundleScorer(model, examples, labelled=False)
+
+    @contextmanager
+    def file_scorer(self, model: "StoredModel", data: Data) -> Iterator[tuple[str, "Scorer"]]:
+        source = model.open_rows(data, labelled=True)
+        if not source.rows:
+            raise UserError(f"{source.name} has no rows.")
+        yield source.name, model.row_scorer(source, labelled=True)
+
+    def scored_class(self) -> type["Scored"]:
+        from jagline.trainer.evaluation.scored import Scored
+
+        return Scored
+
+    def verdicts(
+        self, config: RunConfig, split: str, result: "Evaluation", baselines: Mapping[str, Any]
+    ) -> Iterable[str]:
+        from jagline.trainer.evaluation.verdicts import verdicts
+
+        return verdicts(Tasks(config), split, result.metrics, result.scored)
+
+    def model_class(self) -> type["LoadedModel"]:
+        from jagline.trainer.bundles.row_model import RowModel
+
+        return RowModel
+
+    def export(self, run: "StoredRun", writer: BundleWriter, options: ExportOptions) -> dict[str, Any]:
+        from jagline.trainer.workloads.rows.export import write_checked
+
+        return write_checked(run, writer, options)
