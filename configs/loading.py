@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.run import RunConfig
-from jagline.configs.yaml_text import dump_yaml, parse_yaml, read_text
+from jagline.configs.yaml_text import MAX_BYTES, MAX_DEPTH, MAX_VALUES, dump_yaml, parse_yaml, read_text
 
 RECIPES = Path(__file__).parent / "recipes"
 
@@ -38,15 +38,19 @@ def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> RunConf
         # The search must still know which keys the user has set. A resolved config has other defaults.
         values = config.model_dump(exclude_unset=type(config) is RunConfig)
     else:
-        values = copy.deepcopy(dict(config or {}))
+        values = dict(config or {})
+        _check_size(values, origin)
+        values = copy.deepcopy(values)
     values = _without_empty_sections(values)
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     for key, value in pairs:
         _assign(values, key, value)
+    if overrides:
+        _check_size(values, origin)
     try:
         return RunConfig.model_validate(values)
     except ValidationError as error:
-        raise UserError(f"{origin}: {_explain(error.errors()[0])}") from None
+        raise UserError(f"{origin}: {_explain(error.errors(include_url=False)[0])}") from None
 
 
 def config_values(config: RunConfig) -> dict[str, Any]:
@@ -76,6 +80,28 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _check_size(values: dict[str, Any], origin: str) -> None:
+    """Holds settings that came from no file to a file's limits, as the run will store them in one."""
+    level: list[Any] = [values]
+    count = characters = 0
+    for _ in range(MAX_DEPTH):
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                characters += len(value)
+            elif isinstance(value, Mapping):
+                inner += [*value.keys(), *value.values()]
+            elif isinstance(value, list | tuple):
+                inner += value
+            if count + len(inner) > MAX_VALUES or characters > MAX_BYTES:
+                raise UserError(f"{origin} has over {MAX_VALUES:,} values or {MAX_BYTES >> 20} MiB of text.")
+        if not inner:
+            return
+        level = inner
+        count += len(inner)
+    raise UserError(f"{origin} nests deeper than {MAX_DEPTH} levels.")
+
+
 def _without_empty_sections(values: dict[str, Any]) -> dict[str, Any]:
     """`train:` or `features: {age: }` with nothing after the colon means the defaults."""
     cleaned = {key: value for key, value in values.items() if value is not None or key not in RunConfig.model_fields}
@@ -101,6 +127,8 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     parts = [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|([^."]+)', key)] or [key]
     if parts[0] in ("features", "sequences", "tasks") and len(parts) > 3 and "options" not in parts[2:-1]:
         parts = [parts[0], ".".join(parts[1:-1]), parts[-1]]  # a name with dots, as nested columns have
+    if len(parts) >= MAX_DEPTH:
+        raise UserError(f"The key {key[:80]}... nests deeper than {MAX_DEPTH} levels.")
     for part in parts[:-1]:
         if values.get(part) is None:
             values[part] = {}
@@ -117,14 +145,16 @@ def _explain(error: Any) -> str:
         prefix = key.removesuffix(str(path[-1]))
         siblings = list(_section_at(path[:-1]).model_fields)
         elsewhere = [known for known in flatten(RunConfig().model_dump()) if known.endswith(f".{path[-1]}")]
-        advice = suggestion(str(path[-1]), siblings).replace("mean '", f"mean '{prefix}")
+        advice = suggestion(str(path[-1])[:80], siblings).replace("mean '", f"mean '{prefix}")
         if elsewhere and not advice.startswith("Did"):
             advice = f"Did you mean {elsewhere[0]!r}?"
-        return f"unknown key {key!r}. {advice}"
+        return f"unknown key {key[:200]!r}. {advice}"
     if error["type"] == "missing":
         return f"{key} is required."
     problem = "it should be a section of keys" if error["type"] == "model_type" else error["msg"]
-    return f"{key} cannot be {error['input']!r:.80}: {problem.removeprefix('Value error, ').replace('Input', 'it')}."
+    return (
+        f"{key[:200]} cannot be {error['input']!r:.80}: {problem.removeprefix('Value error, ').replace('Input', 'it')}."
+    )
 
 
 def _section_at(path: list[Any]) -> type[BaseModel]:

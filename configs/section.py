@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 # RecBole's headers are `name:type`.
 TYPED_NAME = re.compile(r":(token|token_seq|float|float_seq)$")
@@ -39,7 +39,7 @@ def parse_bytes(value: Any) -> Any:
     """Turns `80GB` or `1.5 GiB` into a number of bytes; anything but text passes through."""
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?\s*", value.lower())
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?)\s*([kmgt]i?)?b?", value.strip().lower())
     if not match:
         raise ValueError("write a size such as 512MB or 80GB")
     return int(float(match[1]) * _BYTE_UNITS[match[2] or ""])
@@ -47,7 +47,7 @@ def parse_bytes(value: Any) -> Any:
 
 Flag = Annotated[bool, BeforeValidator(_flag)]
 Name = Annotated[str, BeforeValidator(_name)]
-Names = Annotated[list[Name], BeforeValidator(_listed)]
+Names = Annotated[list[Name], Field(fail_fast=True), BeforeValidator(_listed)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 
 

@@ -1,6 +1,9 @@
 """YAML as a config needs it: nothing read as another value than was meant, and a limit on size."""
 
+import gc
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +15,32 @@ from jagline.configs.common.errors import UserError
 MAX_BYTES = 8 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
+_TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels"
+_TOO_LARGE = f"with its aliases expanded, it has over {MAX_VALUES:,} values or {MAX_BYTES >> 20} MiB of text"
 
 # YAML 1.1 reads `no` as false, `010` as 8, `1:30` as 90 and `1e-3` as text. These are YAML 1.2's rules instead.
+# Each has the characters that it can start with, which spares most text all of these patterns.
 _SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)",
-    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
-    "merge": r"<<",
+    "null": (r"~|null|Null|NULL|", [*"~nN", ""]),
+    "bool": (r"true|True|TRUE|false|False|FALSE", "tTfF"),
+    "int": (r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)", "-+0123456789"),
+    "float": (r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)", "-+.0123456789"),
+    "merge": (r"<<", "<"),
+}
+# By the character at which the parser stopped.
+_HINTS = {
+    "?": " Quote a pattern that holds a ?.",
+    "\t": " Indent with spaces, not tabs.",
+    "`": " Remove the ``` lines.",
 }
 
 
-class _Loader(yaml.SafeLoader):
+# libyaml's parser is ten times as fast. PyYAML's wheels have it, and a build from source may not.
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
-    _depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._depth += 1
-        if self._depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem=f"it nests deeper than {MAX_DEPTH} levels", problem_mark=self.get_mark())
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-            if key.value != "<<":
-                key.tag = "tag:yaml.org,2002:str"  # a column may be called 2020, true or null
-        return node
 
 
 class _Dumper(yaml.SafeDumper):
@@ -54,41 +48,101 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-for _tag, _pattern in _SCALARS.items():
+for _tag, (_pattern, _first) in _SCALARS.items():
     for _class in (_Loader, _Dumper):
-        _class.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+        _class.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), _first)
 
 
-def _check_expanded_size(root: yaml.Node) -> None:
-    """Aliases let a few lines stand for endlessly many values."""
-    pending, count = [(root, 0)], 0
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Python's collector would walk the growing tree again and again, for half of a large file's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _check_size(text: str) -> None:
+    """Goes through the parser's events, so nothing is built for a text past the limits.
+
+    Aliases let a few lines stand for endlessly many values, so each counts as all that it stands for.
+    """
+    anchored: dict[str | None, tuple[int, int]] = {}  # the values and characters of each anchor's node
+    open_nodes: list[tuple[str | None, int, int]] = []  # each one's anchor, and the counts before it
+    values = characters = 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = 1, len(event.value)
+            values += 1
+            characters += len(event.value)
+        elif isinstance(event, yaml.AliasEvent):
+            more_values, more_characters = anchored.get(event.anchor, (0, 0))
+            values += more_values
+            characters += more_characters
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values, characters))
+            anchored[event.anchor] = MAX_VALUES, 0  # an alias inside its own node never ends
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, characters_before = open_nodes.pop()
+            anchored[anchor] = values - values_before, characters - characters_before
+        mark: Any = event.start_mark
+        if len(open_nodes) > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=mark)
+        if values > MAX_VALUES or characters > MAX_BYTES:
+            raise yaml.MarkedYAMLError(problem=_TOO_LARGE, problem_mark=mark)
+
+
+def _make_keys_text(root: yaml.Node) -> None:
+    """Refuses keys that are repeated or not plain, and aliases that nest too deep."""
+    pending = [(root, 0)]
     while pending:
         node, depth = pending.pop()
-        count += 1
-        if count > MAX_VALUES or depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem=f"its aliases expand past {MAX_VALUES:,} values or {MAX_DEPTH} levels")
-        if isinstance(node, yaml.CollectionNode):
-            pending += [(item[1] if isinstance(item, tuple) else item, depth + 1) for item in node.value]
+        if depth >= MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=node.start_mark)
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(item, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
+                if key.value in seen:
+                    problem = f"the key {key.value!r:.80} appears twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                if key.value != "<<":
+                    key.tag = "tag:yaml.org,2002:str"  # a column may be called 2020, true or null
+                pending.append((value, depth + 1))
 
 
+@_without_collections()
 def parse_yaml(text: str, origin: str) -> Any:
     try:
+        _check_size(text)
         loader = _Loader(text)
         node = loader.get_single_node()
         if node is None:
             return None
-        _check_expanded_size(node)
+        _make_keys_text(node)
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Quote a pattern that starts with *." if "alias" in f"{error.context} {error.problem}" else ""
-        hint = " Quote a pattern that holds a ?." if "got '?'" in str(error.problem) else hint
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else hint
-        hint = " Remove the ``` lines." if "'`'" in str(error.problem) else hint
-        hint = " Replace its no-break spaces with plain ones." if "\xa0" in text and not hint else hint
-        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
+        problem = _TOO_DEEP if "nesting depth" in str(error.problem) else error.problem  # libyaml may say it first
+        raise UserError(f"{origin}{line} is not valid YAML: {problem!s:.200}.{_hint(text, error)}") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
-        raise UserError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
+        raise UserError(f"{origin} is not valid YAML: {str(error).splitlines()[0]:.200}.") from None
+
+
+def _hint(text: str, error: yaml.MarkedYAMLError) -> str:
+    if "alias" in f"{error.context} {error.problem}" and error.problem != _TOO_LARGE:
+        return " Quote a pattern that starts with *."
+    if error.problem_mark and (hint := _HINTS.get(text[error.problem_mark.index :][:1])):
+        return hint
+    return " Replace its no-break spaces with plain ones." if "\xa0" in text else ""
 
 
 def read_text(path: Path) -> str:

@@ -1,11 +1,21 @@
 """The error that a user can fix, and the helpers that word it."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
 class UserError(ValueError):
     """A mistake in the input. The message names the file, column or key, and the remedy; commands exit 2 on it."""
+
+
+def lacks_space(error: BaseException | None) -> bool:
+    """Whether a full disk, a quota or a limit on a file's size is behind this error."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
