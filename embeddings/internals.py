@@ -37,6 +37,15 @@ def batched_kernels(sharded: nn.Module) -> list[tuple[Any, list[LocalTable]]]:
     ]
 
 
+def set_fused_optimizer(collection: nn.Module, kind: type, options: dict[str, Any]) -> None:
+    """Leaves the marks of `apply_optimizer_in_backward` that the planner and the sharders read.
+
+    That function imports all of torch's distributed optimizers, and TorchScript compiles each as it is imported.
+    """
+    for weights in collection.parameters():
+        vars(weights).update(_optimizer_classes=[kind], _optimizer_kwargs=[dict(options)])
+
+
 def keep_ids_local(sharded: nn.Module) -> None:
     """On a single rank, hands a collection's IDs straight to its lookups. Call it after the first `input_dist`.
 

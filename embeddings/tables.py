@@ -1,6 +1,5 @@
 """The lookup modules of a layout, before they are sharded."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +8,10 @@ import torchrec.optim
 from torch import Tensor, nn
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig
 from torchrec.distributed.types import Awaitable
-from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 from jagline.configs.layout import Collection
 from jagline.configs.tables import OptimizerSpec
+from jagline.embeddings import internals
 from jagline.embeddings.data_parallel import DataParallelTables
 
 _FUSED_OPTIMIZERS = {
@@ -100,8 +99,7 @@ def _lookup(collection: Collection, world_size: int, fused: bool) -> nn.Module:
         EmbeddingBagCollection(configs, collection.weighted, meta) if pooled else EmbeddingCollection(configs, meta)
     )
     optimizer = collection.tables[0].optimizer if fused else OptimizerSpec("sgd", lr=0.0)
-    with warnings.catch_warnings(action="ignore"):
-        apply_optimizer_in_backward(_FUSED_OPTIMIZERS[optimizer.name], module.parameters(), _fused_options(optimizer))
+    internals.set_fused_optimizer(module, _FUSED_OPTIMIZERS[optimizer.name], _fused_options(optimizer))
     return module
 
 
