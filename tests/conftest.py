@@ -4,8 +4,9 @@ import os
 # Tests run side by side, and results must not depend on the machine's thread count.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-# ONNX Runtime reads this when it is imported, and otherwise sends telemetry.
+# ONNX Runtime and MLflow read these when they are imported, and otherwise send telemetry.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 # Tests of several ranks would each ask for a GPU. Only test_cuda.py hands the machine's GPUs to its processes.
 if "JAGLINE_TEST_GPUS" not in os.environ:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from jagline.configs.common.errors import UserError
+from jagline.configs.common.errors import UserError, lacks_space
 from jagline.trainer.runtime.console import printable
 
 _POLL_SECONDS = 0.25
@@ -62,6 +62,8 @@ def _watch(done: threading.Event) -> None:
 def fail(error: BaseException) -> NoReturn:
     """Shows the error, unless another rank has shown the cause, and ends the process: with 2 for a user's mistake."""
     _reporting.acquire()
+    if lacks_space(error) and not isinstance(error, UserError):
+        error = UserError(f"The disk is full ({error}). Free some space, and run the same command again.")
     code = 2 if isinstance(error, UserError) else 1
     lost_peer = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_PEER)
     if code == 2:

@@ -1,8 +1,11 @@
 """Shows training as it goes: a bar on a terminal, plain lines in a log, TensorBoard scalars and a profiler trace."""
 
 import logging
+import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -98,22 +101,51 @@ class Curves(Callback):
 
 
 class TensorBoard(Curves):
-    _events: Any = None
+    """Writes the events itself, as SummaryWriter's thread ends the job with a traceback when the disk is full."""
+
+    _file: Any = None
 
     def before_training(self, state: TrainingState) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+        from tensorboard.compat.proto.event_pb2 import SessionLog
 
-        self._events = SummaryWriter(state.folder / "tensorboard", purge_step=state.progress.step + 1)
+        self._path = state.folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        with self._stopping_on_failure():
+            self._path.parent.mkdir(exist_ok=True)
+            self._file = self._path.open("wb", buffering=0)
+        self._write(file_version="brain.Event:2")
+        # TensorBoard drops what earlier files hold from this step on, which a resumed run trains again.
+        self._write(step=state.progress.step + 1, session_log=SessionLog(status=SessionLog.START))
         super().before_training(state)
 
     def record(self, step: int, scalars: dict[str, float]) -> None:
-        for tag, value in scalars.items():
-            self._events.add_scalar(tag, value, step)
+        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
+        self._write(step=step, summary={"value": values})
 
     def close(self) -> None:
         super().close()
-        if self._events is not None:
-            self._events.close()
+        self._close_file()
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        if self._file:
+            with self._stopping_on_failure():
+                RecordWriter(self._file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    @contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            log.warning("Training goes on without TensorBoard. Cannot write %s: %s.", self._path, error.strerror)
+            self._close_file()
+
+    def _close_file(self) -> None:
+        if self._file:
+            with suppress(OSError):
+                self._file.close()
+        self._file = None
 
 
 class ProfilerTrace(Callback):

@@ -1,0 +1,93 @@
+"""A full disk, or an MLflow store that does not answer, costs neither the run nor a long wait."""
+
+import errno
+import socket
+import threading
+
+import pytest
+
+from jagline.configs import UserError
+from jagline.trainer import Callback, train
+
+from support import click_rows
+
+ROWS = click_rows(300).select(["user_id", "item_id", "price", "clicked"])
+QUICK = {"train.batch_size": 90, "train.epochs": 1, "train.tensorboard": False}
+
+
+def run(out, keys, **options):
+    return train(None, QUICK | keys, data=ROWS, label="clicked", out=out, **options)
+
+
+def logging_to(uri):
+    return {"train.callbacks": [{"name": "mlflow", "tracking_uri": uri}]}
+
+
+@pytest.fixture
+def mlflow(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    return pytest.importorskip("mlflow")
+
+
+def test_a_run_outlives_its_tensorboard_file(tmp_path, monkeypatch):
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    def full(writer, record):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    class FillsTheDisk(Callback):
+        def after_step(self, state):
+            monkeypatch.setattr(RecordWriter, "write", full)
+
+    assert run(tmp_path, {"train.tensorboard": True}, callbacks=[FillsTheDisk()])["train"]["steps"] == 3
+
+
+def test_jobs_wait_only_once_for_an_mlflow_server_that_never_answers(tmp_path, mlflow, monkeypatch):
+    from jagline.trainer.training import mlflow_callback
+
+    monkeypatch.setattr(mlflow_callback, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # so that the thread is done once the socket closes
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        keys = logging_to(f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert run(tmp_path / "first", keys)["train"]["steps"] == 3
+        monkeypatch.setattr(mlflow_callback, "_PATIENCE_SECONDS", 10**5)  # a second wait would never end
+        assert run(tmp_path / "second", keys)["train"]["steps"] == 3
+
+
+def test_a_closed_port_costs_no_run_but_a_wrong_uri_is_refused(tmp_path, mlflow, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert run(tmp_path / "a", logging_to(f"http://127.0.0.1:{closed.getsockname()[1]}"))["train"]["steps"] == 3
+    with pytest.raises(UserError, match="cannot log to MLflow"):
+        run(tmp_path / "b", logging_to("nonsense://store"))
+
+
+@pytest.mark.slow
+def test_mlflow_gets_all_that_it_missed_once_it_is_back(tmp_path, mlflow, monkeypatch):
+    from jagline.trainer.training import mlflow_callback
+
+    uri, log_batch = f"sqlite:///{tmp_path / 'mlflow.db'}", mlflow.MlflowClient.log_batch
+    down, refused = threading.Event(), threading.Event()
+
+    def unless_down(*arguments, **options):
+        if down.is_set():
+            refused.set()
+            raise ConnectionError("the planted outage")
+        return log_batch(*arguments, **options)
+
+    class Outage(Callback):
+        def before_training(self, state):
+            down.set()
+
+        def after_last_step(self, state):
+            assert refused.wait(60)
+            down.clear()
+
+    monkeypatch.setattr(mlflow.MlflowClient, "log_batch", unless_down)
+    monkeypatch.setattr(mlflow_callback, "_SEND_SECONDS", 0)
+    run(tmp_path / "run", logging_to(uri), callbacks=[Outage()])
+    client = mlflow.MlflowClient(uri)
+    (logged,) = client.search_runs([client.get_experiment_by_name("jagline").experiment_id])
+    assert logged.info.status == "FINISHED"
+    assert sorted(point.step for point in client.get_metric_history(logged.info.run_id, "train/loss")) == [1, 2, 3]
