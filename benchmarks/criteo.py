@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -16,8 +17,26 @@ STEPS = 128
 _BASELINE_STEPS, _WARM_UP_STEPS = 48, 4
 
 
-def plain_pytorch(path: str, with_tables: bool) -> float:
-    """Rows per second with the same head and batches that are ready on the device."""
+@dataclass(frozen=True)
+class Baseline:
+    """Plain PyTorch with the same head, and which of the settings that `jagline` makes for itself it borrows."""
+
+    with_tables: bool
+    allocators: bool
+    onednn: bool  # makes a difference only on an AMD processor with AVX-512
+
+
+BASELINES = {
+    "sparse": Baseline(with_tables=True, allocators=False, onednn=False),
+    "tuned": Baseline(with_tables=True, allocators=True, onednn=False),
+    "tuned_onednn": Baseline(with_tables=True, allocators=True, onednn=True),
+    "head": Baseline(with_tables=False, allocators=True, onednn=False),
+    "head_onednn": Baseline(with_tables=False, allocators=True, onednn=True),
+}
+
+
+def plain_pytorch(path: str, baseline: Baseline) -> float:
+    """Rows per second on batches that are ready on the device."""
     import numpy as np
     import pyarrow.parquet as pq
     import torch
@@ -25,6 +44,7 @@ def plain_pytorch(path: str, with_tables: bool) -> float:
     from jagline.configs import load_config
     from jagline.trainer.models import Inputs, Shapes
     from jagline.trainer.models.deepfm import DeepFM
+    from jagline.trainer.network.onednn import speed_up_linear_layers
 
     torch.set_num_threads(usable_cores())
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -36,9 +56,11 @@ def plain_pytorch(path: str, with_tables: bool) -> float:
 
     shapes = Shapes(tuple(map(str, range(jobs.TABLES))), 16, jobs.NUMBERS, (), ("label",))
     head = DeepFM(shapes, load_config(jobs.CRITEO).model).to(device)
+    if baseline.onednn and device == "cpu":
+        speed_up_linear_layers(head, jobs.BATCH)
     optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(head.parameters(), fused=True)]
     fields = (torch.randn(jobs.BATCH, jobs.TABLES, 16, device=device) / 100).requires_grad_()
-    if with_tables:
+    if baseline.with_tables:
         tables = torch.nn.ModuleList(torch.nn.Embedding(jobs.TABLE_ROWS, 16, sparse=True) for _ in shapes.fields).to(
             device
         )
@@ -47,7 +69,7 @@ def plain_pytorch(path: str, with_tables: bool) -> float:
         optimizers.append(torch.optim.Adagrad(tables.parameters(), 0.02))
     rows, began = 0, time.perf_counter()
     for step, (ids, numbers, labels) in enumerate(zip(batches("C"), batches("I"), batches("label"), strict=True)):
-        if with_tables:
+        if baseline.with_tables:
             fields = torch.stack([lookup(column) for lookup, column in zip(tables, ids.T, strict=True)], 1)
         loss = torch.nn.functional.binary_cross_entropy_with_logits(
             head(Inputs(fields[: len(ids)], numbers, [])), labels.float()
@@ -86,7 +108,7 @@ def measure(folder: Path) -> list[Result]:
     for name, cores in settings.items():
         sides |= {
             f"ours {name}": partial(ours, cores),
-            **{f"{side} {name}": partial(plain, cores, side) for side in ("sparse", "tuned", "head")},
+            **{f"{side} {name}": partial(plain, cores, side) for side in BASELINES},
         }
     if (gpus or usable_cores()) > 1:
         sides["two ranks"] = partial(ours, None if gpus else 2, "--nproc=2")
@@ -98,20 +120,17 @@ def measure(folder: Path) -> list[Result]:
 
     results = []
     for name in settings:
-        results.append(
-            result(
-                f"Criteo-shaped, speed against sparse `nn.Embedding`, {name}",
-                f"ours {name}",
-                f"sparse {name}",
-                at_least=1.5,
-            )
-        )
-        results.append(
-            result(f"The same, with jagline's allocator settings lent to it, {name}", f"ours {name}", f"tuned {name}")
-        )
-        results.append(
-            result(f"Criteo-shaped, time against the head alone, {name}", f"head {name}", f"ours {name}", at_most=1.4)
-        )
+        our_side = f"ours {name}"
+        against_sparse = "Criteo-shaped, speed against sparse `nn.Embedding`"
+        against_head = "Criteo-shaped, time against the head alone"
+        most = 1.2 if settings[name] == 1 else 1.35
+        results += [
+            result(f"{against_sparse} as PyTorch comes, {name}", our_side, f"sparse {name}"),
+            result(f"{against_sparse} with equal allocator settings, {name}", our_side, f"tuned {name}", at_least=1.5),
+            result(f"{against_sparse} with jagline's linear layers too, {name}", our_side, f"tuned_onednn {name}"),
+            result(f"{against_head} as PyTorch runs it, {name}", f"head {name}", our_side),
+            result(f"{against_head} as jagline runs it, {name}", f"head_onednn {name}", our_side, at_most=most),
+        ]
     if "two ranks" in speeds:
         results.append(
             result(
@@ -131,8 +150,9 @@ def measure(folder: Path) -> list[Result]:
 
 
 if __name__ == "__main__":
-    if sys.argv[2] == "sparse":
-        os.environ.pop("THP_MEM_ALLOC_ENABLE", None)
-    else:  # the floor, and the sparse baseline once more, with the allocator settings that `jagline` makes for itself
+    chosen = BASELINES[sys.argv[2]]
+    if chosen.allocators:
         tune_allocators()
-    print(plain_pytorch(sys.argv[1], sys.argv[2] != "head"))
+    else:
+        os.environ.pop("THP_MEM_ALLOC_ENABLE", None)
+    print(plain_pytorch(sys.argv[1], chosen))

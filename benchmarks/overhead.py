@@ -106,5 +106,7 @@ def measure(folder: Path) -> list[Result]:
     ours, bare = ([median(side[1 + n :: 3]) for n in range(3)] for side in seconds.values())  # the first warms up
     detail = f"{1e3 * median(ours):.2f} and {1e3 * median(bare):.2f} ms"
     return [
-        Result("A step at batch 8, time against a bare TorchRec pipeline", ratios(ours, bare), at_most=1, detail=detail)
+        Result(
+            "A step at batch 8, time against a bare TorchRec pipeline", ratios(ours, bare), at_most=0.8, detail=detail
+        )
     ]
