@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import os
 from collections.abc import Iterable
 
 
@@ -10,9 +11,13 @@ class UserError(ValueError):
 
 
 def lacks_space(error: BaseException | None) -> bool:
-    """Whether a full disk, a quota or a limit on a file's size is behind this error."""
+    """Whether a full disk, a quota or a limit on a file's size is behind this error.
+
+    It goes by the system's wording, as an error from DuckDB or from another rank has no number.
+    """
+    signs = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
     while error is not None:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if any(sign in str(error) for sign in signs):
             return True
         error = error.__cause__ or error.__context__
     return False

@@ -1,13 +1,17 @@
 """A full disk, or an MLflow store that does not answer, costs neither the run nor a long wait."""
 
 import errno
+import os
+import shutil
 import socket
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from jagline.configs import UserError
 from jagline.trainer import Callback, train
+from jagline.trainer.runs import checkpoint
 
 from support import click_rows
 
@@ -40,6 +44,22 @@ def test_a_run_outlives_its_tensorboard_file(tmp_path, monkeypatch):
             monkeypatch.setattr(RecordWriter, "write", full)
 
     assert run(tmp_path, {"train.tensorboard": True}, callbacks=[FillsTheDisk()])["train"]["steps"] == 3
+
+
+def test_a_disk_with_room_for_only_the_kept_checkpoints_is_enough(tmp_path, monkeypatch):
+    def stored():
+        return len(list(tmp_path.glob("checkpoints/*[0-9]")))
+
+    def write_if_room(*arguments):
+        if stored() >= 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write_state(*arguments)
+
+    write_state = checkpoint.write_state
+    monkeypatch.setattr(checkpoint, "write_state", write_if_room)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=10**9 * (stored() < 2)))
+    metrics = run(tmp_path, {"checkpoint.every_steps": 1, "checkpoint.keep": 2, "data.valid_ratio": 0})
+    assert metrics["train"]["steps"] == 4 and stored() == 2
 
 
 def test_jobs_wait_only_once_for_an_mlflow_server_that_never_answers(tmp_path, mlflow, monkeypatch):

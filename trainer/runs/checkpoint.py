@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,7 @@ from jagline.trainer.runtime.machine import free_memory
 
 # How long a network file system may take to show one machine what another has written.
 _VISIBILITY_SECONDS = 120
+_ROOM_FACTOR = 1.2  # a checkpoint holds the head and the encoders beside the tables
 
 
 def checkpoint_name(progress: Progress) -> str:
@@ -73,6 +75,7 @@ class CheckpointWriter:
         pieces = list(pieces)
         size = sum(piece.nbytes for piece in pieces if _corner(piece) not in self._staged)
         wait = any(self._world.all_gather(wait or 1.5 * size * self._world.local_size > free_memory()))
+        self._make_room(sum(self._world.all_gather(sum(piece.nbytes for piece in pieces))))
         if not wait:
             pieces = list(map(self._snapshot, pieces))
         state = (
@@ -185,12 +188,18 @@ class CheckpointWriter:
         self._run.forget_results()
         folder.commit(folder.path.with_suffix(""))
         self._receipts = receipts
-        self._prune()
+        self._prune(self._keep)
 
-    def _prune(self) -> None:
+    def _make_room(self, size: int) -> None:
+        """On a disk that is nearly full, the oldest checkpoint goes before the new one is written, and not after."""
+        if self._world.is_rank_zero and shutil.disk_usage(self._run.path).free < _ROOM_FACTOR * size:
+            self._prune(max(self._keep - 1, 1))
+        self._world.barrier()
+
+    def _prune(self, keep: int) -> None:
         checkpoints = self._run.checkpoints()
         # Each kept checkpoint keeps its own best, in case the run has to fall back to it.
-        recent = [checkpoint for checkpoint in checkpoints if checkpoint.damage(tensors=False) is None][: self._keep]
+        recent = [checkpoint for checkpoint in checkpoints if checkpoint.damage(tensors=False) is None][:keep]
         kept = {
             name
             for checkpoint in recent
