@@ -88,6 +88,17 @@ def test_predict_replaces_only_scores(run, tmp_path):
     np.testing.assert_allclose(pd.read_csv(tmp_path / "day.tsv.gz", sep="\t")["score"], predict(run, ROWS)["score"])
 
 
+def test_json_keeps_every_score_or_is_refused(run, tmp_path):
+    rows = ROWS.append_column("row", [range(len(ROWS))])
+    assert len(set(rows["user_id"].to_pylist())) < len(rows)
+    with pytest.raises(UserError, match=r"several rows have .* in 'user_id'"):
+        predict(run, rows, tmp_path / "scores.json")
+    assert not os.listdir(tmp_path)
+    predict(run, rows, tmp_path / "scores.json", keep=["row"])
+    written = json.loads((tmp_path / "scores.json").read_text())["predictions"]
+    assert list(written.values()) == predict(run, rows)["score"].to_pylist()
+
+
 READERS = {
     "a.parquet": pd.read_parquet,
     "a": pd.read_parquet,

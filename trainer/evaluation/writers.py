@@ -1,7 +1,6 @@
 """The files that `predict` writes. Imports no torch."""
 
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,8 +14,6 @@ from jagline.trainer.runs.outputs import Input
 from jagline.trainer.runs.table_files import check_table, format_of, opened, write_table
 from jagline.trainer.tasks.registry import Tasks
 
-log = logging.getLogger("jagline")
-
 _CHUNK_ROWS = 1 << 16
 _JSON_KEY = "user_id"
 
@@ -29,14 +26,31 @@ def kept_columns(
     if out is not None:
         ours = "|".join([r"score(_.*)?", "predictions", *map(re.escape, tasks.column_names)])
         check_table(out, [source, *inputs], ours, "a file of scores")
-        keyed = format_of(out)[0] == ".json"
-        if keyed and (len(keep) > 1 or (not keep and source.find(_JSON_KEY) is None)):
-            raise UserError(f"{out} maps one key to each score. Name its column with a single --keep, or write .jsonl.")
-        keep = keep or [_JSON_KEY] * keyed
+        if format_of(out)[0] == ".json":
+            keep = [_json_key(source, tasks, keep, out)]
     columns = list(dict.fromkeys(map(source.require, keep)))
     for column in set(columns) & set(tasks.column_names):
         raise UserError(f"Cannot keep the column {column!r}, because the scores have that name.")
     return columns
+
+
+def _json_key(source: Source, tasks: Tasks, keep: Sequence[str], out: Path) -> str:
+    """The column that names the scores in a `.json`, which has room for one score a key."""
+    if len(keep) > 1 or (not keep and source.find(_JSON_KEY) is None):
+        raise UserError(f"{out} maps one key to each score. Name its column with a single --keep, or write .jsonl.")
+    if len([*tasks]) > 1:
+        raise UserError(f"{out} maps one key to each score, but the model has several tasks. Write .jsonl.")
+    column = source.require(keep[0] if keep else _JSON_KEY)
+    seen = set()
+    for chunk in (chunk for part in source.row_groups for chunk in source.read(part, [column], _CHUNK_ROWS)):
+        for key in map(str, chunk[0].to_pylist()):
+            if key in seen:
+                raise UserError(
+                    f"{out} maps one key to each score, but several rows have {key!r:.60} in {column!r}. "
+                    "Name a column of distinct values with --keep, or write .jsonl."
+                )
+            seen.add(key)
+    return column
 
 
 def beside_scores(
@@ -69,8 +83,5 @@ def write_scores(out: Path, tables: Iterator[pa.Table]) -> None:
         return write_table(out, tables)
     everything = pa.concat_tables(tables)
     scores = dict(zip(map(str, everything.column(0).to_pylist()), everything.column(1).to_pylist(), strict=True))
-    if repeats := everything.num_rows - len(scores):
-        key = everything.column_names[0]
-        log.warning("%s rows repeat an earlier %s; %s keeps the last score of each.", f"{repeats:,}", key, out)
     with opened(out) as sink:
         sink.write(json.dumps({"predictions": scores}).encode())
