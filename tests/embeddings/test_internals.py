@@ -7,6 +7,7 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import ComputeDevice, EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen
 from torchrec import KeyedJaggedTensor
+from torchrec.distributed import TrainPipelineSparseDist
 from torchrec.distributed.embedding_sharding import bucketize_kjt_before_all2all
 
 from jagline.batches.encode.statistics import Statistics
@@ -14,8 +15,11 @@ from jagline.batches.features.encoder import Encoder
 from jagline.configs import load_config
 from jagline.embeddings import internals
 from jagline.embeddings.expanding import expand
+from jagline.trainer import Callback, train
 from jagline.trainer.engine import Engine
 from jagline.trainer.runtime.distributed import join
+
+from support import click_rows
 
 
 def test_a_sharded_collection_gives_up_its_kernels_and_their_rows():
@@ -32,6 +36,30 @@ def test_a_sharded_collection_gives_up_its_kernels_and_their_rows():
     assert places == [internals.LocalTable(f"pooled_0_table_{number}", 0, 0) for number in (0, 1)]
     internals.host_rows(kernel)[3] = 7
     assert kernel(indices=torch.tensor([0]), offsets=torch.tensor([0, 0, 1])).tolist() == [[0] * 4 + [7] * 4]
+
+
+def test_one_rank_exchanges_nothing_once_its_pipeline_runs(tmp_path, monkeypatch):
+    exchanges, by_step = [], []
+    exchange = torch.distributed.all_to_all_single
+
+    def counted(*arguments, **options):
+        exchanges.append(1)
+        return exchange(*arguments, **options)
+
+    class Counting(Callback):
+        def after_step(self, state):
+            by_step.append(len(exchanges))
+
+    monkeypatch.setattr(torch.distributed, "all_to_all_single", counted)
+    keys = ["train.epochs=1", "train.batch_size=30", "train.tensorboard=false"]
+    train(None, keys, data=click_rows(200), label="clicked", out=tmp_path, callbacks=[Counting()])
+    assert len(by_step) > 3 and by_step[0] == by_step[-1] > 0
+
+
+def test_the_pipeline_still_has_the_private_parts_that_we_replace():
+    model = torch.nn.Linear(1, 1)
+    pipeline = TrainPipelineSparseDist(model, torch.optim.SGD(model.parameters()), torch.device("cpu"))
+    assert callable(pipeline._stream_context) and callable(pipeline._backward)
 
 
 def test_the_step_that_fbgemm_counts_can_be_set():

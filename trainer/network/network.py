@@ -38,7 +38,9 @@ class Network(nn.Module):
         self.tables = Tables(encoder.layout.collections(), world_size, device.type, encoder.config.embedding.cpu_update)
         self.scorer = scorer(encoder, world_size, timers, guard).to(device)
         train = encoder.config.train
-        if device.type == "cpu" and train.precision != "bf16" and not train.compile:
+        is_plain_fp32 = train.precision != "bf16" and not train.compile
+        # A user's head may take second derivatives, which oneDNN's layers lack.
+        if device.type == "cpu" and is_plain_fp32 and is_builtin(encoder.config.model.name):
             speed_up_linear_layers(self.scorer.dense.head, -(-train.batch_size // world_size))
 
     def forward(self, batch: TrainingBatch) -> Any:
