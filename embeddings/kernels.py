@@ -24,7 +24,7 @@ from jagline.embeddings.internals import LocalTable
 from jagline.embeddings.optimizers import state_widths, update_rows, weight_dtype
 from jagline.embeddings.recency import RecencyLog
 
-_CACHED_VALUES = 1 << 16
+_CACHED_VALUES = 1 << 17
 _DYNAMIC_WORK = 8  # finding or admitting an ID costs about as much as encoding this many values
 # One dynamic table's slots in use, and each requested ID's index among them (-1: no row), or None if they are in order.
 _Found = tuple[np.ndarray, np.ndarray | None]
