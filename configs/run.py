@@ -56,6 +56,11 @@ class TrainConfig(Section):
     calibrate: Flag | None = Field(
         None, description="Fit a scale and a shift of the outputs at each validation. Inference turns it on."
     )
+    final_pass: Flag | None = Field(
+        None,
+        description="Whether the best model, once measured, also trains on the rows that were split off. Inference "
+        "turns it on for a split by time.",
+    )
     average_steps: int | None = Field(
         None, ge=0, description="Score with the head's weights averaged over about this many steps. 0: the last."
     )

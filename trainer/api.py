@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,16 +72,15 @@ def train(
 
             stream = stack.enter_context(opened(given, world))
         prepared = prepare(given, in_memory, run, world, stream)
-        if world.is_rank_zero and not prepared.resumed:
-            for warning in prepared.workload.data_warnings(prepared):
-                log.warning("%s", warning)
+        if not _is_finished(prepared, run, world):
+            _examine(prepared, world)
         if search := prepared.workload.search(given, prepared):
             untested = {name: rows for name, rows in in_memory.items() if name != "test"}
             chosen = search.run(
                 run, world, lambda trial, folder: run_prepared(prepare(trial, untested, folder, world), folder, world)
             )
             with quiet():
-                prepared = prepare(given, in_memory, run, world, chosen=chosen)
+                prepared = replace(prepare(given, in_memory, run, world, chosen=chosen), findings=prepared.findings)
         metrics = run_prepared(prepared, run, world, callbacks)
         if world.is_rank_zero:
             discard_candidates(run)
@@ -90,14 +90,39 @@ def train(
 def run_prepared(
     prepared: "Prepared", run: RunFolder, world: "World", callbacks: Sequence[Callback] = ()
 ) -> dict[str, Any]:
-    reason, metrics = prepared.progress.finished(prepared.encoder.config.train), world.broadcast(run.metrics)
+    if not _is_finished(prepared, run, world):
+        return prepared.workload.train(prepared, run, world, callbacks)
+    reason = prepared.progress.finished(prepared.encoder.config.train)
+    log.info("%s is already finished: %s. Raise train.epochs or train.max_steps to go on.", run.path, reason)
+    return dict(world.broadcast(run.metrics))
+
+
+def _examine(prepared: "Prepared", world: "World") -> None:
+    from jagline.trainer.training.served import check_same_purpose
+
+    world.broadcast(lambda: check_same_purpose(prepared))
+    prepared.findings = prepared.workload.examine(prepared, world)
+    if world.is_rank_zero and not prepared.resumed:
+        for warning in prepared.findings.warnings():
+            log.warning("%s", warning)
+
+
+def _is_finished(prepared: "Prepared", run: RunFolder, world: "World") -> bool:
+    """Whether the run has nothing left to train, to score or to publish."""
+    from jagline.trainer.training.served import awaits_publication
+
+    config = prepared.encoder.config
+    if not prepared.progress.finished(config.train):
+        return False
     current = prepared.progress.step, prepared.inputs.digest()
-    if metrics and metrics.get("publish", {}).get("final_held_back") and not prepared.encoder.config.publish.hold_back:
-        metrics = None  # the user has overruled that
-    if reason and metrics and (metrics["train"]["steps"], metrics["inputs"]) == current:
-        log.info("%s is already finished: %s. Raise train.epochs or train.max_steps to go on.", run.path, reason)
-        return dict(metrics)
-    return prepared.workload.train(prepared, run, world, callbacks)
+
+    def has_results() -> bool:
+        metrics = run.metrics()
+        if metrics is None or (metrics["train"]["steps"], metrics["inputs"]) != current:
+            return False
+        return not awaits_publication(config, metrics.get("publish"))
+
+    return bool(world.broadcast(has_results))
 
 
 def evaluate(run: PathLike, data: Data, overrides: Overrides = (), allow_custom_head: bool = False) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import safetensors.numpy
 
+from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.row_keys import combined, value_keys
 from jagline.batches.planning.splits import NO_TIME, Selection, marked_rows, row_times, selected_chunks
 from jagline.batches.sources.base import Source
@@ -121,6 +122,13 @@ class SeenRows:
             return _only(rows, certain), True
         return _only(rows, kept), False
 
+    def enough_unseen(self, rows: Selection) -> tuple[Selection, bool]:
+        """As `unseen`. Where too few rows would be left to judge a model on, it returns all of them, and False."""
+        found, certain = self.unseen(rows)
+        if found is rows or _count(found) >= max(min(_FEWEST_TO_JUDGE, _count(rows) // 2), 1):
+            return found, certain
+        return rows, False
+
     def to_bytes(self) -> bytes:
         """One safetensors file."""
         sets = [{"columns": found.columns, "limit": found.limit} for found in self.sets]
@@ -146,6 +154,10 @@ UNKNOWN_ROWS = SeenRows(complete=False)
 
 def _only(rows: Selection, marks: np.ndarray) -> Selection:
     return replace(rows, rule=marked_rows(marks), column=None)
+
+
+def _count(rows: Selection) -> int:
+    return DataPlan(rows, 1 << 20).rows
 
 
 def _chunks(rows: Selection, columns: Iterable[str]) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:

@@ -65,6 +65,8 @@ def fit(
         config = config.replace(data=config.data.replace(split=None, split_by=None, split_after=None))
     config = with_split(source, config, declared, labels, trained_until)
     training, validation = split(source, config.data)
+    if validation and config.data.split == "time" and (known is not None or fresh):
+        config = config.replace(train=config.train.replace(final_pass=config.train.final_pass is not False))
     wanted = _wanted_profiles(source, config, declared)
     plan = DataPlan(training, defaults.window_rows(source.row_bytes([*wanted, *map(source.require, labels)])))
     profile = read_profile(plan, config.data, wanted, labels, ranks or Ranks())

@@ -73,6 +73,18 @@ def describe_split(data: DataConfig) -> str | None:
     return f"Validation rows are split off {how}" + (f", as {why}." if data.split_inferred and why else ".")
 
 
+def cuts_groups(config: RunConfig) -> bool:
+    """Whether the split that inference chose scatters the groups of `data.group`, with no list metric asked for."""
+    data = config.data
+    whole = data.split in ("time", "tail") or data.split_by == [data.group]
+    return bool(data.split_inferred and data.group and not (data.valid or whole or _asks_for_lists(config)))
+
+
+def _asks_for_lists(config: RunConfig) -> bool:
+    metrics = [*config.train.metrics, config.train.monitor or ""]
+    return any(name in metric for metric in metrics for name in _LIST_METRICS)
+
+
 def identity_columns(
     source: Source, data: DataConfig, inputs: Sequence[str], labels: Sequence[str]
 ) -> tuple[list[str], str | None]:
@@ -195,11 +207,11 @@ class _Choice:
         Metrics within `data.group` need whole groups. But a user comes again, and a model should be measured on users
         that it knows, so users are cut unless such a metric is asked for.
         """
-        data, train = self._data, self._config.train
+        data = self._data
         if data.request or not data.group:
             return session
         group = self._source.require(data.group)
-        asked = any(name in metric for metric in [*train.metrics, train.monitor or ""] for name in _LIST_METRICS)
+        asked = _asks_for_lists(self._config)
         recurs = bool(USER_WORDS & set(words(group))) or self._structure.rows_per_group(group) >= _LARGE_GROUP
         enough = len(self._structure.rows) / self._structure.rows_per_group(group) * self._ratio >= 2
         return session or (group if enough and (asked or not recurs) else None)

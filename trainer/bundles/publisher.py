@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from jagline.trainer.bundles.follower import entries
 from jagline.trainer.bundles.gathering import LocalRows, count_rows, gather_blocks
 from jagline.trainer.bundles.writing import side_tables_of, write_dense, write_inputs, write_table
 from jagline.trainer.runs.files import write_json
+from jagline.trainer.runs.folder import SEEN_ROWS
 from jagline.trainer.runs.sealed_folder import appearing, sealed
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
@@ -42,6 +43,14 @@ _KEPT_BASES = 2
 
 class PublicationError(UserError):
     """Raised on all ranks."""
+
+
+class Notes(NamedTuple):
+    """What a publication says about its model, for the gate of a later job."""
+
+    skills: Mapping[str, list[float]]
+    leaks: list[str]  # the columns that seemed to give a label away
+    seen_rows: bytes | None  # the record of its training rows
 
 
 class Publisher:
@@ -75,7 +84,7 @@ class Publisher:
         base = base or not self._number or newest != self._number or self._deltas >= self._config.deltas_per_base
         return max(newest, self._number) + 1, base
 
-    def publish(self, progress: Progress, step: int, base: bool, skills: Mapping[str, list[float]]) -> None:
+    def publish(self, progress: Progress, step: int, base: bool, notes: Notes) -> None:
         """A delta if it can be one, unless `base` is set, as it must be after the engine has gone back."""
         writer = None
         entry = 0, base
@@ -85,7 +94,8 @@ class Publisher:
         number, base = self._world.broadcast(lambda: entry)
         self._raise_failure()
         path = self._folder / f"{number:08d}-{'base' if base else 'delta'}"
-        manifest: dict[str, Any] = {"step": step, "dtype": self._config.dtype, "skills": skills}
+        manifest: dict[str, Any] = {"step": step, "dtype": self._config.dtype, "skills": notes.skills}
+        manifest |= {"leaks": notes.leaks} if notes.leaks else {}
         manifest |= {"kind": MODEL} if base else {"kind": DELTA, "parent": self._id}
         with self._noting_failure(), ExitStack() as stack:
             if self._world.is_rank_zero:
@@ -99,6 +109,8 @@ class Publisher:
                 if base:
                     schema = self._source.schema if self._source else None
                     write_inputs(writer, self._encoder, side_tables_of(self._encoder.config, self._source), schema)
+                    if notes.seen_rows:
+                        writer.write(SEEN_ROWS, notes.seen_rows)
                 writer.seal()
                 self._id = writer.manifest["id"]
         self._raise_failure()
@@ -146,9 +158,9 @@ class EnginePublisher(Publisher):
         for store in engine.tables.stores.values():
             store.track_removals()
 
-    def publish(self, progress: Progress, step: int, base: bool, skills: Mapping[str, list[float]]) -> None:
+    def publish(self, progress: Progress, step: int, base: bool, notes: Notes) -> None:
         self._engine.guard.check()  # a bad step is no failure to publish, and must not be saved
-        super().publish(progress, step, base, skills)
+        super().publish(progress, step, base, notes)
         self._step = step
         self._epoch = progress.epoch
 

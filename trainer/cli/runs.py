@@ -67,10 +67,11 @@ def audit(run: options.Run, json: options.Json = False) -> None:
     if json:
         show(result)
     else:
-        for epoch in result["epochs"]:
+        stages = {"Epoch": result["epochs"], "Final pass, epoch": result.get("final_pass", [])}
+        for title, epoch in ((title, epoch) for title, epochs in stages.items() for epoch in epochs):
             extras = "".join(
                 f", {epoch[key]:,} {key}" for key in ("missing", "repeated", "skipped", "untrained") if epoch[key]
             )
-            show(f"Epoch {epoch['epoch']}: {epoch['status']}, {epoch['rows']:,} rows trained{extras}")
+            show(f"{title} {epoch['epoch']}: {epoch['status']}, {epoch['rows']:,} rows trained{extras}")
         show("\n".join([*result["problems"], "The audit passed." if result["ok"] else "The audit failed."]))
     raise typer.Exit(0 if result["ok"] else 1)

@@ -49,7 +49,8 @@ def _train(config: Any, out: str, **inputs: Any) -> None:
     show(f"Run: {out} ({trained['steps']:,} steps, {trained['rows_per_second']:,.0f} rows/s)")
     for split, title in (("valid", "Validation"), ("test", "Test")):
         if split in metrics:
-            show(f"{title}: {describe(metrics[split])}")
+            caveats = "; ".join(metrics.get("caveats", {}).get(split, ()))
+            show(f"{title}: {describe(metrics[split])}" + (f" ({caveats})" if caveats else ""))
         for name, figures in metrics.get("baselines", {}).get(split, {}).items():
             show(f"  {BASELINES[name]}: {describe(figures)}")
 

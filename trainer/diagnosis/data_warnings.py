@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -21,38 +20,11 @@ from jagline.trainer import text
 from jagline.trainer.diagnosis import leakage
 from jagline.trainer.diagnosis.survey import Values
 from jagline.trainer.runs.inputs import Inputs
+from jagline.trainer.training.findings import Caveat, Findings
 
 _LEAKAGE_ROWS, _LEAKAGE_COLUMNS, _LEAKAGE_BYTES = 10_000, 300, 4 << 20
-_MOST_LISTED = 5
 _MOST_SEARCHED_VALUES = 100_000_000
 _SMALLEST_SHARE = 0.05
-_TITLES = {"valid": "validation", "test": "test"}
-
-
-@dataclass(frozen=True)
-class Caveat:
-    clause: str  # stands beside the figures
-    serious: bool = True  # also worth a warning before training
-
-
-@dataclass
-class Findings:
-    leaks: dict[str, str] = field(default_factory=dict)  # by column, how it gives a label away
-    caveats: dict[str, list[Caveat]] = field(default_factory=dict)  # by split, why its figures may flatter the model
-
-    def warnings(self) -> Iterator[str]:
-        for column, finding in list(self.leaks.items())[:_MOST_LISTED]:
-            yield f"{finding} If it is not known when you predict, leave it out with data.ignore={column}."
-        if len(self.leaks) > _MOST_LISTED:
-            yield f"{len(self.leaks) - _MOST_LISTED} more columns may leak a label. `jagline inspect` lists them."
-        for name, caveats in self.caveats.items():
-            for caveat in caveats:
-                if caveat.serious:
-                    yield f"The {_TITLES[name]} figures will flatter the model: {caveat.clause}."
-
-
-def data_warnings(encoder: Encoder, inputs: Inputs) -> list[str]:
-    return list(examine(encoder, inputs).warnings())
 
 
 def examine(encoder: Encoder, inputs: Inputs) -> Findings:

@@ -15,6 +15,7 @@ _SCRAMBLE = 2_654_435_761
 _FEWEST_ROWS = 100
 # The weights of priors at no change, so that a few rows move the scores only a little.
 _SCALE_PRIOR, _SHIFT_PRIOR = 4.0, 10.0
+_FIXED_PRIOR = 1e12
 _NEWTON_STEPS, _SMALLEST_GAIN = 20, 1e-3
 _MOST_SHIFTS = 16
 _SMALLEST_SCALE = 0.01  # keeps the order of the scores
@@ -41,18 +42,21 @@ class CalibrationRows:
             batch = ScoredBatch(*(column[chosen] for column in batch))
         self._parts.append(batch)
 
-    def fit(self, sampling_shift: list[float]) -> Fit:
+    def fit(self, sampling_shift: list[float], scales: bool = True) -> Fit:
         """All ranks call it, and get the same answer."""
         rows = self._scorer.gathered(self._parts)
 
         def fitted() -> dict[str, list[float]]:
-            return asdict(fit_calibration(self._scorer.tasks, sampling_shift, rows.outputs, rows.labels, rows.weights))
+            tasks = self._scorer.tasks
+            return asdict(fit_calibration(tasks, sampling_shift, rows.outputs, rows.labels, rows.weights, scales))
 
         return Fit(**self._scorer.world.broadcast(fitted))
 
 
-def fit_calibration(tasks: Tasks, sampling_shift: list[float], outputs: Tensor, labels: Tensor, weights: Tensor) -> Fit:
-    """`outputs` are the head's own."""
+def fit_calibration(
+    tasks: Tasks, sampling_shift: list[float], outputs: Tensor, labels: Tensor, weights: Tensor, scales: bool = True
+) -> Fit:
+    """`outputs` are the head's own. Without `scales`, only the shifts move."""
     fit = Fit([], [], [])
     for task, span, own in zip(tasks, tasks.spans, labels.double().unbind(1), strict=True):
         known = ~(own.isnan() | weights.isnan()) & (weights > 0)
@@ -65,7 +69,7 @@ def fit_calibration(tasks: Tasks, sampling_shift: list[float], outputs: Tensor, 
                 as_sampled, as_whole = (task.loss(rows[0] + by, rows[1]) @ rows[2] for by in (0.0, sampling))
                 sampled = bool(as_sampled <= as_whole)
             start = sampling * (not sampled)
-            scale, shift = _scale_and_shift(task, rows[0] + start, *rows[1:])
+            scale, shift = _scale_and_shift(task, rows[0] + start, *rows[1:], _SCALE_PRIOR if scales else _FIXED_PRIOR)
             shift = shift + scale * start
         fit.scale += [scale] * task.width
         fit.shift += shift.tolist()
@@ -82,11 +86,13 @@ def _proper(task: Task) -> Task:
 
 
 @torch.enable_grad()
-def _scale_and_shift(task: Task, outputs: Tensor, labels: Tensor, weights: Tensor) -> tuple[float, Tensor]:
+def _scale_and_shift(
+    task: Task, outputs: Tensor, labels: Tensor, weights: Tensor, scale_prior: float
+) -> tuple[float, Tensor]:
     """Newton's method with backtracking. It scales about the mean output, so that the two hardly interact."""
     centre = outputs.mean(0)
     shifts = task.width if task.width <= _MOST_SHIFTS else 1
-    prior = torch.tensor([_SCALE_PRIOR, *[_SHIFT_PRIOR] * shifts], dtype=torch.float64)
+    prior = torch.tensor([scale_prior, *[_SHIFT_PRIOR] * shifts], dtype=torch.float64)
 
     def objective(change: Tensor) -> Tensor:
         calibrated = outputs + change[0] * (outputs - centre) + change[1:]

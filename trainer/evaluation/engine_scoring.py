@@ -13,6 +13,7 @@ from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.batches.events.training_batch import EventBatchMaker
 from jagline.batches.features.encoder import NO_GROUP
 from jagline.batches.loading.windows import WindowReader
+from jagline.batches.schema.splitting import cuts_groups
 from jagline.trainer.engine import Engine
 from jagline.trainer.evaluation.reading import scoring_steps
 from jagline.trainer.evaluation.scorer import ScoredBatch, Scorer
@@ -33,6 +34,7 @@ class EngineScorer(Scorer):
         self.calibration = engine.dense.calibration
         self.has_weights = bool(data.weight and reader.plan.selection.source.find(data.weight))
         self.has_groups = bool(data.group)
+        self.cuts_groups = reader.plan.selection.rule is not None and cuts_groups(engine.config)
 
     def batches(self, counts: dict[str, IdCounts]) -> Iterator[ScoredBatch]:
         steps = scoring_steps(self._reader, self.world)

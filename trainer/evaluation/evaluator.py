@@ -13,6 +13,9 @@ from jagline.trainer.evaluation.scorer import Scorer, total_counts
 from jagline.trainer.network.calibration import Calibration
 from jagline.trainer.tasks.metrics.registry import MetricSpec, metric_specs
 
+# In a group that a split has cut to a row or two, any model ranks the best row near the top.
+_OF_WHOLE_GROUPS = ("ndcg", "recall", "mrr")
+
 
 @dataclass
 class Evaluation:
@@ -35,8 +38,25 @@ def evaluate(scorer: Scorer, validation: bool = False) -> Evaluation:
         for batch in scorer.batches(counts):
             collector.add(batch)
     results = collector.finish()
+    for figures, task_specs in zip(results, specs, strict=True):
+        figures |= {spec.key: None for spec in task_specs if scorer.cuts_groups and spec.name in _OF_WHOLE_GROUPS}
     summary = results[0] | ({"tasks": dict(zip(tasks.names, results, strict=True))} if len(tasks) > 1 else {})
     return Evaluation(summary, total_counts(scorer.world, counts), collector.scored)
+
+
+def recentre(scorer: Scorer) -> None:
+    """Fits the calibration's shift anew to rows that the model has just trained on.
+
+    The old shift made up for a label rate that the model has now learned. Such rows cannot show the right scale.
+    """
+    if (calibration := scorer.calibration) is None:
+        return
+    scale = calibration.scale.tolist()
+    calibration.set(scale)
+    sample = CalibrationRows(scorer)
+    for batch in scorer.batches({}):
+        sample.add(batch)
+    calibration.set(scale, sample.fit(calibration.sampling_shift, scales=False).served_shift)
 
 
 def _measurable_specs(scorer: Scorer) -> list[list[MetricSpec]]:

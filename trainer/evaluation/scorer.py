@@ -34,6 +34,7 @@ class Scorer(ABC):
     calibration: Calibration | None = None  # of a model that is still training, which validation fits anew
     has_weights = False  # whether the examples have the column `data.weight`
     has_groups = False  # whether they have the column `data.group`
+    cuts_groups = False  # whether they are a few rows drawn at random from each such group
 
     def __init__(self, config: ResolvedConfig, tasks: Tasks, world: World, examples: int) -> None:
         """`examples` is the most that there can be, over all ranks."""

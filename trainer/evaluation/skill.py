@@ -3,6 +3,7 @@
 On rows whose labels are broken, every model is as bad as any other. Only the fall from an earlier skill shows that.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -56,6 +57,21 @@ def lost_task(earlier: Skills, now: Skills, kept_share: float = 0.5) -> str | No
         if least > 0 and most < kept_share * least:
             return task
     return None
+
+
+def broken_task(earlier: Skills, now: Skills) -> str | None:
+    """A task that has clearly lost half of its skill, or that has clearly fallen to where chance explains the rest."""
+    fallen = (task for task in earlier if task in now and change(earlier[task], now[task]) < -_ERRORS)
+    return lost_task(earlier, now) or next((task for task in fallen if not has_skill(now[task])), None)
+
+
+def has_skill(measured: list[float]) -> bool:
+    return measured[0] > 2 * measured[1]
+
+
+def change(earlier: list[float], now: list[float]) -> float:
+    """The gain from one measured skill to another, in standard errors."""
+    return (now[0] - earlier[0]) / max(math.hypot(earlier[1], now[1]), 1e-9)
 
 
 def _from_auc(auc: float | None, rate: float, rows: int) -> list[float]:

@@ -135,6 +135,7 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
         "trained": trained,
         "world_size": world_size,
         "notes": notes,
+        "caveats": {SPLITS[split]: found for split, found in (record.metrics or {}).get("caveats", {}).items()},
         "tasks": tasks,
         "training_loss": len(tasks) > 1 and charts.learning_curves({"train": losses}, "loss", best_step),
         "sample": sample,
@@ -145,6 +146,8 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
 
 
 def _sample(record: RunRecord, data: Data) -> _Sample:
+    if data is None:
+        record.use_chosen_model()
     name, selection = _held_out(record) if data is None else ("data", Selection.everything(record.open(data)))
     source = selection.source
     spellings = {column: source.require(column) for column in record.stored.encoder.columns(labelled=True)}

@@ -85,6 +85,10 @@ class RunRecord:
     def stored(self) -> StoredRun:
         return StoredRun(self.folder.path, ())
 
+    def use_chosen_model(self) -> None:
+        """From now on it scores with the model from before the final pass, which has not seen the validation rows."""
+        self.stored = StoredRun(self.folder.path, (), final=False)
+
     def score(self, data: Data) -> Scored:
         """Every example of `data`, by the run's best model, in the order of their numbers."""
         with self.workload.file_scorer(self.stored, data) as (_, scorer):

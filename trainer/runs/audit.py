@@ -35,8 +35,13 @@ def audit(run: RunFolder) -> dict[str, Any]:
     plan = run.plan()
     receipts = _receipts(run, checkpoint, problems)
     epochs = _audit_files(plan, progress, receipts, problems) if plan else [_audit_stream(progress, receipts)]
-    ok = not problems and not any(epoch["missing"] or epoch["repeated"] for epoch in epochs)
-    return {"ok": ok, "epochs": epochs, "problems": problems}
+    result: dict[str, Any] = {"epochs": epochs, "problems": problems}
+    if run.final_pass.checkpoints():
+        final = audit(run.final_pass)
+        result["final_pass"] = final["epochs"]
+        problems += [f"In the final pass: {problem}" for problem in final["problems"]]
+    every_epoch = [*epochs, *result.get("final_pass", ())]
+    return {"ok": not problems and not any(epoch["missing"] or epoch["repeated"] for epoch in every_epoch), **result}
 
 
 def _audit_stream(progress: Progress, receipts: Receipts) -> dict[str, Any]:

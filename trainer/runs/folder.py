@@ -4,6 +4,8 @@ RUN/run.json, config.yaml, plan.json, metrics.json
 RUN/checkpoints/000003-step-120/   manifest.json, progress.json, job.json, config.yaml, encoders.safetensors, rank-N/
 RUN/receipts/000003.jsonl          committed by the checkpoint whose manifest lists it
 RUN/scores/valid.parquet, test.parquet
+RUN/seen_rows.safetensors          hashes of the rows that the model has trained on
+RUN/final/                         the final pass over the held-out rows, laid out as a run
 """
 
 import fcntl
@@ -37,6 +39,9 @@ log = logging.getLogger("jagline")
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+# Records of training rows: the run's own with its ancestors', and in a checkpoint those of a warm start's parent.
+SEEN_ROWS = "seen_rows.safetensors"
+PARENT_ROWS = "parent_rows.safetensors"
 _CHECKPOINT = re.compile(r"(\d+)-step-\d+")
 
 
@@ -154,13 +159,34 @@ class RunFolder:
             f"The run has no whole checkpoint. {problems[0]}. Restore it from a copy, or train into a new folder."
         )
 
+    @property
+    def final_pass(self) -> "RunFolder":
+        return RunFolder(self.path / "final")
+
+    def following(self, chosen: Checkpoint) -> Checkpoint | None:
+        """In a final pass: its newest whole checkpoint, if the pass began from `chosen`."""
+        with suppress(UserError):
+            if (latest := self.latest()).progress.parent.get("checkpoint") == chosen.path.name:
+                return latest
+        return None
+
     def best(self) -> Checkpoint:
-        """The model that the run stands for: the best on validation, or else the latest. It is held."""
+        """The model that the run stands for: the chosen one, after its final pass if that is complete. It is held."""
+        chosen = self.chosen()
+        final = self.final_pass.following(chosen)
+        if final and final.progress.epoch >= final.progress.parent["epochs"]:
+            return final
+        if self.final_pass.exists and "final_pass" in (self.metrics() or {}):
+            log.warning("The final pass in %s is damaged. Falling back to the model before it.", self.final_pass.path)
+        return chosen
+
+    def chosen(self) -> Checkpoint:
+        """The best on validation, or else the latest. It is held."""
         latest = self.latest(tensors=False)
         if record := latest.progress.best:
             best = Checkpoint(self.checkpoint_folder / Path(record["checkpoint"]).name)
             if not best.hold() and self.latest(tensors=False).path != latest.path:
-                return self.best()
+                return self.chosen()
             if (damage := best.damage()) is None:
                 return best
             log.warning(

@@ -44,6 +44,8 @@ def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
     inherited = only(config_values(parent), lambda key: not matching(own, key))
     inherited["data"]["contract"] = config_values(parent)["data"]["contract"]
     inherited["data"] |= _split_origin(given, base)
+    if parent.data.split == "time" and parent.train.final_pass:  # it follows from the split, which may change
+        del inherited["train"]["final_pass"]
     given = _spelt_as(given, parent)
     changes = given.model_dump(exclude_unset=True)
     # What the parent asked of its columns, often by pattern, is already part of what it resolved.

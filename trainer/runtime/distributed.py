@@ -67,6 +67,11 @@ class World:
                 dist.recv(part, rank, self.control)
         return parts
 
+    def gather_bytes(self, content: bytes) -> list[bytes]:
+        """On rank 0, every rank's bytes; elsewhere nothing."""
+        sent = torch.frombuffer(bytearray(content), dtype=torch.uint8) if content else torch.zeros(0, dtype=torch.uint8)
+        return [part.numpy().tobytes() for part in self.gather(sent)]
+
     def all_gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank."""
         parts = self.gather(torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8))

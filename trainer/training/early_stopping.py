@@ -5,7 +5,7 @@ from typing import Any
 
 from jagline.configs.run import TrainConfig
 from jagline.trainer.evaluation.shift import Shares
-from jagline.trainer.evaluation.skill import Skills, lost_task
+from jagline.trainer.evaluation.skill import Skills, broken_task
 from jagline.trainer.runs.checkpoint import checkpoint_name
 from jagline.trainer.runs.state import Progress, limits
 
@@ -35,7 +35,7 @@ class EarlyStopping:
     def _by_chance(self, skills: Skills) -> bool:
         """On broken labels, a child beats its parent by forgetting all that the parent knew."""
         best, earlier = self._progress.best or {}, self._progress.parent.get("skills", {})
-        return best["step"] == 0 and all(lost_task(earlier, now) for now in (best["skills"], skills))
+        return best["step"] == 0 and all(broken_task(earlier, now) for now in (best["skills"], skills))
 
     def stop_if_out_of_patience(self) -> None:
         train, progress = self._train, self._progress

@@ -42,8 +42,13 @@ class Loop:
         validation: Callable[[], Scorer] | None,
         writer: CheckpointWriter,
         callbacks: Sequence[Callback],
+        finish: Callable[[], None] = lambda: None,
     ) -> None:
-        """`validation` gives a scorer of the validation rows, with the model as it is at that moment."""
+        """`validation` gives a scorer of the validation rows, with the model as it is at that moment.
+
+        `finish` is called after the last epoch, and what it does to the model is part of the last checkpoint.
+        """
+        self._finish = finish
         self._state, self._engine, self._progress = state, engine, state.progress
         self._feed, self._validation, self._writer, self._callbacks = feed, validation, writer, callbacks
         self._train, self._every = state.config.train, state.config.checkpoint
@@ -190,6 +195,8 @@ class Loop:
         if epoch_over:
             progress.epoch, progress.epoch_step, progress.trained = progress.epoch + 1, 0, []
         self._early_stopping.stop_if_out_of_patience()
+        if progress.finished(self._train):
+            self._finish()
         finished = self._done()
         self._save_if_due(milestone=(epoch_over and due) or improved or finished, last=finished)
 
@@ -199,7 +206,10 @@ class Loop:
             result = evaluate(validation(), validation=progress.step > 0)  # a parent stays as it was
         if progress.step == 0:
             progress.parent["valid"] = result.metrics
-        skills = skills_of(self._engine.dense.tasks, result.metrics, result.scored)
+        # Only rank 0 has the scores, and every rank must judge alike.
+        skills = self._engine.world.broadcast(
+            lambda: skills_of(self._engine.dense.tasks, result.metrics, result.scored)
+        )
         if improved := self._early_stopping.observe(result.metrics, skills, shares_of(result.counts)):
             self.best = result
         progress.history.append({"step": progress.step, "epoch": progress.epoch, "valid": result.metrics})

@@ -1,12 +1,13 @@
 """A training job whose config, encoders and data are settled, and are the same on every rank."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning.plan import STREAM_PLAN, DataPlan
+from jagline.batches.planning.seen import SeenRows
 from jagline.batches.planning.splits import Selection
 from jagline.configs.common.errors import UserError
 from jagline.trainer.evaluation.reading import scoring_reader
@@ -16,6 +17,7 @@ from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Inputs
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
+from jagline.trainer.training.findings import Findings
 
 if TYPE_CHECKING:
     from jagline.trainer.training.stream_feed import Stream
@@ -32,6 +34,9 @@ class Prepared:
     resumed: Checkpoint | None
     warm: Checkpoint | None
     constants: dict[str, bytes]  # the files that every checkpoint of this job holds; on rank 0
+    parent_rows: SeenRows | None = None  # those that a warm start's parent has trained on
+    findings: Findings = field(default_factory=Findings)
+    new_to_parent: bool = True  # whether the parent is known not to have trained on the validation rows
 
     def held_out_readers(self, held_out: Selection | None, world: World, cache_bytes: int) -> dict[str, WindowReader]:
         """The readers of `valid` and `test`, where those have rows. `held_out` validates unless files are given."""
@@ -40,14 +45,22 @@ class Prepared:
             "test": Selection.everything(self.inputs.test) if self.inputs.test else None,
         }
         readers = {}
-        for name, selection in selections.items():
-            if selection is not None:
+        for name, given in selections.items():
+            if given is not None:
+                selection = self._without_parent_rows(given) if name == "valid" else given
                 reader = scoring_reader(selection, self.encoder, world, True, cache_bytes if name == "valid" else 0)
                 if reader.plan.rows:
                     readers[name] = reader
-                elif selection is not held_out:
+                elif given is not held_out:
                     raise UserError(f"{selection.source.name} (data.{name}) has no rows.")
         return readers
+
+    def _without_parent_rows(self, validation: Selection) -> Selection:
+        """A warm start has learned its parent's rows too, so they would flatter both."""
+        if self.parent_rows is None:
+            return validation
+        unseen, self.new_to_parent = self.parent_rows.enough_unseen(validation)
+        return unseen
 
     def write_folder(self, run: RunFolder, plan: DataPlan | None) -> None:
         """Rank 0 marks the run, clears what a killed job left in it, and writes its config and plan."""

@@ -1,14 +1,19 @@
 """`publish.to` as a callback: when a model is published, and when it is held back."""
 
 import logging
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from jagline.batches.loading.windows import WindowReader
-from jagline.trainer.bundles.publisher import PublicationError, Publisher
+from jagline.trainer.bundles.publisher import Notes, PublicationError, Publisher
+from jagline.trainer.evaluation.skill import Skills
+from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.training.callbacks import Callback, SaveAndStop, TrainingState
 from jagline.trainer.training.prepared import Prepared
 from jagline.trainer.training.quality_gate import QualityGate, ScorerOf
+from jagline.trainer.training.served import OVERRULE, check_may_go_unjudged
 
 log = logging.getLogger("jagline")
 
@@ -23,16 +28,27 @@ class Publishing(Callback):
         publisher: Publisher,
         validation: WindowReader | None,
         scorer_of: ScorerOf,
+        seen_rows: Callable[[], bytes | None] = lambda: None,
     ) -> None:
+        """All ranks call `seen_rows`, which gives the record of the model's training rows."""
+        config = prepared.encoder.config
+        self._prepared = prepared
         self._world = world
-        self._publisher = publisher
+        self._publisher: Publisher | None = publisher
+        self._seen_rows = seen_rows
         self._first_step = prepared.progress.step
         self._gate: QualityGate | None = None
-        if validation and prepared.encoder.config.publish.hold_back:
-            self._gate = QualityGate(prepared, world, validation.plan.selection, scorer_of)
+        self._skills: Skills = {}
+        if validation and config.publish.hold_back:
+            self._gate = QualityGate(prepared, world, scorer_of)
+            self._gate.take_examples(validation.plan.selection)
+        elif not prepared.stream:
+            world.broadcast(lambda: check_may_go_unjudged(prepared))
         self._offered: int | None = None  # the last step
         self._failed = False
+        self.final_pass_follows = False  # the chosen model is then judged, and its successor published
         self.summary: dict[str, Any] = {"published": 0, "held_back": 0, "final_held_back": None}
+        self.summary["to"] = str(Path(str(config.publish.to)).resolve())
 
     def pauses_at(self, state: TrainingState, step: int) -> bool:
         return self._gate is not None and step % state.config.publish.every_steps == 0
@@ -47,32 +63,54 @@ class Publishing(Callback):
 
     def after_last_step(self, state: TrainingState) -> None:
         best, step = state.progress.best, state.progress.step
-        if step != self._offered and not (self._gate and best and best["step"] != step):
+        if step != self._offered and not (self.final_pass_follows or (self._gate and best and best["step"] != step)):
             self._offer(state, step)
 
     def after_restore(self, state: TrainingState) -> None:
-        self._offer(state, (state.progress.best or {})["step"], base=True)
+        if not self.final_pass_follows:
+            self._offer(state, (state.progress.best or {})["step"], base=True)
+
+    def before_final_pass(self, state: TrainingState) -> None:
+        """Judges the chosen model while the held-out rows are still new to it, and then lets go of it."""
+        self._judge((state.progress.best or {})["step"])
+        self._gate = self._publisher = None
+
+    def after_final_pass(self, publisher: Publisher, progress: Progress, seen_rows: bytes | None) -> None:
+        self._publisher = publisher
+        self._seen_rows = lambda: seen_rows
+        if not self.summary["final_held_back"]:
+            self._publish(progress, (progress.best or {})["step"] + progress.step, base=True)
 
     def after_training(self, state: TrainingState, metrics: dict[str, Any]) -> None:
         if (reason := self.summary["final_held_back"]) and self._world.is_rank_zero:
-            log.warning(
-                "This run's model was held back from %s: %s. To publish it anyway, run the command again with "
-                "publish.hold_back=false.",
-                state.config.publish.to,
-                reason,
-            )
+            log.warning("This run's model was held back from %s: %s. %s", state.config.publish.to, reason, OVERRULE)
 
     def _offer(self, state: TrainingState, step: int, base: bool = False) -> None:
-        if self._failed:
-            return
-        self._offered = step
-        reason = self._gate.rejection_reason() if self._gate else None
+        if not self._failed:
+            self._offered = step
+            if self._judge(step):
+                self._publish(state.progress, step, base)
+
+    def _judge(self, step: int) -> bool:
+        """Returns whether the model may be published."""
+        reason = None
+        if self._gate:
+            reason = self._gate.rejection_reason()
+            self._skills = self._gate.skills
         self.summary["final_held_back"] = reason
-        self.summary["held_back" if reason else "published"] += 1
         if reason:
-            return log.info("Held back the model of step %s: %s.", f"{step:,}", reason)
+            self.summary["held_back"] += 1
+            log.info("Held back the model of step %s: %s.", f"{step:,}", reason)
+        return reason is None
+
+    def _publish(self, progress: Progress, step: int, base: bool) -> None:
+        assert self._publisher is not None
+        # A model that nobody has judged still has a past, by which a later job can tell broken labels.
+        skills = self._skills or (progress.best or {}).get("skills", {})
+        notes = Notes(skills, list(self._prepared.findings.leaks), self._seen_rows())
+        self.summary["published"] += 1
         try:
-            self._publisher.publish(state.progress, step, base, self._gate.skills if self._gate else {})
+            self._publisher.publish(progress, step, base, notes)
         except PublicationError as error:
             self._failed = True
             raise SaveAndStop(f"{error} The run is saved: once that is mended, run the same command again.") from None

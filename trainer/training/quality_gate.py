@@ -1,11 +1,12 @@
 """Holds a model against the one that is being served, on a sample of the validation examples."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning.splits import Selection
@@ -14,19 +15,20 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.extensions import own_classes
 from jagline.configs.run import RunConfig
 from jagline.trainer.bundles.bundle import Bundle
-from jagline.trainer.bundles.follower import Follower, entries
+from jagline.trainer.bundles.follower import Follower
 from jagline.trainer.bundles.model import LoadedModel, Loading
 from jagline.trainer.evaluation.paired import compared_by, difference
 from jagline.trainer.evaluation.reading import scoring_reader
 from jagline.trainer.evaluation.sampling import sample_rows
 from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.evaluation.scorer import Scorer
-from jagline.trainer.evaluation.skill import Skills, lost_task, skill
+from jagline.trainer.evaluation.skill import Skills, broken_task, change, has_skill, lost_task, skill
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.metrics.base import Outcomes
 from jagline.trainer.tasks.registry import Tasks
 from jagline.trainer.training.prepared import Prepared
+from jagline.trainer.training.served import guarded_base, same_meaning
 
 log = logging.getLogger("jagline")
 
@@ -34,34 +36,59 @@ _READ_ROWS = 1_000_000
 # Clearly worse is worse by this much, and beyond chance. The others are shares of the served model's figure.
 _AUC_MARGIN = 0.01
 _MARGINS = {"logloss": 0.05, "rmse": 0.025, "ndcg@10": 0.1}
-_MEANING = ("type", "positive", "threshold", "classes")
+_NEAR_PERFECT_SKILL = 0.9
 
 # Gives a scorer of these examples, with the new model as it is at that moment.
 ScorerOf = Callable[[WindowReader], Scorer]
 
 
 class QualityGate:
-    """All ranks call `rejection_reason`, between stretches of training. The rest of the state is rank 0's."""
+    """All ranks call the public methods, between stretches of training. The state is rank 0's."""
 
-    def __init__(self, prepared: Prepared, world: World, validation: Selection, scorer_of: ScorerOf) -> None:
-        encoder = prepared.encoder
+    def __init__(self, prepared: Prepared, world: World, scorer_of: ScorerOf) -> None:
+        self._prepared = prepared
         self._workload = prepared.workload
-        self._config = encoder.config
-        self._tasks = Tasks(encoder.config)
+        self._config = prepared.encoder.config
+        self._tasks = Tasks(self._config)
         self._world = world
         self._scorer_of = scorer_of
         self.skills: Skills = {}  # of the model that was judged last
+        self._follower: Follower[LoadedModel] | None = None
         self._served_skills: Skills = {}  # on the validation examples of its own day
         self._served: dict[str, Outcomes] = {}  # by task, for every sampled example
-        served = self._served_model() if world.is_rank_zero else None
-        wanted = world.broadcast(lambda: [column.name for column in served.columns] if served else [])
-        wanted += [*encoder.columns(labelled=True), *encoder.optional_columns(labelled=True)]
+        self._unseen = True  # whether the served model is known not to have trained on those
+        self._like_its_own = True
+        self._new_leak: str | None = None
+
+    def take_examples(self, validation: Selection | None, again: bool = False) -> None:
+        """Samples the examples to judge on, and has the served model score them. Only rank 0 needs `validation`.
+
+        With `again` it keeps that model in memory, to be called with other examples later.
+        """
+        content = _serialized(self._sample(validation)) if validation and self._world.is_rank_zero else b""
+        sample = MemorySource(pa.ipc.open_stream(self._world.broadcast_bytes(content)).read_all())
+        self._reader = scoring_reader(Selection.everything(sample), self._prepared.encoder, self._world, True, 1 << 28)
+        if self._follower:
+            self._score_served(self._follower.model, sample)
+        if not again:
+            self._follower = None
+        self._world.barrier()
+
+    def _sample(self, validation: Selection) -> pa.Table:
+        encoder = self._prepared.encoder
+        wanted = [*encoder.columns(labelled=True), *encoder.optional_columns(labelled=True)]
+        self._served = {}
+        if base := guarded_base(self._config):
+            validation, self._unseen, self._like_its_own = self._workload.common_ground(
+                self._prepared, base, validation
+            )
+            self._follow_served()
+            skills = self._follower.model.skills if self._follower else base.manifest.get("skills", {})
+            self._served_skills = {name: skills[name] for name in self._config.tasks if name in skills}
+            self._new_leak = _new_leak(self._prepared.findings.leaks, base, self._served_skills)
+            wanted += [column["name"] for column in base.manifest["columns"]]
         columns = list(dict.fromkeys(filter(None, map(validation.source.find, wanted))))
-        sample = MemorySource(sample_rows(validation, columns, self._workload.gate_examples, _READ_ROWS))
-        self._reader = scoring_reader(Selection.everything(sample), encoder, world, True, 1 << 28)
-        if served:
-            self._score_served(served, sample)
-        world.barrier()
+        return sample_rows(validation, columns, self._workload.gate_examples, _READ_ROWS)
 
     def rejection_reason(self) -> str | None:
         """Why the new model must not be published. If there is no reason, it counts as served from now on."""
@@ -81,49 +108,76 @@ class QualityGate:
         served_now: Skills = {}
         new_bar: dict[str, Outcomes] = {}
         worse = None
+        unproven = None
         for index, task in enumerate(self._tasks):
             known = scored.known(index)
             if not known.any():
                 continue
             new = scored.task(index)
             self.skills[task.name] = skill(task, new)
+            paired = None
             if task.name in self._served:
                 served = replace(self._served[task.name].take(known), labels=new.labels)
                 served_now[task.name] = skill(task, served)
                 weights = np.nan_to_num(np.asarray(scored.weights)[known], nan=1.0)
-                worse = worse or _worse(task, replace(served, weights=weights), replace(new, weights=weights))
+                paired = _worse(task, replace(served, weights=weights), replace(new, weights=weights))
+            fair = self._is_fair(task.name, served_now)
+            if fair:
+                worse = worse or paired
+            elif paired or task.name not in served_now:
+                unproven = unproven or self._below_its_past(task.name, served_now)
             # The bar never falls, or many small steps down would all pass.
-            if task.name not in served_now or self.skills[task.name][0] >= served_now[task.name][0]:
+            if not fair or self.skills[task.name][0] >= served_now[task.name][0]:
                 new_bar[task.name] = _of_every_example(scored, index)
         if task_name := lost_task(self._served_skills, served_now, kept_share=-0.25):
             return f"the served model ranks {task_name} backwards on these rows, so their labels may be reversed"
-        if not worse and (task_name := lost_task(self._served_skills, self.skills)):
-            return f"it has under half the skill at {task_name} that the served model had, so the data may be broken"
-        if not worse:
-            self._served |= new_bar
-        return worse
+        if reason := self._new_leak or worse or self._broken() or unproven:
+            return reason
+        self._served |= new_bar
+        self._unseen = True
+        return None
 
-    def _served_model(self) -> LoadedModel | None:
-        """The newest in `publish.to`. It may import only those of the user's classes that this job names too."""
+    def _is_fair(self, task: str, served_now: Skills) -> bool:
+        """A served model that may have seen these examples has not, if it does no better on them than in its day."""
+        if task not in served_now or self._unseen:
+            return task in served_now
+        past = self._served_skills.get(task)
+        return self._like_its_own and past is not None and served_now[task][0] <= past[0]
+
+    def _broken(self) -> str | None:
+        task = broken_task(self._served_skills, self.skills)
+        # A skill that a random split has flattered is no bar for an honest one.
+        if task is None or (not self._like_its_own and has_skill(self.skills[task])):
+            return None
+        return f"it has under half the skill at {task} that the served model had, so the data may be broken"
+
+    def _below_its_past(self, task: str, served_now: Skills) -> str | None:
+        """Where the two cannot be compared on the same examples, each is taken on examples that it had not seen."""
+        now = self.skills[task]
+        if (past := self._served_skills.get(task)) is None or not self._like_its_own:
+            blind = task in served_now and has_skill(served_now[task]) and not has_skill(now)
+            return f"it shows no skill at {task}, and the served model does" if blind else None
+        if change(past, now) < -2 and past[0] - now[0] > 2 * _AUC_MARGIN:
+            return f"its skill at {task} is {now[0]:.3f}, and the served model had {past[0]:.3f} on its own day"
+        return None
+
+    def _follow_served(self) -> None:
+        """The newest in `publish.to` may import only those of the user's classes that this job names too."""
         folder = Path(str(self._config.publish.to))
 
         def load(bundle: Bundle) -> LoadedModel:
             trusted = {*own_classes(bundle.config, scoring=True).values()} <= {*own_classes(self._config).values()}
-            if not self._workload.describes(bundle.config):
-                raise UserError("It is a model of another kind.")
             return self._workload.model_class()(bundle, Loading(allow_custom_head=trusted))
 
-        if not entries(folder):
-            return None
+        if self._follower:
+            return self._follower.poll()
         try:
-            return Follower(folder, load).model
+            self._follower = Follower(folder, load)
         except UserError as error:
-            log.warning("New models cannot be compared with the one in %s. %s", folder, error)
-            return None
+            log.warning("The model in %s cannot be loaded, so only its past counts. %s", folder, error)
 
     def _score_served(self, served: LoadedModel, sample: MemorySource) -> None:
         shared = _shared_tasks(self._config, served.encoder.config)
-        self._served_skills = {name: served.skills[name] for name in shared if name in served.skills}
         try:
             scorer = self._workload.served_scorer(served, sample, self._config)
             scored = scorer.scored(scorer.joined(scorer.batches({})))
@@ -141,21 +195,38 @@ def _shared_tasks(new: RunConfig, served: RunConfig) -> list[str]:
     return [
         name
         for name, task in new.tasks.items()
-        if name in served.tasks and all(getattr(task, key) == getattr(served.tasks[name], key) for key in _MEANING)
+        if name in served.tasks
+        and same_meaning(served.tasks[name], task)
+        and served.tasks[name].classes == task.classes
     ]
+
+
+def _new_leak(leaks: Mapping[str, str], served: Bundle, served_skills: Skills) -> str | None:
+    """A column that gave the label away in the served model's day too is one that the user has accepted."""
+    accepted = served.manifest.get("leaks", [])
+    if any(skill > _NEAR_PERFECT_SKILL for skill, _ in served_skills.values()):  # earlier releases listed no leaks
+        accepted = [*accepted, *served.config.features]
+    return next((f"its column {column!r} may leak the label" for column in leaks if column not in accepted), None)
+
+
+def _serialized(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())
 
 
 def _worse(task: Task, served: Outcomes, new: Outcomes) -> str | None:
     """How the new model is clearly worse, if it is."""
     for spec in compared_by(task):
         if spec.key == "auc" and not task.config.soft:
-            change = difference(task, served, new, spec)
-            if change and change.high < 0 and change.difference < -_AUC_MARGIN:
-                return f"its AUC on {task.name} is {-change.difference:.3f} below the served model's"
-        elif spec.key in _MARGINS and (change := difference(task, served, new, spec)):
+            gain = difference(task, served, new, spec)
+            if gain and gain.high < 0 and gain.difference < -_AUC_MARGIN:
+                return f"its AUC on {task.name} is {-gain.difference:.3f} below the served model's"
+        elif spec.key in _MARGINS and (gain := difference(task, served, new, spec)):
             before = spec.measure(task, served) or 0.0
-            at_best = max(spec.kind.goodness(change.low), spec.kind.goodness(change.high))
-            if at_best < 0 and abs(change.difference) > _MARGINS[spec.key] * before:
-                after = before + change.difference
+            at_best = max(spec.kind.goodness(gain.low), spec.kind.goodness(gain.high))
+            if at_best < 0 and abs(gain.difference) > _MARGINS[spec.key] * before:
+                after = before + gain.difference
                 return f"its {spec.title} on {task.name} is {after:.4f}, and the served model's {before:.4f}"
     return None

@@ -34,6 +34,11 @@ def run_metrics(
     metrics |= {"tables": {}, "ids": _id_counts(prepared, results), "inputs": prepared.inputs.digest()}
     if "valid" in progress.parent:
         metrics["parent"] = {"valid": progress.parent["valid"], "kept": progress.keeps_parent}
+    caveats = {name: [one.clause for one in prepared.findings.caveats.get(name, ())] for name in results}
+    if progress.parent.get("remembers"):
+        caveats["valid"].append("the parent has trained on some or all of these rows")
+    if any(caveats.values()):
+        metrics["caveats"] = {name: clauses for name, clauses in caveats.items() if clauses}
     if baselines := prepared.workload.baselines(prepared, readers, world):
         metrics["baselines"] = baselines
     for name, tallies in metrics["ids"].items():

@@ -94,7 +94,7 @@ def _as_trial(config: RunConfig) -> RunConfig:
     """A candidate sees no test rows, and shows itself to nobody."""
     return config.replace(
         data=config.data.replace(test=[]),
-        train=config.train.replace(tensorboard=False, trace_steps=0, callbacks=[]),
+        train=config.train.replace(tensorboard=False, trace_steps=0, callbacks=[], final_pass=False),
         checkpoint=config.checkpoint.replace(keep=1),
         publish=PublishConfig(),
     )

@@ -4,8 +4,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from jagline.batches.schema.profiling import Ranks, help_profile
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
@@ -46,8 +44,4 @@ def check_same_view(files: Mapping[str, Any], of_rank_zero: Mapping[str, Any], w
 
 
 def _ranks(world: World) -> Ranks:
-    def gather(content: bytes) -> list[bytes]:
-        sent = torch.frombuffer(bytearray(content), dtype=torch.uint8) if content else torch.zeros(0, dtype=torch.uint8)
-        return [part.numpy().tobytes() for part in world.gather(sent)]
-
-    return Ranks(world.rank, world.size, world.cores, world.broadcast_bytes, gather)
+    return Ranks(world.rank, world.size, world.cores, world.broadcast_bytes, world.gather_bytes)

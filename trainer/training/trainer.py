@@ -1,33 +1,45 @@
 """One training job, from a prepared config to `metrics.json`."""
 
+import gc
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning.plan import DataPlan
+from jagline.batches.planning.seen import SeenRows
+from jagline.batches.planning.splits import Selection
 from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.state import StoredTables
+from jagline.trainer.bundles.publisher import EnginePublisher
 from jagline.trainer.evaluation.evaluator import Evaluation, evaluate
-from jagline.trainer.evaluation.skill import skills_of
-from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.evaluation.reading import scoring_reader
+from jagline.trainer.evaluation.scorer import Scorer
+from jagline.trainer.evaluation.skill import broken_task, change, skills_of
+from jagline.trainer.runs.files import write_file
+from jagline.trainer.runs.folder import SEEN_ROWS, Checkpoint, RunFolder
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.tasks.monitor import Monitor
 from jagline.trainer.tasks.registry import Tasks
 from jagline.trainer.training.callbacks import Callback, TrainingState, named_callbacks
 from jagline.trainer.training.feeds import Feed, FileFeed
+from jagline.trainer.training.final_pass import FinalPass
 from jagline.trainer.training.logging_callbacks import logging_callbacks
 from jagline.trainer.training.loop import Loop
 from jagline.trainer.training.planning import training_plan
 from jagline.trainer.training.prepared import Prepared
+from jagline.trainer.training.publishing import Publishing
 from jagline.trainer.training.results import run_metrics, write_results
 from jagline.trainer.training.warm_start import load_parent
 
 log = logging.getLogger("jagline")
+
+_LARGE_TABLES_BYTES = 256 << 20
 
 
 class Trainer:
@@ -37,71 +49,159 @@ class Trainer:
         self._first_step = prepared.progress.step
         self._plan: DataPlan | None = None
         Monitor(self._config)  # refuses a wrong metric before the tables are allocated
-        self._published: dict[str, Any] = {}
+        self._publishing: Publishing | None = None
         self._feed, self._readers = self._open_data()
         self._callbacks = [*logging_callbacks(self._config.train), *named_callbacks(self._config), *callbacks]
         self._engine = prepared.workload.engine(prepared.encoder, world)
-        self._scorer_of = partial(prepared.workload.engine_scorer, self._engine)
         if self._config.publish.to:
-            self._callbacks.append(self._publishing())
+            self._publishing = self._start_publishing()
+            self._callbacks.append(self._publishing)
         self._callbacks = [callback for callback in self._callbacks if callback.on_all_ranks or world.is_rank_zero]
 
     def run(self) -> dict[str, Any]:
-        prepared, engine, progress, config = self._prepared, self._engine, self._progress, self._config
+        prepared, progress, config = self._prepared, self._progress, self._config
         self._announce()
         if prepared.resumed:
-            engine.load(StoredTables(prepared.resumed.rank_folders))
+            self._engine.load(StoredTables(prepared.resumed.rank_folders))
         elif prepared.warm:
             self._start_from(prepared.warm)
         if self._world.broadcast(self._write_folder) and progress.best:
             progress.best, progress.stale = None, 0
-        writer = prepared.checkpoint_writer(self._run, self._world)
-        state = TrainingState(config, self._run.path, progress, engine, self._feed.steps_per_epoch)
+        state = TrainingState(config, self._run.path, progress, self._engine, self._feed.steps_per_epoch)
         with ExitStack() as stack:
             for callback in self._callbacks:
                 stack.callback(callback.close)
                 callback.before_training(state)
-            validation = partial(self._scorer_of, self._readers["valid"]) if "valid" in self._readers else None
-            loop = Loop(state, engine, self._feed, validation, writer, self._callbacks)
             if not config.train.threads and prepared.workload.steps_are_small(prepared.encoder, self._world):
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(1)
-            # A parent knows nothing of a new task.
-            loop.run(from_parent=bool(prepared.warm and prepared.warm.config.tasks.keys() == config.tasks.keys()))
-            log.info("Training ended after step %s: %s.", f"{progress.step:,}", progress.finished(config.train))
-            for callback in self._callbacks:
-                callback.after_last_step(state)
-            if progress.best and progress.best["step"] != progress.step:
-                best = Checkpoint(self._run.checkpoint_folder / progress.best["checkpoint"])
-                engine.load(StoredTables(best.rank_folders))
-                if progress.best["step"] == 0 and self._world.is_rank_zero:
-                    log.warning(
-                        "Training brought no real gain on the validation rows, so this run keeps its parent, %s, as "
-                        "its best model. Check the new rows and their labels.",
-                        config.train.warm_start,
-                    )
-                for callback in self._callbacks:
-                    callback.after_restore(state)
-            metrics = self._final_evaluation(loop.best)
+            best = self._train(state)
+            final_rows = self._final_rows()
+            if self._publishing:
+                self._publishing.final_pass_follows = final_rows is not None
+            self._go_back_to_best(state, learns_more=final_rows is not None)
+            results = {}
+            if "valid" in self._readers:
+                results["valid"] = best or evaluate(self._scorer_of(self._readers["valid"]), not progress.keeps_parent)
+            figures = {"tables": self._table_figures()}
+            self._write_seen_rows(self._run, self._seen_rows)
+            if final_rows is not None:
+                figures["final_pass"] = self._final_pass(state, final_rows)
+            if "test" in self._readers:
+                results["test"] = evaluate(self._scorer_of(self._readers["test"]))
+            if self._publishing:
+                figures["publish"] = self._publishing.summary
+            metrics = run_metrics(prepared, self._world, self._first_step, self._readers, results) | figures
+            metrics = write_results(prepared, self._run, self._world, metrics, results)
             for callback in self._callbacks:
                 callback.after_training(state, metrics)
         return metrics
 
+    def _scorer_of(self, reader: WindowReader) -> Scorer:
+        return self._prepared.workload.engine_scorer(self._engine, reader)
+
+    def _train(self, state: TrainingState) -> Evaluation | None:
+        """Returns the best model's validation, if this process made it."""
+        progress = self._progress
+        writer = self._prepared.checkpoint_writer(self._run, self._world)
+        validation = partial(self._scorer_of, self._readers["valid"]) if "valid" in self._readers else None
+        loop = Loop(state, self._engine, self._feed, validation, writer, self._callbacks)
+        loop.run(from_parent=self._parent_competes())
+        log.info("Training ended after step %s: %s.", f"{progress.step:,}", progress.finished(self._config.train))
+        return loop.best
+
+    def _parent_competes(self) -> bool:
+        """A parent knows nothing of a new task, and would always win on rows that it remembers."""
+        prepared = self._prepared
+        if not prepared.warm or "valid" not in self._readers:
+            return False
+        if not prepared.new_to_parent:
+            result = evaluate(self._scorer_of(self._readers["valid"]))
+            now = skills_of(Tasks(self._config), result.metrics, result.scored)
+            past = self._progress.parent["skills"]
+            gains = [change(past[task], now[task]) if task in past else math.inf for task in now]
+            self._progress.parent["remembers"] = self._world.broadcast(lambda: max(gains, default=0) > 1)
+        same_tasks = prepared.warm.config.tasks.keys() == self._config.tasks.keys()
+        return same_tasks and not self._progress.parent.get("remembers")
+
+    def _final_rows(self) -> Selection | None:
+        """The held-out rows that the best model is to learn from. Not if they made a good parent look useless."""
+        progress = self._progress
+        if progress.best is None or (rows := self._prepared.workload.final_rows(self._prepared)) is None:
+            return None
+        earlier = progress.parent.get("skills", {})
+        broken = self._world.broadcast(lambda: broken_task(earlier, (progress.best or {}).get("skills", {})))
+        return None if broken and progress.keeps_parent else rows
+
+    def _go_back_to_best(self, state: TrainingState, learns_more: bool) -> None:
+        progress = self._progress
+        for callback in self._callbacks:
+            callback.after_last_step(state)
+        if progress.best is None or progress.best["step"] == progress.step:
+            return
+        best = Checkpoint(self._run.checkpoint_folder / progress.best["checkpoint"])
+        self._engine.load(StoredTables(best.rank_folders))
+        if progress.keeps_parent and not learns_more and self._world.is_rank_zero:
+            log.warning(
+                "Training brought no real gain on the validation rows, so this run keeps its parent, %s, as "
+                "its best model. Check the new rows and their labels.",
+                self._config.train.warm_start,
+            )
+        for callback in self._callbacks:
+            callback.after_restore(state)
+
+    def _final_pass(self, state: TrainingState, rows: Selection) -> dict[str, Any]:
+        """Afterwards the Engine and the test reader are those of the final model."""
+        prepared, world = self._prepared, self._world
+        if self._publishing:
+            self._publishing.before_final_pass(state)
+        large = sum(spec.rows * spec.row_bytes for spec in self._engine.tables.specs.values()) > _LARGE_TABLES_BYTES
+        del self._engine
+        state.engine = None
+        if large:  # the modules refer to each other, and two sets of tables may not fit
+            gc.collect()
+        final = FinalPass(prepared, self._run, world, rows, self._feed.steps_per_epoch or 1)
+        self._engine = state.engine = final.engine
+        figures = final.run()
+        seen = self._joined_record(self._seen_rows, rows)
+        self._write_seen_rows(final.folder, seen)
+        if "test" in self._readers:
+            test = self._readers["test"].plan.selection
+            self._readers["test"] = scoring_reader(test, final.prepared.encoder, world, True)
+        if self._publishing:
+            publisher = EnginePublisher(self._engine, final.prepared.progress, prepared.inputs.train)
+            self._publishing.after_final_pass(publisher, final.prepared.progress, seen.to_bytes() if seen else None)
+        return figures
+
+    @cached_property
+    def _seen_rows(self) -> SeenRows | None:
+        """Read when first needed, so that it does not delay the first step. A stream has no record."""
+        return self._joined_record(self._prepared.parent_rows, self._plan.selection) if self._plan else None
+
+    def _joined_record(self, earlier: SeenRows | None, rows: Selection) -> SeenRows | None:
+        record = self._prepared.workload.seen_rows(self._prepared, rows, self._world)
+        return earlier.joined(record) if earlier and record else record
+
+    def _write_seen_rows(self, run: RunFolder, record: SeenRows | None) -> None:
+        if record and self._world.is_rank_zero:
+            write_file(run.path / SEEN_ROWS, record.to_bytes())
+
     def _start_from(self, parent: Checkpoint) -> None:
         load_parent(self._engine, self._prepared.workload, parent, calibration="valid" in self._readers)
-        if (best := parent.progress.best) and best["step"]:
+        # A parent that kept its own parent has been measured soundly if it went on to a final pass.
+        if (best := parent.progress.best) and (best["step"] or "checkpoint" in parent.progress.parent):
             self._progress.parent["skills"] = best.get("skills") or skills_of(Tasks(parent.config), best["metrics"])
         else:  # its own validation rows may have been broken
             self._progress.parent["skills"] = parent.progress.parent.get("skills", {})
 
-    def _publishing(self) -> Callback:
-        from jagline.trainer.bundles.publisher import EnginePublisher
-        from jagline.trainer.training.publishing import Publishing
-
+    def _start_publishing(self) -> Publishing:
         publisher = EnginePublisher(self._engine, self._progress, self._prepared.inputs.train)
-        publishing = Publishing(self._prepared, self._world, publisher, self._readers.get("valid"), self._scorer_of)
-        self._published = publishing.summary
-        return publishing
+        validation = self._readers.get("valid")
+
+        def seen_rows() -> bytes | None:
+            return self._seen_rows.to_bytes() if self._seen_rows else None
+
+        return Publishing(self._prepared, self._world, publisher, validation, self._scorer_of, seen_rows)
 
     def _open_data(self) -> tuple[Feed, dict[str, WindowReader]]:
         """Before any table is allocated, so that a missing column is refused at once."""
@@ -152,20 +252,6 @@ class Trainer:
         if damage := Checkpoint(run.checkpoint_folder / best["checkpoint"]).damage():
             log.warning("The best checkpoint, %s, is damaged: %s. The best is chosen anew.", best["checkpoint"], damage)
         return damage is not None
-
-    def _final_evaluation(self, best: Evaluation | None) -> dict[str, Any]:
-        """`best` is the best model's validation, if this process made it."""
-        results = {}
-        for name, reader in self._readers.items():
-            if name == "valid" and best:
-                results[name] = best
-            else:
-                results[name] = evaluate(self._scorer_of(reader), name == "valid" and not self._progress.keeps_parent)
-        metrics = run_metrics(self._prepared, self._world, self._first_step, self._readers, results)
-        metrics["tables"] = self._table_figures()
-        if self._published:
-            metrics["publish"] = self._published
-        return write_results(self._prepared, self._run, self._world, metrics, results)
 
     def _table_figures(self) -> dict[str, dict[str, Any]]:
         tables = {}

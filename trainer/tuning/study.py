@@ -104,6 +104,7 @@ class Study:
             for loser in {leader, number} - {0, self._best()}:
                 if not ((run := self._run_of(loser)).path / _TRIAL).exists():  # one that was `best` is the user's
                     shutil.rmtree(run.checkpoint_folder, ignore_errors=True)
+                    shutil.rmtree(run.final_pass.path, ignore_errors=True)
         self._promote(self._best())
         write_results(self._folder, result := self._result())
         return result | {"metrics": RunFolder(self._folder / "best").metrics()}

@@ -9,14 +9,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from jagline.batches.features.encoder import Encoder
 from jagline.configs.common.errors import UserError
 from jagline.configs.run import RunConfig
-from jagline.trainer.bundles.bundle import BundleWriter
+from jagline.trainer.bundles.bundle import Bundle, BundleWriter
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Data, Inputs
+from jagline.trainer.training.findings import Findings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from jagline.batches.encode.statistics import Statistics
     from jagline.batches.loading.windows import WindowReader
+    from jagline.batches.planning.seen import SeenRows
+    from jagline.batches.planning.splits import Selection
     from jagline.batches.sources.base import Source
     from jagline.trainer.bundles.model import LoadedModel
     from jagline.trainer.engine import Engine
@@ -50,6 +54,13 @@ class Settled(NamedTuple):
     config: RunConfig  # resolved
     encoders: bytes  # their stored form
     inputs: Inputs
+    parent_rows: "SeenRows | None" = None  # those that a warm start's parent has trained on
+
+
+class CommonGround(NamedTuple):
+    examples: "Selection"
+    unseen: bool = True  # whether the served model is known not to have trained on them
+    like_its_own: bool = True  # whether they are as hard as those on which it measured its skill
 
 
 @dataclass(frozen=True)
@@ -83,9 +94,9 @@ class Workload(ABC):
     def settle(self, job: Job) -> Settled:
         """Reads the data, and resolves the config. All ranks call it."""
 
-    def data_warnings(self, prepared: "Prepared") -> Iterable[str]:
-        """What is wrong with a new job's data, before it trains."""
-        return ()
+    def examine(self, prepared: "Prepared", world: "World") -> Findings:
+        """What is wrong with a job's data, before it trains. It refuses what cannot be scored. All ranks call it."""
+        return Findings()
 
     def search(self, given: RunConfig, prepared: "Prepared") -> "Search | None":
         """The search among candidate configs, if the job is to have one."""
@@ -120,6 +131,24 @@ class Workload(ABC):
     @abstractmethod
     def carried_head(self, stored: dict[str, "Tensor"], parent: Encoder, child: Encoder) -> dict[str, "Tensor"]:
         """A warm start's head, from its parent's `stored` weights. Raises `MisfitError` if there can be none."""
+
+    def final_rows(self, prepared: "Prepared") -> "Selection | None":
+        """The held-out examples as training reads them, if the best model is to learn from them in a final pass."""
+        return None
+
+    def final_statistics(self, prepared: "Prepared", rows: "Selection") -> "Statistics":
+        """On rank 0: the encoders for the final pass, whose vocabularies may have grown by the IDs in `rows`."""
+        return prepared.encoder.statistics
+
+    # Comparing with an earlier model
+
+    def seen_rows(self, prepared: "Prepared", rows: "Selection", world: "World") -> "SeenRows | None":
+        """The record of these training examples, which is whole on rank 0. All ranks call it."""
+        return None
+
+    def common_ground(self, prepared: "Prepared", served: Bundle, validation: "Selection") -> CommonGround:
+        """On rank 0: the validation examples on which to compare with the model whose base is `served`."""
+        return CommonGround(validation)
 
     # Evaluating
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jagline.batches.encode.statistics import Statistics
 from jagline.configs.loading import config_values, dump_config
 from jagline.configs.run import RunConfig
-from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.folder import PARENT_ROWS, Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Inputs, without_credentials
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
@@ -36,10 +36,10 @@ def prepare(
     resumed, warm = _checkpoints(given, run, world)
     workload = workload_of(given, *(start.config for start in (resumed, warm) if start))
     if settled and not resumed:
-        config, stored, inputs = Settled(given, settled[0].to_bytes(), settled[1])
+        config, stored, inputs, parent_rows = Settled(given, settled[0].to_bytes(), settled[1])
     else:
         asked = given if resumed else chosen or given
-        config, stored, inputs = workload.settle(Job(asked, in_memory, run, world, stream, resumed, warm))
+        config, stored, inputs, parent_rows = workload.settle(Job(asked, in_memory, run, world, stream, resumed, warm))
     encoder = workload.encoder(config, Statistics.from_bytes(stored))
     if stream:
         stream.reader.start(encoder, getattr(inputs.train, "side_tables", []))
@@ -55,7 +55,9 @@ def prepare(
         "job.json": json.dumps(job).encode(),
         "encoders.safetensors": stored,
     }
-    return Prepared(workload, encoder, inputs, stream, progress, resumed, warm, constants)
+    if parent_rows:
+        constants[PARENT_ROWS] = parent_rows.to_bytes()
+    return Prepared(workload, encoder, inputs, stream, progress, resumed, warm, constants, parent_rows)
 
 
 def _checkpoints(given: RunConfig, run: RunFolder, world: World) -> tuple[Checkpoint | None, Checkpoint | None]:

@@ -110,17 +110,21 @@ class StoredModel(ABC):
 class StoredRun(StoredModel):
     """It scores rows through the Engine, at any world size, since its tables need not fit one machine."""
 
-    def __init__(self, path: PathLike, overrides: Overrides = ()) -> None:
+    def __init__(self, path: PathLike, overrides: Overrides = (), final: bool = True) -> None:
+        """Without `final`, the model is that from before the run's final pass."""
         self._folder = RunFolder(path)
+        self._final = final and self._folder.final_pass.exists
         self._latest = self._folder.latest(tensors=False)
         super().__init__(path, self._latest.config, overrides)
         self._folder.check_head_is_outside(self.config)
-        self.encoder = self.workload.encoder(self.config, self._latest.statistics)
+        # The final pass has larger vocabularies. All other checkpoints share theirs, so the best need not be read yet.
+        self._statistics = (self.checkpoint if self._final else self._latest).statistics
+        self.encoder = self.workload.encoder(self.config, self._statistics)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
         """The best one, which is held from now on."""
-        return self._folder.best()
+        return self._folder.best() if self._final else self._folder.chosen()
 
     @property
     def inputs(self) -> list[Input]:
@@ -134,7 +138,7 @@ class StoredRun(StoredModel):
         from jagline.trainer.bundles.model import Loading
         from jagline.trainer.bundles.writing import write_bundle
 
-        encoder = self.workload.encoder(self.trained_config, self._latest.statistics)
+        encoder = self.workload.encoder(self.trained_config, self._statistics)
         with scratch(Path(tempfile.gettempdir(), "model"), folder=True) as folder:
             bundle = write_bundle(self.checkpoint, encoder, folder / "bundle")
             return kind(bundle, Loading(allow_custom_head=True, device=device, exact=True))

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from jagline.batches.encode.statistics import Statistics
+from jagline.batches.planning.seen import SeenRows
 from jagline.batches.schema.contract import settled_contract
 from jagline.batches.schema.explain import summary
 from jagline.batches.schema.fit import Fitted, fit
@@ -14,13 +15,14 @@ from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, load_config
 from jagline.configs.run import RunConfig
-from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.folder import PARENT_ROWS, Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Inputs, open_rows
 from jagline.trainer.runs.resume import check_same_files, resumed_config
 from jagline.trainer.runs.warm_start import describe_changes, for_rows, warm_config, with_optional_additions
-from jagline.trainer.runtime.distributed import World
 from jagline.trainer.training import shared_profile
+from jagline.trainer.training.served import guarded_base
 from jagline.trainer.workloads.base import Job, Settled
+from jagline.trainer.workloads.rows.history import rows_of_parent, rows_of_served
 
 log = logging.getLogger("jagline")
 
@@ -37,10 +39,13 @@ def settle_rows(job: Job) -> Settled:
     if job.stream and not sample and not job.resumed:
         sample = job.stream.sample()
     message, stored = {}, b""
+    record = world.broadcast_bytes(_parent_record(job) if world.is_rank_zero else b"")
+    parent_rows = SeenRows.from_bytes(record) if record else None
     if world.is_rank_zero:
-        config, statistics, inputs = (
-            _resume(given, in_memory, job.resumed) if job.resumed else _start(given, in_memory, job.warm, sample, world)
-        )
+        if job.resumed:
+            config, statistics, inputs = _resume(given, in_memory, job.resumed)
+        else:
+            config, statistics, inputs = _start(job, sample, parent_rows)
         shared_profile.dismiss(world)
         message, stored = {"config": config_values(config), "files": inputs.files()}, statistics.to_bytes()
     else:
@@ -49,7 +54,17 @@ def settle_rows(job: Job) -> Settled:
     config = load_config(message["config"])
     inputs = inputs or Inputs.open(config, in_memory, train)
     shared_profile.check_same_view(inputs.files(), message["files"], world)
-    return Settled(config, stored, inputs)
+    return Settled(config, stored, inputs, parent_rows)
+
+
+def _parent_record(job: Job) -> bytes:
+    """A resumed run has kept its copy, as its parent may be gone."""
+    if job.resumed:
+        return (job.resumed.path / PARENT_ROWS).read_bytes() if PARENT_ROWS in job.resumed.manifest["files"] else b""
+    if not job.warm:
+        return b""
+    RunFolder(str(job.given.train.warm_start)).check_head_is_outside(job.warm.config)
+    return rows_of_parent(job.warm).to_bytes()
 
 
 def _resume(
@@ -61,10 +76,11 @@ def _resume(
     return config, checkpoint.statistics, inputs
 
 
-def _start(
-    given: RunConfig, in_memory: Mapping[str, Any], warm: Checkpoint | None, sample: Any, world: World
-) -> tuple[RunConfig, Statistics, Inputs]:
+def _start(job: Job, sample: Any, parent_rows: SeenRows | None) -> tuple[RunConfig, Statistics, Inputs]:
     """`sample` is what a stream's features are inferred from."""
+    given = job.given
+    in_memory = job.in_memory
+    warm = job.warm
     config = warm_config(given, warm) if warm else given
     if warm:
         RunFolder(str(given.train.warm_start)).check_head_is_outside(config)
@@ -80,8 +96,13 @@ def _start(
     else:
         source = train if sample is None else open_rows(sample, config, train, trained_on=True)
         config = for_rows(config, warm, source) if warm else config
-        ranks = shared_profile.invite(world, config, train) if sample is None else None
-        fitted = fit(source, config, warm.statistics if warm else None, ranks=ranks)
+        served = guarded_base(config) if sample is None else None
+        if served and config.data.valid_ratio == 0 and not config.data.valid:
+            config = _with_rows_to_judge_on(config)
+        records = [parent_rows, rows_of_served(served) if served and not served.config.events.enabled else None]
+        newest = max((found.newest for found in records if found and found.newest is not None), default=None)
+        ranks = shared_profile.invite(job.world, config, train) if sample is None else None
+        fitted = fit(source, config, warm.statistics if warm else None, ranks=ranks, trained_until=newest)
     contract = settled_contract(source, fitted.config, fitted.statistics)
     if warm:
         contract = with_optional_additions(contract, fitted.config, warm)
@@ -95,6 +116,15 @@ def _start(
         log.info("Warm start from %s; the vocabularies gain %s IDs.", warm.path, f"{added:,}")
         describe_changes(config, warm, source)
     return config, fitted.statistics, inputs
+
+
+def _with_rows_to_judge_on(config: RunConfig) -> RunConfig:
+    """The user wants every row trained on, which the final pass sees to."""
+    log.info("Some rows are held out at first, to compare this model with the one in %s.", config.publish.to)
+    data = config.data.replace(valid_ratio=None)
+    if data.split == "random" and data.split_inferred is not False:  # as a run that split nothing off has stored it
+        data = data.replace(split=None)
+    return config.replace(data=data, train=config.train.replace(final_pass=True))
 
 
 def _fit_first_rows(rows: pa.Table, config: RunConfig, like: Source, warm: Checkpoint | None) -> tuple[Source, Fitted]:

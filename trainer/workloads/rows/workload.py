@@ -2,21 +2,26 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.run import RunConfig
-from jagline.trainer.bundles.bundle import BundleWriter
+from jagline.trainer.bundles.bundle import Bundle, BundleWriter
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.tasks.registry import Tasks
-from jagline.trainer.workloads.base import ExportOptions, Job, Settled, Workload
+from jagline.trainer.training.findings import Findings
+from jagline.trainer.workloads.base import CommonGround, ExportOptions, Job, Settled, Workload
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from jagline.batches.loading.windows import WindowReader
+    from jagline.batches.planning.seen import SeenRows
     from jagline.trainer.bundles.model import LoadedModel
     from jagline.trainer.engine import Engine
     from jagline.trainer.evaluation.evaluator import Evaluation
@@ -43,10 +48,14 @@ class LabelledRows(Workload):
 
         return settle_rows(job)
 
-    def data_warnings(self, prepared: "Prepared") -> Iterable[str]:
-        from jagline.trainer.diagnosis.data_warnings import data_warnings
+    def examine(self, prepared: "Prepared", world: "World") -> Findings:
+        from jagline.trainer.diagnosis.data_warnings import examine
+        from jagline.trainer.workloads.rows.checks import check_held_out_rows
 
-        return () if prepared.stream else data_warnings(prepared.encoder, prepared.inputs)
+        check_held_out_rows(prepared, world)
+        if prepared.stream:
+            return Findings()
+        return Findings.from_dict(world.broadcast(lambda: asdict(examine(prepared.encoder, prepared.inputs))))
 
     def search(self, given: RunConfig, prepared: "Prepared") -> "Search | None":
         from jagline.trainer.training.search import Search
@@ -62,6 +71,25 @@ class LabelledRows(Workload):
         from jagline.trainer.workloads.rows.carried_head import carried_head
 
         return carried_head(stored, parent, child)
+
+    def final_rows(self, prepared: "Prepared") -> Selection | None:
+        config = prepared.encoder.config
+        return prepared.inputs.selections(config.data)[1] if config.train.final_pass and not prepared.stream else None
+
+    def final_statistics(self, prepared: "Prepared", rows: Selection) -> Statistics:
+        from jagline.batches.schema.fit import extended
+
+        return extended(prepared.encoder.config, prepared.encoder.statistics, rows)
+
+    def seen_rows(self, prepared: "Prepared", rows: Selection, world: "World") -> "SeenRows":
+        from jagline.trainer.workloads.rows.history import record_rows
+
+        return record_rows(prepared.encoder, rows, world)
+
+    def common_ground(self, prepared: "Prepared", served: Bundle, validation: Selection) -> CommonGround:
+        from jagline.trainer.workloads.rows.history import common_ground
+
+        return common_ground(prepared.encoder, served, validation)
 
     def engine_scorer(self, engine: "Engine", reader: "WindowReader") -> "Scorer":
         from jagline.trainer.evaluation.engine_scoring import EngineScorer

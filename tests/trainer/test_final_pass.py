@@ -1,0 +1,117 @@
+"""A model that was chosen on a split by time goes on to learn from the newest rows."""
+
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from jagline.trainer import Predictor, evaluate, export, predict, train
+from jagline.trainer.engine import Engine
+from jagline.trainer.runs.audit import audit
+from jagline.trainer.runs.folder import RunFolder
+
+from support import jagline
+from support.drift import SMALL, drifting_rows
+
+ROWS = pa.concat_tables(map(drifting_rows, range(10)))
+LATER = drifting_rows(10, 3000)
+KEYS = [*SMALL, "train.batch_size=64", "transforms.views={type: count, of: item}", "checkpoint.every_steps=4"]
+
+
+def scores(model):
+    return predict(model, LATER)["score"].to_numpy()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("final")
+    train(None, [*KEYS, f"publish.to={folder / 'live'}"], data=ROWS, test=LATER, label="y", out=folder / "run")
+    return folder
+
+
+def test_it_learns_the_newest_items_and_keeps_its_validation_figures(folder, tmp_path):
+    metrics = RunFolder(folder / "run").metrics()
+    without = train(None, [*KEYS, "train.final_pass=false"], data=ROWS, test=LATER, label="y", out=tmp_path)
+    assert metrics["valid"] == without["valid"] and "final_pass" not in without
+    assert metrics["final_pass"]["rows"] == metrics["valid"]["rows"] == 600
+    assert metrics["test"]["auc"] > without["test"]["auc"] + 0.01
+    assert metrics["test"]["logloss"] < without["test"]["logloss"]
+    run = RunFolder(folder / "run")
+    assert run.best().statistics.vocabulary_rows()["item"] == run.chosen().statistics.vocabulary_rows()["item"] + 3
+    assert evaluate(run.path, ROWS[-600:])["calibration"] == pytest.approx(1, abs=0.03)
+    assert run.best().statistics.arrays["transform_sums"]["views"].sum() == len(ROWS)
+    found = audit(run)
+    assert found["ok"] and {(epoch["status"], epoch["rows"]) for epoch in found["final_pass"]} == {("complete", 600)}
+
+
+def test_the_final_model_is_tested_exported_and_published(folder, tmp_path):
+    run = folder / "run"
+    assert evaluate(run, LATER)["auc"] == pytest.approx(RunFolder(run).metrics()["test"]["auc"])
+    export(run, tmp_path / "bundle")
+    for model in (tmp_path / "bundle", folder / "live"):
+        np.testing.assert_allclose(Predictor.load(model).predict(LATER), scores(run), atol=1e-5)
+    assert RunFolder(run).best().path.parent.parent == run / "final"
+
+
+def test_a_warm_start_begins_from_the_final_model(tmp_path):
+    first = train(None, SMALL, data=ROWS, test=LATER, label="y", out=tmp_path / "first")
+    keys = [f"train.warm_start={tmp_path / 'first'}", "train.epochs=1"]
+    child = train(None, keys, data=drifting_rows(9, seed=1), valid=LATER, out=tmp_path / "child")
+    assert child["parent"]["valid"]["logloss"] == pytest.approx(first["test"]["logloss"], abs=1e-6)
+
+
+def test_a_killed_pass_resumes_exactly(folder, tmp_path, monkeypatch):
+    def job():
+        return train(None, KEYS, data=ROWS, test=LATER, label="y", out=tmp_path)
+
+    def dying(engine, *arguments):
+        if len(list(tmp_path.glob("final/checkpoints/*-step-4"))):
+            raise MemoryError
+        return train_step(engine, *arguments)
+
+    train_step = Engine.train_step
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Engine, "train_step", dying)
+        patch.setattr("jagline.trainer.runs.checkpoint.free_memory", lambda: 0)  # so that each save is waited for
+        job()
+    run = RunFolder(tmp_path)
+    assert run.best().path == run.chosen().path and run.metrics() is None
+    assert audit(run)["ok"] and audit(run)["final_pass"][0]["status"] == "stopped early"
+    metrics = job()
+    assert {name: metrics[name] for name in ("valid", "test")}.items() <= RunFolder(folder / "run").metrics().items()
+    assert (scores(tmp_path) == scores(folder / "run")).all()
+    assert audit(run)["final_pass"] == audit(RunFolder(folder / "run"))["final_pass"]
+
+
+def test_a_run_that_is_trained_further_makes_the_pass_anew(tmp_path):
+    def job(name, steps):
+        train(None, [*KEYS, "train.epochs=1", f"train.max_steps={steps}"], data=ROWS, label="y", out=tmp_path / name)
+        return scores(tmp_path / name)
+
+    early = job("continued", 2)
+    assert (job("continued", 40) == job("whole", 40)).all() and (early != scores(tmp_path / "whole")).any()
+
+
+def test_a_damaged_pass_falls_back_to_the_chosen_model(folder, tmp_path, capsys):
+    shutil.copytree(folder / "run", tmp_path / "run")
+    for path in tmp_path.glob("run/final/checkpoints/*/progress.json"):
+        path.write_text("{}")
+    assert evaluate(tmp_path / "run", ROWS[-600:])["auc"] == RunFolder(folder / "run").metrics()["valid"]["auc"]
+    assert "final pass" in capsys.readouterr().err
+
+
+def test_two_ranks_split_record_and_finish_as_one_does(folder, tmp_path):
+    for name, rows in {"train": ROWS, "old": ROWS[:100]}.items():
+        pq.write_table(rows, tmp_path / f"{name}.parquet", row_group_size=1000)
+    shutil.copytree(folder / "live", tmp_path / "live")
+    files = ["--data", tmp_path / "train.parquet", "--test", tmp_path / "old.parquet", "--label", "y"]
+    done = jagline("train", *KEYS, f"publish.to={tmp_path / 'live'}", *files, "--out", tmp_path / "run", "--nproc", 2)
+    assert "100 rows (100% of these rows are copies of training rows" in done.stdout
+    metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
+    assert metrics["valid"]["rows"] == 600 and metrics["publish"]["published"] == 1
+    assert audit(RunFolder(tmp_path / "run"))["ok"]
+    records = [(place / "run" / "final" / "seen_rows.safetensors").read_bytes() for place in (tmp_path, folder)]
+    assert records[0] == records[1]

@@ -1,0 +1,134 @@
+"""Lets a model that has been chosen and measured learn from its held-out examples too.
+
+The pass is a small run of its own inside the run's folder, with its own plan, checkpoints and receipts. So it resumes
+like any run, and the run above it can still be trained further from where it stopped.
+"""
+
+import logging
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jagline.batches.encode.statistics import Statistics
+from jagline.batches.features.encoder import Encoder
+from jagline.batches.loading.windows import WindowReader
+from jagline.batches.planning.splits import Selection
+from jagline.configs.run import TrainConfig
+from jagline.embeddings.checkpoint.state import StoredTables
+from jagline.trainer.evaluation.evaluator import recentre
+from jagline.trainer.evaluation.reading import scoring_reader
+from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.state import Progress
+from jagline.trainer.runtime.distributed import World
+from jagline.trainer.training.callbacks import TrainingState
+from jagline.trainer.training.feeds import FileFeed
+from jagline.trainer.training.logging_callbacks import Console
+from jagline.trainer.training.loop import Loop
+from jagline.trainer.training.planning import training_plan
+from jagline.trainer.training.prepared import Prepared
+from jagline.trainer.training.schedules import lr_multiplier
+from jagline.trainer.training.warm_start import load_parent
+
+log = logging.getLogger("jagline")
+
+# More passes over these rows alone would make the model forget the others.
+_MOST_EPOCHS = 2
+
+
+class FinalPass:
+    """All ranks make one and call `run`. `rows` are the held-out examples, as training reads them."""
+
+    def __init__(self, main: Prepared, run: RunFolder, world: World, rows: Selection, steps_per_epoch: int) -> None:
+        best = main.progress.best
+        assert best is not None
+        self._world = world
+        self._rows = rows
+        self.folder = run.final_pass
+        self._chosen = Checkpoint(run.checkpoint_folder / best["checkpoint"])
+        found = world.broadcast(self._checkpoint_to_resume)
+        resumed = Checkpoint(Path(found)) if found else None
+
+        def statistics() -> bytes:
+            return (resumed.statistics if resumed else main.workload.final_statistics(main, rows)).to_bytes()
+
+        stored = world.broadcast_bytes(statistics() if world.is_rank_zero else b"")
+        config = main.encoder.config
+        self._plan = training_plan(rows, config)
+        if main.resumed:
+            self._plan.files = main.inputs.receipt_names(main.resumed.job)
+        progress = resumed.progress if resumed else self._first_progress(main, steps_per_epoch)
+        self._train = self._settings(config.train, progress.parent["epochs"])
+        averaging = config.train.replace(average_steps=self._train.average_steps)
+        encoder: Encoder = main.workload.encoder(config.replace(train=averaging), Statistics.from_bytes(stored))
+        constants = main.constants | {"encoders.safetensors": stored}
+        self.prepared = replace(main, encoder=encoder, progress=progress, resumed=resumed, constants=constants)
+        self.engine = main.workload.engine(encoder, world)
+
+    def run(self) -> dict[str, Any]:
+        """Returns its figures for `metrics.json`."""
+        prepared = self.prepared
+        progress = prepared.progress
+        world = self._world
+        log.info("Final pass: the best model now learns from the %s held-out rows too.", f"{self._plan.rows:,}")
+        if prepared.resumed:
+            self.engine.load(StoredTables(prepared.resumed.rank_folders))
+        else:
+            load_parent(self.engine, prepared.workload, self._chosen, calibration=True)
+        world.broadcast(lambda: prepared.write_folder(self.folder, self._plan))
+        config = prepared.encoder.config
+        cache = config.data.cache if progress.parent["epochs"] > 1 else 0
+        feed = FileFeed(WindowReader(self._plan, prepared.encoder, True, True, cache, world.cores), world)
+        state = TrainingState(
+            config.replace(train=self._train), self.folder.path, progress, self.engine, feed.steps_per_epoch
+        )
+        console = Console()
+        console.before_training(state)
+        writer = prepared.checkpoint_writer(self.folder, world)
+        try:
+            Loop(state, self.engine, feed, None, writer, [console] if world.is_rank_zero else [], self._recentre).run()
+        finally:
+            console.close()
+        return {"rows": self._plan.rows, "epochs": progress.epoch, "steps": progress.step}
+
+    def _checkpoint_to_resume(self) -> str | None:
+        """What an earlier pass left is of no use once the run has a better model."""
+        if resumed := self.folder.following(self._chosen):
+            return str(resumed.path)
+        if self.folder.exists:
+            shutil.rmtree(self.folder.path)
+        return None
+
+    def _first_progress(self, main: Prepared, steps_per_epoch: int) -> Progress:
+        config = main.encoder.config
+        chosen = self._chosen.progress
+        planned = min(filter(None, [steps_per_epoch * config.train.epochs, config.train.max_steps]))
+        epochs = min(-(-chosen.step // steps_per_epoch) or config.train.epochs, _MOST_EPOCHS)
+        if any(table.reinitialize for table in main.encoder.layout.tables.values()):
+            epochs = 1
+        return Progress(
+            earlier_steps=chosen.earlier_steps + chosen.step,
+            best=main.progress.best,
+            parent={"checkpoint": self._chosen.path.name, "epochs": epochs},
+            plateau_rate=lr_multiplier(config.train.replace(warmup_steps=0), chosen, planned),
+        )
+
+    def _settings(self, train: TrainConfig, epochs: int) -> TrainConfig:
+        """The rates stay as they were at the best step. An average over more steps would hardly move."""
+        steps = epochs * -(-self._plan.rows // (train.batch_size or 1))
+        average_steps = min(train.average_steps or 0, steps // 2)
+        return train.replace(
+            epochs=epochs,
+            max_steps=None,
+            patience=None,
+            eval_every_epochs=epochs,
+            warmup_steps=0,
+            decay="none",
+            average_steps=average_steps if average_steps >= 4 else 0,
+        )
+
+    def _recentre(self) -> None:
+        prepared = self.prepared
+        if prepared.encoder.config.train.calibrate:
+            reader = scoring_reader(self._rows, prepared.encoder, self._world, True)
+            recentre(prepared.workload.engine_scorer(self.engine, reader))
