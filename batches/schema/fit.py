@@ -109,16 +109,18 @@ def fit(
 
 
 def extended(config: RunConfig, known: Statistics, rows: Selection) -> Statistics:
-    """Returns a run's statistics with more of its rows taken in: vocabularies and tallies grow, and all else stays."""
+    """Returns a run's statistics with the IDs of more rows in its vocabularies.
+
+    Counts and label rates stay, since a few steps are too few for the model to follow a change in all of them.
+    """
     plan = DataPlan(rows, config.data.window_rows or 4096)
     wanted = _wanted_profiles(rows.source, config, declare(rows.source, config, declared_tasks(config)))
     profiles = read_profile(plan, config.data, wanted, [], Ranks()).columns if wanted else {}
-    derived = resolve_transforms(plan, config, known, continues=True)
+    derived = resolve_transforms(plan, config, known, learns=False)
     as_columns = config.replace(features=feature_configs(config), transforms={})
     statistics = resolve_tables(as_columns, profiles | derived.profiles, known, 1.0, plan.rows)[1]
-    arrays = statistics.arrays | {name: statistics.arrays.get(name, {}) | new for name, new in derived.learned.items()}
     distinct = {table: max(count, known.distinct.get(table, 0)) for table, count in statistics.distinct.items()}
-    return replace(statistics, arrays=arrays, distinct=distinct, complete=known.complete)
+    return replace(statistics, distinct=distinct, complete=known.complete)
 
 
 def _longest_request(plan: DataPlan, request: str) -> int:

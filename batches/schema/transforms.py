@@ -13,7 +13,6 @@ from jagline.batches.features.labels.registry import label_of
 from jagline.batches.features.registry import feature_of
 from jagline.batches.features.rows import reading
 from jagline.batches.features.transforms.base import Operands, Transform
-from jagline.batches.features.transforms.counts import Tallied
 from jagline.batches.features.transforms.derived import ARRAY_PREFIX, transform_inputs, transforms_of, with_derived
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.schema.profile import SAMPLE_SALT, ColumnProfile
@@ -36,23 +35,17 @@ class ResolvedTransforms:
     learned: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # their own, which replace the known ones
 
 
-def resolve_transforms(
-    plan: DataPlan, config: RunConfig, known: Statistics, continues: bool = False
-) -> ResolvedTransforms:
+def resolve_transforms(plan: DataPlan, config: RunConfig, known: Statistics, learns: bool = True) -> ResolvedTransforms:
     """In two passes over the training rows. `config` has its tasks and features resolved.
 
-    With `continues`, `known` is of this same run, and counts and label rates take in the plan's rows as well.
+    Unless it `learns`, they keep what they have in `known`.
     """
     if not config.transforms:
         return ResolvedTransforms()
     source = plan.selection.source
     config = config.replace(transforms={t.name: _checked(t, source, config) for t in transforms_of(config)})
-    learning = transforms_of(config, known)
-    for tallied in learning:
-        if isinstance(tallied, Tallied):
-            tallied.continues = continues
-    resolved = ResolvedTransforms(learned=_learn(plan, config, learning))
-    transforms = transforms_of(config, Statistics(arrays=resolved.learned))
+    resolved = ResolvedTransforms(learned=_learn(plan, config, transforms_of(config, known)) if learns else {})
+    transforms = transforms_of(config, Statistics(arrays=resolved.learned) if learns else known)
     kinds: dict[str, pa.DataType] = {}
     columns, limit = [column.name for column in transform_inputs(config)], config.data.profile_rows
     for rows, row_ids in training_columns(plan, columns, limit):

@@ -42,7 +42,7 @@ def test_it_learns_the_newest_items_and_keeps_its_validation_figures(folder, tmp
     run = RunFolder(folder / "run")
     assert run.best().statistics.vocabulary_rows()["item"] == run.chosen().statistics.vocabulary_rows()["item"] + 3
     assert evaluate(run.path, ROWS[-600:])["calibration"] == pytest.approx(1, abs=0.03)
-    assert run.best().statistics.arrays["transform_sums"]["views"].sum() == len(ROWS)
+    assert run.best().statistics.arrays["transform_sums"]["views"].sum() == len(ROWS) - 600
     found = audit(run)
     assert found["ok"] and {(epoch["status"], epoch["rows"]) for epoch in found["final_pass"]} == {("complete", 600)}
 

@@ -24,10 +24,8 @@ def _folds(rows: Operands) -> np.ndarray:
     return salted(rows.training_rows, _FOLD_SALT) % FOLDS
 
 
-class Tallied(Transform):
+class _Tallied(Transform):
     value_kind = "id"
-    # Whether the rows to learn are more rows of the same run, which join its folds, and not those of a warm start.
-    continues = False
 
     @cached_property
     def _tally(self) -> Tally:
@@ -35,15 +33,13 @@ class Tallied(Transform):
 
     def _builder(self, budget: int, width: int) -> TallyBuilder:
         builder = TallyBuilder(self.config.size or cells_within(budget, width), width)
-        if self.fitted and self.continues:
-            builder.add(self._tally.cells, self._tally.sums.astype(np.float64))
-        elif self.fitted:
+        if self.fitted:
             keys, sums = self._tally.totals
             builder.add(cells_of(keys, INHERITED), sums)
         return builder
 
 
-class Count(Tallied):
+class Count(_Tallied):
     """How many training rows have the row's key. A training row leaves itself out, as a new row is left out."""
 
     keys = frozenset({"size"})
@@ -66,7 +62,7 @@ class _CountLearner:
         self._builder.add(cells_of(keys, np.uint64(0)), np.ones((len(keys), 1)))
 
 
-class LabelRate(Tallied):
+class LabelRate(_Tallied):
     """The smoothed mean label of the row's key, and then the logarithm of 1 plus the rows behind it.
 
     A multi-class label has a rate per class. A training row sees neither its own fold nor what earlier runs counted,
