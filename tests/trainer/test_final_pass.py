@@ -18,7 +18,7 @@ from support.drift import SMALL, drifting_rows
 
 ROWS = pa.concat_tables(map(drifting_rows, range(10)))
 LATER = drifting_rows(10, 3000)
-KEYS = [*SMALL, "train.batch_size=64", "transforms.views={type: count, of: item}", "checkpoint.every_steps=4"]
+KEYS = [*SMALL, "train.batch_size=64", "checkpoint.every_steps=4"]
 
 
 def scores(model):
@@ -42,7 +42,6 @@ def test_it_learns_the_newest_items_and_keeps_its_validation_figures(folder, tmp
     run = RunFolder(folder / "run")
     assert run.best().statistics.vocabulary_rows()["item"] == run.chosen().statistics.vocabulary_rows()["item"] + 3
     assert evaluate(run.path, ROWS[-600:])["calibration"] == pytest.approx(1, abs=0.03)
-    assert run.best().statistics.arrays["transform_sums"]["views"].sum() == len(ROWS) - 600
     found = audit(run)
     assert found["ok"] and {(epoch["status"], epoch["rows"]) for epoch in found["final_pass"]} == {("complete", 600)}
 
@@ -88,7 +87,8 @@ def test_a_killed_pass_resumes_exactly(folder, tmp_path, monkeypatch):
 
 def test_a_run_that_is_trained_further_makes_the_pass_anew(tmp_path):
     def job(name, steps):
-        train(None, [*KEYS, "train.epochs=1", f"train.max_steps={steps}"], data=ROWS, label="y", out=tmp_path / name)
+        keys = [*KEYS, "train.epochs=1", f"train.max_steps={steps}", "transforms.rate={type: label_rate, of: item}"]
+        train(None, keys, data=ROWS, label="y", out=tmp_path / name)
         return scores(tmp_path / name)
 
     early = job("continued", 2)

@@ -114,16 +114,17 @@ class FinalPass:
         )
 
     def _settings(self, train: TrainConfig, epochs: int) -> TrainConfig:
-        """The rates stay as they were at the best step. An average over more steps would hardly move."""
+        """The rates fall from those of the best step, as no validation will choose among the last steps."""
         steps = epochs * -(-self._plan.rows // (train.batch_size or 1))
-        average_steps = min(train.average_steps or 0, steps // 2)
+        average_steps = min(train.average_steps or 0, steps // 2)  # a longer average would hardly move
         return train.replace(
             epochs=epochs,
             max_steps=None,
             patience=None,
             eval_every_epochs=epochs,
             warmup_steps=0,
-            decay="none",
+            decay="linear",
+            decay_to=0.1,
             average_steps=average_steps if average_steps >= 4 else 0,
         )
 

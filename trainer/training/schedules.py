@@ -13,4 +13,4 @@ def lr_multiplier(train: TrainConfig, progress: Progress, total_steps: int | Non
         return warm * progress.plateau_rate
     done = min(max(progress.step - train.warmup_steps, 0) / max(total_steps - train.warmup_steps - 1, 1), 1.0)
     left = 1 - done if train.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return warm * (train.decay_to + (1 - train.decay_to) * left)
+    return warm * progress.plateau_rate * (train.decay_to + (1 - train.decay_to) * left)
