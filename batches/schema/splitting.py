@@ -47,6 +47,8 @@ def with_split(
         data = data.replace(**choice.keys(trained_until), split_inferred=True)
     elif data.split is None:
         data = data.replace(split="random", split_inferred=None)
+    elif data.split == "time" and data.split_inferred and ratio and not data.valid:
+        data = data.replace(split_after=_renewed_cut(source, data, trained_until))
     if data.split in ("group", "content") and not data.split_by:
         columns = [data.group] if data.split == "group" and data.group else sorted(declared.features)
         if data.split == "group" and not data.group:
@@ -183,9 +185,7 @@ class _Choice:
             tied = None
         if not tied and not self._leaves_classes_to_train(later):
             return None
-        if trained_until is not None and trained_until > cut:
-            fresh = np.count_nonzero(ordered > trained_until) * self._source.rows / len(ordered)
-            cut = trained_until if fresh >= _FEWEST_FRESH_ROWS else cut
+        cut = _past_earlier_model(cut, trained_until, ordered, self._source.rows)
         return {"split": "time", "time": self._data.time or column, "split_by": tied, "split_after": cut}
 
     def _requests_by_time(self, column: str, cut: int) -> dict[str, Any] | None:
@@ -215,6 +215,23 @@ class _Choice:
         recurs = bool(USER_WORDS & set(words(group))) or self._structure.rows_per_group(group) >= _LARGE_GROUP
         enough = len(self._structure.rows) / self._structure.rows_per_group(group) * self._ratio >= 2
         return session or (group if enough and (asked or not recurs) else None)
+
+
+def _renewed_cut(source: Source, data: DataConfig, trained_until: int | None) -> int | None:
+    """A config that a run has resolved may meet newer rows. On the same rows, it keeps its cut."""
+    ordered = ordered_times(source, source.require(str(data.time)), data.split_by, data.on_error == "skip")
+    if (cut := _time_cut(ordered, data.valid_ratio or 0.0)) is None:
+        return None
+    if data.split_after is not None and cut <= data.split_after < ordered[-1]:
+        cut = data.split_after
+    return _past_earlier_model(cut, trained_until, ordered, source.rows)
+
+
+def _past_earlier_model(cut: int, trained_until: int | None, ordered: np.ndarray, rows: int) -> int:
+    """Rows that an earlier model has trained on cannot judge it. Held out, they would only leave this one behind."""
+    if trained_until is None or trained_until <= cut:
+        return cut
+    return trained_until if np.mean(ordered > trained_until) * rows >= _FEWEST_FRESH_ROWS else cut
 
 
 def _time_cut(ordered: np.ndarray, ratio: float) -> int | None:

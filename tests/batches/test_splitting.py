@@ -105,6 +105,16 @@ def test_rows_with_an_event_time_validate_on_the_newest(form):
     assert seconds[~held_out].max() < seconds[held_out].min() and 200 < held_out.sum() <= 300
 
 
+def test_a_resolved_config_cuts_newer_rows_anew_and_leaves_out_what_an_earlier_model_has_seen():
+    def rows(first_day):
+        return open_source(with_columns(noisy(4000), at=stamps(first_day * DAY + np.arange(4000) * 600)))
+
+    config = fit(rows(0), load_config(None, ["data.label=y"]), trained_until=START + 3749 * 600).config
+    assert validating(rows(0), config.data).sum() == 250
+    assert fit(rows(0), config).config == config
+    assert validating(rows(90), fit(rows(90), config).config.data).sum() == 400
+
+
 def test_other_times_are_no_event_time():
     rng = np.random.default_rng(0)
     user = rng.integers(0, 500, 3000)
