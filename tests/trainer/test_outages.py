@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import shutil
 import socket
 import threading
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from jagline.configs import UserError
-from jagline.trainer import Callback, train
+from jagline.trainer import Callback, train, tune
 from jagline.trainer.runs import checkpoint
 
 from support import click_rows
@@ -60,6 +61,35 @@ def test_a_disk_with_room_for_only_the_kept_checkpoints_is_enough(tmp_path, monk
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=10**9 * (stored() < 2)))
     metrics = run(tmp_path, {"checkpoint.every_steps": 1, "checkpoint.keep": 2, "data.valid_ratio": 0})
     assert metrics["train"]["steps"] == 4 and stored() == 2
+
+
+def test_a_run_that_could_never_be_saved_is_refused_before_it_trains(tmp_path, monkeypatch):
+    class NoStep(Callback):
+        def after_step(self, state):
+            pytest.fail("it trained")
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=100))
+    with pytest.raises(UserError, match=r"No space left on device\. Each takes"):
+        run(tmp_path, {}, callbacks=[NoStep()])
+    monkeypatch.undo()
+    assert run(tmp_path, {})["train"]["steps"] == 3
+
+
+@pytest.mark.slow
+def test_a_full_disk_stops_a_search_and_uses_up_no_trial(tmp_path):
+    def states(trials):
+        result = tune(None, QUICK, data=ROWS, label="clicked", trials=trials, out=tmp_path / "search")
+        return [trial["state"] for trial in result["trials"]]
+
+    states(1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))  # the kernel refuses writes as on a full disk
+    try:
+        with pytest.raises(UserError, match="Cannot save a checkpoint"):
+            states(3)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert states(3) == ["complete"] * 3
 
 
 def test_jobs_wait_only_once_for_an_mlflow_server_that_never_answers(tmp_path, mlflow, monkeypatch):

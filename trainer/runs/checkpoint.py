@@ -1,7 +1,9 @@
 """Writes checkpoints in the background. One appears, with its receipts, by a single rename, or not at all."""
 
+import errno
 import json
 import math
+import os
 import shutil
 import threading
 import time
@@ -56,6 +58,15 @@ class CheckpointWriter:
     def failed(self) -> bool:
         return self._error is not None
 
+    def check_room(self, pieces: Iterable[Shard]) -> None:
+        """Refuses a new run whose first checkpoint could not be saved, before it trains for it. All ranks call it."""
+        size = self._total_bytes(pieces)
+        if (free := self._world.broadcast(self._free_bytes)) < size:
+            raise UserError(
+                f"Cannot save a checkpoint in {self._run.path}: {os.strerror(errno.ENOSPC)}. Each takes "
+                f"{size / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB are free. Free some space, or choose another --out."
+            )
+
     def save(
         self,
         pieces: Iterable[Shard],
@@ -75,7 +86,7 @@ class CheckpointWriter:
         pieces = list(pieces)
         size = sum(piece.nbytes for piece in pieces if _corner(piece) not in self._staged)
         wait = any(self._world.all_gather(wait or 1.5 * size * self._world.local_size > free_memory()))
-        self._make_room(sum(self._world.all_gather(sum(piece.nbytes for piece in pieces))))
+        self._make_room(self._total_bytes(pieces))
         if not wait:
             pieces = list(map(self._snapshot, pieces))
         state = (
@@ -190,9 +201,16 @@ class CheckpointWriter:
         self._receipts = receipts
         self._prune(self._keep)
 
+    def _total_bytes(self, pieces: Iterable[Shard]) -> int:
+        return int(sum(self._world.all_gather(sum(piece.nbytes for piece in pieces))))
+
+    def _free_bytes(self) -> float:
+        usage = shutil.disk_usage(self._run.path)
+        return usage.free if usage.total else math.inf  # some mounts of object stores report no size
+
     def _make_room(self, size: int) -> None:
         """On a disk that is nearly full, the oldest checkpoint goes before the new one is written, and not after."""
-        if self._world.is_rank_zero and shutil.disk_usage(self._run.path).free < _ROOM_FACTOR * size:
+        if self._world.is_rank_zero and self._free_bytes() < _ROOM_FACTOR * size:
             self._prune(max(self._keep - 1, 1))
         self._world.barrier()
 

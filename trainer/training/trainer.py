@@ -104,6 +104,8 @@ class Trainer:
         """Returns the best model's validation, if this process made it."""
         progress = self._progress
         writer = self._prepared.checkpoint_writer(self._run, self._world)
+        if not self._prepared.resumed:
+            writer.check_room(self._engine.tables.pieces())
         validation = partial(self._scorer_of, self._readers["valid"]) if "valid" in self._readers else None
         loop = Loop(state, self._engine, self._feed, validation, writer, self._callbacks)
         loop.run(from_parent=self._parent_competes())

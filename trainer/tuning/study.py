@@ -17,7 +17,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from jagline.configs.common.errors import UserError
+from jagline.configs.common.errors import UserError, lacks_space
 from jagline.configs.common.versions import check_format
 from jagline.configs.loading import load_config
 from jagline.configs.run import RunConfig
@@ -148,6 +148,8 @@ class Study:
         except optuna.TrialPruned:
             state = TrialState.PRUNED
         except UserError as error:
+            if lacks_space(error):  # no fault of the trial's, which stays open so that the same command resumes it
+                raise
             log.warning("Trial %d failed. %s", number, error)
             trial.set_user_attr("error", str(error))
             pruning.best, state = None, TrialState.FAIL
