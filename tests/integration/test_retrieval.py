@@ -64,6 +64,7 @@ def launches(files, tmp_path_factory):
                 config(publish=live, train={"optimizer": {"lr": 0}}, embedding={"optimizer": {"lr": 0}}),
                 log,
             ],
+            "item_knn": [config(model={"name": "item_knn"}, publish={"to": str(folder / "counted")}), log],
             "hstu": [config(model={"name": "hstu"}, data={"split": "time", "valid_ratio": 0.2}), log],
             "two_tower": [
                 config(model={"name": "two_tower"}),
@@ -73,7 +74,12 @@ def launches(files, tmp_path_factory):
         calls = [["train", [job], {"out": folder / name} | keys] for name, (job, keys) in jobs.items()]
         first = found[1][0] if ranks > 1 else folder
         calls.append(["evaluate", [first / "whole", log["events"]], {}])
-        found[ranks] = folder, dict(zip([*jobs, "evaluated"], run_calls(ranks, folder, calls), strict=True))
+        written = {"out": folder / "top.parquet", "user_vectors": folder / "users.parquet"}
+        calls.append(["recommend", [first / "whole", log["events"]], written])
+        found[ranks] = (
+            folder,
+            dict(zip([*jobs, "evaluated", "recommended"], run_calls(ranks, folder, calls), strict=True)),
+        )
     return found
 
 
@@ -134,6 +140,19 @@ def test_metrics_are_the_same_at_any_world_size(launches):
     assert two["evaluated"] == pytest.approx(one["evaluated"], abs=1e-12)
     for name, figures in one["whole"]["baselines"]["valid"].items():
         assert two["whole"]["baselines"]["valid"][name] == pytest.approx(figures, abs=1e-12)
+
+
+def test_the_ranks_share_the_users_out_and_write_what_one_process_does(launches):
+    for name, column in (("top", "scores"), ("users", "vector")):
+        one, two = (pq.read_table(launches[ranks][0] / f"{name}.parquet") for ranks in (1, 2))
+        assert one.drop_columns(column).equals(two.drop_columns(column)) and len(one) == len(HISTORIES)
+        np.testing.assert_allclose(one[column].to_pylist(), two[column].to_pylist(), atol=1e-4)
+
+
+def test_a_counted_source_is_its_own_baseline_at_any_world_size(launches, ranks):
+    folder, results = launches[ranks]
+    assert results["item_knn"]["valid"] == pytest.approx(results["whole"]["baselines"]["valid"]["item_knn"])
+    assert lists_of(folder / "counted", LOG) == lists_of(launches[1][0] / "item_knn", LOG)
 
 
 def test_a_worse_model_is_held_back(launches, ranks):

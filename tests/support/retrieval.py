@@ -28,6 +28,24 @@ def event_log(users=120, seed=0):
     return pa.Table.from_pylist(rows).take(random.permutation(len(rows)))
 
 
+def basket_log(users=250, seed=0):
+    """Each user shops in one of 12 aisles of 12 items: a few visits, with one to three items at one time."""
+    random, rows = np.random.default_rng(seed), []
+    for user in range(users):
+        for time in random.choice(1000, random.integers(3, 6), replace=False):
+            for item in random.choice(12, random.integers(1, 4), replace=False):
+                rows.append({"who": f"u{user}", "what": f"i{user % 12 * 12 + item}", "when": int(time)})
+    return pa.Table.from_pylist(rows).take(random.permutation(len(rows)))
+
+
+def baskets(log):
+    """By user, the items of each time, oldest first."""
+    found = defaultdict(lambda: defaultdict(list))
+    for row in log.sort_by("when").to_pylist():
+        found[row["who"]][row["when"]].append(row["what"])
+    return {user: list(visits.values()) for user, visits in found.items()}
+
+
 def histories(log):
     found = defaultdict(list)
     for row in sorted(log.to_pylist(), key=lambda row: row["when"]):

@@ -53,12 +53,12 @@ def client_for(url):
 
 
 @contextmanager
-def serving(path, token=None, **limits):
+def serving(path, token=None, allow_custom_head=False, **limits):
     from jagline.trainer.serving.http.limits import Limits
     from jagline.trainer.serving.http.server import Server, listen
     from jagline.trainer.workloads.stored import follow
 
-    server = Server(follow(path), listen("127.0.0.1", 0, False), Limits(**limits), token, 0.01)
+    server = Server(follow(path, allow_custom_head), listen("127.0.0.1", 0, False), Limits(**limits), token, 0.01)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

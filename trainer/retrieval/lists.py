@@ -43,6 +43,11 @@ class ItemLists:
         lengths = self.lengths[lists]
         return ItemLists(offsets_of(lengths), self.items[ranges(self.offsets[lists], lengths)])
 
+    def last(self, count: int) -> "ItemLists":
+        """The last `count` items of each list."""
+        lengths = np.minimum(self.lengths, count)
+        return ItemLists(offsets_of(lengths), self.items[ranges(self.offsets[1:] - lengths, lengths)])
+
     def matrix(self, catalogue_size: int) -> scipy.sparse.csr_array:
         """[lists, items], with 1 where a list holds an item, however often."""
         parts = np.ones(len(self.items), np.float32), self.items.copy(), self.offsets.copy()
