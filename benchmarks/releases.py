@@ -1,5 +1,6 @@
 """This checkout against earlier releases, in turns, so that a change in the code shows apart from one in the host."""
 
+import compileall
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,8 @@ def _figures(folder: Path, data: Path, release: Path | None) -> dict[str, float]
 
 
 def measure(folder: Path) -> Iterator[Result]:
+    for package in ("batches", "configs", "embeddings", "trainer"):  # as the releases are, and as pip would
+        compileall.compile_dir(jobs.HERE.parent / package, quiet=1)
     data = jobs.criteo_file(folder, scaled(criteo.STEPS) * jobs.BATCH)
     releases = {commit: jobs.release(folder, commit) for commit in RELEASES} | {NOW: None}
     turns: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))

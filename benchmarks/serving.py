@@ -151,7 +151,7 @@ def measure(folder: Path) -> list[Result]:
         rates = _throughput(connect, predictor, first)
     detail = ", ".join(f"{side} {statistics.median(values):,.0f} rows/s" for side, values in rates.items())
     name = f"Server over Predictor throughput, single rows from {CLIENTS} clients"
-    return [*results, Result(name, ratios(rates["server"], rates["bare"]), detail=detail)]
+    return [*results, Result(name, ratios(rates["server"], rates["bare"]), at_least=1.5, detail=detail)]
 
 
 if __name__ == "__main__":  # the `releases` benchmark runs this under each release

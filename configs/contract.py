@@ -52,6 +52,9 @@ class Contract(Section):
     labels: list[str] | None = Field(None, description="Those of `names` that a later file may leave out.")
     units: list[str] | None = Field(None, description="The line of units below the training file's header.")
     columns: dict[Name, ColumnRule] = Field({}, description="How each column is read, by name.")
+    lists: list[str] | None = Field(
+        None, description="In place of `columns`: the only list columns. All else is inferred anew from each file."
+    )
 
     @field_validator("version")
     @classmethod
@@ -59,6 +62,11 @@ class Contract(Section):
         if version is not None and version > VERSION:
             raise ValueError("a newer jagline wrote it. Upgrade jagline to read it")
         return version
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether `columns` holds every column that a trained model reads."""
+        return self.version is not None and self.lists is None
 
     @property
     def composes(self) -> bool:

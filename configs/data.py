@@ -110,4 +110,7 @@ class SequenceConfig(Section):
     future: Literal["drop", "keep"] | None = Field(
         None, description="What becomes of events later than their row's time. Inference sets `drop`."
     )
+    keep_padding: Flag | None = Field(
+        None, description="Whether padded events stay in place, as a model stored without an input contract learned."
+    )
     ragged: Flag | None = Field(None, description="Whether columns may differ in length; short ones are then padded.")

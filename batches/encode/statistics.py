@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from jagline.batches.encode.keys import HASH_VERSION
 from jagline.batches.encode.vocabulary import Vocabulary
-from jagline.configs.common.errors import UserError
+from jagline.configs.common.versions import check_format
 
 FORMAT = 1
 # In `arrays`, by table: the IDs that are still too rare for a row. A warm start goes on counting them.
@@ -54,8 +54,8 @@ class Statistics:
     def from_bytes(cls, content: bytes) -> Self:
         arrays = safetensors.numpy.load(content)
         header = json.loads(arrays.pop("header").tobytes())
-        if header["format"] > FORMAT or header["hash"] != HASH_VERSION:
-            raise UserError("These encoders were written by a newer jagline. Upgrade jagline to read them.")
+        check_format(header["format"], FORMAT, "The file of encoders")
+        check_format(header["hash"], HASH_VERSION, "The file of encoders")
         groups: dict[str, dict[str, np.ndarray]] = {}
         for name, values in sorted(arrays.items()):
             group, _, key = name.partition("/")

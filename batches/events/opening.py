@@ -67,32 +67,37 @@ def open_item_table(location: Any, config: RunConfig, rules: LogRules) -> Source
     # Options that name the columns describe the log's file alone.
     text = TextConfig() if config.data.text.columns else config.data.text
     texts = [column for column, feature in config.features.items() if feature.text]
-    source = open_source(location, text, texts)
+    source = _open_with_header(location, text, texts, Contract(), item)
     key = source.schema.names[0] if len(source.schema) == 1 else source.require(item)
     known = {key: rules.item} if rules.item else {}
-    source = _open_with_ids(location, text, [key], known, texts, source)
-    return with_contract(source, Contract(columns=known))
+    return with_contract(_open_with_ids(location, text, [key], known, texts), Contract(columns=known))
 
 
 def _open_with_ids(
-    location: Any,
-    text: TextConfig,
-    id_columns: Sequence[str],
-    known: dict[str, ColumnRule],
-    texts: Sequence[str],
-    opened: Source | None = None,
+    location: Any, text: TextConfig, id_columns: Sequence[str], known: dict[str, ColumnRule], texts: Sequence[str]
 ) -> Source:
     """In a text file an ID may look like a list, a fraction or a date. Unless it is an integer, it stays as written."""
-    contract = Contract(columns={name: rule for name, rule in known.items() if name not in id_columns})
-    source = opened or open_source(location, text, texts, contract=contract)
-    misread = []
+    others = {name: rule for name, rule in known.items() if name not in id_columns}
+    source = _open_with_header(location, text, texts, Contract(columns=others), id_columns[-1])
+    misread = {}
     for name in id_columns:
         column = source.require(name)
         kind = source.schema.field(column).type
         may_be_integer = name not in known or known[name].type != "text"
         if source.reading.rule(column) and not (is_text(kind) or (may_be_integer and pa.types.is_integer(kind))):
-            misread.append(column)
-    return open_source(location, text, [*texts, *misread], contract=contract) if misread else source
+            misread[column] = ColumnRule(type="text")
+    if not misread:
+        return source
+    return _open_with_header(location, text, texts, Contract(columns=others | misread), id_columns[-1])
+
+
+def _open_with_header(location: Any, text: TextConfig, texts: Sequence[str], contract: Contract, item: str) -> Source:
+    """A line of names above IDs that are text looks like a row. It is the header if it names the `item` column."""
+    source = open_source(location, text, texts, contract)
+    if source.find(item) is None and source.reading.names and text.header is None and not text.columns:
+        with_header = open_source(location, text.replace(header=True, skip_lines=text.skip_lines or 0), texts, contract)
+        return with_header if with_header.find(item) else source
+    return source
 
 
 def _with_times(source: Source, column: str, text: TextConfig, known: ColumnRule | None) -> Source:

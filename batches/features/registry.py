@@ -52,4 +52,4 @@ def model_columns(config: RunConfig) -> dict[str, InputColumn]:
 
 def _sequence(config: RunConfig, name: str) -> EventSequence:
     members = [feature_of(column, config.features[column], True) for column in config.sequences[name].columns]
-    return EventSequence(name, config.sequences[name], members, config.data.time, bool(config.data.contract.version))
+    return EventSequence(name, config.sequences[name], members, config.data.time)

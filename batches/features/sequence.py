@@ -20,18 +20,14 @@ DEFAULT_MAX_LENGTH = 256
 
 
 class EventSequence:
-    """Each member encodes its own column's entries. `row_time` is the column that event times are relative to.
+    """Each member encodes its own column's entries. `row_time` is the column that event times are relative to."""
 
-    `trims` is off for a model stored without an input contract, which learned with its padding in place.
-    """
-
-    def __init__(
-        self, name: str, config: SequenceConfig, members: Sequence[Feature], row_time: str | None, trims: bool = True
-    ) -> None:
+    def __init__(self, name: str, config: SequenceConfig, members: Sequence[Feature], row_time: str | None) -> None:
         self.name, self.config, self._row_time = name, config, str(row_time)
         self._ids = [member for member in members if member.table]
         self._numbers = [member for member in members if not member.table]
-        self._padded = [member for member in self._ids if trims and member.config.padding_below is not None]
+        trimmed = [] if config.keep_padding else self._ids
+        self._padded = [member for member in trimmed if member.config.padding_below is not None]
         self._max_length = config.max_length or DEFAULT_MAX_LENGTH
 
     def inputs(self) -> list[InputColumn]:

@@ -98,7 +98,7 @@ def _own_contract(contract: Contract, join: JoinConfig) -> Contract:
     by_list = (key := contract.rule(join.key)) and key.listed
     rules = {name.removeprefix(join.prefix): contract.columns[name] for name in names}
     rules = {name: rule.replace(listed=None) if by_list else rule for name, rule in rules.items()}
-    return Contract(version=0 if contract.version == 0 else None, nulls=contract.nulls, columns=rules)
+    return Contract(nulls=contract.nulls, columns=rules)
 
 
 def _is_npy(path: str) -> bool:

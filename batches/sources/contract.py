@@ -51,7 +51,7 @@ def with_contract(source: Source, contract: Contract, trained_on: bool = False) 
             to_compose.add(field.name)
         if rule is None:
             continue
-        in_file = source.reading.rule(field.name) if contract.version else None
+        in_file = source.reading.rule(field.name) if contract.has_rules else None
         if in_file:  # where training showed no decimal mark or date order, a text file may confirm the usual one
             rule = rule.replace(decimal=in_file.decimal, day_first=in_file.day_first)
         settled = bool(rule.listed) == is_list(field.type)

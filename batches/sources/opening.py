@@ -37,14 +37,12 @@ def open_source(
     location: Any,
     text: TextConfig | None = None,
     text_columns: Collection[str] = (),
-    list_columns: Collection[str] | None = None,
     contract: Contract | None = None,
     every_row: bool = False,
 ) -> Source:
     """Opens a file, folder, glob or URI, a list of those, anything with Arrow's stream interface, or a list of dicts.
 
-    `text_columns` stay strings in text files and folder names, even where every value looks like a number. Given
-    `list_columns`, those are lists in text files however few items they show, and no other text column is split.
+    `text_columns` stay strings in text files and folder names, even where every value looks like a number.
     Text is parsed as `contract` says, and `with_contract` does the rest. A row of empty cells counts with `every_row`.
     """
     if isinstance(location, Source):
@@ -73,7 +71,7 @@ def open_source(
         return OrcSource(name, files, text_columns)
     from jagline.batches.sources.text.source import TextSource
 
-    return TextSource(name, files, text or TextConfig(), text_columns, list_columns, contract or Contract(), every_row)
+    return TextSource(name, files, text or TextConfig(), text_columns, contract or Contract(), every_row)
 
 
 def _data_files(location: str) -> list[tuple[DataFile, str]]:

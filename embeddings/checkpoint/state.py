@@ -24,6 +24,7 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.utils.serialization import config as serialization_config
 
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.versions import check_format
 from jagline.embeddings.checkpoint.shard import IDS, Shard
 from jagline.embeddings.checkpoint.streamed_file import StreamedFile, new_digest
 
@@ -186,8 +187,7 @@ class StoredTables:
         self._by_table: dict[str, list[StoredPiece]] = {}
         for place, folder in enumerate(folders):
             index = json.loads((folder / _INDEX).read_text())
-            if index["format"] > FORMAT:
-                raise UserError(f"{folder} was written by a newer jagline. Upgrade jagline to read it.")
+            check_format(index["format"], FORMAT, folder)
             for number, (table, *bounds) in enumerate(index["pieces"]):
                 self.pieces.append(StoredPiece(table, range(*bounds[:2]), range(*bounds[2:]), place, number))
                 self._by_table.setdefault(table, []).append(self.pieces[-1])

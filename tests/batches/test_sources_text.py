@@ -16,6 +16,7 @@ from jagline.batches.sources import limits
 from jagline.batches.sources.opening import open_source
 from jagline.batches.sources.text import decoding
 from jagline.configs.common.errors import UserError
+from jagline.configs.contract import Contract
 from jagline.configs.text import TextConfig
 
 from support.forms import read_all
@@ -147,7 +148,7 @@ def test_columns_known_as_text_stay_text(opened):
 
 def test_columns_known_as_lists_are_lists_and_no_others(tmp_path):
     (tmp_path / "one.csv").write_text("a,b,c,d,e,y\n12 345,7,,AC|DC,Film Noir,1\n")
-    source = open_source(tmp_path, text_columns=["d", "e"], list_columns=["a", "B", "c", "e"])
+    source = open_source(tmp_path, text_columns=["d", "e"], contract=Contract(lists=["a", "B", "c", "e"]))
     row = {"a": [12, 345], "b": [7], "c": None, "d": "AC|DC", "e": ["Film Noir"], "y": 1}
     assert read_all(source).to_pylist() == [row]
 

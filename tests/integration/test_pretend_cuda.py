@@ -2,8 +2,9 @@
 
 import pytest
 
-from jagline.trainer import evaluate
+from jagline.trainer import Predictor, Recommender, evaluate, recommend
 
+from support import retrieval
 from support.pretend_cuda import jobs, launch, needs_pretend_cuda
 
 pytestmark = needs_pretend_cuda
@@ -69,6 +70,20 @@ def test_a_cpu_scores_a_run_trained_in_bf16_as_its_bundle_does(results, folder):
     head = next(head for head in jobs.RANKERS if results[1][0][head]["precision"] == "bf16")
     run, bundle = (evaluate(folder / name, jobs.HELD_OUT) for name in (f"{head}-1", f"{head}-1.bundle"))
     assert run["logloss"] == pytest.approx(bundle["logloss"], abs=1e-6)
+
+
+def test_recommend_and_the_server_compute_on_the_device_what_a_cpu_does(results, folder):
+    found = results[1][0]["stored"]
+    retriever, ranker = (folder / f"{next(iter(heads))}-1.bundle" for heads in (jobs.RETRIEVERS, jobs.RANKERS))
+    history, allowed = retrieval.histories(jobs.LOG)["u1"], [f"i{n}" for n in range(20)]
+    assert found["devices"] == ["cuda", "cuda"]
+    assert found["lists"] == recommend(retriever, jobs.LOG)["items"].to_pylist()
+    assert found["served"] == Recommender.load(retriever).recommend(history, allowed=allowed)[0]
+    assert found["scores"] == pytest.approx(Predictor.load(ranker).predict(jobs.HELD_OUT).tolist(), abs=1e-5)
+
+
+def test_a_search_in_many_blocks_waits_only_for_its_items_and_scores(results):
+    assert len(results[1][0]["stored"]["search_waits"]) == 2
 
 
 def test_attention_does_not_go_to_cudnn(results):

@@ -18,7 +18,7 @@ from jagline.trainer.retrieval.lists import Allowed, Queries
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
 
-from support import FIXTURES
+from support import FIXTURES, click_rows
 from support.retrieval import ROLES, basket_log, baskets, config, list_metrics
 from support.serving import serving
 
@@ -130,7 +130,10 @@ def test_a_counted_run_is_compared_reported_tuned_and_held_back_as_any_other(tmp
         (lambda: audit(RunFolder(tmp_path / "knn")), "no receipts"),
         (lambda: recommend(tmp_path / "knn", item_vectors=tmp_path / "vectors.parquet"), "has no vectors"),
         (lambda: train(None, {"train.warm_start": str(tmp_path / "knn")}, events=LOG, out=tmp_path / "w"), "anew"),
-        (lambda: train(None, {"model.name": "item_knn"}, data=LOG, label="what", out=tmp_path / "r"), "--events"),
+        (
+            lambda: train({"model": {"name": "item_knn"}}, data=click_rows(99), label="clicked", out=tmp_path / "r"),
+            "--events",
+        ),
     ]:
         with pytest.raises(UserError, match=message):
             refused()

@@ -50,7 +50,7 @@ class RowModel(LoadedModel):
         rows = len(next(iter(columns.values())))
         size = self._chunk_rows
         parts = []
-        with self._lock, torch.inference_mode():
+        with self._lock, torch.no_grad():
             for start in range(0, rows, size):
                 chunk = columns if rows <= size else {name: array.slice(start, size) for name, array in columns.items()}
                 try:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.versions import check_format
 from jagline.embeddings.checkpoint.state import StoredTables, write_state
 from jagline.trainer.persia.ranks import agreed
 from jagline.trainer.runs.sealed_folder import SealedFolder, first_damage
@@ -102,19 +103,18 @@ def _manifest(folder: Path) -> dict[str, Any]:
     path = folder / _MANIFEST
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
-        newer = manifest["format"] > FORMAT
-        whole = newer or (
-            all(isinstance(manifest[name], kind) for name, kind in _FIELDS.items())
-            and _GENERATION.fullmatch(manifest["generation"])
+        check_format(manifest["format"], FORMAT, folder)
+        whole = all(isinstance(manifest[name], kind) for name, kind in _FIELDS.items()) and _GENERATION.fullmatch(
+            manifest["generation"]
         )
+    except UserError:
+        raise
     except OSError as error:
         raise UserError(
             f"Cannot read {path}: {error.strerror}. Give a folder that dump_checkpoint or dump_embedding wrote."
         ) from None
     except (ValueError, LookupError, TypeError):
-        newer = whole = False
-    if newer:
-        raise UserError(f"{folder} was written by a newer jagline. Upgrade jagline to read it.")
+        whole = False
     if not whole:
         raise UserError(f"{path} is damaged. Load another checkpoint.")
     return manifest

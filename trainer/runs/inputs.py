@@ -8,7 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from jagline.batches.features.registry import model_columns
 from jagline.batches.planning.splits import Selection, split
 from jagline.batches.schema.contract import with_drafted_rules
 from jagline.batches.side.joined import with_joins
@@ -83,10 +82,7 @@ def open_rows(
             "This config comes from a run on data in memory. Pass the data again, as --data, --valid or --test."
         )
     text, contract = config.data.text, _contract(config)
-    lists = None
-    if config.data.contract.version == 0:
-        lists = [name for name, column in model_columns(config).items() if column.listed]
-    source = open_source(location, text, _text_columns(config), lists, contract, every_row)
+    source = open_source(location, text, _text_columns(config), contract, every_row)
     joins = getattr(like, "side_tables", None) or config.data.joins
     if contract is None:
         return with_drafted_rules(with_joins(source, joins, text, _text_columns(config)), config)

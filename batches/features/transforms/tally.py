@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from jagline.configs.common.errors import UserError
 from jagline.configs.common.grouping import run_starts
+from jagline.configs.common.versions import check_format
 
 FORMAT = 1
 _FOLD_BITS = np.uint64(63)
@@ -60,8 +60,7 @@ class TallyBuilder:
 
 class Tally:
     def __init__(self, stored: Mapping[str, np.ndarray]) -> None:
-        if stored["format"][0] > FORMAT:
-            raise UserError("Counts or label rates were written by a newer jagline. Upgrade jagline to read them.")
+        check_format(stored["format"][0], FORMAT, "A tally of counts or label rates")
         self.cells, self.sums = stored["cells"], stored["sums"]
 
     @cached_property

@@ -41,7 +41,7 @@ class _Row(NamedTuple):
 def sniff(text: str, name: str, config: TextConfig, contract: Contract, earlier: Dialect | None) -> Dialect | None:
     """The dialect of a file that starts with `text`, or None if that is blank. `earlier` is its source's first."""
     skip, separator = min(config.skip_lines or 0, len(text)), config.separator
-    trained = contract.columns if contract.version else {}
+    trained = contract.columns if contract.has_rules else {}
     # Keys that describe the training file need not describe a later one.
     above = " ".join(text.split("\n", skip)[:skip]).casefold()
     if not contract.names and 2 * sum(folded(column) in above for column in trained) > len(trained):
@@ -246,7 +246,7 @@ class _Table:
         words = [column for column in self._typed if row.cells[column] not in self._nulls]
         if not words or any(HEX_ID.fullmatch(row.cells[column]) for column in words) or self._recurs(index + 1):
             return None
-        return None if self._contract.version and self._is_readable(row, names) else row
+        return None if self._contract.has_rules and self._is_readable(row, names) else row
 
     def _fits(self, row: _Row) -> bool:
         return len(row.cells) == self.width or (self._trimmed and len(row.cells) < self.width)

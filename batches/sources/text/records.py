@@ -49,7 +49,7 @@ def record_format(
     matches = [_SVM_LINE.fullmatch(line) for line in lines[:100]]
     if (
         delimited
-        or contract.version == 0
+        or contract.lists is not None
         or not (matches and all(matches))
         or not (trained or any(m and m[1] and m[3] for m in matches))
     ):

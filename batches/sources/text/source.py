@@ -49,7 +49,6 @@ class TextSource(Source):
         files: Sequence[DataFile],
         config: TextConfig,
         text_columns: Collection[str],
-        list_columns: Collection[str] | None,
         contract: Contract,
         every_row: bool,
     ) -> None:
@@ -80,7 +79,8 @@ class TextSource(Source):
         self._unnamed = bool(dialect) and not dialect["header"]
         columns = {key: functools.partial(self._values, key) for key in names if key not in self.skipped}
         inference = Inference(name, columns, config, dialect.get("separator", ","))
-        texts, lists = {*map(folded, text_columns)}, None if list_columns is None else {*map(folded, list_columns)}
+        texts = {*map(folded, text_columns)}
+        lists = None if contract.lists is None else {*map(folded, contract.lists)}
         rules = {key: self._rule(inference, key, folded(key) in texts, lists) for key in columns}
         self.reading = Contract.model_construct(
             nulls=inference.nulls,
@@ -149,7 +149,7 @@ class TextSource(Source):
         try:
             rule = inference.rule(key, is_text, None if lists is None else folded(key) in lists, lists is not None)
         except UserError:
-            if not self._contract.version:
+            if not self._contract.has_rules:
                 raise
             rule = ColumnRule(type="text")  # the model does not read it
         if self._form == "delimited":
@@ -199,7 +199,7 @@ class TextSource(Source):
         """The first block, with any blank ones before it, and the rest."""
         encoding = self._config.encoding
         # A later file need not be in the training file's encoding.
-        blocks = line_blocks(file, *((None, encoding) if self._contract.version else (encoding,)))
+        blocks = line_blocks(file, *((None, encoding) if self._contract.has_rules else (encoding,)))
         start = next(blocks, "")
         while start.isspace() and (more := next(blocks, "")):
             start = "\n" * start.count("\n") + more
@@ -229,7 +229,7 @@ class TextSource(Source):
             start, blocks = self._lines(file) if errors else (start, blocks)
             lines = itertools.chain(start.split("\n", dialect.skip)[dialect.skip :], blocks)
             cells = split_cells(lines, file.name, dialect, quoting, self._every_row)
-            if errors and self._contract.version:
+            if errors and self._contract.has_rules:
                 cells = _alike_in_any_quoting(cells, quoting, errors[0])
             if dialect.header and first_line == dialect.separator.join(_quoted(name) for name in dialect.header):
                 dialect = replace(dialect, names=unescaped(pa.array(dialect.names)).to_pylist())  # as jagline writes

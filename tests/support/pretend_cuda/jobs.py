@@ -4,15 +4,19 @@ import math
 import threading
 from unittest import mock
 
+import numpy as np
 import torch
 
 from jagline.batches import DataclassBatch
-from jagline.trainer import evaluate, export, predict, train
+from jagline.trainer import Predictor, evaluate, export, predict, recommend, train
 from jagline.trainer.models.registry import RANKERS, RETRIEVERS
+from jagline.trainer.retrieval import top_k
+from jagline.trainer.retrieval.lists import Allowed, ItemLists
+from jagline.trainer.workloads.stored import follow
 
 from support import click_rows, retrieval
 from support.heads import Tiny
-from support.pretend_cuda.findings import StepWaits, unrecorded, watching
+from support.pretend_cuda.findings import StepWaits, unrecorded, waits, watching
 
 HEADS = [*RANKERS, *RETRIEVERS]
 PUBLISHING = [next(iter(RANKERS)), next(iter(RETRIEVERS))]
@@ -137,6 +141,27 @@ def _memory(run):
     return batches
 
 
+def _stored_models(folder):
+    """What stored models give on the device, and how often a search in many blocks waits for it."""
+    retriever = folder / f"{next(iter(RETRIEVERS))}-1.bundle"
+    ranker = folder / f"{next(iter(RANKERS))}-1.bundle"
+    history = retrieval.histories(LOG)["u1"]
+    served = follow(retriever, device="auto").model
+    queries, vectors = torch.randn(1000, 4).cuda().split([100, 900])
+    allowed = Allowed(np.arange(1, 900), ItemLists.of_one_each(np.arange(100)))
+    with mock.patch.dict(top_k._BLOCK_SIZES, cuda=top_k._BlockSize(10, 500)), watching() as findings:
+        top_k.top_by_product(queries, vectors, 5, allowed)
+    with mock.patch.object(top_k, "_best_of_block", wraps=top_k._best_of_block) as search:
+        lists = recommend(retriever, LOG)["items"].to_pylist()
+    return {
+        "devices": [served.index.vectors.device.type, search.call_args.args[1].device.type],
+        "served": served.recommend(history, allowed=[f"i{n}" for n in range(20)])[0],
+        "lists": lists,
+        "scores": Predictor.load(ranker, device="cuda").predict(HELD_OUT).tolist(),
+        "search_waits": waits(findings),
+    }
+
+
 def _planted_bugs(folder):
     results = {
         "a value is read": _with_bug(folder / "reads", f"{__name__}:ReadsAValue"),
@@ -162,5 +187,6 @@ def every_head(folder, ranks):
         if head in RANKERS:
             in_bf16 = folder / f"{head}-{1 if results[head]['precision'] == 'bf16' else 2}"
             results[head]["distinct_bf16_scores"] = len(predict(in_bf16, MANY_ROWS).column(0).unique())
+    results["stored"] = _stored_models(folder)
     results["batch_bytes"] = _memory(folder / "memory")
     return results | _planted_bugs(folder)

@@ -67,6 +67,20 @@ def test_a_connection_that_sends_no_whole_request_is_closed_but_a_slow_body_is_n
             assert slow.recv(12) == b"HTTP/1.1 200"
 
 
+def test_a_connection_stays_open_between_requests_for_longer_than_a_new_one_may_idle():
+    request = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
+    assert Limits().keep_alive_seconds > 60
+    with serving(BUNDLE, idle_seconds=0.2, keep_alive_seconds=1.5) as (client, server):
+        client.get("/health")
+        with connect(server.url) as connection:
+            for _ in range(2):
+                connection.sendall(request)
+                assert connection.recv(4096).startswith(b"HTTP/1.1 200")
+                time.sleep(0.4)
+            with suppress(ConnectionResetError):
+                assert connection.recv(1) == b""
+
+
 def test_json_is_measured_before_it_is_parsed():
     predictor = Predictor.load(BUNDLE)
     for start_, item, end in ((b"", b"{},", b"{}"), (b"", b"0,", b"0"), (b'{"tags":[', b"[],", b"[]]}")):

@@ -47,12 +47,16 @@ class MicroBatcher:
         self._batch_rows, self._observe = batch_rows, observe
         self._queue: deque[_Request] = deque()
         self._thread = ThreadPoolExecutor(1, "jagline-model")
+        self._busy = False  # whether a batch is being scored, or is about to start
 
     async def score(self, model: RowModel, data: Input) -> np.ndarray:
         """Rows that are not read yet are read together with those of other requests, which costs little more."""
-        future = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
         self._queue.append(_Request(model, data, future))
-        self._thread.submit(self._run_batch)
+        if not self._busy:
+            self._busy = True
+            loop.call_soon(self._start_batch)  # so that the requests which arrived with this one join it
         if isinstance(result := await future, Exception):
             raise result
         return np.asarray(result)
@@ -64,19 +68,30 @@ class MicroBatcher:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _run_batch(self) -> None:
+    def _start_batch(self) -> None:
+        """Waking another thread is costly, so the event loop does it once for a batch and not for each request."""
         batch: list[_Request] = []
         rows = 0
         while self._queue and (not batch or rows + self._queue[0].rows <= self._batch_rows):
             batch.append(self._queue.popleft())
             rows += batch[-1].rows
+        self._busy = bool(batch)
+        if batch:
+            self._thread.submit(self._run_batch, batch)
+
+    def _run_batch(self, batch: list[_Request]) -> None:
         groups: dict[object, list[_Request]] = {}
         for request in batch:
             groups.setdefault(request.form if len(batch) > 1 else None, []).append(request)
         for group in groups.values():
             self._score(group)
-        if batch:
-            batch[0].future.get_loop().call_soon_threadsafe(_deliver, batch)
+        batch[0].future.get_loop().call_soon_threadsafe(self._deliver, batch)
+
+    def _deliver(self, batch: list[_Request]) -> None:
+        for request in batch:
+            if not request.future.done():
+                request.future.set_result(request.result)
+        self._start_batch()
 
     def _score(self, group: list[_Request]) -> None:
         """A batch that fails is halved until the requests at fault stand alone."""
@@ -101,9 +116,3 @@ def _joined(model: RowModel, inputs: list[Any]) -> Columns:
     if len(inputs) == 1:
         return dict(inputs[0])
     return {name: pa.concat_arrays([columns[name] for columns in inputs]) for name in inputs[0]}
-
-
-def _deliver(batch: list[_Request]) -> None:
-    for request in batch:
-        if not request.future.done():
-            request.future.set_result(request.result)

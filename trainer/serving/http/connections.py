@@ -16,6 +16,34 @@ _SPARE_FILES = 256
 _RECORDS_PER_MINUTE = 10
 
 
+class _GatheringTransport:
+    """Sends what is written in one turn of the event loop together.
+
+    uvicorn writes an answer's headers and its body apart, and each write costs a system call and wakes the client.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._parts: list[bytes] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._parts:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._parts.append(data)
+
+    def flush(self) -> None:
+        if self._parts and not self._transport.is_closing():
+            self._transport.write(b"".join(self._parts))
+        self._parts.clear()
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+
 def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
     """uvicorn's own waits for a request without end, and its limit answers 503 to all, /health included."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -28,12 +56,13 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
         _timer: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: asyncio.Transport) -> None:
-            super().connection_made(transport)
+            super().connection_made(_GatheringTransport(transport))
             self._start_waiting(limits.idle_seconds)
             if len(connections) > most:  # this one stalls too, so it goes if all others are being answered
                 next(connection for connection in connections if connection._stalls())._drop()
 
         def on_response_complete(self) -> None:
+            self.transport.flush()
             if self in connections:
                 self._start_waiting(limits.idle_seconds if self.flow.write_paused else limits.keep_alive_seconds)
             super().on_response_complete()
