@@ -224,8 +224,7 @@ class StoredBundle(StoredModel):
             raise UserError(f"{self.path} is a bundle, which has no config keys to set.")
         model = self._row_model
         texts = [column.name for column in model.columns if column.text]
-        lists = None if model.contract.version else [column.name for column in model.columns if column.listed]
-        source = open_source(data, model.config.data.text, texts, lists, model.contract, every_row=not labelled)
+        source = open_source(data, model.config.data.text, texts, model.contract, every_row=not labelled)
         source = with_contract(source, model.contract)
         for column in model.columns:
             source.require(column.name)
