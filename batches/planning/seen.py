@@ -13,7 +13,7 @@ from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.row_keys import combined, value_keys
 from jagline.batches.planning.splits import NO_TIME, Selection, marked_rows, row_times, selected_chunks
 from jagline.batches.sources.base import Source
-from jagline.configs.common.errors import UserError
+from jagline.configs.common.versions import check_format
 
 FORMAT = 1
 _MOST_KEYS = 1 << 19  # 4 MB
@@ -140,8 +140,7 @@ class SeenRows:
     def from_bytes(cls, content: bytes) -> Self:
         arrays = safetensors.numpy.load(content)
         header = json.loads(arrays["header"].tobytes())
-        if header["format"] > FORMAT:
-            raise UserError("This record of training rows was written by a newer jagline. Upgrade jagline to read it.")
+        check_format(header["format"], FORMAT, "This record of training rows")
         sets = tuple(
             KeySet(tuple(found["columns"]), arrays[f"keys/{number}"], found["limit"])
             for number, found in enumerate(header["sets"])
