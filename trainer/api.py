@@ -70,7 +70,7 @@ def train(
         if streams(given):
             from jagline.trainer.training.stream_feed import opened
 
-            stream = stack.enter_context(opened(given, world))
+            stream = stack.enter_context(opened(given, world, run))
         prepared = prepare(given, in_memory, run, world, stream)
         if not _is_finished(prepared, run, world):
             _examine(prepared, world)

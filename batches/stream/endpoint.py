@@ -9,11 +9,12 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import pyarrow as pa
 
+from jagline.batches.stream.journal import Journal
 from jagline.batches.stream.queue import BatchQueue, Reply, Roster, StreamItem
 from jagline.batches.stream.server import HOST_VARIABLE, Listener
 from jagline.batches.stream.wire import Address, Connection, Unreachable, check_size, pack, read_batch, unpack
@@ -42,6 +43,7 @@ class StreamEndpoint:
         self.validate = validate
         self._config = config = config or StreamConfig()
         self._rank = rank
+        self._journal: Journal | None = None
         self._queue = BatchQueue(config.queue_batches, config.queue_bytes)
         self._roster = Roster(config.producers, config.producer_timeout)
         self._heartbeat = min(1.0, config.producer_timeout / 5)
@@ -55,6 +57,11 @@ class StreamEndpoint:
         self._listener = Listener(Address.parse(address), config, rank, {"send": self._on_send, **handlers})
         self.address = str(self._listener.address)
         atexit.register(self.close)
+
+    def store_in(self, journal: Journal, sequences: Mapping[str, int]) -> None:
+        """Before `announce`: acknowledge a batch only once `journal` has it, and none up to `sequences` again."""
+        self._journal = journal
+        self._queue.remember(sequences)
 
     def announce(self, addresses: Sequence[str]) -> None:
         """Opens the stream, given every rank's `address` in rank order. Only rank 0 has anything to do."""
@@ -124,7 +131,7 @@ class StreamEndpoint:
         ):
             time.sleep(0.01)
         self._listener.close()
-        if self.queued:
+        if self.queued and self._journal is None:
             log.info("Rank %d closed its stream with %d acknowledged batches not taken.", self._rank, self.queued)
 
     def __enter__(self) -> Self:
@@ -156,7 +163,9 @@ class StreamEndpoint:
         except Exception as error:
             log.debug("Checking a batch failed.", exc_info=True)
             return self._queue.refuse(producer, sequence, f"The trainer could not decode the batch: {error!r}")
-        return self._queue.offer(StreamItem(batch, metadata, producer, sequence, payload), size, _PATIENCE)
+        item = StreamItem(batch, metadata, producer, sequence, payload)
+        journal = self._journal
+        return self._queue.offer(item, size, _PATIENCE, lambda: journal.append(item, rest[split:]) if journal else None)
 
     def _on_hello(self, body: pa.Buffer) -> Reply:
         producer = unpack(body, producer=str)[0]["producer"]

@@ -98,7 +98,7 @@ class StreamProducer:
         atexit.register(self._close_at_exit)
 
     def send(self, rows: Any, metadata: bytes = b"") -> None:
-        """Sends an Arrow table, a record batch or a DataFrame as one batch, and returns once a rank has queued it.
+        """Sends an Arrow table, a record batch or a DataFrame as one batch, and returns once a rank has accepted it.
 
         Raises BatchRefused or StreamClosed otherwise. With no rows and no metadata there is nothing to send.
         """
@@ -177,7 +177,8 @@ class StreamProducer:
 
     def _deliver(self, sequence: int, metadata: bytes, data: pa.Buffer) -> None:
         self._await_trainer()
-        # After a request with no reply, only that rank can say whether it has the batch. A new trainer has none.
+        # After a request with no reply, only that rank can say whether it has the batch. A new trainer knows
+        # from its journal.
         doubted: _Trainer | None = None
         give_up_at: float | None = None
         while (trainer := self._trainer) and (self._end is None or doubted is trainer):

@@ -4,14 +4,23 @@ import logging
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 log = logging.getLogger("jagline")
 
 Reply = dict[str, Any]
+
+
+class Place(NamedTuple):
+    """Where a batch lies on disk."""
+
+    journal: str
+    number: int
+    trained_rows: int = 0  # its first rows, which the checkpoint that the run resumed from has already
 
 
 @dataclass(frozen=True)
@@ -21,12 +30,14 @@ class StreamItem:
     producer: str
     sequence: int  # counts the producer's sends from 0, over all ranks
     payload: Any = None  # what the `validate` callback returned
+    place: Place | None = None
 
 
 class BatchQueue:
     """A bounded queue that settles each (producer, sequence) once.
 
-    One lock covers accepting, sealing and taking, so nothing can be accepted once `ended` has been true.
+    One lock covers accepting, sealing and taking, so nothing can be accepted once `ended` has been true. It is let go
+    while a batch is stored, so that the trainer need not wait for the disk. Other verdicts do wait.
     """
 
     def __init__(self, max_batches: int, max_bytes: int) -> None:
@@ -35,6 +46,7 @@ class BatchQueue:
         self._max_batches, self._max_bytes = max_batches, max_bytes
         self._items: deque[tuple[StreamItem, int]] = deque()
         self._bytes = 0
+        self._storing = False
         # A producer sends one batch at a time, so its latest verdict is the only one that it can ask for again.
         self._verdicts: dict[str, tuple[int, Reply]] = {}
         self._changed = threading.Condition()
@@ -46,7 +58,7 @@ class BatchQueue:
     @property
     def ended(self) -> bool:
         with self._changed:
-            return self.reason is not None and not self._items
+            return self.reason is not None and not self._items and not self._storing
 
     def idle_seconds(self) -> float:
         with self._changed:
@@ -60,9 +72,15 @@ class BatchQueue:
             self.reason = self.reason or reason
             self._changed.notify_all()
 
+    def remember(self, sequences: Mapping[str, int]) -> None:
+        """Each producer's latest batch that an earlier trainer stored. Its producer may not have heard of that."""
+        with self._changed:
+            self._verdicts |= {producer: (sequence, {"status": "queued"}) for producer, sequence in sequences.items()}
+
     def settled(self, producer: str, sequence: int) -> Reply | None:
         """The reply to a send that needs no further look: a repeat, or one that comes too late."""
         with self._changed:
+            self._changed.wait_for(lambda: not self._storing)
             latest, verdict = self._verdicts.get(producer, (-1, {}))
             if sequence <= latest:
                 self.counters["retries"] += 1
@@ -78,13 +96,19 @@ class BatchQueue:
                 log.warning("Refused a batch from %r (%d so far): %s", producer, self.counters["refused"], message)
             return self._settle(producer, sequence, {"status": "refused", "reason": message})
 
-    def offer(self, item: StreamItem, size: int, patience: float) -> Reply:
+    def offer(self, item: StreamItem, size: int, patience: float, store: Callable[[], Place | None]) -> Reply:
+        """`store` makes the batch durable. Its calls come one at a time, in the queue's order."""
         deadline = time.monotonic() + patience
         with self._changed:
             while not (reply := self.settled(item.producer, item.sequence)):
                 # An empty queue takes any batch, or one above the byte bound would wait forever.
                 if not self._items or (len(self._items) < self._max_batches and self._bytes + size <= self._max_bytes):
-                    self._items.append((item, size))
+                    try:
+                        place = self._unlocked(store)
+                    except OSError as error:
+                        problem = f"The trainer cannot store the batch: {error.strerror}. Send it again later."
+                        return self.refuse(item.producer, item.sequence, problem)
+                    self._items.append((replace(item, place=place), size))
                     self._bytes += size
                     for name, amount in (("batches", 1), ("rows", item.batch.num_rows), ("bytes", size)):
                         self.counters[name] += amount
@@ -96,7 +120,7 @@ class BatchQueue:
 
     def take(self, timeout: float | None) -> StreamItem | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._items or self.reason is not None, timeout)
+            self._changed.wait_for(lambda: self._items or self.ended, timeout)
             if not self._items:
                 return None
             item, size = self._items.popleft()
@@ -104,6 +128,16 @@ class BatchQueue:
             self.mark_active()
             self._changed.notify_all()
             return item
+
+    def _unlocked(self, store: Callable[[], Place | None]) -> Place | None:
+        self._storing = True
+        self._changed.release()
+        try:
+            return store()
+        finally:
+            self._changed.acquire()
+            self._storing = False
+            self._changed.notify_all()
 
     def _settle(self, producer: str, sequence: int, verdict: Reply) -> Reply:
         self._verdicts[producer] = (sequence, verdict)

@@ -3,14 +3,14 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from jagline.batches.encode.arrays import ListCutter, floats, is_list
+from jagline.batches.encode.arrays import BadValueError, ListCutter, floats, is_list
 from jagline.batches.encode.block import Block, concatenate
 from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.batches.features.encoder import Encoder
@@ -18,7 +18,7 @@ from jagline.batches.features.rows import reading
 from jagline.batches.sources.contract import converted_batch
 from jagline.batches.sources.plain import plain_table
 from jagline.batches.stream.endpoint import StreamEndpoint
-from jagline.batches.stream.queue import StreamItem
+from jagline.batches.stream.queue import Place, StreamItem
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.contract import folded
 from jagline.configs.run import RunConfig
@@ -36,6 +36,7 @@ class Portion:
     rows: int
     start: int
     stop: int
+    place: Place | None
     tokens: int = 0
     skipped: bool = False
 
@@ -48,17 +49,23 @@ class StreamReader:
         endpoint.validate = self._check_like_first
         self._first_schema: dict[str, pa.Schema] = {}
         self._early: deque[StreamItem] = deque()
-        self._current: tuple[Block, Portion] | None = None
+        self._backlog: Iterator[StreamItem] | None = None
+        self._pieces: deque[tuple[Block | None, Portion]] = deque()  # of the batch in hand; a bad row has no block
 
     @property
     def ended(self) -> bool:
-        return self._current is None and not self._early and self.endpoint.ended
+        return not self._pieces and not self._early and self._backlog is None and self.endpoint.ended
+
+    def replay(self, backlog: Iterator[StreamItem] | None) -> None:
+        """These batches, which an earlier trainer acknowledged, come before those of the queue."""
+        self._backlog = backlog
 
     def peek(self, seconds: float) -> list[pa.RecordBatch]:
         """Takes what arrives within `seconds` off the queue, and keeps it for training. Returns all that is kept."""
         deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0 and (item := self.endpoint.take(left)) is not None:
+        while (left := deadline - time.monotonic()) > 0 and (item := self._next_item(left)) is not None:
             self._early.append(item)
+            self._first_schema.setdefault("first", plain_table(item.batch[:0]).schema)
         return [plain_table(item.batch) for item in self._early]
 
     def start(self, encoder: Encoder, side_tables: Sequence[Any]) -> None:
@@ -73,26 +80,67 @@ class StreamReader:
         blocks, portions = [], []
         counts: dict[str, IdCounts] = {}
         while rows:
-            if self._current is None:
-                item = self._early.popleft() if self._early else self.endpoint.take(max(deadline - time.monotonic(), 0))
+            if not self._pieces:
+                item = self._early.popleft() if self._early else self._next_item(max(deadline - time.monotonic(), 0))
                 if item is None:
                     break
-                whole = Portion(item.producer, item.sequence, item.batch.num_rows, 0, item.batch.num_rows)
-                try:
-                    block = item.payload if isinstance(item.payload, Block) else self._encode(item.batch)
-                except UserError as error:
-                    log.warning("Skipping a batch that was acknowledged before the features were known. %s", error)
-                    portions.append(replace(whole, skipped=True))
+                self._pieces.extend(self._encoded_pieces(item))
+                for block, _ in self._pieces:
+                    add_counts(counts, {} if block is None else block.counts)
+            block, piece = self._pieces.popleft()
+            if block is None:
+                portions.append(piece)
+                continue
+            first = len(block) - (piece.stop - piece.start)
+            taken = min(rows, piece.stop - piece.start)
+            blocks.append(block if taken == len(block) else block.take(np.arange(first, first + taken)))
+            portions.append(replace(piece, stop=piece.start + taken, tokens=blocks[-1].count_ids()))
+            if piece.start + taken < piece.stop:
+                self._pieces.appendleft((block, replace(piece, start=piece.start + taken)))
+            rows -= taken
+        return concatenate(blocks or [self._empty]), portions, counts
+
+    def _next_item(self, seconds: float) -> StreamItem | None:
+        if self._backlog is not None and (item := next(self._backlog, None)) is not None:
+            return item
+        self._backlog = None
+        return self.endpoint.take(seconds)
+
+    def _encoded_pieces(self, item: StreamItem) -> list[tuple[Block | None, Portion]]:
+        """The batch in order. One that was acknowledged before the features were known loses only its bad rows."""
+        rows = item.batch.num_rows
+        whole = Portion(
+            item.producer, item.sequence, rows, item.place.trained_rows if item.place else 0, rows, item.place
+        )
+        if isinstance(item.payload, Block):
+            return [(item.payload, whole)]
+        pieces: list[tuple[Block | None, Portion]] = []
+        errors = []
+        pending = [whole]
+        while pending:
+            piece = pending.pop()
+            try:
+                pieces.append((self._encode(item.batch[piece.start : piece.stop]), piece))
+            except UserError as error:
+                errors.append(error)
+                if piece.stop - piece.start <= 1 or not self._has_the_columns(item.batch):
+                    pieces.append((None, replace(piece, skipped=True)))
                     continue
-                add_counts(counts, block.counts)
-                self._current = block, whole
-            block, rest = self._current
-            stop = min(rest.start + rows, rest.stop)
-            blocks.append(block if stop - rest.start == len(block) else block.take(np.arange(rest.start, stop)))
-            portions.append(replace(rest, stop=stop, tokens=blocks[-1].count_ids()))
-            self._current = (block, replace(rest, start=stop)) if stop < rest.stop else None
-            rows -= stop - rest.start
-        return concatenate(blocks or [self._empty]), [portion for portion in portions if portion.rows], counts
+                row = error.row if isinstance(error, BadValueError) else None
+                suspect = (piece.start + piece.stop) // 2 if row is None else min(piece.start + row, piece.stop - 1)
+                parts = [(suspect + 1, piece.stop), (suspect, suspect + 1), (piece.start, suspect)]
+                pending += [replace(piece, start=start, stop=stop) for start, stop in parts if start < stop]
+        if skipped := sum(piece.stop - piece.start for _, piece in pieces if piece.skipped):
+            message = "Skipping %s row(s) of a batch that was acknowledged before the features were known. %s"
+            log.warning(message, f"{skipped:,}", errors[0])
+        return pieces
+
+    def _has_the_columns(self, batch: pa.RecordBatch) -> bool:
+        try:
+            self._encode(batch[:0])
+        except UserError:
+            return False
+        return True
 
     def _check_like_first(self, batch: pa.RecordBatch, _: bytes) -> None:
         batch = plain_table(batch, "the batch")

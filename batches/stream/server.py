@@ -4,11 +4,16 @@ import hmac
 import json
 import logging
 import os
+import queue
 import socket
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, Future
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import grpc
 import pyarrow as pa
 from pyarrow import flight
 
@@ -20,33 +25,71 @@ log = logging.getLogger("jagline")
 
 HOST_VARIABLE = "JAGLINE_STREAM_HOST"  # how producers reach this machine, where that cannot be worked out
 _EVERY_INTERFACE = ("0.0.0.0", "::")
+_DO_ACTION = "/arrow.flight.protocol.FlightService/DoAction"
+_HEADER_ROOM = 1 << 20  # in a request, beside its batch
+_MOST_THREADS = 256
+_CLOSING_SECONDS = 5.0
 
 Handlers = Mapping[str, Callable[[pa.Buffer], dict[str, Any]]]
 
 
-class _TokenCheck(flight.ServerMiddlewareFactory):
-    def __init__(self, token: str) -> None:
-        self._expected = credential(token).encode()
+class _Actions(grpc.GenericRpcHandler):
+    """Flight's DoAction, served by grpcio. Arrow's own server receives a request whole before it looks at the token."""
 
-    def start_call(self, info: Any, headers: dict[str, list[str]]) -> None:
-        presented = headers.get("authorization", [""])[0]
-        if not hmac.compare_digest(presented.encode(), self._expected):
-            raise flight.FlightUnauthenticatedError("The stream's token is missing or wrong.")
-
-
-class _Actions(flight.FlightServerBase):
-    def __init__(self, handlers: Handlers, location: str, **options: Any) -> None:
+    def __init__(self, handlers: Handlers, token: str | None) -> None:
         self._handlers = handlers
-        super().__init__(location, **options)
+        self._expected = credential(token).encode() if token else None
 
-    def do_action(self, context: Any, action: flight.Action) -> list[bytes]:
+    def service(self, handler_call_details: Any) -> Any:
+        # As a stream of requests, which looks the same on the wire, none is read until `_serve` asks for it.
+        return grpc.stream_stream_rpc_method_handler(self._serve) if handler_call_details.method == _DO_ACTION else None
+
+    def _serve(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        presented = dict(context.invocation_metadata()).get("authorization", "")
+        if self._expected and not hmac.compare_digest(presented.encode(), self._expected):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "The stream's token is missing or wrong.")
         try:
+            action = flight.Action.deserialize(next(requests, b""))
             if action.type not in self._handlers:
                 raise UserError("This endpoint has no such action. Give producers the address of the trainer's rank 0.")
             reply = self._handlers[action.type](action.body)
-        except UserError as error:
+        except (UserError, pa.ArrowException, UnicodeError) as error:
             reply = {"error": str(error)}
-        return [json.dumps(reply).encode()]
+        yield flight.Result(json.dumps(reply).encode()).serialize()
+
+
+class _Threads(Executor):
+    """A pool that still serves while Python exits, which is when a script's endpoint tells producers of the end."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._count = 0
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future:
+        future: Future = Future()
+
+        def call() -> None:
+            try:
+                future.set_result(function(*arguments, **options))
+            except Exception as error:
+                future.set_exception(error)
+
+        self._calls.put(call)
+        if not self._idle.acquire(blocking=False) and self._count < _MOST_THREADS:
+            with suppress(RuntimeError):  # no thread can start during the exit, so the call waits for a running one
+                threading.Thread(target=self._work, name="jagline-request", daemon=True).start()
+                self._count += 1
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for _ in range(self._count):
+            self._calls.put(None)
+
+    def _work(self) -> None:
+        while call := self._calls.get():
+            call()
+            self._idle.release()
 
 
 class Listener:
@@ -66,18 +109,25 @@ class Listener:
         if not address.loopback and not address.tls and rank == 0:
             log.warning("The stream's token and rows travel unencrypted. Use flight+tls:// on an untrusted network.")
         bound = _own_address(address, config, rank)
-        middleware = {"token": _TokenCheck(self._token)} if self._token else None
+        self._threads = _Threads()
+        options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": config.max_batch_bytes + _HEADER_ROOM}
+        self._server = grpc.server(self._threads, [_Actions(handlers, self._token)], options=[*options.items()])
         try:
-            self._server = _Actions(handlers, bound.location, tls_certificates=certificates, middleware=middleware)
-        except (pa.ArrowException, OSError):
+            if certificates:
+                credentials = grpc.ssl_server_credentials([(key, chain) for chain, key in certificates])
+                port = self._server.add_secure_port(bound.authority, credentials)
+            else:
+                port = self._server.add_insecure_port(bound.authority)
+        except RuntimeError:
             also = ", and that data.stream.tls_key belongs to the certificate" if address.tls else ""
             raise UserError(
                 f"Cannot listen on {bound}. Check that the host is this machine and the port is free{also}."
             ) from None
+        self._server.start()
         host = socket.gethostname() if bound.host in _EVERY_INTERFACE else bound.host
         if not address.loopback:
             host = os.environ.get(HOST_VARIABLE) or host
-        self.address = replace(bound, host=host, port=self._server.port)
+        self.address = replace(bound, host=host, port=port)
         self._tls_name = config.tls_name or (host if address.host in _EVERY_INTERFACE else address.host)
 
     def connect(self, peer: Address) -> Connection:
@@ -85,7 +135,8 @@ class Listener:
         return Connection(peer, self._token, self._roots, self._tls_name)
 
     def close(self) -> None:
-        self._server.shutdown()
+        self._server.stop(_CLOSING_SECONDS).wait()
+        self._threads.shutdown()
 
 
 def _certificates(address: Address, config: StreamConfig) -> list[tuple[bytes, bytes]]:

@@ -61,11 +61,15 @@ class Address:
     def location(self) -> str:
         return self._url("grpc+tls" if self.tls else "grpc+tcp")
 
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
     def __str__(self) -> str:
         return self._url("flight+tls" if self.tls else "flight")
 
     def _url(self, scheme: str) -> str:
-        return f"{scheme}://[{self.host}]:{self.port}" if ":" in self.host else f"{scheme}://{self.host}:{self.port}"
+        return f"{scheme}://{self.authority}"
 
 
 def read_pem(path: str | Path, option: str) -> bytes:

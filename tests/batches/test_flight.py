@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import random
 import shutil
 import socket
@@ -364,6 +365,29 @@ def test_every_rank_checks_the_token(start, monkeypatch):
         producer.send(rows(0))
         producer.send(rows(1))
     assert numbers(endpoints) == [0, 1]
+
+
+def test_a_sender_with_a_wrong_token_costs_no_memory(stack):
+    script = (
+        "import sys\n"
+        "from jagline.batches.stream.endpoint import StreamEndpoint\n"
+        f"print(StreamEndpoint('{ANY_PORT}').address, flush=True)\n"
+        "for _ in sys.stdin: print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], flush=True)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = os.environ | {"JAGLINE_STREAM_TOKEN": "right"}
+    trainer = stack.enter_context(subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes))
+    connection = Connection(Address.parse(trainer.stdout.readline().strip()), "wrong", None, "")
+
+    def peak_kib():
+        print(file=trainer.stdin, flush=True)
+        return int(trainer.stdout.readline())
+
+    before = peak_kib()
+    for size in (50 << 20, 200 << 20):  # within the limit on a batch, and past it
+        with pytest.raises(UserError, match="refused the token"):
+            connection.call("send", bytes(size), 30)
+    assert peak_kib() - before < 30 << 10
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")

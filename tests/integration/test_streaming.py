@@ -1,10 +1,14 @@
 """`jagline train` from producers in other processes."""
 
+import json
 import signal
 import sys
 import threading
+import time
+from itertools import islice
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -78,6 +82,44 @@ def test_sigterm_trains_the_queued_batches_and_the_job_resumes(tmp_path):
     assert audit(RunFolder(tmp_path / "run"))["ok"]
 
 
+def test_every_acknowledged_row_is_trained_once_through_kills_and_other_world_sizes(tmp_path):
+    address, config = stream_job(tmp_path, sample_rows=200, queue_batches=4)
+    table, run = pq.read_table(tmp_path / "data"), RunFolder(tmp_path / "run")
+    command = jagline_command("train", config, "checkpoint.every_steps=7", "train.batch_size=32", "--out", run.path)
+    batches = (table.slice(start, 30) for start in range(0, 1050, 30))  # so that checkpoints fall within batches
+
+    def kill(trainer):
+        for process in [*psutil.Process(trainer.pid).children(recursive=True), trainer]:
+            process.kill()
+        finish(trainer, expect=-signal.SIGKILL)
+
+    with StreamProducer(address, retry_timeout=300) as producer:
+        trainer = start(command)
+        for batch in islice(batches, 3):
+            producer.send(batch)
+        kill(trainer)  # before the features are known
+        assert not run.checkpoints()
+        trainer = start([*command, "--nproc", "2"])
+        for batch in islice(batches, 24):
+            producer.send(batch)
+        while not run.checkpoints():
+            time.sleep(0.05)
+        for batch in islice(batches, 3):
+            producer.send(batch)
+        kill(trainer)
+        saved = run.latest().progress.rows
+        assert 0 < saved < 900
+        trainer = start(command, env={"SPY_LOG": str(tmp_path / "log")})
+        for batch in batches:
+            producer.send(batch)
+    finish(trainer)
+    receipts = [json.loads(line) for path in run.receipt_folder.iterdir() for line in path.read_text().splitlines()]
+    covered = [30 * int(r["lease_id"].split("/")[-1]) + row for r in receipts for row in range(*r["offsets"])]
+    assert sorted(covered) == list(range(1050)) and audit(run)["ok"]
+    resumed = [row for step in jobs.spied_rows(tmp_path / "log") for row in step]
+    assert len(set(resumed)) == len(resumed) == 1050 - saved and not list((run.path / "stream").iterdir())
+
+
 class producing(threading.Thread):
     """Sends the tables from a thread, and keeps the refusals."""
 
@@ -137,5 +179,5 @@ def test_sigterm_and_bad_values_while_the_first_rows_are_sampled(tmp_path):
             producer.send(rows.slice(0, 2).set_column(1, "price", [[0.0, float("inf")]]))
         producer.send(rows.slice(0, 2).set_column(2, "clicked", [[1, 7]]))  # nothing can tell yet that 7 is wrong
         trainer.send_signal(signal.SIGTERM)
-        assert "Skipping a batch" in finish(trainer, expect=128 + signal.SIGTERM).stderr
-    assert RunFolder(tmp_path).latest().progress.rows == 400 and audit(RunFolder(tmp_path))["ok"]
+        assert "Skipping 1 row(s)" in finish(trainer, expect=128 + signal.SIGTERM).stderr
+    assert RunFolder(tmp_path).latest().progress.rows == 401 and audit(RunFolder(tmp_path))["ok"]

@@ -20,7 +20,7 @@ Input = Source | Checkpoint | str | os.PathLike[str]
 _RESERVED = {
     "run.json": (
         "a run",
-        r"(checkpoints|receipts|tensorboard)(/.*)?|scores(/(valid|test)\.parquet)?"
+        r"(checkpoints|receipts|stream|tensorboard)(/.*)?|scores(/(valid|test)\.parquet)?"
         r"|(run|plan|metrics)\.json|config\.yaml",
     ),
     "bundle.json": ("a bundle", r"bundle\.json|model\.onnx|[^/]*\.safetensors|\d+-(base|delta)(/.*)?"),

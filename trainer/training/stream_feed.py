@@ -3,8 +3,8 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Self
@@ -15,9 +15,11 @@ import torch
 from jagline.batches.loading.loader import Step
 from jagline.batches.planning.receipts import AssignmentLease, DataReceipt, DataReceiptBuilder, Microshard
 from jagline.batches.stream.endpoint import StreamEndpoint
+from jagline.batches.stream.journal import Journal
 from jagline.batches.stream.reader import Portion, StreamReader
 from jagline.configs.common.errors import UserError
 from jagline.configs.run import RunConfig
+from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.training.signals import Interrupted, Signals
@@ -30,32 +32,84 @@ log = logging.getLogger("jagline")
 # How long a rank waits to fill its batch. A rank must never wait for good: the producer may be blocked on another.
 _FILL_SECONDS = 0.2
 _SAMPLING_SECONDS = 60.0
+_REMEMBERED_PRODUCERS = 10_000
 _TOLD_TO_STOP = "the trainer was told to stop"
 
 
 class Stream:
     """Producers wait until `listen`, so a job that knows its features never acknowledges a batch unchecked."""
 
-    def __init__(self, config: RunConfig, world: World, cleanup: ExitStack) -> None:
+    def __init__(self, config: RunConfig, world: World, run: RunFolder, cleanup: ExitStack) -> None:
         if len(config.data.train) > 1:
             raise UserError("data.train must be one stream, or else files. Let a producer send the files' rows.")
         if config.data.valid_ratio:
             raise UserError("A stream cannot be split. Give validation rows with --valid, not data.valid_ratio.")
         self._config, self._world, self._cleanup = config, world, cleanup
         self.reader = StreamReader(StreamEndpoint(config.data.train[0], config.data.stream, world.rank), config)
+        self._run = run
+        self._journal: Journal | None = None
+        self._sequences: dict[str, int] = {}
         self._listening = False
+        self._checkpointed = False
 
-    def listen(self) -> None:
+    def journal(self, stored: Mapping[str, Any]) -> Journal:
+        """All ranks call it together. The first call opens it, at the position that `Progress.stream` has stored."""
+        if self._journal is None:
+            world = self._world
+            world.broadcast(self._run.mark)  # a folder that is no run would be removed after an error
+            journal = self._journal = Journal(
+                self._run.path / "stream", stored.get("journals", {}), world.rank, world.size
+            )
+            self._sequences = dict(stored.get("sequences", {}))
+            self._gather_sequences(journal)
+            if backlog := sum(world.all_gather(journal.backlog)):
+                log.info("First training the %s acknowledged batches in %s.", f"{backlog:,}", self._run.path / "stream")
+            self.reader.replay(journal.replay())
+            self.reader.endpoint.store_in(journal, self._sequences)
+        return self._journal
+
+    def listen(self, stored: Mapping[str, Any]) -> Journal:
+        journal = self.journal(stored)
         if not self._listening:
             self._listening = True
             endpoint = self.reader.endpoint
             endpoint.announce(self._world.all_gather(endpoint.address))
             log.info("Listening for producers on %s", endpoint.address)
+        return journal
+
+    def checkpoint(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The next `Progress.stream`. Batches stay until the checkpoint after theirs, in case that one is damaged."""
+        journal = self.journal(stored)
+        self._prune(journal)
+        self._checkpointed = True
+        positions = {name: at for part in self._world.all_gather(journal.positions()) for name, at in part.items()}
+        self._gather_sequences(journal)
+        endpoint = self.reader.endpoint
+        state = self._world.broadcast(lambda: {"ended": endpoint.reason, "producers": endpoint.producers})
+        return {**state, "journals": positions, "sequences": dict(self._sequences)}
+
+    def close(self) -> None:
+        self.reader.endpoint.close()
+        if self._journal is not None:
+            self._journal.close()
+            if self._checkpointed:
+                self._prune(self._journal)
+
+    def _prune(self, journal: Journal) -> None:
+        with suppress(OSError, ValueError):  # the writer has just replaced that checkpoint
+            for checkpoint in self._run.checkpoints()[:1]:
+                journal.prune(checkpoint.progress.stream.get("journals", {}))
+
+    def _gather_sequences(self, journal: Journal) -> None:
+        for part in self._world.all_gather(dict(journal.sequences)):
+            for producer, sequence in part.items():
+                self._sequences[producer] = max(self._sequences.pop(producer, -1), sequence)
+        self._sequences = dict(list(self._sequences.items())[-_REMEMBERED_PRODUCERS:])
 
     def sample(self) -> pa.Table | None:
         """On rank 0, the first rows of all ranks, to infer features from. They are trained like any others."""
         self._cleanup.enter_context((signals := Signals()).caught())  # what is acknowledged must be trained
-        self.listen()
+        self.listen({})
         world, first_seen = self._world, None
         while True:
             batches = self.reader.peek(_FILL_SECONDS)
@@ -76,11 +130,9 @@ class Stream:
 
 
 @contextmanager
-def opened(config: RunConfig, world: World) -> Iterator[Stream]:
-    with ExitStack() as cleanup:
-        stream = Stream(config, world, cleanup)
-        with stream.reader.endpoint:
-            yield stream
+def opened(config: RunConfig, world: World, run: RunFolder) -> Iterator[Stream]:
+    with ExitStack() as cleanup, closing(Stream(config, world, run, cleanup)) as stream:
+        yield stream
 
 
 def _joined(parts: list[Any]) -> pa.Table:
@@ -111,7 +163,7 @@ class StreamFeed:
 
     def open(self, progress: Progress, maker: "BatchMaker") -> AbstractContextManager[Iterator["TrainingBatch"]]:
         self._maker = maker
-        self._stream.listen()
+        self._journal = self._stream.listen(progress.stream)
         return nullcontext(self)
 
     def __iter__(self) -> Self:
@@ -125,7 +177,10 @@ class StreamFeed:
         *rows, open_ranks = world.sum(state).tolist()
         self._ended = not open_ranks
         if not any(rows):
-            self._note(portions)
+            if self._in_flight:  # the journal's position must not pass rows that are still to be trained
+                self._in_flight[-1] += portions
+            else:
+                self._note(portions)
             raise StopIteration
         self._in_flight.append(portions)
         return self._maker.make(Step(block.padded(max(rows)), len(block), sum(rows), counts=counts))
@@ -140,14 +195,14 @@ class StreamFeed:
         return over
 
     def release(self) -> bool:
-        """Acknowledged batches are trained first."""
+        """Queued batches are trained first. What is left of an earlier start's stays in the journal."""
         self._released = True
+        self._stream.reader.replay(None)
         self._stream.reader.endpoint.stop(_TOLD_TO_STOP)
         return self._ended
 
     def checkpoint(self, progress: Progress) -> list[DataReceipt]:
-        endpoint = self._stream.reader.endpoint
-        progress.stream = self._world.broadcast(lambda: {"ended": endpoint.reason, "producers": endpoint.producers})
+        progress.stream = self._stream.checkpoint(progress.stream)
         trained, self._trained = self._trained, []
         receipts = []
         for portion, moment in trained:
@@ -163,7 +218,14 @@ class StreamFeed:
 
     def _note(self, portions: list[Portion]) -> None:
         for portion in portions:
-            if portion.start and self._trained:  # the rest of the batch before it
-                last, _ = self._trained.pop()
+            if portion.place:
+                self._journal.advance(portion.place, portion.stop, portion.rows)
+            if self._trained and _continues(portion, last := self._trained[-1][0]):
+                self._trained.pop()
                 portion = replace(last, stop=portion.stop, tokens=last.tokens + portion.tokens)
-            self._trained.append((portion, datetime.now(UTC)))
+            if portion.rows:
+                self._trained.append((portion, datetime.now(UTC)))
+
+
+def _continues(portion: Portion, last: Portion) -> bool:
+    return (portion.place, portion.start, portion.skipped) == (last.place, last.stop, last.skipped)

@@ -1,0 +1,200 @@
+"""Acknowledged batches on disk, until a checkpoint covers them.
+
+Each rank of each start of the trainer writes one journal, in segments named `JOURNAL-FIRST.batches`, where `FIRST`
+numbers the segment's first batch. A segment is a line with the format, and then records: a length, its complement, a
+checksum, a line of JSON, and an Arrow IPC stream. One rank trains a journal from start to end, so a position says
+what is trained.
+"""
+
+import json
+import logging
+import os
+import re
+import struct
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+import xxhash
+
+from jagline.batches.stream.queue import Place, StreamItem
+from jagline.batches.stream.wire import read_batch
+from jagline.configs.common.errors import UserError
+
+log = logging.getLogger("jagline")
+
+FORMAT = 1
+# By journal: how many of its batches are trained, and how many rows of the next one.
+Positions = Mapping[str, Sequence[int]]
+
+_FIRST_LINE = b"jagline stream journal %d\n"
+_SEGMENT = re.compile(r"(\d+-[0-9a-f]{8})-(\d+)\.batches")
+_FRAME = struct.Struct("<qqQ")
+_SEGMENT_BYTES = 64 << 20
+
+
+@dataclass
+class _Segment:
+    path: Path
+    journal: str
+    first: int
+    batches: int = 0
+
+
+class Journal:
+    """One rank's part: the journal that it writes, and its share of those that earlier starts left."""
+
+    def __init__(self, folder: Path, trained: Positions, rank: int = 0, ranks: int = 1) -> None:
+        """All ranks must have opened theirs before any of them appends."""
+        self._folder = folder
+        self._name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
+        self._appended = 0
+        self._file: BinaryIO | None = None
+        self._lock = threading.Lock()
+        self.sequences: dict[str, int] = {}  # each producer's latest batch
+        matches = filter(None, (_SEGMENT.fullmatch(path.name) for path in sorted(folder.glob("*.batches"))))
+        found = [_Segment(folder / match[0], match[1], int(match[2])) for match in matches]
+        names = sorted({segment.journal for segment in found})[rank::ranks]
+        self._positions = {name: tuple(trained.get(name, (0, 0))) for name in names}
+        self._segments = [segment for segment in found if segment.journal in self._positions]
+        self._left = list(self._segments)
+        for segment in self._left:
+            for header, _ in _records(segment.path):
+                segment.batches += 1
+                latest = self.sequences.get(header["producer"], -1)
+                self.sequences[header["producer"]] = max(latest, header["sequence"])
+
+    @property
+    def backlog(self) -> int:
+        """How many batches of earlier starts are still to train."""
+        return sum(min(max(s.first + s.batches - self._positions[s.journal][0], 0), s.batches) for s in self._left)
+
+    def replay(self) -> Iterator[StreamItem]:
+        """Those batches in their order, read as they are asked for."""
+        starts = dict(self._positions)
+        expected = {name: done for name, (done, _) in starts.items()}
+        for segment in self._left:
+            done, rows = starts[segment.journal]
+            if (lost := segment.first - expected[segment.journal]) > 0:
+                log.warning("%d acknowledged batches before %s are gone, with their checkpoint.", lost, segment.path)
+            expected[segment.journal] = max(segment.first + segment.batches, done)
+            if segment.first + segment.batches <= done:
+                continue
+            for number, (header, data) in enumerate(_records(segment.path), segment.first):
+                if number >= done:
+                    place = Place(segment.journal, number, rows if number == done else 0)
+                    yield StreamItem(read_batch(data), b"", header["producer"], header["sequence"], place=place)
+
+    def append(self, item: StreamItem, data: pa.Buffer) -> Place:
+        """Returns once the batch, whose IPC stream is `data`, is on the disk. After an OSError, none of it is."""
+        header = json.dumps({"producer": item.producer, "sequence": item.sequence}).encode() + b"\n"
+        digest = xxhash.xxh3_64(header)
+        digest.update(data)
+        length = len(header) + len(data)
+        with self._lock:
+            file = self._file or self._start_segment()
+            end = file.tell()
+            try:
+                _write(file, _FRAME.pack(length, ~length, digest.intdigest()) + header, data)
+                os.fdatasync(file.fileno())
+            except OSError:
+                with suppress(OSError):
+                    file.truncate(end)
+                self._end_segment()
+                raise
+            self._segments[-1].batches += 1
+            self._appended += 1
+            self.sequences[item.producer] = item.sequence
+            if file.tell() >= _SEGMENT_BYTES:
+                self._end_segment()
+            return Place(self._name, self._appended - 1)
+
+    def advance(self, place: Place, stop: int, rows: int) -> None:
+        """Notes that the batch at `place`, of `rows` rows, is trained up to the row `stop`."""
+        self._positions[place.journal] = (place.number + 1, 0) if stop == rows else (place.number, stop)
+
+    def positions(self) -> Positions:
+        """For a checkpoint. Later batches go to a new segment, so that the earlier ones can be deleted."""
+        with self._lock:
+            self._end_segment()
+            kept = {self._name, *(segment.journal for segment in self._segments)}
+            return {name: list(position) for name, position in self._positions.items() if name in kept}
+
+    def prune(self, committed: Positions) -> None:
+        """Deletes the segments that a committed checkpoint covers."""
+        with self._lock:
+            for segment in self._segments[: -1 if self._file else None]:
+                if segment.first + segment.batches <= committed.get(segment.journal, (0, 0))[0]:
+                    segment.path.unlink(missing_ok=True)
+                    self._segments.remove(segment)
+
+    def close(self) -> None:
+        with self._lock:
+            self._end_segment()
+
+    def _start_segment(self) -> BinaryIO:
+        self._folder.mkdir(exist_ok=True)
+        segment = _Segment(self._folder / f"{self._name}-{self._appended:012}.batches", self._name, self._appended)
+        file = segment.path.open("wb", buffering=0)
+        try:
+            _write(file, _FIRST_LINE % FORMAT)
+            for folder in (self._folder, self._folder.parent):
+                _sync_folder(folder)
+        except OSError:
+            file.close()
+            raise
+        self._segments = [*(other for other in self._segments if other.path != segment.path), segment]
+        self._file = file
+        return file
+
+    def _end_segment(self) -> None:
+        if self._file is not None:
+            with suppress(OSError):  # all that was acknowledged is synced already
+                self._file.close()
+            self._file = None
+
+
+def _records(path: Path) -> Iterator[tuple[dict, pa.Buffer]]:
+    """A last record that a crash cut short was never acknowledged, so it is left out."""
+    with path.open("rb") as file:
+        line = file.readline(64)
+        if line != _FIRST_LINE % FORMAT:
+            if re.fullmatch(rb"jagline stream journal \d+\n", line):
+                raise UserError(f"{path} was written by a newer jagline. Upgrade jagline to train its batches.")
+            if (_FIRST_LINE % FORMAT).startswith(line.rstrip(b"\0")) and not file.read().strip(b"\0"):
+                return
+            raise _damaged(path)
+        while len(frame := file.read(_FRAME.size)) == _FRAME.size:
+            length, complement, checksum = _FRAME.unpack(frame)
+            record = file.read(length) if length == ~complement >= 0 else b""
+            if xxhash.xxh3_64_intdigest(record) != checksum:
+                if file.read().strip(b"\0"):
+                    raise _damaged(path)
+                return
+            end = record.index(b"\n")
+            yield json.loads(record[:end]), pa.py_buffer(record)[end + 1 :]
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} holds acknowledged batches, but is damaged. Restore it, or delete it to go on without.")
+
+
+def _write(file: BinaryIO, *parts: bytes | pa.Buffer) -> None:
+    for part in parts:
+        rest = memoryview(part)
+        while len(rest):
+            rest = rest[file.write(rest) :]
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
