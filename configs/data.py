@@ -9,7 +9,7 @@ from jagline.configs.section import Bytes, Flag, Name, Names, Section
 from jagline.configs.stream import JoinConfig, StreamConfig
 from jagline.configs.text import TextConfig
 
-Split = Literal["random", "tail", "time", "user", "group", "content"]
+Split = Literal["random", "tail", "time", "user", "group", "content", "last"]
 
 
 class DataConfig(Section):
@@ -37,7 +37,7 @@ class DataConfig(Section):
         None,
         description="Which rows validate: the newest by `data.time`, whole groups of `data.split_by` (`group`) or of "
         "`data.group` (`user`), those picked by a hash of their `content`, `random` ones, or the last row groups "
-        "(`tail`). Chosen from the data when unset.",
+        "(`tail`); in a log, those of the latest `time`, or each user's `last` ones. Chosen from the data when unset.",
     )
     split_by: Names | None = Field(
         None, description="group, content, time: rows that agree in these columns stay on one side of the split."

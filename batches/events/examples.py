@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -19,9 +20,11 @@ HISTORY = "__history"  # item keys, oldest first
 MOMENTS = "__moments"  # beside each of those a number, which events of one time share
 TARGETS = "__targets"  # the keys of the held-out items
 EXAMPLE = "__example"  # the same number wherever the same user is asked for the same items
+FIRST_TIME = "__first_time"  # when the first held-out event was, in seconds
 TRAIN, VALID, TEST = range(3)  # the values of a copied log's `part`
 SPLITS = ("train", "valid", "test")
 UNTRAINED = "untrained"  # the item key of each event of the log that does not train
+FINAL = "final"  # windows over all events, for a model that has been measured to learn from
 _ORDER = ("user_key", "time", "tie")
 _ROW_GROUP_ROWS = 1 << 15
 
@@ -34,6 +37,8 @@ class Examples:
     max_length: int
     features: Sequence[str]
     baskets: bool  # whether `events.same_time` is `basket`
+    clock_rate: int | None = None  # the ticks in a second
+    final: Literal["held_out", "all"] | None = None  # the `FINAL` windows: those with a held-out event, or all
 
     def queries(self, users: Histories, lengths: np.ndarray) -> dict[str, pa.Array]:
         """Each user's first `lengths` events, with the features of the last of them that the log itself has."""
@@ -44,13 +49,17 @@ class Examples:
         return lists | self._features(users, last_logged)
 
     def by_split(self, users: Histories) -> dict[str, pa.Table]:
-        """The rows of each of `SPLITS`, and the `UNTRAINED` events."""
+        """The rows of each of `SPLITS`, the `UNTRAINED` events, and any `FINAL` windows."""
         parts = users.column("part")
         trains = self._trains(users)
         logged = users.count(parts == TRAIN)
         before_test = users.count(parts != TEST)
         before_valid = self._before_validation(users, users.count(trains), logged)
+        final = (
+            self._windows(users, parts == TRAIN, ~trains if self.final == "held_out" else None) if self.final else None
+        )
         return {
+            **({} if final is None else {FINAL: final}),
             "train": self._windows(users, trains),
             "valid": self._held_out(users, before_valid, before_test),
             "test": self._held_out(users, before_test, users.lengths),
@@ -76,8 +85,11 @@ class Examples:
             trained = np.where(trained > 0, trained, np.maximum(last_unit, 0))
         return np.where(self.split.measures(users.column("user_key")[users.starts]), trained, logged)
 
-    def _windows(self, users: Histories, trains: np.ndarray) -> pa.Table:
-        """Windows overlap by one event, so that each event but a user's first is a target once. The newest is whole."""
+    def _windows(self, users: Histories, trains: np.ndarray, wanted: np.ndarray | None = None) -> pa.Table:
+        """Windows overlap by one event, so that each event but a user's first is a target once. The newest is whole.
+
+        With `wanted`, only the windows that end in such an event are made.
+        """
         if self.baskets:  # an event that was logged twice would teach that items follow themselves
             trains = trains & starts_run(*map(users.column, _ORDER))
         users = users.filtered(trains)
@@ -85,6 +97,10 @@ class Examples:
         steps_back = ranges(np.zeros_like(windows), windows) * self.max_length
         stops = np.repeat(users.starts + users.lengths, windows) - steps_back
         starts = np.maximum(stops - self.max_length - 1, np.repeat(users.starts, windows))
+        if wanted is not None:
+            chosen = wanted[trains][stops - 1]
+            starts = starts[chosen]
+            stops = stops[chosen]
         return pa.table({HISTORY: users.items(starts, stops - starts), **self._features(users, starts)})
 
     def _held_out(self, users: Histories, before: np.ndarray, until: np.ndarray) -> pa.Table:
@@ -95,7 +111,9 @@ class Examples:
         lengths = (until - before)[asked]
         first_targets = users.column("tie")[starts]
         examples = mix(first_targets + (before[asked] << 32 | lengths).astype(np.uint64)).view(np.int64)
-        return rows.append_column(TARGETS, users.items(starts, lengths)).append_column(EXAMPLE, pa.array(examples))
+        seconds = (users.column("time")[starts] // (self.clock_rate or 1)).astype(np.int64)
+        added = {TARGETS: users.items(starts, lengths), EXAMPLE: examples, FIRST_TIME: seconds}
+        return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | added)
 
     def _features(self, users: Histories, events: np.ndarray) -> dict[str, pa.Array]:
         return {name: users.events[f"x{index}"].take(events) for index, name in enumerate(self.features)}
@@ -105,7 +123,7 @@ def write_examples(chunks: Iterable[Histories], folder: Path, examples: Examples
     """Writes `SPLIT/BUCKET.parquet`, the same whichever rank does it. Returns counts of users, rows and targets."""
     counts: Counter[str] = Counter()
     for bucket, in_bucket in groupby(chunks, lambda users: users.bucket):
-        files = {name: _EvenWriter(folder / name / f"{bucket:03d}.parquet") for name in (*SPLITS, UNTRAINED)}
+        files = {name: _EvenWriter(folder / name / f"{bucket:03d}.parquet") for name in (*SPLITS, UNTRAINED, FINAL)}
         for users in in_bucket:
             tables = examples.by_split(users)
             for name, table in tables.items():

@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from jagline.batches.events.histories import Histories, histories
 from jagline.batches.events.log import EventLog
 from jagline.batches.events.split import Split, Unit
 from jagline.configs.common.errors import UserError
+from jagline.configs.data import DataConfig
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -21,8 +22,26 @@ if TYPE_CHECKING:
 logger = logging.getLogger("jagline")
 
 _SAMPLED_EVENTS = 1_000_000
+_TIME_RATIO = 0.1
+_WANTED_HELD_OUT = 1000
+_FIRST_SECOND = 10**8  # in 1973. Smaller numbers are taken to count events or days
+_FIRST_DATE = 19000101
+_LAST_DATE = 21001231
 # Where fewer of the returning users have two different times, times do not tell their visits apart.
 _FEWEST_WITH_TWO_TIMES = 0.1
+
+
+class Overlap(NamedTuple):
+    """Shares of a held-out log's events."""
+
+    repeated: float  # that an earlier log has too
+    before_user: float  # the others that precede one of their user's events there
+    before_log: float  # that precede the training log's last event, where times are clock times
+
+
+def last_tick(second: int, rate: int) -> int:
+    """The last time within this second, on a clock with `rate` ticks in each."""
+    return (second + 1) * rate - 1
 
 
 class Ranks(Protocol):
@@ -42,8 +61,9 @@ class Ranks(Protocol):
 class Interactions:
     """The view `logged` has the events of `log`, and `events` also those of the held-out logs that follow it."""
 
-    def __init__(self, log: EventLog, connection: "DuckDBPyConnection", ranks: Ranks, guests: int) -> None:
-        self.log = log
+    def __init__(self, logs: dict[int, EventLog], connection: "DuckDBPyConnection", ranks: Ranks, guests: int) -> None:
+        self._logs = logs
+        self.log = log = logs[0]
         self.connection = connection
         self.ranks = ranks
         self.events = log.source.rows - guests
@@ -73,13 +93,54 @@ class Interactions:
         query = "SELECT item_key, min(item) AS item, count(*) AS events, min(time) AS since FROM logged GROUP BY 1"
         return self.connection.sql(f"{query} ORDER BY 1").to_arrow_table()
 
-    def split(self, held_out: int, time_ratio: float | None = None, unit: Unit | None = None) -> Split:
-        """`held_out` folds: each with `time_ratio` of the events, or else with one `unit` of each user's last ones.
+    def split(self, held_out: int, data: DataConfig, unit: Unit | None = None) -> Split:
+        """The split into `held_out` folds that `data` names. Left to choose, it cuts a log with clock times by time.
 
-        Unless it is given, the unit is all of a user's events at one time.
+        Unless it is given, the `unit` is all of a user's events at one time. By `event`, times are never looked at.
         """
-        cuts = self.ranks.broadcast(lambda: self._time_cuts(held_out, time_ratio) if time_ratio else [])
+        if data.split not in (None, "last", "random", "time"):
+            raise UserError(
+                f"data.split={data.split} does not apply to a log. Leave it unset, or set it to time or last."
+            )
+        cuts = self.ranks.broadcast(lambda: self._chosen_cuts(held_out, data, unit != "event"))
         return Split(held_out, tuple(cuts), unit or self.ranks.broadcast(self._unit))
+
+    def clock_rate(self, part: int = 0) -> int | None:
+        """The ticks in a second, if the times of this log are clock times and not just an order."""
+        if self._logs[part].time_type is not None:
+            return 10**6
+        times = f"SELECT approx_quantile(time::DOUBLE, 0.02), max(time) FROM events WHERE part = {part}"
+        early, latest = self.connection.sql(times).fetchall()[0]
+        if early is not None and _FIRST_DATE <= early <= latest <= _LAST_DATE:  # as YYYYMMDD, which needs no unit
+            return 1
+        rates = (1000**power for power in range(4))
+        return next((rate for rate in rates if early and _FIRST_SECOND <= early / rate < 1000 * _FIRST_SECOND), None)
+
+    def share_after(self, time: float) -> float:
+        """The share of the log's events that are later than this."""
+        return float(self._one(f"SELECT avg((time > {time!r})::INT) FROM {self._some_events}") or 0)
+
+    def latest_time(self) -> float:
+        return cast(float, self._one("SELECT max(time) FROM logged"))
+
+    def overlap(self, part: int) -> Overlap:
+        """How the held-out log `part` lies against the events before it."""
+        rates = {number: self.clock_rate(number) for number in self._logs}
+        seconds = " ".join(f"WHEN {number} THEN time / {rate or 1}" for number, rate in rates.items())
+        sampled = f"hash(user_key) % {self._stride} = 0"
+        query = f"""
+            WITH timed AS (
+                    SELECT user_key, item_key, part, CASE part {seconds} END AS time FROM events WHERE {sampled}
+                ),
+                earlier AS (SELECT DISTINCT user_key, item_key, time, true AS again FROM timed WHERE part < {part}),
+                ends AS (SELECT user_key, max(time) AS last FROM earlier GROUP BY user_key)
+            SELECT avg((again IS NOT NULL)::INT), avg(coalesce(time < last AND again IS NULL, false)::INT),
+                avg((time < (SELECT max(time) FROM timed WHERE part = 0))::INT)
+            FROM timed LEFT JOIN earlier USING (user_key, item_key, time) LEFT JOIN ends USING (user_key)
+            WHERE part = {part}
+        """
+        repeated, before_user, before_log = (share or 0.0 for share in self.connection.sql(query).fetchall()[0])
+        return Overlap(repeated, before_user, before_log if rates[0] else 0.0)
 
     def users(self, after: float | None = None) -> int:
         """How many users the log has, or how many have an event `after` this time."""
@@ -106,6 +167,28 @@ class Interactions:
         users = f"SELECT min(time) < max(time) AS apart FROM {self._some_users} GROUP BY user_key HAVING count(*) > 1"
         share = self._one(f"SELECT avg(apart::INT) FROM ({users})")
         return "item" if share is not None and share < _FEWEST_WITH_TWO_TIMES else "time"
+
+    def _chosen_cuts(self, folds: int, data: DataConfig, may_choose: bool) -> list[float]:
+        """The cuts of a split by time, or none for one by each user's last events."""
+        rate = self.clock_rate()
+        if data.split_after is not None and folds == 1:
+            return [last_tick(data.split_after, rate or 1)]
+        if data.split == "time" and not data.split_inferred:
+            return self._time_cuts(folds, data.valid_ratio or _TIME_RATIO)
+        if not (may_choose and rate and (data.split is None or data.split_inferred)):
+            return []
+        # A small log holds out more, so that its figures do not rest on a handful of events.
+        ratio = data.valid_ratio or min(max(_WANTED_HELD_OUT / self.events, _TIME_RATIO), 2 * _TIME_RATIO)
+        with suppress(UserError):
+            cuts = self._time_cuts(folds, ratio)
+            if self.leaves_enough_to_train(cuts[0]):
+                return cuts
+        return []
+
+    def leaves_enough_to_train(self, cut: float) -> bool:
+        """Whether a third of the events come no later than `cut`, with two of them from one user."""
+        pair = f"SELECT 1 FROM {self._some_users} WHERE time <= {cut!r} GROUP BY user_key HAVING count(*) > 1 LIMIT 1"
+        return self.share_after(cut) <= 2 / 3 and bool(self.connection.sql(pair).fetchall())
 
     def _time_cuts(self, folds: int, ratio: float) -> list[float]:
         """The last time of each fold but the latest. Equal times stay together, and no fold is empty."""
@@ -144,5 +227,5 @@ def read_interactions(
     files = [path for paths in copies.values() for path in paths]
     with database(files, scratch / f"spill-{ranks.rank}", memory, ranks.cores) as connection:
         view(connection, "logged", copies[0])
-        yield Interactions(given[0], connection, ranks, guests[0])
+        yield Interactions(given, connection, ranks, guests[0])
     ranks.barrier()

@@ -38,6 +38,18 @@ class Split:
         folds = np.maximum(self.held_out - (last_units[owners] - units), 0)
         return np.where((units > first_units[owners]) & self.measures(user_keys), folds, 0)
 
+    def describe(self, chosen: bool) -> str:
+        """A sentence for the log. If jagline has `chosen` the split, it also says why."""
+        if self.cuts:
+            why = ", as the log has clock times and a model must not learn from the future" if chosen else ""
+            return f"Holding out the latest events{why}."
+        if not chosen:
+            return "Holding out each user's last events."
+        return (
+            "Holding out each user's last events, as the times are no dates, or hardly differ. "
+            "If they count days or the like on one clock for all users, set data.split=time."
+        )
+
     def starts_unit(self, user_keys: np.ndarray, times: np.ndarray, ties: np.ndarray) -> np.ndarray:
         """Whether each event is the first of its unit."""
         if self.unit == "event":

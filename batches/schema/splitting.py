@@ -37,6 +37,8 @@ def with_split(
     `trained_until` is the newest time among the rows of a model that this one will be compared with.
     """
     data = config.data
+    if data.split == "last":
+        raise UserError("data.split=last applies only to a log of events. For rows, leave data.split unset.")
     ratio = data.valid_ratio
     if ratio is None:
         ratio = float(f"{min(0.1, _MOST_VALIDATION_ROWS / source.rows):.2g}")

@@ -41,7 +41,10 @@ def requests_of(rows):
 def test_impressions_match_a_plain_loop(tmp_path, seed):
     log = event_log(seed)
     label = "clicked" if seed < 4 else "shelf"
-    rows, events = rows_of(tmp_path, log, *["tasks.shelf.type=regression"] * (seed >= 4), label=label), log.to_pylist()
+    rows, events = (
+        rows_of(tmp_path, log, "data.split=last", *["tasks.shelf.type=regression"] * (seed >= 4), label=label),
+        log.to_pylist(),
+    )
     assert Counter(tuple(row[name] for name in log.schema.names) for row in rows) == Counter(
         tuple(event.values()) for event in events
     )
@@ -56,7 +59,10 @@ def test_impressions_match_a_plain_loop(tmp_path, seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_negatives_match_a_plain_loop_and_could_have_been_positives(tmp_path, seed):
     log = event_log(seed)
-    rows, events = rows_of(tmp_path, log, "prepare.negatives=3", "prepare.context=device"), log.to_pylist()
+    rows, events = (
+        rows_of(tmp_path, log, "data.split=last", "prepare.negatives=3", "prepare.context=device"),
+        log.to_pylist(),
+    )
     assert "shelf" not in rows[0] and "clicked" not in rows[0]
     for row in rows:
         check_row(row, events, 5)

@@ -16,6 +16,11 @@ class Difference:
     high: float
     p_value: float
 
+    @property
+    def error(self) -> float:
+        """The standard error."""
+        return (self.high - self.low) / (2 * _Z)
+
     @staticmethod
     def of(difference: float, error: float) -> "Difference":
         """From a normal estimate and its standard error."""

@@ -42,7 +42,6 @@ logger = logging.getLogger("jagline")
 MANIFEST, CONFIG = "prepared.json", "config.yaml"
 # The keys of `data` that describe the log. All others go into the folder's config.
 _LOG_KEYS = {"train", "valid", "test", "label", "split", "valid_ratio", "text", "contract"}
-_DEFAULT_RATIO = 0.1
 _SMALLEST_SHARE = 128 << 20
 
 
@@ -133,17 +132,19 @@ def _write_rows(
     with read_interactions([log], work, world, limit) as interactions:
         connection = interactions.connection
         connection.execute("SET preserve_insertion_order = false")
-        by_time = config.data.split == "time"
         # Impressions of one time are one request, which is never split.
-        unit: Any = "time" if not settings.negatives else "event" if config.events.same_time == "hash" else None
-        split = interactions.split(2, (config.data.valid_ratio or _DEFAULT_RATIO) if by_time else None, unit)
+        unit: Any = None if settings.negatives else "time"
+        if settings.negatives and config.events.same_time == "hash":
+            unit = "event"
+        split = interactions.split(2, config.data, unit)
+        logger.info("%s", split.describe(chosen=config.data.split is None))
         logged = interactions.items()
         if items is not None and world.rank == 0:
             item_attributes(items, log.item, logged["item"].combine_chunks())  # refuses what training would
             pq.write_table(renamed_attributes(items, log, settings), folder / ITEMS)
         builder = RowBuilder(connection, log, ItemsByAge(logged), settings, our_scratch, our_parts)
         counts = sum(map(Counter, world.all_gather(builder.choose_rows(config.train.seed, split))), Counter[str]())
-        _check_counts(counts, log, by_time)
+        _check_counts(counts, log, bool(split.cuts))
         write_timeline(connection, timelines[world.rank], settings.task is not None, world.rank, world.size)
         world.barrier()
         view(connection, "timeline", timelines)
@@ -156,13 +157,8 @@ def _write_rows(
 
 def _check_split(config: RunConfig) -> None:
     data = config.data
-    if data.split not in (None, "time"):
-        raise UserError(
-            f"data.split={data.split} does not apply to a log. Leave it unset to hold out each user's last events, "
-            "or set data.split=time."
-        )
-    if data.valid_ratio is not None and not (data.split and 0 < data.valid_ratio < 0.5):
-        raise UserError("For a log, data.valid_ratio needs data.split=time, and must lie between 0 and 0.5.")
+    if data.valid_ratio is not None and (data.split == "last" or not 0 < data.valid_ratio < 0.5):
+        raise UserError("For a log, data.valid_ratio needs a split by time, and must lie between 0 and 0.5.")
     if data.valid or data.test:
         raise UserError(
             "prepare splits the log itself. Remove data.valid and data.test, and give all events as one log."

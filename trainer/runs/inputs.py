@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection, split
 from jagline.batches.schema.contract import with_drafted_rules
 from jagline.batches.side.joined import with_joins
@@ -146,9 +147,9 @@ class Inputs:
         """The rows of `train` that train, and those that are held out."""
         return split(self.train, data)
 
-    def receipt_names(self, job: Mapping[str, Any]) -> list[str]:
-        """What the receipts of a resumed `job` call the training files: the names that those first had."""
-        return [name for name, *_ in job["inputs"]["train"]]
+    def name_as_before(self, plan: DataPlan, job: Mapping[str, Any]) -> None:
+        """Gives the plan of a resumed `job` the names that its files first had, which its receipts hold."""
+        plan.files = [name for name, *_ in job["inputs"]["train"]]
 
     def files(self) -> dict[str, list[Any]]:
         """Name, rows and fingerprint of each file."""

@@ -32,9 +32,6 @@ from jagline.trainer.training.warm_start import load_parent
 
 log = logging.getLogger("jagline")
 
-# More passes over these rows alone would make the model forget the others.
-_MOST_EPOCHS = 2
-
 
 class FinalPass:
     """All ranks make one and call `run`. `rows` are the held-out examples, as training reads them."""
@@ -56,7 +53,7 @@ class FinalPass:
         config = main.encoder.config
         self._plan = training_plan(rows, config)
         if main.resumed:
-            self._plan.files = main.inputs.receipt_names(main.resumed.job)
+            main.inputs.name_as_before(self._plan, main.resumed.job)
         progress = resumed.progress if resumed else self._first_progress(main, steps_per_epoch)
         self._train = self._settings(config.train, progress.parent["epochs"])
         averaging = config.train.replace(average_steps=self._train.average_steps)
@@ -103,7 +100,7 @@ class FinalPass:
         config = main.encoder.config
         chosen = self._chosen.progress
         planned = min(filter(None, [steps_per_epoch * config.train.epochs, config.train.max_steps]))
-        epochs = min(-(-chosen.step // steps_per_epoch) or config.train.epochs, _MOST_EPOCHS)
+        epochs = min(-(-chosen.step // steps_per_epoch) or config.train.epochs, main.workload.most_final_epochs)
         if any(table.reinitialize for table in main.encoder.layout.tables.values()):
             epochs = 1
         return Progress(

@@ -37,6 +37,7 @@ _READ_ROWS = 1_000_000
 _AUC_MARGIN = 0.01
 _MARGINS = {"logloss": 0.05, "rmse": 0.025, "ndcg@10": 0.1}
 _NEAR_PERFECT_SKILL = 0.9
+_PERSONAL = "beyond popularity"  # among the skills: the gain in NDCG over the impersonal model
 
 # Gives a scorer of these examples, with the new model as it is at that moment.
 ScorerOf = Callable[[WindowReader], Scorer]
@@ -59,6 +60,8 @@ class QualityGate:
         self._unseen = True  # whether the served model is known not to have trained on those
         self._like_its_own = True
         self._new_leak: str | None = None
+        self._impersonal: Outcomes | None = None
+        self._served_gain: list[float] | None = None  # over that, on its own day
 
     def take_examples(self, validation: Selection | None, again: bool = False) -> None:
         """Samples the examples to judge on, and has the served model score them. Only rank 0 needs `validation`.
@@ -70,6 +73,8 @@ class QualityGate:
         self._reader = scoring_reader(Selection.everything(sample), self._prepared.encoder, self._world, True, 1 << 28)
         if self._follower:
             self._score_served(self._follower.model, sample)
+        if self._world.is_rank_zero and (plain := self._workload.impersonal_scorer(self._prepared.encoder, sample)):
+            self._impersonal = plain.scored(plain.joined(plain.batches({}))).task(0)
         if not again:
             self._follower = None
         self._world.barrier()
@@ -85,6 +90,7 @@ class QualityGate:
             self._follow_served()
             skills = self._follower.model.skills if self._follower else base.manifest.get("skills", {})
             self._served_skills = {name: skills[name] for name in self._config.tasks if name in skills}
+            self._served_gain = skills.get(_PERSONAL)
             self._new_leak = _new_leak(self._prepared.findings.leaks, base, self._served_skills)
             wanted += [column["name"] for column in base.manifest["columns"]]
         columns = list(dict.fromkeys(filter(None, map(validation.source.find, wanted))))
@@ -131,7 +137,8 @@ class QualityGate:
                 new_bar[task.name] = _of_every_example(scored, index)
         if task_name := lost_task(self._served_skills, served_now, kept_share=-0.25):
             return f"the served model ranks {task_name} backwards on these rows, so their labels may be reversed"
-        if reason := self._new_leak or worse or self._broken() or unproven:
+        collapsed = self._collapsed(scored)
+        if reason := self._new_leak or worse or self._broken() or collapsed or unproven:
             return reason
         self._served |= new_bar
         self._unseen = True
@@ -150,6 +157,21 @@ class QualityGate:
         if task is None or (not self._like_its_own and has_skill(self.skills[task])):
             return None
         return f"it has under half the skill at {task} that the served model had, so the data may be broken"
+
+    def _collapsed(self, scored: Scored) -> str | None:
+        """A log whose items are shuffled still teaches popularity, and on that log no other model does better."""
+        task = self._tasks[0]
+        if self._impersonal is None or not (gain := difference(task, self._impersonal, scored.task(0))):
+            return None
+        now = self.skills[_PERSONAL] = [gain.difference, gain.error]
+        if self._served_gain is not None:
+            fell = has_skill(self._served_gain) and change(self._served_gain, now) < -2
+        else:  # an earlier release recorded no gain
+            past = self._served_skills.get(task.name)
+            fell = past is not None and change(past, self.skills[task.name]) < -2
+        if fell and not has_skill(now):
+            return "it does no better than recommending the popular items, so the log may be broken"
+        return None
 
     def _below_its_past(self, task: str, served_now: Skills) -> str | None:
         """Where the two cannot be compared on the same examples, each is taken on examples that it had not seen."""

@@ -220,7 +220,7 @@ class Trainer:
             training, held_out = inputs.selections(config.data)
             self._plan = training_plan(training, config)
             if resumed := self._prepared.resumed:
-                self._plan.files = inputs.receipt_names(resumed.job)
+                inputs.name_as_before(self._plan, resumed.job)
             feed = FileFeed(WindowReader(self._plan, encoder, True, True, cache * 4 // 5, world.cores), world)
         return feed, self._prepared.held_out_readers(held_out, world, cache // 5)
 

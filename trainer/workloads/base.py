@@ -76,6 +76,7 @@ class Workload(ABC):
     purpose: ClassVar[str]  # what its models do and how they are used, for someone who asks something else of one
     encoder: ClassVar[type[Encoder]]
     gate_examples: ClassVar[int]  # the most that the publishing gate compares models on
+    most_final_epochs = 2  # more passes over the newest examples alone would make the model forget the others
     shares_profile: ClassVar[bool]  # whether the trials of `tune` can take over the first trial's encoders and inputs
 
     @staticmethod
@@ -149,6 +150,10 @@ class Workload(ABC):
     def common_ground(self, prepared: "Prepared", served: Bundle, validation: "Selection") -> CommonGround:
         """On rank 0: the validation examples on which to compare with the model whose base is `served`."""
         return CommonGround(validation)
+
+    def impersonal_scorer(self, encoder: Encoder, examples: "Source") -> "Scorer | None":
+        """Scores in this process with the plain model that broken data would still teach, if there is one."""
+        return None
 
     # Evaluating
 

@@ -4,28 +4,34 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.database import DEFAULT_MEMORY
 from jagline.batches.events.encoder import EventEncoder
+from jagline.batches.features.encoder import Encoder
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection
+from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.trainer.bundles.publisher import Publisher
 from jagline.trainer.evaluation.evaluator import Evaluation, evaluate
 from jagline.trainer.evaluation.list_scoring import ListScorer
+from jagline.trainer.evaluation.reading import scoring_reader
 from jagline.trainer.evaluation.shift import shares_of
 from jagline.trainer.evaluation.skill import skills_of
 from jagline.trainer.evaluation.verdicts import BASELINES
 from jagline.trainer.models.registry import HEADS
 from jagline.trainer.retrieval.candidates.base import CountedSource, TrainingEvents
 from jagline.trainer.retrieval.candidates.stored import with_source
-from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.runs.files import write_file
+from jagline.trainer.runs.folder import SEEN_ROWS, RunFolder
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.runtime.timing import TRAINING
 from jagline.trainer.tasks.monitor import Monitor
@@ -44,10 +50,13 @@ _BASELINE_EVENTS = 5_000_000
 def baseline_metrics(prepared: Prepared, readers: Mapping[str, WindowReader], world: World) -> dict[str, Any]:
     """By split and baseline. A model is not its own baseline."""
     results: dict[str, Any] = {split: {} for split in readers}
+    encoder = _encoder(prepared.encoder)
     for name in BASELINES if readers else ():
-        if name != prepared.encoder.config.model.name:
-            source = _fitted(HEADS.get(name), {}, prepared, world, _BASELINE_EVENTS)
+        if name != encoder.config.model.name:
+            source = _fitted(HEADS.get(name), {}, encoder, prepared.inputs.train, world, _BASELINE_EVENTS)
             for split, reader in readers.items():
+                if reader.encoder.statistics.arrays["catalogue"] is not encoder.statistics.arrays["catalogue"]:
+                    reader = scoring_reader(reader.plan.selection, encoder, world, True)  # after a final pass
                 results[split][name] = evaluate(ListScorer.over(source, reader, world)).metrics
     return results
 
@@ -63,20 +72,22 @@ def count_source(
     Monitor(config)  # refuses a wrong metric before the work
     callbacks = [*named_callbacks(config), *given]
     readers = prepared.held_out_readers(None, world, config.data.cache)
-    log.info("Fitting %s on %s training events.", config.model.name, f"{_encoder(prepared).catalogue.total_events:,}")
-    began = time.monotonic()
-    source = _fitted(kind, config.model.options, prepared, world)
-    progress.seconds[TRAINING] = time.monotonic() - began
-    prepared.encoder = EventEncoder(config, with_source(prepared.encoder.statistics, source.arrays))
-    prepared.constants["encoders.safetensors"] = prepared.encoder.statistics.to_bytes()
-    plan = DataPlan(Selection.everything(prepared.inputs.train), config.data.window_rows)
+    log.info(
+        "Fitting %s on %s training events.", config.model.name, f"{_encoder(prepared.encoder).catalogue.total_events:,}"
+    )
+    training = Selection.everything(prepared.inputs.train)
+    source = _fit_model(kind, prepared, training, world)
+    plan = DataPlan(training, config.data.window_rows)
     world.broadcast(partial(prepared.write_folder, run, plan))
-
-    scorer_of = partial(ListScorer.over, source, world=world)
+    seen = prepared.workload.seen_rows(prepared, training, world)
+    final_rows = prepared.workload.final_rows(prepared)
     publishing = None
     if config.publish.to:
         publisher = Publisher(prepared.encoder, world, None)
-        publishing = Publishing(prepared, world, publisher, readers.get("valid"), scorer_of)
+        scorer_of = partial(ListScorer.over, source, world=world)
+        first_record = seen.to_bytes() if seen else None
+        publishing = Publishing(prepared, world, publisher, readers.get("valid"), scorer_of, lambda: first_record)
+        publishing.final_pass_follows = final_rows is not None
         callbacks.append(publishing)
     callbacks = [callback for callback in callbacks if callback.on_all_ranks or world.is_rank_zero]
     state = TrainingState(config, run.path, progress, None, 1)
@@ -87,21 +98,56 @@ def count_source(
         progress.step = 1
         progress.epoch = config.train.epochs
         progress.rows = plan.rows
-        results = {name: evaluate(scorer_of(reader)) for name, reader in readers.items()}
-        if "valid" in results:
+        results = {}
+        if "valid" in readers:
+            results["valid"] = evaluate(ListScorer.over(source, readers["valid"], world))
             _record_validation(prepared, results["valid"])
             for callback in callbacks:
                 callback.after_validation(state, results["valid"].metrics, True)
-        prepared.checkpoint_writer(run, world).save_without_weights(progress)
+        final = prepared
+        if final_rows is not None:
+            if publishing:
+                publishing.before_final_pass(state)
+            final, source = _counted_again(kind, prepared, final_rows, world)
+            seen = prepared.workload.seen_rows(prepared, final_rows, world)
+        if "test" in readers:
+            readers["test"] = scoring_reader(readers["test"].plan.selection, final.encoder, world, True)
+            results["test"] = evaluate(ListScorer.over(source, readers["test"], world))
+        final.checkpoint_writer(run, world).save_without_weights(progress)
+        if seen and world.is_rank_zero:
+            write_file(run.path / SEEN_ROWS, seen.to_bytes())
         for callback in callbacks:
             callback.after_last_step(state)
+        if publishing and final_rows is not None:
+            record = seen.to_bytes() if seen else None
+            publishing.after_final_pass(Publisher(final.encoder, world, None), replace(progress, step=0), record)
         metrics = run_metrics(prepared, world, 0, readers, results)
-        if publishing:
-            metrics["publish"] = publishing.summary
+        metrics |= {"publish": publishing.summary} if publishing else {}
         metrics = write_results(prepared, run, world, metrics, results)
         for callback in callbacks:
             callback.after_training(state, metrics)
     return metrics
+
+
+def _fit_model(kind: type[CountedSource], prepared: Prepared, rows: Selection, world: World) -> CountedSource:
+    """Fits the run's own source, and puts it into the encoders that `prepared` stores."""
+    encoder = _encoder(prepared.encoder)
+    began = time.monotonic()
+    source = _fitted(kind, encoder.config.model.options, encoder, rows.source, world)
+    prepared.progress.seconds[TRAINING] = time.monotonic() - began
+    prepared.encoder = EventEncoder(encoder.config, with_source(encoder.statistics, source.arrays))
+    prepared.constants = prepared.constants | {"encoders.safetensors": prepared.encoder.statistics.to_bytes()}
+    return source
+
+
+def _counted_again(
+    kind: type[CountedSource], prepared: Prepared, rows: Selection, world: World
+) -> tuple[Prepared, CountedSource]:
+    log.info("Final pass: the source is now counted again, with the held-out events.")
+    stored = prepared.workload.final_statistics(prepared, rows).to_bytes() if world.is_rank_zero else b""
+    encoder = EventEncoder(prepared.encoder.config, Statistics.from_bytes(world.broadcast_bytes(stored)))
+    final = replace(prepared, encoder=encoder)
+    return final, _fit_model(kind, final, rows, world)
 
 
 def _record_validation(prepared: Prepared, result: Evaluation) -> None:
@@ -116,17 +162,17 @@ def _record_validation(prepared: Prepared, result: Evaluation) -> None:
 def _fitted(
     kind: type[CountedSource],
     given: Mapping[str, Any],
-    prepared: Prepared,
+    encoder: EventEncoder,
+    windows: Source,
     world: World,
     most_events: int | None = None,
 ) -> CountedSource:
     """Rank 0 fits it, and every rank gets a copy."""
     options = kind.checked_options(given)
-    encoder = _encoder(prepared)
     stored = b""
     if world.is_rank_zero:
         memory = encoder.config.events.memory or DEFAULT_MEMORY
-        arrays = kind.fit(TrainingEvents(encoder.catalogue, memory, prepared.inputs.train, most_events), options)
+        arrays = kind.fit(TrainingEvents(encoder.catalogue, memory, windows, most_events), options)
         for key, array in arrays.items():
             if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
                 raise UserError(f"{kind.__name__}.fit must return NumPy arrays of numbers, and {key!r} is none.")
@@ -136,6 +182,6 @@ def _fitted(
     return kind(safetensors.numpy.load(world.broadcast_bytes(stored)), encoder.catalogue, options)
 
 
-def _encoder(prepared: Prepared) -> EventEncoder:
-    assert isinstance(prepared.encoder, EventEncoder)
-    return prepared.encoder
+def _encoder(encoder: Encoder) -> EventEncoder:
+    assert isinstance(encoder, EventEncoder)
+    return encoder

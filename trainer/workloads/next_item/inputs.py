@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,12 +14,13 @@ import pyarrow.parquet as pq
 
 from jagline.batches.encode.arrays import is_list
 from jagline.batches.events.catalogue import Catalogue
-from jagline.batches.events.examples import SPLITS, UNTRAINED, Examples, write_examples
+from jagline.batches.events.examples import FINAL, SPLITS, UNTRAINED, Examples, write_examples
 from jagline.batches.events.interactions import Interactions, read_interactions
 from jagline.batches.events.item_table import item_attributes
 from jagline.batches.events.log import EventLog
 from jagline.batches.events.opening import LogRules, open_item_table, open_log
 from jagline.batches.events.split import Split
+from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
 from jagline.batches.sources.opening import open_source
@@ -28,9 +29,11 @@ from jagline.configs.data import DataConfig
 from jagline.configs.resolved import ResolvedEvents
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matching
+from jagline.trainer.retrieval.candidates.stored import counted_class
 from jagline.trainer.runs.files import write_json
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import IN_MEMORY, Inputs, digest_of, files_of
+from jagline.trainer.workloads.next_item.validation import caveats, validation_split
 
 if TYPE_CHECKING:
     from jagline.trainer.runtime.distributed import World
@@ -42,7 +45,6 @@ _SAMPLED_USERS = 200_000
 _EVENTS_PER_BUCKET = 1 << 20
 _FEWEST_BUCKETS = 4
 _MOST_BUCKETS = 256
-_DEFAULT_TIME_RATIO = 0.1
 
 
 @dataclass
@@ -85,33 +87,41 @@ class EventInputs(Inputs):
     def files(self) -> dict[str, list[Any]]:
         return self.logs.files()
 
-    def receipt_names(self, job: Mapping[str, Any]) -> list[str]:
-        return [file.name for file in self.train.files]
+    def name_as_before(self, plan: DataPlan, job: Mapping[str, Any]) -> None:
+        """The windows lie in the run's own folder, so their names never change."""
 
     def selections(self, data: DataConfig) -> tuple[Selection, Selection | None]:
         return Selection.everything(self.train), None
 
-    def catalogue(self, item: str, parent: Catalogue | None) -> Catalogue:
-        """A warm start keeps the items of its `parent`, whether or not they have an event in this log."""
+    def catalogue(self, item: str, parent: Catalogue | None, with_held_out: bool = False) -> Catalogue:
+        """It keeps the items of a `parent` catalogue, whether or not they have an event in this log."""
         stored = pq.ParquetFile(self.folder / "items.parquet").read()
         items = stored["item"].combine_chunks()
-        events = stored["events"].to_numpy()
+        events = stored["all_events" if with_held_out else "events"].to_numpy()
         attributes = item_attributes(self.logs.items, item, items) if self.logs.items else None
         if parent:
             items, events = parent.followed_by(items, events)
         return Catalogue.of(item, items, events, attributes)
 
+    def final_rows(self) -> Selection | None:
+        return Selection.everything(open_source(self.folder / FINAL)) if self.summary.get(FINAL) else None
+
     def sampled_users(self) -> pa.Table:
         return pq.ParquetFile(self.folder / "users.parquet").read()
 
 
-def event_inputs(logs: Logs, config: RunConfig, run: RunFolder, world: "World", reuse: bool) -> EventInputs:
-    """With `reuse`, the rows in the run's folder stay if they are whole, and were made of these very logs."""
+def event_inputs(
+    logs: Logs, config: RunConfig, run: RunFolder, world: "World", reuse: bool, trained_until: int | None
+) -> EventInputs:
+    """With `reuse`, the rows in the run's folder stay if they are whole, and were made of these very logs.
+
+    `trained_until` is as `validation_split` takes it.
+    """
     folder = run.path / EVENTS_FOLDER
     summary = world.broadcast(lambda: stored_summary(folder) if reuse else None)
     if summary is None or summary["logs"] != digest_of(logs.files()):
         world.broadcast(lambda: _clear(folder, run))
-        summary = _write_rows(logs, config, folder, world)
+        summary = _write_rows(logs, config, folder, world, not reuse, trained_until)
     train, valid, test = (open_source(folder / split) if summary.get(split) else None for split in SPLITS)
     return EventInputs(train or logs.train.source, valid, test, logs, folder, summary)
 
@@ -139,7 +149,9 @@ def _clear(folder: Path, run: RunFolder) -> None:
     (folder / "copy").mkdir()
 
 
-def _write_rows(logs: Logs, config: RunConfig, folder: Path, world: "World") -> dict[str, Any]:
+def _write_rows(
+    logs: Logs, config: RunConfig, folder: Path, world: "World", is_new: bool, trained_until: int | None
+) -> dict[str, Any]:
     events = ResolvedEvents.of(config)
     source = logs.train.source
     if not source.rows:
@@ -150,17 +162,32 @@ def _write_rows(logs: Logs, config: RunConfig, folder: Path, world: "World") -> 
         extras = [name for name in others if not is_list(source.schema.field(name).type)]
     parts = [EventLog(source, events, extras), logs.valid, logs.test]
     with read_interactions(parts, folder / "copy", world, events.memory) as interactions:
-        split = None if logs.valid else _validation_split(interactions, config)
+        split, data = (None, config.data) if logs.valid else validation_split(interactions, config, trained_until)
+        final_pass = config.train.final_pass
+        if final_pass is None and is_new and split and split.cuts:
+            final_pass = True
+        # A counted source is counted again on everything, where a head only goes on learning.
+        final: Any = ("all" if counted_class(config) else "held_out") if split and final_pass else None
+        rate = world.broadcast(interactions.clock_rate)
         features = world.broadcast(lambda: _user_features(interactions, extras, events.user_features is not None))
         columns = [f"{column} AS x{index}" for index, column in enumerate(features.values())]
         buckets = min(max(source.rows // _EVENTS_PER_BUCKET, _FEWEST_BUCKETS), _MOST_BUCKETS)
-        examples = Examples(split, events.max_length, list(features), events.same_time == "basket")
+        examples = Examples(split, events.max_length, list(features), events.same_time == "basket", rate, final)
         ours = write_examples(interactions.histories(columns, buckets), folder, examples)
         counts = sum(map(Counter, world.all_gather(ours)), Counter[str]())
         if world.is_rank_zero:
             _write_items(interactions, folder)
             _write_users(interactions, folder, features, counts["users"])
-    summary = {"format": FORMAT, "logs": digest_of(logs.files()), "user_features": list(features)}
+        given = [part for part, held_out in enumerate(parts) if part and held_out]
+        facts = {
+            "data": data.model_dump(include={"split", "split_inferred", "split_after"}),
+            "final_pass": final_pass,
+            "split": split and split.describe(chosen=config.data.split is None or bool(data.split_inferred)),
+            "caveats": world.broadcast(lambda: caveats(interactions, split, given)),
+            # The last seconds of the events that train, and of all.
+            "seconds": world.broadcast(lambda: _last_seconds(interactions, split, rate)),
+        }
+    summary = facts | {"format": FORMAT, "logs": digest_of(logs.files()), "user_features": list(features)}
     summary |= {"events": interactions.events, **counts}
     if world.is_rank_zero:
         shutil.rmtree(folder / "copy")
@@ -169,18 +196,11 @@ def _write_rows(logs: Logs, config: RunConfig, folder: Path, world: "World") -> 
     return summary
 
 
-def _validation_split(interactions: Interactions, config: RunConfig) -> Split | None:
-    data = config.data
-    events = ResolvedEvents.of(config)
-    if data.split not in (None, "random", "time"):
-        raise UserError(f"A log cannot be split by {data.split}. Leave data.split unset, or set it to time.")
-    if data.valid_ratio == 0:
+def _last_seconds(interactions: Interactions, split: Split | None, rate: int | None) -> list[int] | None:
+    if rate is None:
         return None
-    unit: Any = "event" if events.same_time == "hash" else None
-    if data.split == "time":
-        return interactions.split(1, data.valid_ratio or _DEFAULT_TIME_RATIO, unit)
-    share = min(data.valid_ratio or 1.0, events.valid_users / interactions.users())
-    return replace(interactions.split(1, None, unit), user_share=share)
+    latest = interactions.latest_time()
+    return [int(time // rate) for time in (split.cuts[0] if split and split.cuts else latest, latest)]
 
 
 def _user_features(interactions: Interactions, extras: list[str], named: bool) -> dict[str, str]:
@@ -190,7 +210,7 @@ def _user_features(interactions: Interactions, extras: list[str], named: bool) -
 
 
 def _write_items(interactions: Interactions, folder: Path) -> None:
-    """Each item as the log writes it, with its events less those held out."""
+    """Each item as the log writes it, with its events less those held out, and with all of them."""
     items = interactions.items()
     keys = items["item_key"].to_numpy()
     events = items["events"].to_numpy().copy()
@@ -198,7 +218,10 @@ def _write_items(interactions: Interactions, folder: Path) -> None:
         for rows in pq.ParquetFile(path).iter_batches():
             np.subtract.at(events, np.searchsorted(keys, rows["item_key"].to_numpy()), 1)
     kind = interactions.log.source.schema.field(interactions.log.item).type
-    pq.write_table(pa.table({"item": items["item"].cast(kind), "events": events}), folder / "items.parquet")
+    pq.write_table(
+        pa.table({"item": items["item"].cast(kind), "events": events, "all_events": items["events"]}),
+        folder / "items.parquet",
+    )
 
 
 def _write_users(interactions: Interactions, folder: Path, features: Mapping[str, str], users: int) -> None:

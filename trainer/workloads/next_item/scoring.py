@@ -4,17 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from jagline.batches.events.encoder import EventEncoder
 from jagline.batches.events.examples import Examples
 from jagline.batches.events.interactions import read_interactions
 from jagline.batches.events.opening import LogRules, open_log
+from jagline.batches.features.encoder import Encoder
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
+from jagline.configs.data import DataConfig
 from jagline.configs.resolved import ResolvedConfig
 from jagline.configs.run import RunConfig
 from jagline.trainer.bundles.model import LoadedModel
 from jagline.trainer.evaluation.list_scoring import HeldOutUsers, ListScorer
 from jagline.trainer.evaluation.reading import scoring_reader
+from jagline.trainer.retrieval.candidates.base import CandidateSource
+from jagline.trainer.retrieval.candidates.popularity import Popularity
 from jagline.trainer.retrieval.model import ItemModel
 from jagline.trainer.retrieval.pipeline import RecommendationPipeline
 from jagline.trainer.runs.inputs import Data
@@ -32,10 +37,17 @@ def served_scorer(model: LoadedModel, users: Source, config: RunConfig) -> ListS
         *users.schema.names
     }:
         raise UserError("It has other events.user_features or events.exclude_seen.")
+    return _in_this_process(model.pipeline.source, encoder, users)
+
+
+def popularity_scorer(encoder: Encoder, users: Source) -> ListScorer:
+    assert isinstance(encoder, EventEncoder)
+    return _in_this_process(Popularity({}, encoder.catalogue, None), encoder, users)
+
+
+def _in_this_process(source: CandidateSource, encoder: Encoder, users: Source) -> ListScorer:
     world = alone()
-    return ListScorer.over(
-        model.pipeline.source, scoring_reader(Selection.everything(users), encoder, world, True), world
-    )
+    return ListScorer.over(source, scoring_reader(Selection.everything(users), encoder, world, True), world)
 
 
 @contextmanager
@@ -51,7 +63,9 @@ def log_scorer(stored: "StoredModel", data: Data) -> Iterator[tuple[str, ListSco
     pipeline = RecommendationPipeline(model.pipeline.source, model.catalogue, bool(events.exclude_seen))
     with shared_scratch(world, None) as scratch, read_interactions([log], scratch, world, events.memory) as read:
         baskets = events.same_time == "basket"
-        examples = Examples(read.split(1, unit=None if baskets else "event"), events.max_length, features, baskets)
+        examples = Examples(
+            read.split(1, DataConfig(split="last"), None if baskets else "event"), events.max_length, features, baskets
+        )
 
         def users(most: int) -> Iterator[HeldOutUsers]:
             found = 0

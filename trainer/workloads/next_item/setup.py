@@ -2,9 +2,11 @@
 
 import logging
 
+from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.catalogue import Catalogue
 from jagline.batches.events.fit import check_event_config, fit_retrieval, with_event_defaults
 from jagline.batches.events.opening import LogRules
+from jagline.batches.features.encoder import Encoder
 from jagline.batches.schema.explain import summary
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, load_config
@@ -12,8 +14,10 @@ from jagline.configs.run import RunConfig
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.resume import check_same_files, resumed_config
 from jagline.trainer.runs.warm_start import describe_changes, warm_config
+from jagline.trainer.training.served import guarded_base
 from jagline.trainer.training.shared_profile import check_same_view
 from jagline.trainer.workloads.base import Job, Settled
+from jagline.trainer.workloads.next_item.history import events_of_parent, events_of_served
 from jagline.trainer.workloads.next_item.inputs import EventInputs, Logs, event_inputs
 
 log = logging.getLogger("jagline")
@@ -29,12 +33,39 @@ def settle_events(job: Job) -> Settled:
         check_same_files(logs.files(), job.resumed)
     elif job.warm:
         RunFolder(str(job.given.train.warm_start)).check_head_is_outside(draft)
-    inputs = event_inputs(logs, draft, job.run, world, reuse=job.resumed is not None)
+    parent_events = events_of_parent(job)
+    trained_until = None
+    if not job.resumed:
+        is_guarded, served_until = world.broadcast(lambda: _served_until(draft))
+        if is_guarded and draft.data.valid_ratio == 0 and not draft.data.valid:
+            log.info("Some events are held out at first, to compare this model with the one in %s.", draft.publish.to)
+            draft = draft.replace(data=draft.data.replace(valid_ratio=None), train=draft.train.replace(final_pass=True))
+        times = [served_until, parent_events.newest if parent_events else None]
+        trained_until = max((second for second in times if second is not None), default=None)
+    inputs = event_inputs(logs, draft, job.run, world, job.resumed is not None, trained_until)
     _check_rows(inputs)
     if job.resumed:
-        return Settled(draft, job.resumed.statistics.to_bytes(), inputs)
+        return Settled(draft, job.resumed.statistics.to_bytes(), inputs, parent_events)
+    train = draft.train.replace(final_pass=inputs.summary["final_pass"])
+    draft = draft.replace(data=draft.data.replace(**inputs.summary["data"]), train=train)
     config, stored = _fit(draft, inputs, job.warm) if world.is_rank_zero else (draft, b"")
-    return Settled(load_config(world.broadcast(lambda: config_values(config))), world.broadcast_bytes(stored), inputs)
+    config = load_config(world.broadcast(lambda: config_values(config)))
+    return Settled(config, world.broadcast_bytes(stored), inputs, parent_events)
+
+
+def final_statistics(encoder: Encoder, inputs: EventInputs) -> Statistics:
+    """The encoders with the held-out events counted in, and with rows for the items that only those have."""
+    config = encoder.config
+    known = encoder.statistics
+    catalogue = inputs.catalogue(str(config.events.item), Catalogue.stored_in(known), with_held_out=True)
+    plain = load_config(config_values(config))
+    return fit_retrieval(plain, catalogue, inputs.sampled_users(), inputs.summary, None, known).statistics
+
+
+def _served_until(config: RunConfig) -> tuple[bool, int | None]:
+    """Whether there is a served model to compare with, and the last second that it is known to have trained on."""
+    served = guarded_base(config)
+    return served is not None, events_of_served(served).newest if served else None
 
 
 def _draft_config(job: Job) -> RunConfig:
@@ -80,6 +111,8 @@ def _fit(draft: RunConfig, inputs: EventInputs, warm: Checkpoint | None) -> tupl
         f"{len(catalogue):,}",
         f", of which {untrained:,} have no training event" if untrained else "",
     )
+    if counts["split"]:
+        log.info("%s", counts["split"])
     if len(fitted.config.features) > 1:
         for line in summary(fitted):
             log.info("%s", line)

@@ -2,22 +2,26 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.encoder import EventEncoder
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.run import RunConfig
-from jagline.trainer.bundles.bundle import BundleWriter
+from jagline.trainer.bundles.bundle import Bundle, BundleWriter
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Data
-from jagline.trainer.workloads.base import ExportOptions, Job, Settled, Workload
+from jagline.trainer.training.findings import Findings
+from jagline.trainer.workloads.base import CommonGround, ExportOptions, Job, Settled, Workload
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from jagline.batches.loading.windows import WindowReader
+    from jagline.batches.planning.seen import SeenRows
     from jagline.trainer.bundles.model import LoadedModel
     from jagline.trainer.engine import Engine
     from jagline.trainer.evaluation.evaluator import Evaluation
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from jagline.trainer.runtime.distributed import World
     from jagline.trainer.training.callbacks import Callback
     from jagline.trainer.training.prepared import Prepared
+    from jagline.trainer.workloads.next_item.inputs import EventInputs
     from jagline.trainer.workloads.stored import StoredModel, StoredRun
 
 _SMALL_STEP_VALUES = 1 << 17  # of a step's queries
@@ -35,6 +40,7 @@ class NextItem(Workload):
     purpose = "retrieves items, and scores no rows. Use `jagline recommend`, or POST /recommend."
     encoder = EventEncoder
     gate_examples = 10_000
+    most_final_epochs = 5  # the newest windows hold older events too, so less is forgotten
     shares_profile = False
 
     @staticmethod
@@ -45,6 +51,10 @@ class NextItem(Workload):
         from jagline.trainer.workloads.next_item.setup import settle_events
 
         return settle_events(job)
+
+    def examine(self, prepared: "Prepared", world: "World") -> Findings:
+        summary = _inputs(prepared).summary
+        return Findings.from_dict({"leaks": {}, "caveats": summary["caveats"]})
 
     def check_can_plan(self, from_run: bool) -> None:
         if not from_run:
@@ -87,6 +97,32 @@ class NextItem(Workload):
         if len({(model.layout.fields, *model.layout.dense.items()) for model in (parent, child)}) > 1:
             raise MisfitError(True)
         return stored
+
+    def final_rows(self, prepared: "Prepared") -> Selection | None:
+        return _inputs(prepared).final_rows()
+
+    def final_statistics(self, prepared: "Prepared", rows: Selection) -> Statistics:
+        from jagline.trainer.workloads.next_item.setup import final_statistics
+
+        return final_statistics(prepared.encoder, _inputs(prepared))
+
+    def seen_rows(self, prepared: "Prepared", rows: Selection, world: "World") -> "SeenRows":
+        from jagline.trainer.workloads.next_item.history import record_events
+
+        return record_events(_inputs(prepared), with_held_out=rows.source is not prepared.inputs.train)
+
+    def common_ground(self, prepared: "Prepared", served: Bundle, validation: Selection) -> CommonGround:
+        from jagline.trainer.workloads.next_item.history import events_of_served
+
+        record = events_of_served(served)
+        examples, unseen = record.enough_unseen(validation)
+        # Without a record, it was measured on each user's last event, which flatters beside a cut by time.
+        return CommonGround(examples, unseen, record.newest is not None or prepared.encoder.config.data.split != "time")
+
+    def impersonal_scorer(self, encoder: Encoder, examples: Source) -> "Scorer":
+        from jagline.trainer.workloads.next_item.scoring import popularity_scorer
+
+        return popularity_scorer(encoder, examples)
 
     def engine_scorer(self, engine: "Engine", reader: "WindowReader") -> "Scorer":
         from jagline.trainer.evaluation.engine_scoring import engine_source
@@ -132,3 +168,7 @@ class NextItem(Workload):
         from jagline.trainer.workloads.next_item.export import write_checked
 
         return write_checked(run, writer, options)
+
+
+def _inputs(prepared: "Prepared") -> "EventInputs":
+    return cast("EventInputs", prepared.inputs)
