@@ -22,4 +22,7 @@ class PrepareConfig(Section):
     item: Name | None = Field(None, description="Written by `prepare`: its item column.")
     time: Name | None = Field(None, description="Written by `prepare`: its time column.")
     timestamps: Flag | None = Field(None, description="Written by `prepare`: whether that held timestamps.")
+    clock_rate: int | None = Field(
+        None, ge=1, description="Written by `prepare`: the ticks in a second, if the times were Unix times."
+    )
     task: TaskConfig | None = Field(None, description="Written by `prepare`: how the label was read for its rates.")

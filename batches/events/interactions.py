@@ -39,6 +39,12 @@ class Overlap(NamedTuple):
     before_log: float  # that precede the training log's last event, where times are clock times
 
 
+def unix_clock_rate(time: float) -> int | None:
+    """The ticks in a second of the clock on which this is a plausible Unix time, from seconds to nanoseconds."""
+    rates = (1000**power for power in range(4))
+    return next((rate for rate in rates if _FIRST_SECOND <= time / rate < 1000 * _FIRST_SECOND), None)
+
+
 def last_tick(second: int, rate: int) -> int:
     """The last time within this second, on a clock with `rate` ticks in each."""
     return (second + 1) * rate - 1
@@ -113,8 +119,7 @@ class Interactions:
         early, latest = self.connection.sql(times).fetchall()[0]
         if early is not None and _FIRST_DATE <= early <= latest <= _LAST_DATE:  # as YYYYMMDD, which needs no unit
             return 1
-        rates = (1000**power for power in range(4))
-        return next((rate for rate in rates if early and _FIRST_SECOND <= early / rate < 1000 * _FIRST_SECOND), None)
+        return unix_clock_rate(early or 0)
 
     def share_after(self, time: float) -> float:
         """The share of the log's events that are later than this."""

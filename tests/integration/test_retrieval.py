@@ -20,6 +20,7 @@ from support.worker import run_calls
 
 LOG, RATE = event_log(), 0.05
 EARLY, LATE = LOG.filter(pc.field("when") < 800), LOG.filter(pc.field("when") >= 800)
+BY_TIME = {"split": "time", "valid_ratio": 0.2}
 HISTORIES = histories(LOG)
 WINDOWS = [window for history in HISTORIES.values() for window in windows(history[:-1])]
 
@@ -65,7 +66,8 @@ def launches(files, tmp_path_factory):
                 log,
             ],
             "item_knn": [config(model={"name": "item_knn"}, publish={"to": str(folder / "counted")}), log],
-            "hstu": [config(model={"name": "hstu"}, data={"split": "time", "valid_ratio": 0.2}), log],
+            "hstu": [config(model={"name": "hstu"}, data=BY_TIME, train={"final_pass": False}), log],
+            "final": [config(model={"name": "hstu"}, data=BY_TIME), log],
             "two_tower": [
                 config(model={"name": "two_tower"}),
                 {"events": files / "early.parquet", "test": files / "late.parquet"},
@@ -195,6 +197,8 @@ def test_a_split_by_time_holds_out_everything_after_a_cut(launches, ranks):
     lists = lists_of(folder / "hstu", log_of({user: before[user] or ["unknown"] for user in wanted}))
     assert results["hstu"]["valid"] == pytest.approx(list_metrics(lists, wanted, retrieval.ITEMS))
     assert max(map(len, wanted.values())) > 1
+    assert results["final"]["valid"] == results["hstu"]["valid"]
+    assert lists_of(folder / "final", LOG) != lists_of(folder / "hstu", LOG)
 
 
 def test_later_events_test_on_the_whole_log(launches, ranks):

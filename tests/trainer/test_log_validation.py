@@ -138,3 +138,14 @@ def test_a_retriever_that_has_collapsed_to_popularity_is_held_back(tmp_path):
     train(None, keys, events=log.filter(pc.field("time") < START + 7 * DAY), out=tmp_path / "good", **ROLES)
     metrics = train(None, keys, events=shuffled(log, 0), out=tmp_path / "broken", **ROLES)
     assert "no better than recommending the popular items" in metrics["publish"]["final_held_back"]
+
+
+def test_a_ranker_refuses_a_log_whose_clock_has_another_unit(tmp_path):
+    log = shop(range(4))
+    train(None, COUNTED, events=log, out=tmp_path / "retriever", **ROLES)
+    prepare(None, ["prepare.negatives=2"], events=log, out=tmp_path / "rows", **ROLES)
+    train(tmp_path / "rows" / "config.yaml", ["train.max_steps=1", "train.tensorboard=false"], out=tmp_path / "ranker")
+    assert len(recommend(tmp_path / "retriever", log, rerank=tmp_path / "ranker")) == 200
+    with pytest.raises(UserError, match="Give the times in the same unit"):
+        in_milliseconds = log.set_column(2, "time", pc.multiply(log["time"], 1000))
+        recommend(tmp_path / "retriever", in_milliseconds, rerank=tmp_path / "ranker")

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from jagline.batches.events.database import DEFAULT_MEMORY, view
 from jagline.batches.events.examples import SPLITS
-from jagline.batches.events.interactions import Ranks, read_interactions
+from jagline.batches.events.interactions import Ranks, read_interactions, unix_clock_rate
 from jagline.batches.events.item_table import item_attributes
 from jagline.batches.events.opening import LogRules, open_item_table, open_log
 from jagline.batches.events.ranking.building import PART_ROWS, RowBuilder
@@ -85,8 +85,9 @@ def prepare(
         folder = stack.enter_context(appearing(path, replaced)) if world.rank == 0 else None
         places = world.broadcast(lambda: _places(stack, folder))
         rows, work = map(Path, places)
-        counts = _write_rows(log, item_source, settings, given, world, rows, work)
+        counts, latest = _write_rows(log, item_source, settings, given, world, rows, work)
         if folder is not None:
+            settings = settings.replace(clock_rate=None if settings.timestamps else unix_clock_rate(latest))
             unused = [name for name in log.extras if name not in (log.label, *(settings.context or []))]
             values = training_config(settings, task, path, [entry.name for entry in rows.iterdir()], unused)
             (rows / CONFIG).write_text(dump_yaml(overlaid(values, chosen)), encoding="utf-8")
@@ -121,7 +122,8 @@ def _write_rows(
     world: Ranks,
     folder: Path,
     work: Path,
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], float]:
+    """Returns the counts of events and rows, and the log's latest time."""
     parts = settings.parts or 1
     our_parts = range(parts * world.rank // world.size, parts * (world.rank + 1) // world.size)
     timelines = [work / f"timeline-{rank}.parquet" for rank in range(world.size)]
@@ -139,6 +141,7 @@ def _write_rows(
         split = interactions.split(2, config.data, unit)
         logger.info("%s", split.describe(chosen=config.data.split is None))
         logged = interactions.items()
+        latest = interactions.latest_time()
         if items is not None and world.rank == 0:
             item_attributes(items, log.item, logged["item"].combine_chunks())  # refuses what training would
             pq.write_table(renamed_attributes(items, log, settings), folder / ITEMS)
@@ -152,7 +155,7 @@ def _write_rows(
     shutil.rmtree(our_scratch)
     world.barrier()
     totals = {name: counts[name] for name in ("events", "users", "events_without_rows")}
-    return totals | {"rows": {split: counts[split] for split in SPLITS}}
+    return totals | {"rows": {split: counts[split] for split in SPLITS}}, latest
 
 
 def _check_split(config: RunConfig) -> None:

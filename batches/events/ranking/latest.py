@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.events.database import view
-from jagline.batches.events.interactions import Ranks, read_interactions
+from jagline.batches.events.interactions import Ranks, read_interactions, unix_clock_rate
 from jagline.batches.events.log import EventLog
 from jagline.batches.events.ranking.items import ItemTimeline, write_timeline
 from jagline.batches.events.ranking.log import RankingLog, user_hashes
@@ -54,6 +54,11 @@ class LatestRows:
             .to_arrow_table()[0]
             .to_numpy()
         )
+        if settings.clock_rate and last[0] and unix_clock_rate(last[0]) != settings.clock_rate:
+            raise UserError(
+                f"The ranker's log had Unix times with {settings.clock_rate:,} ticks in a second, but {log.time!r} of "
+                f"{log.source.name} ends at {last[0]}. Give the times in the same unit, or ages would be misread."
+            )
         self._now = np.nextafter(last, np.inf) if last.dtype.kind == "f" else last + 1
         self._timeline = ItemTimeline(connection, scratch)
 
