@@ -187,6 +187,13 @@ def test_classes_that_spell_one_number_stay_distinct(tmp_path):
     assert evaluate(tmp_path / "run", later)["accuracy"] == 1
 
 
+@pytest.mark.parametrize(("cells", "classes"), [(["4.1", "4.10", "5"], None), (["4", "4.0", "4.5"], [4, 4.5])])
+def test_classes_in_a_text_file(tmp_path, cells, classes):
+    data = write(tmp_path / "a.csv", "shop,y\n" + "".join(f"{'abc'[n % 3]},{cells[n % 3]}\n" for n in range(60)))
+    train(None, [*KEYS, "tasks.y.type=multiclass"], data=data, label="y", out=tmp_path / "run")
+    assert load_config(tmp_path / "run" / "config.yaml").tasks["y"].classes == (classes or cells)
+
+
 def test_named_columns_bind_no_label_on_a_later_file(tmp_path):
     data = write(tmp_path / "a.tsv", "".join(f"{n % 2}\t{n % 7}\t{'ab'[n % 2]}\n" for n in range(60)))
     train(None, [*KEYS, "data.text.columns=[y, count, site]"], data=data, label="y", out=tmp_path / "run")

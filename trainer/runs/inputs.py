@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from jagline.batches.features.labels.profile import label_value
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection, split
 from jagline.batches.schema.contract import with_drafted_rules
@@ -86,9 +87,26 @@ def open_rows(
     source = open_source(location, text, _text_columns(config), contract, every_row)
     joins = getattr(like, "side_tables", None) or config.data.joins
     if contract is None:
+        if labels := _fractional_classes(source, config):
+            as_text = open_source(location, text, [*_text_columns(config), *labels], every_row=every_row)
+            source = as_text if any(_spells_a_fraction_twice(as_text, label) for label in labels) else source
         return with_drafted_rules(with_joins(source, joins, text, _text_columns(config)), config)
     source = with_joins(with_contract(source, contract, trained_on), joins, text, _text_columns(config), contract)
     return with_names(source, [*config.features, *contract.columns]) if trained_on else source
+
+
+def _fractional_classes(source: Source, config: RunConfig) -> list[str]:
+    """The labels of multiclass tasks that a text file's reader has taken for floats."""
+    labels = (task.label or name for name, task in config.tasks.items() if task.type == "multiclass" or task.classes)
+    return [label for label in labels if (rule := source.reading.rule(label)) and rule.type == "float"]
+
+
+def _spells_a_fraction_twice(source: Source, label: str) -> bool:
+    """As `4.1` and `4.10` do, which name two classes. `4` and `4.0` are what two programs make of one."""
+    chunks = (chunk for group in source.row_groups for chunk in source.read(group, [label], group.rows))
+    values = map(label_value, {cell for chunk in chunks for cell in chunk[0].unique().to_pylist()})
+    fractions = [value for value in values if isinstance(value, float)]
+    return len(set(fractions)) < len(fractions)
 
 
 def _contract(config: RunConfig) -> Contract | None:
