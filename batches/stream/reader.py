@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,10 +52,15 @@ class StreamReader:
         self._early: deque[StreamItem] = deque()
         self._backlog: Iterator[StreamItem] | None = None
         self._pieces: deque[tuple[Block | None, Portion]] = deque()  # of the batch in hand; a bad row has no block
+        self._in_hand: pa.RecordBatch | None = None
+
+    @property
+    def has_received_all(self) -> bool:
+        return self._backlog is None and self.endpoint.ended
 
     @property
     def ended(self) -> bool:
-        return not self._pieces and not self._early and self._backlog is None and self.endpoint.ended
+        return not self._pieces and not self._early and self.has_received_all
 
     def replay(self, backlog: Iterator[StreamItem] | None) -> None:
         """These batches, which an earlier trainer acknowledged, come before those of the queue."""
@@ -67,6 +73,28 @@ class StreamReader:
             self._early.append(item)
             self._first_schema.setdefault("first", plain_table(item.batch[:0]).schema)
         return [plain_table(item.batch) for item in self._early]
+
+    def look_ahead(self, rows: int, seconds: float) -> int:
+        """Waits up to `seconds` until `rows` rows are at hand, and returns how many are. It keeps them for training."""
+        deadline = time.monotonic() + seconds
+        found = sum(piece.stop - piece.start for _, piece in self._pieces) + sum(map(_untrained_rows, self._early))
+        while found < rows and (item := self._next_item(max(deadline - time.monotonic(), 0))) is not None:
+            self._early.append(item)
+            found += _untrained_rows(item)
+        return found
+
+    def upcoming(self) -> list[pa.RecordBatch]:
+        """The rows at hand that `take` has yet to give, as they were sent. A batch with a bad value is left out."""
+        batches = []
+        if self._in_hand is not None:
+            batches = [self._in_hand[piece.start : piece.stop] for _, piece in self._pieces if not piece.skipped]
+        for item in self._early:
+            batch = item.batch[item.batch.num_rows - _untrained_rows(item) :]
+            with suppress(UserError):
+                if not isinstance(item.payload, Block):
+                    self._encode(batch)
+                batches.append(batch)
+        return [plain_table(batch) for batch in batches]
 
     def start(self, encoder: Encoder, side_tables: Sequence[Any]) -> None:
         self._encoder, self._side_tables = encoder, side_tables
@@ -84,6 +112,7 @@ class StreamReader:
                 item = self._early.popleft() if self._early else self._next_item(max(deadline - time.monotonic(), 0))
                 if item is None:
                     break
+                self._in_hand = item.batch
                 self._pieces.extend(self._encoded_pieces(item))
                 for block, _ in self._pieces:
                     add_counts(counts, {} if block is None else block.counts)
@@ -174,3 +203,7 @@ class StreamReader:
                 raise UserError(f"The batch has no column {name!r}. {suggestion(name, batch.schema.names)}")
             columns[name] = batch.column(spelling)
         return self._encoder.encode(columns, labelled=True, training=True)
+
+
+def _untrained_rows(item: StreamItem) -> int:
+    return int(item.batch.num_rows - (item.place.trained_rows if item.place else 0))

@@ -185,3 +185,9 @@ def test_a_label_that_only_the_validation_rows_have_is_not_refused():
     amounts = np.where(np.arange(600) == place, -4.5, np.exp(1.5 * rows["x"].to_numpy()))
     config = load_config({"data": {"label": "y"}})
     assert fit(open_source(with_columns(rows, y=amounts)), config).config.tasks["y"].loss == "squared"
+
+
+def test_stored_splits_keep_their_rows():
+    rows = pa.table({"a": [f"a{n}" for n in range(40)], "b": np.arange(40) / 4, "c": [[n, 1] for n in range(40)]})
+    data = load_config({"data": {"split": "content", "split_by": ["a", "b", "c"], "valid_ratio": 0.1}}).data
+    assert np.flatnonzero(validating(open_source(rows), data)).tolist() == [7, 11, 17, 27]

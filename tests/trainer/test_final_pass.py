@@ -8,12 +8,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from jagline.batches.planning.plan import DataPlan
+from jagline.batches.planning.splits import Selection
+from jagline.batches.sources.opening import open_source
 from jagline.trainer import Predictor, evaluate, export, predict, train
+from jagline.trainer.bundles.follower import newest_base
 from jagline.trainer.engine import Engine
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
+from jagline.trainer.workloads.rows.history import rows_of_parent, rows_of_served
 
-from support import jagline
+from support import FIXTURES, jagline
 from support.drift import SMALL, drifting_rows
 
 ROWS = pa.concat_tables(map(drifting_rows, range(10)))
@@ -115,3 +120,16 @@ def test_two_ranks_split_record_and_finish_as_one_does(folder, tmp_path):
     assert audit(RunFolder(tmp_path / "run"))["ok"]
     records = [(place / "run" / "final" / "seen_rows.safetensors").read_bytes() for place in (tmp_path, folder)]
     assert records[0] == records[1]
+
+
+def test_a_stored_run_and_publication_score_as_they_did_and_know_their_rows():
+    stored = FIXTURES / "final_pass_format_1"
+    expected = json.loads((stored / "scores.json").read_text())
+    for model in ("run", "live"):
+        assert predict(stored / model, stored / "rows.parquet")["score"].to_pylist() == pytest.approx(
+            expected, abs=1e-6
+        )
+    assert audit(RunFolder(stored / "run"))["ok"]
+    rows = Selection.everything(open_source(pa.concat_tables([drifting_rows(day, 20) for day in range(12)])))
+    for record in (rows_of_parent(RunFolder(stored / "run").best()), rows_of_served(newest_base(stored / "live"))):
+        assert DataPlan(record.unseen(rows)[0], 4096).rows == 40

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -9,12 +10,15 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from jagline.batches import StreamProducer
 from jagline.configs import UserError
 from jagline.trainer import Predictor, train
 from jagline.trainer.bundles.follower import entries
+from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.sealed_folder import sealed
 
+from support import free_port
 from support.drift import SMALL, drifting_rows, relabelled
 
 BROKEN = {5: np.random.default_rng(0).permutation, 10: lambda labels: 1 - labels}
@@ -159,3 +163,26 @@ def test_a_finished_run_is_judged_and_published_or_refused(offer, tmp_path):
     assert not offer(rows, name="good")[1]
     assert auc(tmp_path / "live", rows) == pytest.approx(auc(tmp_path / "good", rows))
     assert offer(rows, name="good")[1], "a second call has nothing to do"
+
+
+@pytest.mark.parametrize("broken", ["no", "from the start", "from the middle"])
+def test_a_stream_is_judged_on_rows_before_it_trains_on_them(broken, offer, tmp_path):
+    address = f"flight://127.0.0.1:{free_port()}"
+    batches = [drifting_rows(1, 1000, seed) for seed in range(12)]
+    for place in {"no": [], "from the start": range(12), "from the middle": range(7, 12)}[broken]:
+        batches[place] = relabelled(batches[place], lambda labels: 1 - labels)
+
+    def produce():
+        with StreamProducer(address, connect_timeout=60) as producer:
+            for batch in batches:
+                producer.send(batch)
+
+    thread = threading.Thread(target=produce, daemon=True)
+    thread.start()
+    keys = ["train.epochs=1", "train.batch_size=100", "publish.every_steps=25", "data.stream.sample_rows=1000"]
+    metrics, stays = offer(address, *keys)
+    thread.join(10)
+    assert metrics["train"]["rows"] == 12_000 and audit(RunFolder(tmp_path / "run"))["ok"]
+    assert bool(metrics["publish"]["final_held_back"]) == (broken != "no")
+    assert stays == (broken == "from the start")
+    assert auc(tmp_path / "live", drifting_rows(1, 3000, 99)) > 0.75

@@ -22,6 +22,7 @@ from jagline.configs.run import RunConfig
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
+from jagline.trainer.training.reserve import Offer, Reserve
 from jagline.trainer.training.signals import Interrupted, Signals
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Stream:
             raise UserError("A stream cannot be split. Give validation rows with --valid, not data.valid_ratio.")
         self._config, self._world, self._cleanup = config, world, cleanup
         self.reader = StreamReader(StreamEndpoint(config.data.train[0], config.data.stream, world.rank), config)
+        self.reserve: Reserve | None = None  # the publishing gate's, if it has no validation rows
         self._run = run
         self._journal: Journal | None = None
         self._sequences: dict[str, int] = {}
@@ -125,8 +127,12 @@ class Stream:
             raise Interrupted(max(world.all_gather(signals.received)))
         if not rows:
             raise UserError(f"The stream ended without a row: {self.reader.endpoint.reason}.")
-        parts = world.gather(torch.frombuffer(bytearray(_serialized(_joined(batches))), dtype=torch.uint8))
-        return _joined([pa.ipc.open_stream(part.numpy().tobytes()).read_all() for part in parts]) if parts else None
+        return self.gathered(batches)
+
+    def gathered(self, batches: list[pa.RecordBatch]) -> pa.Table | None:
+        """On rank 0, the batches of all ranks as one table."""
+        parts = self._world.gather_bytes(_serialized(_joined(batches)))
+        return _joined([pa.ipc.open_stream(part).read_all() for part in parts]) if parts else None
 
 
 @contextmanager
@@ -171,10 +177,15 @@ class StreamFeed:
 
     def __next__(self) -> "TrainingBatch":
         reader, world = self._stream.reader, self._world
-        block, portions, counts = reader.take(self._rows, _FILL_SECONDS)
-        state = torch.zeros(world.size + 1, dtype=torch.long)
-        state[world.rank], state[-1] = len(block), not reader.ended
-        *rows, open_ranks = world.sum(state).tolist()
+        reserve = None if self._released else self._stream.reserve
+        offer = reserve.offer(self._rows, _FILL_SECONDS) if reserve else Offer(self._rows, 0)
+        block, portions, counts = reader.take(offer.rows, 0 if reserve else _FILL_SECONDS)
+        state = torch.zeros(world.size + 3, dtype=torch.long)
+        state[world.rank] = len(block)
+        state[world.size :] = torch.tensor([offer.waiting, not reader.has_received_all, not reader.ended])
+        *rows, waiting, receiving_ranks, open_ranks = world.sum(state).tolist()
+        if reserve:
+            reserve.note_step(sum(rows), waiting, bool(receiving_ranks))
         self._ended = not open_ranks
         if not any(rows):
             if self._in_flight:  # the journal's position must not pass rows that are still to be trained
