@@ -89,7 +89,7 @@ def test_the_served_model_and_the_parent_are_not_judged_on_their_training_rows(s
     assert auc(live, timeless(5000, 3)) > auc(tmp_path / "before", timeless(5000, 3))
     warm = job("warm", grown, f"train.warm_start={tmp_path / 'old'}", "data.split=content")
     if "memory" in stored:
-        assert "parent" not in warm and "the parent has trained on" in warm["caveats"]["valid"][0]
+        assert not warm["parent"]["kept"] and "the parent may have trained on" in warm["caveats"]["valid"][0]
     else:
         validated = pq.read_table(tmp_path / "warm" / "scores" / "valid.parquet")["row"].to_numpy()
         trained = np.setdiff1d(np.arange(4000), pq.read_table(tmp_path / "old" / "scores" / "valid.parquet")["row"])

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from jagline.batches.loading.windows import WindowReader
+from jagline.batches.planning.splits import Selection
 from jagline.trainer.bundles.publisher import Notes, PublicationError, Publisher
 from jagline.trainer.evaluation.skill import Skills
+from jagline.trainer.runs.inputs import open_rows
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.training.callbacks import Callback, SaveAndStop, TrainingState
 from jagline.trainer.training.prepared import Prepared
 from jagline.trainer.training.quality_gate import QualityGate, ScorerOf
-from jagline.trainer.training.served import OVERRULE, check_may_go_unjudged
+from jagline.trainer.training.reserve import FEWEST_ROWS, Reserve
+from jagline.trainer.training.served import OVERRULE, check_may_go_unjudged, guarded_base
 
 log = logging.getLogger("jagline")
 
@@ -39,11 +42,17 @@ class Publishing(Callback):
         self._first_step = prepared.progress.step
         self._gate: QualityGate | None = None
         self._skills: Skills = {}
+        self._reserve: Reserve | None = None
+        self._judged_rows = 0  # of a stream, in the last judgement
         if validation and config.publish.hold_back:
             self._gate = QualityGate(prepared, world, scorer_of)
             self._gate.take_examples(validation.plan.selection)
-        elif not prepared.stream:
+        elif prepared.stream and config.publish.hold_back:
+            self._gate = QualityGate(prepared, world, scorer_of)
+            self._reserve = prepared.stream.reserve = Reserve(prepared.stream.reader)
+        else:
             world.broadcast(lambda: check_may_go_unjudged(prepared))
+        self._reason: str | None = None  # why the model that was judged last must not be published
         self._offered: int | None = None  # the last step
         self._failed = False
         self.final_pass_follows = False  # the chosen model is then judged, and its successor published
@@ -60,6 +69,9 @@ class Publishing(Callback):
     def in_pause(self, state: TrainingState) -> None:
         if self.pauses_at(state, step := state.progress.step) and step not in (self._first_step, self._offered):
             self._offer(state, step)
+        if (reserve := self._reserve) and self._world.broadcast(lambda: reserve.due):
+            self._judge_on_stream()
+            reserve.clear()
 
     def after_last_step(self, state: TrainingState) -> None:
         best, step = state.progress.best, state.progress.step
@@ -93,15 +105,37 @@ class Publishing(Callback):
 
     def _judge(self, step: int) -> bool:
         """Returns whether the model may be published."""
-        reason = None
-        if self._gate:
-            reason = self._gate.rejection_reason()
-            self._skills = self._gate.skills
+        if self._reserve:
+            self._judge_on_stream()
+        elif self._gate:
+            self._ask(self._gate)
+        reason = self._reason
         self.summary["final_held_back"] = reason
         if reason:
             self.summary["held_back"] += 1
             log.info("Held back the model of step %s: %s.", f"{step:,}", reason)
         return reason is None
+
+    def _ask(self, gate: QualityGate) -> None:
+        self._reason = gate.rejection_reason()
+        self._skills = gate.skills
+
+    def _judge_on_stream(self) -> None:
+        """Judges on the rows that are next in line. Once those have been trained, that judgement stands."""
+        prepared = self._prepared
+        config = prepared.encoder.config
+        assert prepared.stream is not None and self._gate is not None
+        batches = prepared.stream.reader.upcoming()
+        rows = sum(self._world.all_gather(sum(map(len, batches))))
+        if not rows and not self._judged_rows:
+            is_served = self._world.broadcast(lambda: guarded_base(config) is not None)
+            self._reason = "the stream had no rows to compare it on" if is_served else None
+        elif rows >= min(FEWEST_ROWS, self._judged_rows):
+            table = prepared.stream.gathered(batches)
+            examples = None if table is None else Selection.everything(open_rows(table, config, prepared.inputs.train))
+            self._gate.take_examples(examples, arriving=True)
+            self._judged_rows = rows
+            self._ask(self._gate)
 
     def _publish(self, progress: Progress, step: int, base: bool) -> None:
         assert self._publisher is not None

@@ -63,10 +63,10 @@ class QualityGate:
         self._impersonal: Outcomes | None = None
         self._served_gain: list[float] | None = None  # over that, on its own day
 
-    def take_examples(self, validation: Selection | None, again: bool = False) -> None:
+    def take_examples(self, validation: Selection | None, arriving: bool = False) -> None:
         """Samples the examples to judge on, and has the served model score them. Only rank 0 needs `validation`.
 
-        With `again` it keeps that model in memory, to be called with other examples later.
+        Examples that are `arriving` on a stream are new to any model. More will come, so the served one stays loaded.
         """
         content = _serialized(self._sample(validation)) if validation and self._world.is_rank_zero else b""
         sample = MemorySource(pa.ipc.open_stream(self._world.broadcast_bytes(content)).read_all())
@@ -75,7 +75,9 @@ class QualityGate:
             self._score_served(self._follower.model, sample)
         if self._world.is_rank_zero and (plain := self._workload.impersonal_scorer(self._prepared.encoder, sample)):
             self._impersonal = plain.scored(plain.joined(plain.batches({}))).task(0)
-        if not again:
+        if arriving:
+            self._unseen = True
+        else:
             self._follower = None
         self._world.barrier()
 

@@ -36,7 +36,7 @@ def run_metrics(
         metrics["parent"] = {"valid": progress.parent["valid"], "kept": progress.keeps_parent}
     caveats = {name: [one.clause for one in prepared.findings.caveats.get(name, ())] for name in results}
     if progress.parent.get("remembers"):
-        caveats["valid"].append("the parent has trained on some or all of these rows")
+        caveats["valid"].append("the parent may have trained on these rows")
     if any(caveats.values()):
         metrics["caveats"] = {name: clauses for name, clauses in caveats.items() if clauses}
     if baselines := prepared.workload.baselines(prepared, readers, world):

@@ -117,14 +117,18 @@ class Trainer:
         prepared = self._prepared
         if not prepared.warm or "valid" not in self._readers:
             return False
-        if not prepared.new_to_parent:
-            result = evaluate(self._scorer_of(self._readers["valid"]))
-            now = skills_of(Tasks(self._config), result.metrics, result.scored)
-            past = self._progress.parent["skills"]
-            gains = [change(past[task], now[task]) if task in past else math.inf for task in now]
-            self._progress.parent["remembers"] = self._world.broadcast(lambda: max(gains, default=0) > 1)
         same_tasks = prepared.warm.config.tasks.keys() == self._config.tasks.keys()
-        return same_tasks and not self._progress.parent.get("remembers")
+        if prepared.new_to_parent or not same_tasks:
+            return same_tasks
+        result = evaluate(self._scorer_of(self._readers["valid"]))
+        now = skills_of(Tasks(self._config), result.metrics, result.scored)
+        past = self._progress.parent["skills"]
+        gains = [change(past[task], now[task]) if task in past else math.inf for task in now]
+        # Split-off rows share any damage with the training rows, so the parent is needed only if they show some.
+        limit = 1 if prepared.inputs.valid else -1
+        remembers: bool = self._world.broadcast(lambda: max(gains, default=0) > limit)
+        self._progress.parent |= {"valid": result.metrics, "remembers": remembers}
+        return not remembers
 
     def _final_rows(self) -> Selection | None:
         """The held-out rows that the best model is to learn from. Not if they made a good parent look useless."""
