@@ -73,6 +73,7 @@ def results(folder):
                     head,
                     f"model.name={head}",
                     "train.max_steps=15",
+                    "data.split=random",
                     "train.optimizer.lr=0.01",
                     label=["clicked", "bought"],
                 )

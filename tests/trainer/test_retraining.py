@@ -180,9 +180,10 @@ def test_a_stream_is_judged_on_rows_before_it_trains_on_them(broken, offer, tmp_
     thread = threading.Thread(target=produce, daemon=True)
     thread.start()
     keys = ["train.epochs=1", "train.batch_size=100", "publish.every_steps=25", "data.stream.sample_rows=1000"]
-    metrics, stays = offer(address, *keys)
+    live = tmp_path / ("its own" if broken == "from the middle" else "live")
+    metrics, _ = offer(address, *keys, f"publish.to={live}")
     thread.join(10)
     assert metrics["train"]["rows"] == 12_000 and audit(RunFolder(tmp_path / "run"))["ok"]
     assert bool(metrics["publish"]["final_held_back"]) == (broken != "no")
-    assert stays == (broken == "from the start")
-    assert auc(tmp_path / "live", drifting_rows(1, 3000, 99)) > 0.75
+    assert bool(metrics["publish"]["published"]) == (broken != "from the start")
+    assert auc(live, drifting_rows(1, 3000, 99)) > 0.75

@@ -69,9 +69,9 @@ class Publishing(Callback):
     def in_pause(self, state: TrainingState) -> None:
         if self.pauses_at(state, step := state.progress.step) and step not in (self._first_step, self._offered):
             self._offer(state, step)
-        if (reserve := self._reserve) and self._world.broadcast(lambda: reserve.due):
+        if self._reserve and self._world.all_gather(self._reserve.due)[0]:
             self._judge_on_stream()
-            reserve.clear()
+            self._reserve.clear()
 
     def after_last_step(self, state: TrainingState) -> None:
         best, step = state.progress.best, state.progress.step

@@ -226,6 +226,8 @@ class StoredBundle(StoredModel):
         texts = [column.name for column in model.columns if column.text]
         source = open_source(data, model.config.data.text, texts, model.contract, every_row=not labelled)
         source = with_contract(source, model.contract)
+        if labelled and not source.rows:
+            raise UserError(f"{source.name} has no rows.")
         for column in model.columns:
             source.require(column.name)
         return source

@@ -9,7 +9,6 @@ from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
-from jagline.configs.common.errors import UserError
 from jagline.configs.run import RunConfig
 from jagline.trainer.bundles.bundle import Bundle, BundleWriter
 from jagline.trainer.runs.inputs import Data
@@ -106,8 +105,6 @@ class LabelledRows(Workload):
     @contextmanager
     def file_scorer(self, model: "StoredModel", data: Data) -> Iterator[tuple[str, "Scorer"]]:
         source = model.open_rows(data, labelled=True)
-        if not source.rows:
-            raise UserError(f"{source.name} has no rows.")
         yield source.name, model.row_scorer(source, labelled=True)
 
     def scored_class(self) -> type["Scored"]:
