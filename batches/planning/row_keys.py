@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from jagline.batches.encode import arrays
 from jagline.batches.encode.keys import canonical_keys
+from jagline.configs.common.grouping import run_starts
 from jagline.configs.common.hashing import GOLDEN, mix
 
 
@@ -33,3 +34,9 @@ def combined(columns: Iterable[np.ndarray]) -> np.ndarray:
 
 def row_keys(rows: pa.Table | pa.RecordBatch, columns: Iterable[str]) -> np.ndarray:
     return combined(value_keys(rows[name]) for name in columns)
+
+
+def distinct(keys: np.ndarray) -> np.ndarray:
+    """Returns the different keys, sorted. `np.unique` takes several times as long, as it hashes them first."""
+    ordered = np.sort(keys)
+    return np.asarray(ordered[run_starts(ordered)])

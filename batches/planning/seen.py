@@ -10,7 +10,7 @@ import pyarrow as pa
 import safetensors.numpy
 
 from jagline.batches.planning.plan import DataPlan
-from jagline.batches.planning.row_keys import combined, value_keys
+from jagline.batches.planning.row_keys import combined, distinct, value_keys
 from jagline.batches.planning.splits import NO_TIME, Selection, marked_rows, row_times, selected_chunks
 from jagline.batches.sources.base import Source
 from jagline.configs.common.versions import check_format
@@ -33,7 +33,7 @@ class KeySet:
 
     def joined(self, other: "KeySet") -> "KeySet":
         limit = min(self.limit, other.limit)
-        keys = np.unique(np.concatenate([self.keys, other.keys]))
+        keys = distinct(np.concatenate([self.keys, other.keys]))
         keys = keys[keys <= np.uint64(limit)]
         if len(keys) > _MOST_KEYS:
             keys = keys[:_MOST_KEYS]

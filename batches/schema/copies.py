@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.planning.plan import permutation
-from jagline.batches.planning.row_keys import combined, value_keys
+from jagline.batches.planning.row_keys import combined, distinct, value_keys
+from jagline.batches.planning.splits import Selection, selected_chunks
 
 _FEWEST_COPIES = 5
 _SMALLEST_SHARE = 0.01
@@ -24,7 +25,7 @@ def copied_share(rows: pa.Table, others: pa.Table | None, inputs: Sequence[str],
         return 0.0
 
     def matched(ours: np.ndarray, theirs: np.ndarray | None) -> int:
-        return len(ours) - len(np.unique(ours)) if theirs is None else int(np.isin(ours, theirs).sum())
+        return len(ours) - len(distinct(ours)) if theirs is None else int(np.isin(ours, theirs).sum())
 
     columns = [value_keys(rows[name]) for name in inputs]
     ours = combined(columns)
@@ -47,15 +48,27 @@ def copied_share(rows: pa.Table, others: pa.Table | None, inputs: Sequence[str],
     return copies / len(rows) if evident and alike - copies <= _MOST_DISAGREEMENT * (alike - agreeing) else 0.0
 
 
+def has_distant_copies(rows: Selection, inputs: Sequence[str], labels: Sequence[str]) -> bool:
+    """Reads all of `rows`, for copies that lie too far apart to meet in a sample."""
+    parts = [(_keys(chunk, inputs), _keys(chunk, labels)) for _, chunk in selected_chunks(rows, [*inputs, *labels])]
+    keys, label_keys = (np.concatenate(column) for column in zip(*parts, strict=True))
+    alike = len(keys) - len(distinct(keys))
+    if alike < _SMALLEST_SHARE * len(keys):
+        return False
+    copies = len(keys) - len(distinct(keys ^ label_keys))
+    agreeing = len(keys) - len(distinct(keys ^ label_keys[permutation(len(keys), 0)]))
+    return alike - copies <= _MOST_DISAGREEMENT * (alike - agreeing)
+
+
 def alike_by_chance(rows: pa.Table, inputs: Sequence[str], labels: Sequence[str]) -> bool:
     """Whether many rows agree in `inputs` without being copies, so that those columns tell no row from another."""
     if not inputs:
         return True
-    repeats = len(rows) - len(np.unique(_keys(rows, inputs)))
+    repeats = len(rows) - len(distinct(_keys(rows, inputs)))
     return repeats > _CHANCE_SHARE * len(rows) and not copied_share(rows, None, inputs, labels)
 
 
-def _keys(rows: pa.Table, columns: Sequence[str]) -> np.ndarray:
+def _keys(rows: pa.Table | pa.RecordBatch, columns: Sequence[str]) -> np.ndarray:
     return combined([np.zeros(len(rows), np.uint64), *(value_keys(rows[name]) for name in columns)])
 
 

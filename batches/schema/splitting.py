@@ -10,6 +10,7 @@ from jagline.batches.planning.row_keys import row_keys, value_keys
 from jagline.batches.planning.samples import leading_rows
 from jagline.batches.planning.splits import MOST_TIED_ROWS, Selection, ordered_times
 from jagline.batches.schema.columns import Declared
+from jagline.batches.schema.copies import has_distant_copies
 from jagline.batches.schema.roles import words
 from jagline.batches.schema.structure import USER_WORDS, Structure
 from jagline.batches.sources.base import Source
@@ -141,10 +142,9 @@ class _Choice:
             return {"split": "random"}
         session = source.require(data.request) if data.request else structure.session()
         identifying = structure.identifying(_hashed_columns(source.rows))
-        # A sample cannot rule out copies that lie far apart.
-        copies = structure.has_copies or (len(structure.rows) < source.rows <= MOST_TIED_ROWS)
-        tied = [session] if session else identifying if copies and self._is_content(identifying) else None
-        for column in self._time_columns():
+        times = self._time_columns()
+        tied = [session] if session else identifying if times and self._has_copies(identifying) else None
+        for column in times:
             if found := self._by_time(column, tied, trained_until):
                 return found
         if group := self._group(session):
@@ -155,8 +155,14 @@ class _Choice:
             return {"split": "tail"}
         return {"split": "content", "split_by": identifying} if identifying else {"split": "random"}
 
-    def _is_content(self, columns: list[str] | None) -> bool:
-        return columns is not None and set(columns) <= set(self._structure.content)
+    def _has_copies(self, columns: list[str] | None) -> bool:
+        source = self._source
+        if columns is None or not set(columns) <= set(self._structure.content):
+            return False
+        if self._structure.has_copies or not len(self._structure.rows) < source.rows <= MOST_TIED_ROWS:
+            return self._structure.has_copies
+        rows = Selection(source, source.row_groups, skip_unreadable=self._data.on_error == "skip")
+        return has_distant_copies(rows, columns, self._labels)
 
     def _time_columns(self) -> list[str]:
         if self._data.time:

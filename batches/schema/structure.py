@@ -9,7 +9,7 @@ import pyarrow as pa
 from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.keys import canonical_keys
-from jagline.batches.planning.row_keys import combined, value_keys
+from jagline.batches.planning.row_keys import combined, distinct, value_keys
 from jagline.batches.schema.copies import alike_by_chance, copied_share
 from jagline.batches.schema.roles import FIRST_SECOND, ID_WORDS, LAST_SECOND, TIME_WORDS, words
 
@@ -50,7 +50,7 @@ class Structure:
             field.name for field in rows.schema if not arrays.is_list(field.type) and field.name not in labels
         ]
         self._keys = {name: value_keys(rows[name]) for name in dict.fromkeys([*self._scalars, *inputs])}
-        self._distinct = {name: len(np.unique(keys)) for name, keys in self._keys.items()}
+        self._distinct = {name: len(distinct(keys)) for name, keys in self._keys.items()}
 
     def event_times(self) -> list[str]:
         """Returns the columns that may hold the time of each row's event, the likeliest first."""
@@ -100,7 +100,7 @@ class Structure:
         return self._distinct[name].bit_length() // 2
 
     def _combinations(self, columns: Sequence[str]) -> int:
-        return len(np.unique(combined(self._keys[name] for name in columns)))
+        return len(distinct(combined(self._keys[name] for name in columns)))
 
     def _present(self, name: str) -> np.ndarray:
         present = canonical_keys(self.rows[name].combine_chunks())[1]
@@ -143,9 +143,8 @@ class Structure:
         return bool(np.count_nonzero(keys[1:] == keys[:-1]) > 0.8 * (len(keys) - self._distinct[name]))
 
     def _has_groups(self, name: str) -> bool:
-        distinct = self._distinct[name]
         return (
-            _FEWEST_GROUPS <= distinct <= len(self.rows) - _FEWEST_GROUPS
+            _FEWEST_GROUPS <= self._distinct[name] <= len(self.rows) - _FEWEST_GROUPS
             and self._present(name).mean() >= _MOSTLY_PRESENT
             # A value that a large share of the rows have, such as an amount of 0, is no session.
             and np.unique(self._keys[name], return_counts=True)[1].max() <= 0.2 * len(self.rows)

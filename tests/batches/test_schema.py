@@ -203,3 +203,8 @@ def test_rows_sorted_by_label_get_a_window_that_holds_them_all(monkeypatch):
     monkeypatch.setattr("jagline.batches.schema.fit._LARGEST_WINDOW_BYTES", 1000)
     with pytest.raises(UserError, match="sorted by y, and are too many to shuffle"):
         fitted(columns, label=np.arange(ROWS) // 1000)
+
+
+def test_a_listwise_batch_holds_the_longest_request():
+    columns = {"a_id": np.arange(ROWS) % 7, "request": np.arange(ROWS) // 300}
+    assert fitted(columns, "data.request=request", "train.loss=softmax").config.train.batch_size == 512

@@ -63,6 +63,14 @@ def test_copies_stay_on_one_side(differing, sampled, monkeypatch):
     assert (held_out[:3000] == held_out[3000:]).all() and held_out.sum() == 600
 
 
+def test_a_pair_that_meets_again_later_is_no_copy(monkeypatch):
+    monkeypatch.setattr(samples, "_MOST_ROWS", 1000)
+    rng = np.random.default_rng(0)
+    user, item = rng.integers(0, 200, (2, 20_000))
+    rows = pa.table({"user": user, "item": item, "at": stamps(np.arange(20_000)), "y": rng.integers(0, 2, 20_000)})
+    assert np.flatnonzero(chosen(rows)[1]).tolist() == list(range(18_000, 20_000))
+
+
 def test_a_doubled_table_is_found_among_rows_that_are_also_equal_by_chance():
     rng = np.random.default_rng(0)
     rows = pa.table({"a": rng.integers(0, 70, 3000), "b": rng.integers(0, 70, 3000), "y": rng.integers(0, 2, 3000)})
