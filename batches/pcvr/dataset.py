@@ -183,7 +183,7 @@ def _raw_config(schema: PCVRSchema, lengths: Mapping[str, int], clip_vocab: bool
     }
     sequences: dict[str, SequenceConfig] = {}
     for name, sequence in schema.sequences().items():
-        sequence = sequence.replace(max_length=lengths[name])
+        sequence = sequence.replace(max_length=lengths[name], keep_padding=True)  # as the official loader does
         if sequence.columns:
             sequences[name] = sequence.replace(times=None)
         if sequence.times:

@@ -142,7 +142,7 @@ def test_a_log_trains_the_same_model_however_it_is_stored(tmp_path):
     days = tied.set_column(2, "when", [[f"2025-03-0{day + 1}" for day in tied["when"].to_pylist()]])
     pyarrow.csv.write_csv(days.take(np.arange(len(days))[::-1]), tmp_path / "log.csv")
     for name, log in (("numbers", tied), ("dates", tmp_path / "log.csv")):
-        train(config(train={"epochs": 1}), events=log, out=tmp_path / name)
+        train(config(train={"epochs": 1}, data={"split": "last"}), events=log, out=tmp_path / name)
     torch.testing.assert_close(stored_weights(tmp_path / "dates"), stored_weights(tmp_path / "numbers"), atol=0, rtol=0)
 
 
@@ -190,7 +190,7 @@ def test_a_broken_log_replaces_neither_the_served_model_nor_the_parent(tmp_path)
 def test_a_run_s_config_trains_it_again(folder, tmp_path):
     train(folder / "run" / "config.yaml", ["publish.to=null"], out=tmp_path / "run")
     torch.testing.assert_close(stored_weights(tmp_path / "run"), stored_weights(folder / "run"), atol=0, rtol=0)
-    assert "+0.0000 (+0.0000 to +0.0000)" in describe(compare([folder / "run", tmp_path / "run"]))
+    assert "+0.0000 (+0.0000 to +0.0000)" in " ".join(describe(compare([folder / "run", tmp_path / "run"])).split())
 
 
 def test_the_report_shows_the_baselines(folder):

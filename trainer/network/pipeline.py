@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.profiler import record_function
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.train_pipeline.runtime_forwards import PipelinedForward
 from torchrec.distributed.types import ShardedModule
@@ -45,7 +46,8 @@ class Pipeline(TrainPipelineSparseDist):
             super().wait_sparse_data_dist(context)
 
     def _backward(self, losses: Tensor) -> None:
-        losses.backward()  # TorchRec would first sum our one loss, which costs a kernel each way
+        with record_function("## backward ##"):
+            losses.backward()  # TorchRec would first sum our one loss, which costs a kernel each way
 
     def _run_model(self, batch: TrainingBatch) -> tuple[Tensor, tuple[TrainingBatch, Tensor]]:
         if not self._verified:

@@ -75,9 +75,9 @@ def test_what_does_not_fit_is_named_with_a_remedy_that_works():
     with pytest.raises(UserError, match=r"'t0', has 2,000,000,000 rows.*rowwise_adagrad.*use about 18 such GPUs"):
         plan(given, world_size=2, host_memory="64GB")
     assert total(plan(given, world_size=18, host_memory="64GB"), "host_bytes") == 0
-    with pytest.raises(UserError, match=r"or hosts of 1,126\.4 GB"):
+    with pytest.raises(UserError, match=r"or hosts of 1,179\.2 GB"):
         plan(given, world_size=8)
-    assert total(plan(given, world_size=8, host_memory="1126.4GB"), "host_bytes") == 1024 * GB
+    assert total(plan(given, world_size=8, host_memory="1179.2GB"), "host_bytes") == 1024 * GB
     with pytest.raises(UserError, match="sharding=auto in place of table_wise"):
         plan(config(10**9, sharding="table_wise"), world_size=16, host_memory="64GB")
     with pytest.raises(UserError, match="copied to every GPU"):
