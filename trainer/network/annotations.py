@@ -18,7 +18,7 @@ class SkippedSpans:
     def __init__(self) -> None:
         for name, module in list(sys.modules.items()):
             if name.startswith("torchrec.distributed.") and vars(module).get("record_function") is record_function:
-                vars(module)["record_function"] = _span
+                vars(module)["record_function"] = span
 
     def __enter__(self) -> None:
         SkippedSpans._active = not torch.autograd._profiler_enabled()
@@ -27,5 +27,6 @@ class SkippedSpans:
         SkippedSpans._active = False
 
 
-def _span(*arguments: Any, **options: Any) -> AbstractContextManager[Any]:
+def span(*arguments: Any, **options: Any) -> AbstractContextManager[Any]:
+    """`record_function`, unless spans are being skipped."""
     return _NO_SPAN if SkippedSpans._active else record_function(*arguments, **options)

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.profiler import record_function
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.train_pipeline.runtime_forwards import PipelinedForward
 from torchrec.distributed.types import ShardedModule
 
 from jagline.batches.loading.training_batch import TrainingBatch
 from jagline.embeddings import internals
-from jagline.trainer.network.annotations import SkippedSpans
+from jagline.trainer.network.annotations import SkippedSpans, span
 from jagline.trainer.network.optimizer import DenseOptimizer
 from jagline.trainer.runtime.timing import Timers
 
@@ -46,7 +45,7 @@ class Pipeline(TrainPipelineSparseDist):
             super().wait_sparse_data_dist(context)
 
     def _backward(self, losses: Tensor) -> None:
-        with record_function("## backward ##"):
+        with span("## backward ##"):
             losses.backward()  # TorchRec would first sum our one loss, which costs a kernel each way
 
     def _run_model(self, batch: TrainingBatch) -> tuple[Tensor, tuple[TrainingBatch, Tensor]]:
