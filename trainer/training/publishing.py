@@ -124,8 +124,8 @@ class Publishing(Callback):
         """Judges on the rows that are next in line. Once those have been trained, that judgement stands."""
         prepared = self._prepared
         config = prepared.encoder.config
-        assert prepared.stream is not None and self._gate is not None
-        batches = prepared.stream.reader.upcoming()
+        assert prepared.stream is not None and self._gate is not None and self._reserve is not None
+        batches = self._reserve.next_in_line()
         rows = sum(self._world.all_gather(sum(map(len, batches))))
         if not rows and not self._judged_rows:
             is_served = self._world.broadcast(lambda: guarded_base(config) is not None)

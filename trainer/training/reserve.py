@@ -3,6 +3,8 @@
 import time
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from jagline.batches.stream.reader import StreamReader
 
 _MOST_ROWS = 5000  # on each rank
@@ -44,6 +46,16 @@ class Reserve:
             self._last_rows_at = time.monotonic()
         idle = waiting >= FEWEST_ROWS and time.monotonic() - self._last_rows_at > _IDLE_SECONDS
         self.due = bool(waiting) and not rows and (idle or not more_may_come)
+
+    def next_in_line(self) -> list[pa.RecordBatch]:
+        """The rows to judge on. A producer may be far ahead, and its latest rows say little about today's model."""
+        batches = []
+        room = _MOST_ROWS
+        for batch in self._reader.upcoming():
+            if room:
+                batches.append(batch[:room])
+                room -= len(batches[-1])
+        return batches
 
     def clear(self) -> None:
         """Lets the rows that are waiting now be trained."""
