@@ -25,6 +25,7 @@ import xxhash
 
 from jagline.batches.stream.queue import Place, StreamItem
 from jagline.batches.stream.wire import read_batch
+from jagline.configs.common.disk import sync
 from jagline.configs.common.errors import UserError
 
 log = logging.getLogger("jagline")
@@ -145,7 +146,7 @@ class Journal:
         try:
             _write(file, _FIRST_LINE % FORMAT)
             for folder in (self._folder, self._folder.parent):
-                _sync_folder(folder)
+                sync(folder)
         except OSError:
             file.close()
             raise
@@ -190,11 +191,3 @@ def _write(file: BinaryIO, *parts: bytes | pa.Buffer) -> None:
         rest = memoryview(part)
         while len(rest):
             rest = rest[file.write(rest) :]
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -15,10 +15,11 @@ from typing import Any
 from torch import Tensor
 
 from jagline.batches.planning.receipts import DataReceipt
+from jagline.configs.common.disk import sync
 from jagline.configs.common.errors import UserError
 from jagline.embeddings.checkpoint.shard import Shard
 from jagline.embeddings.checkpoint.state import host_copies, write_state
-from jagline.trainer.runs.files import checksum, sync, write_file, write_json
+from jagline.trainer.runs.files import checksum, write_file, write_json
 from jagline.trainer.runs.folder import FORMAT, MANIFEST, RunFolder
 from jagline.trainer.runs.sealed_folder import SealedFolder, sealed
 from jagline.trainer.runs.state import Progress

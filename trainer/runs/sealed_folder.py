@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from jagline.configs.common.disk import sync
 from jagline.configs.common.errors import UserError
-from jagline.trainer.runs.files import checksum, scratch, sync, write_json
+from jagline.trainer.runs.files import checksum, scratch, write_json
 
 _CHECKING_THREADS = 8
 
