@@ -69,6 +69,7 @@ class Interactions:
 
     def __init__(self, logs: dict[int, EventLog], connection: "DuckDBPyConnection", ranks: Ranks, guests: int) -> None:
         self._logs = logs
+        self._clock_rates: dict[int, int | None] = {}  # by part, as finding one reads all of its times
         self.log = log = logs[0]
         self.connection = connection
         self.ranks = ranks
@@ -113,6 +114,11 @@ class Interactions:
 
     def clock_rate(self, part: int = 0) -> int | None:
         """The ticks in a second, if the times of this log are clock times and not just an order."""
+        if part not in self._clock_rates:
+            self._clock_rates[part] = self._find_clock_rate(part)
+        return self._clock_rates[part]
+
+    def _find_clock_rate(self, part: int) -> int | None:
         if self._logs[part].time_type is not None:
             return 10**6
         times = f"SELECT approx_quantile(time::DOUBLE, 0.02), max(time) FROM events WHERE part = {part}"
