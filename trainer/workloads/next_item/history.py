@@ -3,9 +3,9 @@
 from jagline.batches.events.examples import FIRST_TIME
 from jagline.batches.planning.seen import UNKNOWN_ROWS, SeenRows
 from jagline.trainer.bundles.bundle import Bundle
-from jagline.trainer.runs.folder import PARENT_ROWS, SEEN_ROWS
 from jagline.trainer.workloads.base import Job
 from jagline.trainer.workloads.next_item.inputs import EventInputs
+from jagline.trainer.workloads.records import kept_parent_record, record_of_bundle, record_of_run
 
 
 def record_events(inputs: EventInputs, with_held_out: bool) -> SeenRows:
@@ -18,15 +18,10 @@ def record_events(inputs: EventInputs, with_held_out: bool) -> SeenRows:
 
 
 def events_of_served(base: Bundle) -> SeenRows:
-    return SeenRows.from_bytes(base.read(SEEN_ROWS)) if SEEN_ROWS in base.manifest["files"] else UNKNOWN_ROWS
+    return record_of_bundle(base) or UNKNOWN_ROWS
 
 
 def events_of_parent(job: Job) -> SeenRows | None:
-    """A resumed run has kept its copy, as its parent may be gone."""
     if job.resumed:
-        kept = job.resumed.path / PARENT_ROWS
-        return SeenRows.from_bytes(kept.read_bytes()) if PARENT_ROWS in job.resumed.manifest["files"] else None
-    if not job.warm:
-        return None
-    path = job.warm.path.parent.parent / SEEN_ROWS
-    return SeenRows.from_bytes(path.read_bytes()) if path.is_file() else UNKNOWN_ROWS
+        return kept_parent_record(job.resumed)
+    return (record_of_run(job.warm) or UNKNOWN_ROWS) if job.warm else None

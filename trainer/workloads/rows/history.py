@@ -15,10 +15,11 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.extensions import own_classes
 from jagline.configs.run import RunConfig
 from jagline.trainer.bundles.bundle import ENCODERS, MANIFEST, Bundle
-from jagline.trainer.runs.folder import SEEN_ROWS, Checkpoint
+from jagline.trainer.runs.folder import Checkpoint
 from jagline.trainer.runs.inputs import IN_MEMORY, files_of, open_rows
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.workloads.base import CommonGround
+from jagline.trainer.workloads.records import record_of_bundle, record_of_run
 
 
 def record_rows(encoder: Encoder, rows: Selection, world: World) -> SeenRows:
@@ -31,15 +32,15 @@ def record_rows(encoder: Encoder, rows: Selection, world: World) -> SeenRows:
 
 
 def rows_of_parent(parent: Checkpoint) -> SeenRows:
-    if (path := parent.path.parent.parent / SEEN_ROWS).is_file():
-        return SeenRows.from_bytes(path.read_bytes())
+    if record := record_of_run(parent):
+        return record
     files = parent.job["inputs"]["train"]
     return _reconstructed(parent.config, parent.statistics, [name for name, *_ in files], files)
 
 
 def rows_of_served(base: Bundle) -> SeenRows:
-    if SEEN_ROWS in base.manifest["files"]:
-        return SeenRows.from_bytes(base.read(SEEN_ROWS))
+    if record := record_of_bundle(base):
+        return record
     if own_classes(base.config):  # finding its columns would import them
         return UNKNOWN_ROWS
     return _reconstructed(base.config, Statistics.from_bytes(base.read(ENCODERS)), _files_older_than(base))

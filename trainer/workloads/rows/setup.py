@@ -15,13 +15,14 @@ from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, load_config
 from jagline.configs.run import RunConfig
-from jagline.trainer.runs.folder import PARENT_ROWS, Checkpoint, RunFolder
+from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Inputs, open_rows
 from jagline.trainer.runs.resume import check_same_files, resumed_config
 from jagline.trainer.runs.warm_start import describe_changes, for_rows, warm_config, with_optional_additions
 from jagline.trainer.training import shared_profile
 from jagline.trainer.training.served import guarded_base
 from jagline.trainer.workloads.base import Job, Settled
+from jagline.trainer.workloads.records import kept_parent_record
 from jagline.trainer.workloads.rows.history import rows_of_parent, rows_of_served
 
 log = logging.getLogger("jagline")
@@ -58,9 +59,9 @@ def settle_rows(job: Job) -> Settled:
 
 
 def _parent_record(job: Job) -> bytes:
-    """A resumed run has kept its copy, as its parent may be gone."""
     if job.resumed:
-        return (job.resumed.path / PARENT_ROWS).read_bytes() if PARENT_ROWS in job.resumed.manifest["files"] else b""
+        kept = kept_parent_record(job.resumed)
+        return kept.to_bytes() if kept else b""
     if not job.warm:
         return b""
     RunFolder(str(job.given.train.warm_start)).check_head_is_outside(job.warm.config)
