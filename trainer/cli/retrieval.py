@@ -1,9 +1,11 @@
 """`jagline recommend`."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 import typer
 
+from jagline.configs.common.errors import UserError
 from jagline.trainer.cli import options
 from jagline.trainer.cli.options import show
 
@@ -37,6 +39,16 @@ def recommend(
         ),
     ] = None,
     allowed: Annotated[str | None, typer.Option(metavar="P", help="A table of the only items to recommend.")] = None,
+    where: Annotated[
+        str | None, typer.Option(metavar="JSON", help='Rules on the items\' columns: {"price": {"max": 20}}.')
+    ] = None,
+    exclude: Annotated[str | None, typer.Option(metavar="P", help="A table of items not to recommend.")] = None,
+    max_per: Annotated[
+        list[str] | None, typer.Option(metavar="COL=N", help="The most items of a list that share a value; repeatable.")
+    ] = None,
+    items: Annotated[
+        list[str] | None, typer.Option(metavar="P", help="A table of new items and changed columns, such as stock.")
+    ] = None,
     user_vectors: Annotated[str | None, _file("Write each user's vector.")] = None,
     item_vectors: Annotated[str | None, _file("Write each item's vector.")] = None,
     nearest_items: Annotated[str | None, _file("Write each item's K nearest items.")] = None,
@@ -47,14 +59,34 @@ def recommend(
     nproc: options.Nproc = 1,
 ) -> None:
     """Write each user's best items, or the vectors behind them."""
-    from jagline.configs.common.errors import UserError
     from jagline.trainer.serving.scoring.recommend import recommend as run
 
     files = {"user_vectors": user_vectors, "item_vectors": item_vectors, "nearest_items": nearest_items}
     if not out and (not any(files.values()) or (events and not user_vectors)):
         raise UserError("Name the file for the recommendations, with --out.")
+    rules = {"where": _where(where), "exclude": exclude, "max_per": _caps(max_per or []), "items": items or None}
     options.start_ranks(nproc)
-    choices = {"rerank": rerank, "candidates": candidates, "ranker_weight": ranker_weight}
+    choices = rules | {"rerank": rerank, "candidates": candidates, "ranker_weight": ranker_weight}
     choices |= {"keep_seen": keep_seen, "allowed": allowed, "allow_custom_head": allow_custom_head}
     run(model, events or None, top_k, out, overrides=[f"train.device={device}", *(overrides or ())], **choices, **files)  # type: ignore[arg-type]
     show("\n".join(f"Wrote {path}" for path in (out, *files.values()) if path))
+
+
+def _where(text: str | None) -> dict[str, Any] | None:
+    try:
+        where = None if text is None else json.loads(text)
+        if not isinstance(where, dict | None):
+            raise ValueError("it is no object")
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"--where takes a JSON object, such as '{{\"in_stock\": true}}': {error}.") from None
+    return where
+
+
+def _caps(given: list[str]) -> dict[str, int]:
+    caps = {}
+    for cap in given:
+        column, _, most = cap.rpartition("=")
+        if not (column and most.isdecimal()):
+            raise UserError(f"--max-per takes a column and a number, such as category=2, and not {cap!r}.")
+        caps[column] = int(most)
+    return caps

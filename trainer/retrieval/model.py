@@ -1,10 +1,8 @@
 """A bundle that recommends items. Imports neither torchrec nor FBGEMM."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
-from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -23,12 +21,15 @@ from jagline.trainer.bundles.bundle import INDEX, Bundle
 from jagline.trainer.bundles.model import LoadedModel, Loading
 from jagline.trainer.bundles.weights import Weights
 from jagline.trainer.network.retrieval import RetrievalModel
+from jagline.trainer.retrieval.attributes import from_hex
 from jagline.trainer.retrieval.candidates.base import CandidateSource
 from jagline.trainer.retrieval.candidates.neural import NeuralSource
 from jagline.trainer.retrieval.candidates.stored import stored_source
+from jagline.trainer.retrieval.inventory import Inventory, UnknownItemError, Update
 from jagline.trainer.retrieval.item_index import ItemIndex
-from jagline.trainer.retrieval.lists import Queries
+from jagline.trainer.retrieval.lists import Allowed, Candidates, ItemLists, Queries
 from jagline.trainer.retrieval.pipeline import RecommendationPipeline, Rules
+from jagline.trainer.retrieval.rules import ItemRules
 
 _CATALOGUE_ROWS = 1 << 15
 _USER_ROWS = 1024
@@ -49,6 +50,7 @@ class ItemModel(LoadedModel):
         self._item_column = next(column for column in self.columns if column.name == events.item)
         source = stored_source(self.encoder) or self._neural_source(bundle, loading)
         self.pipeline = RecommendationPipeline(source, self.catalogue, bool(events.exclude_seen))
+        self.inventory = Inventory(self.catalogue, self.contract, self.item_ids)
         self.catalogue.rows_of(np.zeros(1, np.uint64))  # builds the lookup before the first request
 
     @property
@@ -63,6 +65,9 @@ class ItemModel(LoadedModel):
         user: Mapping[str, Any] | None = None,
         keep_seen: bool | None = None,
         allowed: Sequence[Any] | None = None,
+        where: Mapping[str, Any] | None = None,
+        exclude: Sequence[Any] | None = None,
+        max_per: Mapping[str, int] | None = None,
         counts: dict[str, IdCounts] | None = None,
     ) -> tuple[list[Any], list[float]]:
         """The best items for one user, and their scores.
@@ -73,6 +78,9 @@ class ItemModel(LoadedModel):
             user: The user's features by column, if the model has any.
             keep_seen: Whether items of the history may be recommended. None follows `events.exclude_seen`.
             allowed: The only items to recommend.
+            where: By column of the items: a value, a list of values, or a mapping with `min`, `max` or `not`.
+            exclude: Items not to recommend.
+            max_per: By column of the items, how many of the list may share a value.
             counts: Gains the tally of the history's items.
 
         Raises:
@@ -89,24 +97,91 @@ class ItemModel(LoadedModel):
         queries = Queries(self.encoder.encode(columns))
         if counts is not None:
             counts[self._item_column.name] = IdCounts(len(keys), unseen=len(keys) - len(queries.histories.items))
-        rules = Rules(keep_seen, None if allowed is None else self.known_rows(self.item_keys(allowed)))
         with self._lock:
-            found = self.pipeline.recommend(queries, top_k, rules)
-        length = found.lengths[0]
-        return self.catalogue.items.take(found.items[0, :length]).to_pylist(), found.scores[0, :length].tolist()
+            allowed_rows = None if allowed is None else self.inventory.known_rows(allowed)
+            rules = ItemRules.of(self.inventory, allowed_rows, where, exclude, max_per)
+            return self._first_list(self.lists(queries, top_k, rules, keep_seen))
 
-    def item_keys(self, items: Sequence[Any]) -> np.ndarray:
-        """The keys of a caller's items, read by the input contract. Missing values are dropped."""
+    def lists(self, queries: Queries, k: int, rules: ItemRules, keep_seen: bool | None = None) -> Candidates:
+        """Each user's best `k` rows of the inventory."""
+
+        def find(users: np.ndarray, k: int, allowed: np.ndarray | None) -> Candidates:
+            asked = queries if len(users) == len(queries) else Queries(queries.encoded.take(users))
+            known = None if allowed is None else allowed[: np.searchsorted(allowed, len(self.catalogue))]
+            return self.pipeline.recommend(asked, k, Rules(keep_seen, known))
+
+        return rules.lists(find, len(queries), k)
+
+    def similar(
+        self,
+        item: Any,
+        top_k: int = 10,
+        *,
+        allowed: Sequence[Any] | None = None,
+        where: Mapping[str, Any] | None = None,
+        exclude: Sequence[Any] | None = None,
+        max_per: Mapping[str, int] | None = None,
+    ) -> tuple[list[Any], list[float]]:
+        """The other items that are most like `item`, and their scores. The rules are those of `recommend`.
+
+        Raises:
+            UserError: For an unknown item, a `top_k` below 1, or a wrong rule.
+        """
+        if top_k < 1:
+            raise UserError("similar takes a top_k of 1 or more.")
+        with self._lock:
+            if not len(rows := self.inventory.known_rows([item])):
+                raise UnknownItemError(f"There is no item {item!r:.60}.")
+            allowed_rows = None if allowed is None else self.inventory.known_rows(allowed)
+            rules = ItemRules.of(self.inventory, allowed_rows, where, exclude, max_per)
+            return self._first_list(self.similar_lists(rows, top_k, rules))
+
+    def similar_lists(self, items: np.ndarray, k: int, rules: ItemRules) -> Candidates:
+        """For each of these rows of the inventory, the `k` others that are most like it."""
+
+        def find(numbers: np.ndarray, k: int, allowed: np.ndarray | None) -> Candidates:
+            known = None if allowed is None else allowed[: np.searchsorted(allowed, len(self.catalogue))]
+            rows = np.minimum(items[numbers], len(self.catalogue) - 1)
+            others = Allowed(known, ItemLists.of_one_each(rows))
+            found = self.pipeline.source.similar(rows, min(k, len(self.catalogue)), others)
+            found.items[items[numbers] >= len(self.catalogue)] = -1
+            return found
+
+        return rules.lists(find, len(items), k)
+
+    def update_items(self, rows: Sequence[Mapping[str, Any]], strict: bool = True) -> None:
+        """Adds items, or changes their columns, in memory. A refused call changes nothing.
+
+        Args:
+            rows: Each has the item column, and only the other columns that are to change.
+            strict: If false, a value that its column cannot hold reads as missing.
+
+        Raises:
+            UserError: For such a value, a row without an item, or a new column whose name looks like a slip.
+        """
+        with self._lock:
+            self.inventory.apply(self.inventory.read(rows, strict))
+
+    def check_items(self, rows: Sequence[Mapping[str, Any]]) -> Update:
+        """What `update_items` would make of these rows."""
+        with self._lock:
+            return self.inventory.read(rows)
+
+    def _first_list(self, found: Candidates) -> tuple[list[Any], list[float]]:
+        length = found.lengths[0]
+        return self.inventory.ids(found.items[0, :length]), found.scores[0, :length].tolist()
+
+    def item_ids(self, items: Sequence[Any]) -> pa.Array:
+        """A caller's items, read by the input contract."""
         values = list(items)
         if self.catalogue.items.type in (pa.binary(), pa.large_binary()):
-            values = list(map(_from_hex, values))
-        keys, present = canonical_keys(self.reader.array(values, self._item_column))
-        return keys if present is None else keys[present]
+            values = list(map(from_hex, values))
+        return self.reader.array(values, self._item_column)
 
-    def known_rows(self, keys: np.ndarray) -> np.ndarray:
-        """The rows of the catalogue that these keys name, once each and in ascending order."""
-        rows = self.catalogue.rows_of(keys)
-        return np.unique(rows[rows >= 0])
+    def item_keys(self, items: Sequence[Any]) -> np.ndarray:
+        """The keys of a caller's items. Missing values are dropped."""
+        keys, present = canonical_keys(self.item_ids(items))
+        return keys if present is None else keys[present]
 
     def _neural_source(self, bundle: Bundle, loading: Loading) -> CandidateSource:
         weights = Weights(bundle, self.encoder.layout, partial(RetrievalModel, self.encoder), loading.device)
@@ -141,11 +216,3 @@ def _item_vectors(encoder: EventEncoder, weights: Weights[RetrievalModel]) -> Te
         inputs, _ = weights.embed(encoder.items.take(rows))
         vectors[start : start + len(rows)] = weights.dense.head.candidates(weights.dense.item_vectors(inputs))
     return vectors
-
-
-def _from_hex(item: Any) -> Any:
-    """JSON has no bytes, so binary IDs travel as hexadecimal text. A UUID may keep its dashes."""
-    if isinstance(item, str | UUID):
-        with suppress(ValueError):
-            return bytes.fromhex(str(item).replace("-", ""))
-    return item

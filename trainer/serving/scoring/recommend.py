@@ -1,10 +1,9 @@
 """`jagline recommend`: each user's best items from a log, in bounded memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
     from jagline.trainer.retrieval.lists import Candidates
     from jagline.trainer.retrieval.model import ItemModel
-    from jagline.trainer.retrieval.pipeline import Rules
+    from jagline.trainer.retrieval.rules import ItemRules
 
 _CANDIDATES_PER_ITEM = 5
 _OUTPUT_COLUMNS = ("items", "scores", "vector")
@@ -44,6 +43,10 @@ def recommend(
     ranker_weight: float | None = None,
     keep_seen: bool | None = None,
     allowed: Data = None,
+    where: Mapping[str, Any] | None = None,
+    exclude: Data = None,
+    max_per: Mapping[str, int] | None = None,
+    items: Data = None,
     user_vectors: PathLike | None = None,
     item_vectors: PathLike | None = None,
     nearest_items: PathLike | None = None,
@@ -62,6 +65,10 @@ def recommend(
         ranker_weight: The ranker's share of the blended score.
         keep_seen: Whether a user's own items may be recommended. None follows the model's `events.exclude_seen`.
         allowed: The only items to recommend, as a list, a column or a table.
+        where: By column of the items: a value, a list of values, or a mapping with `min`, `max` or `not`.
+        exclude: Items not to recommend, given as `allowed` is.
+        max_per: By column of the items, how many of a list may share a value.
+        items: A table that adds items or changes their columns, such as today's stock.
         user_vectors: A file for each user's vector.
         item_vectors: A file for each item's vector.
         nearest_items: A file for each item's `top_k` most similar ones.
@@ -97,17 +104,18 @@ def recommend(
         inputs.append(log.source)
 
     from jagline.trainer.retrieval.model import ItemModel
-    from jagline.trainer.retrieval.pipeline import Rules
+    from jagline.trainer.retrieval.rules import ItemRules
     from jagline.trainer.serving.scoring import rerank as reranking
-    from jagline.trainer.serving.scoring.allowed import allowed_rows
+    from jagline.trainer.serving.scoring.item_files import ItemFiles
 
     world = stored.world()
     loaded = stored.load(ItemModel, world.device)
-    rules = Rules(not config.events.exclude_seen if keep_seen is None else keep_seen)
-    if allowed is not None:
-        rows, table = allowed_rows(allowed, config, loaded)
-        rules = replace(rules, allowed=rows)
-        inputs += [table] if table else []
+    keep_seen = not config.events.exclude_seen if keep_seen is None else keep_seen
+    files = ItemFiles(config, loaded)
+    if items is not None:
+        files.update_items(items)
+    rules = ItemRules.of(loaded.inventory, files.allowed_rows(allowed), where, files.listed(exclude), max_per)
+    inputs += files.sources
     if rerank is not None:
         ranker, read = reranking.load_ranker(Path(rerank), world.device, allow_custom_head)
         inputs += read
@@ -117,7 +125,7 @@ def recommend(
     if item_vectors and world.is_rank_zero:
         write_table(Path(item_vectors), _item_vectors(loaded))
     if nearest_items and world.is_rank_zero:
-        write_table(Path(nearest_items), _nearest_items(loaded, top_k))
+        write_table(Path(nearest_items), _nearest_items(loaded, top_k, rules))
     if log is None:
         return None
 
@@ -125,7 +133,7 @@ def recommend(
         spools = [scratch / f"lists-{rank}.arrow" for rank in range(world.size)]
         with read_interactions([log], scratch, world, config.events.memory, items_needed=False) as interactions:
             retrieved = top_k if rerank is None else candidates or _CANDIDATES_PER_ITEM * top_k
-            tables = _user_lists(loaded, interactions, retrieved, rules, bool(user_vectors))
+            tables = _user_lists(loaded, interactions, retrieved, rules, keep_seen, bool(user_vectors))
             if rerank is not None:
                 folder = scratch / f"rerank-{world.rank}"
                 tables = reranking.rerank(tables, ranker, log, top_k, folder, config.events.memory, ranker_weight)
@@ -152,13 +160,14 @@ def _check_outputs(lists: list[PathLike | None], vectors: list[PathLike | None],
 
 
 def _user_lists(
-    model: "ItemModel", interactions: Interactions, top_k: int, rules: "Rules", with_vectors: bool
+    model: "ItemModel", interactions: Interactions, top_k: int, rules: "ItemRules", keep_seen: bool, with_vectors: bool
 ) -> Iterator[pa.Table]:
     """The lists of this rank's users. The first table has no rows, so that there is always one to give the schema."""
     from jagline.trainer.retrieval.lists import Queries
     from jagline.trainer.retrieval.pipeline import users_at_once
 
     log = interactions.log
+    ids = model.inventory.all_ids()
     events = model.encoder.config.events
     features = model.encoder.user_columns
     examples = Examples(None, events.max_length, features, events.same_time == "basket")
@@ -166,13 +175,13 @@ def _user_lists(
     def lists(users: pa.Array, columns: dict[str, pa.Array]) -> pa.Table:
         queries = Queries(model.encoder.encode(columns))
         table = {log.user: users.cast(log.source.schema.field(log.user).type)}
-        table |= _as_columns(model, model.pipeline.recommend(queries, top_k, rules))
+        table |= _as_columns(ids, model.lists(queries, top_k, rules, keep_seen))
         if with_vectors:
             table["vector"] = _as_lists(model.pipeline.source.user_vectors(queries))
         return pa.table(table)
 
     yield lists(pa.nulls(0), dict.fromkeys(model.encoder.columns(), pa.nulls(0)))
-    size = users_at_once(min(top_k, len(model.catalogue)))
+    size = users_at_once(min(top_k, len(ids)))
     for histories in interactions.histories_in_order(['"user"', *(f"x{index}" for index in range(len(features)))]):
         users = histories.events["user"].take(histories.starts + histories.lengths - 1)
         columns = examples.queries(histories, histories.lengths)
@@ -203,30 +212,30 @@ def _spooled(paths: list[Path], columns: list[str]) -> Iterator[pa.Table]:
 
 def _item_vectors(model: "ItemModel") -> Iterator[pa.Table]:
     vectors = model.pipeline.source.item_vectors()
-    for rows, columns in _catalogue_parts(model, vectors.shape[1]):
-        yield pa.table(columns | {"vector": _as_lists(vectors[rows[0] : rows[-1] + 1])})
+    for rows in _parts(len(vectors), vectors.shape[1]):
+        ids = model.catalogue.items.take(rows)
+        yield pa.table({model.inventory.item_column: ids, "vector": _as_lists(vectors[rows[0] : rows[-1] + 1])})
 
 
-def _nearest_items(model: "ItemModel", top_k: int) -> Iterator[pa.Table]:
-    for rows, columns in _catalogue_parts(model, min(top_k, len(model.catalogue))):
-        yield pa.table(columns | _as_columns(model, model.pipeline.similar(rows, top_k)))
+def _nearest_items(model: "ItemModel", top_k: int, rules: "ItemRules") -> Iterator[pa.Table]:
+    ids = model.inventory.all_ids()
+    for rows in _parts(len(ids), min(top_k, len(ids))):
+        lists = _as_columns(ids, model.similar_lists(rows, top_k, rules))
+        yield pa.table({model.inventory.item_column: ids.take(rows), **lists})
 
 
-def _catalogue_parts(model: "ItemModel", values_per_item: int) -> Iterator[tuple[np.ndarray, dict[str, pa.Array]]]:
-    """A few rows of the catalogue at a time, with the column that names their items."""
+def _parts(items: int, values_per_item: int) -> Iterator[np.ndarray]:
+    """The rows of so many items, a few at a time."""
     from jagline.trainer.retrieval.pipeline import users_at_once
 
-    catalogue = model.catalogue
     size = users_at_once(values_per_item)
-    for start in range(0, len(catalogue), size):
-        rows = np.arange(start, min(start + size, len(catalogue)))
-        yield rows, {catalogue.table.column_names[0]: catalogue.items.take(rows)}
+    return (np.arange(start, min(start + size, items)) for start in range(0, items, size))
 
 
-def _as_columns(model: "ItemModel", found: "Candidates") -> dict[str, pa.Array]:
+def _as_columns(ids: pa.Array, found: "Candidates") -> dict[str, pa.Array]:
     lists = found.lists()
     return {
-        "items": pa.LargeListArray.from_arrays(lists.offsets, model.catalogue.items.take(lists.items)),
+        "items": pa.LargeListArray.from_arrays(lists.offsets, ids.take(lists.items)),
         "scores": pa.LargeListArray.from_arrays(lists.offsets, found.scores[found.items >= 0]),
     }
 
