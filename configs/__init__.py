@@ -4,5 +4,10 @@ from jagline.configs.common.lazy import lazy_exports
 
 __all__, __getattr__ = lazy_exports(
     __name__,
-    {"common.errors": ("UserError",), "loading": ("load_config",), "model": ("ModelConfig",), "run": ("RunConfig",)},
+    {
+        "common.errors": ("StoreError", "UserError"),
+        "loading": ("load_config",),
+        "model": ("ModelConfig",),
+        "run": ("RunConfig",),
+    },
 )

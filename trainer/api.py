@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jagline.configs.loading import ConfigLike, Overrides
@@ -14,8 +13,10 @@ from jagline.trainer.evaluation.shift import report_out_of_range, warn_of_shift
 from jagline.trainer.evaluation.writers import kept_columns
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Data, PathLike, streams, training_config
+from jagline.trainer.runs.occupying import occupied
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import check_environment
+from jagline.trainer.storage.locations import LocationLike, location
 from jagline.trainer.tasks.registry import Tasks
 from jagline.trainer.training.callbacks import Callback
 from jagline.trainer.workloads.stored import is_bundle, open_model
@@ -34,7 +35,7 @@ def train(
     config: ConfigLike = None,
     overrides: Overrides = (),
     *,
-    out: PathLike,
+    out: LocationLike,
     data: Data = None,
     valid: Data = None,
     test: Data = None,
@@ -46,7 +47,7 @@ def train(
     time: str | None = None,
     items: Data = None,
 ) -> dict[str, Any]:
-    """Trains into the folder `out`, or resumes what is there. Returns the content of its `metrics.json`.
+    """Trains into the folder or URI `out`, or resumes what is there. Returns the content of its `metrics.json`.
 
     With `events`, a log with the columns `user`, `item` and `time`, the model retrieves items.
     """
@@ -62,10 +63,9 @@ def train(
 
     run, world = RunFolder(out), join(given.train)
     with ExitStack() as stack:
-        if world.is_rank_zero:
-            stack.enter_context(run.locked())
-            if given.publish.to:
-                stack.enter_context(publishing_to(given.publish.to, run))
+        stack.enter_context(occupied(run, world))
+        if given.publish.to and world.is_rank_zero:
+            stack.enter_context(publishing_to(given.publish.to, run))
         stream = None
         if streams(given):
             from jagline.trainer.training.stream_feed import opened
@@ -154,7 +154,7 @@ def predict(
     """
     if is_bundle(run) and os.environ.get("RANK", "0") != "0":
         return None
-    path = None if out is None else Path(out)
+    path = None if out is None else location(out)
     model = open_model(run, overrides, allow_custom_head)
     source = model.open_rows(data, labelled=False)
     kept = kept_columns(source, Tasks(model.config), [keep] if isinstance(keep, str) else keep, path, model.inputs)

@@ -10,6 +10,13 @@ class UserError(ValueError):
     """A mistake in the input. The message names the file, column or key, and the remedy; commands exit 2 on it."""
 
 
+class StoreError(Exception):
+    """An object store refused a request or stayed down, or the job lost its lease there. Commands exit 2 on it.
+
+    It is neither a UserError nor an OSError, so that no code takes an outage for a missing or damaged file.
+    """
+
+
 def lacks_space(error: BaseException | None) -> bool:
     """Whether a full disk, a quota or a limit on a file's size is behind this error.
 

@@ -23,10 +23,11 @@ from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.utils.serialization import config as serialization_config
 
-from jagline.configs.common.errors import UserError
+from jagline.configs.common.errors import StoreError, UserError
+from jagline.configs.common.store_path import Location
 from jagline.configs.common.versions import check_format
 from jagline.embeddings.checkpoint.shard import IDS, Shard
-from jagline.embeddings.checkpoint.streamed_file import StreamedFile, new_digest
+from jagline.embeddings.checkpoint.streamed_file import StreamedFile
 
 FORMAT = 1
 _INDEX = "index.json"
@@ -48,15 +49,35 @@ _METADATA_CLASSES = {
 warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
 
 
-class _StreamingFileSystem(FileSystem):
-    def __init__(self) -> None:
-        self.files: dict[str, StreamedFile] = {}
+class _Folder(FileSystem):
+    """One new or finished folder, on a disk or in a store. torch knows its files by their names alone.
+
+    The caller commits the folder as a whole, so the metadata is written under its final name, and never renamed.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self.written: dict[str, StreamedFile] = {}
 
     @contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
-        with StreamedFile(Path(path)) as stream:
-            self.files[Path(path).name] = stream
+        name = Path(path).name.removesuffix(".tmp")
+        stream: Any
+        if "w" in mode:
+            stream = self.written[name] = StreamedFile(self._folder / name)
+        else:
+            stream = (self._folder / name).open(mode)
+        with stream:
             yield stream
+
+    def exists(self, path: str | os.PathLike[str]) -> bool:
+        return False
+
+    def mkdir(self, path: str | os.PathLike[str]) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
+        pass
 
 
 class _OneAtATime(dcp.DefaultSavePlanner):
@@ -87,27 +108,26 @@ class _OneAtATime(dcp.DefaultSavePlanner):
         return torch.from_numpy(tensor.numpy())
 
 
-def write_state(folder: Path, pieces: Iterable[Shard], others: Mapping[str, Tensor]) -> dict[str, str]:
-    """Writes table pieces, and `others` under their own names. Returns each file's checksum."""
+def write_state(folder: Location, pieces: Iterable[Shard], others: Mapping[str, Tensor]) -> dict[str, str]:
+    """Writes table pieces, and `others` under their own names. Returns each file's checksum; the caller syncs them."""
     tensors, index, sources = {f"other/{name}": tensor for name, tensor in others.items()}, [], {}
     for number, piece in enumerate(pieces):
         index.append([piece.table, piece.rows.start, piece.rows.stop, piece.columns.start, piece.columns.stop])
         for name, tensor in piece.tensors.items():
             sources[f"{number}/{name}"] = piece, name
             tensors[f"{number}/{name}"] = tensor[: len(piece.rows)]  # read only for its shape and type
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead would open a context on GPU 0
-    writer.fs = streams = _StreamingFileSystem()
+    # Copying ahead would open a context on GPU 0.
+    writer = dcp.FileSystemWriter(folder.name, sync_files=False, per_thread_copy_ahead=0)
+    writer.fs = files = _Folder(folder)
     try:
         # Whole files are checksummed, with a far faster hash.
         with serialization_config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
             dcp.save(tensors, storage_writer=writer, planner=_OneAtATime(sources), no_dist=True)
     except dcp.CheckpointException as wrapped:
         raise _first_cause(wrapped) from None
-    (folder / _INDEX).write_text(json.dumps({"format": FORMAT, "pieces": index}))
-    digests = {name: file.digest for name, file in streams.files.items()}
-    return {
-        path.name: (digests.get(path.name) or new_digest(path.read_bytes())).hexdigest() for path in folder.iterdir()
-    }
+    with files.create_stream(_INDEX, "wb") as file:
+        file.write(json.dumps({"format": FORMAT, "pieces": index}).encode())
+    return {name: file.digest.hexdigest() for name, file in files.written.items()}
 
 
 def host_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -118,11 +138,11 @@ def host_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _first_cause(wrapped: dcp.CheckpointException) -> BaseException:
-    """torch.save buries a full disk under errors of its own."""
+    """torch.save buries a full disk, or a store that is down, under errors of its own."""
     error = cause = next(iter(wrapped.failures.values()))[0]
-    while cause.__context__ is not None and not isinstance(cause, OSError):
+    while cause.__context__ is not None and not isinstance(cause, OSError | StoreError):
         cause = cause.__context__
-    return cause if isinstance(cause, OSError) else error
+    return cause if isinstance(cause, OSError | StoreError) else error
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -137,9 +157,14 @@ class _MetadataUnpickler(pickle.Unpickler):
 class _Reader(dcp.FileSystemReader):
     """The stock reader unpickles `.metadata` without limit. Tensors it already loads with `weights_only`."""
 
+    def __init__(self, folder: Location) -> None:
+        super().__init__(folder.name)
+        self.fs = _Folder(folder)
+        self._folder = folder
+
     @cached_property
     def metadata(self) -> dcp.Metadata:
-        path = Path(self.path) / ".metadata"
+        path = self._folder / ".metadata"
         try:
             with path.open("rb") as file:
                 metadata: dcp.Metadata = _MetadataUnpickler(file).load()
@@ -181,7 +206,7 @@ class StoredPiece:
 class StoredTables:
     """The folders that all ranks wrote with `write_state`."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
+    def __init__(self, folders: Sequence[Location]) -> None:
         self._readers = [_Reader(folder) for folder in folders]
         self.pieces: list[StoredPiece] = []
         self._by_table: dict[str, list[StoredPiece]] = {}

@@ -7,6 +7,8 @@ from typing import Any
 
 import xxhash
 
+from jagline.configs.common.store_path import Location
+
 _RUN_BYTES = 32 << 20
 
 
@@ -20,8 +22,10 @@ class StreamedFile(io.BufferedWriter):
     Left in the page cache, a checkpoint would push out the data files, and fresh pages cost more than the copy does.
     """
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(io.FileIO(path, "wb"))
+    def __init__(self, path: Location) -> None:
+        raw: Any = path.open("wb", buffering=0)
+        super().__init__(raw)
+        self._has_page_cache = isinstance(path, Path) and hasattr(os, "posix_fadvise")
         self.digest = new_digest()
         self._cached_bytes = 0
 
@@ -31,7 +35,7 @@ class StreamedFile(io.BufferedWriter):
             run = view[start : start + _RUN_BYTES]
             self.digest.update(run)
             self._cached_bytes += super().write(run)
-            if self._cached_bytes >= _RUN_BYTES and hasattr(os, "posix_fadvise"):
+            if self._cached_bytes >= _RUN_BYTES and self._has_page_cache:
                 self.flush()
                 os.fdatasync(self.fileno())
                 os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

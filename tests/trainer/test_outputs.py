@@ -7,6 +7,7 @@ import shutil
 import signal
 import stat
 import sys
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -76,7 +77,8 @@ def test_predict_replaces_only_scores(run, tmp_path):
         tmp_path / "other.parquet": "is not a file of scores",
         tmp_path / "scores.xlsx": "Cannot write the format",
         tmp_path / "scores.parquet.gz": "Cannot write the format",
-        "s3://bucket/scores.csv": "not a URI",
+        Path("s3://bucket/scores.csv"): "not a URI",
+        "ftp://127.0.0.1/scores.csv": "cannot lie at ftp://",
     }.items():
         with pytest.raises(UserError, match=cause):
             predict(run, ROWS, out)
@@ -163,11 +165,11 @@ def test_no_text_starts_a_formula_and_all_reads_back(tmp_path, name):
 
 def test_a_uri_never_becomes_a_folder(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    uri = "s3://bucket/out?endpoint_override=127.0.0.1:9&scheme=http&region=us-east-1"
+    uri = Path("s3://bucket/out")
     log = pa.table({"u": [1, 1, 2, 2], "i": [1, 2, 2, 1], "t": [1, 2, 3, 4]})
     for command in (
         lambda: train(CONFIG, data=ROWS, label="clicked", out=uri),
-        lambda: train(CONFIG, {"publish.to": uri}, data=ROWS, label="clicked", out="run"),
+        lambda: train(CONFIG, {"publish.to": str(uri)}, data=ROWS, label="clicked", out="run"),
         lambda: export(run, uri),
         lambda: prepare(events=log, user="u", item="i", time="t", out=uri),
     ):

@@ -1,7 +1,6 @@
-"""A bundle or a delta on disk: safetensors files, and a manifest with their checksums. Imports no torch."""
+"""A stored bundle or delta: safetensors files, and a manifest with their checksums. Imports no torch."""
 
 import json
-import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,14 +12,16 @@ import numpy as np
 import safetensors.numpy
 
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.store_path import Location, relative_name
 from jagline.configs.common.versions import check_format
 from jagline.configs.loading import load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.files import checksum, locked
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.outputs import check_folder
-from jagline.trainer.runs.sealed_folder import SealedFolder, sealed
+from jagline.trainer.runs.sealed_folder import SealedFolder, lies_inside, sealed, unfinished_upload
 from jagline.trainer.runs.upgrade import upgraded_config
+from jagline.trainer.storage.locations import LocationLike, location
 
 FORMAT = 1
 MANIFEST = "bundle.json"
@@ -31,8 +32,8 @@ MODEL, DELTA, PUBLICATION = "model", "delta", "publication"
 
 
 class Bundle:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    def __init__(self, path: LocationLike) -> None:
+        self.path = location(path)
         if not (self.path / MANIFEST).is_file():
             reason = f"it has no {MANIFEST}" if self.path.exists() else "it does not exist"
             if (self.path / "run.json").is_file():
@@ -57,7 +58,7 @@ class Bundle:
 
     def read(self, name: str) -> bytes:
         """The very bytes that were checked, so a file that changes meanwhile cannot slip through."""
-        if name not in self.manifest["files"] or Path(name).name != name:
+        if name not in self.manifest["files"] or not lies_inside(name):
             raise self.damaged(f"{MANIFEST} does not list {name}")
         try:
             content = (self.path / name).read_bytes()
@@ -75,7 +76,7 @@ class Bundle:
 
 
 class BundleWriter:
-    def __init__(self, folder: SealedFolder, **manifest: Any) -> None:
+    def __init__(self, folder: SealedFolder[Path], **manifest: Any) -> None:
         self.folder = folder
         self.manifest: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex, **manifest}
 
@@ -90,26 +91,24 @@ class BundleWriter:
 
 
 @contextmanager
-def publishing_to(location: str, run: RunFolder) -> Iterator[None]:
+def publishing_to(target: str, run: RunFolder) -> Iterator[None]:
     """Keeps other jobs out of the folder."""
-    if "://" in location:
-        raise UserError("publish.to must be a local or mounted folder, not a URI.")
-    folder = Path(location)
+    folder = location(target)
     check_writable(folder, PUBLICATION, "publish.to")
-    if run.path.resolve().is_relative_to(folder.resolve()):
+    if relative_name(run.path.resolve(), folder.resolve()):
         raise UserError(f"publish.to, {folder}, holds the run itself. Choose another folder.")
-    if folder.resolve().is_relative_to(run.path.resolve()):
+    if relative_name(folder.resolve(), run.path.resolve()):
         run.mark()  # or else a job that is killed early would leave a folder that it does not know again
     with locked(folder, "publish.to"):
         yield
 
 
-def check_writable(path: Path, kind: str, option: str) -> list[str]:
+def check_writable(path: Location, kind: str, option: str) -> list[str]:
     """Only an empty folder, or an earlier bundle of this kind, may be written to. Returns that bundle's files."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         files = [MANIFEST, *manifest.get("files", ())] if manifest["kind"] == kind else []
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
         files = []
-    check_folder(path, lambda _: bool(files), option)
-    return [name for name in files if Path(name).name == name]
+    check_folder(path, lambda _: bool(files or (kind == MODEL and unfinished_upload(path))), option)
+    return files

@@ -1,41 +1,46 @@
 """Keeps a model up to date with the folder that training publishes to."""
 
 import logging
-import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
-from jagline.configs.common.errors import UserError
-from jagline.trainer.bundles.bundle import PUBLICATION, Bundle
+from jagline.configs.common.errors import StoreError, UserError
+from jagline.configs.common.store_path import Location, StorePath
+from jagline.trainer.bundles.bundle import MANIFEST, PUBLICATION, Bundle
+from jagline.trainer.runs.sealed_folder import is_committed
+from jagline.trainer.storage.locations import LocationLike
+from jagline.trainer.storage.retries import without_retries
 
 log = logging.getLogger("jagline")
 
-_ENTRY = re.compile(r"(\d+)-(base|delta)")
+ENTRY = re.compile(r"(\d+)-(base|delta)")
 
 
 @dataclass(frozen=True, order=True)
 class Entry:
     number: int
     is_base: bool
-    path: Path
+    path: Location
 
 
-def entries(folder: Path) -> list[Entry]:
-    """Oldest first."""
-    matches = [(_ENTRY.fullmatch(path.name), path) for path in folder.iterdir()]
-    return sorted(Entry(int(match[1]), match[2] == "base", path) for match, path in matches if match)
+def entries(folder: Location) -> list[Entry]:
+    """Oldest first. In a store, the newest is left out while it is still being written."""
+    matches = [(ENTRY.fullmatch(path.name), path) for path in folder.iterdir()]
+    found = sorted(Entry(int(match[1]), match[2] == "base", path) for match, path in matches if match)
+    while found and not is_committed(found[-1].path, MANIFEST):
+        found.pop()
+    return found
 
 
-def newest_base(path: str | os.PathLike[str]) -> Bundle:
+def newest_base(path: LocationLike) -> Bundle:
     """An exported bundle itself, or the newest base of a publication whose manifest can be read."""
     bundle = Bundle(path)
     if bundle.kind != PUBLICATION:
         return bundle
-    problem = _nothing_published(path)
+    problem = _nothing_published(bundle.path)
     for entry in reversed(entries(bundle.path)):
         if entry.is_base:
             try:
@@ -45,14 +50,14 @@ def newest_base(path: str | os.PathLike[str]) -> Bundle:
     raise UserError(problem)
 
 
-def _nothing_published(path: str | os.PathLike[str]) -> str:
+def _nothing_published(path: LocationLike) -> str:
     return f"Nothing is published in {path} yet. Wait for publish.every_steps steps."
 
 
 class Updatable(Protocol):
     id: str
 
-    def apply(self, path: Path) -> None: ...
+    def apply(self, path: Location) -> None: ...
 
 
 Model = TypeVar("Model", bound=Updatable)
@@ -63,22 +68,26 @@ class Follower(Generic[Model]):
 
     model: Model
 
-    def __init__(self, path: str | os.PathLike[str], load: Callable[[Bundle], Model]) -> None:
+    def __init__(self, path: LocationLike, load: Callable[[Bundle], Model]) -> None:
         bundle = Bundle(path)
         self.path, self.live, self._load = bundle.path, bundle.kind == PUBLICATION, load
         self.applied = self.refused = 0
         self.problem: str | None = None  # why the newest update is not in use
         self._number = 0
-        self._refusals: dict[Path, tuple[object, str]] = {}
+        self._is_cut_off = False
+        self._refusals: dict[Location, tuple[object, str]] = {}
         if not self.live:
             self.model = load(bundle)
             return
         self.poll()
         if not self._number:
-            raise UserError(self.problem or _nothing_published(path))
+            raise UserError(self.problem or _nothing_published(bundle.path))
 
     def poll(self) -> None:
-        """Moves to the newest base that loads, if there is a newer one, and then through its deltas in order."""
+        """Moves to the newest base that loads, if there is a newer one, and then through its deltas in order.
+
+        While a store is down it raises StoreError, and the model stays as it is.
+        """
         if not self.live:
             return self._report(self._replacement())
         try:
@@ -100,6 +109,19 @@ class Follower(Generic[Model]):
                 problems.append(problem)
                 break
         self.problem = next(iter(problems), None)
+
+    def poll_through_outages(self) -> None:
+        """For a server, which comes back soon anyway. An outage becomes the `problem`."""
+        try:
+            with without_retries():
+                self.poll()
+        except StoreError as error:
+            if not self._is_cut_off:
+                log.warning("%s The model that is loaded goes on serving.", error)
+            self.problem = str(error)
+            self._is_cut_off = True
+        else:
+            self._is_cut_off = False
 
     def _replacement(self) -> str | None:
         """Why the exported bundle on disk is not the one that was loaded, if it is not."""
@@ -133,6 +155,8 @@ class Follower(Generic[Model]):
                 self.model = self._load(Bundle(entry.path))
             else:
                 self.model.apply(entry.path)
+        except StoreError:  # no fault of the entry's, which must get another try
+            raise
         except Exception as error:  # whatever is wrong with an update, the last good model must go on serving
             problem = str(error) if isinstance(error, UserError) else f"{entry.path} cannot be loaded: {error!r}."
             self._refusals[entry.path] = state, problem
@@ -144,8 +168,10 @@ class Follower(Generic[Model]):
         return None
 
 
-def _file_states(folder: Path) -> object:
+def _file_states(folder: Location) -> object:
+    if isinstance(folder, StorePath):
+        return sorted(folder.store.list(folder.key, recursive=True))
     try:
-        return sorted((file.name, file.stat().st_size, file.stat().st_ctime_ns) for file in os.scandir(folder))
+        return sorted((file, file.stat().st_size, file.stat().st_ctime_ns) for file in folder.rglob("*"))
     except OSError:
         return None

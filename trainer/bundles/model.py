@@ -1,7 +1,6 @@
 """A bundle in memory. Imports neither torchrec nor FBGEMM."""
 
 import copy
-import os
 import threading
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,6 +17,7 @@ from jagline.trainer.bundles.columns import side_columns
 from jagline.trainer.bundles.rows import RowReader
 from jagline.trainer.bundles.side_arrays import restore_side_table
 from jagline.trainer.bundles.weights import Weights
+from jagline.trainer.storage.locations import LocationLike
 from jagline.trainer.tasks.registry import Tasks
 
 
@@ -54,7 +54,7 @@ class LoadedModel:
         self._lock = threading.RLock()
         self._take_manifest(manifest)
 
-    def apply(self, path: str | os.PathLike[str]) -> None:
+    def apply(self, path: LocationLike) -> None:
         """Takes the next delta. All of it is read and checked first, so a refused one changes nothing."""
         delta = Bundle(path)
         if delta.kind != DELTA or delta.manifest["parent"] != self.id or self.weights is None:

@@ -1,11 +1,9 @@
 """Publishes a model while it trains: a base bundle, and then deltas with the rows that changed."""
 
 import logging
-import shutil
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +11,7 @@ import torch
 
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.sources.base import Source
-from jagline.configs.common.errors import UserError
+from jagline.configs.common.errors import StoreError, UserError
 from jagline.configs.tables import TableSpec
 from jagline.embeddings.checkpoint.shard import RECENCY, Shard
 from jagline.trainer.bundles.bundle import (
@@ -24,14 +22,15 @@ from jagline.trainer.bundles.bundle import (
     PUBLICATION,
     BundleWriter,
 )
-from jagline.trainer.bundles.follower import entries
+from jagline.trainer.bundles.follower import ENTRY, entries
 from jagline.trainer.bundles.gathering import LocalRows, count_rows, gather_blocks
 from jagline.trainer.bundles.writing import side_tables_of, write_dense, write_inputs, write_table
-from jagline.trainer.runs.files import write_json
+from jagline.trainer.runs.files import remove, write_json
 from jagline.trainer.runs.folder import SEEN_ROWS
-from jagline.trainer.runs.sealed_folder import appearing, sealed
+from jagline.trainer.runs.sealed_folder import appearing, discard_unfinished, sealed
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
+from jagline.trainer.storage.locations import location
 
 if TYPE_CHECKING:
     from jagline.trainer.engine import Engine
@@ -64,13 +63,17 @@ class Publisher:
         self._world = world
         self._source = source
         self._config = encoder.config.publish
-        self._folder = Path(str(self._config.to))
+        self._folder = location(str(self._config.to))
         self._deltas = 0  # since the last base
         # Rank 0 alone knows these three. The first two are of the last publication.
         self._number = 0
         self._id = ""
         self._failure: str | None = None
-        self._world.broadcast(self._mark_folder)
+        self._world.broadcast(self._take_folder)
+
+    def _take_folder(self) -> None:
+        self._mark_folder()
+        discard_unfinished(self._folder, ENTRY, MANIFEST)
 
     def _mark_folder(self) -> None:
         if not (self._folder / MANIFEST).exists():
@@ -118,7 +121,8 @@ class Publisher:
         self._deltas = 0 if base else self._deltas + 1
         if base and self._world.is_rank_zero:
             log.info("Published the model of step %s as %s.", f"{step:,}", path)
-            self._prune()
+            with suppress(OSError, StoreError):  # the next base has another go
+                self._prune()
         self._world.barrier()
 
     @contextmanager
@@ -126,7 +130,7 @@ class Publisher:
         """Rank 0 must go on through the collectives that the others are in, and tell them afterwards."""
         try:
             yield
-        except (UserError, OSError) as error:
+        except (UserError, OSError, StoreError) as error:
             cause = f"Cannot publish to {self._folder}: {error.strerror}." if isinstance(error, OSError) else str(error)
             self._failure = self._failure or cause
 
@@ -143,7 +147,7 @@ class Publisher:
         oldest = [entry.number for entry in found if entry.is_base][-_KEPT_BASES:][0]
         for entry in found:
             if entry.number < oldest:
-                shutil.rmtree(entry.path, ignore_errors=True)
+                remove(entry.path, first=MANIFEST)
 
 
 class EnginePublisher(Publisher):

@@ -11,7 +11,7 @@ import typer
 from jagline.configs.common.errors import UserError
 from jagline.trainer.runtime.console import printable
 
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")]
 Data = Annotated[list[str], typer.Option("--data", metavar="P", help="A file, folder, glob or URI; one or more.")]
 Labels = Annotated[
     list[str] | None, typer.Option("--label", metavar="COL", help="The label column; repeat it for several tasks.")
@@ -57,12 +57,17 @@ def spread_values(arguments: Sequence[str]) -> list[str]:
 
 
 def _is_model(path: str) -> bool:
-    return any(os.path.isfile(os.path.join(path, name)) for name in ("run.json", "bundle.json"))
+    return "://" in path or any(os.path.isfile(os.path.join(path, name)) for name in ("run.json", "bundle.json"))
+
+
+def _is_override(argument: str) -> bool:
+    key, sign, _ = argument.partition("=")
+    return bool(sign) and "://" not in key and not os.path.isfile(argument)
 
 
 def split_arguments(arguments: Sequence[str] | None) -> tuple[str | None, list[str]]:
     """`[CONFIG] [key=value ...]`."""
-    configs = [argument for argument in arguments or [] if "=" not in argument or os.path.isfile(argument)]
+    configs = [argument for argument in arguments or [] if not _is_override(argument)]
     if len(configs) > 1:
         raise UserError(
             f"Give one config at most, not {configs[0]!r} and {configs[1]!r}. Overrides look like key=value."

@@ -1,12 +1,12 @@
 """`jagline prepare`."""
 
 import shlex
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from jagline.trainer.cli import options
+from jagline.trainer.storage.locations import address_of, location, shown
 
 
 def prepare(
@@ -41,5 +41,6 @@ def prepare(
         items=items or None,
     )
     rows = ", ".join(f"{count:,} {split}" for split, count in counts["rows"].items())
-    options.show(f"Rows: {out} ({rows}), from {counts['events']:,} events of {counts['users']:,} users")
-    options.show(f"Next: jagline train {shlex.quote(str(Path(out, preparing.CONFIG)))} --out RUN")
+    options.show(f"Rows: {shown(out)} ({rows}), from {counts['events']:,} events of {counts['users']:,} users")
+    written = address_of(location(out) / preparing.CONFIG, out)
+    options.show(f"Next: jagline train {shlex.quote(written)} --out RUN")

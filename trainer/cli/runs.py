@@ -6,6 +6,7 @@ import typer
 
 from jagline.trainer.cli import options
 from jagline.trainer.cli.options import show
+from jagline.trainer.storage.locations import shown
 
 _Model = Annotated[str, typer.Argument(metavar="RUN_OR_BUNDLE", help="A run's folder, or an exported bundle.")]
 _AllowCustomHead = Annotated[
@@ -55,7 +56,7 @@ def predict(
 
     options.start_ranks(1 if is_bundle(run) else nproc)
     api.predict(run, data, out, keep or (), overrides or (), allow_custom_head)
-    show(f"Wrote {out}")
+    show(f"Wrote {shown(out)}")
 
 
 def audit(run: options.Run, json: options.Json = False) -> None:

@@ -8,12 +8,13 @@ import typer
 
 from jagline.trainer.cli import options
 from jagline.trainer.cli.options import show
+from jagline.trainer.storage.locations import shown
 
 _DEMO_DATA = Path(__file__).parent.parent / "demo_data"
 
 
 def train(
-    out: Annotated[str, typer.Option("--out", metavar="RUN", help="The run's folder.")],
+    out: Annotated[str, typer.Option("--out", metavar="RUN", help="The run's folder or URI.")],
     arguments: options.Job = None,
     data: options.Train = None,
     valid: options.Valid = None,
@@ -27,9 +28,9 @@ def train(
     nproc: options.Nproc = 1,
 ) -> None:
     """Train a model, or resume the run in --out. Without a config, one is inferred."""
-    from jagline.configs.loading import load_config
+    from jagline.trainer.runs.config_file import read_config
 
-    config = load_config(*options.split_arguments(arguments))
+    config = read_config(*options.split_arguments(arguments))
     options.start_ranks(nproc)
     files = {"data": data, "valid": valid, "test": test, "events": events, "items": items}
     columns = {"label": label, "user": user, "item": item, "time": time}
@@ -46,7 +47,7 @@ def _train(config: Any, out: str, **inputs: Any) -> None:
     except KeyboardInterrupt as interrupt:
         raise typer.Exit(getattr(interrupt, "exit_code", 130)) from None
     trained = metrics["train"]
-    show(f"Run: {out} ({trained['steps']:,} steps, {trained['rows_per_second']:,.0f} rows/s)")
+    show(f"Run: {shown(out)} ({trained['steps']:,} steps, {trained['rows_per_second']:,.0f} rows/s)")
     for split, title in (("valid", "Validation"), ("test", "Test")):
         if split in metrics:
             caveats = "; ".join(metrics.get("caveats", {}).get(split, ()))
@@ -74,7 +75,7 @@ def init(
 
 
 def demo(
-    out: Annotated[str, typer.Option("--out", metavar="RUN", help="The run's folder.")] = "runs/demo",
+    out: Annotated[str, typer.Option("--out", metavar="RUN", help="The run's folder or URI.")] = "runs/demo",
     nproc: options.Nproc = 1,
 ) -> None:
     """Train on the UCI Adult census data that comes with jagline."""
@@ -82,7 +83,7 @@ def demo(
     rows, test = _DEMO_DATA / "train.parquet", _DEMO_DATA / "test.parquet"
     show("UCI Adult (Becker and Kohavi 1996, doi:10.24432/C5XW20, CC BY 4.0): who earns more than $50,000 a year?")
     _train(None, out=out, data=rows, test=test, label="label")
-    run = shlex.quote(out)
+    run = shlex.quote(shown(out))
     show(
         "\nTry next:\n"
         f"  jagline report {run}\n"

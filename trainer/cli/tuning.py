@@ -6,6 +6,7 @@ import typer
 
 from jagline.trainer.cli import options
 from jagline.trainer.cli.options import show
+from jagline.trainer.storage.locations import address_of, location
 
 
 def tune(
@@ -39,4 +40,5 @@ def tune(
     if json:
         return show(result)
     show(results.describe(result))
-    show(f"Best: trial {result['best']}, the run {out}/best. Beside it are {results.TABLE} and {results.PLOT}.")
+    best = address_of(location(out) / "best", out)
+    show(f"Best: trial {result['best']}, the run {best}. Beside it are {results.TABLE} and {results.PLOT}.")

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.sources.base import Source
+from jagline.configs.common.store_path import Location
 from jagline.trainer.evaluation.scorer import Scorer, total_counts
 from jagline.trainer.evaluation.shift import Shares, report_out_of_range, warn_of_shift
 from jagline.trainer.evaluation.writers import beside_scores, write_scores
@@ -16,7 +16,7 @@ from jagline.trainer.runs.shared_scratch import shared_scratch
 
 
 def predict_rows(
-    scorer: Scorer, source: Source, keep: Sequence[str], out: Path | None, usual: Shares | None
+    scorer: Scorer, source: Source, keep: Sequence[str], out: Location | None, usual: Shares | None
 ) -> pa.Table | None:
     """Writes to `out`, or else returns the table on rank 0. `usual` is what the model met in validation."""
     counts: dict[str, IdCounts] = {}
@@ -34,14 +34,14 @@ def predict_rows(
 
 
 @contextmanager
-def _spooled_scores(scorer: Scorer, counts: dict[str, IdCounts], out: Path | None) -> Iterator[list[np.ndarray]]:
+def _spooled_scores(scorer: Scorer, counts: dict[str, IdCounts], out: Location | None) -> Iterator[list[np.ndarray]]:
     """On rank 0, the scores in order. Each rank's scores wait in a file of their own."""
     world = scorer.world
     with shared_scratch(world, out) as folder:
         with (folder / str(world.rank)).open("wb") as file:
             for batch in scorer.batches(counts):
                 file.write(scorer.tasks.scores(batch.outputs).tobytes())
-        world.barrier()
+        world.share(folder)
         paths = [folder / str(rank) for rank in range(world.size) if world.is_rank_zero]
         width = scorer.tasks.width
         yield [np.memmap(path, np.float64, "r").reshape(-1, width) for path in paths if path.stat().st_size]

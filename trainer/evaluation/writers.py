@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.store_path import Location
 from jagline.trainer.runs.outputs import Input
 from jagline.trainer.runs.table_files import check_table, format_of, opened, write_table
 from jagline.trainer.tasks.registry import Tasks
@@ -19,7 +19,7 @@ _JSON_KEY = "user_id"
 
 
 def kept_columns(
-    source: Source, tasks: Tasks, keep: Sequence[str], out: Path | None, inputs: Sequence[Input] = ()
+    source: Source, tasks: Tasks, keep: Sequence[str], out: Location | None, inputs: Sequence[Input] = ()
 ) -> list[str]:
     """The input columns that go beside the scores. Call it before scoring: it refuses what could not be written."""
     source = source.as_given()
@@ -34,7 +34,7 @@ def kept_columns(
     return columns
 
 
-def _json_key(source: Source, tasks: Tasks, keep: Sequence[str], out: Path) -> str:
+def _json_key(source: Source, tasks: Tasks, keep: Sequence[str], out: Location) -> str:
     """The column that names the scores in a `.json`, which has room for one score a key."""
     if len(keep) > 1 or (not keep and source.find(_JSON_KEY) is None):
         raise UserError(f"{out} maps one key to each score. Name its column with a single --keep, or write .jsonl.")
@@ -77,7 +77,7 @@ def beside_scores(
         yield table(np.zeros((0, tasks.width)))
 
 
-def write_scores(out: Path, tables: Iterator[pa.Table]) -> None:
+def write_scores(out: Location, tables: Iterator[pa.Table]) -> None:
     """In the format that the name says, where `.json` is the PCVR competition's."""
     if format_of(out)[0] != ".json":
         return write_table(out, tables)

@@ -18,6 +18,7 @@ from jagline.trainer.evaluation.paired import compared_by, difference
 from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.report.record import SPLITS, RunRecord
 from jagline.trainer.runs.inputs import Data
+from jagline.trainer.storage.locations import shown
 from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.metrics.base import Outcomes
 from jagline.trainer.tasks.metrics.registry import MetricSpec
@@ -49,7 +50,7 @@ def compare(runs: Sequence[str | os.PathLike[str]], data: Data = None) -> dict[s
     return {
         "runs": [
             {
-                "run": os.fspath(run),
+                "run": shown(run),
                 "finished": record.metrics is not None,
                 "steps": record.progress.step,
                 "rows_per_second": record.metrics and record.metrics["train"]["rows_per_second"],
@@ -59,7 +60,7 @@ def compare(runs: Sequence[str | os.PathLike[str]], data: Data = None) -> dict[s
         ],
         "config": {key: values for key, values in settings.items() if any(value != values[0] for value in values)},
         "differences": [
-            {"run": os.fspath(runs[number]), "split": name, "task": task}
+            {"run": shown(runs[number]), "split": name, "task": task}
             | _difference(name, task, (records[0], records[number]), (found[0], found[number]))
             for name, found in scored.items()
             for number in range(1, len(runs))
@@ -126,7 +127,7 @@ def _config_rows(differing: Mapping[str, list[Any]]) -> list[list[str]]:
 def describe(result: Mapping[str, Any]) -> str:
     runs = result["runs"]
     paths = [run["run"] for run in runs]
-    short = [Path(path).resolve().name for path in paths]
+    short = [Path(path.partition("?")[0] if "://" in path else path).resolve().name for path in paths]
     names = short if len(set(short)) == len(short) else paths
     rows = _config_rows(result["config"])
     rows += [[""], ["steps", *(f"{run['steps']:,}{'' if run['finished'] else ' (unfinished)'}" for run in runs)]]

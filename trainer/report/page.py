@@ -12,6 +12,7 @@ import pyarrow as pa
 from jagline.batches.features.registry import feature_of
 from jagline.batches.planning.splits import Selection
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.store_path import Location
 from jagline.configs.loading import dump_config
 from jagline.trainer import text
 from jagline.trainer.diagnosis.survey import Values
@@ -26,6 +27,7 @@ from jagline.trainer.report.slices import slice_metrics, slices_of
 from jagline.trainer.runs.files import write_file
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.runtime.console import printable
+from jagline.trainer.storage.locations import location
 from jagline.trainer.tasks.metrics.registry import title as metric_title
 
 log = logging.getLogger("jagline")
@@ -46,13 +48,13 @@ class _Sample:
     importance_rows: int = 0
 
 
-def write_report(run: str | os.PathLike[str], data: Data = None, out: str | os.PathLike[str] | None = None) -> Path:
+def write_report(run: str | os.PathLike[str], data: Data = None, out: str | os.PathLike[str] | None = None) -> Location:
     if missing := [name for name in ("matplotlib", "jinja2") if find_spec(name) is None]:
         raise UserError(
             f"A report needs {' and '.join(missing)} (the extra `report`). Run: pip install {' '.join(missing)}"
         )
     record = RunRecord(run)
-    path = Path(out or record.folder.path / "report.html")
+    path = location(out or record.folder.path / "report.html")
     if path.is_dir() or (path.is_file() and path.suffix.lower() not in (".html", ".htm")):
         raise UserError(f"--out {path} exists and is not an HTML page, so it stays as it is. Name a .html file.")
     content = report_content(record, data)

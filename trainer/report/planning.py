@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from jagline.batches.encode.statistics import Statistics
@@ -25,6 +24,7 @@ from jagline.trainer import text
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import job_config, open_rows, streams
 from jagline.trainer.runtime.environment import import_torchrec
+from jagline.trainer.storage.locations import location
 from jagline.trainer.workloads.choice import workload_of
 
 _GPU_MEMORY, _HOST_MEMORY, _GPUS_PER_HOST = "80GB", "512GB", 8
@@ -110,9 +110,10 @@ def _resolve(
 ) -> tuple[RunConfig, Layout, list[str]]:
     vocabulary_rows: dict[str, int] = {}
     if isinstance(given, str):
-        given = str(Path(given) / "config.yaml") if RunFolder(given).exists else given
-        if Path(given).name == "config.yaml" and (run := RunFolder(Path(given).parent)).checkpoints() and not data:
+        path = location(given) / "config.yaml" if RunFolder(given).exists else location(given)
+        if path.name == "config.yaml" and (run := RunFolder(path.parent)).checkpoints() and not data:
             vocabulary_rows = run.latest(tensors=False).statistics.vocabulary_rows()
+        given = path
     config, _ = job_config(given, overrides, label, train=list(data) if data else None)
     workload_of(config).check_can_plan(from_run=bool(vocabulary_rows))
     if streams(config):  # nothing to read, and the keys that a stream leaves open are not those of files

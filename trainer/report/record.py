@@ -1,6 +1,5 @@
 """What a run's folder says about it, finished or not, and its model's scores on other rows."""
 
-import os
 from dataclasses import astuple
 from functools import cached_property
 from typing import Any
@@ -15,6 +14,7 @@ from jagline.configs.common.errors import UserError
 from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import IN_MEMORY, Data, streams
+from jagline.trainer.storage.locations import LocationLike
 from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.metrics.base import Outcomes
 from jagline.trainer.tasks.registry import Tasks
@@ -32,7 +32,7 @@ def calibrated_pair(task: Task, rows: Outcomes) -> tuple[np.ndarray, np.ndarray]
 
 
 class RunRecord:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: LocationLike) -> None:
         self.folder = RunFolder(path)
         self.checkpoint = self.folder.latest(tensors=False)
         self.config, self.progress = self.checkpoint.config, self.checkpoint.progress
@@ -55,7 +55,8 @@ class RunRecord:
         if self.metrics is None:
             return None
         try:
-            table = pq.ParquetFile(self.folder.path / "scores" / f"{name}.parquet").read().sort_by("row")
+            content = (self.folder.path / "scores" / f"{name}.parquet").read_bytes()
+            table = pq.ParquetFile(pa.BufferReader(content)).read().sort_by("row")
             return self.workload.scored_class().from_table(table, self.tasks)
         except (OSError, KeyError, pa.ArrowException):
             return None

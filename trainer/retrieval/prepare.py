@@ -8,13 +8,13 @@ import sys
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow.parquet as pq
 
 from jagline.batches.events.database import DEFAULT_MEMORY, view
 from jagline.batches.events.examples import SPLITS
-from jagline.batches.events.interactions import Ranks, read_interactions, unix_clock_rate
+from jagline.batches.events.interactions import read_interactions, unix_clock_rate
 from jagline.batches.events.item_table import item_attributes
 from jagline.batches.events.opening import LogRules, open_item_table, open_log
 from jagline.batches.events.ranking.building import PART_ROWS, RowBuilder
@@ -25,17 +25,23 @@ from jagline.batches.events.ranking.opening import ranking_settings, renamed_att
 from jagline.batches.events.ranking.settings import ITEMS, overlaid, training_config
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.store_path import Location
 from jagline.configs.common.versions import check_format
-from jagline.configs.loading import ConfigLike, Overrides, load_config
+from jagline.configs.loading import ConfigLike, Overrides
 from jagline.configs.prepare import FORMAT, PrepareConfig
 from jagline.configs.run import RunConfig
 from jagline.configs.yaml_text import dump_yaml
-from jagline.trainer.runs.files import scratch
+from jagline.trainer.runs.config_file import read_config
 from jagline.trainer.runs.inputs import Data, PathLike
 from jagline.trainer.runs.outputs import check_file, check_folder
-from jagline.trainer.runs.sealed_folder import SealedFolder, appearing
+from jagline.trainer.runs.sealed_folder import SealedFolder, appearing, on_the_same_disk, unfinished_upload
+from jagline.trainer.runs.shared_scratch import shared_scratch
 from jagline.trainer.runtime.alone import Alone
 from jagline.trainer.runtime.console import configure_logging
+from jagline.trainer.storage.locations import address_of, location
+
+if TYPE_CHECKING:
+    from jagline.trainer.runtime.distributed import World
 
 logger = logging.getLogger("jagline")
 
@@ -59,8 +65,9 @@ def prepare(
 ) -> dict[str, Any]:
     """Writes `train`, `valid`, `test` and `config.yaml` into the folder `out`. Returns counts of events and rows."""
     configure_logging()
-    given, path = load_config(config, overrides), Path(out).resolve()
-    check_folder(Path(out), lambda folder: _manifest(folder) is not None)
+    given = read_config(config, overrides)
+    path = location(out).resolve()
+    check_folder(location(out), lambda folder: bool(_manifest(folder) or unfinished_upload(folder)))
     columns = {role: name for role, name in {"user": user, "item": item, "time": time}.items() if name is not None}
     settled = given.replace(events=given.events.replace(**columns))
     _check_split(settled)
@@ -83,22 +90,28 @@ def prepare(
     world = _world(given)
     with ExitStack() as stack:
         folder = stack.enter_context(appearing(path, replaced)) if world.rank == 0 else None
-        places = world.broadcast(lambda: _places(stack, folder))
-        rows, work = map(Path, places)
-        counts, latest = _write_rows(log, item_source, settings, given, world, rows, work)
+        # On a disk it lies where the draft does, so that the rows can be moved there.
+        work = stack.enter_context(shared_scratch(world, on_the_same_disk(path)))
+        (work / "rows").mkdir(exist_ok=True)
+        counts, latest = _write_rows(log, item_source, settings, given, world, work / "rows", work)
         if folder is not None:
+            rows = folder.path
+            for entry in (work / "rows").iterdir():
+                entry.rename(rows / entry.name)
             settings = settings.replace(clock_rate=None if settings.timestamps else unix_clock_rate(latest))
             unused = [name for name in log.extras if name not in (log.label, *(settings.context or []))]
-            values = training_config(settings, task, path, [entry.name for entry in rows.iterdir()], unused)
+            values = training_config(settings, task, Path(), [entry.name for entry in rows.iterdir()], unused)
+            data = values["data"]
+            data |= {split: [address_of(path / split, out)] for split in SPLITS if split in data}
+            for join in data.get("joins", ()):
+                join["path"] = address_of(path / join["path"], out)
             (rows / CONFIG).write_text(dump_yaml(overlaid(values, chosen)), encoding="utf-8")
             _seal(folder, counts)
-            for split in {*SPLITS} & {*replaced}:  # committing replaces files, but no folders
-                (path / split).rename(work / split)
     world.barrier()
     return counts
 
 
-def _world(config: RunConfig) -> Ranks:
+def _world(config: RunConfig) -> "World | Alone":
     joined = (distributed := sys.modules.get("torch.distributed")) is not None and distributed.is_initialized()
     if not joined and os.environ.get("WORLD_SIZE", "1") == "1":
         return Alone()
@@ -107,28 +120,22 @@ def _world(config: RunConfig) -> Ranks:
     return join(config.train)
 
 
-def _places(stack: ExitStack, folder: SealedFolder | None) -> list[str]:
-    """For the rows, and for working files: beside the output, which every machine of the job can reach."""
-    assert folder is not None
-    work = stack.enter_context(scratch(folder.path.with_name("jagline-sorting"), folder=True))
-    return [str(folder.path), str(work)]
-
-
 def _write_rows(
     log: RankingLog,
     items: Source | None,
     settings: PrepareConfig,
     config: RunConfig,
-    world: Ranks,
+    world: "World | Alone",
     folder: Path,
     work: Path,
 ) -> tuple[dict[str, Any], float]:
     """Returns the counts of events and rows, and the log's latest time."""
     parts = settings.parts or 1
     our_parts = range(parts * world.rank // world.size, parts * (world.rank + 1) // world.size)
-    timelines = [work / f"timeline-{rank}.parquet" for rank in range(world.size)]
+    timelines = [work / "timelines" / f"{rank}.parquet" for rank in range(world.size)]
     our_scratch = work / f"rank-{world.rank}"
     our_scratch.mkdir()
+    (work / "timelines").mkdir(exist_ok=True)
     limit = config.events.memory or DEFAULT_MEMORY
     limit = max(limit // 2, min(limit, _SMALLEST_SHARE))  # the rest is for the part in memory
     with read_interactions([log], work, world, limit) as interactions:
@@ -149,11 +156,11 @@ def _write_rows(
         counts = sum(map(Counter, world.all_gather(builder.choose_rows(config.train.seed, split))), Counter[str]())
         _check_counts(counts, log, bool(split.cuts))
         write_timeline(connection, timelines[world.rank], settings.task is not None, world.rank, world.size)
-        world.barrier()
+        world.share(work / "timelines")
         view(connection, "timeline", timelines)
         builder.write_rows(folder)
     shutil.rmtree(our_scratch)
-    world.barrier()
+    world.share(folder)
     totals = {name: counts[name] for name in ("events", "users", "events_without_rows")}
     return totals | {"rows": {split: counts[split] for split in SPLITS}}, latest
 
@@ -189,7 +196,7 @@ def _check_counts(counts: Counter[str], log: RankingLog, by_time: bool) -> None:
         logger.info("%s events count only as history, as their item was new or had no rival.", f"{skipped:,}")
 
 
-def _manifest(folder: Path) -> dict[str, Any] | None:
+def _manifest(folder: Location) -> dict[str, Any] | None:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         version = int(manifest["format"])
@@ -200,8 +207,8 @@ def _manifest(folder: Path) -> dict[str, Any] | None:
     return {"files": files}
 
 
-def _replaced(path: Path, inputs: list[Source | PathLike], writes_items: bool) -> list[str]:
-    """The entries of an earlier preparation, which must hold no input and nothing of the user's."""
+def _replaced(path: Location, inputs: list[Source | PathLike], writes_items: bool) -> list[str]:
+    """The files of an earlier preparation, which must hold no input and nothing of the user's."""
     if (manifest := _manifest(path)) is None:
         return []
     ours = {path / name for name in (*manifest["files"], MANIFEST)}
@@ -209,12 +216,11 @@ def _replaced(path: Path, inputs: list[Source | PathLike], writes_items: bool) -
         if entry.name != ITEMS or writes_items or entry in ours:
             for file in entry.iterdir() if entry.is_dir() else [entry]:
                 check_file(file, inputs, ours.__contains__, "a file of prepared rows")
-    return [name for name in (*SPLITS, CONFIG, ITEMS, MANIFEST) if (path / name) in ours or (path / name).is_dir()]
+    return [*manifest["files"], MANIFEST]
 
 
-def _seal(folder: SealedFolder, counts: dict[str, Any]) -> None:
+def _seal(folder: SealedFolder[Path], counts: dict[str, Any]) -> None:
     for file in sorted(folder.path.rglob("*.*")):
         folder.add(file.relative_to(folder.path).as_posix())
     manifest = {"format": FORMAT, **counts, "files": dict(folder.checksums)}
-    folder.checksums |= dict.fromkeys(SPLITS, "")  # so that the manifest moves before them
     folder.seal(folder.path / MANIFEST, manifest)

@@ -1,4 +1,4 @@
-"""Writes checkpoints in the background. One appears, with its receipts, by a single rename, or not at all."""
+"""Writes checkpoints in the background. One appears whole, with its receipts, or not at all."""
 
 import errno
 import json
@@ -8,6 +8,8 @@ import shutil
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,18 +18,22 @@ from torch import Tensor
 
 from jagline.batches.planning.receipts import DataReceipt
 from jagline.configs.common.disk import sync
-from jagline.configs.common.errors import UserError
+from jagline.configs.common.errors import StoreError, UserError
+from jagline.configs.common.store_path import Location
 from jagline.embeddings.checkpoint.shard import Shard
 from jagline.embeddings.checkpoint.state import host_copies, write_state
 from jagline.trainer.runs.files import checksum, write_file, write_json
 from jagline.trainer.runs.folder import FORMAT, MANIFEST, RunFolder
-from jagline.trainer.runs.sealed_folder import SealedFolder, sealed
+from jagline.trainer.runs.sealed_folder import SealedFolder, draft_of, sealed
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.runtime.machine import free_memory
+from jagline.trainer.storage.lease import lease_on, lost
+from jagline.trainer.storage.retries import without_retries
 
 # How long a network file system may take to show one machine what another has written.
 _VISIBILITY_SECONDS = 120
+_READING_THREADS = 8
 _ROOM_FACTOR = 1.2  # a checkpoint holds the head and the encoders beside the tables
 
 
@@ -52,12 +58,19 @@ class CheckpointWriter:
         )
         self._thread: threading.Thread | None = None
         self._error: str | None = None
+        self._has_committed = False
+        self._lease = lease_on(run.path)
         self._give_up_at = math.inf  # on the other ranks' reports
         self._staged: dict[tuple[str, int, int], Shard] = {}
 
     @property
     def failed(self) -> bool:
         return self._error is not None
+
+    def check_lease(self) -> None:
+        """Ends a job whose lease another has taken, without waiting for its next write. It asks no store."""
+        if self._lease and self._lease.is_lost:
+            raise lost(self._run.path)
 
     def check_room(self, pieces: Iterable[Shard]) -> None:
         """Refuses a new run whose first checkpoint could not be saved, before it trains for it. All ranks call it."""
@@ -81,7 +94,7 @@ class CheckpointWriter:
         With `wait`, or with no room for that copy, it writes the live rows piece by piece and returns once committed.
         """
         self.wait()
-        folder = self._run.checkpoint_folder / f"{checkpoint_name(progress)}.partial"
+        folder = self._run.checkpoint_folder / checkpoint_name(progress)
         progress.checkpoints += 1
         self._give_up_at = math.inf
         pieces = list(pieces)
@@ -96,7 +109,10 @@ class CheckpointWriter:
             [receipt.to_dict() for receipt in receipts],
         )
         self._thread = threading.Thread(
-            target=self._write, args=(folder, asdict(progress), *state), name="jagline-checkpoint", daemon=True
+            target=self._write,
+            args=(draft_of(folder), asdict(progress), *state),
+            name="jagline-checkpoint",
+            daemon=True,
         )
         self._thread.start()
         if wait:
@@ -105,12 +121,12 @@ class CheckpointWriter:
 
     def save_without_weights(self, progress: Progress) -> None:
         """For a model that lies wholly in the `constants`. All ranks call it."""
-        folder = self._run.checkpoint_folder / f"{checkpoint_name(progress)}.partial"
+        folder = self._run.checkpoint_folder / checkpoint_name(progress)
         progress.checkpoints += 1
         if self._world.is_rank_zero:
             try:
-                folder.mkdir(parents=True)
-                self._commit(SealedFolder(folder), asdict(progress), [])
+                draft_of(folder).mkdir(parents=True)
+                self._commit(SealedFolder(draft_of(folder)), asdict(progress), [])
             except OSError as error:
                 raise UserError(f"Cannot save the model in {self._run.checkpoint_folder}: {error.strerror}.") from None
         self._world.barrier()
@@ -128,7 +144,8 @@ class CheckpointWriter:
         self._thread = None
         if error := next(filter(None, errors), None) or self._world.broadcast(lambda: self._error):
             if self._world.is_rank_zero:
-                self._run.roll_back_to(next(iter(self._run.checkpoints()), None))
+                with suppress(StoreError), without_retries():  # the next job clears up too
+                    self._run.roll_back_to(next(iter(self._run.checkpoints()), None))
             self._world.all_gather(None)
             raise UserError(
                 f"Cannot save a checkpoint in {self._run.checkpoint_folder}: {error}. The earlier checkpoints "
@@ -155,7 +172,12 @@ class CheckpointWriter:
             self._thread.join(5 if self._world.size > 1 else None)
 
     def _write(
-        self, folder: Path, progress: dict[str, Any], pieces: list[Shard], dense: dict[str, Tensor], receipts: list[Any]
+        self,
+        folder: Location,
+        progress: dict[str, Any],
+        pieces: list[Shard],
+        dense: dict[str, Tensor],
+        receipts: list[Any],
     ) -> None:
         try:
             ours = folder / f"rank-{self._world.rank}"
@@ -163,27 +185,31 @@ class CheckpointWriter:
             sealing = SealedFolder(folder)
             sealing.add_subfolder(ours.name, write_state(ours, pieces, dense))
             pieces.clear()
-            write_json(ours.with_suffix(".json"), {"files": sealing.checksums, "receipts": receipts})
+            report = {"files": sealing.checksums, "receipts": receipts}
             if self._world.is_rank_zero:
-                self._commit(sealing, progress, self._reports(folder))
+                self._commit(sealing, progress, [report, *self._reports(folder)])
+            else:
+                write_json(ours.with_suffix(".json"), report)
+        except StoreError as error:
+            self._error = str(error).rstrip(".")
         except Exception as error:
             cause = error.__cause__ or error
             self._error = getattr(cause, "strerror", None) or f"{type(cause).__name__}: {cause}"
 
-    def _reports(self, folder: Path) -> list[Any]:
-        paths = [folder / f"rank-{rank}.json" for rank in range(self._world.size)]
-        while not set(paths) <= set(folder.iterdir()):
+    def _reports(self, folder: Location) -> list[Any]:
+        """Those of the other ranks, once they have all come."""
+        paths = [folder / f"rank-{rank}.json" for rank in range(1, self._world.size)]
+        began = time.monotonic()
+        while paths and not set(paths) <= set(folder.iterdir()):
             if time.monotonic() > self._give_up_at:
                 raise OSError(
                     None, "rank 0 does not see the other ranks' files, so the folder is not shared by all machines"
                 )
-            time.sleep(0.01)
-        reports = [json.loads(path.read_text()) for path in paths]
-        for path in paths:
-            path.unlink()
-        return reports
+            time.sleep(min(max((time.monotonic() - began) / 4, 0.01), 1))  # a store charges for each look
+        with ThreadPoolExecutor(_READING_THREADS) as pool:
+            return list(pool.map(_taken_report, paths))
 
-    def _commit(self, folder: SealedFolder, progress: dict[str, Any], reports: list[Any]) -> None:
+    def _commit(self, folder: SealedFolder[Location], progress: dict[str, Any], reports: list[Any]) -> None:
         for name, content in {**self._constants, "progress.json": json.dumps(progress).encode()}.items():
             folder.write(name, content)
         receipts = dict(self._receipts)
@@ -196,16 +222,20 @@ class CheckpointWriter:
             receipts[segment] = checksum(lines)
         files = folder.checksums | {name: digest for report in reports for name, digest in report["files"].items()}
         manifest = {"format": FORMAT, "world_size": len(reports), "files": files, "receipts": receipts}
+        if not self._has_committed:
+            self._run.forget_results()
         folder.seal(folder.path / MANIFEST, sealed(manifest))
-        self._run.forget_results()
         folder.commit(folder.path.with_suffix(""))
         self._receipts = receipts
+        self._has_committed = True
         self._prune(self._keep)
 
     def _total_bytes(self, pieces: Iterable[Shard]) -> int:
         return int(sum(self._world.all_gather(sum(piece.nbytes for piece in pieces))))
 
     def _free_bytes(self) -> float:
+        if not isinstance(self._run.path, Path):
+            return math.inf
         usage = shutil.disk_usage(self._run.path)
         return usage.free if usage.total else math.inf  # some mounts of object stores report no size
 
@@ -226,7 +256,13 @@ class CheckpointWriter:
         }
         for checkpoint in checkpoints:
             if checkpoint.path.name not in kept:
-                checkpoint.remove_unless_held()
+                checkpoint.remove_unless_held(checkpoints[0])
+
+
+def _taken_report(path: Location) -> Any:
+    report = json.loads(path.read_bytes())
+    path.unlink()
+    return report
 
 
 def _corner(piece: Shard) -> tuple[str, int, int]:

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and their checksums. Imports no torch."""
+"""Files that appear whole or not at all, on a disk or in a store, and their checksums. Imports no torch."""
 
 import fcntl
 import json
@@ -6,31 +6,34 @@ import os
 import re
 import shutil
 import socket
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from jagline.configs.common.disk import sync
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.store_path import COPY_BYTES, Location, copy_file, relative_name
 from jagline.embeddings.checkpoint.streamed_file import new_digest
+from jagline.trainer.storage.lease import LOCK, leased
 
 _SCRATCH = re.compile(r"(?s)\.(.*)\.jagline-([0-9a-f]{8})-[0-9a-f]{8}\.partial")
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")
 
 
-def check_local(path: Path, option: str = "--out") -> None:
+def check_no_mangled_uri(path: Location, option: str = "--out") -> None:
     """`Path` turns `s3://bucket` into the folder `s3:`. The message leaves the URI out, as it may hold a secret."""
-    if any(_SCHEME.fullmatch(part) for part in path.parts):
-        raise UserError(f"{option} must be on a local or mounted disk, not a URI. Write there, and then copy it.")
+    if isinstance(path, Path) and any(_SCHEME.fullmatch(part) for part in path.parts):
+        raise UserError(f"{option} is a Path, not a URI. Give a URI as text that begins like s3://.")
 
 
 @contextmanager
 def scratch(beside: Path, folder: bool = False) -> Iterator[Path]:
     """A hidden file or folder, removed at the end. It stays locked, so the next one can clear up after a kill."""
     name, host = beside.name[:48], checksum(socket.gethostname().encode())[:8]
-    check_local(beside)
+    check_no_mangled_uri(beside)
     beside.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError), os.scandir(beside.parent) as entries:
         for entry in entries:
@@ -72,26 +75,63 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove(folder: Location, first: str | None = None) -> None:
+    """Deletes a folder, if it is there, with all in it. In a store, its file `first` goes before the others."""
+    if isinstance(folder, Path):
+        if folder.exists():
+            shutil.rmtree(folder)
+        return
+    if first:
+        (folder / first).unlink()
+    folder.store.delete([path.key for path in folder.rglob("*")])
+
+
+def move(source: Location, target: Location, last: str) -> None:
+    """Renames a folder. A store has to copy it: its file `last` is then the last to appear, and the first to go."""
+    if isinstance(source, Path):
+        source.rename(str(target))
+        return
+    names = [str(relative_name(path, source)) for path in source.rglob("*") if path.name != LOCK]
+    for name in sorted(names, key=last.__eq__):
+        copy_file(source / name, target / name)
+    remove(source, first=last)
+
+
+def draft_beside(path: Location, folder: bool = False) -> AbstractContextManager[Path]:
+    """A local `scratch` in which to make `path`: beside it, or for a store in the temporary folder."""
+    return scratch(path if isinstance(path, Path) else Path(tempfile.gettempdir(), "upload"), folder)
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Location) -> Iterator[Path]:
     """A temporary path, which takes the place of `path` if the block ends well. A link stays, and leads to it."""
     try:
         target = path.resolve()
-        with scratch(target) as temporary:
+        with draft_beside(target) as temporary:
             yield temporary
-            sync(temporary)
-            temporary.replace(target)
+            if isinstance(target, Path):
+                sync(temporary)
+                temporary.replace(target)
+            else:
+                copy_file(temporary, target)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
+def locked(folder: Location, option: str) -> AbstractContextManager[None]:
+    """Keeps other jobs out of the folder that the user's `option` names."""
+    if isinstance(folder, Path):
+        return _locked_on_disk(folder, option)
+    return nullcontext() if os.environ.get("JAGLINE_NO_LOCK") == "1" else leased(folder, option)
+
+
 @contextmanager
-def locked(folder: Path, option: str) -> Iterator[None]:
+def _locked_on_disk(folder: Path, option: str) -> Iterator[None]:
     """Held by the kernel for this process, so a dead job leaves nothing to clean up."""
-    check_local(folder, option)
+    check_no_mangled_uri(folder, option)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = (lock := folder / ".lock").open("a+")
+        file = (lock := folder / LOCK).open("a+")
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another {option}.") from None
     with file:
@@ -113,19 +153,21 @@ def locked(folder: Path, option: str) -> Iterator[None]:
         yield
 
 
-def write_file(path: Path, content: str | bytes) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+def write_file(path: Location, content: str | bytes) -> None:
+    with replacing(path) if isinstance(path, Path) else nullcontext(path) as target:
+        target.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Location, value: Any) -> None:
     write_file(path, json.dumps(value, indent=1) + "\n")
 
 
-def checksum(source: Path | bytes) -> str:
+def checksum(source: Location | bytes) -> str:
     if isinstance(source, bytes):
         return new_digest(source).hexdigest()
-    digest, buffer = new_digest(), memoryview(bytearray(1 << 20))
+    digest = new_digest()
+    buffer = memoryview(bytearray(1 << 20 if isinstance(source, Path) else COPY_BYTES))
+    file: Any
     with source.open("rb", buffering=0) as file:
         while size := file.readinto(buffer):
             digest.update(buffer[:size])

@@ -1,4 +1,4 @@
-"""A run on disk, and its checkpoints. Imports no torch, and nothing here executes anything that it reads.
+"""A run on a disk or in a store, and its checkpoints. Imports no torch, and executes nothing that it reads.
 
 RUN/run.json, config.yaml, plan.json, metrics.json
 RUN/checkpoints/000003-step-120/   manifest.json, progress.json, job.json, config.yaml, encoders.safetensors, rank-N/
@@ -26,14 +26,17 @@ from typing import Any
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.planning.plan import STREAM_PLAN, Leasing
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.store_path import Location, StorePath, relative_name
 from jagline.configs.common.versions import check_format
 from jagline.configs.extensions import own_classes
-from jagline.configs.loading import load_config
 from jagline.configs.run import RunConfig
-from jagline.trainer.runs.files import locked, write_json
-from jagline.trainer.runs.sealed_folder import first_damage, sealed
+from jagline.trainer.runs.config_file import read_config
+from jagline.trainer.runs.files import locked, move, remove, write_json
+from jagline.trainer.runs.sealed_folder import discard_unfinished, first_damage, is_committed, sealed
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runs.upgrade import upgraded_config, upgraded_job
+from jagline.trainer.storage.locations import LocationLike, location
+from jagline.trainer.storage.readers import has_readers, note_reader
 
 log = logging.getLogger("jagline")
 
@@ -46,7 +49,7 @@ _CHECKPOINT = re.compile(r"(\d+)-step-\d+")
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
 
     @cached_property
@@ -64,26 +67,33 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> RunConfig:
-        return upgraded_config(load_config(self.path / "config.yaml"))
+        return upgraded_config(read_config(self.path / "config.yaml"))
 
     @cached_property
     def statistics(self) -> Statistics:
         return Statistics.from_bytes((self.path / "encoders.safetensors").read_bytes())
 
     @property
-    def rank_folders(self) -> list[Path]:
+    def rank_folders(self) -> list[Location]:
         """The folders that hold weights. A counted source has none."""
         return [self.path / f"rank-{rank}" for rank in range(self.manifest["world_size"])]
 
     def hold(self) -> bool:
         """Keeps a live trainer from pruning it for as long as this object lives. False if it is already gone."""
+        if isinstance(self.path, StorePath):
+            note_reader(self.path, self)
+            return is_committed(self.path, MANIFEST)
         with suppress(OSError):  # a missing manifest is reported as damage, and some file systems have no locks
             descriptor = os.open(self.path / MANIFEST, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_SH)
         return self.path.exists()
 
-    def remove_unless_held(self) -> None:
+    def remove_unless_held(self, newest: "Checkpoint") -> None:
+        if isinstance(self.path, StorePath):
+            if not has_readers(self.path, newest.path / MANIFEST):
+                remove(self.path, first=MANIFEST)
+            return
         with ExitStack() as stack:
             try:
                 fcntl.flock(stack.enter_context((self.path / MANIFEST).open("r+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -107,8 +117,8 @@ class Checkpoint:
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    def __init__(self, path: LocationLike) -> None:
+        self.path = location(path)
         self.checkpoint_folder, self.receipt_folder = self.path / "checkpoints", self.path / "receipts"
 
     @property
@@ -135,7 +145,15 @@ class RunFolder:
     def checkpoints(self) -> list[Checkpoint]:
         """The committed ones, newest first."""
         paths = [path for path in self.checkpoint_folder.glob("*") if _CHECKPOINT.fullmatch(path.name)]
-        return [Checkpoint(path) for path in sorted(paths, key=lambda path: -int(path.name.split("-")[0]))]
+        paths.sort(key=lambda path: -int(path.name.split("-")[0]))
+        return [Checkpoint(path) for path in paths if is_committed(path, MANIFEST)]
+
+    def name_of(self, checkpoint: Checkpoint) -> str:
+        """What to tell another rank, which passes it to `checkpoint_named`. A URI would have lost its options."""
+        return str(relative_name(checkpoint.path, self.path))
+
+    def checkpoint_named(self, name: str) -> Checkpoint:
+        return Checkpoint(self.path / name)
 
     def latest(self, tensors: bool = True) -> Checkpoint:
         """The newest checkpoint that is whole, held."""
@@ -154,6 +172,8 @@ class RunFolder:
                 for problem in problems:
                     log.warning("The checkpoint %s. Falling back to %s.", problem, checkpoint.path.name)
                 return checkpoint
+            if not checkpoint.hold():  # in a store it can do so in spite of us
+                return self.latest(tensors)
             problems.append(f"{checkpoint.path} is damaged: {damage}")
         raise UserError(
             f"The run has no whole checkpoint. {problems[0]}. Restore it from a copy, or train into a new folder."
@@ -185,10 +205,11 @@ class RunFolder:
         latest = self.latest(tensors=False)
         if record := latest.progress.best:
             best = Checkpoint(self.checkpoint_folder / Path(record["checkpoint"]).name)
-            if not best.hold() and self.latest(tensors=False).path != latest.path:
-                return self.chosen()
+            best.hold()
             if (damage := best.damage()) is None:
                 return best
+            if not best.hold() and self.latest(tensors=False).path != latest.path:
+                return self.chosen()
             log.warning(
                 "The best checkpoint, %s, is damaged: %s. Falling back to the latest whole one.", best.path, damage
             )
@@ -196,6 +217,8 @@ class RunFolder:
 
     def check_head_is_outside(self, config: RunConfig) -> None:
         """A run's config may name modules to import, which must not be ones that came with the run."""
+        if not isinstance(self.path, Path):
+            return
         for (key, name), root in product(own_classes(config).items(), [Path.cwd(), *map(Path, sys.path)]):
             parts = name.partition(":")[0].split(".")
             for depth, part in enumerate(parts):
@@ -220,7 +243,7 @@ class RunFolder:
             try:
                 yield
             finally:
-                if created and not self.exists:
+                if created and isinstance(self.path, Path) and not self.exists:
                     shutil.rmtree(self.path, ignore_errors=True)
 
     def forget_results(self) -> None:
@@ -230,13 +253,12 @@ class RunFolder:
 
     def roll_back_to(self, checkpoint: Checkpoint | None) -> None:
         """Clears away what a killed job wrote after this checkpoint. Damaged ones are set aside, not deleted."""
-        for partial in self.checkpoint_folder.glob("*.partial"):
-            shutil.rmtree(partial)
+        discard_unfinished(self.checkpoint_folder, _CHECKPOINT, MANIFEST)
         for later in self.checkpoints():
             if checkpoint is None or later.path.name == checkpoint.path.name:
                 break
-            shutil.rmtree(aside := later.path.with_name(f"{later.path.name}.damaged"), ignore_errors=True)
-            later.path.rename(aside)
+            remove(aside := later.path.with_name(f"{later.path.name}.damaged"))
+            move(later.path, aside, last=MANIFEST)
         committed = checkpoint.manifest["receipts"] if checkpoint else {}
         for segment in self.receipt_folder.glob("*.jsonl"):
             if segment.name not in committed:

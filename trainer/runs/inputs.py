@@ -23,9 +23,10 @@ from jagline.batches.sources.opening import open_source, redact
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import Contract
 from jagline.configs.data import DataConfig
-from jagline.configs.loading import ConfigLike, Overrides, load_config
+from jagline.configs.loading import ConfigLike, Overrides
 from jagline.configs.run import RunConfig
 from jagline.trainer.models.registry import check_head_name
+from jagline.trainer.runs.config_file import read_config
 from jagline.trainer.runs.files import checksum
 
 IN_MEMORY = "<in memory>"
@@ -39,7 +40,7 @@ def job_config(
     config: ConfigLike, overrides: Overrides = (), label: str | Sequence[str] | None = None, **splits: Data
 ) -> tuple[RunConfig, dict[str, Data]]:
     """The config with the data and labels written into it, and the splits that are in memory."""
-    given, in_memory = load_config(config, overrides), {}
+    given, in_memory = read_config(config, overrides), {}
     changes: dict[str, Any] = {"label": [label] if isinstance(label, str) else list(label)} if label else {}
     for name, data in splits.items():
         if isinstance(data, str | os.PathLike | list | tuple) and not is_table(data):
@@ -196,7 +197,10 @@ def without_credentials(config: RunConfig) -> RunConfig:
         else {key: redact(value) if isinstance(value, str) else value for key, value in own.items()}
         for own in config.train.callbacks
     ]
-    config = config.replace(train=config.train.replace(callbacks=callbacks))
+    parent = config.train.warm_start
+    config = config.replace(train=config.train.replace(callbacks=callbacks, warm_start=parent and redact(parent)))
+    if target := config.publish.to:
+        config = config.replace(publish=config.publish.replace(to=redact(target)))
     if items := config.events.items:
         config = config.replace(events=config.events.replace(items=list(map(redact, items))))
     return config.replace(

@@ -9,6 +9,7 @@ from jagline.configs.loading import Overrides, config_values, flatten, load_conf
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matching
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.inputs import without_credentials
 
 # These change neither which rows a step trains nor what it learns from them. Data is known by its content.
 FREE_KEYS = (
@@ -36,7 +37,8 @@ _SCORING_KEYS = (
 def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
     """The checkpoint's config with the free keys of `given`, which must otherwise be as first given, or as resolved."""
     values, resolved = config_values(given), config_values(checkpoint.config)
-    now, settled = flatten(values), flatten(resolved)
+    now = flatten(config_values(without_credentials(given)))
+    settled = flatten(resolved)
     asked = flatten(config_values(load_config(checkpoint.job["requested"])))
     changes = [
         f"{key} was {settled.get(key, asked.get(key))!r} and is now {now.get(key)!r}"

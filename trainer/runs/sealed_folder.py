@@ -1,20 +1,28 @@
 """A folder of checksummed files that appears whole or not at all: a checkpoint, a PERSIA dump or a bundle.
 
-The files reach the disk first, then the manifest that lists them, and one rename commits. Imports no torch.
+The files are written first, and then the manifest that lists them. On a disk one rename commits. A store has no
+rename, so there the manifest itself does, and a folder without one counts as unfinished. Imports no torch.
 """
 
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from jagline.configs.common.disk import sync
 from jagline.configs.common.errors import UserError
-from jagline.trainer.runs.files import checksum, scratch, write_json
+from jagline.configs.common.store_path import Location, StorePath, copy_file, relative_name
+from jagline.trainer.runs.files import checksum, draft_beside, remove, scratch, write_json
 
-_CHECKING_THREADS = 8
+_THREADS = 8
+_PARTIAL = ".partial"
+# In a store, the names of the files that a folder is about to get or to lose. After a kill, they are known as ours.
+_UPLOADING = ".uploading.json"
+
+Place = TypeVar("Place", bound=Location, covariant=True)
 
 
 def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -23,12 +31,39 @@ def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
     return content | {"checksum": checksum(json.dumps(content, sort_keys=True).encode())}
 
 
-class SealedFolder:
-    def __init__(self, path: Path) -> None:
+def draft_of(folder: Location) -> Location:
+    """Where several ranks write the files of `folder`, until `SealedFolder.commit`."""
+    return folder.with_name(folder.name + _PARTIAL) if isinstance(folder, Path) else folder
+
+
+def is_committed(folder: Location, manifest: str) -> bool:
+    return folder.suffix != _PARTIAL and (isinstance(folder, Path) or (folder / manifest).is_file())
+
+
+def discard_unfinished(parent: Location, names: re.Pattern[str], manifest: str) -> None:
+    """Removes what killed jobs have left of the folders with such `names`. The caller holds the lock."""
+    for folder in parent.glob("*"):
+        if names.fullmatch(folder.name.removesuffix(_PARTIAL)) and not is_committed(folder, manifest):
+            remove(folder)
+    if isinstance(parent, StorePath):
+        parent.store.abort_uploads(parent.key)
+
+
+def unfinished_upload(folder: Location) -> list[str]:
+    """The files of a folder in a store whose writer was killed."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        return [*json.loads((folder / _UPLOADING).read_bytes())["files"]] if isinstance(folder, StorePath) else []
+    return []
+
+
+class SealedFolder(Generic[Place]):
+    def __init__(self, path: Place) -> None:
         self.path = path
         self.checksums: dict[str, str] = {}  # by the file's path within the folder
 
     def write(self, name: str, content: bytes) -> None:
+        """`name` may lie in a sub-folder."""
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         (self.path / name).write_bytes(content)
         self.add(name, checksum(content))
 
@@ -42,46 +77,85 @@ class SealedFolder:
             self.add(f"{name}/{file}", known_checksum)
         sync(self.path / name)
 
-    def seal(self, manifest_path: Path, manifest: dict[str, Any]) -> None:
+    def seal(self, manifest_path: Location, manifest: dict[str, Any]) -> None:
         """Writes the manifest, last of all. One that lies outside the folder is itself the commit."""
-        sync(self.path)
+        for folder in {self.path, *((self.path / name).parent for name in self.checksums)}:
+            sync(folder)
         write_json(manifest_path, manifest)
         sync(manifest_path.parent)
 
-    def commit(self, target: Path, replaced: Collection[str] = ()) -> None:
+    def commit(self, target: Location, replaced: Collection[str] = ()) -> None:
         """Makes the sealed folder `target`. Of what is there, the files `replaced` go, and all else stays."""
-        others = {path.name for path in target.iterdir()} - set(replaced) if target.exists() else set()
-        ours = [path.name for path in self.path.iterdir()]
-        for name in others.intersection(ours):
+        draft = self.path
+        if not isinstance(draft, Path):  # it was written in place, and its manifest has committed it
+            return
+        old = set(filter(lies_inside, [*replaced, *unfinished_upload(target)]))
+        others = _files_in(target) - old
+        # The manifest is the one file that has no checksum.
+        manifests = _files_in(draft) - self.checksums.keys()
+        for name in others & {*manifests, *self.checksums}:
             raise UserError(f"{target / name} was not written by jagline, so it stays as it is. Move it away.")
-        if others or (target.exists() and (target.is_mount() or Path.cwd().is_relative_to(target))):
+        if isinstance(target, StorePath):
+            self._upload(target, manifests, old)
+        elif others or (target.exists() and (target.is_mount() or Path.cwd().is_relative_to(target))):
             # The folder itself must stay. The manifest goes first, so after a kill every file is still known as ours.
-            for name in set(replaced) - set(ours):
+            for name in old - manifests - self.checksums.keys():
                 (target / name).unlink(missing_ok=True)
-            for name in sorted(ours, key=lambda name: name in self.checksums):
-                (self.path / name).replace(target / name)
-            sync(target)
+                if "/" in name:
+                    with suppress(OSError):  # unless there is more in it
+                        (target / name).parent.rmdir()
+            for name in (*manifests, *self.checksums):
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).replace(target / name)
+            for folder in {(target / name).parent for name in (*manifests, *self.checksums)}:
+                sync(folder)
         elif target.exists():
-            with scratch(target, folder=True) as old:
-                target.rename(old / "old")
-                self.path.rename(target)
+            with scratch(target, folder=True) as aside:
+                target.rename(aside / "old")
+                draft.rename(target)
         else:
-            self.path.rename(target)
+            draft.rename(target)
         sync(target.parent)
+
+    def _upload(self, target: StorePath, manifests: set[str], old: set[str]) -> None:
+        new = {*manifests, *self.checksums}
+        write_json(target / _UPLOADING, {"format": 1, "files": sorted(old | new)})
+        for names in (old & manifests, old - new):
+            target.store.delete([(target / name).key for name in names])
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for names in (new - manifests, manifests):
+                list(pool.map(lambda name: copy_file(self.path / name, target / name), names))
+        (target / _UPLOADING).unlink()
+
+
+def lies_inside(name: str) -> bool:
+    """Whether a manifest's entry names a file of its folder, perhaps in a sub-folder."""
+    return not {"", ".", ".."} & {*name.split("/")}
+
+
+def _files_in(folder: Location) -> set[str]:
+    """By their paths within it. On a disk an empty folder counts too, as it may be the user's."""
+    paths: list[Location] = list(folder.rglob("*"))
+    return {str(relative_name(path, folder)) for path in {*paths} - {path.parent for path in paths}}
+
+
+def on_the_same_disk(folder: Location) -> Location:
+    """What to make a draft beside, so that it can be renamed into `folder`."""
+    return folder / folder.name if isinstance(folder, Path) and folder.is_mount() else folder
 
 
 @contextmanager
-def appearing(path: Path, replaced: Collection[str] = ()) -> Iterator[SealedFolder]:
-    """An empty folder, which is committed as `path` if the block ends well."""
+def appearing(path: Location, replaced: Collection[str] = ()) -> Iterator[SealedFolder[Path]]:
+    """An empty local folder, which is committed as `path` if the block ends well."""
     try:
-        with scratch(path / path.name if path.is_mount() else path, folder=True) as temporary:
+        with draft_beside(on_the_same_disk(path), folder=True) as temporary:
             yield (folder := SealedFolder(temporary))
             folder.commit(path, replaced)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def first_damage(folder: Path, checksums: Mapping[str, str]) -> str | None:
+def first_damage(folder: Location, checksums: Mapping[str, str]) -> str | None:
     """What is wrong with the first of these files that is not as it was sealed."""
 
     def check(name: str) -> str | None:
@@ -90,5 +164,5 @@ def first_damage(folder: Path, checksums: Mapping[str, str]) -> str | None:
         except OSError as error:
             return f"{name} cannot be read ({error.strerror})"
 
-    with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         return next(filter(None, pool.map(check, checksums)), None)

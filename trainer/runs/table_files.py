@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 from jagline.batches.encode.arrays import is_text
 from jagline.batches.sources.text.formulas import escaped
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.store_path import Location
 from jagline.trainer.runs.files import replacing
 from jagline.trainer.runs.outputs import Input, check_file, is_signed, sign
 
@@ -29,7 +30,7 @@ _ARROW = (".arrow", ".feather")
 _NOT_WRITTEN = r"\.(txt|xlsx?|ods|zip|tar|avro|npy|npz|pkl|pickle|h5|html?|xml|ya?ml|db|sqlite|libsvm|tfrecords?)"
 
 
-def format_of(out: Path) -> tuple[str, str | None]:
+def format_of(out: Location) -> tuple[str, str | None]:
     """The format's ending, and the compression around it. A name that says no format means Parquet."""
     name = Path(out.name.lower())
     codec = _CODECS.get(name.suffix)
@@ -42,17 +43,17 @@ def format_of(out: Path) -> tuple[str, str | None]:
     return ending, codec
 
 
-def check_table(out: Path, inputs: Iterable[Input], column: str, what: str) -> None:
+def check_table(out: Location, inputs: Iterable[Input], column: str, what: str) -> None:
     """`check_file` for rows. An earlier output is signed, and has a column whose name matches the pattern `column`."""
 
-    def is_ours(path: Path) -> bool:
+    def is_ours(path: Location) -> bool:
         return is_signed(path) and any(re.fullmatch(column, name) for name in _column_names(path))
 
     check_file(out, inputs, is_ours, what)
     format_of(out)
 
 
-def write_table(out: Path, tables: Iterable[pa.Table]) -> None:
+def write_table(out: Location, tables: Iterable[pa.Table]) -> None:
     """One table or more, of one schema. `out` appears whole or not at all. In CSV, a list is written as JSON."""
     ending, _ = format_of(out)
     rest = iter(tables)
@@ -76,7 +77,7 @@ def write_table(out: Path, tables: Iterable[pa.Table]) -> None:
 
 
 @contextmanager
-def opened(out: Path) -> Iterator[Any]:
+def opened(out: Location) -> Iterator[Any]:
     """A binary stream that compresses as the name says, and takes the place of `out` if the block ends well."""
     _, codec = format_of(out)
     with replacing(out) as path:
@@ -142,22 +143,23 @@ def _as_text(value: Any) -> str:
     raise pa.ArrowInvalid(f"JSON cannot hold {type(value).__name__}")
 
 
-def _column_names(path: Path) -> list[str]:
+def _column_names(path: Location) -> list[str]:
     """Of text, the words of the first line."""
     try:
         with path.open("rb") as file:
             start = file.read(6)
-        if start.startswith(b"PAR1"):
-            return list(pq.read_schema(path).names)
-        if start == b"ARROW1":
-            return list(pa.ipc.open_file(path).schema.names)
-        ending, codec = format_of(path)
-        if ending == ".orc":
-            from pyarrow import orc
+            file.seek(0)
+            if start.startswith(b"PAR1"):
+                return list(pq.read_schema(file).names)
+            if start == b"ARROW1":
+                return list(pa.ipc.open_file(file).schema.names)
+            ending, codec = format_of(path)
+            if ending == ".orc":
+                from pyarrow import orc
 
-            return list(orc.ORCFile(path).schema.names)
-        with lzma.open(path) if codec == "xz" else pa.input_stream(path, codec) as stream:
-            line = stream.read(1 << 20).partition(b"\n")[0].decode(errors="replace")
+                return list(orc.ORCFile(file).schema.names)
+            with lzma.open(file) if codec == "xz" else pa.input_stream(file, codec) as stream:
+                line = stream.read(1 << 20).partition(b"\n")[0].decode(errors="replace")
     except (OSError, EOFError, lzma.LZMAError, pa.ArrowException):
         return []
     return re.findall(r'"([^"]*)":' if line.startswith(("{", "[")) else r'"([^"]*)"', line)  # our headers are quoted

@@ -1,6 +1,7 @@
 """A world of one process, for work that would take less time than importing torch does."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from jagline.trainer.runtime.machine import usable_cores
@@ -15,6 +16,9 @@ class Alone:
         return usable_cores()
 
     def barrier(self) -> None:
+        pass
+
+    def share(self, folder: Path) -> None:
         pass
 
     def broadcast(self, decision: Callable[[], Any]) -> Any:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from jagline.configs.common.errors import UserError
 from jagline.configs.run import TrainConfig
-from jagline.trainer.runtime import failures
+from jagline.trainer.runtime import disks, failures
 from jagline.trainer.runtime.machine import usable_cores
 from jagline.trainer.runtime.rendezvous import PATIENCE, attempt_prefix, start_process_group
 
@@ -88,6 +89,16 @@ class World:
         """Follows any work of uneven length. A rank that waited inside NCCL instead would run into its timeout."""
         if self.size > 1:
             dist.barrier(self.control)
+
+    def share(self, folder: Path) -> None:
+        """A barrier after which this working folder has, on every machine, the files that any rank wrote into it."""
+        disks.share_files(self, folder)
+
+    def on_each_disk(self, folder: Path, action: Callable[[], object]) -> None:
+        """Calls `action` once for each copy of this working folder, while the other ranks wait."""
+        if self.rank in disks.keepers_of(self, folder):
+            action()
+        self.barrier()
 
 
 def join(train: TrainConfig) -> World:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from jagline.configs.common.errors import UserError, lacks_space
+from jagline.configs.common.errors import StoreError, UserError, lacks_space
 from jagline.trainer.runtime.console import printable
 
 _POLL_SECONDS = 0.25
@@ -64,7 +64,7 @@ def fail(error: BaseException) -> NoReturn:
     _reporting.acquire()
     if lacks_space(error) and not isinstance(error, UserError):
         error = UserError(f"The disk is full ({error}). Free some space, and run the same command again.")
-    code = 2 if isinstance(error, UserError) else 1
+    code = 2 if isinstance(error, UserError | StoreError) else 1
     lost_peer = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_PEER)
     if code == 2:
         text = f"Error: {printable(str(error))}"

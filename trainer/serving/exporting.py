@@ -1,7 +1,6 @@
 """From a run to a bundle, which is checked against the trained model before it appears."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from jagline.configs.common.errors import UserError, suggestion
@@ -10,6 +9,7 @@ from jagline.trainer.bundles.bundle import DENSE, ENCODERS, MODEL, BundleWriter,
 from jagline.trainer.runs.inputs import Data, PathLike
 from jagline.trainer.runs.sealed_folder import appearing
 from jagline.trainer.runtime.console import configure_logging
+from jagline.trainer.storage.locations import location
 from jagline.trainer.workloads.base import ExportOptions
 from jagline.trainer.workloads.stored import StoredRun
 
@@ -35,7 +35,7 @@ def export(
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UserError("Export runs in one process. Start it without torchrun.")
     tolerance = TOLERANCES[dtype] if tolerance is None else tolerance
-    path = Path(out).resolve()
+    path = location(out).resolve()
     replaced = check_writable(path, MODEL, "--out")
     if onnx:
         from jagline.trainer.bundles import onnx_model

@@ -2,11 +2,11 @@
 
 import inspect
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.registry import Registry
+from jagline.configs.common.store_path import Location
 from jagline.configs.resolved import ResolvedConfig
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.state import Progress
@@ -17,7 +17,7 @@ class TrainingState:
     """One object for the whole job, which the loop keeps current. Callbacks read it, and change nothing in it."""
 
     config: ResolvedConfig
-    folder: Path
+    folder: Location  # a `Path`, or for a run in a store one with the same methods for reading and writing
     progress: Progress
     engine: Any  # the Engine, or None for a counted source
     steps_per_epoch: int | None  # None for a stream
@@ -48,7 +48,7 @@ class Callback:
 
     def after_validation(self, state: TrainingState, metrics: dict[str, Any], best: bool) -> None: ...
 
-    def after_save(self, state: TrainingState, checkpoint: Path) -> None:
+    def after_save(self, state: TrainingState, checkpoint: Location) -> None:
         """The state is captured. The folder appears once the write in the background ends."""
 
     def after_last_step(self, state: TrainingState) -> None:

@@ -5,9 +5,7 @@ like any run, and the run above it can still be trained further from where it st
 """
 
 import logging
-import shutil
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from jagline.batches.encode.statistics import Statistics
@@ -18,6 +16,7 @@ from jagline.configs.run import TrainConfig
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer.evaluation.evaluator import recentre
 from jagline.trainer.evaluation.reading import scoring_reader
+from jagline.trainer.runs.files import remove
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
@@ -44,7 +43,7 @@ class FinalPass:
         self.folder = run.final_pass
         self._chosen = Checkpoint(run.checkpoint_folder / best["checkpoint"])
         found = world.broadcast(self._checkpoint_to_resume)
-        resumed = Checkpoint(Path(found)) if found else None
+        resumed = self.folder.checkpoint_named(found) if found else None
 
         def statistics() -> bytes:
             return (resumed.statistics if resumed else main.workload.final_statistics(main, rows)).to_bytes()
@@ -91,9 +90,9 @@ class FinalPass:
     def _checkpoint_to_resume(self) -> str | None:
         """What an earlier pass left is of no use once the run has a better model."""
         if resumed := self.folder.following(self._chosen):
-            return str(resumed.path)
+            return self.folder.name_of(resumed)
         if self.folder.exists:
-            shutil.rmtree(self.folder.path)
+            remove(self.folder.path)
         return None
 
     def _first_progress(self, main: Prepared, steps_per_epoch: int) -> Progress:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from jagline.configs.run import TrainConfig
+from jagline.trainer.runs.files import replacing
+from jagline.trainer.storage.growing import growing_file
 from jagline.trainer.tasks.metrics.registry import describe
 from jagline.trainer.training.callbacks import Callback, TrainingState
 
@@ -110,8 +112,7 @@ class TensorBoard(Curves):
 
         self._path = state.folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
         with self._stopping_on_failure():
-            self._path.parent.mkdir(exist_ok=True)
-            self._file = self._path.open("wb", buffering=0)
+            self._file = growing_file(self._path)
         self._write(file_version="brain.Event:2")
         # TensorBoard drops what earlier files hold from this step on, which a resumed run trains again.
         self._write(step=state.progress.step + 1, session_log=SessionLog(status=SessionLog.START))
@@ -154,11 +155,15 @@ class ProfilerTrace(Callback):
 
     def before_training(self, state: TrainingState) -> None:
         path = state.folder / "trace" / f"rank-{state.engine.world.rank}.json"
-        path.parent.mkdir(exist_ok=True)
         steps = state.config.train.trace_steps
+
+        def save(trace: Any) -> None:
+            with replacing(path) as temporary:
+                trace.export_chrome_trace(str(temporary))
+
         self._profiler = torch.profiler.profile(
             schedule=torch.profiler.schedule(wait=_STEPS_BEFORE_TRACE - 1, warmup=1, active=steps, repeat=1),
-            on_trace_ready=lambda trace: trace.export_chrome_trace(str(path)),
+            on_trace_ready=save,
         )
         self._profiler.start()
 

@@ -153,6 +153,7 @@ class Loop:
             self._act_on(Votes._make(map(any, zip(*engine.world.all_gather(self._vote()), strict=True))))
 
     def _vote(self) -> Votes:
+        self._writer.check_lease()
         minutes = self._every.every_minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
         return Votes(stop=bool(self._signals.received or self._failure), save=overdue, save_failed=self._writer.failed)

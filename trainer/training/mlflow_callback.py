@@ -6,12 +6,12 @@ import re
 import time
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.extras import require_extra
+from jagline.configs.common.store_path import Location
 from jagline.configs.loading import config_values, flatten
 from jagline.configs.section import matching
 from jagline.trainer.runs.files import write_json
@@ -61,7 +61,7 @@ class MLflow(Curves):
         self._id = ""
         self._settings: list[Any] = []  # with `_points` and `_artifacts`, what the store has yet to get
         self._points: list[Any] = []
-        self._artifacts: list[Path] = []
+        self._artifacts: list[Location] = []
         self._status = "KILLED"
         self._is_closing = False
         self._error: Exception | None = None  # of the last attempt
@@ -133,7 +133,7 @@ class MLflow(Curves):
                 self._calls.note_progress()
             if is_last:
                 for path in self._artifacts:
-                    self._client.log_artifact(self._id, str(path))
+                    self._client.log_text(self._id, path.read_text(encoding="utf-8"), path.name)
                 self._client.set_terminated(self._id, self._status)
                 self._state = None
             self._error = None

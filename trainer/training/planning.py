@@ -7,12 +7,19 @@ from jagline.batches.planning.requests import RequestPlan
 from jagline.batches.planning.splits import Selection
 from jagline.configs.common.errors import UserError
 from jagline.configs.resolved import ResolvedConfig
+from jagline.trainer.storage.working import lasting_name
 from jagline.trainer.tasks.registry import Tasks
 
 log = logging.getLogger("jagline")
 
 
 def training_plan(rows: Selection, config: ResolvedConfig) -> DataPlan:
+    plan = _plan_for_tasks(rows, config)
+    plan.files = list(map(lasting_name, plan.files))  # the receipts of all machines and all attempts must agree
+    return plan
+
+
+def _plan_for_tasks(rows: Selection, config: ResolvedConfig) -> DataPlan:
     data, train = config.data, config.train
     if not any(task.listwise for task in Tasks(config)):
         if train.loss == "softmax" and all(task.score_kind in ("amount", "classes") for task in Tasks(config)):

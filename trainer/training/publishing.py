@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from jagline.batches.loading.windows import WindowReader
@@ -12,6 +11,7 @@ from jagline.trainer.evaluation.skill import Skills
 from jagline.trainer.runs.inputs import open_rows
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
+from jagline.trainer.storage.locations import location, shown
 from jagline.trainer.training.callbacks import Callback, SaveAndStop, TrainingState
 from jagline.trainer.training.prepared import Prepared
 from jagline.trainer.training.quality_gate import QualityGate, ScorerOf
@@ -57,7 +57,7 @@ class Publishing(Callback):
         self._failed = False
         self.final_pass_follows = False  # the chosen model is then judged, and its successor published
         self.summary: dict[str, Any] = {"published": 0, "held_back": 0, "final_held_back": None}
-        self.summary["to"] = str(Path(str(config.publish.to)).resolve())
+        self.summary["to"] = str(location(str(config.publish.to)).resolve())
 
     def pauses_at(self, state: TrainingState, step: int) -> bool:
         return self._gate is not None and step % state.config.publish.every_steps == 0
@@ -95,7 +95,8 @@ class Publishing(Callback):
 
     def after_training(self, state: TrainingState, metrics: dict[str, Any]) -> None:
         if (reason := self.summary["final_held_back"]) and self._world.is_rank_zero:
-            log.warning("This run's model was held back from %s: %s. %s", state.config.publish.to, reason, OVERRULE)
+            target = shown(str(state.config.publish.to))
+            log.warning("This run's model was held back from %s: %s. %s", target, reason, OVERRULE)
 
     def _offer(self, state: TrainingState, step: int, base: bool = False) -> None:
         if not self._failed:

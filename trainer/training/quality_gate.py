@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +23,7 @@ from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.evaluation.scorer import Scorer
 from jagline.trainer.evaluation.skill import Skills, broken_task, change, has_skill, lost_task, skill
 from jagline.trainer.runtime.distributed import World
+from jagline.trainer.storage.locations import location
 from jagline.trainer.tasks.base import Task
 from jagline.trainer.tasks.metrics.base import Outcomes
 from jagline.trainer.tasks.registry import Tasks
@@ -187,7 +187,7 @@ class QualityGate:
 
     def _follow_served(self) -> None:
         """The newest in `publish.to` may import only those of the user's classes that this job names too."""
-        folder = Path(str(self._config.publish.to))
+        folder = location(str(self._config.publish.to))
 
         def load(bundle: Bundle) -> LoadedModel:
             trusted = {*own_classes(bundle.config, scoring=True).values()} <= {*own_classes(self._config).values()}

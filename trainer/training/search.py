@@ -2,9 +2,8 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +15,9 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values
 from jagline.configs.publish import PublishConfig
 from jagline.configs.run import RunConfig
-from jagline.trainer.runs.files import checksum, write_json
+from jagline.trainer.runs.files import checksum, remove, write_json
 from jagline.trainer.runs.folder import FORMAT, RunFolder
+from jagline.trainer.runs.inputs import without_credentials
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.tasks.metrics.registry import describe
 from jagline.trainer.tasks.monitor import Monitor
@@ -73,7 +73,8 @@ class Search:
         for preset in tried:
             trial = _as_trial(preset.applied(given, self._given))
             # Another config, or other data, must not meet the candidate that an earlier command left.
-            identity = json.dumps([config_values(trial), contents["train"], contents["valid"]], sort_keys=True).encode()
+            settings = config_values(without_credentials(trial))
+            identity = json.dumps([settings, contents["train"], contents["valid"]], sort_keys=True).encode()
             folder = RunFolder(run.path / _FOLDER / f"{preset.name}-{world.all_gather(checksum(identity))[0][-8:]}")
             with quiet():
                 results.append(train(trial, folder)["valid"])
@@ -87,7 +88,8 @@ class Search:
 
 
 def discard_candidates(run: RunFolder) -> None:
-    shutil.rmtree(run.path / _FOLDER, ignore_errors=True)
+    with suppress(OSError):
+        remove(run.path / _FOLDER)
 
 
 def _as_trial(config: RunConfig) -> RunConfig:

@@ -24,6 +24,7 @@ from jagline.trainer.evaluation.skill import broken_task, change, skills_of
 from jagline.trainer.runs.files import write_file
 from jagline.trainer.runs.folder import SEEN_ROWS, Checkpoint, RunFolder
 from jagline.trainer.runtime.distributed import World
+from jagline.trainer.storage.locations import shown
 from jagline.trainer.tasks.monitor import Monitor
 from jagline.trainer.tasks.registry import Tasks
 from jagline.trainer.training.callbacks import Callback, TrainingState, named_callbacks
@@ -151,7 +152,7 @@ class Trainer:
             log.warning(
                 "Training brought no real gain on the validation rows, so this run keeps its parent, %s, as "
                 "its best model. Check the new rows and their labels.",
-                self._config.train.warm_start,
+                shown(str(self._config.train.warm_start)),
             )
         for callback in self._callbacks:
             callback.after_restore(state)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from jagline.configs.common.errors import UserError
@@ -13,6 +12,7 @@ from jagline.trainer.runs.files import locked
 from jagline.trainer.runs.inputs import Data, PathLike, training_config
 from jagline.trainer.runs.outputs import check_folder
 from jagline.trainer.runtime.console import configure_logging
+from jagline.trainer.storage.locations import location
 
 
 def tune(
@@ -56,7 +56,7 @@ def tune(
     checked = load_space(space, given)
     from jagline.trainer.tuning.study import MARKER, Study
 
-    check_folder(folder := Path(out), lambda path: (path / MARKER).is_file())
+    check_folder(folder := location(out), lambda path: (path / MARKER).is_file())
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from jagline.configs.common.store_path import Location
 from jagline.trainer.runs.files import replacing
 from jagline.trainer.runs.table_files import write_table
 
@@ -15,7 +15,7 @@ TABLE, PLOT = "trials.csv", "trials.png"
 _PANELS_PER_ROW = 3
 
 
-def write_results(folder: Path, result: Mapping[str, Any]) -> None:
+def write_results(folder: Location, result: Mapping[str, Any]) -> None:
     trials, keys = result["trials"], list(result["space"])
     columns = {name: [trial[name] for trial in trials] for name in ("trial", "state")}
     columns[result["monitor"]] = [trial["value"] for trial in trials]
@@ -41,7 +41,7 @@ def _text(value: Any, exact: bool = False) -> str:
     return f"{value:.3g}" if isinstance(value, float) and not exact else json.dumps(value)
 
 
-def _plot(path: Path, result: Mapping[str, Any]) -> None:
+def _plot(path: Location, result: Mapping[str, Any]) -> None:
     """The figure by trial, and then against each key."""
     from matplotlib.figure import Figure
 

@@ -7,10 +7,8 @@ FOLDER/trials/007/   each other one; a trial that has lost keeps its config and 
 
 import json
 import logging
-import shutil
 from collections.abc import Mapping
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import optuna
@@ -18,14 +16,16 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from jagline.configs.common.errors import UserError, lacks_space
+from jagline.configs.common.store_path import Location, StorePath, copy_file
 from jagline.configs.common.versions import check_format
 from jagline.configs.loading import load_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.api import run_prepared, train
-from jagline.trainer.runs.files import write_json
+from jagline.trainer.runs.files import move, remove, write_json
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Inputs
 from jagline.trainer.runtime.distributed import join
+from jagline.trainer.storage.working import working_folder
 from jagline.trainer.tasks.monitor import Monitor
 from jagline.trainer.training.callbacks import Callback, TrainingState
 from jagline.trainer.training.search import quiet
@@ -39,6 +39,8 @@ log = logging.getLogger("jagline")
 FORMAT = 1
 MARKER = "tune.json"
 _TRIAL = "trial.json"
+_JOURNAL = "study.journal"
+_MOVING = ".moving"  # while `best` is being copied to or from, as a store cannot rename it
 _RANDOM_TRIALS, _TRIALS_BEFORE_PRUNING = 6, 4
 
 
@@ -67,7 +69,7 @@ class Study:
     """The caller holds the folder's lock."""
 
     def __init__(
-        self, folder: Path, given: RunConfig, in_memory: Mapping[str, Any], space: spaces.Space | None
+        self, folder: Location, given: RunConfig, in_memory: Mapping[str, Any], space: spaces.Space | None
     ) -> None:
         self._folder, self._given, self._in_memory = folder, given, in_memory
         marker = folder / MARKER
@@ -103,14 +105,17 @@ class Study:
             log.info("Trial %d: %s%s%s", number, last["state"], figure, " (best)" * (self._best() == number))
             for loser in {leader, number} - {0, self._best()}:
                 if not ((run := self._run_of(loser)).path / _TRIAL).exists():  # one that was `best` is the user's
-                    shutil.rmtree(run.checkpoint_folder, ignore_errors=True)
-                    shutil.rmtree(run.final_pass.path, ignore_errors=True)
+                    remove(run.checkpoint_folder)
+                    remove(run.final_pass.path)
         self._promote(self._best())
         write_results(self._folder, result := self._result())
         return result | {"metrics": RunFolder(self._folder / "best").metrics()}
 
     def _open_journal(self) -> optuna.Study:
-        if (path := self._folder / "study.journal").exists():  # a kill may have cut its last line short
+        path = working_folder(self._folder) / _JOURNAL
+        if (stored := self._folder / _JOURNAL) != path and stored.exists():
+            copy_file(stored, path)
+        if path.exists():  # a kill may have cut its last line short
             with path.open("r+b") as file:
                 file.truncate(file.read().rfind(b"\n") + 1)
         lock: Any = _FolderLock()
@@ -138,9 +143,15 @@ class Study:
             study.tell(killed.number, state=TrialState.FAIL)
         return study
 
+    def _store_journal(self) -> None:
+        """Optuna appends to a local file, so a search in a store uploads that before and after each trial."""
+        if (path := working_folder(self._folder) / _JOURNAL) != self._folder / _JOURNAL:
+            copy_file(path, self._folder / _JOURNAL)
+
     def _try(self, trial: optuna.Trial, number: int) -> None:
         pruning, state, value = _Pruning(trial, self._monitor), TrialState.COMPLETE, None
         trial.set_user_attr("trial", number)
+        self._store_journal()
         try:
             with quiet():
                 metrics = self._train(spaces.settings_of(self._space, trial.params), self._run_of(number), pruning)
@@ -155,6 +166,7 @@ class Study:
             pruning.best, state = None, TrialState.FAIL
         trial.set_user_attr("metrics", pruning.best)
         self._study.tell(trial, value, state)
+        self._store_journal()
 
     def _train(self, settings: dict[str, Any], run: RunFolder, pruning: Callback) -> dict[str, Any]:
         default, given, settled = self._default.config, self._given, None
@@ -184,20 +196,26 @@ class Study:
     def _run_of(self, number: int) -> RunFolder:
         return RunFolder(self._folder / "best" if number == self._promoted() else self._place_of(number))
 
-    def _place_of(self, number: int) -> Path:
+    def _place_of(self, number: int) -> Location:
         return self._folder / "trials" / f"{number:03d}"
 
     def _promote(self, number: int) -> None:
         best, earlier = self._folder / "best", self._promoted()
         if earlier == number:
             return
+        moving = self._folder / _MOVING
         if earlier is not None:
             with RunFolder(best).locked():
-                best.rename(self._place_of(earlier))
+                moving.write_bytes(b"")
+                move(best, self._place_of(earlier), last=_TRIAL)
+        if moving.exists() and isinstance(best, StorePath):
+            remove(best)
         if best.exists():
             raise UserError(f"{best} is not a trial of this search, so it stays as it is. Move it away.")
         write_json(self._place_of(number) / _TRIAL, {"format": FORMAT, "trial": number})
-        self._place_of(number).rename(best)
+        moving.write_bytes(b"")
+        move(self._place_of(number), best, last=_TRIAL)
+        moving.unlink()
 
     def _result(self) -> dict[str, Any]:
         trials, kind = [], self._monitor.metric.kind

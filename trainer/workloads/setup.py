@@ -1,8 +1,7 @@
 """Settles what a training job is, fresh, warm or resumed, and gives every rank the same answer."""
 
 import json
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jagline.batches.encode.statistics import Statistics
@@ -62,11 +61,14 @@ def prepare(
 
 def _checkpoints(given: RunConfig, run: RunFolder, world: World) -> tuple[Checkpoint | None, Checkpoint | None]:
     """The one to resume, or else the one to warm-start from. Rank 0 checks and holds it."""
-    resumed = warm = None
-    if world.is_rank_zero:
-        resumed = run.latest() if run.checkpoints() else None
-        warm = RunFolder(given.train.warm_start).best() if given.train.warm_start and not resumed else None
-    paths = world.broadcast(lambda: [checkpoint and str(checkpoint.path) for checkpoint in (resumed, warm)])
-    if not world.is_rank_zero:
-        resumed, warm = (path and Checkpoint(Path(path)) for path in paths)
-    return resumed, warm
+    resumed = _agreed(run, lambda: run.latest() if run.checkpoints() else None, world)
+    if resumed or not given.train.warm_start:
+        return resumed, None
+    parent = RunFolder(given.train.warm_start)
+    return None, _agreed(parent, parent.best, world)
+
+
+def _agreed(run: RunFolder, choose: Callable[[], Checkpoint | None], world: World) -> Checkpoint | None:
+    chosen = choose() if world.is_rank_zero else None
+    name = world.broadcast(lambda: chosen and run.name_of(chosen))
+    return chosen or (run.checkpoint_named(name) if name else None)

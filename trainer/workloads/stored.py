@@ -18,11 +18,12 @@ from jagline.trainer.bundles.follower import Follower, newest_base
 from jagline.trainer.evaluation.shift import Shares
 from jagline.trainer.runs.files import scratch
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
-from jagline.trainer.runs.inputs import Data, PathLike, open_rows
+from jagline.trainer.runs.inputs import Data, open_rows
 from jagline.trainer.runs.outputs import Input
 from jagline.trainer.runs.resume import scoring_config
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import import_torchrec
+from jagline.trainer.storage.locations import LocationLike, location
 from jagline.trainer.workloads.choice import workload_of
 from jagline.trainer.workloads.rows.workload import LabelledRows
 
@@ -38,24 +39,25 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound="LoadedModel")
 
 
-def open_model(path: PathLike, overrides: Overrides = (), allow_custom_head: bool = False) -> "StoredModel":
+def open_model(path: LocationLike, overrides: Overrides = (), allow_custom_head: bool = False) -> "StoredModel":
     """A run's best model, an exported bundle, or the newest model in a folder that training publishes to.
 
     A bundle imports a class of the user's only with `allow_custom_head`.
     """
+    path = location(path)
     if is_bundle(path):
         return StoredBundle(path, overrides, allow_custom_head)
-    if not Path(path, "run.json").is_file():
-        reason = f"it has neither run.json nor {MANIFEST}" if Path(path).exists() else "it does not exist"
+    if not (path / "run.json").is_file():
+        reason = f"it has neither run.json nor {MANIFEST}" if path.exists() else "it does not exist"
         raise UserError(f"{path} is not a jagline run, and is not a bundle: {reason}.")
     return StoredRun(path, overrides)
 
 
-def is_bundle(path: PathLike) -> bool:
-    return Path(path, MANIFEST).is_file()
+def is_bundle(path: LocationLike) -> bool:
+    return (location(path) / MANIFEST).is_file()
 
 
-def follow(path: PathLike, allow_custom_head: bool = False, device: str = "cpu") -> "Follower[LoadedModel]":
+def follow(path: LocationLike, allow_custom_head: bool = False, device: str = "cpu") -> "Follower[LoadedModel]":
     """A bundle or a publication for the server. Each new base may be of either workload."""
     from jagline.trainer.bundles.model import Loading
     from jagline.trainer.runtime.single_process import device_named
@@ -67,9 +69,9 @@ def follow(path: PathLike, allow_custom_head: bool = False, device: str = "cpu")
 class StoredModel(ABC):
     """`trained_config` is as it was stored, and `config` is that for this machine and under the caller's overrides."""
 
-    def __init__(self, path: PathLike, trained_config: RunConfig, overrides: Overrides) -> None:
+    def __init__(self, path: LocationLike, trained_config: RunConfig, overrides: Overrides) -> None:
         configure_logging()
-        self.path = Path(path)
+        self.path = location(path)
         self.trained_config = trained_config
         self.config = scoring_config(trained_config, overrides)
         self.workload = workload_of(trained_config)
@@ -110,7 +112,7 @@ class StoredModel(ABC):
 class StoredRun(StoredModel):
     """It scores rows through the Engine, at any world size, since its tables need not fit one machine."""
 
-    def __init__(self, path: PathLike, overrides: Overrides = (), final: bool = True) -> None:
+    def __init__(self, path: LocationLike, overrides: Overrides = (), final: bool = True) -> None:
         """Without `final`, the model is that from before the run's final pass."""
         self._folder = RunFolder(path)
         self._final = final and self._folder.final_pass.exists
@@ -155,7 +157,7 @@ class StoredRun(StoredModel):
             encoder = self.workload.encoder(config, encoder.statistics)
         world = join(self.config.train)
         # Rank 0 chooses the checkpoint, and holds it while the others read it.
-        checkpoint = Checkpoint(Path(world.broadcast(lambda: str(self.checkpoint.path))))
+        checkpoint = self._folder.checkpoint_named(world.broadcast(lambda: self._folder.name_of(self.checkpoint)))
         engine = self.workload.engine(encoder, world)
         engine.load(StoredTables(checkpoint.rank_folders), dense_optimizer=False)
         return engine
@@ -181,7 +183,7 @@ class StoredRun(StoredModel):
 class StoredBundle(StoredModel):
     """It scores rows in one process."""
 
-    def __init__(self, path: PathLike, overrides: Overrides, allow_custom_head: bool) -> None:
+    def __init__(self, path: LocationLike, overrides: Overrides, allow_custom_head: bool) -> None:
         super().__init__(path, newest_base(path).config, overrides)
         self._has_overrides = bool(overrides)
         self._shares: Shares | None = None

@@ -18,6 +18,7 @@ from jagline.trainer.runs.inputs import Data, PathLike
 from jagline.trainer.runs.outputs import Input
 from jagline.trainer.runs.shared_scratch import shared_scratch
 from jagline.trainer.runs.table_files import check_table, write_table
+from jagline.trainer.storage.locations import location
 from jagline.trainer.workloads.next_item.workload import NextItem
 from jagline.trainer.workloads.stored import open_model
 
@@ -117,20 +118,21 @@ def recommend(
     rules = ItemRules.of(loaded.inventory, files.allowed_rows(allowed), where, files.listed(exclude), max_per)
     inputs += files.sources
     if rerank is not None:
-        ranker, read = reranking.load_ranker(Path(rerank), world.device, allow_custom_head)
+        ranker, read = reranking.load_ranker(location(rerank), world.device, allow_custom_head)
         inputs += read
     if user_vectors or item_vectors:
         loaded.pipeline.source.item_vectors()  # refuses a source that has none, before anything is written
     _check_outputs([out, nearest_items], [user_vectors, item_vectors], inputs)
     if item_vectors and world.is_rank_zero:
-        write_table(Path(item_vectors), _item_vectors(loaded))
+        write_table(location(item_vectors), _item_vectors(loaded))
     if nearest_items and world.is_rank_zero:
-        write_table(Path(nearest_items), _nearest_items(loaded, top_k, rules))
+        write_table(location(nearest_items), _nearest_items(loaded, top_k, rules))
     if log is None:
         return None
 
-    with shared_scratch(world, Path(out) if out and world.size > 1 else None) as scratch:
-        spools = [scratch / f"lists-{rank}.arrow" for rank in range(world.size)]
+    with shared_scratch(world, location(out) if out and world.size > 1 else None) as scratch:
+        (scratch / "lists").mkdir(exist_ok=True)
+        spools = [scratch / "lists" / f"{rank}.arrow" for rank in range(world.size)]
         with read_interactions([log], scratch, world, config.events.memory, items_needed=False) as interactions:
             retrieved = top_k if rerank is None else candidates or _CANDIDATES_PER_ITEM * top_k
             tables = _user_lists(loaded, interactions, retrieved, rules, keep_seen, bool(user_vectors))
@@ -138,25 +140,26 @@ def recommend(
                 folder = scratch / f"rerank-{world.rank}"
                 tables = reranking.rerank(tables, ranker, log, top_k, folder, config.events.memory, ranker_weight)
             _spool(tables, spools[world.rank])
+        world.share(scratch / "lists")
         if not world.is_rank_zero:
             return None
         if user_vectors:
-            write_table(Path(user_vectors), _spooled(spools, [log.user, "vector"]))
+            write_table(location(user_vectors), _spooled(spools, [log.user, "vector"]))
         lists = _spooled(spools, [log.user, "items", "scores"])
         if out is None:
             return pa.concat_tables(lists)
-        write_table(Path(out), lists)
+        write_table(location(out), lists)
         return None
 
 
 def _check_outputs(lists: list[PathLike | None], vectors: list[PathLike | None], inputs: list[Input]) -> None:
-    paths = [Path(path) for path in (*lists, *vectors) if path]
+    paths = [location(path) for path in (*lists, *vectors) if path]
     if len({path.resolve() for path in paths}) < len(paths):
         raise UserError("Two outputs name the same file. Give each its own.")
     for path in filter(None, lists):
-        check_table(Path(path), inputs, "scores", "a file of recommendations")
+        check_table(location(path), inputs, "scores", "a file of recommendations")
     for path in filter(None, vectors):
-        check_table(Path(path), inputs, "vector", "a file of vectors")
+        check_table(location(path), inputs, "vector", "a file of vectors")
 
 
 def _user_lists(

@@ -11,6 +11,7 @@ from jagline.batches.encode.arrays import list_parts, offsets_of, ranges
 from jagline.batches.events.log import EventLog
 from jagline.batches.events.ranking.latest import LatestRows, latest_rows, ranking_log
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.store_path import Location
 from jagline.configs.common.versions import check_format
 from jagline.configs.prepare import FORMAT
 from jagline.configs.run import RunConfig
@@ -26,7 +27,7 @@ _ENSEMBLE_WEIGHT = 0.25
 _CERTAIN = 1e-15
 
 
-def load_ranker(path: Path, device: torch.device, allow_custom_head: bool = False) -> tuple[RowModel, list[Input]]:
+def load_ranker(path: Location, device: torch.device, allow_custom_head: bool = False) -> tuple[RowModel, list[Input]]:
     """The ranker, and what it has read."""
     stored = open_model(path, (), allow_custom_head)
     _check_prepared(path, stored.config)
@@ -36,7 +37,7 @@ def load_ranker(path: Path, device: torch.device, allow_custom_head: bool = Fals
     return ranker, stored.inputs
 
 
-def _check_prepared(path: Path, config: RunConfig) -> None:
+def _check_prepared(path: Location, config: RunConfig) -> None:
     if config.prepare.format is None:
         raise UserError(
             f"{path} cannot rerank, as its rows did not come from `jagline prepare`. Train a ranker with the "

@@ -1,0 +1,205 @@
+"""Keeps a second job out of a folder in a store, where no kernel holds a lock.
+
+The lease is the object `.lock`, which changes only by conditional writes. Its holder renews it in the background, and
+another job takes it over once it has stayed the same for its whole length. No two machines' clocks are compared.
+"""
+
+import atexit
+import json
+import logging
+import math
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
+from jagline.configs.common.errors import StoreError, UserError
+from jagline.configs.common.store_path import Location, StorePath
+from jagline.trainer.storage.retries import seconds_from, without_retries
+from jagline.trainer.storage.store import ArrowStore, Versioned
+
+log = logging.getLogger("jagline")
+
+FORMAT = 1
+LOCK = ".lock"
+_LEASE_SECONDS = 60
+_RENEWALS_PER_LEASE = 6
+# The holder trusts its lease for this share of its length. The rest is for a request that is already on its way.
+_TRUSTED_SHARE = 0.5
+
+
+class Lease:
+    def __init__(self, folder: StorePath) -> None:
+        self.job = uuid.uuid4().hex
+        self.is_lost = False
+        self._folder = folder
+        self._store = cast(ArrowStore, folder.store)
+        self._key = (folder / LOCK).key
+        self._seconds = seconds_from("JAGLINE_LEASE_SECONDS", _LEASE_SECONDS)
+        self._version: Any = None
+        self._trusted_until = -math.inf
+        self._renewing = threading.RLock()
+        self._released = threading.Event()
+
+    def __call__(self) -> None:
+        """Raises unless this job may write. After a long silence it first asks the store."""
+        if time.monotonic() > self._trusted_until:
+            self._renew()
+        if self.is_lost:
+            raise lost(self._folder)
+
+    def acquire(self, option: str) -> None:
+        """Waits for a dead job's lease to run out, and raises UserError as soon as a live one renews it."""
+        while True:
+            found = self._store.read_versioned(self._key)
+            if found and not self._runs_out(found, option):
+                continue
+            self._version = found.version if found else None
+            if self._write():
+                break
+        self._check_conditions_hold(option)
+        threading.Thread(target=self._keep_renewing, name="jagline-lease", daemon=True).start()
+
+    def release(self) -> None:
+        """Lets the next job start at once. If the store is down, the lease runs out instead."""
+        self._released.set()
+        if not self._renewing.acquire(timeout=self._seconds / _RENEWALS_PER_LEASE):
+            self.is_lost = True
+            return
+        try:
+            with suppress(StoreError), without_retries():
+                self()
+                self._store.delete([self._key])
+        finally:
+            self.is_lost = True
+            self._renewing.release()
+
+    def _runs_out(self, found: Versioned, option: str) -> bool:
+        """Returns False if its holder gives it up meanwhile."""
+        record = _record(found.content)
+        holder = record.get("holder", "unknown")
+        seconds = record.get("seconds", 0)
+        deadline = time.monotonic() + seconds - found.age
+        if seconds > found.age:
+            log.info("Waiting up to %.0f s to see whether %s still uses %s.", seconds - found.age, holder, self._folder)
+        while (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, seconds / _RENEWALS_PER_LEASE / 4))
+            if (now := self._store.read_versioned(self._key)) is None:
+                return False
+            if now.version != found.version:
+                holder = _record(now.content).get("holder", holder)
+                raise UserError(f"Another job ({holder}) is using {self._folder}. Stop it, or choose another {option}.")
+        return True
+
+    def _check_conditions_hold(self, option: str) -> None:
+        """Some servers accept a condition and then ignore it. A version that has just been replaced must be refused."""
+        replaced = self._version
+        self._renew()
+        if self._store.write_if(self._key, self._content(), replaced) is not None:
+            self._store.delete([self._key])
+            raise without_leases(self._folder, option)
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(self._seconds / _RENEWALS_PER_LEASE) and not self.is_lost:
+            with suppress(StoreError), without_retries():
+                self._renew()
+
+    def _renew(self) -> None:
+        with self._renewing:
+            self.is_lost = self.is_lost or not self._write()
+
+    def _write(self) -> bool:
+        """Returns whether the lease is now ours."""
+        began = time.monotonic()
+        while (version := self._store.write_if(self._key, self._content(), self._version)) is None:
+            # It may be an attempt of our own that got there first, and whose answer was lost.
+            found = self._store.read_versioned(self._key)
+            if found is None or _record(found.content).get("job") != self.job:
+                return False
+            self._version = found.version
+        self._version = version
+        self._trusted_until = began + _TRUSTED_SHARE * self._seconds
+        return True
+
+    def _content(self) -> bytes:
+        """It differs every time, since a store may derive the version from the content."""
+        holder = f"process {os.getpid()} on {socket.gethostname()}"
+        record = {"format": FORMAT, "job": self.job, "holder": holder, "seconds": self._seconds}
+        return json.dumps(record | {"renewal": uuid.uuid4().hex}).encode()
+
+
+@contextmanager
+def leased(folder: StorePath, option: str) -> Iterator[None]:
+    """Every write of this process below `folder` first checks the lease."""
+    if not cast(ArrowStore, folder.store).has_conditional_writes:
+        raise without_leases(folder, option)
+    lease = Lease(folder)
+    lease.acquire(option)
+    atexit.register(lease.release)  # another rank's failure ends this one without leaving the block
+    with _guarded(folder, lease):
+        try:
+            yield
+        finally:
+            atexit.unregister(lease.release)
+            lease.release()
+
+
+@contextmanager
+def following(folder: StorePath, job: str) -> Iterator[None]:
+    """For the other ranks of the `job` that holds the lease: each of their writes first checks that it still does."""
+    trusted_until = -math.inf
+
+    def check() -> None:
+        nonlocal trusted_until
+        if (began := time.monotonic()) > trusted_until:
+            found = cast(ArrowStore, folder.store).read_versioned((folder / LOCK).key)
+            if found is None or _record(found.content).get("job") != job:
+                raise lost(folder)
+            trusted_until = began + _record(found.content)["seconds"] / _RENEWALS_PER_LEASE / 10
+
+    with _guarded(folder, check):
+        yield
+
+
+def lease_on(path: Location) -> Lease | None:
+    """The lease that this process holds on `path`, or on a folder above it."""
+    if not isinstance(path, StorePath):
+        return None
+    guards = (cast(ArrowStore, path.store).guards.get(folder.key) for folder in (path, *path.parents))
+    return next((guard for guard in guards if isinstance(guard, Lease)), None)
+
+
+def lost(folder: Location) -> StoreError:
+    return StoreError(f"This job has lost its lease on {folder} to another, so it writes no more there.")
+
+
+def without_leases(folder: StorePath, option: str) -> UserError:
+    return UserError(
+        f"Cannot lock {folder}: its store has no conditional writes, which keep two jobs out of one folder. Choose "
+        f"another {option}, or set JAGLINE_NO_LOCK=1 and see to it yourself that only one job runs."
+    )
+
+
+@contextmanager
+def _guarded(folder: StorePath, guard: Callable[[], None]) -> Iterator[None]:
+    store = cast(ArrowStore, folder.store)
+    store.guards[folder.key] = guard
+    try:
+        yield
+    except BaseException:
+        store.is_retired = len(store.guards) == 1
+        raise
+    finally:
+        if not store.is_retired:
+            del store.guards[folder.key]
+
+
+def _record(content: bytes) -> dict[str, Any]:
+    """Empty for the `.lock` of a folder that was copied from a disk."""
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(content))
+    return {}

@@ -1,0 +1,177 @@
+"""A store as Arrow's file system gives it. Reading needs no more; the subclasses write with the store's own client.
+
+Arrow has no conditional write, and cannot abort an upload: closing a stream after an error commits a part of it.
+"""
+
+import errno
+import io
+import os
+import posixpath
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+import pyarrow.fs
+
+from jagline.batches.sources.files import brief
+from jagline.configs.common.errors import StoreError
+from jagline.configs.common.store_path import COPY_BYTES, ObjectInfo
+from jagline.trainer.storage.retries import Outage
+from jagline.trainer.storage.streams import Download, SpooledUpload
+
+Result = TypeVar("Result")
+
+# Arrow reports every fault as an OSError, so only its wording tells a refusal from an outage.
+_MISSING = re.compile(r"NO_SUCH_KEY|BlobNotFound|NOT_FOUND")
+_REFUSED = re.compile(
+    r"ACCESS_DENIED|INVALID_ACCESS_KEY|InvalidAccessKey|SIGNATURE_DOES_NOT|NO_SUCH_BUCKET|ExpiredToken|"
+    r"HTTP status (301|400|401|403)|PERMISSION_DENIED|UNAUTHENTICATED|Auth\w+(Fail|Mismatch)|Permission denied"
+)
+
+
+class Versioned(NamedTuple):
+    content: bytes
+    version: Any  # what a conditional write names it by
+    age: float  # the seconds since it was written, at the least, by the store's own clock
+
+
+class ArrowStore:
+    """One for each location that a user names. It also keeps what this process holds there."""
+
+    has_conditional_writes = False
+
+    def __init__(self, uri: str, filesystem: pyarrow.fs.FileSystem, root: str) -> None:
+        """`root` is the path in `filesystem` that `uri` stands for."""
+        self.uri = uri
+        self.guards: dict[str, Callable[[], None]] = {}  # by a leased folder's key; each raises once its lease is lost
+        self.is_retired = False  # whether a failed job has left its guard here, for threads that may still write
+        self.working_root: Path | None = None
+        self._filesystem = filesystem
+        self._root = root
+        self._outage = Outage(uri)
+
+    def info(self, key: str) -> ObjectInfo | None:
+        found = self._request("read", key, partial(self._filesystem.get_file_info, self._path(key)))
+        return None if found.type == pyarrow.fs.FileType.NotFound else self._described(found)
+
+    def list(self, key: str, recursive: bool) -> Sequence[ObjectInfo]:
+        selector = pyarrow.fs.FileSelector(self._path(key), allow_not_found=True, recursive=recursive)
+        found = self._request("list", key, partial(self._filesystem.get_file_info, selector))
+        return [self._described(entry) for entry in found]
+
+    def read(self, key: str) -> bytes:
+        def whole() -> bytes:
+            with self._filesystem.open_input_file(self._path(key)) as file:
+                return bytes(file.read())
+
+        return self._request("read", key, whole)
+
+    def open_for_reading(self, key: str) -> io.RawIOBase:
+        file = self._request("read", key, partial(self._filesystem.open_input_file, self._path(key)))
+
+        def read_range(offset: int, length: int) -> memoryview:
+            return memoryview(self._request("read", key, partial(file.read_at, length, offset)))
+
+        return Download(file.size(), read_range)
+
+    def open_for_writing(self, key: str) -> io.RawIOBase:
+        def send(spool: IO[bytes]) -> None:
+            spool.seek(0)
+            self._put(key, spool)
+
+        return SpooledUpload(lambda spool: self.change(key, partial(send, spool)))
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            with suppress(FileNotFoundError):
+                self.change(key, partial(self._delete, key))
+
+    def abort_uploads(self, key: str) -> None:
+        """Frees what unfinished uploads below this folder take up, in a store that does not do so by itself."""
+
+    def read_versioned(self, key: str) -> Versioned | None:
+        try:
+            return self._request("read", key, partial(self._read_versioned, key))
+        except FileNotFoundError:
+            return None
+
+    def write_if(self, key: str, content: bytes, version: Any) -> Any:
+        """Writes if the object is at `version`, or with None if there is none. Returns the new version, or None."""
+        return self._request("write", key, partial(self._write_if, key, content, version))
+
+    def change(self, key: str, action: Callable[[], Result]) -> Result:
+        """Makes a request that changes the object `key`. Each attempt first checks any lease on its folder."""
+
+        def guarded() -> Result:
+            for folder, guard in list(self.guards.items()):
+                if not folder or key.startswith(f"{folder}/"):
+                    guard()
+            return action()
+
+        return self._request("write", key, guarded)
+
+    def _request(self, verb: str, key: str, action: Callable[[], Result]) -> Result:
+        name = f"{self.uri}/{key}".rstrip("/")
+        while True:
+            try:
+                result = action()
+            except Exception as error:
+                if (status := self._status_of(error)) is None:
+                    raise
+                cause = re.sub(r"\?\S+", "", brief(error))  # an address may hold a signature
+                if status == 404:
+                    self._outage.end()
+                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name) from None
+                if status < 500 and status not in (408, 429):
+                    raise StoreError(f"Cannot {verb} {name}: {cause}. Check the address and credentials.") from None
+                if not self._outage.wait_to_retry(cause):
+                    raise StoreError(f"Cannot {verb} {name}, as the store does not answer: {cause}.") from None
+            else:
+                self._outage.end()
+                return result
+
+    def _status_of(self, error: Exception) -> int | None:
+        """The HTTP status that the error amounts to, with 503 for no answer. None if it is not the store's."""
+        if not isinstance(error, OSError | pa.ArrowException):
+            return None
+        if isinstance(error, FileNotFoundError | IsADirectoryError) or _MISSING.search(str(error)):
+            return 404
+        return 403 if _REFUSED.search(str(error)) or not isinstance(error, OSError) else 503
+
+    def _put(self, key: str, content: IO[bytes]) -> None:
+        """For a file system such as HDFS, which has folders and an atomic rename."""
+        folder, _, name = self._path(key).rpartition("/")
+        temporary = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.partial"
+        self._filesystem.create_dir(folder)
+        with self._filesystem.open_output_stream(temporary, compression=None) as file:
+            shutil.copyfileobj(content, file, COPY_BYTES)
+        self._filesystem.move(temporary, self._path(key))
+
+    def _delete(self, key: str) -> None:
+        self._filesystem.delete_file(self._path(key))
+        while (key := key.rpartition("/")[0]) and not self.list(key, recursive=False):
+            self._filesystem.delete_dir(self._path(key))
+
+    def _read_versioned(self, key: str) -> Versioned:
+        raise NotImplementedError
+
+    def _write_if(self, key: str, content: bytes, version: Any) -> Any:
+        raise NotImplementedError
+
+    def _path(self, key: str) -> str:
+        return posixpath.join(self._root, key) if key else self._root
+
+    def _described(self, found: pyarrow.fs.FileInfo) -> ObjectInfo:
+        key = found.path.removeprefix(self._root).strip("/")
+        return ObjectInfo(key, found.is_file, found.size or 0, (found.mtime_ns or 0) / 1e9)
+
+
+def options_of(filesystem: pyarrow.fs.FileSystem) -> dict[str, Any]:
+    """The keywords that would make this file system: all that Arrow took from the URI and the environment."""
+    return dict(filesystem.__reduce__()[1][0])
