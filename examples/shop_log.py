@@ -12,6 +12,10 @@ import pyarrow.parquet as pq
 
 USERS, CATEGORIES, ITEMS_PER_CATEGORY, MOST_EVENTS = 3000, 20, 50, 30
 START = np.datetime64("2025-01-01T00:00:00")
+GOODS = ["tent", "kettle", "lamp", "guitar", "bicycle", "backpack", "teapot", "blanket", "camera", "hammer"]
+GOODS += ["sandal", "mirror", "kayak", "puzzle", "saucepan", "helmet", "notebook", "umbrella", "candle", "scarf"]
+SIZES = ["small", "large", "light", "sturdy", "folding", "classic"]
+COLOURS = ["red", "green", "blue", "black", "white", "yellow", "grey"]
 
 
 def shop(seed: int = 0) -> tuple[pa.Table, pa.Table]:
@@ -27,8 +31,15 @@ def shop(seed: int = 0) -> tuple[pa.Table, pa.Table]:
     places, users = np.nonzero(np.arange(MOST_EVENTS)[:, None] < 2 + random.geometric(0.12, USERS))
     names = np.char.add("sku-", np.arange(items).astype(str))
     log = {"user_id": users, "item_id": names[np.stack(bought)[places, users]], "time": START + seconds[places, users]}
-    categories = np.char.add("aisle-", (np.arange(items) // ITEMS_PER_CATEGORY).astype(str))
-    return pa.table(log).sort_by("time"), pa.table({"item_id": names, "category": categories})
+    aisles = np.arange(items) // ITEMS_PER_CATEGORY
+    table = {
+        "item_id": names,
+        "category": np.char.add("aisle-", aisles.astype(str)),
+        "title": [f"{random.choice(SIZES)} {random.choice(COLOURS)} {GOODS[aisle]}" for aisle in aisles],
+        "price": np.ceil(random.lognormal(3, 0.7, items)) - 0.01,
+        "in_stock": random.random(items) < 0.9,
+    }
+    return pa.table(log).sort_by("time"), pa.table(table)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,6 @@ __all__, __getattr__ = lazy_exports(
         "training.callbacks": ("Callback", "TrainingState"),
         "serving.scoring.recommend": ("recommend",),
         "tuning.api": ("tune",),
-        "serving": ("Predictor", "Recommender", "export"),
+        "serving": ("Predictor", "Recommender", "dump", "export"),
     },
 )

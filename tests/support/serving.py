@@ -53,12 +53,19 @@ def client_for(url):
 
 
 @contextmanager
-def serving(path, token=None, allow_custom_head=False, **limits):
+def serving(path, token=None, allow_custom_head=False, state=None, events=None, **limits):
     from jagline.trainer.serving.http.limits import Limits
     from jagline.trainer.serving.http.server import Server, listen
+    from jagline.trainer.serving.state.histories import Histories
+    from jagline.trainer.serving.state.loading import load_log
+    from jagline.trainer.serving.state.opening import open_store
     from jagline.trainer.workloads.stored import follow
 
-    server = Server(follow(path, allow_custom_head), listen("127.0.0.1", 0, False), Limits(**limits), token, 0.01)
+    follower = follow(path, allow_custom_head)
+    store = open_store(state, path)
+    if events is not None:
+        load_log(events, Histories(store, Limits(**limits).history), follower.model)
+    server = Server(follower, listen("127.0.0.1", 0, False), Limits(**limits), token, 0.01, store)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

@@ -8,6 +8,7 @@ import typer
 from jagline.configs.common.errors import UserError
 from jagline.trainer.cli import options
 from jagline.trainer.cli.options import show
+from jagline.trainer.storage.locations import shown
 
 
 def _file(text: str) -> typer.models.OptionInfo:
@@ -69,7 +70,7 @@ def recommend(
     choices = rules | {"rerank": rerank, "candidates": candidates, "ranker_weight": ranker_weight}
     choices |= {"keep_seen": keep_seen, "allowed": allowed, "allow_custom_head": allow_custom_head}
     run(model, events or None, top_k, out, overrides=[f"train.device={device}", *(overrides or ())], **choices, **files)  # type: ignore[arg-type]
-    show("\n".join(f"Wrote {path}" for path in (out, *files.values()) if path))
+    show("\n".join(f"Wrote {shown(path)}" for path in (out, *files.values()) if path))
 
 
 def _where(text: str | None) -> dict[str, Any] | None:

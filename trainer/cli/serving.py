@@ -1,5 +1,6 @@
-"""`jagline export` and `serve`."""
+"""`jagline export`, `serve` and `dump`."""
 
+import logging
 import os
 from collections.abc import Callable
 from typing import Annotated
@@ -11,6 +12,16 @@ from jagline.configs.common.extras import require_extra
 from jagline.trainer.cli import options
 from jagline.trainer.cli.options import show
 from jagline.trainer.serving.http.limits import Limits
+from jagline.trainer.storage.locations import shown
+
+State = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE|valkey://HOST",
+        envvar="JAGLINE_STATE",
+        help="Where events and changes to items are kept. By default, in MODEL.state.db beside the model.",
+    ),
+]
 
 
 def export(
@@ -34,7 +45,7 @@ def export(
     if json:
         return show(result)
     sizes = ", ".join(f"{part.replace('_', ' ')} {_size(size)}" for part, size in result["bytes"].items() if size)
-    show(f"Wrote {out}: step {result['step']:,}, {dtype}, {_size(sum(result['bytes'].values()))} ({sizes}).")
+    show(f"Wrote {shown(out)}: step {result['step']:,}, {dtype}, {_size(sum(result['bytes'].values()))} ({sizes}).")
     origin = " made up from the encoders, as the run's data is not at hand" * result["made_up_rows"]
     show(
         f"Checked against the run on {result['rows']:,} rows{origin}: the largest gap is "
@@ -77,6 +88,14 @@ def serve(
         float, typer.Option(min=0.1, metavar="S", help="How long a connection may idle between two requests.")
     ] = Limits.keep_alive_seconds,
     device: options.Device = "auto",
+    events: Annotated[
+        list[str] | None,
+        typer.Option(metavar="P", help="A log, whose events the state gains before the server starts."),
+    ] = None,
+    state: State = None,
+    max_history: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The newest events that the state keeps of a user.")
+    ] = Limits.history,
 ) -> None:
     """Score requests over HTTP. With JAGLINE_SERVE_TOKEN set, they need it as a bearer token."""
     from jagline.configs.section import parse_bytes
@@ -90,7 +109,11 @@ def serve(
     Bundle(bundle)  # a wrong path is refused before the slow imports
     import torch
 
+    from jagline.trainer.retrieval.model import ItemModel
     from jagline.trainer.serving.http import server
+    from jagline.trainer.serving.state.histories import Histories
+    from jagline.trainer.serving.state.loading import load_log
+    from jagline.trainer.serving.state.opening import open_store, refusing
     from jagline.trainer.workloads.stored import follow
 
     token = os.environ.get(server.TOKEN_VARIABLE, "").strip() or None
@@ -100,15 +123,44 @@ def serve(
     torch.set_num_threads(threads)
     follower = follow(bundle, allow_custom_head, device)
     server.allow_more_files()
-    limits = Limits(max_rows, limit, max_pending, batch_rows, max_connections, keep_alive_seconds=keep_alive)
-    running = server.Server(follower, listener, limits, token, poll_seconds)
+    limits = Limits(
+        max_rows, limit, max_pending, batch_rows, max_connections, max_history, keep_alive_seconds=keep_alive
+    )
+    model = follower.model
+    if (events or state) and not isinstance(model, ItemModel):
+        raise UserError(f"{shown(bundle)} scores rows. --events and --state are for a model of a log.")
+    store = open_store(state, bundle)
+    with refusing():
+        if isinstance(model, ItemModel):
+            logging.getLogger("jagline").info("Events and changes to items are kept in %s.", store.name)
+            if events:
+                load_log(events, Histories(store, max_history), model)
+        del model  # which would outlast its replacement
+        running = server.Server(follower, listener, limits, token, poll_seconds, store)
     running.own_process()
     print(f"Serving step {follower.model.step:,} at {running.url}", flush=True)
     running.run()
+
+
+def dump(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="What `jagline serve` was given.")],
+    events: Annotated[str | None, typer.Option(metavar="F", help="Write the stored events, as a log.")] = None,
+    items: Annotated[str | None, typer.Option(metavar="F", help="Write the item table, with all changes.")] = None,
+    state: State = None,
+    allow_custom_head: Annotated[
+        bool, typer.Option("--allow-custom-head", help="Import the classes that a bundle names.")
+    ] = False,
+) -> None:
+    """Write what a server has collected, for the next training."""
+    from jagline.trainer.serving.state.dump import dump as write
+
+    written = write(model, events, items, state=state, allow_custom_head=allow_custom_head)
+    paths = {"events": events, "items": items}
+    show("\n".join(f"Wrote {shown(str(paths[kind]))}: {rows:,} {kind}" for kind, rows in written.items()))
 
 
 def _size(size: int) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:,.1f} kB"
 
 
-COMMANDS: list[Callable[..., None]] = [export, serve]
+COMMANDS: list[Callable[..., None]] = [export, serve, dump]

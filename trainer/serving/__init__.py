@@ -4,5 +4,10 @@ from jagline.configs.common.lazy import lazy_exports
 
 __all__, __getattr__ = lazy_exports(
     __name__,
-    {"exporting": ("export",), "scoring.predictor": ("Predictor",), "scoring.recommender": ("Recommender",)},
+    {
+        "exporting": ("export",),
+        "state.dump": ("dump",),
+        "scoring.predictor": ("Predictor",),
+        "scoring.recommender": ("Recommender",),
+    },
 )

@@ -21,7 +21,9 @@ from jagline.configs.common.errors import UserError
 from jagline.trainer.bundles.follower import Follower
 from jagline.trainer.bundles.model import LoadedModel
 from jagline.trainer.bundles.row_model import RowModel
+from jagline.trainer.retrieval.inventory import UnknownItemError
 from jagline.trainer.retrieval.model import ItemModel
+from jagline.trainer.serving.http.access import Access
 from jagline.trainer.serving.http.arrow_body import ARROW, read_arrow
 from jagline.trainer.serving.http.batching import Input, MicroBatcher
 from jagline.trainer.serving.http.limits import Limits, Refusal
@@ -29,16 +31,25 @@ from jagline.trainer.serving.http.monitoring import ServerMetrics
 from jagline.trainer.serving.http.openapi import describe
 from jagline.trainer.serving.http.requests import (
     REQUESTS,
+    EventsRequest,
+    ItemsRequest,
     PredictRequest,
     Ranking,
     RankRequest,
     RecommendRequest,
+    RequestBody,
+    SimilarRequest,
     no_rows,
 )
+from jagline.trainer.serving.state.opening import open_store
+from jagline.trainer.serving.state.shop import ShopState
+from jagline.trainer.serving.state.store import Store, StoreUnavailableError
 from jagline.trainer.workloads.choice import workload_of
 
 Parsed = TypeVar("Parsed")
+Body = TypeVar("Body", bound=RequestBody)
 Answer = dict[str, Any]
+Work = Callable[[Request, bytes, Any], Awaitable[Answer]]
 
 _BODY_SECONDS = 30
 _INLINE_BYTES = 1 << 20  # a larger body is parsed off the event loop
@@ -49,8 +60,14 @@ _PENDING_BODIES = 16  # the bytes of all pending requests, in body limits
 class Service:
     """Admits, reads and scores requests. Everything here but the model runs on the event loop."""
 
-    def __init__(self, follower: Follower[LoadedModel], limits: Limits) -> None:
-        self.follower, self.limits, self.metrics = follower, limits, ServerMetrics(follower)
+    def __init__(
+        self, follower: Follower[LoadedModel], limits: Limits, store: Store | None = None, access: Access | None = None
+    ) -> None:
+        self.follower = follower
+        self.limits = limits
+        self.metrics = ServerMetrics(follower)
+        self.state = ShopState(store or open_store(None, follower.path), limits.history)
+        self._access = access or Access()
         self.batcher = MicroBatcher(limits.batch_rows, self.metrics.scored)
         self._pending = self._pending_bytes = 0
         self._parser = ThreadPoolExecutor(1, "jagline-parser")  # a parsed body is many times its size, so one at a time
@@ -58,6 +75,7 @@ class Service:
     def close(self) -> None:
         self._parser.shutdown()
         self.batcher.close()
+        self.state.close()
 
     async def predict(self, request: Request) -> Response:
         """Scores rows, given as JSON or as an Arrow IPC stream."""
@@ -68,8 +86,24 @@ class Service:
         return await self._answer(request, self._rank)
 
     async def recommend(self, request: Request) -> Response:
-        """The best `top_k` items after a history, with a model that was trained on a log."""
+        """The best `top_k` items for a user, or after a history, with a model that was trained on a log."""
         return await self._answer(request, self._recommend)
+
+    async def similar(self, request: Request) -> Response:
+        """The `top_k` items that are most like one."""
+        return await self._answer(request, self._similar)
+
+    async def events(self, request: Request) -> Response:
+        """Stores events, which the next request reflects. One that is stored already counts once."""
+        return await self._answer(request, self._add_events, writes=True)
+
+    async def items(self, request: Request) -> Response:
+        """Adds items, or changes the columns that each row gives."""
+        return await self._answer(request, self._put_items, writes=True)
+
+    async def erase(self, request: Request) -> Response:
+        """Erases a user's events."""
+        return await self._answer(request, self._erase, writes=True)
 
     async def health(self) -> Response:
         """Says which training step is being served, and whether the model on disk is another by now."""
@@ -98,36 +132,73 @@ class Service:
         return {"indices": best, **_scores(scores[best], model, ranking.task)}
 
     async def _recommend(self, request: Request, body: bytes, model: ItemModel) -> Answer:
-        asked = await self._parse(_read_history, body, model)
+        asked = await self._read(RecommendRequest, body, model)
+        arguments = {key: value for key, value in asked if key != "user_id"}
+        if asked.user_id is not None:
+            self._access.check_read(request.headers)
+        if asked.needs_state:
+            arguments |= await self.state.read(model, asked.user_id)
+            arguments["user"] = arguments["user"] | asked.user
 
         def recommend() -> Answer:
             counts: dict[str, IdCounts] = {}
-            items, scores = model.recommend(**dict(asked), counts=counts)
+            found = model.recommend(**arguments, counts=counts)
             self.metrics.scored(1, 1, counts)
-            return {"items": [item.hex() if isinstance(item, bytes) else item for item in items], "scores": scores}
+            return _list(*found)
 
         return await self.batcher.alone(recommend)
+
+    async def _similar(self, request: Request, body: bytes, model: ItemModel) -> Answer:
+        asked = await self._read(SimilarRequest, body, model)
+        await self.state.read(model)
+        try:
+            return _list(*await self.batcher.alone(lambda: model.similar(**dict(asked))))
+        except UnknownItemError as error:
+            raise Refusal(404, str(error)) from None
+
+    async def _add_events(self, request: Request, body: bytes, model: ItemModel) -> Answer:
+        rows = (await self._read(EventsRequest, body, model)).rows
+        counts = await self.state.add_events(rows, model)
+        self.metrics.stored(counts["added"])
+        return counts
+
+    async def _put_items(self, request: Request, body: bytes, model: ItemModel) -> Answer:
+        rows = (await self._read(ItemsRequest, body, model)).rows
+        await self.state.put_items(rows, model)
+        return {"updated": len(rows)}
+
+    async def _erase(self, request: Request, body: bytes, model: ItemModel) -> Answer:
+        return {"erased": await self.state.erase(request.path_params["user_id"])}
+
+    async def _read(self, kind: type[Body], body: bytes, model: ItemModel) -> Body:
+        return await self._parse(lambda content, _, limits: kind.parse(content, limits), body, model)
 
     async def _parse(self, read: Callable[[bytes, Any, Limits], Parsed], body: bytes, model: LoadedModel) -> Parsed:
         if len(body) <= _INLINE_BYTES:
             return read(body, model, self.limits)
         return await asyncio.get_running_loop().run_in_executor(self._parser, read, body, model, self.limits)
 
-    async def _answer(self, request: Request, work: Callable[[Request, bytes, Any], Awaitable[Answer]]) -> Response:
+    async def _answer(self, request: Request, work: Work, writes: bool = False) -> Response:
+        path = request.scope["route"].path_format  # which holds no user's ID
         start, status, body = time.perf_counter(), 500, bytearray()
         self._pending += 1
         try:
             if self._pending > self.limits.pending:
                 raise _overload()
+            if writes:
+                self._access.check_write(request.headers)
             await self._receive(request, body)
             model = self.follower.model
-            if not isinstance(model, REQUESTS[request.scope["route"].path].answered_by):
+            if not isinstance(model, REQUESTS[path].answered_by if path in REQUESTS else ItemModel):
                 raise UserError(f"This model {workload_of(model.config).purpose}")
             answer = await work(request, bytes(body), model)
             status = 200
         except RecursionError:
             status = 422
             answer = {"error": "A value of the request is nested too deeply."}
+        except StoreUnavailableError as error:
+            status = 503
+            answer = {"error": f"{error} The request may be sent again."}
         except UserError as error:
             status, answer = error.status if isinstance(error, Refusal) else 422, {"error": str(error)}
             if isinstance(error, BadValueError):
@@ -136,7 +207,7 @@ class Service:
         finally:
             self._pending -= 1
             self._pending_bytes -= len(body)
-            self.metrics.answered(request.scope["path"], status, time.perf_counter() - start)
+            self.metrics.answered(path, status, time.perf_counter() - start)
         return _json(status, answer)
 
     async def _receive(self, request: Request, body: bytearray) -> None:
@@ -176,6 +247,10 @@ def build_app(service: Service, token: str | None = None) -> FastAPI:
     app.post("/predict")(service.predict)
     app.post("/rank")(service.rank)
     app.post("/recommend")(service.recommend)
+    app.post("/similar")(service.similar)
+    app.post("/events")(service.events)
+    app.post("/items")(service.items)
+    app.delete("/users/{user_id:path}")(service.erase)
     app.get("/health")(service.health)
     app.get("/metrics")(service.prometheus)
     if token:
@@ -204,10 +279,8 @@ def _read_ranking(body: bytes, model: RowModel, limits: Limits) -> tuple[Ranking
     return request.ranking(model, limits), request.top_k
 
 
-def _read_history(body: bytes, _: ItemModel, limits: Limits) -> RecommendRequest:
-    request = RecommendRequest.parse(body, limits)
-    limits.check_rows(request.top_k)
-    return request
+def _list(items: list[Any], scores: list[float]) -> Answer:
+    return {"items": items, "scores": scores}
 
 
 def _overload() -> Refusal:
@@ -227,4 +300,8 @@ def _scores(scores: np.ndarray, model: RowModel, column: int | None = None) -> A
 
 def _json(status: int, content: Answer) -> Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
-    return Response(orjson.dumps(content, str, orjson.OPT_SERIALIZE_NUMPY), status, headers, "application/json")
+    return Response(orjson.dumps(content, _as_text, orjson.OPT_SERIALIZE_NUMPY), status, headers, "application/json")
+
+
+def _as_text(value: Any) -> str:
+    return value.hex() if isinstance(value, bytes) else str(value)

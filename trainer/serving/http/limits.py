@@ -21,6 +21,7 @@ class Limits:
     pending: int = 256  # requests being read, queued or scored
     batch_rows: int = 2048  # of a micro-batch, unless one request has more
     connections: int = 1024
+    history: int = 10_000  # the newest events that the state keeps of a user
     idle_seconds: float = 10.0  # for a connection to send a request's headers, or to take its answer
     keep_alive_seconds: float = 75.0  # between two requests. Proxies commonly keep their connections for 60
 

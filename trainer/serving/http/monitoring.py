@@ -23,6 +23,7 @@ class ServerMetrics(Collector):
             "jagline_request_seconds", "Latency of answered requests.", ["path"], buckets=_SECONDS, registry=registry
         )
         self._rows = Counter("jagline_rows", "Rows scored.", registry=registry)
+        self._events = Counter("jagline_events", "Events that the state has gained.", registry=registry)
         self._batches = Histogram(
             "jagline_batch_requests", "Requests per micro-batch.", buckets=_SIZES, registry=registry
         )
@@ -32,6 +33,9 @@ class ServerMetrics(Collector):
         self._requests.labels(path, status).inc()
         if status == 200:
             self._seconds.labels(path).observe(seconds)
+
+    def stored(self, events: int) -> None:
+        self._events.inc(events)
 
     def scored(self, rows: int, requests: int, counts: dict[str, IdCounts]) -> None:
         self._rows.inc(rows)

@@ -3,17 +3,22 @@
 from typing import Any
 
 from jagline.trainer.bundles.model import LoadedModel
+from jagline.trainer.retrieval.model import ItemModel
 from jagline.trainer.serving.http.arrow_body import ARROW
 from jagline.trainer.serving.http.limits import Limits
 from jagline.trainer.serving.http.requests import REQUESTS
 
 Schema = dict[str, Any]
+_USER_PATH = "/users/{user_id}"
+_ID = {"type": ["integer", "string"]}
+_COUNT = {"type": "integer"}
 _REFUSALS = {
     "400": "The body cannot be parsed.",
     "401": "The bearer token is missing or wrong.",
+    "403": "Without a token, the state cannot be used from there.",
     "413": "The request is over a limit.",
     "422": "A row or a column is wrong.",
-    "503": "The server is overloaded.",
+    "503": "The server is overloaded, or cannot reach its state.",
 }
 
 
@@ -24,6 +29,17 @@ def describe(document: Schema, model: LoadedModel, limits: Limits, secured: bool
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     refused = _json({"$ref": "#/components/schemas/Error"})
     answers = _answers(model)
+
+    def outcomes(path: str) -> Schema:
+        answer = {"description": "The answer.", "content": _json(_object(answers[path], *answers[path]))}
+        refusals = {status: {"description": meaning, "content": refused} for status, meaning in _REFUSALS.items()}
+        return {"responses": {"200": answer} | refusals, "security": [{"token": []}] if secured else []}
+
+    if isinstance(model, ItemModel):
+        user = {"name": "user_id", "in": "path", "required": True, "schema": {"type": "string"}}
+        document["paths"][_USER_PATH]["delete"] |= {"parameters": [user], **outcomes(_USER_PATH)}
+    else:
+        del document["paths"][_USER_PATH]
     for path, request in REQUESTS.items():
         if not isinstance(model, request.answered_by):
             del document["paths"][path]
@@ -38,9 +54,7 @@ def describe(document: Schema, model: LoadedModel, limits: Limits, secured: bool
         arrow = {ARROW: {"schema": {"type": "string", "format": "binary"}}} if path == "/predict" else {}
         document["paths"][path]["post"] |= {
             "requestBody": {"required": True, "content": _json(body) | arrow},
-            "responses": {"200": {"description": "Scores.", "content": _json(_object(answers[path], *answers[path]))}}
-            | {status: {"description": meaning, "content": refused} for status, meaning in _REFUSALS.items()},
-            "security": [{"token": []}] if secured else [],
+            **outcomes(path),
         }
     return document
 
@@ -61,7 +75,21 @@ def _shared_schemas(model: LoadedModel) -> Schema:
     row["examples"] = [{column.name: column.example() for column in model.columns}]
     user = _object({name: row["properties"][name] for name in model.config.events.user_features or []})
     error = _object({"error": {"type": "string"}, "row": {"type": "integer"}, "column": {"type": "string"}}, "error")
-    return {"Row": row, "User": user, "Error": error}
+    return {"Row": row, "User": user, "Error": error} | (
+        _shop_schemas(model, user) if isinstance(model, ItemModel) else {}
+    )
+
+
+def _shop_schemas(model: ItemModel, user: Schema) -> Schema:
+    events = model.config.events
+    logged = {str(events.user): _ID, str(events.item): _ID}
+    if events.time:
+        logged[events.time] = {"type": ["number", "string"]}
+    item, *attributes = model.inventory.columns
+    return {
+        "Event": _object(logged | user["properties"], *logged),
+        "Item": _object({item: _ID} | {name: {} for name in attributes}, item),
+    }
 
 
 def _answers(model: LoadedModel) -> dict[str, Schema]:
@@ -77,7 +105,11 @@ def _answers(model: LoadedModel) -> dict[str, Schema]:
     return {
         "/predict": predicted,
         "/rank": {"indices": _list({"type": "integer"}), **predicted, "scores": scores},
-        "/recommend": {"items": _list({"type": ["integer", "string"]}), "scores": scores},
+        "/recommend": {"items": _list(_ID), "scores": scores},
+        "/similar": {"items": _list(_ID), "scores": scores},
+        "/events": dict.fromkeys(("added", "repeated", "guests"), _COUNT),
+        "/items": {"updated": _COUNT},
+        _USER_PATH: {"erased": _COUNT},
     }
 
 

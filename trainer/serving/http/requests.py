@@ -12,6 +12,9 @@ from pydantic import (
     Field,
     InstanceOf,
     StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
     ValidationError,
     WithJsonSchema,
 )
@@ -50,6 +53,11 @@ Items = Annotated[
     BeforeValidator(_single_values),
     WithJsonSchema({"type": "array", "items": {"type": ["integer", "string"]}}),
 ]
+EventRows = Annotated[InstanceOf[list], WithJsonSchema({"type": "array", "items": {"component": "Event"}})]
+ItemRows = Annotated[InstanceOf[list], WithJsonSchema({"type": "array", "items": {"component": "Item"}})]
+Where = Annotated[InstanceOf[dict], WithJsonSchema({"type": "object"})]
+Caps = Annotated[InstanceOf[dict], WithJsonSchema({"type": "object", "additionalProperties": {"type": "integer"}})]
+Id = Annotated[StrictInt | StrictFloat | StrictStr, WithJsonSchema({"type": ["integer", "string"]})]
 Count = Annotated[int, Field(ge=1, lt=10**18), BeforeValidator(_no_truth_value)]
 
 
@@ -83,14 +91,63 @@ class PredictRequest(RequestBody):
     rows: Rows = Field(description="a list of objects, each with the columns of one row")
 
 
-class RecommendRequest(RequestBody):
+class ListRequest(RequestBody):
+    """What `/recommend` and `/similar` share."""
+
     answered_by = ItemModel
 
-    history: Items = Field(description="a list of items, the oldest first, and those of one time in order of their IDs")
     top_k: Count = Field(10, description="a whole number from 1 up")
+    allowed: Items | None = Field(None, description="a list of items, which are then the only ones to recommend")
+    exclude: Items | None = Field(None, description="a list of items not to recommend")
+    where: Where | None = Field(
+        None, description='an object with, by column of the items, a value, a list, or {"min", "max", "not"}'
+    )
+    max_per: Caps | None = Field(None, description="an object with, by column, the most items that share a value")
+
+    @classmethod
+    def parse(cls, body: bytes, limits: Limits) -> Self:
+        request = super().parse(body, limits)
+        limits.check_rows(request.top_k)
+        for rule in (request.where or {}).values():
+            for values in rule.values() if isinstance(rule, dict) else [rule]:
+                limits.check_rows(len(values) if isinstance(values, list) else 1)
+        return request
+
+
+class SimilarRequest(ListRequest):
+    item: Id = Field(description="an item")
+
+
+class RecommendRequest(ListRequest):
+    user_id: Id | None = Field(None, description="a user's ID, whose stored events are then the history")
+    history: Items | None = Field(
+        None, description="a list of items, the oldest first, and those of one time in order of their IDs"
+    )
     user: User = Field({}, description="an object of the user's features")
     keep_seen: StrictBool | None = Field(None, description="true or false; the model's own rule holds without it")
-    allowed: Items | None = Field(None, description="a list of items, which are then the only ones to recommend")
+
+    @classmethod
+    def parse(cls, body: bytes, limits: Limits) -> Self:
+        request = super().parse(body, limits)
+        if (request.user_id is None) == (request.history is None):
+            raise UserError('Give either "user_id" or "history". For a guest, "history" must be a list, if empty.')
+        return request
+
+    @property
+    def needs_state(self) -> bool:
+        return any(value is not None for value in (self.user_id, self.where, self.max_per))
+
+
+class EventsRequest(RequestBody):
+    answered_by = ItemModel
+
+    rows: EventRows = Field(description="a list of objects, each with the log's columns of one event")
+
+
+class ItemsRequest(RequestBody):
+    answered_by = ItemModel
+
+    rows: ItemRows = Field(description="a list of objects, each with an item and those of its columns that change")
 
 
 @dataclass
@@ -149,6 +206,9 @@ REQUESTS: dict[str, type[RequestBody]] = {
     "/predict": PredictRequest,
     "/rank": RankRequest,
     "/recommend": RecommendRequest,
+    "/similar": SimilarRequest,
+    "/events": EventsRequest,
+    "/items": ItemsRequest,
 }
 
 

@@ -14,13 +14,15 @@ import uvicorn
 from jagline.configs.common.errors import UserError
 from jagline.trainer.bundles.follower import Follower
 from jagline.trainer.bundles.model import LoadedModel
+from jagline.trainer.retrieval.model import ItemModel
+from jagline.trainer.serving.http.access import TOKEN_VARIABLE, Access
 from jagline.trainer.serving.http.app import Service, build_app
 from jagline.trainer.serving.http.connections import ACCEPTED_AT_ONCE, LogBudget, guarded_protocol
 from jagline.trainer.serving.http.limits import Limits
+from jagline.trainer.serving.state.store import Store, StoreUnavailableError
 
 log = logging.getLogger("jagline")
 
-TOKEN_VARIABLE = "JAGLINE_SERVE_TOKEN"
 _SHUTDOWN_SECONDS = 30
 _BACKLOG = 2048
 
@@ -65,10 +67,14 @@ class Server:
         limits: Limits,
         token: str | None,
         poll_seconds: float,
+        store: Store | None = None,
     ) -> None:
-        self.service = Service(follower, limits)
         self._listener, self._poll_seconds, self._stopped = listener, poll_seconds, threading.Event()
         host, port = listener.getsockname()[:2]
+        self.service = Service(follower, limits, store, Access(bool(token), ipaddress.ip_address(host).is_loopback))
+        if isinstance(follower.model, ItemModel):
+            self.service.state.items.bring_up_to_date(follower.model)
+        self._state_problem: str | None = None
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         config = uvicorn.Config(
             build_app(self.service, token),
@@ -109,6 +115,19 @@ class Server:
         follower = self.service.follower
         while not self._stopped.wait(self._poll_seconds):
             applied = follower.applied
-            follower.poll()
+            follower.poll_through_outages()
             if follower.applied > applied:
                 log.info("Now serving step %s.", f"{follower.model.step:,}")
+            if isinstance(model := follower.model, ItemModel):
+                self._follow_items(model)
+
+    def _follow_items(self, model: ItemModel) -> None:
+        """For requests that never ask the state, and so that a new model catches up before a request has to wait."""
+        problem = None
+        try:
+            self.service.state.items.bring_up_to_date(model)
+        except (StoreUnavailableError, UserError) as error:
+            problem = str(error)
+        if problem and not self._state_problem:
+            log.warning("%s", problem)
+        self._state_problem = problem

@@ -1,0 +1,1 @@
+"""What a server remembers between requests: users' events, and changes to items."""
