@@ -49,7 +49,7 @@ def run(arguments):
     assert not typer.main.get_command(app).main(spread_values(arguments), "jagline", standalone_mode=False)
 
 
-def ask_the_server(arguments, curl):
+def ask_the_server(arguments, curls):
     import httpx
 
     port = free_port()
@@ -63,9 +63,13 @@ def ask_the_server(arguments, curl):
 
     try:
         jobs.wait_for(answers, server)
-        request = json.loads(shlex.split(curl)[-1])
-        scores = httpx.post(f"http://127.0.0.1:{port}/predict", json=request, trust_env=False).json()["scores"]
-        assert len(scores) == len(request["rows"]) and all(0 < score < 1 for score in scores)
+        for curl in curls:
+            request, path = json.loads(shlex.split(curl)[-1]), re.search(r":8000(/\w+)", curl)[1]
+            response = httpx.post(f"http://127.0.0.1:{port}{path}", json=request, trust_env=False)
+            assert response.is_success, response.text
+            if path == "/predict":
+                scores = response.json()["scores"]
+                assert len(scores) == len(request["rows"]) and all(0 < score < 1 for score in scores)
     finally:
         server.terminate()
         finish(server)
@@ -88,8 +92,10 @@ def test_the_examples_run(page, folder, tmp_path, monkeypatch):
                 command, *arguments = shlex.split(line, comments=True) if "jagline " in line else [""]
                 if command.endswith("jagline") and arguments[0] != "serve":
                     run(arguments)
-                elif command.endswith("jagline") and (curl := re.search(r"^curl .*?'$", page.read_text(), re.M | re.S)):
-                    ask_the_server(arguments, curl[0])
+                elif command.endswith("jagline") and (
+                    curls := re.findall(r"^curl .*?'$", page.read_text(), re.M | re.S)
+                ):
+                    ask_the_server(arguments, curls)
 
 
 @every_page
