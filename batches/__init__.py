@@ -27,6 +27,9 @@ __all__, __getattr__ = lazy_exports(
             "wrap_storage",
         ),
         "side.files": ("ParquetStorage",),
+        "sources.base": ("RowGroup", "Source", "SourceFile"),
+        "sources.connector": ("Connector", "ReadOptions"),
+        "sources.registry": ("SOURCES",),
         "stream.producer": ("BatchRefused", "StreamClosed", "StreamLost", "StreamProducer"),
     },
 )

@@ -12,10 +12,30 @@ from jagline.configs.text import TextConfig
 Split = Literal["random", "tail", "time", "user", "group", "content", "last"]
 
 
+KAFKA = "kafka://"
+# By split, the key of its condition.
+WHERE_KEYS = {"train": "where", "valid": "valid_where", "test": "test_where"}
+
+
+class Pinned(Section):
+    now: int | None = Field(
+        default=None,
+        description="Training writes this section. What `now()` is in `data.where`, in seconds since 1970.",
+    )
+    tables: dict[Name, dict[str, int]] = Field(default={}, description="The snapshot that the run reads, by table ID.")
+
+
 class DataConfig(Section):
-    train: Names = Field([], description="Training rows: files, folders, globs or URIs (`--data`).")
+    train: Names = Field([], description="Training rows: files, folders, globs, URIs, a table or a stream (`--data`).")
     valid: Names = Field([], description="Validation rows (`--valid`). Split off the training rows when unset.")
     test: Names = Field([], description="Test rows, scored once with the best model (`--test`).")
+    where: str | None = Field(
+        None,
+        description="A condition in SQL that keeps some rows of `data.train`, such as `day >= current_date - 30`. "
+        "Given to `evaluate`, `predict` or `recommend`, it keeps some of theirs.",
+    )
+    valid_where: str | None = Field(None, description="The same for `data.valid`.")
+    test_where: str | None = Field(None, description="The same for `data.test`.")
     label: Names = Field([], description="The label column (`--label`), or one per task. Shorthand for `tasks`.")
     weight: Name | None = Field(None, description="A column of sample weights for the loss.")
     group: Name | None = Field(None, description="The column, usually the user, that group AUC groups by.")
@@ -48,7 +68,9 @@ class DataConfig(Section):
     split_inferred: Flag | None = Field(
         None, description="Whether inference chose the split, so that a warm start chooses anew for its own rows."
     )
-    on_error: Literal["fail", "skip"] = Field("fail", description="What an unreadable training row group does.")
+    on_error: Literal["fail", "skip"] = Field(
+        "fail", description="What an unreadable training row group, or a bad Kafka message, does."
+    )
     window_rows: int | None = Field(None, ge=1, description="Rows per shuffle window. Sized from the rows when unset.")
     profile_rows: int = Field(20_000_000, ge=1, description="The most rows that inference reads, spread over the data.")
     prefetch: Bytes = Field(64 << 20, ge=1, description="Bytes of ready batches that each rank keeps queued.")
@@ -58,12 +80,13 @@ class DataConfig(Section):
     )
     text: TextConfig = TextConfig()
     contract: Contract = Contract()
+    pinned: Pinned = Pinned()
     joins: list[JoinConfig] = Field([], description="Side tables, joined onto every row by key.")
     stream: StreamConfig = StreamConfig()
 
     @property
     def is_stream(self) -> bool:
-        return any(location.startswith(("flight://", "flight+tls://")) for location in self.train)
+        return any(location.startswith(("flight://", "flight+tls://", KAFKA)) for location in self.train)
 
 
 class FeatureConfig(Section):

@@ -1,5 +1,7 @@
 """The code outside jagline that a config names, which reading a stored run or bundle must not import unasked."""
 
+import re
+
 from jagline.configs.run import RunConfig
 
 
@@ -15,4 +17,9 @@ def own_classes(config: RunConfig, scoring: bool = False) -> dict[str, str]:
         names |= {f"train.metrics[{index}]": name for index, name in enumerate(config.train.metrics)}
         names["train.monitor"] = (config.train.monitor or "").rpartition("/")[2]
         names |= {f"train.callbacks[{index}]": name for index, (name, _) in enumerate(config.train.callback_options())}
+        data = config.data
+        places = [*data.train, *data.valid, *data.test, *data.stream.sample, *(config.events.items or ())]
+        for place in [*places, *(join.path for join in data.joins)]:
+            if scheme := re.match(r"([\w.]+:\w+)://", place):
+                names[f"The source {scheme[1]}"] = scheme[1]
     return {key: name for key, name in names.items() if ":" in name}

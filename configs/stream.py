@@ -1,9 +1,24 @@
-"""`data.stream` and `data.joins`: rows from producers, and side tables."""
+"""`data.stream` and `data.joins`: rows from producers or Kafka, and side tables."""
+
+from typing import Literal
 
 from pydantic import Field
 
 from jagline.configs.section import Bytes, Flag, Name, Names, Section
 from jagline.configs.text import TextConfig
+
+
+class KafkaConfig(Section):
+    properties: str | None = Field(
+        default=None, description="A file of librdkafka's settings as `key=value` lines, for TLS, SASL and the like."
+    )
+    start: Literal["earliest", "latest"] | None = Field(
+        default=None,
+        description="Where a new run starts in the topic. Unset: where its `train.warm_start` stopped, or `earliest`.",
+    )
+    stop_at_end: Flag | None = Field(
+        default=None, description="Whether the stream ends with the messages that were there when the job started."
+    )
 
 
 class StreamConfig(Section):
@@ -49,6 +64,7 @@ class StreamConfig(Section):
     tls_name: str | None = Field(
         default=None, description="The host name in the certificate, if it is not the address's."
     )
+    kafka: KafkaConfig = KafkaConfig()
 
 
 class JoinConfig(Section):

@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from jagline.batches.sources.opening import scoped
 from jagline.configs.loading import ConfigLike, Overrides
 from jagline.trainer.bundles.bundle import publishing_to
 from jagline.trainer.evaluation.shift import report_out_of_range, warn_of_shift
 from jagline.trainer.evaluation.writers import kept_columns
 from jagline.trainer.runs.folder import RunFolder
-from jagline.trainer.runs.inputs import Data, PathLike, streams, training_config
+from jagline.trainer.runs.inputs import Data, PathLike, on_all_ranks, streams, training_config
 from jagline.trainer.runs.occupying import occupied
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import check_environment
@@ -131,7 +132,7 @@ def evaluate(run: PathLike, data: Data, overrides: Overrides = (), allow_custom_
     `run` may be a bundle, as in `predict`.
     """
     model = open_model(run, overrides, allow_custom_head)
-    with model.workload.file_scorer(model, data) as (name, scorer):
+    with model.workload.file_scorer(model, on_all_ranks(data, model.config)) as (name, scorer):
         from jagline.trainer.evaluation import evaluator
 
         result = evaluator.evaluate(scorer)
@@ -156,7 +157,8 @@ def predict(
         return None
     path = None if out is None else location(out)
     model = open_model(run, overrides, allow_custom_head)
-    source = model.open_rows(data, labelled=False)
+    rows = scoped(data, model.config.data) if is_bundle(run) else on_all_ranks(data, model.config)
+    source = model.open_rows(rows, labelled=False)
     kept = kept_columns(source, Tasks(model.config), [keep] if isinstance(keep, str) else keep, path, model.inputs)
     from jagline.trainer.evaluation.predict import predict_rows
 

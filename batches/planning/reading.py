@@ -68,5 +68,5 @@ def named_columns(rows: pa.RecordBatch, names: Mapping[str, str]) -> dict[str, p
 
 def located(error: BadValueError, source: Source, row_group: RowGroup, rows_in_group: Sequence[int]) -> UserError:
     """The error with its file, and its row counted from 1 within that file."""
-    row = "" if error.row is None else f", row {row_group.first_row + rows_in_group[error.row] + 1:,}"
+    row = "" if error.row is None else f", row {source.row_in_file(row_group, rows_in_group[error.row]) + 1:,}"
     return UserError(f"{source.files[row_group.file].name}, column {error.column!r}{row}: {error.problem}")

@@ -14,10 +14,11 @@ from jagline.batches.sources.base import Source, SourceFile, UnreadableRowGroupE
 from jagline.batches.sources.composing import composed
 from jagline.batches.sources.contract import with_contract
 from jagline.batches.sources.files import DataFile, brief, redact
-from jagline.batches.sources.opening import open_source
+from jagline.batches.sources.opening import Scoped, open_source
 from jagline.batches.sources.plain import one_array
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import Contract
+from jagline.configs.data import Pinned
 from jagline.configs.section import matches
 from jagline.configs.stream import JoinConfig
 from jagline.configs.text import TextConfig
@@ -60,18 +61,22 @@ def open_side_table(
     text: TextConfig | None = None,
     text_columns: Collection[str] = (),
     contract: Contract | None = None,
+    pinned: Pinned | None = None,
 ) -> SideTable:
     """`text`, `text_columns` and `contract` are as the joined rows have them; the join's own `text` comes first."""
     # Options that name the columns describe one particular file.
     text = join.text or (text if text and not text.columns else None)
     side_key = join.side_key or join.key
+    pinned = pinned or Pinned()
     composes = contract is None or contract.composes
     texts = [name.removeprefix(join.prefix) for name in text_columns if name.startswith(join.prefix)]
     texts += [side_key] if join.key in text_columns else []
     if not _is_npy(join.path):
         if join.keys or join.name:
             raise UserError(f"The join of {redact(join.path)} sets `keys` or `name`, which only a .npy matrix takes.")
-        source = open_source(join.path, text, texts, contract=contract and _own_contract(contract, join))
+        source = open_source(
+            Scoped(join.path, pinned), text, texts, contract=contract and _own_contract(contract, join)
+        )
         source = with_contract(source, Contract()) if composes else source
         storage = ParquetStorage(source, side_key, join.columns, join.key, join.prefix)
         storage.composes = composes

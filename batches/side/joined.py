@@ -11,6 +11,7 @@ from jagline.batches.encode.arrays import is_list, is_text
 from jagline.batches.sources.base import RowGroup, Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import Contract
+from jagline.configs.data import Pinned
 from jagline.configs.stream import JoinConfig
 from jagline.configs.text import TextConfig
 
@@ -27,6 +28,7 @@ def with_joins(
     text: TextConfig | None = None,
     text_columns: Collection[str] = (),
     contract: Contract | None = None,
+    pinned: Pinned | None = None,
 ) -> Source:
     """Joins in order, so a join's key may be a column that an earlier one added.
 
@@ -40,7 +42,7 @@ def with_joins(
             kind = source.schema.field(source.require(join.key)).type
             rule = contract.rule(join.key) if contract else None
             textual = rule.type == "text" if rule else is_text(kind.value_type if is_list(kind) else kind)
-            join = open_side_table(join, text, [*text_columns, *[join.key] * textual], contract)
+            join = open_side_table(join, text, [*text_columns, *[join.key] * textual], contract, pinned)
         join.check_matches(_sampled_keys(source, source.require(join.on)), source.name)
         source = JoinedSource(source, join, contract)
     return source
@@ -98,6 +100,9 @@ class JoinedSource(Source):
 
     def check_unchanged(self) -> None:
         self._source.check_unchanged()
+
+    def row_in_file(self, row_group: RowGroup, row: int) -> int:
+        return self._source.row_in_file(row_group, row)
 
     def as_given(self) -> Source:
         given = self._source.as_given()

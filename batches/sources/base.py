@@ -7,6 +7,7 @@ from functools import cached_property
 
 import pyarrow as pa
 
+from jagline.batches.sources.bounds import Bounds
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.contract import Contract
 from jagline.configs.section import Spellings
@@ -50,6 +51,7 @@ class Source(ABC):
     # How the columns that were text are read, and the shape of the file that held them. Not yet with each one's use.
     reading: Contract = Contract()
     categorical: frozenset[str] = frozenset()  # the columns whose own type says that they are IDs
+    folder_columns: frozenset[str] = frozenset()  # those that come from the names of `key=value` folders
 
     @abstractmethod
     def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
@@ -67,6 +69,14 @@ class Source(ABC):
 
     def check_unchanged(self) -> None:  # noqa: B027 (rows that cannot change need no check)
         """Raises `UserError` if a file's content changed since it was opened. Cheap enough to call at each epoch."""
+
+    def bounds(self, column: str) -> Bounds | None:
+        """The column's range in each of `row_groups`, if that is known without reading them."""
+        return None
+
+    def row_in_file(self, row_group: RowGroup, row: int) -> int:
+        """For messages: where a row of the group lies in its file, in which rows that were left out count too."""
+        return row_group.first_row + row
 
     def as_given(self) -> "Source":
         """The same rows before a contract was applied to them, to be written beside their scores."""

@@ -127,7 +127,8 @@ class ContractSource(Source):
         self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int, dictionaries: Collection[str], threads: bool
     ) -> Iterator[pa.RecordBatch]:
         names, own = self._split(columns)
-        start, coded = row_group.first_row, {*self._split([*dictionaries])[1]}.intersection(own)
+        start = 0
+        coded = {*self._split([*dictionaries])[1]}.intersection(own)
         for batch in self._source.read_fast(row_group, own, chunk_rows, coded, threads):
             given = dict(zip(own, batch.columns, strict=True)) | dict.fromkeys(
                 self._absent, pa.nulls(len(batch), "int64")
@@ -136,7 +137,7 @@ class ContractSource(Source):
             try:
                 arrays = [converted(given[name], name, self._rules.get(name)) for name in names]
             except BadValueError as error:
-                row = "" if error.row is None else f", row {start + error.row + 1:,}"
+                row = "" if error.row is None else f", row {self.row_in_file(row_group, start + error.row) + 1:,}"
                 place = f"{self.files[row_group.file].name}, column {error.column!r}{row}"
                 raise UserError(f"{place}: {error.problem}") from None
             start += len(batch)
@@ -147,6 +148,9 @@ class ContractSource(Source):
 
     def check_unchanged(self) -> None:
         self._source.check_unchanged()
+
+    def row_in_file(self, row_group: RowGroup, row: int) -> int:
+        return self._source.row_in_file(row_group, row)
 
     def as_given(self) -> Source:
         return self._source.as_given()

@@ -84,6 +84,9 @@ class DataFile:
         except (OSError, pa.ArrowException) as error:
             raise UserError(f"Cannot open {self.name}: {brief(error)}.") from None
 
+    def exists(self) -> bool:
+        return bool(self._current_stamp())
+
     def check_may_be_empty(self) -> None:
         """For a file with nothing in it, which is a failed write unless it is named as an empty part."""
         if self.named or not _EMPTY_PART.fullmatch(os.path.basename(self.name)):

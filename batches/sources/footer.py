@@ -26,6 +26,22 @@ class Footer:
         """Arrow aborts the process here if the entry is damaged, but raises when decoding. So decode first."""
         return self.metadata.row_group(group).column(leaf)
 
+    def value_range(self, group: int, leaf: int, kind: pa.DataType) -> tuple[Any, Any, bool]:
+        """The least and greatest value, as Arrow takes them for `kind`, and whether none is null. None if unknown."""
+        chunk = self.chunk(group, leaf)
+        if chunk.physical_type != self.metadata.schema.column(leaf).physical_type:
+            return None, None, False
+        stats = chunk.statistics
+        if stats is None or not stats.has_min_max:
+            return None, None, False
+        complete = stats.has_null_count and stats.null_count == 0 and not pa.types.is_floating(kind)  # NaN is uncounted
+        if pa.types.is_temporal(kind):
+            return stats.min_raw, stats.max_raw, complete
+        try:
+            return stats.min, stats.max, complete
+        except UnicodeError:  # cut short in the middle of a character
+            return None, None, False
+
     def decimal_range(self, group: int, leaf: int) -> tuple[Decimal, Decimal] | None:
         chunk = self.chunk(group, leaf)
         if chunk.physical_type != self.metadata.schema.column(leaf).physical_type:

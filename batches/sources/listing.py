@@ -4,6 +4,8 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
@@ -15,17 +17,39 @@ from jagline.configs.common.errors import UserError, suggestion
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _WILDCARD = re.compile(r"[*?\[]")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+DELTA_LOG = "_delta_log"
+ICEBERG_METADATA = re.compile(r"\.metadata\.json(\.gz)?$")
 
 
 def list_files(location: str) -> list[DataFile]:
+    with _listing(location) as store:
+        return sorted(_find(store), key=lambda file: (natural_order(file.path), file.path))
+
+
+def has_folder(location: str, name: str) -> bool:
+    with _listing(location) as store:
+        return store.is_folder(os.path.join(store.path, name))
+
+
+def iceberg_metadata(location: str) -> list[str]:
+    """The names of the metadata files, if the location is the folder of an Iceberg table."""
+    with _listing(location) as store:
+        return _iceberg_metadata(store, store.path)
+
+
+def store_of(location: str) -> "Store":
     if not location.strip() or "\0" in location:
         raise UserError(f"{location!r} is not a data location. Give a file, a folder, a glob or a URI.")
-    store = _Remote(location) if _URI.match(location) and not location.startswith("file://") else _Local(location)
+    return _Remote(location) if _URI.match(location) and not location.startswith("file://") else _Local(location)
+
+
+@contextmanager
+def _listing(location: str) -> Iterator["Store"]:
+    store = store_of(location)
     try:
-        files = list(_find(store))
+        yield store
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"Cannot list {store.name}: {brief(error)}.") from None
-    return sorted(files, key=lambda file: (_natural(file.path), file.path))
 
 
 class _Local:
@@ -58,6 +82,15 @@ class _Local:
     def file(self, path: str, partition: dict[str, str | None], named: bool) -> DataFile:
         return DataFile(path, os.path.abspath(path), None, partition, named)
 
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def file_at(self, uri: str) -> DataFile:
+        """A file that a table's metadata names, by a path or by a URI without escapes."""
+        if _URI.match(uri) and not uri.startswith("file://"):
+            return _store_at("/".join(uri.split("/")[:3])).file_at(uri)
+        return self.file(re.sub(r"^file:(//(localhost)?(?=/))?", "", uri), {}, named=True)
+
 
 class _Remote:
     def __init__(self, location: str) -> None:
@@ -89,8 +122,24 @@ class _Remote:
     def file(self, path: str, partition: dict[str, str | None], named: bool) -> DataFile:
         return DataFile(f"{self._scheme}://{path}", path, self.filesystem, partition, named)
 
+    def is_folder(self, path: str) -> bool:
+        return self.kind(path) == "folder"
 
-def _find(store: _Local | _Remote) -> Iterator[DataFile]:
+    def file_at(self, uri: str) -> DataFile:
+        """A file that a table's metadata names, by a URI without escapes. It must lie in the same kind of store."""
+        scheme, _, rest = uri.partition("://")
+        if scheme[:2] != self._scheme[:2]:  # s3a is s3, and abfss is abfs
+            raise UserError(f"The table {self.name} has a file in another store: {redact(uri)}.")
+        host, _, path = rest.partition("/")
+        root = "" if scheme in ("hdfs", "viewfs") else host.partition("@")[0]  # a bucket, or Azure's container
+        return self.file(f"{root}/{path}", {}, named=True)
+
+
+Store = _Local | _Remote
+_store_at = cache(_Remote)
+
+
+def _find(store: Store) -> Iterator[DataFile]:
     path = store.path
     kind = store.kind(path)
     if kind == "file":
@@ -109,31 +158,57 @@ def _find(store: _Local | _Remote) -> Iterator[DataFile]:
         local = store.filesystem is None and store.kind(folder) == "folder"
         hint = suggestion(name, sorted(child for child, _ in store.children(folder))) if local else ""
         raise UserError(f"{store.name} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
+    _check_outside_tables(store, root)
     for file in found:
         yield store.file(file, _partition(root, file), named=False)
+
+
+def _check_outside_tables(store: Store, folder: str) -> None:
+    """A partition's folder, or a glob, must not bring back the rows that its table has deleted."""
+    folder = folder.rstrip("/") if store.filesystem else os.path.abspath(folder)
+    while "=" in os.path.basename(folder):
+        folder = os.path.dirname(folder)
+    log_folder = os.path.join(folder, DELTA_LOG)
+    if store.is_folder(log_folder) and _has_removals(store, log_folder):
+        raise _table_refusal(store, "a Delta", folder)
+    if os.path.basename(folder) == "data" and _iceberg_metadata(store, os.path.dirname(folder)):
+        raise _table_refusal(store, "an Iceberg", os.path.dirname(folder))
+
+
+def _iceberg_metadata(store: Store, folder: str) -> list[str]:
+    metadata = os.path.join(folder, "metadata")
+    names = [name for name, _ in store.children(metadata)] if store.is_folder(metadata) else []
+    return [name for name in names if ICEBERG_METADATA.search(name) and not name.startswith(".")]
+
+
+def _table_refusal(store: Store, kind: str, folder: str) -> UserError:
+    return UserError(
+        f"{store.name} has files of {kind} table, which may include deleted and replaced rows. Give that table's "
+        f"folder, {store.file(folder, {}, named=False).name}, by itself, and choose among its rows with data.where."
+    )
 
 
 def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
 
 
-def _walk(store: _Local | _Remote, folder: str) -> Iterator[str]:
+def _walk(store: Store, folder: str) -> Iterator[str]:
     for name, is_folder in store.children(folder):
         path = os.path.join(folder, name)
-        if (
-            name == ".hoodie"
-            or name.endswith(".metadata.json")
-            or (name == "_delta_log" and _has_removals(store, path))
-        ):
+        if name == ".hoodie":
             raise UserError(
-                f"{store.name} holds a Delta, Hudi or Iceberg table, whose files may include deleted and replaced "
-                "rows. Export it to Parquet or, if it was only ever appended to, name its files with a glob."
+                f"{store.name} holds a Hudi table, whose files may include deleted and replaced rows. Export it to "
+                "Parquet or, if it was only ever appended to, name its files with a glob."
             )
+        if ICEBERG_METADATA.search(name):
+            raise _table_refusal(store, "an Iceberg", os.path.dirname(folder))
+        if name == DELTA_LOG and _has_removals(store, path):
+            raise _table_refusal(store, "a Delta", folder)
         if not _is_hidden(name):
             yield from _walk(store, path) if is_folder else [path]
 
 
-def _has_removals(store: _Local | _Remote, log_folder: str) -> bool:
+def _has_removals(store: Store, log_folder: str) -> bool:
     """Whether a Delta table may be anything else than all of its Parquet files."""
     for name, is_folder in store.children(log_folder):
         if ".checkpoint." in name:
@@ -145,7 +220,7 @@ def _has_removals(store: _Local | _Remote, log_folder: str) -> bool:
     return False
 
 
-def _match(store: _Local | _Remote, folder: str, steps: list[str]) -> Iterator[str]:
+def _match(store: Store, folder: str, steps: list[str]) -> Iterator[str]:
     if not steps:
         yield from _walk(store, folder)
         return
@@ -172,7 +247,7 @@ def _partition(root: str, path: str) -> dict[str, str | None]:
     return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, mark, value in pairs if key and mark}
 
 
-def _natural(path: str) -> list[list[str | int]]:
+def natural_order(path: str) -> list[list[str | int]]:
     return [
         [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", step))]
         for step in path.split("/")

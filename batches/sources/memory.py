@@ -8,15 +8,27 @@ from typing import Any
 import pyarrow as pa
 
 from jagline.batches.sources.base import RowGroup, Source, SourceFile
+from jagline.batches.sources.connector import Connector, ReadOptions
 from jagline.batches.sources.decimals import DecimalSurvey
 from jagline.batches.sources.limits import check_columns, check_list_lengths
-from jagline.batches.sources.objects import as_table
+from jagline.batches.sources.objects import as_table, is_table
 from jagline.batches.sources.plain import UNTYPED, layout, one_array, rows_only, stored_values
 from jagline.configs.contract import Contract
 
 _PART_ROWS = 1 << 16
 _SAMPLED_RUNS = 64
 _RUN_ROWS = 256
+
+
+class Frames(Connector):
+    """Anything with Arrow's stream interface, a DataFrame, or a list of dicts."""
+
+    @classmethod
+    def claims(cls, location: Any) -> bool:
+        return is_table(location)
+
+    def open(self, options: ReadOptions) -> Source:
+        return MemorySource(self.location, contract=options.contract)
 
 
 class MemorySource(Source):

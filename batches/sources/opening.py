@@ -1,36 +1,42 @@
 """From whatever the user calls their data to a `Source`."""
 
-import os
-import re
-from collections.abc import Collection
+import logging
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from jagline.batches.sources.base import Source
-from jagline.batches.sources.files import DataFile, for_each, redact
-from jagline.batches.sources.listing import list_files
+from jagline.batches.sources.connector import ReadOptions
+from jagline.batches.sources.files import redact
 from jagline.batches.sources.memory import MemorySource
-from jagline.batches.sources.objects import is_table
-from jagline.batches.sources.parquet import ParquetSource
-from jagline.configs.common.errors import UserError
+from jagline.batches.sources.registry import connector_for
+from jagline.batches.sources.subset import matching_rows
 from jagline.configs.contract import Contract
+from jagline.configs.data import WHERE_KEYS, DataConfig, Pinned
+from jagline.configs.run import RunConfig
 from jagline.configs.text import TextConfig
 
-__all__ = ["open_source", "redact"]
+__all__ = ["Scoped", "open_source", "pinned", "pins_for", "redact", "scoped"]
 
-_PARQUET = re.compile(r"\.(parquet|parq|pq|pqt)$")
-_TEXT = re.compile(
-    r"(\.(csv|tsv|tab|psv|jsonl|ndjson|libsvm|svm|libffm|ffm|inter)|^part-.*\.(json|txt))"
-    r"([-._]\d[-_\d]*)?"  # as logrotate numbers or dates its files
-    r"(\.(gz|bz2|xz|zst|zstd|lz4|zip))?$"
-)
-_COMPANION = re.compile(
-    r"^(readme|licen[cs]e|notice|changelog|copying|manifest|makefile|(md5|sha\d+)sums)(\.\w+)?$|_\$folder\$$"
-    r"|^(notes?|todo|about|description|info|version|requirements|success|done)(\.txt)?$"
-    r"|^(schema|truth|expected|meta|metadata|config|stats|dataset_info)\.json$|^(thumbs\.db|desktop\.ini)$"
-    r"|\.(crc|md|rst|ya?ml|toml|ini|cfg|py|ipynb|sh|sql|html?|pdf|png|jpe?g|svg|md5|sha\d+|names|lock|metadata)$"
-)
-_FORMATS = ("Parquet", "ORC", "text")
-_PART = re.compile(r"(part[-_.]|\d)[^.]*$")
+log = logging.getLogger("jagline")
+
+
+@dataclass(frozen=True)
+class Scoped:
+    """A location as a run reads it: at the snapshot that it has pinned, and only the rows that match `where`."""
+
+    location: Any
+    pinned: Pinned = field(default_factory=Pinned)
+    where: str | None = None
+    key: str = "data.where"
+
+
+def scoped(location: Any, data: DataConfig, split: str | None = "train") -> Scoped:
+    """`split` is `train`, `valid` or `test`, or None for a table beside them, which no condition applies to."""
+    if split not in WHERE_KEYS:
+        return Scoped(location, data.pinned)
+    return Scoped(location, data.pinned, getattr(data, WHERE_KEYS[split]), f"data.{WHERE_KEYS[split]}")
 
 
 def open_source(
@@ -40,70 +46,46 @@ def open_source(
     contract: Contract | None = None,
     every_row: bool = False,
 ) -> Source:
-    """Opens a file, folder, glob or URI, a list of those, anything with Arrow's stream interface, or a list of dicts.
+    """Opens a file, folder, glob or URI, a list of those, a table, Arrow data, a DataFrame or a list of dicts.
 
     `text_columns` stay strings in text files and folder names, even where every value looks like a number.
     Text is parsed as `contract` says, and `with_contract` does the rest. A row of empty cells counts with `every_row`.
     """
-    if isinstance(location, Source):
-        return location
-    if is_table(location):
-        return MemorySource(location, contract=contract)
-    locations = list(location) if isinstance(location, list | tuple) else [location]
-    if not locations or not all(isinstance(item, str | os.PathLike) for item in locations):
-        raise UserError(
-            "Data must be a file, folder, glob or URI, a list of those, Arrow data, a DataFrame or a list of dicts, "
-            f"not {'a ' + type(location).__name__ if locations else 'an empty list'}."
+    scope = location if isinstance(location, Scoped) else Scoped(location)
+    condition = None
+    if scope.where:
+        from jagline.batches.sources.condition import Condition  # imports DuckDB
+
+        condition = Condition(scope.where, scope.key, scope.pinned.now)
+    source = scope.location
+    if not isinstance(source, Source):
+        connector = connector_for(scope.location)
+        snapshot = scope.pinned.tables.get(connector.identity) if scope.pinned.tables and connector.newest() else None
+        options = ReadOptions(
+            snapshot, condition, text or TextConfig(), text_columns, contract or Contract(), every_row
         )
-    locations = [os.fsdecode(item) for item in locations]
-    name = ", ".join(map(redact, locations[:3])) + (f" and {len(locations) - 3} more" if len(locations) > 3 else "")
-    found = [pair for item in locations for pair in _data_files(item)]
-    files = [file for file, _ in found]
-    formats = {form: file for file, form in reversed(found)}
-    if len(formats) > 1:
-        kinds = " and ".join(f"{form} ({formats[form].name})" for form in _FORMATS if form in formats)
-        raise UserError(f"{name} mixes {kinds}. Choose one kind with a glob such as '*.parquet'.")
-    if "Parquet" in formats:
-        return ParquetSource(name, files, text_columns)
-    if "ORC" in formats:
-        from jagline.batches.sources.orc import OrcSource
-
-        return OrcSource(name, files, text_columns)
-    from jagline.batches.sources.text.source import TextSource
-
-    return TextSource(name, files, text or TextConfig(), text_columns, contract or Contract(), every_row)
+        source = connector.open(options)
+        if not isinstance(source, Source):
+            source = MemorySource(source, redact(connector.location), contract)
+    return matching_rows(source, condition) if condition else source
 
 
-def _data_files(location: str) -> list[tuple[DataFile, str]]:
-    """The location's data files, each with one of `_FORMATS`."""
-    files = [file for file in list_files(location) if file.named or not _is_companion(_base_name(file))]
-    if not files:
-        raise UserError(
-            f"{redact(location)} holds no data file. jagline reads Parquet, ORC, CSV, JSON Lines and libsvm."
-        )
-    formats = for_each(_format, files)
-    evident = next((form for form in _FORMATS if form in formats), None)
-    for file, form in zip(files, formats, strict=True):
-        if evident and not form and not _PART.match(_base_name(file)):
-            raise UserError(
-                f"{file.name} is not named like the data files beside it, so it may or may not hold rows. Move it "
-                "away, or choose the files with a glob or a list."
-            )
-    return [(file, form or evident or "text") for file, form in zip(files, formats, strict=True)]
+def pinned(config: RunConfig) -> RunConfig:
+    """The config with the present moment, and the newest snapshot of each table that it has not pinned yet."""
+    data = config.data
+    rows = data.stream.sample if data.is_stream else data.train
+    locations = [rows, data.valid, data.test, config.events.items, *(join.path for join in data.joins)]
+    pins = pins_for(filter(None, locations), any(getattr(data, key) for key in WHERE_KEYS.values()), data.pinned)
+    return config if pins == data.pinned else config.replace(data=data.replace(pinned=pins))
 
 
-def _is_companion(name: str) -> bool:
-    return bool(_COMPANION.search(name)) and not (_PARQUET.search(name) or _TEXT.search(name))
-
-
-def _base_name(file: DataFile) -> str:
-    return os.path.basename(file.path).lower()
-
-
-def _format(file: DataFile) -> str | None:
-    name = _base_name(file)
-    if _PARQUET.search(name) or (start := file.head(64))[:4] in (b"PAR1", b"PARE"):
-        return "Parquet"
-    if name.endswith(".orc") or re.match(rb"(?s)ORC.*[\0-\x08]", start):  # a header may start with ORCID
-        return "ORC"
-    return "text" if _TEXT.search(name) else None
+def pins_for(locations: Iterable[Any], has_condition: bool, earlier: Pinned | None = None) -> Pinned:
+    """What all ranks must agree on, to read the same rows at these locations while the tables and the clock move on."""
+    earlier = earlier or Pinned()
+    tables = dict(earlier.tables)
+    for connector in map(connector_for, locations):
+        if (snapshot := connector.newest()) and connector.identity not in tables:
+            tables[connector.identity] = snapshot
+            state = ", ".join(f"{name} {number}" for name, number in snapshot.items())
+            log.info("Reading %s at %s.", redact(connector.location), state)
+    return Pinned(now=earlier.now or (int(time.time()) if has_condition else None), tables=tables)

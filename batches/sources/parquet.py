@@ -2,12 +2,16 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jagline.batches.sources.base import RowGroup, Source, SourceFile, UnreadableRowGroupError
+from jagline.batches.sources.bounds import Bounds
 from jagline.batches.sources.decimals import DecimalSurvey
 from jagline.batches.sources.dictionary_pages import DictionaryPages
 from jagline.batches.sources.files import DataFile, brief, for_each
@@ -45,22 +49,28 @@ class ParquetSource(Source):
                 first_row += rows
             self.files.append(SourceFile(file.name, first_row, file.fingerprint))
 
-        # Writers give empty parts odd schemas, so those count only when there is nothing else.
-        filled = [number for number, file in enumerate(self.files) if file.rows]
-        filled = filled or [max(range(len(files)), key=lambda number: len(self._footers[number].schema))]
         self.skipped = {}
         self._columns: dict[int, dict[str, Column]] = {}
         self._value_types: dict[str, pa.DataType] = {}
-        self._all_null: set[tuple[int, str]] = set()
+        self._constants: dict[str, pa.Array] = {}  # a column's value in each file that does not store it
         self._many_valued: set[str] = set()
         self._row_bytes: dict[str, float] = {}
         self._short_lists: set[tuple[RowGroup, int]] = set()  # the leaves whose levels have passed
-        fields = self._merge(filled)
-        self._partitions, lacking = partition_columns(files, filled, [*fields, *self.skipped], text_columns)
-        self.skipped |= lacking
-        self._types = fields | {key: values.type for key, values in self._partitions.items()}
+        self._types = self._find_columns(text_columns)
         self.schema = pa.schema(self._types.items())
+
+    def _find_columns(self, text_columns: Collection[str]) -> dict[str, pa.DataType]:
+        """Returns the columns' types, and notes where each file keeps them."""
+        # Writers give empty parts odd schemas, so those count only when there is nothing else.
+        filled = [number for number, file in enumerate(self.files) if file.rows]
+        filled = filled or [max(range(len(self.files)), key=lambda number: len(self._footers[number].schema))]
+        fields = self._merge(filled)
+        partitions, lacking = partition_columns(self._files, filled, [*fields, *self.skipped], text_columns)
+        self.skipped |= lacking
+        self._constants |= partitions
+        self.folder_columns = frozenset(partitions)
         self.categorical = _categorical(self._footers[filled[0]].schema)
+        return fields | {key: values.type for key, values in partitions.items()}
 
     def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
         return self.read_fast(row_group, columns, chunk_rows, (), False)
@@ -69,7 +79,7 @@ class ParquetSource(Source):
         self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int, dictionaries: Collection[str], threads: bool
     ) -> Iterator[pa.RecordBatch]:
         keys = [key if key in self._types else self.require(key) for key in columns]
-        stored = {key: self._columns[row_group.file][key] for key in keys if key in self._value_types}
+        stored = {key: self._columns[row_group.file][key] for key in keys if key in self._columns[row_group.file]}
         coded = [key for key in stored if key in dictionaries and self._suits_dictionary(key, row_group.file)]
         leaves = [stored[key].leaves[0] for key in coded]
         entries: dict[str, int] = {}
@@ -95,10 +105,42 @@ class ParquetSource(Source):
     def check_unchanged(self) -> None:
         for_each(DataFile.check_unchanged, self._files)
 
+    def bounds(self, column: str) -> Bounds | None:
+        kind = self._types[column]
+        if not (pa.types.is_primitive(kind) or kind in (pa.string(), pa.large_string())):
+            return None
+        lows, highs, complete = [pa.nulls(0, kind)], [pa.nulls(0, kind)], [np.zeros(0, bool)]
+        for file, row_groups in groupby(self.row_groups, lambda row_group: row_group.file):
+            known = self._bounds_in(file, [row_group.index for row_group in row_groups], column)
+            lows.append(known.low)
+            highs.append(known.high)
+            complete.append(known.complete)
+        return Bounds(pa.concat_arrays(lows), pa.concat_arrays(highs), np.concatenate(complete))
+
+    def _bounds_in(self, file: int, indices: list[int], key: str) -> Bounds:
+        column = self._columns[file].get(key)
+        if column is None:
+            return Bounds.of_constants(pa.repeat(self._constants[key][file], len(indices)))
+        footer = self._footers[file]
+        stored = column.stored
+        is_number = pa.types.is_integer(stored) or stored in (pa.float32(), pa.float64(), pa.bool_())
+        is_time = pa.types.is_timestamp(stored) or stored == pa.date32()
+        if is_number or is_time or stored in (pa.string(), pa.large_string()):
+            with contextlib.suppress(*DECODE_ERRORS, TypeError), self._files[file].open() as stream:
+                reader = pq.ParquetReader()
+                reader.open(stream, metadata=footer.metadata, pre_buffer=False, buffer_size=1 << 10, **READER_OPTIONS)
+                for index in indices:
+                    next(reader.iter_batches(0, [index], [column.leaves[0]]), None)  # vets the footer
+                *ends, complete = zip(*(footer.value_range(i, column.leaves[0], stored) for i in indices), strict=True)
+                flat = replace(column, members=())
+                low, high = (flat.extract(pa.array(end, stored), self._types[key]) for end in ends)
+                return Bounds(low, high, np.array(complete))
+        return Bounds.of_constants(pa.nulls(len(indices), self._types[key]))
+
     def _suits_dictionary(self, key: str, file: int) -> bool:
         column = self._columns[file][key]
         text = column.stored in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-        flat = not column.members and not column.listed and (file, key) not in self._all_null
+        flat = not column.members and not column.listed
         # pandas stores a category as a dictionary type, which is not `ready`.
         plain = column.ready or pa.types.is_dictionary(self._footers[file].schema.field(column.field).type)
         return text and flat and plain and column.stored == self._value_types[key] and key not in self._many_valued
@@ -111,7 +153,9 @@ class ParquetSource(Source):
                 batch = next(self.read(row_group, keys, _SIZED_ROWS))
                 rows += row_group.rows
                 for key, array in zip(keys, batch.columns, strict=True):
-                    column = self._columns[row_group.file][key]
+                    if (column := self._columns[row_group.file].get(key)) is None:
+                        totals[key] += array.nbytes / len(array) * row_group.rows
+                        continue
                     values = array.flatten() if isinstance(array, pa.ListArray) else array
                     count = self._footers[row_group.file].chunk(row_group.index, column.leaves[0]).num_values
                     width = values.nbytes / len(values) if len(values) else 8
@@ -208,10 +252,8 @@ class ParquetSource(Source):
                 self._short_lists.add((row_group, leaf))
 
     def _array(self, batch: pa.RecordBatch, file: int, key: str) -> pa.Array:
-        if key in self._partitions:
-            return pa.repeat(self._partitions[key][file], batch.num_rows)
-        if (file, key) in self._all_null:
-            return pa.nulls(batch.num_rows, self._types[key])
+        if key not in self._columns[file]:
+            return pa.repeat(self._constants[key][file], batch.num_rows)
         column, wanted = self._columns[file][key], self._value_types[key]
         if wanted == pa.int64() and column.stored == pa.uint64():
             wanted = column.stored  # no one type holds both, and the sign may differ between parts as the width may
@@ -240,6 +282,7 @@ class ParquetSource(Source):
             self._columns |= dict.fromkeys(group, shared)
             self.skipped |= found.skipped
         types = {}
+        unfilled: dict[int, set[str]] = {}
         for key in dict.fromkeys(key for group in groups for key in self._columns[group[0]]):
             if key in self.skipped:
                 continue
@@ -255,12 +298,16 @@ class ParquetSource(Source):
                         values.null_count < len(values) for values in self._scan(row_group, key)
                     ):
                         empty.remove(row_group.file)
-                self._all_null |= {(number, key) for number in empty}
                 merged = self._merge_column(key, [[number] for number in filled if number not in empty])
+                if not isinstance(merged, str):
+                    self._constants[key] = pa.nulls(len(self._files), merged)
+                    unfilled |= {number: {*unfilled.get(number, ()), key} for number in empty}
             if isinstance(merged, str):
                 self.skipped[key] = merged
             else:
                 types[key] = merged
+        for number, keys in unfilled.items():
+            self._columns[number] = {key: column for key, column in self._columns[number].items() if key not in keys}
         return types
 
     def _merge_column(self, key: str, groups: list[list[int]]) -> pa.DataType | str:

@@ -1,12 +1,18 @@
 """The columns that Hive and Spark keep in folder names: `day=2024-05-01/country=de/part-0.parquet`."""
 
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.batches.sources import cells
+from jagline.batches.sources.bounds import Bounds
 from jagline.batches.sources.files import DataFile
+from jagline.configs.section import Spellings
+
+if TYPE_CHECKING:
+    from jagline.batches.sources.condition import Condition
 
 
 def partition_columns(
@@ -27,6 +33,22 @@ def partition_columns(
         values = pa.array([file.partition.get(key) for file in files], pa.string())
         columns[key] = values if key.casefold() in as_text else _typed(values)
     return columns, skipped
+
+
+def files_that_may_match(
+    files: Sequence[DataFile], condition: "Condition", text_columns: Collection[str]
+) -> tuple[list[DataFile], set[str], list[str]]:
+    """Returns at least one file, the folder columns that the condition asks about, and those that are text.
+
+    Fewer files might spell only numbers where all of them together spell text.
+    """
+    columns, _ = partition_columns(files, range(len(files)), (), text_columns)
+    spellings = Spellings(columns)
+    asked = {name: key for name in condition.columns if (key := spellings.find(name))}
+    verdict = condition.judge({name: Bounds.of_constants(columns[key]) for name, key in asked.items()}, len(files))
+    chosen = [file for file, may_match in zip(files, verdict.some, strict=True) if may_match]
+    texts = [key for key, values in columns.items() if values.type == pa.string()]
+    return chosen or list(files[:1]), set(asked.values()), texts
 
 
 def _typed(values: pa.Array) -> pa.Array:

@@ -30,7 +30,8 @@ class StreamItem:
     producer: str
     sequence: int  # counts the producer's sends from 0, over all ranks
     payload: Any = None  # what the `validate` callback returned
-    place: Place | None = None
+    place: Any = None  # where the stream keeps it, such as a `Place`. It has `trained_rows`
+    skipped: bool = False  # a bad message, or none at all: it only moves the stream's position on
 
 
 class BatchQueue:

@@ -3,10 +3,10 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -18,14 +18,32 @@ from jagline.batches.features.encoder import Encoder
 from jagline.batches.features.rows import reading
 from jagline.batches.sources.contract import converted_batch
 from jagline.batches.sources.plain import plain_table
-from jagline.batches.stream.endpoint import StreamEndpoint
-from jagline.batches.stream.queue import Place, StreamItem
+from jagline.batches.stream.queue import StreamItem
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.contract import folded
 from jagline.configs.run import RunConfig
 from jagline.configs.section import Patterns, matching
 
 log = logging.getLogger("jagline")
+
+# From a stream's first row, the longest wait for the rows that features are inferred from.
+SAMPLING_SECONDS = 60.0
+
+
+class Inlet(Protocol):
+    """One rank's queue of batches. The result of `validate(batch, metadata)` is an item's payload."""
+
+    validate: Callable[[pa.RecordBatch, bytes], Any] | None
+
+    @property
+    def ended(self) -> bool: ...
+
+    @property
+    def reason(self) -> str | None: ...
+
+    def take(self, timeout: float | None = None) -> StreamItem | None: ...
+
+    def stop(self, reason: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -37,7 +55,7 @@ class Portion:
     rows: int
     start: int
     stop: int
-    place: Place | None
+    place: Any
     tokens: int = 0
     skipped: bool = False
 
@@ -45,8 +63,9 @@ class Portion:
 class StreamReader:
     """One rank's end of a stream. Until it has an encoder, it can only check that batches are finite and alike."""
 
-    def __init__(self, endpoint: StreamEndpoint, config: RunConfig | None = None) -> None:
-        self.endpoint, self._config = endpoint, config or RunConfig()
+    def __init__(self, endpoint: Inlet, config: RunConfig | None = None) -> None:
+        self.endpoint = endpoint
+        self.config = config or RunConfig()
         endpoint.validate = self._check_like_first
         self._first_schema: dict[str, pa.Schema] = {}
         self._early: deque[StreamItem] = deque()
@@ -88,7 +107,7 @@ class StreamReader:
         batches = []
         if self._in_hand is not None:
             batches = [self._in_hand[piece.start : piece.stop] for _, piece in self._pieces if not piece.skipped]
-        for item in self._early:
+        for item in (item for item in self._early if not item.skipped):
             batch = item.batch[item.batch.num_rows - _untrained_rows(item) :]
             with suppress(UserError):
                 if not isinstance(item.payload, Block):
@@ -98,16 +117,24 @@ class StreamReader:
 
     def start(self, encoder: Encoder, side_tables: Sequence[Any]) -> None:
         self._encoder, self._side_tables = encoder, side_tables
-        self._contract = encoder.config.data.contract.under(encoder.config.data.text)
+        self.config = encoder.config
+        self.contract = encoder.config.data.contract.under(encoder.config.data.text)
         self._empty = encoder.empty(labelled=True, training=True)
         self.endpoint.validate = lambda batch, _: self._encode(batch)
+
+    def sent_columns(self) -> tuple[list[str], list[str]]:
+        """After `start`: the columns that a batch needs, and those of side tables, which it may bring."""
+        read = [*self._encoder.columns(labelled=True, training=True), *(table.on for table in self._side_tables)]
+        joined = {name for table in self._side_tables for name in table.schema.names}
+        read = list(dict.fromkeys(read))
+        return [name for name in read if name not in joined], [name for name in read if name in joined]
 
     def take(self, rows: int, seconds: float) -> tuple[Block, list[Portion], dict[str, IdCounts]]:
         """Up to `rows` rows: as many as there are after `seconds`."""
         deadline = time.monotonic() + seconds
         blocks, portions = [], []
         counts: dict[str, IdCounts] = {}
-        while rows:
+        while rows or (not self._pieces and self._early and self._early[0].skipped):
             if not self._pieces:
                 item = self._early.popleft() if self._early else self._next_item(max(deadline - time.monotonic(), 0))
                 if item is None:
@@ -141,6 +168,8 @@ class StreamReader:
         whole = Portion(
             item.producer, item.sequence, rows, item.place.trained_rows if item.place else 0, rows, item.place
         )
+        if item.skipped:
+            return [(None, replace(whole, skipped=True))]
         if isinstance(item.payload, Block):
             return [(item.payload, whole)]
         pieces: list[tuple[Block | None, Portion]] = []
@@ -173,8 +202,8 @@ class StreamReader:
 
     def _check_like_first(self, batch: pa.RecordBatch, _: bytes) -> None:
         batch = plain_table(batch, "the batch")
-        schema, data = batch.schema, self._config.data
-        named = Patterns([*self._config.features, *data.label, *filter(None, [data.weight])])
+        schema, data = batch.schema, self.config.data
+        named = Patterns([*self.config.features, *data.label, *filter(None, [data.weight])])
         for name, array in zip(schema.names, batch.columns, strict=True):
             entries, lengths = ListCutter(None).cut(array)[:2] if is_list(array.type) else (array, None)
             if (
@@ -193,9 +222,9 @@ class StreamReader:
             raise UserError(f"The batch does not fit the earlier ones: {error}.") from None
 
     def _encode(self, batch: pa.RecordBatch) -> Block:
-        batch = converted_batch(plain_table(batch, "the batch"), self._contract)
+        batch = converted_batch(plain_table(batch, "the batch"), self.contract)
         for table in self._side_tables:
-            batch = table.join(batch, contract=self._contract)
+            batch = table.join(batch, contract=self.contract)
         spellings = {folded(name): name for name in batch.schema.names} | {name: name for name in batch.schema.names}
         columns = {}
         for name in self._encoder.columns(labelled=True, training=True):
@@ -206,4 +235,4 @@ class StreamReader:
 
 
 def _untrained_rows(item: StreamItem) -> int:
-    return int(item.batch.num_rows - (item.place.trained_rows if item.place else 0))
+    return 0 if item.skipped else int(item.batch.num_rows - (item.place.trained_rows if item.place else 0))

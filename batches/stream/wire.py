@@ -6,6 +6,8 @@ followed by an Arrow IPC stream. Every reply is one JSON object.
 
 import ipaddress
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -121,16 +123,34 @@ def write_batch(batch: pa.RecordBatch) -> pa.Buffer:
 
 def read_batch(data: pa.Buffer) -> pa.RecordBatch:
     """The one batch in `data`, with every offset, dictionary code and string checked."""
-    options = pa.ipc.IpcReadOptions(use_threads=False, ensure_alignment=pa.ipc.Alignment.DataTypeSpecific)
-    try:
+    with _reading_arrow() as options:
         reader = iter(pa.ipc.open_stream(data, options=options))
         batch = next(reader, None)
         if batch is None or next(reader, None) is not None:
             raise ValueError("a request holds exactly one record batch")
-        batch.validate(full=True)
-        _ = batch.schema.names  # raises unless they are UTF-8
+        return _checked(batch)
+
+
+def read_batches(data: pa.Buffer) -> pa.RecordBatch:
+    """As `read_batch`, for an IPC stream or file with any number of batches, which are joined."""
+    with _reading_arrow() as options:
+        open_reader = pa.ipc.open_file if data[:6] == b"ARROW1" else pa.ipc.open_stream
+        table = open_reader(data, options=options).read_all()
+        batches = [_checked(batch) for batch in table.to_batches() or [pa.RecordBatch.from_pylist([], table.schema)]]
+        return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+
+@contextmanager
+def _reading_arrow() -> Iterator[pa.ipc.IpcReadOptions]:
+    try:
+        yield pa.ipc.IpcReadOptions(use_threads=False, ensure_alignment=pa.ipc.Alignment.DataTypeSpecific)
     except (pa.ArrowException, OSError, ValueError, MemoryError) as error:
         raise UserError(f"The batch is not valid Arrow data ({error}). Check how the producer builds it.") from None
+
+
+def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
+    batch.validate(full=True)
+    _ = batch.schema.names  # raises unless they are UTF-8
     return batch
 
 

@@ -118,16 +118,6 @@ def test_no_file_is_dropped_silently(tmp_path):
         open_source(tmp_path)
 
 
-def test_a_delta_table_is_read_only_while_no_file_was_removed(tmp_path):
-    write(tmp_path / "part-0.parquet", {"a": [1]})
-    (tmp_path / "_delta_log").mkdir()
-    (tmp_path / "_delta_log" / "0.json").write_text('{"add": {"path": "part-0.parquet"}}')
-    assert open_source(tmp_path).rows == 1
-    (tmp_path / "_delta_log" / "1.json").write_text('{"remove": {"path": "part-0.parquet"}}')
-    with pytest.raises(UserError, match="deleted and replaced rows"):
-        open_source(tmp_path)
-
-
 def test_partition_columns(tmp_path):
     root = tmp_path / "lr=0.1" / "events"
     write(root / "day=2024-01-02/hour=07/shop=007/a=9/0.parquet", {"a": [1]})

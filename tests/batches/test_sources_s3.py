@@ -1,16 +1,19 @@
 """Object stores, against an S3-compatible server on loopback."""
 
+import shutil
 import socket
 import subprocess
 import sys
 import time
 
+import pyarrow as pa
 import pyarrow.fs
 import pytest
 
-from jagline.batches.sources.opening import open_source, redact
+from jagline.batches.sources.opening import Scoped, open_source, redact
 from jagline.configs.common.errors import UserError
 
+from support import lakes
 from support.forms import FORMS, read_all, sample_table
 
 KEY, SECRET = "dummy-key", "dummy/se+cret"
@@ -104,3 +107,24 @@ def test_faults_are_explained_without_credentials(store, tmp_path):
 )
 def test_redact(uri, expected):
     assert redact(uri) == (expected or uri)
+
+
+def test_tables_in_a_store(store, tmp_path):
+    from deltalake import DeltaTable, write_deltalake
+
+    filesystem, uri = store
+    rows = pa.table({"id": range(12), "shop": ["a b", "c%"] * 6})
+    write_deltalake(tmp_path / "delta", rows, partition_by=["shop"])
+    DeltaTable(tmp_path / "delta").delete("id = 3")
+    table = lakes.iceberg_catalog(tmp_path).create_table("shop.clicks", rows.schema)
+    table.append(rows)
+    earlier = table.current_snapshot().snapshot_id
+    lakes.iceberg_delete_file(table, [3])
+    upload(filesystem, tmp_path, "lake")
+    shutil.rmtree(tmp_path)
+    for key, choice in [("lake/delta", "#version=0"), ("lake/shop/clicks", f"#snapshot={earlier}")]:
+        source = open_source(Scoped(uri(key), where="shop = 'c%'"))
+        chunks = [chunk for group in source.row_groups for chunk in source.read(group, ["id"], 9)]
+        assert pa.concat_batches(chunks)["id"].to_pylist() == [1, 5, 7, 9, 11]
+        assert open_source(uri(key) + choice).rows == 12
+        assert SECRET not in str([source.name, source.files])

@@ -65,11 +65,12 @@ def init(
     """Print the config that `train` would infer, with comments."""
     from jagline.batches.schema.explain import commented_config
     from jagline.batches.schema.fit import fit
+    from jagline.batches.sources.opening import scoped
     from jagline.trainer.runs.inputs import job_config, open_rows, without_credentials
 
     overrides = [argument for argument in data[1:] if "=" in argument and not Path(argument).exists()]
     config, _ = job_config(None, overrides, label, train=[argument for argument in data if argument not in overrides])
-    fitted = fit(open_rows(config.data.train, config), config)
+    fitted = fit(open_rows(scoped(config.data.train, config.data), config), config)
     fitted.config = without_credentials(fitted.config)
     show(commented_config(fitted).rstrip())
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jagline.batches.sources.objects import is_table, materialised
+from jagline.batches.sources.opening import Scoped, pins_for
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, flatten
 from jagline.configs.yaml_text import dump_yaml
@@ -39,7 +40,7 @@ def compare(runs: Sequence[str | os.PathLike[str]], data: Data = None) -> dict[s
         splits = [name for name in SPLITS if any(name in result for result in results)]
         scored = {name: [record.stored_scores(name) for record in records] for name in splits}
     else:
-        data = materialised(data) if is_table(data) else data
+        data = materialised(data) if is_table(data) else Scoped(data, pins_for([data], has_condition=False))
         # Records of their own, so that only one model is in memory at a time.
         fresh = [RunRecord(run).score(data) for run in runs]
         for record, result, found in zip(records, results, fresh, strict=True):

@@ -21,6 +21,7 @@ from jagline.batches.schema.explain import role
 from jagline.batches.schema.fit import Fitted, fit
 from jagline.batches.schema.splitting import structure_of
 from jagline.batches.sources.base import Source
+from jagline.batches.sources.opening import scoped
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import Overrides
 from jagline.trainer import text
@@ -34,7 +35,7 @@ def inspect(
     data: Data, label: str | Sequence[str] | None = None, against: Data = None, overrides: Overrides = ()
 ) -> dict[str, Any]:
     config, in_memory = job_config(None, overrides, label, train=data)
-    source = open_rows(in_memory.get("train", config.data.train), config)
+    source = open_rows(scoped(in_memory.get("train", config.data.train), config.data), config)
     declare(source, config, {})  # a mistake in the keys is an error, unlike data that cannot train
     for column in config.data.label:
         source.require(column)

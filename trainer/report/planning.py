@@ -12,6 +12,7 @@ from jagline.batches.schema import defaults
 from jagline.batches.schema.columns import implied_type
 from jagline.batches.schema.fit import fit
 from jagline.batches.schema.tables import needs_counts, resolve_tables
+from jagline.batches.sources.opening import scoped
 from jagline.configs.common.errors import UserError
 from jagline.configs.data import FeatureConfig
 from jagline.configs.embedding import TableConfig
@@ -131,7 +132,7 @@ def _resolve(
     if not config.data.train:
         raise UserError(f"{missing} Complete it, or name the data with --data.")
     try:
-        source = open_rows(config.data.train, config)
+        source = open_rows(scoped(config.data.train, config.data), config)
     except UserError as error:
         if data:
             raise

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from jagline.batches.planning.splits import Selection, split
 from jagline.batches.sources.base import Source
+from jagline.batches.sources.opening import scoped
 from jagline.configs.common.errors import UserError
 from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.runs.folder import RunFolder
@@ -72,7 +73,7 @@ class RunRecord:
             raise UserError("The run's data was a stream.")
         if not locations or (origin == "train" and not data.valid_ratio):
             return None
-        source = self.open(locations)
+        source = self.open(scoped(locations, data, origin))
         recorded = [content for _, *content in self.checkpoint.job["inputs"][origin]]
         # Only a test set may be swapped, and then the run's config names the new one.
         if origin != "test" and recorded != [list(astuple(file)[1:]) for file in source.files]:

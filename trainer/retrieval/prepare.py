@@ -24,6 +24,7 @@ from jagline.batches.events.ranking.negatives import ItemsByAge
 from jagline.batches.events.ranking.opening import ranking_settings, renamed_attributes
 from jagline.batches.events.ranking.settings import ITEMS, overlaid, training_config
 from jagline.batches.sources.base import Source
+from jagline.batches.sources.opening import Scoped
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.store_path import Location
 from jagline.configs.common.versions import check_format
@@ -32,7 +33,7 @@ from jagline.configs.prepare import FORMAT, PrepareConfig
 from jagline.configs.run import RunConfig
 from jagline.configs.yaml_text import dump_yaml
 from jagline.trainer.runs.config_file import read_config
-from jagline.trainer.runs.inputs import Data, PathLike
+from jagline.trainer.runs.inputs import Data, PathLike, on_all_ranks
 from jagline.trainer.runs.outputs import check_file, check_folder
 from jagline.trainer.runs.sealed_folder import SealedFolder, appearing, on_the_same_disk, unfinished_upload
 from jagline.trainer.runs.shared_scratch import shared_scratch
@@ -47,7 +48,7 @@ logger = logging.getLogger("jagline")
 
 MANIFEST, CONFIG = "prepared.json", "config.yaml"
 # The keys of `data` that describe the log. All others go into the folder's config.
-_LOG_KEYS = {"train", "valid", "test", "label", "split", "valid_ratio", "text", "contract"}
+_LOG_KEYS = {"train", "valid", "test", "label", "split", "valid_ratio", "text", "contract", "pinned", "where"}
 _SMALLEST_SHARE = 128 << 20
 
 
@@ -73,9 +74,11 @@ def prepare(
     _check_split(settled)
     if (events := given.data.train or None if events is None else events) is None:
         raise UserError("No log is set. Name it with --events.")
+    items = given.events.items or None if items is None else items
+    events = on_all_ranks(events, given, [items])
+    items = None if items is None else Scoped(items, events.pinned)
     plain = open_log(events, settled, LogRules())
     log, settings, task = ranking_settings(plain, settled, label)
-    items = given.events.items or None if items is None else items
     item_source = None if items is None else open_item_table(items, settled, LogRules().filled_from(plain))
     read = [log.source, item_source, config if isinstance(config, str | os.PathLike) else None]
     replaced = _replaced(path, [source for source in read if source is not None], item_source is not None)

@@ -16,13 +16,13 @@ from jagline.batches.side.joined import with_joins
 from jagline.batches.side.table import SideTable
 from jagline.batches.sources.base import Source
 from jagline.batches.sources.contract import with_contract, with_names
-from jagline.batches.sources.listing import list_files
 from jagline.batches.sources.memory import MemorySource
 from jagline.batches.sources.objects import is_table, materialised
-from jagline.batches.sources.opening import open_source, redact
+from jagline.batches.sources.opening import Scoped, open_source, pins_for, redact, scoped
+from jagline.batches.sources.registry import connector_for
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import Contract
-from jagline.configs.data import DataConfig
+from jagline.configs.data import DataConfig, Pinned
 from jagline.configs.loading import ConfigLike, Overrides
 from jagline.configs.run import RunConfig
 from jagline.trainer.models.registry import check_head_name
@@ -50,6 +50,9 @@ def job_config(
     check_head_name(given.model.name)
     if "items" in changes:
         given = given.replace(events=given.events.replace(items=changes.pop("items")))
+    # A run's config.yaml may be the config of a new job, which reads today's rows. One that resumes has its own pins.
+    if given.data.pinned != Pinned():
+        changes["pinned"] = Pinned()
     return given.replace(data=given.data.replace(**changes)), in_memory
 
 
@@ -73,6 +76,20 @@ def training_config(
     return given, in_memory
 
 
+def on_all_ranks(location: Data, config: RunConfig, others: Sequence[Data] = ()) -> Scoped:
+    """For a command that stores no run: `location` under `data.where`, at the snapshots that rank 0 sees.
+
+    All ranks call it together. `others` are more locations to pin, beside the config's side tables.
+    """
+    locations = [location, *others, *(join.path for join in config.data.joins)]
+    pins = pins_for((given for given in locations if given is not None), bool(config.data.where))
+    if pins != Pinned() and os.environ.get("WORLD_SIZE", "1") != "1":
+        from jagline.trainer.runtime.distributed import join
+
+        pins = Pinned(**join(config.train).broadcast(pins.model_dump))
+    return Scoped(location, pins, config.data.where)
+
+
 def open_rows(
     location: Any, config: RunConfig, like: Source | None = None, every_row: bool = False, trained_on: bool = False
 ) -> Source:
@@ -80,7 +97,8 @@ def open_rows(
 
     `every_row` keeps rows of nothing but empty cells, which have no label but need a score.
     """
-    if isinstance(location, list) and IN_MEMORY in location:
+    scope = location if isinstance(location, Scoped) else Scoped(location)
+    if isinstance(scope.location, list) and IN_MEMORY in scope.location:
         raise UserError(
             "This config comes from a run on data in memory. Pass the data again, as --data, --valid or --test."
         )
@@ -91,8 +109,9 @@ def open_rows(
         if labels := _fractional_classes(source, config):
             as_text = open_source(location, text, [*_text_columns(config), *labels], every_row=every_row)
             source = as_text if any(_spells_a_fraction_twice(as_text, label) for label in labels) else source
-        return with_drafted_rules(with_joins(source, joins, text, _text_columns(config)), config)
-    source = with_joins(with_contract(source, contract, trained_on), joins, text, _text_columns(config), contract)
+        return with_drafted_rules(with_joins(source, joins, text, _text_columns(config), None, scope.pinned), config)
+    source = with_contract(source, contract, trained_on)
+    source = with_joins(source, joins, text, _text_columns(config), contract, scope.pinned)
     return with_names(source, [*config.features, *contract.columns]) if trained_on else source
 
 
@@ -128,7 +147,8 @@ def open_side_tables(config: RunConfig) -> list[SideTable]:
     from jagline.batches.side.files import open_side_table
 
     return [
-        open_side_table(join, config.data.text, _text_columns(config), _contract(config)) for join in config.data.joins
+        open_side_table(join, config.data.text, _text_columns(config), _contract(config), config.data.pinned)
+        for join in config.data.joins
     ]
 
 
@@ -149,9 +169,12 @@ class Inputs:
     def open(config: RunConfig, in_memory: Mapping[str, Any], train: Source | None = None) -> "Inputs":
         """Pass `train`, if `open_train` has read it already."""
         train = train or Inputs.open_train(config, in_memory)
-        locations = (in_memory.get(name, getattr(config.data, name) or None) for name in ("valid", "test"))
-        valid, test = (None if location is None else open_rows(location, config, train) for location in locations)
-        return Inputs(train, valid, test)
+
+        def open_split(name: str) -> Source | None:
+            location = in_memory.get(name, getattr(config.data, name) or None)
+            return None if location is None else open_rows(scoped(location, config.data, name), config, train)
+
+        return Inputs(train, open_split("valid"), open_split("test"))
 
     @staticmethod
     def open_train(config: RunConfig, in_memory: Mapping[str, Any]) -> Source:
@@ -159,8 +182,10 @@ class Inputs:
         if (location := in_memory.get("train", config.data.train or None)) is None:
             raise UserError("No training data is set. Name it with --data, or with data.train in the config.")
         for other in {*config.data.valid, *config.data.test} - {IN_MEMORY}:
-            list_files(other)
-        return _side_tables_alone(config) if streams(config) else open_rows(location, config, trained_on=True)
+            connector_for(other).check_exists()
+        if streams(config):
+            return _side_tables_alone(config)
+        return open_rows(scoped(location, config.data), config, trained_on=True)
 
     def selections(self, data: DataConfig) -> tuple[Selection, Selection | None]:
         """The rows of `train` that train, and those that are held out."""
@@ -190,7 +215,8 @@ def digest_of(files: Mapping[str, list[Any]]) -> dict[str, str | None]:
 
 def without_credentials(config: RunConfig) -> RunConfig:
     data = config.data
-    locations = {name: list(map(redact, getattr(data, name))) for name in ("train", "valid", "test")}
+    locations: dict[str, Any] = {name: list(map(redact, getattr(data, name))) for name in ("train", "valid", "test")}
+    locations["stream"] = data.stream.replace(sample=list(map(redact, data.stream.sample)))
     callbacks = [
         own
         if isinstance(own, str)

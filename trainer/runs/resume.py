@@ -5,6 +5,7 @@ from typing import Any
 
 from jagline.batches.schema.defaults import with_epochs
 from jagline.configs.common.errors import UserError
+from jagline.configs.data import WHERE_KEYS, Pinned
 from jagline.configs.loading import Overrides, config_values, flatten, load_config
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matching
@@ -29,7 +30,7 @@ FREE_KEYS = (
 )
 _SEARCHED_KEYS = ("train.epochs", "train.patience", "train.eval_every_steps")
 _SCORING_KEYS = (
-    *("data.text.*", "data.joins", "data.group", "train.batch_size", "train.precision", "*.out_of_range"),
+    *("data.text.*", "data.where", "data.joins", "data.group", "train.batch_size", "train.precision", "*.out_of_range"),
     *(f"events.{key}" for key in ("user", "item", "time", "exclude_seen")),
 )
 
@@ -43,7 +44,7 @@ def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
     changes = [
         f"{key} was {settled.get(key, asked.get(key))!r} and is now {now.get(key)!r}"
         for key in {**now, **asked}
-        if not matching(FREE_KEYS, key) and now.get(key) not in (asked.get(key), settled.get(key))
+        if not matching((*FREE_KEYS, "data.pinned.*"), key) and now.get(key) not in (asked.get(key), settled.get(key))
     ]
     if changes:
         raise _refusal(checkpoint, "the config has changed", changes)
@@ -72,6 +73,11 @@ def scoring_config(stored: RunConfig, overrides: Overrides) -> RunConfig:
     if config.events.items != stored.events.items:
         raise UserError("events.items cannot change once a model is trained. For other items, train or warm-start.")
     return config
+
+
+def unscoped(config: RunConfig) -> RunConfig:
+    """Without the conditions and snapshots of its training, which say nothing of the rows that a model is given."""
+    return config.replace(data=config.data.replace(pinned=Pinned(), **dict.fromkeys(WHERE_KEYS.values())))
 
 
 def check_keys_may_change(trained: RunConfig, config: RunConfig, patterns: Sequence[str]) -> None:

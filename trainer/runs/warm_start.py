@@ -18,7 +18,7 @@ log = logging.getLogger("jagline")
 
 # Paths, run lengths, and what belongs to the machine or to one job.
 _OWN_KEYS = (
-    *(f"data.{key}" for key in ("train", "valid", "test", "stream.*", "split_after")),
+    *(f"data.{key}" for key in ("train", "valid", "test", "stream.*", "split_after", "pinned.*")),
     *(f"train.{key}" for key in ("epochs", "max_steps", "eval_every_epochs", "warm_start", "search", "callbacks")),
     *(f"train.{key}" for key in ("device", "threads", "compile", "trace_steps")),
     "publish.to",

@@ -20,7 +20,7 @@ from jagline.trainer.runtime.distributed import World
 from jagline.trainer.training.findings import Findings
 
 if TYPE_CHECKING:
-    from jagline.trainer.training.stream_feed import Stream
+    from jagline.trainer.training.streams.base import Stream
     from jagline.trainer.workloads.base import Workload
 
 

@@ -66,6 +66,7 @@ class Search:
         encoder, given = self._prepared.encoder, self._given
         monitor = Monitor(encoder.config)
         given = given.replace(train=given.train.replace(monitor=encoder.config.train.monitor, search=False))
+        given = given.replace(data=given.data.replace(pinned=encoder.config.data.pinned))  # the same rows for all
         tried = list(presets.candidates(encoder.config, self._rows, encoder.statistics.distinct))
         log.info("Trying %d candidates on the validation rows (train.search=false skips this).", len(tried))
         world.broadcast(run.mark)

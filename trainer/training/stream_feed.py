@@ -1,163 +1,62 @@
-"""Training from a stream: every rank listens, and they agree step by step on how many rows each has."""
+"""Training from a stream: every rank takes rows, and they agree step by step on how many each has."""
 
-import logging
-import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-import pyarrow as pa
 import torch
 
 from jagline.batches.loading.loader import Step
-from jagline.batches.planning.receipts import AssignmentLease, DataReceipt, DataReceiptBuilder, Microshard
-from jagline.batches.stream.endpoint import StreamEndpoint
-from jagline.batches.stream.journal import Journal
-from jagline.batches.stream.reader import Portion, StreamReader
+from jagline.batches.planning.receipts import AssignmentLease, DataReceipt, DataReceiptBuilder
+from jagline.batches.stream.reader import Portion
 from jagline.configs.common.errors import UserError
+from jagline.configs.common.extras import require_extra
+from jagline.configs.data import KAFKA
 from jagline.configs.run import RunConfig
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.state import Progress
 from jagline.trainer.runtime.distributed import World
-from jagline.trainer.training.reserve import Offer, Reserve
-from jagline.trainer.training.signals import Interrupted, Signals
+from jagline.trainer.training.callbacks import Callback, SaveAndStop, TrainingState
+from jagline.trainer.training.reserve import Offer
+from jagline.trainer.training.streams.base import TOLD_TO_STOP, Stream
+from jagline.trainer.training.streams.flight import FlightStream
 
 if TYPE_CHECKING:
     from jagline.batches.loading.training_batch import BatchMaker, Position, TrainingBatch
 
-log = logging.getLogger("jagline")
-
-# How long a rank waits to fill its batch. A rank must never wait for good: the producer may be blocked on another.
-_FILL_SECONDS = 0.2
-_SAMPLING_SECONDS = 60.0
-_REMEMBERED_PRODUCERS = 10_000
-_TOLD_TO_STOP = "the trainer was told to stop"
-
-
-class Stream:
-    """Producers wait until `listen`, so a job that knows its features never acknowledges a batch unchecked."""
-
-    def __init__(self, config: RunConfig, world: World, run: RunFolder, cleanup: ExitStack) -> None:
-        if len(config.data.train) > 1:
-            raise UserError("data.train must be one stream, or else files. Let a producer send the files' rows.")
-        if config.data.valid_ratio:
-            raise UserError("A stream cannot be split. Give validation rows with --valid, not data.valid_ratio.")
-        self._config, self._world, self._cleanup = config, world, cleanup
-        self.reader = StreamReader(StreamEndpoint(config.data.train[0], config.data.stream, world.rank), config)
-        self.reserve: Reserve | None = None  # the publishing gate's, if it has no validation rows
-        self._run = run
-        self._journal: Journal | None = None
-        self._sequences: dict[str, int] = {}
-        self._listening = False
-        self._checkpointed = False
-
-    def journal(self, stored: Mapping[str, Any]) -> Journal:
-        """All ranks call it together. The first call opens it, at the position that `Progress.stream` has stored."""
-        if self._journal is None:
-            world = self._world
-            world.broadcast(self._run.mark)  # a folder that is no run would be removed after an error
-            journal = self._journal = Journal(
-                self._run.path / "stream", stored.get("journals", {}), world.rank, world.size
-            )
-            self._sequences = dict(stored.get("sequences", {}))
-            self._gather_sequences(journal)
-            if backlog := sum(world.all_gather(journal.backlog)):
-                log.info("First training the %s acknowledged batches in %s.", f"{backlog:,}", self._run.path / "stream")
-            self.reader.replay(journal.replay())
-            self.reader.endpoint.store_in(journal, self._sequences)
-        return self._journal
-
-    def listen(self, stored: Mapping[str, Any]) -> Journal:
-        journal = self.journal(stored)
-        if not self._listening:
-            self._listening = True
-            endpoint = self.reader.endpoint
-            endpoint.announce(self._world.all_gather(endpoint.address))
-            log.info("Listening for producers on %s", endpoint.address)
-        return journal
-
-    def checkpoint(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The next `Progress.stream`. Batches stay until the checkpoint after theirs, in case that one is damaged."""
-        journal = self.journal(stored)
-        self._prune(journal)
-        self._checkpointed = True
-        positions = {name: at for part in self._world.all_gather(journal.positions()) for name, at in part.items()}
-        self._gather_sequences(journal)
-        endpoint = self.reader.endpoint
-        state = self._world.broadcast(lambda: {"ended": endpoint.reason, "producers": endpoint.producers})
-        return {**state, "journals": positions, "sequences": dict(self._sequences)}
-
-    def close(self) -> None:
-        self.reader.endpoint.close()
-        if self._journal is not None:
-            self._journal.close()
-            if self._checkpointed:
-                self._prune(self._journal)
-
-    def _prune(self, journal: Journal) -> None:
-        with suppress(OSError, ValueError):  # the writer has just replaced that checkpoint
-            for checkpoint in self._run.checkpoints()[:1]:
-                journal.prune(checkpoint.progress.stream.get("journals", {}))
-
-    def _gather_sequences(self, journal: Journal) -> None:
-        for part in self._world.all_gather(dict(journal.sequences)):
-            for producer, sequence in part.items():
-                self._sequences[producer] = max(self._sequences.pop(producer, -1), sequence)
-        self._sequences = dict(list(self._sequences.items())[-_REMEMBERED_PRODUCERS:])
-
-    def sample(self) -> pa.Table | None:
-        """On rank 0, the first rows of all ranks, to infer features from. They are trained like any others."""
-        self._cleanup.enter_context((signals := Signals()).caught())  # what is acknowledged must be trained
-        self.listen({})
-        world, first_seen = self._world, None
-        while True:
-            batches = self.reader.peek(_FILL_SECONDS)
-            overdue = first_seen is not None and time.monotonic() - first_seen > _SAMPLING_SECONDS
-            state = [sum(batch.num_rows for batch in batches), not self.reader.endpoint.ended, overdue]
-            rows, open_ranks, overdue_ranks, stops = world.sum(torch.tensor([*state, signals.received])).tolist()
-            if stops:
-                self.reader.endpoint.stop(_TOLD_TO_STOP)
-            if rows >= self._config.data.stream.sample_rows or not open_ranks or overdue_ranks:
-                break
-            first_seen = first_seen or (time.monotonic() if rows else None)
-        if not rows and stops:
-            raise Interrupted(max(world.all_gather(signals.received)))
-        if not rows:
-            raise UserError(f"The stream ended without a row: {self.reader.endpoint.reason}.")
-        return self.gathered(batches)
-
-    def gathered(self, batches: list[pa.RecordBatch]) -> pa.Table | None:
-        """On rank 0, the batches of all ranks as one table."""
-        parts = self._world.gather_bytes(_serialized(_joined(batches)))
-        return _joined([pa.ipc.open_stream(part).read_all() for part in parts]) if parts else None
-
 
 @contextmanager
 def opened(config: RunConfig, world: World, run: RunFolder) -> Iterator[Stream]:
-    with ExitStack() as cleanup, closing(Stream(config, world, run, cleanup)) as stream:
-        yield stream
+    data = config.data
+    if len(data.train) > 1:
+        raise UserError("data.train must be one stream, or else files. Let a producer send the files' rows.")
+    if data.valid_ratio:
+        raise UserError("A stream cannot be split. Give validation rows with --valid, not data.valid_ratio.")
+    if data.where:
+        raise UserError("data.where is for files and tables. Let the producer choose a stream's rows.")
+    with ExitStack() as cleanup:
+        stream: Stream
+        if data.train[0].startswith(KAFKA):
+            require_extra("kafka", "Training from Kafka", "confluent_kafka")
+            from jagline.trainer.training.streams.kafka import KafkaStream
+
+            stream = KafkaStream(config, world, cleanup)
+        else:
+            stream = FlightStream(config, world, run, cleanup)
+        with closing(stream):
+            yield stream
 
 
-def _joined(parts: list[Any]) -> pa.Table:
-    try:
-        return pa.concat_tables([pa.table(part) for part in parts] or [pa.table({})], promote_options="permissive")
-    except pa.ArrowException as error:
-        raise UserError(f"The stream's first batches disagree: {error}. Set data.stream.sample to a file.") from None
+class StreamFeed(Callback):
+    """Its batches also run out whenever the stream is idle, so that the pipeline empties and signals are heard.
 
+    It is a callback too, so that a job whose stream fails saves what it has trained before it ends.
+    """
 
-def _serialized(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return bytes(sink.getvalue())
-
-
-class StreamFeed:
-    """Its batches also run out whenever the stream is idle, so that the pipeline empties and signals are heard."""
-
+    on_all_ranks = True
     steps_per_epoch: int | None = None
 
     def __init__(self, stream: Stream, batch_size: int, world: World) -> None:
@@ -166,29 +65,39 @@ class StreamFeed:
         self._in_flight: deque[list[Portion]] = deque()
         self._trained: list[tuple[Portion, datetime]] = []
         self._ended = self._released = False
+        self._others_are_busy = False
+        self._failure: str | None = None
 
     def open(self, progress: Progress, maker: "BatchMaker") -> AbstractContextManager[Iterator["TrainingBatch"]]:
         self._maker = maker
-        self._journal = self._stream.listen(progress.stream)
+        self._stream.listen(progress.stream)
         return nullcontext(self)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> "TrainingBatch":
+        if self._failure:
+            raise StopIteration
         reader, world = self._stream.reader, self._world
+        seconds = self._stream.patience(self._others_are_busy)
         reserve = None if self._released else self._stream.reserve
-        offer = reserve.offer(self._rows, _FILL_SECONDS) if reserve else Offer(self._rows, 0)
-        block, portions, counts = reader.take(offer.rows, 0 if reserve else _FILL_SECONDS)
-        state = torch.zeros(world.size + 3, dtype=torch.long)
+        offer = reserve.offer(self._rows, seconds) if reserve else Offer(self._rows, 0)
+        block, portions, counts = reader.take(offer.rows, 0 if reserve else seconds)
+        state = torch.zeros(world.size + 5, dtype=torch.long)
         state[world.rank] = len(block)
-        state[world.size :] = torch.tensor([offer.waiting, not reader.has_received_all, not reader.ended])
-        *rows, waiting, receiving_ranks, open_ranks = world.sum(state).tolist()
+        is_full = len(block) == self._rows
+        flags = [not reader.has_received_all, not reader.ended, is_full, self._stream.failure is not None]
+        state[world.size :] = torch.tensor([offer.waiting, *flags])
+        *rows, waiting, receiving_ranks, open_ranks, full_ranks, failed_ranks = world.sum(state).tolist()
+        self._others_are_busy = full_ranks > is_full
+        if failed_ranks:
+            self._failure = next(filter(None, world.all_gather(self._stream.failure)))
         if reserve:
             reserve.note_step(sum(rows), waiting, bool(receiving_ranks))
         self._ended = not open_ranks
         if not any(rows):
-            if self._in_flight:  # the journal's position must not pass rows that are still to be trained
+            if self._in_flight:  # the stream's position must not pass rows that are still to be trained
                 self._in_flight[-1] += portions
             else:
                 self._note(portions)
@@ -196,45 +105,51 @@ class StreamFeed:
         self._in_flight.append(portions)
         return self._maker.make(Step(block.padded(max(rows)), len(block), sum(rows), counts=counts))
 
+    def in_pause(self, state: TrainingState) -> None:
+        if self._failure:
+            raise SaveAndStop(self._failure)
+
     def record(self, position: "Position") -> None:
         self._note(self._in_flight.popleft())
 
     def exhausted(self, progress: Progress) -> bool:
-        over = self._ended and not self._in_flight and not self._released
+        over = self._ended and not self._in_flight and not self._released and not self._failure
         if over and not progress.step:
             raise UserError(f"The stream ended without a row: {self._stream.reader.endpoint.reason}.")
         return over
 
     def release(self) -> bool:
-        """Queued batches are trained first. What is left of an earlier start's stays in the journal."""
+        """Batches at hand are trained first. What is left stays in the journal, or with the broker."""
         self._released = True
         self._stream.reader.replay(None)
-        self._stream.reader.endpoint.stop(_TOLD_TO_STOP)
-        return self._ended
+        self._stream.reader.endpoint.stop(TOLD_TO_STOP)
+        return self._ended or self._failure is not None
 
     def checkpoint(self, progress: Progress) -> list[DataReceipt]:
         progress.stream = self._stream.checkpoint(progress.stream)
         trained, self._trained = self._trained, []
-        receipts = []
-        for portion, moment in trained:
-            name, rows = f"{portion.producer}/{portion.sequence}", portion.stop - portion.start
-            lease = AssignmentLease(f"stream/{name}", f"rank-{self._world.rank}", [Microshard(name, 0, portion.rows)])
-            builder = (
-                DataReceiptBuilder.skipped(rows)
-                if portion.skipped
-                else DataReceiptBuilder.accepted(rows, portion.tokens)
-            )
-            receipts.append(builder.covering(portion.start, portion.stop).build(lease, moment))
-        return receipts
+        return [receipt for portion, moment in trained for receipt in self._receipts(portion, moment)]
+
+    def _receipts(self, portion: Portion, moment: datetime) -> Iterator[DataReceipt]:
+        """IDs are counted for a portion as a whole, so its receipts share them by their rows."""
+        tokens = portion.tokens
+        rows_left = portion.stop - portion.start
+        for shard, start, stop in self._stream.leases(portion):
+            rows = stop - start
+            share = tokens * rows // rows_left
+            tokens -= share
+            rows_left -= rows
+            lease = AssignmentLease(f"stream/{shard.file}", f"rank-{self._world.rank}", [shard])
+            builder = DataReceiptBuilder.skipped(rows) if portion.skipped else DataReceiptBuilder.accepted(rows, share)
+            yield builder.covering(start, stop).build(lease, moment)
 
     def _note(self, portions: list[Portion]) -> None:
         for portion in portions:
-            if portion.place:
-                self._journal.advance(portion.place, portion.stop, portion.rows)
+            self._stream.advance(portion)
             if self._trained and _continues(portion, last := self._trained[-1][0]):
                 self._trained.pop()
                 portion = replace(last, stop=portion.stop, tokens=last.tokens + portion.tokens)
-            if portion.rows:
+            if portion.stop > portion.start:
                 self._trained.append((portion, datetime.now(UTC)))
 
 

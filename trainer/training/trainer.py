@@ -53,6 +53,8 @@ class Trainer:
         self._publishing: Publishing | None = None
         self._feed, self._readers = self._open_data()
         self._callbacks = [*logging_callbacks(self._config.train), *named_callbacks(self._config), *callbacks]
+        if isinstance(self._feed, Callback):
+            self._callbacks.append(self._feed)
         self._engine = prepared.workload.engine(prepared.encoder, world)
         if self._config.publish.to:
             self._publishing = self._start_publishing()

@@ -171,6 +171,7 @@ class Study:
     def _train(self, settings: dict[str, Any], run: RunFolder, pruning: Callback) -> dict[str, Any]:
         default, given, settled = self._default.config, self._given, None
         if spaces.needs_profile(self._space) or given.train.warm_start or not self._workload.shares_profile:
+            given = given.replace(data=given.data.replace(pinned=default.data.pinned))  # all trials see the same rows
             config = load_config(given, {"train.monitor": default.train.monitor, "train.search": False, **settings})
         else:  # the stored config has lost any credentials
             data = default.data.replace(train=given.data.train, valid=given.data.valid, joins=given.data.joins)

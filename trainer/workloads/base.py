@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from jagline.trainer.training.callbacks import Callback
     from jagline.trainer.training.prepared import Prepared
     from jagline.trainer.training.search import Search
-    from jagline.trainer.training.stream_feed import Stream
+    from jagline.trainer.training.streams.base import Stream
     from jagline.trainer.workloads.stored import StoredModel, StoredRun
 
 

@@ -16,7 +16,7 @@ from jagline.trainer.workloads.base import Job, Settled
 from jagline.trainer.workloads.choice import workload_of
 
 if TYPE_CHECKING:
-    from jagline.trainer.training.stream_feed import Stream
+    from jagline.trainer.training.streams.base import Stream
 
 
 def prepare(

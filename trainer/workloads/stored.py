@@ -20,7 +20,7 @@ from jagline.trainer.runs.files import scratch
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Data, open_rows
 from jagline.trainer.runs.outputs import Input
-from jagline.trainer.runs.resume import scoring_config
+from jagline.trainer.runs.resume import scoring_config, unscoped
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import import_torchrec
 from jagline.trainer.storage.locations import LocationLike, location
@@ -67,13 +67,13 @@ def follow(path: LocationLike, allow_custom_head: bool = False, device: str = "c
 
 
 class StoredModel(ABC):
-    """`trained_config` is as it was stored, and `config` is that for this machine and under the caller's overrides."""
+    """`trained_config` is the stored one, and `config` is that for this machine and under the caller's overrides."""
 
     def __init__(self, path: LocationLike, trained_config: RunConfig, overrides: Overrides) -> None:
         configure_logging()
         self.path = location(path)
-        self.trained_config = trained_config
-        self.config = scoring_config(trained_config, overrides)
+        self.trained_config = unscoped(trained_config)
+        self.config = scoring_config(self.trained_config, overrides)
         self.workload = workload_of(trained_config)
 
     @property
@@ -185,7 +185,7 @@ class StoredBundle(StoredModel):
 
     def __init__(self, path: LocationLike, overrides: Overrides, allow_custom_head: bool) -> None:
         super().__init__(path, newest_base(path).config, overrides)
-        self._has_overrides = bool(overrides)
+        self._has_overrides = bool(overrides) and unscoped(self.config) != scoring_config(self.trained_config, ())
         self._shares: Shares | None = None
         self._allow_custom_head = allow_custom_head
 
@@ -223,7 +223,7 @@ class StoredBundle(StoredModel):
 
     def _open_rows(self, data: Data, labelled: bool) -> Source:
         if self._has_overrides:
-            raise UserError(f"{self.path} is a bundle, which has no config keys to set.")
+            raise UserError(f"{self.path} is a bundle, which has no config keys to set but data.where.")
         model = self._row_model
         texts = [column.name for column in model.columns if column.text]
         source = open_source(data, model.config.data.text, texts, model.contract, every_row=not labelled)

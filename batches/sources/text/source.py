@@ -95,6 +95,7 @@ class TextSource(Source):
         self._partitions, lacking = partition_columns(files, filled, names, text_columns)
         self.skipped |= lacking
         types = {key: kind or pa.string() for key, kind in self._types.items()}
+        self.folder_columns = frozenset(self._partitions)
         self.schema = pa.schema(types | {key: values.type for key, values in self._partitions.items()})
 
     def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:

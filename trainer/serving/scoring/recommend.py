@@ -14,7 +14,7 @@ from jagline.batches.events.interactions import Interactions, read_interactions
 from jagline.batches.events.opening import LogRules, open_log
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import Overrides
-from jagline.trainer.runs.inputs import Data, PathLike
+from jagline.trainer.runs.inputs import Data, PathLike, on_all_ranks
 from jagline.trainer.runs.outputs import Input
 from jagline.trainer.runs.shared_scratch import shared_scratch
 from jagline.trainer.runs.table_files import check_table, write_table
@@ -99,6 +99,7 @@ def recommend(
     inputs = stored.inputs
     log = None
     if events is not None:
+        events = on_all_ranks(events, config)
         log = open_log(events, config, LogRules.stored_in(stored.trained_config), config.events.user_features or [])
         if log.user in _OUTPUT_COLUMNS:
             raise UserError(f"The user column cannot be called {log.user!r}, as the recommendations are. Rename it.")

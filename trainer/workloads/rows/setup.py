@@ -4,14 +4,13 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import pyarrow as pa
-
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.planning.seen import SeenRows
 from jagline.batches.schema.contract import settled_contract
 from jagline.batches.schema.explain import summary
 from jagline.batches.schema.fit import Fitted, fit
 from jagline.batches.sources.base import Source
+from jagline.batches.sources.opening import pinned, scoped
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, load_config
 from jagline.configs.run import RunConfig
@@ -37,6 +36,8 @@ def settle_rows(job: Job) -> Settled:
     inputs: Inputs | None = None
     train = None
     sample: Any = given.data.stream.sample if job.stream else None
+    if job.stream and job.warm:
+        job.stream.follow(job.warm.progress.stream)
     if job.stream and not sample and not job.resumed:
         sample = job.stream.sample()
     message, stored = {}, b""
@@ -71,7 +72,7 @@ def _parent_record(job: Job) -> bytes:
 def _resume(
     given: RunConfig, in_memory: Mapping[str, Any], checkpoint: Checkpoint
 ) -> tuple[RunConfig, Statistics, Inputs]:
-    config = resumed_config(given, checkpoint)
+    config = pinned(resumed_config(given, checkpoint))
     inputs = Inputs.open(config, in_memory)
     check_same_files(inputs.files(), checkpoint)
     return config, checkpoint.statistics, inputs
@@ -85,6 +86,7 @@ def _start(job: Job, sample: Any, parent_rows: SeenRows | None) -> tuple[RunConf
     config = warm_config(given, warm) if warm else given
     if warm:
         RunFolder(str(given.train.warm_start)).check_head_is_outside(config)
+    config = pinned(config)
     train = Inputs.open_train(config, in_memory)
     if sample is not None:  # a stream is one pass, and brings IDs that no sample holds
         config = config.replace(
@@ -92,10 +94,10 @@ def _start(job: Job, sample: Any, parent_rows: SeenRows | None) -> tuple[RunConf
             embedding=config.embedding.replace(encoding=config.embedding.encoding or "dynamic"),
             train=config.train.replace(epochs=config.train.epochs or 1),
         )
-    if isinstance(sample, pa.Table):
+    if sample is not None and not isinstance(sample, list):
         source, fitted = _fit_first_rows(sample, config, train, warm)
     else:
-        source = train if sample is None else open_rows(sample, config, train, trained_on=True)
+        source = train if sample is None else open_rows(scoped(sample, config.data), config, train, trained_on=True)
         config = for_rows(config, warm, source) if warm else config
         served = guarded_base(config) if sample is None else None
         if served and config.data.valid_ratio == 0 and not config.data.valid:
@@ -128,8 +130,8 @@ def _with_rows_to_judge_on(config: RunConfig) -> RunConfig:
     return config.replace(data=data, train=config.train.replace(final_pass=True))
 
 
-def _fit_first_rows(rows: pa.Table, config: RunConfig, like: Source, warm: Checkpoint | None) -> tuple[Source, Fitted]:
-    """These rows are acknowledged, so a bad value must not end the job: a part without it serves as the sample."""
+def _fit_first_rows(rows: Any, config: RunConfig, like: Source, warm: Checkpoint | None) -> tuple[Source, Fitted]:
+    """`rows` are from `Stream.sample`. A bad value must not end the job yet, so a part without it serves instead."""
     errors: list[UserError] = []
     for parts in (1, 2, 4, 8, 16):
         for start in range(0, len(rows), size := -(-len(rows) // parts)):

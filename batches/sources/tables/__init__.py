@@ -1,0 +1,1 @@
+"""Delta and Iceberg tables. Their own clients say which files and rows are live, and jagline reads the Parquet."""
