@@ -95,7 +95,7 @@ class FeatureConfig(Section):
     type: str | None = Field(
         None,
         description="`id` (categorical: one or a list), `number`, `vector` of floats, `time` (trend and calendar), "
-        "or your own as `module:Class`.",
+        "free `text`, or your own as `module:Class`.",
     )
     table: Name | None = Field(None, description="id: its embedding table. Features that name the same one share it.")
     multi: Flag | None = Field(None, description="id: whether a row holds a list of IDs.")
@@ -103,7 +103,11 @@ class FeatureConfig(Section):
         None, description="id list: the sum, the mean (default), or the sum over the root of the count."
     )
     weights: Name | None = Field(None, description="id list: a parallel list column with each ID's weight.")
-    length: int | None = Field(None, ge=1, description="id list: the IDs kept. vector: cut or padded to this length.")
+    length: int | None = Field(
+        None,
+        ge=1,
+        description="id list: the IDs kept. vector: cut or padded to this length. text: the characters read.",
+    )
     padding_below: int | None = Field(None, description="id: integers below this are padding, not IDs.")
     limit: int | None = Field(None, ge=0, description="id: integers from this up are out of range.")
     text: Flag | None = Field(None, description="id: whether the column is text even where it looks numeric.")
@@ -112,7 +116,7 @@ class FeatureConfig(Section):
     )
     buckets: int | None = Field(None, ge=0, description="number: quantile buckets, each with an embedding. 0: none.")
     pieces: int | None = Field(None, ge=0, description="number: linear pieces between quantiles, each a dense input.")
-    as_id: Flag | None = Field(None, description="number: whether each frequent value also gets an embedding.")
+    as_id: Flag | None = Field(None, description="number, text: whether each frequent value also gets an embedding.")
     flag_missing: Flag | None = Field(None, description="number: whether a 0/1 input marks missing values.")
     trend: int | None = Field(
         None, ge=0, description="time: the periods that the training times are cut into, for their trend. 0: no trend."
@@ -120,6 +124,14 @@ class FeatureConfig(Section):
     calendar: list[Literal["hour", "weekday", "day", "month"]] | None = Field(
         None, description="time: the parts embedded. Unset: all, less a day or month that training never repeats."
     )
+    token_rows: int | None = Field(
+        None, ge=0, description="text: the rows of the table that its words and n-grams are hashed into. 0: no table."
+    )
+    encoder: str | None = Field(
+        None,
+        description="text: a pretrained sentence encoder: `minilm`, or a folder with model.onnx and tokenizer.json.",
+    )
+    encoder_width: int | None = Field(None, ge=1, description="text: the length of its vectors. Training writes it.")
     options: dict[str, Any] | None = Field(None, description="Free-form settings for your own feature type.")
 
 

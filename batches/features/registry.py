@@ -16,6 +16,7 @@ FEATURE_TYPES = Registry[Feature](
         "number": "jagline.batches.features.numeric:Numeric",
         "vector": "jagline.batches.features.vector:Vector",
         "time": "jagline.batches.features.time:Time",
+        "text": "jagline.batches.features.text:Text",
     },
 )
 

@@ -121,6 +121,8 @@ def implied_type(feature: FeatureConfig) -> FeatureConfig:
     """The feature with its type, if the keys that it sets leave only one."""
     given = {key for key, value in feature if value is not None}
     kinds = [kind for kind, entry in _builtin_types().items() if given <= entry.keys]
+    if len(kinds) > 1 and "text" in kinds:  # it borrows the keys of IDs and numbers, which do not speak for it
+        kinds.remove("text")
     return feature.replace(type=kinds[0]) if len(kinds) == 1 or given == {"table"} else feature
 
 

@@ -51,9 +51,9 @@ def with_drafted_rules(source: Source, config: RunConfig) -> Source:
             wishes |= {} if source.reading.rule(name) else {name: wish}
         elif dated and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
             wishes[name] = wish
-    probed = _sample(source, wishes, _PROBED_ROWS)
+    probed = sampled_values(source, wishes, _PROBED_ROWS)
     likely = [name for name, wish in wishes.items() if wish or _may_hide(probed[name], name)]
-    sample, rules = _sample(source, likely, _SAMPLED_ROWS), {}
+    sample, rules = sampled_values(source, likely, _SAMPLED_ROWS), {}
     for name in likely:
         if rule := _drafted(source, name, sample[name], wishes[name], config):
             rules[name] = rule
@@ -91,7 +91,7 @@ def settled_contract(source: Source, config: RunConfig, statistics: Statistics) 
             rules |= {name: rules[name].replace(**{key: min(shown)}) for name in gaps}
     nulls = next(given for given in (data.text.nulls, data.contract.nulls, list(cells.NULLS)) if given is not None)
     features = features_of(config)
-    for name, values in _sample(source, unknown, _SAMPLED_ROWS).items():
+    for name, values in sampled_values(source, unknown, _SAMPLED_ROWS).items():
         known = statistics.vocabularies.get(str(features[name].table)) if name in features else None
         rules[name] = _with_own_words(rules[name], values, nulls, None if known is None else known.keys)
     shape = reading if reading.separator else data.contract
@@ -204,7 +204,7 @@ def _with_own_words(rule: ColumnRule, values: pa.Array, nulls: list[str], keys: 
     return rule.replace(nulls=None if kept == nulls else kept, padded=padded or None)
 
 
-def _sample(source: Source, columns: Collection[str], rows: int) -> dict[str, pa.Array]:
+def sampled_values(source: Source, columns: Collection[str], rows: int) -> dict[str, pa.Array]:
     """The values, or the items, of up to about `rows` rows, spread over the row groups."""
     if not columns:
         return {}

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from jagline.batches.features.registry import feature_of
 from jagline.batches.features.time import trend_periods
 from jagline.batches.schema import roles
 from jagline.batches.schema.columns import Declared, check_feature
+from jagline.batches.schema.free_text import find_free_text
 from jagline.batches.schema.profile import ColumnProfile
 from jagline.batches.schema.sequences import candidate_for, group_lists, resolve_sequence
 from jagline.batches.sources.base import Source
@@ -39,8 +41,9 @@ def resolve_features(
     features, dropped = declared.features, dict(declared.dropped)
     members = {column for sequence in declared.sequences.values() for column in sequence.columns}
     open_columns = [column for column in features if column in declared.open]
+    texts = find_free_text(source, {c: profiles[c] for c in open_columns if _may_be_text(c, source, config, declared)})
     for column in open_columns:
-        if column not in declared.named | members and (why := roles.useless(column, profiles[column])):
+        if column not in declared.named | members | texts.keys() and (why := roles.useless(column, profiles[column])):
             dropped[column] = why
     lists = {column: p for column, p in profiles.items() if p.is_list and column in features}
     free = {
@@ -71,12 +74,17 @@ def resolve_features(
         raise UserError(f"{source.name} has no column to learn from.{reasons}")
 
     guesses = {
-        column: roles.infer_type(column, profiles[column], column in members, column in source.categorical)
+        column: texts.get(column)
+        or roles.infer_type(column, profiles[column], column in members, column in source.categorical)
         for column in open_columns
         if column in features
     }
     codes = find_codes(
-        [column for column, guess in guesses.items() if guess.as_id and features[column] == FeatureConfig()]
+        [
+            column
+            for column, guess in guesses.items()
+            if guess.type == "number" and guess.as_id and features[column] == FeatureConfig()
+        ]
     )
     for column, given in features.items():
         inferred = FeatureConfig(type=given.type)
@@ -127,6 +135,14 @@ def resolve_features(
         group=config.data.group or (next(users, None) if config.data.infer else None),
     )
     return ResolvedFeatures(config.replace(data=data, features=features, sequences=sequences), arrays, dropped)
+
+
+def _may_be_text(column: str, source: Source, config: RunConfig, declared: Declared) -> bool:
+    """Whether it holds strings, which neither the file nor the config treats as IDs."""
+    if source.schema.field(column).type not in (pa.string(), pa.large_string()) or column in source.categorical:
+        return False
+    tables = {*config.embedding.tables, *(feature.table for feature in declared.features.values())}
+    return declared.features[column].type in (None, "text") and column not in {*tables, config.data.group}
 
 
 def _with_settings(

@@ -147,7 +147,7 @@ def _wanted_profiles(source: Source, config: RunConfig, declared: Declared) -> d
         grouped = column in declared.groupable and is_list(source.schema.field(column).type)
         if typed is None or column in declared.open or (typed.table and (grouped or needs_counts(options, limit))):
             counted[column] = 2 * (options.size or 0) if options.encoding == "vocabulary" else 0
-        elif typed.ordered:
+        elif typed.ordered or typed.sized(source.rows) != feature:
             measured.append(column)
     for sequence in declared.sequences.values():
         measured += [sequence.times] if sequence.times and sequence.newest is None else []
