@@ -22,6 +22,7 @@ BENCHMARKS = (
     "quality",
     "sparse_json",
     "streaming",
+    "lakes",
     "retrieval",
     "events_prepare",
     "serving",

@@ -13,24 +13,30 @@ from criteo import STEPS
 from jagline.batches import StreamProducer
 
 
+def from_flight(path: Path) -> float:
+    """Rows per second, with the file's rows sent by a producer process."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"flight://127.0.0.1:{probe.getsockname()[1]}"
+    producer = jobs.start([__file__, path, address])
+    try:
+        return float(jobs.train(jobs.CRITEO, f"data.stream.sample={path}", "--data", address)["rows_per_second"])
+    finally:
+        producer.kill()
+        producer.wait()
+
+
 def measure(folder: Path) -> list[Result]:
     path = jobs.criteo_file(folder, max(scaled(STEPS), 8) * jobs.BATCH)
 
     def from_file(*keys: str) -> float:
         return float(jobs.train(jobs.CRITEO, *keys, "--data", path)["rows_per_second"])
 
-    def from_stream() -> float:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"flight://127.0.0.1:{probe.getsockname()[1]}"
-        producer = jobs.start([__file__, path, address])
-        try:
-            return float(jobs.train(jobs.CRITEO, f"data.stream.sample={path}", "--data", address)["rows_per_second"])
-        finally:
-            producer.kill()
-            producer.wait()
-
     speeds = interleaved(
-        {"file": from_file, "stream": from_stream, "dynamic": lambda: from_file("embedding.encoding=dynamic")}
+        {
+            "file": from_file,
+            "stream": lambda: from_flight(path),
+            "dynamic": lambda: from_file("embedding.encoding=dynamic"),
+        }
     )
     titles = {
         "stream": "Training from a stream, speed against Parquet",

@@ -28,13 +28,14 @@ def list_files(location: str) -> list[DataFile]:
 
 def has_folder(location: str, name: str) -> bool:
     with _listing(location) as store:
-        return store.is_folder(os.path.join(store.path, name))
+        # Whoever may read one object of a store may have no right to ask for anything below it.
+        return store.is_folder(store.path) and store.is_folder(os.path.join(store.path, name))
 
 
 def iceberg_metadata(location: str) -> list[str]:
     """The names of the metadata files, if the location is the folder of an Iceberg table."""
     with _listing(location) as store:
-        return _iceberg_metadata(store, store.path)
+        return _iceberg_metadata(store, store.path) if store.is_folder(store.path) else []
 
 
 def store_of(location: str) -> "Store":
@@ -98,6 +99,8 @@ class _Remote:
         self._scheme = location.partition("://")[0]
         if self._scheme in ("http", "https", "ftp"):
             raise UserError(f"{self.name} is a web address. Download the file, or give its s3:// or gs:// URI.")
+        if self._scheme in ("kafka", "flight", "flight+tls"):
+            raise UserError(f"{self.name} is a stream, which only `train` takes, as its --data. Give files or a table.")
         if (login := CREDENTIALS.match(location)) and login[3]:
             location = f"{login[1]}{login[2]}:{quote(unquote(login[3]), safe='')}@{location[login.end() :]}"
         address, mark, query = location.partition("?") if re.search(r"\?\w+=", location) else (location, "", "")
@@ -169,9 +172,18 @@ def _check_outside_tables(store: Store, folder: str) -> None:
     while "=" in os.path.basename(folder):
         folder = os.path.dirname(folder)
     log_folder = os.path.join(folder, DELTA_LOG)
-    if store.is_folder(log_folder) and _has_removals(store, log_folder):
+    try:
+        in_delta = store.is_folder(log_folder)
+        in_iceberg = os.path.basename(folder) == "data" and _iceberg_metadata(store, os.path.dirname(folder))
+    except OSError as error:
+        if isinstance(error, PermissionError) or "ACCESS_DENIED" in str(
+            error
+        ):  # the rights may end at the folder given
+            return
+        raise
+    if in_delta and _has_removals(store, log_folder):
         raise _table_refusal(store, "a Delta", folder)
-    if os.path.basename(folder) == "data" and _iceberg_metadata(store, os.path.dirname(folder)):
+    if in_iceberg:
         raise _table_refusal(store, "an Iceberg", os.path.dirname(folder))
 
 

@@ -138,7 +138,7 @@ def _required(source: Source, name: str, condition: "Condition") -> str:
     try:
         return source.require(name)
     except UserError as error:
-        hint = " Text goes in single quotes." if name not in source.skipped and "Did you" not in str(error) else ""
+        hint = " Text goes in single quotes." if f'"{name}"' in condition.text else ""
         raise UserError(f"{condition.key}: {error}{hint}") from None
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import shutil
+import sys
 from decimal import Decimal
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from jagline.batches.sources.plain import plain_table
 from jagline.configs import UserError
 from jagline.configs.loading import load_config
 
-from support import lakes
+from support import finish, lakes, start
 
 
 def rows(first, count):
@@ -216,3 +217,14 @@ def test_what_iceberg_cannot_give_rightly_is_refused(tmp_path):
     table.catalog.create_table("shop.clicks", SCHEMA)
     with pytest.raises(UserError, match="Only the catalog knows"):
         open_source(folder)
+
+
+def test_plain_files_need_no_client_and_a_table_names_its_extra(tmp_path, monkeypatch):
+    pq.write_table(rows(0, 3), tmp_path / "rows.parquet")
+    script = "import sys; from jagline.batches.sources.opening import *; open_source(sys.argv[1]); print(*sys.modules)"
+    imported = finish(start([sys.executable, "-c", script, tmp_path])).stdout.split()
+    assert "pyarrow" in imported and not {"deltalake", "pyiceberg", "confluent_kafka", "duckdb"}.intersection(imported)
+    write_deltalake(tmp_path / "table", rows(0, 3))
+    monkeypatch.setitem(sys.modules, "deltalake", None)
+    with pytest.raises(UserError, match=r"is a Delta table, .* `delta` extra"):
+        open_source(tmp_path / "table")

@@ -133,7 +133,7 @@ def test_errors_name_the_row_in_its_file_and_damage_is_never_let_through(tmp_pat
     [
         ("id >", "syntax error"),
         ("idd > 1", "no column 'idd'. Did you mean 'id'"),
-        ('code = "germany"', "single quotes"),
+        ('code = "ids"', "single quotes"),
         ("id + 1", "true or false for each row"),
         ("max(id) > 1", "data.where cannot be"),
         ("id > 1, id < 5", "one condition"),

@@ -9,8 +9,13 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
+from jagline.batches.stream.kafka.inlet import KafkaInlet
+from jagline.batches.stream.kafka.messages import JsonColumns
 from jagline.batches.stream.kafka.offsets import Offsets, Position
+from jagline.batches.stream.kafka.topic import Topic
 from jagline.configs import UserError
+from jagline.configs.contract import Contract
+from jagline.configs.loading import load_config
 from jagline.trainer import Predictor, export, train
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
@@ -135,7 +140,9 @@ def test_offsets_that_are_gone_are_an_error_and_a_warm_start_goes_on_from_its_pa
     rows = click_rows(300).select(["user_id", "price", "clicked"])
     job = {"data": address, "label": "clicked"}
     cluster.send(address, 0, [rows[:200]])
-    train(None, SMALL, **job, out=tmp_path / "first")
+    with pytest.raises(KeyboardInterrupt):
+        train(None, SMALL, **job, out=tmp_path / "first", callbacks=[jobs.Terminate(after_step=1)])
+    assert train(None, SMALL, **job, out=tmp_path / "first")["train"]["rows"] == 200
     cluster.send(address, 0, [rows[200:]])
     warm = [*SMALL, f"train.warm_start={tmp_path / 'first'}"]
     assert train(None, warm, **job, out=tmp_path / "second")["train"]["rows"] == 100
@@ -150,10 +157,6 @@ def test_offsets_that_are_gone_are_an_error_and_a_warm_start_goes_on_from_its_pa
 
 
 def test_a_reader_that_falls_behind_or_loses_its_broker_says_so(cluster, monkeypatch):
-    from jagline.batches.stream.kafka.inlet import KafkaInlet
-    from jagline.batches.stream.kafka.topic import Topic
-    from jagline.configs.loading import load_config
-
     def failure(address, then=lambda: None):
         data = load_config(None, ["data.stream.idle_timeout=1"]).data
         with closing(KafkaInlet(Topic(address, data.stream.kafka), data, rank=0, ranks=1)) as inlet:
@@ -173,6 +176,19 @@ def test_a_reader_that_falls_behind_or_loses_its_broker_says_so(cluster, monkeyp
         assert "Cannot reach" in failure(quiet, then=lambda: cluster.set_down(True))
     finally:
         cluster.set_down(False)
+
+
+def test_a_rank_takes_its_share_of_new_partitions(cluster, monkeypatch):
+    monkeypatch.setattr("jagline.batches.stream.kafka.inlet._NEW_PARTITIONS_SECONDS", 0.1)
+    address = cluster.topic("grown", partitions=4)
+    for partition in range(4):
+        cluster.send(address, partition, [b'{"id": %d}\n{"id": %d}\n' % (partition, 10 + partition)])
+    data = load_config(None, ["data.stream.idle_timeout=null"]).data
+    with closing(KafkaInlet(Topic(address, data.stream.kafka), data, rank=1, ranks=2)) as inlet:
+        inlet.validate = lambda batch, _: batch["id"].to_pylist()
+        known = {0: Position(0), 1: Position(0)}  # as if the topic had these two when the job started
+        inlet.start(known, {}, JsonColumns(["id"], [], [], Contract()))
+        assert [inlet.take(60).payload for _ in range(2)] == [[1, 11], [3, 13]]
 
 
 def test_wrong_addresses_and_settings(cluster, tmp_path):

@@ -1,8 +1,6 @@
 """Runs on tables that grow meanwhile, and under `data.where`."""
 
 import datetime
-import os
-import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,20 +11,14 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from jagline.configs import UserError
-from jagline.trainer import Callback, evaluate, export, predict, train
+from jagline.trainer import evaluate, export, predict, train
 from jagline.trainer.report.record import RunRecord
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
 
-from support import click_rows, lakes
+from support import click_rows, jobs, lakes
 
 KEYS = ["train.batch_size=64", "train.tensorboard=false", "embedding.dim=8", "train.epochs=2", "train.patience=null"]
-
-
-class Stop(Callback):
-    def after_step(self, state):
-        if state.progress.step == 6:
-            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def dated_rows(count, seed):
@@ -59,7 +51,14 @@ def test_a_run_resumes_exactly_while_its_tables_grow_and_the_clock_moves_on(tmp_
     job = [*keys(lakes.iceberg_folder(users)), "data.where=seen > now() - INTERVAL 30 DAY"]
     run = tmp_path / "run"
     with pytest.raises(KeyboardInterrupt):
-        train(None, [*job, "checkpoint.every_steps=4"], data=table, label="clicked", out=run, callbacks=[Stop()])
+        train(
+            None,
+            [*job, "checkpoint.every_steps=4"],
+            data=table,
+            label="clicked",
+            out=run,
+            callbacks=[jobs.Terminate(after_step=6)],
+        )
 
     write_deltalake(table, dated_rows(300, seed=1), mode="append")
     DeltaTable(table).delete("user_id = 3")

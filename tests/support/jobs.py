@@ -1,11 +1,15 @@
 """A small job whose rows can be told apart by the head, for the tests that interrupt it."""
 
+import os
+import signal
 import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import yaml
+
+from jagline.trainer import Callback
 
 from support import TIMEOUT, click_rows
 
@@ -32,6 +36,17 @@ def write_job(folder, **sections):
     path = Path(folder) / "job.yaml"
     path.write_text(yaml.safe_dump({key: config.get(key, {}) | sections.get(key, {}) for key in config | sections}))
     return path
+
+
+class Terminate(Callback):
+    """Sends the job a SIGTERM."""
+
+    def __init__(self, after_step):
+        self._step = after_step
+
+    def after_step(self, state):
+        if state.progress.step == self._step:
+            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def spied_rows(log):

@@ -87,12 +87,13 @@ class StreamFeed(Callback):
         state = torch.zeros(world.size + 5, dtype=torch.long)
         state[world.rank] = len(block)
         is_full = len(block) == self._rows
-        flags = [not reader.has_received_all, not reader.ended, is_full, self._stream.failure is not None]
+        failure = None if portions else self._stream.failure  # the rows before it are trained first
+        flags = [not reader.has_received_all, not reader.ended, is_full, failure is not None]
         state[world.size :] = torch.tensor([offer.waiting, *flags])
         *rows, waiting, receiving_ranks, open_ranks, full_ranks, failed_ranks = world.sum(state).tolist()
         self._others_are_busy = full_ranks > is_full
         if failed_ranks:
-            self._failure = next(filter(None, world.all_gather(self._stream.failure)))
+            self._failure = next(filter(None, world.all_gather(failure)))
         if reserve:
             reserve.note_step(sum(rows), waiting, bool(receiving_ranks))
         self._ended = not open_ranks

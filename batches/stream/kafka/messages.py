@@ -28,14 +28,14 @@ _ABSENT_ROWS = 10_000  # in a row, after which a column has more likely been dro
 
 
 def read_message(value: bytes, max_bytes: int) -> Rows:
-    """A JSON object, an array of those, or Arrow IPC data. Raises `UserError` for anything else."""
+    """A JSON object, an array or lines of those, or Arrow IPC data. Raises `UserError` for anything else."""
     check_size(len(value), max_bytes)
     if value.startswith(_ARROW_STARTS):
         batch = read_batches(pa.py_buffer(value))
         check_size(max(batch.get_total_buffer_size(), batch.num_rows), max_bytes)
         return batch
     try:
-        rows = json.loads(value)
+        rows = _json_value(value)
     except (ValueError, RecursionError) as error:
         if value.startswith(b"\0"):
             raise UserError("It starts as a schema registry's messages do. Send plain JSON or Arrow.") from None
@@ -45,6 +45,16 @@ def read_message(value: bytes, max_bytes: int) -> Rows:
     if type(rows) is not list or any(type(row) is not dict for row in rows):
         raise UserError(f"It must be a JSON object or an array of objects, and is {brief(Exception(rows)):.60}.")
     return rows
+
+
+def _json_value(value: bytes) -> Any:
+    try:
+        return json.loads(value)
+    except json.JSONDecodeError as error:
+        lines = [line for line in error.doc.split("\n") if line.strip()]
+        if error.msg != "Extra data" or len(lines) < 2:
+            raise
+        return [json.loads(line) for line in lines]
 
 
 class JsonColumns:

@@ -57,7 +57,7 @@ class Stream(ABC):
 
     @property
     def failure(self) -> str | None:
-        """Why the job cannot go on, once this rank has handed out the rows before that."""
+        """Why the job cannot go on, once this rank has received all the rows before that."""
         return None
 
     def gathered(self, batches: list[pa.RecordBatch]) -> pa.Table | None:

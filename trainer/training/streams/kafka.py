@@ -85,8 +85,7 @@ class KafkaStream(Stream):
 
     @property
     def failure(self) -> str | None:
-        is_through = self.reader.has_received_all if self.reserve else self.reader.ended
-        return self._inlet.failure if is_through else None
+        return self._inlet.failure if self.reader.has_received_all else None
 
     def _joined(self, parts: list[Any]) -> pa.Table:
         """A word among the IDs of some messages makes their column text, and the contract reads text as well."""

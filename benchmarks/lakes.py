@@ -1,0 +1,59 @@
+"""The Criteo-shaped job from a Delta table against its own Parquet files, and from Kafka against Arrow Flight."""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+import jobs
+import pyarrow.parquet as pq
+from common import Result, interleaved, ratios, scaled
+from deltalake import write_deltalake
+from streaming import from_flight
+
+sys.path.append(str(jobs.HERE.parent / "tests"))
+from support.kafka import Cluster
+
+STEPS = 96
+# The mock cluster keeps about 5 MB of a partition, and a message of one batch has 1.1 MB.
+_MESSAGES_PER_PARTITION = 4
+
+
+def measure(folder: Path) -> list[Result]:
+    steps = max(scaled(STEPS), 8)
+    path = jobs.criteo_file(folder, steps * jobs.BATCH)
+    table = folder / "criteo-delta"
+    for rows in pq.ParquetFile(path).iter_batches(32 * jobs.BATCH):
+        write_deltalake(table, rows, mode="append")
+
+    def speed(*arguments: object) -> float:
+        run = jobs.train(jobs.CRITEO, *arguments)
+        assert run["rows"] == steps * jobs.BATCH
+        return float(run["rows_per_second"])
+
+    with closing(Cluster()) as cluster:
+        partitions = -(-steps // _MESSAGES_PER_PARTITION)
+        topic = cluster.topic("criteo", partitions)
+        for number, rows in enumerate(pq.ParquetFile(path).iter_batches(jobs.BATCH)):
+            cluster.send(topic, number % partitions, [rows])
+        stream_keys = [f"data.stream.sample={path}", "data.stream.kafka.stop_at_end=true"]
+        speeds = interleaved(
+            {
+                "Delta": lambda: speed("--data", table),
+                "the same Parquet files": lambda: speed("--data", table / "*.parquet"),
+                "Kafka with Arrow messages": lambda: speed(*stream_keys, "--data", topic),
+                "Flight": lambda: from_flight(path),
+            }
+        )
+    return [
+        Result(
+            f"Training from {side}, speed against {other}",
+            ratios(speeds[side], speeds[other]),
+            at_least=target,
+            detail=f"{median(speeds[side]):,.0f} and {median(speeds[other]):,.0f} rows/s",
+        )
+        for side, other, target in [
+            ("Delta", "the same Parquet files", 0.95),
+            ("Kafka with Arrow messages", "Flight", 0.8),
+        ]
+    ]
