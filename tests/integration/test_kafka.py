@@ -94,6 +94,7 @@ def test_every_message_trains_once_through_kills_and_other_world_sizes(cluster, 
 
 
 def test_a_bad_message_is_named_and_then_skipped_and_the_model_learns(cluster, tmp_path, caplog):
+    caplog.set_level("WARNING", "jagline")
     address = cluster.topic("events", partitions=2)
     rows = click_rows(5000).drop_columns("bought")
     objects = [{key: value for key, value in row.items() if value is not None} for row in rows.to_pylist()]
