@@ -17,6 +17,7 @@ from jagline.trainer.runs.inputs import Data, PathLike, on_all_ranks, streams, t
 from jagline.trainer.runs.occupying import occupied
 from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import check_environment
+from jagline.trainer.runtime.slurm import take_rank_from_slurm
 from jagline.trainer.storage.locations import LocationLike, location
 from jagline.trainer.tasks.registry import Tasks
 from jagline.trainer.training.callbacks import Callback
@@ -52,6 +53,7 @@ def train(
 
     With `events`, a log with the columns `user`, `item` and `time`, the model retrieves items.
     """
+    take_rank_from_slurm()
     configure_logging()
     roles = {"user": user, "item": item, "time": time}
     given, in_memory = training_config(
@@ -153,6 +155,7 @@ def predict(
 
     `run` may be a bundle, whose own head class is imported only with `allow_custom_head`.
     """
+    take_rank_from_slurm()
     if is_bundle(run) and os.environ.get("RANK", "0") != "0":
         return None
     path = None if out is None else location(out)

@@ -10,6 +10,7 @@ import typer
 
 from jagline.configs.common.errors import UserError
 from jagline.trainer.runtime.console import printable
+from jagline.trainer.runtime.slurm import take_rank_from_slurm
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")]
 Data = Annotated[list[str], typer.Option("--data", metavar="P", help="A file, folder, glob or URI; one or more.")]
@@ -76,11 +77,15 @@ def split_arguments(arguments: Sequence[str] | None) -> tuple[str | None, list[s
 
 
 def start_ranks(count: int) -> None:
-    """Runs this command again in `count` processes and exits as they do, unless this is one of them."""
+    """Runs this command again in `count` processes and exits as they do, unless this is one of them.
+
+    Under `srun` the ranks of all tasks make one job.
+    """
     if count > 1 and "RANK" not in os.environ:
         from jagline.trainer.runtime.launch import launch
 
         raise typer.Exit(launch(count, sys.argv[1:]))
+    take_rank_from_slurm()
 
 
 def show(result: Any) -> None:

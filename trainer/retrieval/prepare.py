@@ -39,6 +39,7 @@ from jagline.trainer.runs.sealed_folder import SealedFolder, appearing, on_the_s
 from jagline.trainer.runs.shared_scratch import shared_scratch
 from jagline.trainer.runtime.alone import Alone
 from jagline.trainer.runtime.console import configure_logging
+from jagline.trainer.runtime.slurm import take_rank_from_slurm
 from jagline.trainer.storage.locations import address_of, location
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ def prepare(
     items: Data = None,
 ) -> dict[str, Any]:
     """Writes `train`, `valid`, `test` and `config.yaml` into the folder `out`. Returns counts of events and rows."""
+    take_rank_from_slurm()
     configure_logging()
     given = read_config(config, overrides)
     path = location(out).resolve()

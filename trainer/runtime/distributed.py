@@ -17,6 +17,7 @@ from jagline.configs.run import TrainConfig
 from jagline.trainer.runtime import disks, failures
 from jagline.trainer.runtime.machine import usable_cores
 from jagline.trainer.runtime.rendezvous import PATIENCE, attempt_prefix, start_process_group
+from jagline.trainer.runtime.slurm import RANK_CORES, take_rank_from_slurm
 
 _control_groups: dict[Any, Any] = {}
 
@@ -102,7 +103,8 @@ class World:
 
 
 def join(train: TrainConfig) -> World:
-    """Joins the process group that torchrun describes in the environment, or the one that is already up."""
+    """Joins the process group that torchrun or srun describes in the environment, or the one that is already up."""
+    take_rank_from_slurm()
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = _device(train.device, local_rank)
     if not dist.is_initialized():
@@ -119,7 +121,7 @@ def join(train: TrainConfig) -> World:
         _control_groups[dist.group.WORLD] = (
             dist.group.WORLD if patient else dist.new_group(timeout=PATIENCE, backend="gloo")
         )
-    cores = max(usable_cores() // local_size, 1)
+    cores = int(os.environ.get(RANK_CORES, 0)) or max(usable_cores() // local_size, 1)
     torch.set_num_threads(train.threads or min(torch.get_num_threads(), cores))
     world = World(dist.get_rank(), size, local_size, device, cores, _control_groups[dist.group.WORLD])
     check_local_sizes(world.all_gather(local_size), device.type)
@@ -139,8 +141,10 @@ def _device(choice: str, local_rank: int) -> torch.device:
     if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if local_rank >= (count := torch.cuda.device_count()):
+        hint = " Under Slurm, ask for --gpus-per-node, not --gpus-per-task." if RANK_CORES in os.environ else ""
         raise UserError(
-            f"Local rank {local_rank} needs a GPU, but torch sees {count}. Start fewer ranks, or set train.device=cpu."
+            f"Local rank {local_rank} needs a GPU, but torch sees {count}. Start fewer ranks, or set "
+            f"train.device=cpu.{hint}"
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)

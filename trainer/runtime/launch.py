@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 
 from jagline.trainer.runtime.machine import usable_cores
+from jagline.trainer.runtime.slurm import current_task
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 3
@@ -25,20 +26,25 @@ def launch(count: int, arguments: Sequence[str]) -> int:
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),
     }
+    task = current_task()
+    places = [
+        task.rank_environment(rank, count) if task else {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        for rank in range(count)
+    ]
     ranks = [
         subprocess.Popen(
             [sys.executable, "-P", "-m", "jagline.trainer", *arguments],
-            env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            env=shared | place,
             preexec_fn=_follow_parent,
         )
-        for rank in range(count)
+        for place in places
     ]
 
     def forward(number: int, _: object) -> None:
         for rank in ranks:
             rank.send_signal(number)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, forward)
     while not any(codes := [rank.poll() for rank in ranks]) and None in codes:
         time.sleep(0.05)

@@ -8,6 +8,7 @@ from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.run import TrainConfig
 from jagline.trainer.runtime.distributed import World, join
 from jagline.trainer.runtime.machine import usable_cores
+from jagline.trainer.runtime.slurm import take_rank_from_slurm
 
 _DEVICES = ("auto", "cpu", "cuda")
 
@@ -29,7 +30,8 @@ def alone(device: torch.device | None = None) -> World:
 
 
 def join_if_launched(train: TrainConfig) -> World:
-    """The ranks that torchrun has started, or else this process alone."""
+    """The ranks that torchrun or srun has started, or else this process alone."""
+    take_rank_from_slurm()
     if os.environ.get("WORLD_SIZE", "1") != "1" or torch.distributed.is_initialized():
         return join(train)
     return alone(device_named(train.device))

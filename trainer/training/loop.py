@@ -22,7 +22,7 @@ from jagline.trainer.training.callbacks import Callback, SaveAndStop, TrainingSt
 from jagline.trainer.training.early_stopping import EarlyStopping
 from jagline.trainer.training.feeds import Feed
 from jagline.trainer.training.schedules import lr_multiplier
-from jagline.trainer.training.signals import Interrupted, Signals
+from jagline.trainer.training.signals import WARNINGS, Interrupted, Signals
 
 log = logging.getLogger("jagline")
 
@@ -85,9 +85,11 @@ class Loop:
             raise
         if self._failure:
             raise self._failure
-        if self._stopping:
+        received = max(self._engine.world.all_gather(self._signals.received))
+        # A warning that came with the last step also ends the job, since what follows may not fit the time left.
+        if self._stopping or received in WARNINGS:
             log.info("Stopped after step %s, and saved. Run the same command again to resume.", f"{progress.step:,}")
-            raise Interrupted(max(self._engine.world.all_gather(self._signals.received)))
+            raise Interrupted(received)
 
     def _done(self) -> bool:
         return self._stopping or self._progress.finished(self._train) is not None

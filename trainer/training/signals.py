@@ -1,9 +1,12 @@
-"""SIGINT and SIGTERM during training."""
+"""SIGINT, SIGTERM and a scheduler's warning during training."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# What Slurm's `--signal` and other schedulers send ahead of a time limit.
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -20,7 +23,9 @@ class Signals:
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = [signal.SIGINT, signal.SIGTERM, *filter(_is_ours_to_catch, WARNINGS)]
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
         previous = {number: signal.signal(number, self._note) for number in numbers}
         for handler in previous.values():  # a stream listens for them before the loop does
             if isinstance(outer := getattr(handler, "__self__", None), Signals):
@@ -35,3 +40,9 @@ class Signals:
         if self.received == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = number
+
+
+def _is_ours_to_catch(number: int) -> bool:
+    """A script that has a handler of its own for a warning keeps it."""
+    handler = signal.getsignal(number)
+    return handler == signal.SIG_DFL or isinstance(getattr(handler, "__self__", None), Signals)
