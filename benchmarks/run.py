@@ -14,6 +14,7 @@ from jagline.trainer.runtime.machine import tune_allocators, usable_cores
 BENCHMARKS = (
     "criteo",
     "scale",
+    "checkpoints",
     "feeding",
     "overhead",
     "pcvr_loading",

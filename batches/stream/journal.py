@@ -1,11 +1,12 @@
-"""Acknowledged batches on disk, until a checkpoint covers them.
+"""Acknowledged batches on a disk or in a store, until a checkpoint covers them.
 
 Each rank of each start of the trainer writes one journal, in segments named `JOURNAL-FIRST.batches`, where `FIRST`
 numbers the segment's first batch. A segment is a line with the format, and then records: a length, its complement, a
 checksum, a line of JSON, and an Arrow IPC stream. One rank trains a journal from start to end, so a position says
-what is trained.
+what is trained. An object in a store cannot be appended to, so there each batch is a segment of its own.
 """
 
+import errno
 import json
 import logging
 import os
@@ -17,8 +18,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import pyarrow as pa
 import xxhash
@@ -26,7 +26,8 @@ import xxhash
 from jagline.batches.stream.queue import Place, StreamItem
 from jagline.batches.stream.wire import read_batch
 from jagline.configs.common.disk import sync
-from jagline.configs.common.errors import UserError
+from jagline.configs.common.errors import StoreError, UserError
+from jagline.configs.common.store_path import Location, StorePath, delete_files
 
 log = logging.getLogger("jagline")
 
@@ -42,7 +43,7 @@ _SEGMENT_BYTES = 64 << 20
 
 @dataclass
 class _Segment:
-    path: Path
+    path: Location
     journal: str
     first: int
     batches: int = 0
@@ -51,15 +52,15 @@ class _Segment:
 class Journal:
     """One rank's part: the journal that it writes, and its share of those that earlier starts left."""
 
-    def __init__(self, folder: Path, trained: Positions, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(self, folder: Location, trained: Positions, rank: int = 0, ranks: int = 1) -> None:
         """All ranks must have opened theirs before any of them appends."""
         self._folder = folder
         self._name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
         self._appended = 0
-        self._file: BinaryIO | None = None
+        self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
         self.sequences: dict[str, int] = {}  # each producer's latest batch
-        matches = filter(None, (_SEGMENT.fullmatch(path.name) for path in sorted(folder.glob("*.batches"))))
+        matches = filter(None, map(_SEGMENT.fullmatch, sorted(path.name for path in folder.glob("*.batches"))))
         found = [_Segment(folder / match[0], match[1], int(match[2])) for match in matches]
         names = sorted({segment.journal for segment in found})[rank::ranks]
         self._positions = {name: tuple(trained.get(name, (0, 0))) for name in names}
@@ -98,23 +99,36 @@ class Journal:
         digest = xxhash.xxh3_64(header)
         digest.update(data)
         length = len(header) + len(data)
+        store = self._upload if isinstance(self._folder, StorePath) else self._append_on_disk
         with self._lock:
-            file = self._file or self._start_segment()
-            end = file.tell()
-            try:
-                _write(file, _FRAME.pack(length, ~length, digest.intdigest()) + header, data)
-                os.fdatasync(file.fileno())
-            except OSError:
-                with suppress(OSError):
-                    file.truncate(end)
-                self._end_segment()
-                raise
+            store(_FRAME.pack(length, ~length, digest.intdigest()) + header, data)
             self._segments[-1].batches += 1
             self._appended += 1
             self.sequences[item.producer] = item.sequence
-            if file.tell() >= _SEGMENT_BYTES:
-                self._end_segment()
             return Place(self._name, self._appended - 1)
+
+    def _append_on_disk(self, *record: bytes | pa.Buffer) -> None:
+        file = self._file or self._start_segment()
+        end = file.tell()
+        try:
+            _write(file, *record)
+            os.fdatasync(file.fileno())
+        except OSError:
+            with suppress(OSError):
+                file.truncate(end)
+            self._end_segment()
+            raise
+        if file.tell() >= _SEGMENT_BYTES:
+            self._end_segment()
+
+    def _upload(self, *record: bytes | pa.Buffer) -> None:
+        segment = self._next_segment()
+        try:
+            with segment.path.open("wb") as file:
+                _write(file, _FIRST_LINE % FORMAT, *record)
+        except StoreError as error:  # the producer is told to send the batch again, as on a full disk
+            raise OSError(errno.EIO, str(error).rstrip(".")) from None
+        self._segments.append(segment)
 
     def advance(self, place: Place, stop: int, rows: int) -> None:
         """Notes that the batch at `place`, of `rows` rows, is trained up to the row `stop`."""
@@ -130,18 +144,24 @@ class Journal:
     def prune(self, committed: Positions) -> None:
         """Deletes the segments that a committed checkpoint covers."""
         with self._lock:
-            for segment in self._segments[: -1 if self._file else None]:
-                if segment.first + segment.batches <= committed.get(segment.journal, (0, 0))[0]:
-                    segment.path.unlink(missing_ok=True)
-                    self._segments.remove(segment)
+            covered = {
+                segment.path
+                for segment in self._segments[: -1 if self._file else None]
+                if segment.first + segment.batches <= committed.get(segment.journal, (0, 0))[0]
+            }
+            delete_files(covered)
+            self._segments = [segment for segment in self._segments if segment.path not in covered]
 
     def close(self) -> None:
         with self._lock:
             self._end_segment()
 
-    def _start_segment(self) -> BinaryIO:
+    def _next_segment(self) -> _Segment:
+        return _Segment(self._folder / f"{self._name}-{self._appended:012}.batches", self._name, self._appended)
+
+    def _start_segment(self) -> IO[bytes]:
         self._folder.mkdir(exist_ok=True)
-        segment = _Segment(self._folder / f"{self._name}-{self._appended:012}.batches", self._name, self._appended)
+        segment = self._next_segment()
         file = segment.path.open("wb", buffering=0)
         try:
             _write(file, _FIRST_LINE % FORMAT)
@@ -161,7 +181,7 @@ class Journal:
             self._file = None
 
 
-def _records(path: Path) -> Iterator[tuple[dict, pa.Buffer]]:
+def _records(path: Location) -> Iterator[tuple[dict, pa.Buffer]]:
     """A last record that a crash cut short was never acknowledged, so it is left out."""
     with path.open("rb") as file:
         line = file.readline(64)
@@ -182,11 +202,11 @@ def _records(path: Path) -> Iterator[tuple[dict, pa.Buffer]]:
             yield json.loads(record[:end]), pa.py_buffer(record)[end + 1 :]
 
 
-def _damaged(path: Path) -> UserError:
+def _damaged(path: Location) -> UserError:
     return UserError(f"{path} holds acknowledged batches, but is damaged. Restore it, or delete it to go on without.")
 
 
-def _write(file: BinaryIO, *parts: bytes | pa.Buffer) -> None:
+def _write(file: IO[bytes], *parts: bytes | pa.Buffer) -> None:
     for part in parts:
         rest = memoryview(part)
         while len(rest):

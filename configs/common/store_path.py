@@ -5,7 +5,7 @@ import fnmatch
 import io
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple, Protocol
@@ -33,6 +33,7 @@ class Store(Protocol):
     def open_for_reading(self, key: str) -> io.RawIOBase: ...
     def open_for_writing(self, key: str) -> io.RawIOBase: ...
     def delete(self, keys: Sequence[str]) -> None: ...
+    def delete_folder(self, key: str) -> None: ...
     def abort_uploads(self, key: str) -> None: ...
 
 
@@ -153,6 +154,15 @@ def relative_name(path: Location, folder: Location) -> str | None:
         return None
     inner = PurePosixPath(str(path))
     return inner.relative_to(str(folder)).as_posix() if inner.is_relative_to(str(folder)) else None
+
+
+def delete_files(paths: Collection[Location]) -> None:
+    """Files of one folder, which a store deletes in few requests."""
+    if objects := [path for path in paths if isinstance(path, StorePath)]:
+        objects[0].store.delete([path.key for path in objects])
+    else:
+        for path in paths:
+            path.unlink(missing_ok=True)
 
 
 def copy_file(source: Location, target: Location) -> None:

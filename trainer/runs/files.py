@@ -83,7 +83,7 @@ def remove(folder: Location, first: str | None = None) -> None:
         return
     if first:
         (folder / first).unlink()
-    folder.store.delete([path.key for path in folder.rglob("*")])
+    folder.store.delete_folder(folder.key)
 
 
 def move(source: Location, target: Location, last: str) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from jagline.batches.sources.base import Source
 from jagline.batches.sources.listing import list_files
 from jagline.batches.sources.opening import open_source
-from jagline.configs.common.errors import UserError
+from jagline.configs.common.errors import StoreError, UserError
 from jagline.configs.common.store_path import Location, StorePath, relative_name
 from jagline.trainer.runs.files import check_no_mangled_uri, checksum
 from jagline.trainer.runs.folder import Checkpoint
@@ -64,7 +64,7 @@ def check_not_reserved(out: Location, option: str = "--out") -> None:
 
 
 def _is_file(path: Location) -> bool:
-    with suppress(OSError):
+    with suppress(OSError, StoreError):  # the user's rights may end below this folder
         return path.is_file()
     return False
 

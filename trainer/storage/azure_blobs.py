@@ -15,6 +15,7 @@ class AzureStore(ArrowStore):
     @cached_property
     def _service(self) -> Any:
         require_extra("azure", f"Writing to {self.uri}", "azure.storage.blob", "azure.identity")
+        from azure.core.credentials import AzureSasCredential
         from azure.identity import ClientSecretCredential, DefaultAzureCredential
         from azure.storage.blob import BlobServiceClient
 
@@ -27,8 +28,10 @@ class AzureStore(ArrowStore):
             credential = {"account_name": account, "account_key": options["account_key"]}
         elif options.get("client_secret"):
             credential = ClientSecretCredential(options["tenant_id"], options["client_id"], options["client_secret"])
+        elif options.get("sas_token"):
+            credential = AzureSasCredential(options["sas_token"])
         else:
-            credential = options.get("sas_token") or DefaultAzureCredential()
+            credential = DefaultAzureCredential()
         return BlobServiceClient(
             f"{options['blob_storage_scheme']}://{address}",
             credential,

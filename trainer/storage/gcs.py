@@ -1,5 +1,6 @@
 """Google Cloud Storage, written to with its own client."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import IO, Any
@@ -7,20 +8,36 @@ from typing import IO, Any
 import pyarrow.fs
 
 from jagline.configs.common.extras import require_extra
+from jagline.configs.common.store_path import ObjectInfo
 from jagline.trainer.storage.store import ArrowStore, Versioned, options_of
 
 _CHUNK_BYTES = 32 << 20
+# Left alone, Arrow would try for 15 minutes before we saw a failure. This is also how long a transfer may stall.
+_ATTEMPT_TIME = timedelta(seconds=15)
 
 
 class GcsStore(ArrowStore):
     has_conditional_writes = True
+    has_folders = False
 
     def __init__(self, uri: str, filesystem: pyarrow.fs.FileSystem, root: str) -> None:
         self._options = options_of(filesystem)
         settings = {key: value for key, value in self._options.items() if value}
-        # Left alone, Arrow would try for 15 minutes before we saw a failure.
-        settings["retry_time_limit"] = timedelta(seconds=1)
+        settings["retry_time_limit"] = _ATTEMPT_TIME
         super().__init__(uri, pyarrow.fs.GcsFileSystem(**settings), root)
+
+    def list(self, key: str, recursive: bool) -> Sequence[ObjectInfo]:
+        """Asked for one level, Arrow leaves out every folder that has no marker object, as ours have none."""
+        found = super().list(key, recursive=True)
+        if recursive:
+            return found
+        start = len(key) + bool(key)
+        children = {}
+        for info in found:
+            name, slash, _ = info.key[start:].partition("/")
+            child = info.key[:start] + name
+            children[child] = ObjectInfo(child, False, 0, 0) if slash else info
+        return [*children.values()]
 
     @cached_property
     def _bucket(self) -> Any:
@@ -53,8 +70,9 @@ class GcsStore(ArrowStore):
         self._bucket.blob(key).delete(retry=None)
 
     def _read_versioned(self, key: str) -> Versioned:
-        blob = self._bucket.blob(key)
-        return Versioned(blob.download_as_bytes(retry=None), blob.generation, 0)
+        # The version comes first. Should the object change in between, a write on that version only fails.
+        (blob := self._bucket.blob(key)).reload(retry=None)
+        return Versioned(self._bucket.blob(key).download_as_bytes(retry=None), blob.generation, 0)
 
     def _write_if(self, key: str, content: bytes, version: Any) -> Any:
         blob = self._bucket.blob(key)

@@ -82,4 +82,7 @@ def _open(uri: str) -> StorePath:
                 raise StoreError(f"Cannot open {name}, as the store does not answer.") from None
     kind = {"s3": S3Store, "gcs": GcsStore, "abfs": AzureStore}.get(filesystem.type_name, ArrowStore)
     root = path.rstrip("/").removesuffix(key)
+    if not root and kind is AzureStore and steps:  # the container is the first step of the path
+        root, _, key = key.partition("/")
+        root_uri = f"{root_uri}/{root}"
     return StorePath(kind(root_uri, filesystem, root.rstrip("/") or root), key)

@@ -15,12 +15,13 @@ _LONGEST_READ_SECONDS = 6 * 3600  # an older note is a dead reader's
 
 def note_reader(folder: StorePath, reader: object) -> None:
     """The note lasts while `reader` lives. A run that no other job trains gets none, so it may be read-only."""
-    if lease_on(folder) or not any((above / LOCK).is_file() for above in folder.parents[1:]):
+    if lease_on(folder):
         return
     note = folder.parent / _FOLDER / f"{folder.name}.{uuid.uuid4().hex}"
     with suppress(StoreError, UserError):  # a reader may lack the right to write, or the client
-        note.write_bytes(b"")
-        weakref.finalize(reader, _withdraw, note)
+        if any((above / LOCK).is_file() for above in folder.parents[1:]):
+            note.write_bytes(b"")
+            weakref.finalize(reader, _withdraw, note)
 
 
 def has_readers(folder: StorePath, newest: Location) -> bool:

@@ -30,6 +30,7 @@ _STATUS_OF_CODE = {"RequestTimeout": 408, "ConditionalRequestConflict": 429, "No
 
 class S3Store(ArrowStore):
     has_conditional_writes = True
+    has_folders = False
 
     def __init__(self, uri: str, filesystem: pyarrow.fs.FileSystem, root: str) -> None:
         self._options = options_of(filesystem)

@@ -31,7 +31,7 @@ Result = TypeVar("Result")
 _MISSING = re.compile(r"NO_SUCH_KEY|BlobNotFound|NOT_FOUND")
 _REFUSED = re.compile(
     r"ACCESS_DENIED|INVALID_ACCESS_KEY|InvalidAccessKey|SIGNATURE_DOES_NOT|NO_SUCH_BUCKET|ExpiredToken|"
-    r"HTTP status (301|400|401|403)|PERMISSION_DENIED|UNAUTHENTICATED|Auth\w+(Fail|Mismatch)|Permission denied"
+    r"(HTTP status|\]) (301|400|401|403)\b|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT|Permission denied"
 )
 
 
@@ -45,6 +45,7 @@ class ArrowStore:
     """One for each location that a user names. It also keeps what this process holds there."""
 
     has_conditional_writes = False
+    has_folders = True  # whether one may stay when its last file has gone
 
     def __init__(self, uri: str, filesystem: pyarrow.fs.FileSystem, root: str) -> None:
         """`root` is the path in `filesystem` that `uri` stands for."""
@@ -91,6 +92,11 @@ class ArrowStore:
         for key in keys:
             with suppress(FileNotFoundError):
                 self.change(key, partial(self._delete, key))
+
+    def delete_folder(self, key: str) -> None:
+        self.delete([info.key for info in self.list(key, recursive=True) if info.is_file])
+        if key and self.has_folders and self.info(key):
+            self.change(key, partial(self._filesystem.delete_dir, self._path(key)))
 
     def abort_uploads(self, key: str) -> None:
         """Frees what unfinished uploads below this folder take up, in a store that does not do so by itself."""
@@ -155,8 +161,6 @@ class ArrowStore:
 
     def _delete(self, key: str) -> None:
         self._filesystem.delete_file(self._path(key))
-        while (key := key.rpartition("/")[0]) and not self.list(key, recursive=False):
-            self._filesystem.delete_dir(self._path(key))
 
     def _read_versioned(self, key: str) -> Versioned:
         raise NotImplementedError
