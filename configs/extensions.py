@@ -8,6 +8,7 @@ from jagline.configs.run import RunConfig
 def own_classes(config: RunConfig, scoring: bool = False) -> dict[str, str]:
     """Each `module:Class` by its key. With `scoring`, only those that a bundle needs."""
     names = {"model.name": config.model.name}
+    names |= {f"events.sources[{index}]": name for index, name in enumerate(config.events.sources or [])}
     names |= {f"features.{column}.type": feature.type or "" for column, feature in config.features.items()}
     for name, transform in config.transforms.items():
         names[f"transforms.{name}.type"] = transform.type

@@ -47,15 +47,19 @@ def train(
     user: str | None = None,
     item: str | None = None,
     time: str | None = None,
+    type: str | None = None,
+    target: str | Sequence[str] | None = None,
+    weight: str | None = None,
     items: Data = None,
 ) -> dict[str, Any]:
     """Trains into the folder or URI `out`, or resumes what is there. Returns the content of its `metrics.json`.
 
-    With `events`, a log with the columns `user`, `item` and `time`, the model retrieves items.
+    With `events`, a log with the columns `user` and `item`, the model recommends items. `time` gives the events an
+    order, `type` and its value `target` say which are to be predicted, and `weight` how much each one counts.
     """
     take_rank_from_slurm()
     configure_logging()
-    roles = {"user": user, "item": item, "time": time}
+    roles = {"user": user, "item": item, "time": time, "type": type, "target": target, "weight": weight}
     given, in_memory = training_config(
         config, overrides, label, data, events, roles, valid=valid, test=test, items=items
     )

@@ -10,7 +10,12 @@ from jagline.batches.events.encoder import EventEncoder
 from jagline.configs.common.hashing import salted, salted_number
 
 # The arrays that `collate_events` adds to a block's columns. Items are indices among the block's item rows.
-EVENT_ARRAYS = ("history", "history_lengths", "targets", "negatives", "negative_bias", "hit_events", "hit_negatives")
+EVENT_ARRAYS = (
+    *("history", "history_lengths", "history_types", "history_seconds"),
+    *("targets", "target_weights", "negatives", "negative_bias", "hit_events", "hit_negatives"),
+)
+_OTHER_TYPES_WEIGHT = 0.25  # in the loss. Predicting a view teaches the items too, but is not what the model is for
+_UNTIMED_WINDOWS = 8  # one in so many trains without its times, as a request may come without
 
 
 @dataclass
@@ -48,7 +53,14 @@ def collate_events(
     lengths = np.clip(seen.lengths - training, 0, encoder.config.events.max_length)
     read = ranges(seen.offsets[1:] - training - lengths, lengths)
     parts, arrays = {"history": ids[read]}, {"history_lengths": lengths}
+    if encoder.type_count > 1:
+        arrays["history_types"] = seen.arrays["types"][read].astype(np.float32)
+    if "seconds" in seen.arrays:
+        arrays["history_seconds"] = _seconds_before_last(seen.arrays["seconds"][read], lengths, position)
     if position is not None:
+        if encoder.type_count > 1 or encoder.config.events.weight:
+            by_type = np.where(seen.arrays["types"][read + 1, 0], 1, _OTHER_TYPES_WEIGHT)
+            arrays["target_weights"] = (seen.arrays["weights"][read + 1] * by_type).astype(np.float32)
         targets = parts["targets"] = ids[read + 1]
         negatives, arrays["negative_bias"] = sample_negatives(encoder, targets, position)
         parts["negatives"] = negatives
@@ -60,3 +72,12 @@ def collate_events(
     rows = concatenate([Block(block.columns, block.multi_hot, []), encoder.items.take(items)])
     rows.columns |= arrays
     return rows, EventRows(len(block), lengths, seen, next(iter(held_out), None))
+
+
+def _seconds_before_last(seconds: np.ndarray, lengths: np.ndarray, position: tuple[int, ...] | None) -> np.ndarray:
+    """Counted back from each history's end, where 32 bits are exact enough. NaN where they are unknown or withheld."""
+    before_last = seconds[np.repeat(np.cumsum(lengths) - 1, lengths)] - seconds
+    if position is not None:
+        untimed = (np.arange(len(lengths)) + sum(position)) % _UNTIMED_WINDOWS == 0
+        before_last[np.repeat(untimed, lengths)] = np.nan
+    return np.asarray(before_last, np.float32)

@@ -6,27 +6,60 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from jagline.batches.encode.arrays import ListCutter, numbers, offsets_of
+from jagline.batches.encode.arrays import ListCutter, floats, numbers, offsets_of
 from jagline.batches.encode.block import Block, Ragged, concatenate
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.catalogue import Catalogue
-from jagline.batches.events.examples import EXAMPLE, HISTORY, MOMENTS, TARGETS
+from jagline.batches.events.examples import (
+    EXAMPLE,
+    HISTORY,
+    MOMENTS,
+    SECONDS,
+    TARGET_WEIGHTS,
+    TARGETS,
+    TYPES,
+    WEIGHTS,
+    Examples,
+)
+from jagline.batches.events.log import type_keys
+from jagline.batches.events.traits import LogTraits
 from jagline.batches.features.encoder import Columns, Encoder
 from jagline.batches.features.registry import model_columns
 from jagline.configs.common.hashing import mix
+from jagline.configs.resolved import ResolvedEvents
 from jagline.configs.run import RunConfig
 
 _CATALOGUE_CHUNK = 1 << 16
+LARGEST_WEIGHT = 4.0
+
+
+def event_columns(config: RunConfig, traits: LogTraits) -> list[str]:
+    """The lists that a model reads beside the history's items."""
+    is_read = {TYPES: config.events.type, WEIGHTS: config.events.weight, SECONDS: traits.reads_times}
+    return [name for name, wanted in is_read.items() if wanted]
+
+
+def examples_for(config: RunConfig, traits: LogTraits, features: list[str], clock_rate: int | None) -> Examples:
+    """What makes such a model's rows from a log that has this `clock_rate`. It holds nothing out."""
+    events = ResolvedEvents.of(config)
+    columns = event_columns(config, traits)
+    return Examples(None, events.max_length, features, events.same_time == "basket", clock_rate, columns)
 
 
 class EventEncoder(Encoder):
-    """Encodes a user's row. Its block's sequences are the history and any targets, as rows of the catalogue."""
+    """Encodes a user's row. Its block's sequences are the history and any targets, as rows of the catalogue.
+
+    Beside its `ids`, the history has the `ages`, `weights` and `types` of `EventLists`, and may have `seconds`.
+    """
 
     pools = False
 
     def __init__(self, config: RunConfig, statistics: Statistics) -> None:
         super().__init__(config, statistics)
         self.catalogue = Catalogue.stored_in(statistics)
+        self.traits = LogTraits.stored_in(statistics)
+        self.event_columns = event_columns(config, self.traits)
+        self.type_count = 1 + max(len(self.traits.other_types), 1) if config.events.type else 1
         rows, targets = statistics.arrays["windows"]["counts"].tolist()
         self.targets_per_row: float = targets / rows
         self._all_columns = list(model_columns(config))
@@ -34,7 +67,9 @@ class EventEncoder(Encoder):
 
     def columns(self, labelled: bool = False, training: bool = False) -> list[str]:
         held_out = [MOMENTS, TARGETS, EXAMPLE] if labelled and not training else []
-        return [HISTORY, *held_out, *self.user_columns]
+        if held_out and WEIGHTS in self.event_columns:
+            held_out.append(TARGET_WEIGHTS)
+        return [HISTORY, *self.event_columns, *held_out, *self.user_columns]
 
     def optional_columns(self, labelled: bool = False, training: bool = False) -> list[str]:
         return []
@@ -47,28 +82,71 @@ class EventEncoder(Encoder):
     ) -> Block:
         """The history loses the items that the catalogue lacks. Among the targets, those stay as -1.
 
-        Given `MOMENTS`, events of one time take the order of their item IDs, in which a request sends them.
+        Given `MOMENTS`, events of one time take the order of their item IDs, in which a request sends them. A history
+        without its `event_columns` is one of target events of the typical weight, at unknown times.
         """
         users = len(columns[HISTORY])
         block = self._encode_side({name: columns[name] for name in self.user_columns}, users, row_ids, training)
         entries, owners = _entries(columns[HISTORY])
         keys, present = numbers(entries)
         items = self.catalogue.rows_of(keys)
+        given = {name: _entries(columns[name])[0] for name in (MOMENTS, *self.event_columns) if name in columns}
+        types = self.encoded_types(numbers(given[TYPES])[0] if TYPES in given else None, len(keys))
         known = np.flatnonzero(items >= 0 if present is None else (items >= 0) & present)
-        if MOMENTS in columns and self.config.events.same_time == "basket":
-            moments = numbers(_entries(columns[MOMENTS])[0])[0]
-            known = known[np.lexsort((self.catalogue.id_order[items[known]], moments[known], owners[known]))]
-        block.sequences.append(_ragged(items[known], owners[known], users))
+        if not training and self.config.events.same_time == "basket" and (MOMENTS in given or not self.traits.ordered):
+            moments = [numbers(given[MOMENTS])[0][known]] if self.traits.ordered else []
+            by_id = self.catalogue.id_order[items[known]]
+            known = known[np.lexsort((-types[known].argmax(1), by_id, *moments, owners[known]))]
+        history = _ragged(items[known], owners[known], users)
+        later_events = np.repeat(history.offsets[1:], history.lengths) - 1 - np.arange(len(known))
+        # Ages are reckoned from places alone, so a caller who sends no times gets the same list as one who does.
+        history.arrays["ages"] = (later_events * (self.traits.ordered / self.traits.basket_size)).astype(np.float32)
+        history.arrays["types"] = types[known]
+        weights = floats(given[WEIGHTS])[known] if WEIGHTS in given else None
+        history.arrays["weights"] = self.encoded_weights(weights, len(known))
+        if SECONDS in self.event_columns:
+            seconds = numbers(given[SECONDS])[0][known] if SECONDS in given else np.full(len(known), np.nan)
+            history.arrays["seconds"] = seconds.astype(np.float64)
+        block.sequences.append(history)
         if labelled and not training:
             block.columns["row_ids"] = numbers(columns[EXAMPLE].cast(pa.int64()))[0]
-            entries, askers = _entries(columns[TARGETS])
-            targets, _ = numbers(entries)
-            pairs, kept = np.unique(_pairs(askers, targets), return_index=True)
-            if self.config.events.exclude_seen:
-                kept = kept[~np.isin(pairs, _pairs(owners, keys))]
-            kept.sort()
-            block.sequences.append(_ragged(self.catalogue.rows_of(targets[kept]), askers[kept], users))
+            block.sequences.append(self._held_out_items(columns, _pairs(owners, keys)[types[:, 0]]))
         return block
+
+    def encoded_types(self, keys: np.ndarray | None, events: int) -> np.ndarray:
+        """[events, types], with the targets' column first. An event of a rare or new type is marked in none."""
+        types = np.zeros((events, self.type_count), bool)
+        if keys is None or self.type_count == 1:
+            types[:, 0] = True
+        else:
+            targets, others = self._type_keys
+            types[:, 0] = np.isin(keys, targets)
+            types[:, 1 : 1 + len(others)] = keys[:, None] == others
+        return types
+
+    def encoded_weights(self, weights: np.ndarray | None, events: int) -> np.ndarray:
+        """A typical or missing weight becomes 1, and one of 0 or less 0. The logarithm tames a huge one."""
+        if weights is None:
+            return np.ones(events, np.float32)
+        relative = np.nan_to_num(weights / self.traits.typical_weight, nan=1.0)
+        return np.asarray(np.minimum(np.log2(1 + np.maximum(relative, 0)), LARGEST_WEIGHT), np.float32)
+
+    @cached_property
+    def _type_keys(self) -> tuple[np.ndarray, np.ndarray]:
+        return type_keys(self.config.events.target or []), type_keys(self.traits.other_types)
+
+    def _held_out_items(self, columns: Columns, seen: np.ndarray) -> Ragged:
+        """Each user's held-out items, once each. `seen` are the pairs of user and item that a rule may leave out."""
+        entries, askers = _entries(columns[TARGETS])
+        targets, _ = numbers(entries)
+        pairs, kept = np.unique(_pairs(askers, targets), return_index=True)
+        if self.config.events.exclude_seen:
+            kept = kept[~np.isin(pairs, seen)]
+        kept.sort()
+        encoded = _ragged(self.catalogue.rows_of(targets[kept]), askers[kept], len(columns[TARGETS]))
+        weights = floats(_entries(columns[TARGET_WEIGHTS])[0])[kept] if TARGET_WEIGHTS in columns else None
+        encoded.arrays["weights"] = self.encoded_weights(weights, len(kept))
+        return encoded
 
     @cached_property
     def items(self) -> Block:

@@ -2,29 +2,39 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jagline.batches.encode.arrays import ranges
+from jagline.batches.encode.arrays import offsets_of, ranges
 from jagline.batches.events.histories import Histories, lists_of
 from jagline.batches.events.split import Split, starts_run
 from jagline.configs.common.hashing import mix
 
 HISTORY = "__history"  # item keys, oldest first
 MOMENTS = "__moments"  # beside each of those a number, which events of one time share
+TYPES = "__types"  # likewise the keys of their types,
+WEIGHTS = "__weights"  # their weights as the log has them,
+SECONDS = "__seconds"  # and their times
 TARGETS = "__targets"  # the keys of the held-out items
+TARGET_WEIGHTS = "__target_weights"
 EXAMPLE = "__example"  # the same number wherever the same user is asked for the same items
 FIRST_TIME = "__first_time"  # when the first held-out event was, in seconds
+FIRST_TARGET = "__first_target"  # a key of that event: of its user, item and time
 TRAIN, VALID, TEST = range(3)  # the values of a copied log's `part`
 SPLITS = ("train", "valid", "test")
-UNTRAINED = "untrained"  # the item key of each event of the log that does not train
-FINAL = "final"  # windows over all events, for a model that has been measured to learn from
+# An event of the log trains the sources, or the ranker, or is held out. A held-out log's events come after all those.
+SOURCE_FOLD, RANKER_FOLD, HELD_OUT_FOLD, _LATER_LOG = range(4)
+EVENTS = "events"  # the log's events with their folds, by user and time
+UNTRAINED = "untrained"  # the item key of each event of the log that is held out
+REQUESTS = "requests"  # rows like those of validation, with the ranker's fold as their targets
+FINAL = "final"  # windows over the events that have not trained, for a model that has been measured to learn from
+LAST = "last"  # the `FIRST_TARGET` that each user would be asked for in a split by last events, with its fold
+TABLES = (*SPLITS, EVENTS, UNTRAINED, REQUESTS, FINAL, LAST)
 _ORDER = ("user_key", "time", "tie")
 _ROW_GROUP_ROWS = 1 << 15
 
@@ -38,60 +48,108 @@ class Examples:
     features: Sequence[str]
     baskets: bool  # whether `events.same_time` is `basket`
     clock_rate: int | None = None  # the ticks in a second
-    final: Literal["held_out", "all"] | None = None  # the `FINAL` windows: those with a held-out event, or all
+    event_columns: Sequence[str] = ()  # those of `TYPES`, `WEIGHTS` and `SECONDS` that the model reads
+    ranker_split: Split | None = None
+    final_fold: int = SOURCE_FOLD  # the last that the final model learns from
 
-    def queries(self, users: Histories, lengths: np.ndarray) -> dict[str, pa.Array]:
-        """Each user's first `lengths` events, with the features of the last of them that the log itself has."""
-        logged = users.count(users.column("part") == TRAIN)
-        last_logged = users.starts + np.maximum(np.minimum(lengths, logged) - 1, 0)
+    def queries(self, users: Histories, lengths: np.ndarray, asking: np.ndarray | None = None) -> dict[str, pa.Array]:
+        """The first `lengths` events of each user, or of each of the users `asking`.
+
+        The features are those of the last of these events that the log itself has.
+        """
+        chosen = slice(None) if asking is None else asking
+        starts = users.starts[chosen]
+        logged = users.count(users.column("part") == TRAIN)[chosen]
+        last_logged = starts + np.maximum(np.minimum(lengths, logged) - 1, 0)
         moments = pa.array(np.cumsum(starts_run(users.column("part"), users.column("time"))))
-        lists = {HISTORY: users.items(users.starts, lengths), MOMENTS: lists_of(moments, users.starts, lengths)}
+        lists = self._lists(users, starts, lengths) | {MOMENTS: lists_of(moments, starts, lengths)}
         return lists | self._features(users, last_logged)
 
+    def validation_rows(self, users: Histories) -> pa.Table:
+        users, folds = self._in_folds(users)
+        return self._validation_rows(users, folds)
+
     def by_split(self, users: Histories) -> dict[str, pa.Table]:
-        """The rows of each of `SPLITS`, the `UNTRAINED` events, and any `FINAL` windows."""
-        parts = users.column("part")
-        trains = self._trains(users)
-        logged = users.count(parts == TRAIN)
-        before_test = users.count(parts != TEST)
-        before_valid = self._before_validation(users, users.count(trains), logged)
-        final = (
-            self._windows(users, parts == TRAIN, ~trains if self.final == "held_out" else None) if self.final else None
-        )
-        return {
-            **({} if final is None else {FINAL: final}),
-            "train": self._windows(users, trains),
-            "valid": self._held_out(users, before_valid, before_test),
-            "test": self._held_out(users, before_test, users.lengths),
-            UNTRAINED: pa.table({"item_key": users.events["item_key"].filter((parts == TRAIN) & ~trains)}),
+        """The rows of each of `SPLITS`, and of the other tables that a job needs."""
+        last = self._last_targets(users)
+        users, folds = self._in_folds(users)
+        everyone = np.arange(len(users.starts))
+        tables = {
+            "train": self._windows(users, folds == SOURCE_FOLD),
+            "valid": self._validation_rows(users, folds),
+            "test": self._held_out(users, everyone, users.count(users.column("part") != TEST), users.lengths),
+            EVENTS: self._events(users, folds),
+            UNTRAINED: pa.table({"item_key": users.events["item_key"].filter(folds == HELD_OUT_FOLD)}),
         }
+        keys = _event_keys(users)
+        is_last = np.isin(keys, last) & (folds < _LATER_LOG)
+        tables[LAST] = pa.table({FIRST_TARGET: keys[is_last], "fold": folds[is_last]})
+        if self.ranker_split:
+            tables[REQUESTS] = self._requests(users, folds, self.ranker_split)
+        if self.final_fold > SOURCE_FOLD:
+            tables[FINAL] = self._windows(users, folds <= self.final_fold, folds > SOURCE_FOLD)
+        return tables
 
-    def _trains(self, users: Histories) -> np.ndarray:
-        logged = users.column("part") == TRAIN
-        trains = logged.copy()
-        if self.split:
-            trains[logged] = self.split.folds(*(users.column(name)[logged] for name in _ORDER)) == 0
-        return trains
+    def _in_folds(self, users: Histories) -> tuple[Histories, np.ndarray]:
+        """The users with their events in the order of their folds, and those folds."""
+        folds = np.where(users.column("part") == TRAIN, SOURCE_FOLD, _LATER_LOG).astype(np.int8)
+        is_target = _is_target(users)
+        for split, fold in ((self.split, HELD_OUT_FOLD), (self.ranker_split, RANKER_FOLD)):
+            if split:
+                left = np.flatnonzero(folds == SOURCE_FOLD)
+                order = (users.column(name)[left] for name in _ORDER)
+                folds[left[split.folds(*order, is_target=None if is_target is None else is_target[left]) > 0]] = fold
+        if is_target is None:
+            return users, folds
+        # Where there is no order, the held-out targets lie anywhere among the other types' events.
+        moved = np.lexsort((folds, np.repeat(np.arange(len(users.starts)), users.lengths)))
+        return replace(users, events=users.events.take(moved)), folds[moved]
 
-    def _before_validation(self, users: Histories, trained: np.ndarray, logged: np.ndarray) -> np.ndarray:
-        """How many of each user's events are history, and not targets, in validation."""
-        if not (self.split and self.split.cuts):
-            return trained
-        if self.baskets:
-            # A user who first comes after the cut, as every session does, is asked for the last of those events.
-            in_log = users.column("part") == TRAIN
-            unit_starts = self.split.starts_unit(*map(users.column, _ORDER)) & in_log
-            last_unit = np.maximum.reduceat(np.arange(len(in_log)) * unit_starts, users.starts) - users.starts
-            trained = np.where(trained > 0, trained, np.maximum(last_unit, 0))
-        return np.where(self.split.measures(users.column("user_key")[users.starts]), trained, logged)
+    def _validation_rows(self, users: Histories, folds: np.ndarray) -> pa.Table:
+        before = users.count(folds < HELD_OUT_FOLD)
+        if self.split and self.split.cuts:
+            logged = users.count(folds < _LATER_LOG)
+            if self.baskets:
+                before = np.where(before > 0, before, _before_last_unit(users, self.split, folds < _LATER_LOG))
+            before = np.where(self.split.measures(users.column("user_key")[users.starts]), before, logged)
+        return self._held_out(users, np.arange(len(before)), before, users.count(users.column("part") != TEST))
+
+    def _requests(self, users: Histories, folds: np.ndarray, split: Split) -> pa.Table:
+        """Each of the last units of the ranker's fold is asked for, with all before it as the history.
+
+        After a cut by time, a user is also asked for the whole fold, as in validation.
+        """
+        before = users.count(folds == SOURCE_FOLD)
+        until = users.count(folds <= RANKER_FOLD)
+        measured = split.measures(users.column("user_key")[users.starts]) & (until > before)
+        if split.unit == "item":
+            before = np.where(before > 0, before, _before_last_unit(users, split, folds <= RANKER_FOLD))
+            asking = np.flatnonzero(measured & (before > 0))
+            return self._held_out(users, asking, before[asking], until[asking])
+        order = [users.column(name) for name in _ORDER]
+        owners = np.repeat(np.arange(len(before)), users.lengths)
+        asked = split.starts_asked_unit(*order, is_target=_is_target(users)) & (folds == RANKER_FOLD) & measured[owners]
+        starts = np.flatnonzero(asked)
+        later_units = np.searchsorted(owners[starts], owners[starts], "right") - np.arange(len(starts)) - 1
+        starts = starts[later_units < split.most_units]
+        bounds = np.append(np.flatnonzero(split.starts_unit(*order) | starts_run(folds)), len(folds))
+        stops = bounds[np.searchsorted(bounds, starts, "right")]
+        asking = owners[starts]
+        whole = np.flatnonzero((before > 0) & (users.count(asked) > 1) & bool(split.cuts))
+        parts = [
+            (asking, starts - users.starts[asking], stops - users.starts[asking]),
+            (whole, before[whole], until[whole]),
+        ]
+        asking, before, until = map(np.concatenate, zip(*parts, strict=True))
+        by_user = np.argsort(asking, kind="stable")
+        return self._held_out(users, asking[by_user], before[by_user], until[by_user])
 
     def _windows(self, users: Histories, trains: np.ndarray, wanted: np.ndarray | None = None) -> pa.Table:
         """Windows overlap by one event, so that each event but a user's first is a target once. The newest is whole.
 
         With `wanted`, only the windows that end in such an event are made.
         """
-        if self.baskets:  # an event that was logged twice would teach that items follow themselves
-            trains = trains & starts_run(*map(users.column, _ORDER))
+        trains = trains & self._is_first_copy(users)
         users = users.filtered(trains)
         windows = -(-(users.lengths - 1) // self.max_length)
         steps_back = ranges(np.zeros_like(windows), windows) * self.max_length
@@ -101,29 +159,93 @@ class Examples:
             chosen = wanted[trains][stops - 1]
             starts = starts[chosen]
             stops = stops[chosen]
-        return pa.table({HISTORY: users.items(starts, stops - starts), **self._features(users, starts)})
+        return pa.table(self._lists(users, starts, stops - starts) | self._features(users, starts))
 
-    def _held_out(self, users: Histories, before: np.ndarray, until: np.ndarray) -> pa.Table:
-        """A row for each user who has events after the first `before`, and within the first `until`."""
-        asked = until > before
-        rows = pa.table(self.queries(users, np.where(asked, before, 0))).filter(asked)
-        starts = (users.starts + before)[asked]
-        lengths = (until - before)[asked]
-        first_targets = users.column("tie")[starts]
-        examples = mix(first_targets + (before[asked] << 32 | lengths).astype(np.uint64)).view(np.int64)
-        seconds = (users.column("time")[starts] // (self.clock_rate or 1)).astype(np.int64)
-        added = {TARGETS: users.items(starts, lengths), EXAMPLE: examples, FIRST_TIME: seconds}
-        return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | added)
+    def _is_first_copy(self, users: Histories) -> np.ndarray:
+        """An event that was logged twice would teach that items follow themselves."""
+        return starts_run(*map(users.column, _ORDER)) if self.baskets else np.ones(len(users.events), bool)
+
+    def _events(self, users: Histories, folds: np.ndarray) -> pa.Table:
+        names = [
+            name for name in ("user_key", "item_key", "time", "type_key", "weight") if name in users.events.column_names
+        ]
+        table = pa.table(users.events.select(names)).append_column("fold", pa.array(folds))
+        return table.filter((folds < _LATER_LOG) & self._is_first_copy(users))
+
+    def _last_targets(self, users: Histories) -> np.ndarray:
+        """The key of the first target event in each user's last unit of the log."""
+        logged = users.filtered(users.column("part") == TRAIN)
+        if not len(logged.starts):
+            return np.zeros(0, np.int64)
+        split = Split(1, unit=(self.split or self.ranker_split or Split(1)).unit)
+        is_target = _is_target(logged)
+        held_out = split.folds(*map(logged.column, _ORDER), is_target=is_target) > 0
+        events = np.flatnonzero(held_out if is_target is None else held_out & is_target)
+        return np.asarray(_event_keys(logged)[events[starts_run(logged.column("user_key")[events])]])
+
+    def _held_out(self, users: Histories, asking: np.ndarray, before: np.ndarray, until: np.ndarray) -> pa.Table:
+        """A row for each of the users `asking` who has a target after the first `before` events, within `until`."""
+        is_target = _is_target(users)
+        targets = np.arange(len(users.events)) if is_target is None else np.flatnonzero(is_target)
+        firsts, stops = (np.searchsorted(targets, users.starts[asking] + bound) for bound in (before, until))
+        asked = stops > firsts
+        before = before[asked]
+        lengths = (stops - firsts)[asked]
+        first_targets = targets[firsts[asked]]
+        chosen = targets[ranges(firsts[asked], lengths)]
+        examples = mix(users.column("tie")[first_targets] + (before << 32 | lengths).astype(np.uint64))
+        columns = self.queries(users, before, asking[asked]) | {
+            TARGETS: _lists(users.events["item_key"].view(pa.int64()).take(chosen), lengths),
+            EXAMPLE: examples.view(np.int64),
+            FIRST_TIME: (users.column("time")[first_targets] // (self.clock_rate or 1)).astype(np.int64),
+            FIRST_TARGET: _event_keys(users)[first_targets],
+        }
+        if WEIGHTS in self.event_columns:
+            columns[TARGET_WEIGHTS] = _lists(users.events["weight"].take(chosen), lengths)
+        return pa.table(columns)
+
+    def _lists(self, users: Histories, starts: np.ndarray, lengths: np.ndarray) -> dict[str, pa.Array]:
+        """These runs of events, as the lists that the model reads."""
+        lists = {HISTORY: users.items(starts, lengths)}
+        for name in self.event_columns:
+            if name == SECONDS:
+                values = pa.array(users.column("time") / (self.clock_rate or 1))
+            else:
+                values = users.events["type_key" if name == TYPES else "weight"]
+            lists[name] = lists_of(values, starts, lengths)
+        return lists
 
     def _features(self, users: Histories, events: np.ndarray) -> dict[str, pa.Array]:
         return {name: users.events[f"x{index}"].take(events) for index, name in enumerate(self.features)}
+
+
+def _is_target(users: Histories) -> np.ndarray | None:
+    """None if every event is one."""
+    return users.column("is_target") if "is_target" in users.events.column_names else None
+
+
+def _event_keys(users: Histories) -> np.ndarray:
+    return mix(users.column("tie") + users.column("time").astype(np.int64).view(np.uint64)).view(np.int64)
+
+
+def _lists(values: pa.Array, lengths: np.ndarray) -> pa.LargeListArray:
+    return pa.LargeListArray.from_arrays(offsets_of(lengths), values)
+
+
+def _before_last_unit(users: Histories, split: Split, among: np.ndarray) -> np.ndarray:
+    """How many of each user's events precede the last unit `among` these that they can be asked for, or else 0.
+
+    That is what a user who first comes after a cut is asked for, as every session is.
+    """
+    asked = split.starts_asked_unit(*map(users.column, _ORDER), is_target=_is_target(users)) & among
+    return np.asarray(np.maximum(np.maximum.reduceat(np.arange(len(among)) * asked, users.starts) - users.starts, 0))
 
 
 def write_examples(chunks: Iterable[Histories], folder: Path, examples: Examples) -> Counter[str]:
     """Writes `SPLIT/BUCKET.parquet`, the same whichever rank does it. Returns counts of users, rows and targets."""
     counts: Counter[str] = Counter()
     for bucket, in_bucket in groupby(chunks, lambda users: users.bucket):
-        files = {name: _EvenWriter(folder / name / f"{bucket:03d}.parquet") for name in (*SPLITS, UNTRAINED, FINAL)}
+        files = {name: _EvenWriter(folder / name / f"{bucket:03d}.parquet") for name in TABLES}
         for users in in_bucket:
             tables = examples.by_split(users)
             for name, table in tables.items():

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
@@ -29,6 +30,10 @@ _FIRST_DATE = 19000101
 _LAST_DATE = 21001231
 # Where fewer of the returning users have two different times, times do not tell their visits apart.
 _FEWEST_WITH_TWO_TIMES = 0.1
+_FEWEST_RANKER_EVENTS = 1000
+_RANKER_REQUESTS = 25_000
+_MOST_RANKER_UNITS = 100  # of one user
+RANKER_USERS = 0.6  # the largest share of the users whose last events a ranker learns from
 
 
 class Overlap(NamedTuple):
@@ -62,6 +67,7 @@ class Ranks(Protocol):
     def barrier(self) -> None: ...
     def broadcast(self, decision: Callable[[], Any]) -> Any: ...
     def all_gather(self, value: Any) -> list[Any]: ...
+    def share(self, folder: Path) -> None: ...
 
 
 class Interactions:
@@ -80,6 +86,7 @@ class Interactions:
     def histories(self, columns: Sequence[str], buckets: int) -> Iterator[Histories]:
         """This rank's users. They fall into buckets by their keys, and the ranks take the buckets in turn."""
         bucket = f"user_key % {buckets}"
+        columns = [*self.log.event_columns, *columns]
         return histories(self.connection, columns, bucket, f"{bucket} % {self.ranks.size} = {self.ranks.rank}")
 
     def histories_in_order(self, columns: Sequence[str]) -> Iterator[Histories]:
@@ -87,13 +94,13 @@ class Interactions:
         rank, size = self.ranks.rank, self.ranks.size
         conditions = ["true"]
         if size > 1 and self.events:
-            query = f"SELECT quantile_disc(user_key, {[n / size for n in range(1, size)]}) FROM {self._some_events}"
+            query = f"SELECT quantile_disc(user_key, {[n / size for n in range(1, size)]}) FROM {self.some_events}"
             bounds = self.ranks.broadcast(lambda: self._one(query))
             if rank > 0:
                 conditions.append(f"user_key >= {bounds[rank - 1]}")
             if rank < size - 1:
                 conditions.append(f"user_key < {bounds[rank]}")
-        return histories(self.connection, columns, "0", " AND ".join(conditions))
+        return histories(self.connection, [*self.log.event_columns, *columns], "0", " AND ".join(conditions))
 
     def items(self) -> pa.Table:
         """The log's items in the order of their `item_key`: each as written, with its `events` and first time."""
@@ -109,8 +116,46 @@ class Interactions:
             raise UserError(
                 f"data.split={data.split} does not apply to a log. Leave it unset, or set it to time or last."
             )
+        if data.split == "time" and not data.split_inferred and self.log.time is None:
+            raise UserError("data.split=time needs the log's time column. Name it with --time.")
         cuts = self.ranks.broadcast(lambda: self._chosen_cuts(held_out, data, unit != "event"))
-        return Split(held_out, tuple(cuts), unit or self.ranks.broadcast(self._unit))
+        return Split(held_out, tuple(cuts), unit or self.unit)
+
+    def ranker_split(self, validation: Split | None, data: DataConfig, mean_units: float) -> Split | None:
+        """Holds some of the events that `validation` trains on back from the sources, for a ranker to learn from.
+
+        It follows the same rule. Where that holds out users' last events, it prefers other users, so that a short
+        history loses only one. A log that is too small to teach a ranker has none.
+        """
+        if self.events < _FEWEST_RANKER_EVENTS:
+            return None
+        if validation is None:
+            cuts = self.split(1, data.replace(valid_ratio=None, split_after=None)).cuts
+        else:
+            cuts = tuple(self.ranks.broadcast(lambda: self._earlier_cuts(validation.cuts)))
+        if cuts:
+            users = max(self.users(cuts[0]), 1)
+            most_units = min(max(_RANKER_REQUESTS // 2 // users, 2), _MOST_RANKER_UNITS)
+            return Split(1, cuts, self.unit, min(_RANKER_REQUESTS / users, 1.0), most_units)
+        users = self.users()
+        most_units = min(max(_RANKER_REQUESTS // users, 8), _MOST_RANKER_UNITS)
+        requests_per_user = 1 if self.unit == "item" else min(max(mean_units / 10, 1), most_units)
+        share = min(_RANKER_REQUESTS / users / requests_per_user, RANKER_USERS)
+        return Split(1, (), self.unit, share, most_units, other_users=True)
+
+    def _earlier_cuts(self, later: Sequence[float]) -> list[float]:
+        """One before the last tenth of the events up to the `later` cut, if there is that and enough come earlier."""
+        if not later:
+            return []
+        earlier = f"SELECT time FROM {self.some_events} WHERE time <= {later[0]!r}"
+        query = f"SELECT quantile_disc(time, {1 - _TIME_RATIO}) FROM ({earlier})"
+        cut = self._one(f"SELECT max(time) FROM ({earlier}) WHERE time < ({query})")
+        return [cut] if cut is not None and self.leaves_enough_to_train(cut) else []
+
+    @cached_property
+    def unit(self) -> Unit:
+        """What is held out as one: a basket or, where times give no order, an item. All ranks ask for it."""
+        return cast(Unit, self.ranks.broadcast(self._find_unit))
 
     def clock_rate(self, part: int = 0) -> int | None:
         """The ticks in a second, if the times of this log are clock times and not just an order."""
@@ -129,7 +174,7 @@ class Interactions:
 
     def share_after(self, time: float) -> float:
         """The share of the log's events that are later than this."""
-        return float(self._one(f"SELECT avg((time > {time!r})::INT) FROM {self._some_events}") or 0)
+        return float(self._one(f"SELECT avg((time > {time!r})::INT) FROM {self.some_events}") or 0)
 
     def latest_time(self) -> float:
         return cast(float, self._one("SELECT max(time) FROM logged"))
@@ -160,22 +205,26 @@ class Interactions:
 
     def is_constant_for_users(self, column: str) -> bool:
         """Whether no sampled user has two values in this column of the copy."""
-        varying = f"SELECT 1 FROM {self._some_users} GROUP BY user_key HAVING min({column}) <> max({column}) LIMIT 1"
+        varying = f"SELECT 1 FROM {self.some_users} GROUP BY user_key HAVING min({column}) <> max({column}) LIMIT 1"
         return not self.connection.sql(varying).fetchall()
 
     @property
-    def _some_events(self) -> str:
+    def some_events(self) -> str:
+        """A subquery with a sample of the events."""
         return f"(SELECT * FROM logged WHERE tie % {self._stride} = 0)"
 
     @property
-    def _some_users(self) -> str:
+    def some_users(self) -> str:
+        """A subquery with all events of a sample of the users."""
         return f"(SELECT * FROM logged WHERE hash(user_key) % {self._stride} = 0)"
 
     def _one(self, query: str) -> Any:
         return self.connection.sql(query).fetchall()[0][0]
 
-    def _unit(self) -> Unit:
-        users = f"SELECT min(time) < max(time) AS apart FROM {self._some_users} GROUP BY user_key HAVING count(*) > 1"
+    def _find_unit(self) -> Unit:
+        if self.log.time is None:
+            return "item"
+        users = f"SELECT min(time) < max(time) AS apart FROM {self.some_users} GROUP BY user_key HAVING count(*) > 1"
         share = self._one(f"SELECT avg(apart::INT) FROM ({users})")
         return "item" if share is not None and share < _FEWEST_WITH_TWO_TIMES else "time"
 
@@ -198,12 +247,12 @@ class Interactions:
 
     def leaves_enough_to_train(self, cut: float) -> bool:
         """Whether a third of the events come no later than `cut`, with two of them from one user."""
-        pair = f"SELECT 1 FROM {self._some_users} WHERE time <= {cut!r} GROUP BY user_key HAVING count(*) > 1 LIMIT 1"
+        pair = f"SELECT 1 FROM {self.some_users} WHERE time <= {cut!r} GROUP BY user_key HAVING count(*) > 1 LIMIT 1"
         return self.share_after(cut) <= 2 / 3 and bool(self.connection.sql(pair).fetchall())
 
     def _time_cuts(self, folds: int, ratio: float) -> list[float]:
         """The last time of each fold but the latest. Equal times stay together, and no fold is empty."""
-        times = np.sort(self.connection.sql(f"SELECT time FROM {self._some_events}").fetchnumpy()["time"])
+        times = np.sort(self.connection.sql(f"SELECT time FROM {self.some_events}").fetchnumpy()["time"])
         cuts = [times[-1].item()]
         for fold in range(1, folds + 1):
             earlier = times[: max(int(len(times) * (1 - fold * ratio)), 1)]
@@ -235,6 +284,7 @@ def read_interactions(
             raise UserError(f"No row of {log.source.name} has a user. Check the column {log.user!r}.")
         if guests[part]:
             logger.info("Left out %s guests' rows of %s, which have no user.", f"{guests[part]:,}", log.source.name)
+    ranks.share(scratch)
     files = [path for paths in copies.values() for path in paths]
     with database(files, scratch / f"spill-{ranks.rank}", memory, ranks.cores) as connection:
         view(connection, "logged", copies[0])

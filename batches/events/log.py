@@ -5,13 +5,16 @@ The copy's columns have names of ours, so no name or value of the user's ever st
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jagline.batches.encode.arrays import BadValueError, is_list, numbers
+from jagline.batches.encode.arrays import BadValueError, floats, is_list, numbers
 from jagline.batches.encode.keys import canonical_keys
+from jagline.batches.features.rows import reading
 from jagline.batches.planning.reading import located
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
@@ -21,41 +24,59 @@ from jagline.configs.events import EventsConfig
 # A hash shuffles a user's events of one time, so that training learns no order from how the rows are stored.
 EVENT_ORDER = "time, tie"
 _CHUNK_ROWS = 1 << 16
+_LARGEST_WEIGHT = 1e30
 
 
-def role_columns(events: EventsConfig) -> list[str]:
-    """The names of the user, item and time columns."""
-    roles = {"user": events.user, "item": events.item, "time": events.time}
-    for role, column in roles.items():
+def role_columns(events: EventsConfig) -> tuple[str, str, str | None]:
+    """The names of the user, item and time columns. A log need not have the last."""
+    for role, column in {"user": events.user, "item": events.item}.items():
         if column is None:
             raise UserError(f"A log needs its {role} column. Name it with --{role}, or with events.{role}.")
-    return list(map(str, roles.values()))
+    return str(events.user), str(events.item), events.time
 
 
 class EventLog:
     """A source of events, whose columns have been checked.
 
     Its copy has `user_key` and `item_key` (canonical keys), `time`, `tie`, `part`, the IDs as given in `user` and
-    `item`, and the `extras` as `x0`, `x1` and so on.
+    `item`, and the `extras` as `x0`, `x1` and so on. Without a time column, every time is 0. With a type or a weight
+    it also has `type`, `type_key`, `weight` and `is_target`, which marks the events that are to be predicted.
     """
 
     def __init__(self, source: Source, events: EventsConfig, extras: Sequence[str] = ()) -> None:
         self.source = source
-        self.user, self.item, self.time = map(source.require, role_columns(events))
+        user, item, time = role_columns(events)
+        self.user = source.require(user)
+        self.item = source.require(item)
+        self.time, self.type, self.weight = (
+            name and source.require(name) for name in (time, events.type, events.weight)
+        )
         self.extras = list(map(source.require, extras))
-        if len({self.user, self.item, self.time}) < 3:
-            raise UserError(f"The user, the item and the time must be three different columns of {source.name}.")
-        for column in (self.user, self.item, self.time):
+        self.targets = events.target or []
+        self._roles = [name for name in (self.user, self.item, self.time, self.type, self.weight) if name]
+        if twice := [name for name in self._roles if self._roles.count(name) > 1]:
+            raise UserError(
+                f"The user, item, time, type and weight must be different columns of {source.name}, but {twice[0]!r} "
+                "is named twice."
+            )
+        for column in self._roles:
             if is_list(source.schema.field(column).type):
                 raise UserError(f"Column {column!r} of {source.name} holds lists. A log has one row per event.")
 
     @property
     def other_columns(self) -> list[str]:
-        return [name for name in self.source.schema.names if name not in (self.user, self.item, self.time)]
+        return [name for name in self.source.schema.names if name not in self._roles]
+
+    @property
+    def event_columns(self) -> list[str]:
+        """The copy's columns that tell one kind of event from another, if the log has kinds."""
+        return ["type_key", "weight", "is_target"] if self.type or self.weight else []
 
     @property
     def time_type(self) -> pa.DataType | None:
         """The type of the times if they are timestamps, and None if they are plain numbers."""
+        if self.time is None:
+            return None
         kind = self.source.schema.field(self.time).type
         return pa.timestamp("us", kind.tz) if pa.types.is_timestamp(kind) else None
 
@@ -65,7 +86,7 @@ class EventLog:
         A guest's row has no user. Without `items_needed`, a row with no item stands for a user with no event.
         """
         source = self.source
-        names = list(dict.fromkeys([self.user, self.item, self.time, *self.extras]))
+        names = list(dict.fromkeys([*self._roles, *self.extras]))
         empty = self._copied(pa.RecordBatch.from_pylist([], pa.schema(map(source.schema.field, names))), part, True)
         guests = 0
         with pq.ParquetWriter(path, empty.schema, use_dictionary=False) as writer:
@@ -87,7 +108,7 @@ class EventLog:
     def _copied(self, rows: pa.RecordBatch, part: int, items_needed: bool) -> pa.RecordBatch:
         users, _ = canonical_keys(rows[self.user])
         items, has_item = canonical_keys(rows[self.item])
-        times, has_time = self._times(rows[self.time])
+        times, has_time = self._times(rows[self.time]) if self.time else (np.zeros(len(rows), np.int64), None)
         eventless = None if has_item is None else ~has_item
         if items_needed:
             _refuse_missing(has_item, "item", self.item)
@@ -103,7 +124,22 @@ class EventLog:
             "user": rows[self.user],
             "item": rows[self.item],
         }
+        if self.event_columns:
+            columns |= self._kinds(rows)
+        if self.type:  # a view and a purchase of one item are two events, and not one that was logged twice
+            columns["tie"] = mix(columns["tie"] + columns["type_key"].view(np.uint64))
         return pa.record_batch(columns | {f"x{index}": rows[name] for index, name in enumerate(self.extras)})
+
+    def _kinds(self, rows: pa.RecordBatch) -> dict[str, Any]:
+        types = rows[self.type] if self.type else pa.nulls(len(rows), pa.large_string())
+        keys = type_keys(types)
+        weights = np.full(len(rows), np.nan, np.float32)
+        if self.weight:
+            weights = event_weights(rows[self.weight], self.weight)
+        is_target = ~(weights <= 0)
+        if self.type:
+            is_target &= np.isin(keys, type_keys(self.targets))
+        return {"type": types.cast(pa.large_string()), "type_key": keys, "weight": weights, "is_target": is_target}
 
     def _times(self, array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
         """Timestamps become microseconds. Numbers stay as they are, since only their order may have a meaning."""
@@ -116,7 +152,20 @@ class EventLog:
         return values.astype(np.float64), present
 
 
-def _refuse_missing(present: np.ndarray | None, role: str, column: str) -> None:
+def event_weights(array: pa.Array, column: str) -> np.ndarray:
+    """As numbers, with NaN for a missing one."""
+    with reading(column):
+        return np.clip(floats(array), -_LARGEST_WEIGHT, _LARGEST_WEIGHT).astype(np.float32)
+
+
+def type_keys(types: pa.Array | Sequence[str]) -> np.ndarray:
+    """An event type is known by its text, whatever its case and the blanks around it. A missing one has the key 0."""
+    types = types if isinstance(types, pa.Array) else pa.array(types, pa.large_string())
+    keys, present = canonical_keys(pc.utf8_lower(pc.utf8_trim_whitespace(types.cast(pa.large_string()))))
+    return np.where(True if present is None else present, mix(keys + np.uint64(1)), 0).astype(np.uint64).view(np.int64)
+
+
+def _refuse_missing(present: np.ndarray | None, role: str, column: str | None) -> None:
     if present is not None and not present.all():
         problem = f"the event has no {role}. Fill it in, or drop such rows."
         raise BadValueError(problem, int(present.argmin()), column)

@@ -38,7 +38,7 @@ class LogRules:
         """With the rules that `log` shows where there are none yet, for reading its held-out logs and item table."""
         textual = is_text(log.source.schema.field(log.item).type)
         item = self.item or ColumnRule(type="text" if textual else "integer", nulls=[] if textual else None)
-        time = log.source.reading.rule(log.time)
+        time = log.source.reading.rule(log.time) if log.time else None
         dated = time.replace(use="time") if time and time.type == "time" else None
         return LogRules(item, self.time or dated, self.user_features)
 
@@ -46,19 +46,22 @@ class LogRules:
 def open_log(
     location: Any, config: RunConfig, rules: LogRules, extras: Sequence[str] = (), trained_on: bool = False
 ) -> EventLog:
-    """The log with the user, item and time columns that `config` names. `extras` are more columns to carry along.
+    """The log with the columns that `config` names. `extras` are more columns to carry along.
 
     The rules of text IDs were found from the log that is `trained_on`, so there those pass as they are.
     """
     user, item, time = role_columns(config.events)
-    known = rules.user_features | {name: rule for name, rule in ((item, rules.item), (time, rules.time)) if rule}
+    known = rules.user_features | {
+        name: rule for name, rule in ((item, rules.item), (time, rules.time)) if name and rule
+    }
     texts = [column for column, feature in config.features.items() if feature.text]
     source = _open_with_ids(location, config.data.text, [user, item], known, texts)
-    source.require(time)
     # A time rule tells only how to read text. Numbers keep their own unit.
     values = {name: rule for name, rule in known.items() if name != time}
     source = with_contract(source, Contract(columns=values), trained_on)
-    return EventLog(_with_times(source, source.require(time), config.data.text, rules.time), config.events, extras)
+    if time:
+        source = _with_times(source, source.require(time), config.data.text, rules.time)
+    return EventLog(source, config.events, extras)
 
 
 def open_item_table(location: Any, config: RunConfig, rules: LogRules) -> Source:

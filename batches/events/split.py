@@ -8,6 +8,7 @@ import numpy as np
 from jagline.configs.common.hashing import uniform
 
 _USER_SALT = 19
+_UNITS_PER_HELD_OUT = 10
 
 # What is held out as one: all of a user's events at one time, those of one time and item, or each single event.
 Unit = Literal["time", "item", "event"]
@@ -18,31 +19,52 @@ class Split:
     """Fold 0 trains, and the folds from 1 to `held_out` follow it in time.
 
     With `cuts`, each is the last time of a fold. Without, each held-out fold has one `unit` from the end of a user's
-    history, and a user's first always trains.
+    history, and a user's first always trains. A long history gives a tenth of its units, up to `most_units`.
     """
 
     held_out: int
     cuts: tuple[float, ...] = ()
     unit: Unit = "time"
     user_share: float = 1.0  # of the users who are measured
+    most_units: int = 1
+    other_users: bool = False  # whether they are first those whom a split without it leaves out
 
-    def folds(self, user_keys: np.ndarray, times: np.ndarray, ties: np.ndarray) -> np.ndarray:
-        """Each event's fold. The events are in order of user, time and tie."""
+    def folds(
+        self, user_keys: np.ndarray, times: np.ndarray, ties: np.ndarray, *, is_target: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Each event's fold. The events are in order of user, time and tie. Only units with a target event count."""
         if self.cuts:
             return np.searchsorted(self.cuts, times)
+        if not len(times):
+            return np.zeros(0, np.int64)
         new_user = starts_run(user_keys)
-        units = np.cumsum(self.starts_unit(user_keys, times, ties))
         owners = np.cumsum(new_user) - 1
-        first_units = units[new_user]
-        last_units = np.append(first_units[1:] - 1, units[-1:])
-        folds = np.maximum(self.held_out - (last_units[owners] - units), 0)
-        return np.where((units > first_units[owners]) & self.measures(user_keys), folds, 0)
+        passed = np.cumsum(self.starts_asked_unit(user_keys, times, ties, is_target=is_target))
+        passed -= passed[new_user][owners]
+        units = np.maximum.reduceat(passed, np.flatnonzero(new_user))[owners]
+        depth = np.clip(units // _UNITS_PER_HELD_OUT, 1, self.most_units)
+        folds = np.maximum(self.held_out - (units - passed) // depth, 0)
+        may_be_held_out = (passed > 0) & self.measures(user_keys)
+        if self.unit == "item" and is_target is not None:  # without an order, no other event comes "after" a target
+            may_be_held_out &= is_target
+        return np.where(may_be_held_out, folds, 0)
+
+    def starts_asked_unit(
+        self, user_keys: np.ndarray, times: np.ndarray, ties: np.ndarray, *, is_target: np.ndarray | None
+    ) -> np.ndarray:
+        """Whether each event begins a unit that a user can be asked for: one with a target, and not their first."""
+        starts = self.starts_unit(user_keys, times, ties)
+        if is_target is not None:
+            starts[starts] = np.logical_or.reduceat(is_target, np.flatnonzero(starts))
+        return np.asarray(starts & ~starts_run(user_keys))
 
     def describe(self, chosen: bool) -> str:
         """A sentence for the log. If jagline has `chosen` the split, it also says why."""
         if self.cuts:
             why = ", as the log has clock times and a model must not learn from the future" if chosen else ""
             return f"Holding out the latest events{why}."
+        if self.unit == "item":
+            return "Holding out one item of each user at random."
         if not chosen:
             return "Holding out each user's last events."
         return (
@@ -58,7 +80,8 @@ class Split:
 
     def measures(self, user_keys: np.ndarray) -> np.ndarray:
         """Whether each of these users is among those who are measured."""
-        return uniform(user_keys, _USER_SALT) < self.user_share
+        draws = uniform(user_keys, _USER_SALT)
+        return draws >= 1 - self.user_share if self.other_users else draws < self.user_share
 
 
 def starts_run(*columns: np.ndarray) -> np.ndarray:

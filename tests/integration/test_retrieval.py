@@ -15,12 +15,22 @@ from jagline.trainer import recommend
 from jagline.trainer.runs.folder import RunFolder
 
 from support import jagline, retrieval
-from support.retrieval import config, event_log, histories, list_metrics, stored_weights, windows
+from support.retrieval import (
+    config,
+    event_log,
+    histories,
+    list_metrics,
+    mixed_config,
+    mixed_log,
+    stored_weights,
+    windows,
+)
 from support.worker import run_calls
 
 LOG, RATE = event_log(), 0.05
 EARLY, LATE = LOG.filter(pc.field("when") < 800), LOG.filter(pc.field("when") >= 800)
 BY_TIME = {"split": "time", "valid_ratio": 0.2}
+MIXED, MIXED_TEST = mixed_log()
 HISTORIES = histories(LOG)
 WINDOWS = [window for history in HISTORIES.values() for window in windows(history[:-1])]
 
@@ -39,7 +49,7 @@ def plain(rate):
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("logs")
-    for name, table in (("log", LOG), ("early", EARLY), ("late", LATE)):
+    for name, table in (("log", LOG), ("early", EARLY), ("late", LATE), ("mixed", MIXED), ("mixed_test", MIXED_TEST)):
         pq.write_table(table, folder / f"{name}.parquet", row_group_size=200)
     return folder
 
@@ -68,6 +78,7 @@ def launches(files, tmp_path_factory):
             "item_knn": [config(model={"name": "item_knn"}, publish={"to": str(folder / "counted")}), log],
             "hstu": [config(model={"name": "hstu"}, data=BY_TIME, train={"final_pass": False}), log],
             "final": [config(model={"name": "hstu"}, data=BY_TIME), log],
+            "pipeline": [mixed_config(), {"events": files / "mixed.parquet", "test": files / "mixed_test.parquet"}],
             "two_tower": [
                 config(model={"name": "two_tower"}),
                 {"events": files / "early.parquet", "test": files / "late.parquet"},
@@ -169,17 +180,19 @@ def test_baselines_match_naive_loops(launches):
     counts = Counter(item for user, own in HISTORIES.items() for item in before.get(user, own))
     names = recommend(folder / "whole", [{"who": "new", "what": "unknown", "when": 0}], top_k=99)["items"][0].as_py()
     assert [counts[item] for item in names] == sorted(counts.values(), reverse=True)
-    baskets = {item: {n for n, window in enumerate(WINDOWS) if item in window} for item in names}
+    trained = {user: set(before.get(user, history)) for user, history in HISTORIES.items()}
+    users = {item: {user for user, items in trained.items() if item in items} for item in names}
 
     def similarity(item, history):
         return sum(
-            len(baskets[item] & baskets[own]) / np.sqrt(len(baskets[item]) * len(baskets[own])) for own in history
+            len(trained[user]) ** -0.5 * (1 + age) ** -0.7 / np.sqrt((len(users[item]) + 5) * (len(users[past]) + 5))
+            for age, past in enumerate(reversed(history))
+            for user in users[item] & users[past]
         )
 
     popular = {user: [item for item in names if item not in own] for user, own in before.items()}
     near = {
-        user: sorted(own, key=lambda item: -round(similarity(item, set(before[user])), 9))
-        for user, own in popular.items()
+        user: sorted(own, key=lambda item: -round(similarity(item, before[user]), 9)) for user, own in popular.items()
     }
     found = results["whole"]["baselines"]["valid"]
     assert found["popularity"] == pytest.approx(list_metrics(popular, wanted, len(names)))
@@ -208,3 +221,14 @@ def test_later_events_test_on_the_whole_log(launches, ranks):
     wanted = {user: new for user, own in histories(LATE).items() if (new := set(own) - set(before.get(user, ())))}
     lists = dict.fromkeys(wanted, *popular.values()) | lists_of(folder / "two_tower", EARLY)
     assert results["two_tower"]["test"] == pytest.approx(list_metrics(lists, wanted, retrieval.ITEMS))
+
+
+def test_a_pipeline_is_trained_and_measured_by_all_ranks_together(launches, ranks):
+    folder, results = launches[ranks]
+    metrics = results["pipeline"]
+    wanted = {user: set(items) for user, items in histories(MIXED_TEST).items()}
+    catalogue = len(set(MIXED["what"].to_pylist()))
+    assert metrics["test"] == pytest.approx(list_metrics(lists_of(folder / "pipeline", MIXED), wanted, catalogue))
+    pipeline, *alone = (figures["ndcg@10"] for figures in metrics["pipeline"]["test"]["recommenders"].values())
+    assert metrics["pipeline"]["ranker"] and pipeline == pytest.approx(metrics["test"]["ndcg@10"])
+    assert pipeline > 1.1 * max(alone)

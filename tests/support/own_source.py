@@ -12,11 +12,9 @@ class Followers(SparseSource):
 
     @classmethod
     def fit(cls, events, options):
-        pairs = []
-        for windows in events.windows():
-            same_user = windows.owners[:-1] == windows.owners[1:]
-            pairs.append(np.stack([windows.items[:-1], windows.items[1:]])[:, same_user])
-        pairs, counts = np.unique(np.concatenate(pairs, 1), axis=1, return_counts=True)
+        items, owners = events.histories.items, events.histories.owners
+        pairs = np.stack([items[:-1], items[1:]])[:, owners[:-1] == owners[1:]]
+        pairs, counts = np.unique(pairs, axis=1, return_counts=True)
         return {"pairs": pairs[:, counts >= options.min_count], "counts": counts[counts >= options.min_count]}
 
     def scores(self, histories):

@@ -38,6 +38,25 @@ def basket_log(users=250, seed=0):
     return pa.Table.from_pylist(rows).take(random.permutation(len(rows)))
 
 
+def mixed_log(users=500, seed=0, items=300):
+    """A log and each user's next event. That is as often the successor of the last item as one of two favourites."""
+    random, rows = np.random.default_rng(seed), []
+    for user in range(users):
+        item, *favourites = random.integers(items, size=3).tolist()
+        for time in range(12):
+            item = (item + 1) % items if random.random() < 0.5 else favourites[random.integers(2)]
+            rows.append({"who": f"u{user}", "what": f"i{item}", "when": time})
+    log = pa.Table.from_pylist(rows)
+    is_last = log["when"].to_numpy() == 11
+    return log.filter(~is_last), log.filter(is_last)
+
+
+def mixed_config(**train):
+    """A pipeline whose head is small and brief."""
+    keys = {"epochs": 1, "batch_size": 128, "tensorboard": False} | train
+    return {"events": ROLES | {"negatives": 16, "in_batch_negatives": 0}, "embedding": {"dim": 8}, "train": keys}
+
+
 def baskets(log):
     """By user, the items of each time, oldest first."""
     found = defaultdict(lambda: defaultdict(list))
@@ -61,9 +80,9 @@ def windows(history, max_length=MAX_LENGTH):
 
 def config(**sections):
     base = {
-        "events": {**ROLES, "max_length": MAX_LENGTH, "negatives": 12, "in_batch_negatives": 6},
+        "events": {**ROLES, "max_length": MAX_LENGTH, "negatives": 12, "in_batch_negatives": 6, "exclude_seen": True},
         "embedding": {"dim": 8},
-        "model": {"dropout": 0.1},
+        "model": {"name": "sasrec", "dropout": 0.1},
         "train": {"epochs": 2, "batch_size": 16, "tensorboard": False, "optimizer": {"lr": 0.02}},
     }
     return {key: base.get(key, {}) | sections.get(key, {}) for key in base | sections}

@@ -14,7 +14,13 @@ from jagline.trainer import prepare, recommend, train
 ROLES = {"user": "user", "item": "item", "time": "time"}
 START, DAY = 1_700_000_000, 86_400
 COUNTED = ["model.name=item_knn"]
-NEURAL = ["train.tensorboard=false", "embedding.dim=16", "events.negatives=64", "events.max_length=5"]
+NEURAL = [
+    "model.name=sasrec",
+    "train.tensorboard=false",
+    "embedding.dim=16",
+    "events.negatives=64",
+    "events.max_length=5",
+]
 NEURAL += ["train.epochs=6", "train.batch_size=64", "train.optimizer.lr=0.01", "model.dropout=0"]
 
 

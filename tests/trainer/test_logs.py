@@ -20,7 +20,7 @@ from support.serving import serving, wait_until
 
 ROLES = {"user": "user", "item": "item", "time": "time"}
 COUNTED = ["model.name=item_knn"]
-NEURAL = ["train.epochs=1", "train.tensorboard=false", "embedding.dim=8", "events.negatives=16"]
+NEURAL = ["model.name=sasrec", "train.epochs=1", "train.tensorboard=false", "embedding.dim=8", "events.negatives=16"]
 # 60 users each go through six neighbouring items of 30, one a day.
 WALKS = [(u + 1, (7 * u + k) % 30 + 1, 1_700_000_000 + 50 * u + 86_400 * k) for u in range(60) for k in range(6)]
 

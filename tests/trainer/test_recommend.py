@@ -92,7 +92,7 @@ def test_a_log_is_planned_from_its_run(folder):
 
 @pytest.mark.slow
 def test_a_log_is_tuned(tmp_path):
-    result = tune(None, ["train.epochs=1"], events=LOG, **ROLES, trials=2, out=tmp_path)
+    result = tune(None, ["train.epochs=1", "model.name=sasrec"], events=LOG, **ROLES, trials=2, out=tmp_path)
     assert "model.temperature" in result["space"] and "model.hidden" not in result["space"]
     assert result["metrics"]["valid"]["ndcg@10"] == max(trial["value"] for trial in result["trials"])
     assert len({trial["value"] for trial in result["trials"]}) == 2
@@ -273,7 +273,14 @@ def test_a_model_of_the_other_kind_is_refused(folder):
         (LOG.set_column(2, "when", [["soon"] * len(LOG)]), [], "'when'.*soon"),
         (LOG.set_column(0, "who", [np.arange(len(LOG))]), [], "one event per user"),
         (LOG[:0], [], "no events"),
-        (LOG, ["events.time=null"], "--time"),
+        (LOG, ["events.time=null", "data.split=time"], "--time"),
+        (LOG, ["events.type=region"], "needs the type to predict.* 'r[012]'.*--target"),
+        (LOG, ["events.type=region", "events.target=buy"], "no event of the type 'buy'"),
+        (LOG, ["events.target=buy"], "--type"),
+        (LOG, ["events.weight=region"], "'region'.*not a number"),
+        (LOG, ["events.weight=when"], "'when' is named twice"),
+        (LOG, ["events.sources=hstu"], "no counted source"),
+        (LOG, ["model.options.ease.rank=3"], "penalty"),
         (LOG, ["data.label=region"], "jagline prepare"),
         (LOG, ["model.name=dlrm"], "choose one of sasrec"),
     ],

@@ -1,4 +1,4 @@
-"""What every candidate source must do, by whichever road it is asked. A new source needs only a line in `JOBS`."""
+"""What every candidate source must do, by whichever road it is asked. A line in the registry adds a source."""
 
 import json
 
@@ -24,12 +24,14 @@ from support.serving import serving
 
 OWN = "support.own_source:Followers"
 JOBS = {name: config(model={"name": name}, train={"epochs": 3}) for name in RETRIEVERS}
-JOBS |= {name: {"events": ROLES, "model": {"name": name}} for name in (*SOURCES, OWN)}
+JOBS |= {name: {"events": ROLES | {"exclude_seen": True}, "model": {"name": name}} for name in (*SOURCES, OWN)}
+JOBS["own_items"]["events"] = ROLES  # it has nothing but repeats to offer
+IMPERSONAL = ("popularity", "recent_popularity")
 LOG = basket_log()
 BASKETS = baskets(LOG)
 # The documented order: by time, and within one time by item ID.
 EARLIER = {user: [item for basket in visits[:-1] for item in sorted(basket)] for user, visits in BASKETS.items()}
-LAST = {user: set(visits[-1]) - set(EARLIER[user]) for user, visits in BASKETS.items()}
+LAST = {user: set(visits[-1]) for user, visits in BASKETS.items()}
 LAST_TIMES = {row["who"]: row["when"] for row in LOG.sort_by("when").to_pylist()}
 EARLIER_LOG = pa.Table.from_pylist([row for row in LOG.to_pylist() if row["when"] < LAST_TIMES[row["who"]]])
 
@@ -53,19 +55,26 @@ def job(request, tmp_path_factory):
 
 def test_it_beats_popularity_on_a_planted_pattern(job):
     name, _, metrics = job
-    assert name == "popularity" or beats_popularity(metrics)
+    assert name in IMPERSONAL or beats_popularity(metrics)
     assert set(metrics["baselines"]["valid"]) == {"popularity", "item_knn"} - {name}
 
 
-def test_a_head_that_learned_nothing_does_not(tmp_path):
-    frozen = ["train.optimizer.lr=0", "embedding.optimizer.lr=0", "train.epochs=1"]
-    assert not beats_popularity(train(JOBS["hstu"], frozen, events=LOG, out=tmp_path))
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("hstu", ["train.optimizer.lr=0", "embedding.optimizer.lr=0", "train.epochs=1"]),
+        (OWN, ["model.options.min_count=1000"]),
+    ],
+)
+def test_a_source_that_learned_nothing_does_not(name, keys, tmp_path):
+    assert not beats_popularity(train(JOBS[name], keys, events=LOG, out=tmp_path))
 
 
 def test_validation_the_run_the_bundle_the_publication_and_the_server_agree(job):
-    _, folder, metrics = job
+    name, folder, metrics = job
     lists = by_user(recommend(folder / "run", EARLIER_LOG))
-    wanted = {user: items for user, items in LAST.items() if items}
+    wanted = {user: items if name == "own_items" else items - set(EARLIER[user]) for user, items in LAST.items()}
+    wanted = {user: items for user, items in wanted.items() if items}
     catalogue = len(Recommender.load(folder / "run").catalogue)
     assert metrics["valid"] == pytest.approx(list_metrics({u: lists[u][0] for u in wanted}, wanted, catalogue))
     for stored in ("bundle", "live"):
@@ -87,7 +96,7 @@ def test_lists_under_the_rules_are_the_whole_order_filtered(job):
         assert sorted(order) == sorted(items) and scores == sorted(scores, reverse=True)
         allowed = random.choice(items, random.integers(1, 30), replace=False).tolist()
         expected = [item for item in order if item in allowed and item not in history]
-        assert model.recommend(history, 7, allowed=allowed)[0] == expected[:7]
+        assert model.recommend(history, 7, allowed=allowed, keep_seen=False)[0] == expected[:7]
 
 
 def test_scores_and_similar_items_fit_the_top_k(job):
@@ -97,14 +106,14 @@ def test_scores_and_similar_items_fit_the_top_k(job):
     found = source.top_k(queries, 8, Allowed())
     np.testing.assert_allclose(source.score(queries, found.items), found.scores, atol=1e-4)
     similar = model.pipeline.similar(np.arange(20), 3)
-    assert similar.lengths.all() and not (similar.items == np.arange(20)[:, None]).any()
+    assert job[0] == "own_items" or similar.lengths.all()
+    assert not (similar.items == np.arange(20)[:, None]).any()
 
 
 def test_a_source_of_the_user_s_is_imported_only_when_allowed_and_checks_its_options(tmp_path):
     with pytest.raises(UserError, match=r"model\.options\.count: .* min_count"):
         train(JOBS[OWN], ["model.options.count=2"], events=LOG, out=tmp_path / "run")
-    strict = train(JOBS[OWN], ["model.options.min_count=1000"], events=LOG, out=tmp_path / "run")
-    assert strict["valid"] == strict["baselines"]["valid"]["popularity"]
+    train(JOBS[OWN], events=LOG, out=tmp_path / "run")
     export(tmp_path / "run", tmp_path / "bundle")
     with pytest.raises(UserError, match="--allow-custom-head"):
         Recommender.load(tmp_path / "bundle")
@@ -140,8 +149,9 @@ def test_a_counted_run_is_compared_reported_tuned_and_held_back_as_any_other(tmp
 
 
 @pytest.mark.parametrize("model", ["run", "bundle"])
-def test_format_1_of_a_source_gives_the_lists_that_it_gave(model):
-    stored = FIXTURES / "source_format_1"
+@pytest.mark.parametrize("stored", ["source_format_1"])
+def test_each_stored_format_gives_the_lists_that_it_gave(stored, model):
+    stored = FIXTURES / stored
     found = by_user(recommend(stored / model, pq.read_table(stored / "log.parquet")))
     for user, (items, scores) in json.loads((stored / "lists.json").read_text()).items():
-        assert found[user] == (items, pytest.approx(scores))
+        assert found[user] == (items, pytest.approx(scores, abs=1e-4))

@@ -24,6 +24,9 @@ def train(
     user: options.User = None,
     item: options.Item = None,
     time: options.Time = None,
+    type: options.Type = None,
+    target: options.Target = None,
+    weight: options.Weight = None,
     items: options.Items = None,
     nproc: options.Nproc = 1,
 ) -> None:
@@ -33,13 +36,15 @@ def train(
     config = read_config(*options.split_arguments(arguments))
     options.start_ranks(nproc)
     files = {"data": data, "valid": valid, "test": test, "events": events, "items": items}
-    columns = {"label": label, "user": user, "item": item, "time": time}
+    columns: dict[str, Any] = {"label": label, "user": user, "item": item, "time": time}
+    columns |= {"type": type, "target": target or None, "weight": weight}
     _train(config, out=out, **{name: paths or None for name, paths in files.items()}, **columns)
 
 
 def _train(config: Any, out: str, **inputs: Any) -> None:
     from jagline.trainer import api
     from jagline.trainer.evaluation.verdicts import BASELINES
+    from jagline.trainer.report.pipeline import as_text
     from jagline.trainer.tasks.metrics.registry import describe
 
     try:
@@ -53,7 +58,10 @@ def _train(config: Any, out: str, **inputs: Any) -> None:
             caveats = "; ".join(metrics.get("caveats", {}).get(split, ()))
             show(f"{title}: {describe(metrics[split])}" + (f" ({caveats})" if caveats else ""))
         for name, figures in metrics.get("baselines", {}).get(split, {}).items():
-            show(f"  {BASELINES[name]}: {describe(figures)}")
+            if name not in metrics.get("pipeline", {}).get("sources", ()):
+                show(f"  {BASELINES[name]}: {describe(figures)}")
+        if split in metrics.get("pipeline", {}):
+            show(as_text(metrics["pipeline"], split))
 
 
 def init(

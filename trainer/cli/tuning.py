@@ -19,6 +19,9 @@ def tune(
     user: options.User = None,
     item: options.Item = None,
     time: options.Time = None,
+    type: options.Type = None,
+    target: options.Target = None,
+    weight: options.Weight = None,
     items: options.Items = None,
     trials: Annotated[int, typer.Option(min=1, metavar="N", help="Trials in all, with the default as the first.")] = 20,
     space: Annotated[
@@ -33,6 +36,7 @@ def tune(
     inputs: dict[str, Any] = {"data": data, "valid": valid, "events": events, "items": items}
     inputs = {name: paths or None for name, paths in inputs.items()}
     inputs |= {"label": label, "user": user, "item": item, "time": time}
+    inputs |= {"type": type, "target": target or None, "weight": weight}
     try:
         result = api.tune(config, overrides, out=out, trials=trials, space=space, **inputs)
     except KeyboardInterrupt as interrupt:

@@ -32,6 +32,15 @@ class HeldOutUsers(NamedTuple):
     counts: dict[str, IdCounts]
 
 
+class Answered(NamedTuple):
+    """Some users with their held-out items and their lists. Only those `asked` are measured."""
+
+    queries: Queries
+    asked: np.ndarray
+    targets: ItemLists
+    lists: np.ndarray
+
+
 class ListScorer(Scorer):
     """Its outputs are each user's list, and after that a 1 for each hit. `users` gives at most so many at a time."""
 
@@ -45,6 +54,7 @@ class ListScorer(Scorer):
     ) -> None:
         super().__init__(config, Tasks(config), world, examples)
         self._pipeline = pipeline
+        self.observers: list[Callable[[Answered], None]] = []
         self._users = users
         (specs,) = metric_specs(config, self.tasks)
         self._k = min(max(spec.k or 1 for spec in specs), len(pipeline.catalogue))
@@ -64,10 +74,13 @@ class ListScorer(Scorer):
     def batches(self, counts: dict[str, IdCounts]) -> Iterator[ScoredBatch]:
         for users in self._users(users_at_once(self._k)):
             add_counts(counts, users.counts)
-            lists = self._pipeline.recommend(Queries(users.block), self._k).items
+            queries = Queries(users.block)
+            lists = self._pipeline.recommend(queries, self._k).items
             targets = ItemLists.of(users.block.sequences[1])
             # A user whose held-out items are all repeats that the rules leave out has nothing to find.
             asked = np.flatnonzero(targets.lengths[: users.real])
+            for observe in self.observers:
+                observe(Answered(queries, asked, targets, lists))
             hits = targets.holds(asked[:, None], lists[asked])
             yield ScoredBatch(
                 torch.from_numpy(np.concatenate([lists[asked], hits], 1).astype(np.int32)),

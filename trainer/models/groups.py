@@ -70,7 +70,7 @@ class Groups:
         self.order, self.ranks, first_slots = plan.to(device, non_blocking=True)
         return first_slots, [bool(falling[start] != falling[stop - 1]) for start, stop in runs] or [False]
 
-    def _pad(self, values: Tensor) -> list[Tensor]:
+    def pad(self, values: Tensor) -> list[Tensor]:
         """From `[events, width]` to one `[rows, longest, width]` per group."""
         sizes, width = [rows * longest for rows, longest in self.shapes], values.shape[1]
         padded = values.new_zeros(sum(sizes), width).index_copy_(0, self.slots, values)
@@ -80,7 +80,7 @@ class Groups:
     def attend_within(self, projected: Tensor, heads: int, attend: Callable[..., Tensor] | None = None) -> Tensor:
         """Self-attention in each row: from queries, keys and values `[events, 3 * width]` to `[events, width]`."""
         width, results = projected.shape[1] // 3, []
-        for group, mask in zip(self._pad(projected), self.masks, strict=True):
+        for group, mask in zip(self.pad(projected), self.masks, strict=True):
             parts = group.unflatten(2, (3, heads, width // heads)).unbind(2)
             queries, keys, values = (part.transpose(1, 2) for part in parts)
             attended = attend(queries, keys, values) if attend else self._attend(queries, keys, values, mask)
@@ -89,11 +89,11 @@ class Groups:
 
     def running_sums(self, values: Tensor) -> Tensor:
         """For each event, the sum of its row's `values` up to its position."""
-        return torch.cat([group.cumsum(1).flatten(0, 1) for group in self._pad(values)]).index_select(0, self.slots)
+        return torch.cat([group.cumsum(1).flatten(0, 1) for group in self.pad(values)]).index_select(0, self.slots)
 
     def attend_from(self, queries: Tensor, events: Tensor, scale: float) -> Tensor:
         """For `queries` `[batch, n, width]`, the softmax-weighted means of their row's `events` `[events, width]`."""
-        groups, queries = self._pad(events), queries[:, None]
+        groups, queries = self.pad(events), queries[:, None]
         if self.order is None:
             return self._attend(queries, groups[0][:, None], groups[0][:, None], self.masks[0], scale)[:, 0]
         results = []

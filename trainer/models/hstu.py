@@ -1,14 +1,19 @@
 """HSTU (Zhai et al. 2024): pointwise attention without a softmax, gated by the event itself."""
 
+from collections.abc import Iterator
+from functools import partial
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import embedding, silu
 
 from jagline.configs.model import ModelConfig
 from jagline.trainer.models.attention import head_count
 from jagline.trainer.models.groups import Groups
 from jagline.trainer.models.inputs import Events
 from jagline.trainer.models.retriever import EventInput, RetrievalShapes, Retriever
+
+_GAP_BUCKETS = 32  # one for an unknown gap, and then one for each doubling of the seconds
 
 
 class HSTULayer(nn.Module):
@@ -18,17 +23,22 @@ class HSTULayer(nn.Module):
         self.heads, self.max_length = head_count(config.replace(width=dim)), shapes.max_length
         self.project = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.SiLU())
         self.distance_bias = nn.Parameter(torch.zeros(shapes.max_length))
+        self.time_bias = nn.Parameter(torch.zeros(_GAP_BUCKETS, 1)) if shapes.timed else None
         self.norm, self.dropout, self.merge = nn.LayerNorm(dim), nn.Dropout(config.dropout), nn.Linear(dim, dim)
 
-    def forward(self, tokens: Tensor, groups: Groups) -> Tensor:
+    def forward(self, tokens: Tensor, groups: Groups, gaps: list[Tensor]) -> Tensor:
+        """If the model is timed, `gaps` has the buckets of each group's pairs of events."""
         gates, projected = self.project(tokens).tensor_split([tokens.shape[1]], 1)
-        attended = groups.attend_within(projected, self.heads, self._attend)
+        attended = groups.attend_within(projected, self.heads, partial(self._attend, iter(gaps)))
         return tokens + self.merge(self.dropout(self.norm(attended) * gates))
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def _attend(self, gaps: Iterator[Tensor], queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         places = torch.arange(queries.shape[2], device=queries.device)
         distances = places[:, None] - places
-        weights = silu(queries @ keys.transpose(2, 3) + self.distance_bias[distances.clamp(min=0)])
+        bias = self.distance_bias[distances.clamp(min=0)]
+        if self.time_bias is not None:
+            bias = bias + embedding(next(gaps), self.time_bias)[:, None, :, :, 0]
+        weights = silu(queries @ keys.transpose(2, 3) + bias)
         return (weights * ((distances >= 0) / self.max_length)).to(values.dtype) @ values
 
 
@@ -38,9 +48,23 @@ class HSTU(Retriever):
         self.input = EventInput(shapes, config)
         self.blocks = nn.ModuleList(HSTULayer(shapes, config) for _ in range(config.blocks))
         self.norm = nn.LayerNorm(shapes.dim)
+        self.pauses = nn.Embedding(_GAP_BUCKETS, shapes.dim) if shapes.timed else None
+        if self.pauses is not None:
+            nn.init.zeros_(self.pauses.weight)
 
     def read(self, history: Events, users: Tensor | None) -> Tensor:
         tokens, groups = self.input(history, users), Groups(history, self_attention=True, causal=True)
+        gaps = []
+        if self.pauses is not None:
+            seconds = history.numbers[:, -1]
+            gaps = [_buckets(group - group.transpose(1, 2)) for group in groups.pad(seconds[:, None])]
+            # The bias only weighs events against each other, so a token is also told the pause before it.
+            tokens = tokens + self.pauses(_buckets(seconds.roll(1) - seconds) * (history.positions > 0))
         for block in self.blocks:
-            tokens = block(tokens, groups)
+            tokens = block(tokens, groups, gaps)
         return self.norm(tokens)
+
+
+def _buckets(gaps: Tensor) -> Tensor:
+    """For seconds, of which an unknown number is NaN."""
+    return (gaps.abs().add(1).log2() + 1).nan_to_num(0).long().clamp(max=_GAP_BUCKETS - 1)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 RETRIEVERS = {
     "sasrec": "jagline.trainer.models.sasrec:SASRec",
+    "esasrec": "jagline.trainer.models.esasrec:ESASRec",
     "hstu": "jagline.trainer.models.hstu:HSTU",
     "two_tower": "jagline.trainer.models.two_tower:TwoTower",
 }
@@ -36,6 +37,11 @@ RANKERS = {
 }
 # Candidate sources that are counted from a log, and so need no Engine.
 SOURCES = {
+    "own_items": "jagline.trainer.retrieval.candidates.own_items:OwnItems",
+    "transitions": "jagline.trainer.retrieval.candidates.transitions:Transitions",
+    "two_hops": "jagline.trainer.retrieval.candidates.two_hops:TwoHops",
+    "ease": "jagline.trainer.retrieval.candidates.ease:Ease",
+    "recent_popularity": "jagline.trainer.retrieval.candidates.popularity:RecentPopularity",
     "item_knn": "jagline.trainer.retrieval.candidates.item_knn:ItemKnn",
     "popularity": "jagline.trainer.retrieval.candidates.popularity:Popularity",
 }

@@ -21,6 +21,8 @@ class RetrievalShapes:
     max_length: int
     item_width: int  # of an item's attributes, flattened; 0 if it has only its ID
     user_width: int  # of a user's features
+    event_types: int = 0  # the first columns of `Events.numbers`, which mark each event's type
+    timed: bool = False  # whether their last column has the seconds before the history's end, or NaN if unknown
 
 
 class Retriever(nn.Module):
@@ -60,14 +62,17 @@ class Retriever(nn.Module):
 
 
 class EventInput(nn.Module):
-    """An event's token: its item, its place in the history, and the user."""
+    """An event's token: its item, its type, its place in the history, and the user."""
 
     def __init__(self, shapes: RetrievalShapes, config: ModelConfig) -> None:
         super().__init__()
         self.position = nn.Embedding(shapes.max_length, shapes.dim)
         nn.init.zeros_(self.position.weight)
         self.norm, self.dropout = nn.LayerNorm(shapes.dim), nn.Dropout(config.dropout)
+        self.types = nn.Linear(shapes.event_types, shapes.dim, bias=False) if shapes.event_types else None
 
     def forward(self, history: Events, users: Tensor | None) -> Tensor:
         tokens = self.norm(history.embeddings[:, 0]) + self.position(history.positions)
+        if self.types is not None:
+            tokens = tokens + self.types(history.numbers[:, : self.types.in_features])
         return self.dropout(tokens if users is None else tokens + users[history.rows])

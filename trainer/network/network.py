@@ -151,7 +151,8 @@ class RetrievalScorer(Scorer):
         """Over the average step's targets rather than this one's, so that every event counts the same."""
         with self._running_head(inputs, batch.position):
             scores = self.dense.sampled_scores(inputs, batch.as_dict(), batch.events)
-        first, weights = scores.new_zeros(len(scores), 1), scores.new_ones(len(scores))
+        first = scores.new_zeros(len(scores), 1)
+        weights = scores.new_ones(len(scores)) if batch.target_weights is None else batch.target_weights
         return self.loss(scores, first, weights, inputs, factor / self._targets_per_row), scores[:0]
 
     def _uses_every_weight(self, position: Position) -> bool:

@@ -34,7 +34,10 @@ class RetrievalModel(DenseModel):
         }
         item_width = (len(item_fields) - 1) * layout.dim + len(places["item_dense"])
         user_width = len(places["user_fields"]) * layout.dim + len(places["user_dense"])
-        shapes = RetrievalShapes(layout.dim, config.events.max_length, item_width, user_width)
+        types = encoder.type_count if encoder.type_count > 1 else 0
+        shapes = RetrievalShapes(
+            layout.dim, config.events.max_length, item_width, user_width, types, encoder.traits.reads_times
+        )
         super().__init__(layout, collections, config, shapes)
         for name, indices in places.items():
             self.register_buffer(name, torch.tensor(np.array(indices, np.int64)), persistent=False)
@@ -47,8 +50,11 @@ class RetrievalModel(DenseModel):
         history, lengths = arrays["history"], arrays["history_lengths"]
         owners = torch.repeat_interleave(lengths, output_size=len(history))
         positions = torch.arange(len(history), device=items.device) - (lengths.cumsum(0) - lengths)[owners]
-        embedded, none = expand(items, history[:, None]), items.new_zeros(len(history), 0)
-        events = Events(embedded, none, torch.zeros_like(history), lengths, owners, positions, rows.lengths)
+        embedded = expand(items, history[:, None])
+        numbers = arrays["history_types"] if "history_types" in arrays else items.new_zeros(len(history), 0)
+        if "history_seconds" in arrays:
+            numbers = torch.cat([numbers, arrays["history_seconds"][:, None]], 1)
+        events = Events(embedded, numbers, torch.zeros_like(history), lengths, owners, positions, rows.lengths)
         return self.head.queries(events, self._side(inputs, "user", slice(rows.users)))
 
     def user_vectors(self, inputs: Inputs, arrays: Mapping[str, Tensor], rows: EventRows) -> Tensor:

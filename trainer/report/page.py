@@ -1,5 +1,6 @@
 """`jagline report`: one self-contained HTML page about a run."""
 
+import json
 import logging
 import os
 from dataclasses import dataclass, field
@@ -22,9 +23,11 @@ from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.evaluation.verdicts import BASELINES
 from jagline.trainer.report import health
 from jagline.trainer.report.importance import Importance, rescore
+from jagline.trainer.report.pipeline import METRICS, candidates_sentence, tables
 from jagline.trainer.report.record import SPLITS, RunRecord, calibrated_pair
 from jagline.trainer.report.slices import slice_metrics, slices_of
 from jagline.trainer.runs.files import write_file
+from jagline.trainer.runs.folder import EXAMPLES
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.runtime.console import printable
 from jagline.trainer.storage.locations import location
@@ -74,6 +77,7 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
             "Run its train command again to finish it."
         )
     baselines = (record.metrics or {}).get("baselines", {})
+    pipeline = (record.metrics or {}).get("pipeline")
     plotted = [task.name for task in record.tasks if task.score_kind in _ACTUAL]  # those with a score for each row
     try:
         sample = _sample(record, data) if plotted or data is not None else None
@@ -115,7 +119,7 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
                 "name": name,
                 "results": {SPLITS[split]: found[name] for split, found in results.items()},
                 "baselines": {
-                    SPLITS[split]: {record.config.model.name: results[split][name]}
+                    SPLITS[split]: {"pipeline" if pipeline else record.config.model.name: results[split][name]}
                     | {BASELINES[key]: figures for key, figures in own.items()}
                     for split, own in baselines.items()
                 },
@@ -140,11 +144,22 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
         "caveats": {SPLITS[split]: found for split, found in (record.metrics or {}).get("caveats", {}).items()},
         "tasks": tasks,
         "training_loss": len(tasks) > 1 and charts.learning_curves({"train": losses}, "loss", best_step),
+        "pipeline": _pipeline_content(record, pipeline) if pipeline else None,
         "sample": sample,
         "sample_name": sample and SPLITS.get(sample.split, "given"),
         "tables": health.table_health(record) if record.checkpoint.rank_folders else [],
         "time": health.time_spent(trained.get("seconds", progress.seconds), world_size, trained.get("device")),
     }
+
+
+def _pipeline_content(record: RunRecord, pipeline: dict[str, Any]) -> dict[str, Any]:
+    splits = {
+        title: {"tables": tables(pipeline, split), "candidates": candidates_sentence(pipeline, split)}
+        for split, title in SPLITS.items()
+        if split in pipeline
+    }
+    path = record.folder.path / EXAMPLES
+    return {"splits": splits, "metrics": METRICS, "examples": json.loads(path.read_bytes()) if path.is_file() else []}
 
 
 def _sample(record: RunRecord, data: Data) -> _Sample:

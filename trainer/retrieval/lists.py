@@ -1,7 +1,8 @@
 """What candidate sources are asked, and what they answer. An item is known by its row in the catalogue."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
@@ -10,6 +11,14 @@ from jagline.batches.encode.arrays import offsets_of, ranges
 from jagline.batches.encode.block import Block, Ragged
 
 NO_ITEM = -1
+CANDIDATES = 100  # that a ranker orders for each user, unless a longer list is asked for
+
+
+def among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    """As `np.isin`, in a time that hardly grows with the second array."""
+    if not len(ascending):
+        return np.zeros(values.shape, bool)
+    return np.asarray(ascending[np.minimum(np.searchsorted(ascending, values), len(ascending) - 1)] == values)
 
 
 @dataclass(frozen=True)
@@ -39,26 +48,64 @@ class ItemLists:
         """For each entry of `items`, the number of its list."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
-    def take(self, lists: np.ndarray) -> "ItemLists":
+    def take(self, lists: np.ndarray) -> Self:
         lengths = self.lengths[lists]
-        return ItemLists(offsets_of(lengths), self.items[ranges(self.offsets[lists], lengths)])
+        return self._entries(ranges(self.offsets[lists], lengths), lengths)
 
-    def last(self, count: int) -> "ItemLists":
+    def last(self, count: int) -> Self:
         """The last `count` items of each list."""
+        if self.lengths.max(initial=0) <= count:
+            return self
         lengths = np.minimum(self.lengths, count)
-        return ItemLists(offsets_of(lengths), self.items[ranges(self.offsets[1:] - lengths, lengths)])
+        return self._entries(ranges(self.offsets[1:] - lengths, lengths), lengths)
+
+    def filtered(self, kept: np.ndarray) -> Self:
+        """The same lists, with only the entries that are marked in `kept`."""
+        return self._entries(np.flatnonzero(kept), np.diff(offsets_of(kept)[self.offsets]))
+
+    def _entries(self, positions: np.ndarray, lengths: np.ndarray) -> Self:
+        per_entry = {name: getattr(self, name)[positions] for name in self.__dataclass_fields__ if name != "offsets"}
+        return type(self)(offsets_of(lengths), **per_entry)
+
+    def weighted(self, values: np.ndarray, catalogue_size: int) -> scipy.sparse.csr_array:
+        """[lists, items], with a value for each entry. In a product, those of a repeated item add up."""
+        parts = values.astype(np.float32), self.items.astype(np.int32), self.offsets.astype(np.int32)
+        return scipy.sparse.csr_array(parts, (len(self), catalogue_size))
 
     def matrix(self, catalogue_size: int) -> scipy.sparse.csr_array:
         """[lists, items], with 1 where a list holds an item, however often."""
-        parts = np.ones(len(self.items), np.float32), self.items.copy(), self.offsets.copy()
-        matrix = scipy.sparse.csr_array(parts, (len(self), catalogue_size))
+        matrix = self.weighted(np.ones(len(self.items)), catalogue_size)
         matrix.sum_duplicates()
         matrix.data[:] = 1
         return matrix
 
     def holds(self, lists: np.ndarray, items: np.ndarray) -> np.ndarray:
         """For each pair, whether that list has that item. The two arrays are broadcast against each other."""
-        return np.isin((lists << 32) + items, (self.owners << 32) + self.items) & (items != NO_ITEM)
+        return among((lists << 32) + items, np.sort((self.owners << 32) + self.items)) & (items != NO_ITEM)
+
+
+@dataclass(frozen=True)
+class EventLists(ItemLists):
+    """Users' events, oldest first. Each array has an entry beside each of `items`."""
+
+    ages: np.ndarray  # about how many of the user's baskets came later. All are 0 in a log without order
+    weights: np.ndarray  # 1 for a typical event, and 0 for one that speaks against its item
+    types: np.ndarray  # [events, types], with True at each event's type. The first type is the target
+
+    @classmethod
+    def of(cls, encoded: Ragged) -> Self:
+        arrays = encoded.arrays
+        return cls(encoded.offsets, arrays["ids"].astype(np.int64), arrays["ages"], arrays["weights"], arrays["types"])
+
+    @classmethod
+    def of_one_each(cls, items: np.ndarray) -> Self:
+        ones = np.ones(len(items), np.float32)
+        return cls(np.arange(len(items) + 1), items, 0 * ones, ones, np.ones((len(items), 1), bool))
+
+    @cached_property
+    def targets(self) -> Self:
+        """The events of the target type, such as the purchases."""
+        return self if self.types.shape[1] == 1 else self.filtered(self.types[:, 0])
 
 
 @dataclass(frozen=True)
@@ -66,14 +113,18 @@ class Queries:
     """The users who get lists. `encoded` has their features and histories as the model's encoder gave them."""
 
     encoded: Block
+    computed: dict[Any, Any] = field(default_factory=dict)  # by source: what it need not work out twice
 
     def __len__(self) -> int:
         return len(self.encoded)
 
-    @property
-    def histories(self) -> ItemLists:
-        """Each user's items that the catalogue knows, oldest first."""
-        return ItemLists.of(self.encoded.sequences[0])
+    def take(self, users: np.ndarray) -> "Queries":
+        return Queries(self.encoded.take(users))
+
+    @cached_property
+    def histories(self) -> EventLists:
+        """Each user's events whose items the catalogue knows, oldest first."""
+        return EventLists.of(self.encoded.sequences[0])
 
 
 @dataclass(frozen=True)
@@ -83,18 +134,15 @@ class Allowed:
     items: np.ndarray | None = None
     excluded: ItemLists | None = None
 
-    def permits(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """For each pair, whether that user may get that item."""
-        permitted = np.ones(items.shape, bool) if self.items is None else np.isin(items, self.items)
-        return permitted if self.excluded is None else permitted & ~self.excluded.holds(users, items)
+    def of_users(self, users: np.ndarray) -> "Allowed":
+        return self if self.excluded is None else Allowed(self.items, self.excluded.take(users))
 
     def excluded_places(self) -> ItemLists | None:
         """`excluded`, as places among `items`. What is not among them is dropped."""
         if self.items is None or self.excluded is None:
             return self.excluded
-        among = np.isin(self.excluded.items, self.items)
-        lengths = np.bincount(self.excluded.owners[among], minlength=len(self.excluded))
-        return ItemLists(offsets_of(lengths), np.searchsorted(self.items, self.excluded.items[among]))
+        kept = self.excluded.filtered(among(self.excluded.items, self.items))
+        return ItemLists(kept.offsets, np.searchsorted(self.items, kept.items))
 
 
 @dataclass(frozen=True)

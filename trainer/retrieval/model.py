@@ -1,5 +1,6 @@
 """A bundle that recommends items. Imports neither torchrec nor FBGEMM."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.events.collate import collate_events
 from jagline.batches.events.encoder import EventEncoder
 from jagline.batches.events.examples import HISTORY
+from jagline.batches.events.request import history_columns
 from jagline.batches.features.columns import InputColumn
 from jagline.configs.common.errors import UserError
 from jagline.trainer.bundles.bundle import INDEX, Bundle
@@ -24,12 +26,15 @@ from jagline.trainer.network.retrieval import RetrievalModel
 from jagline.trainer.retrieval.attributes import from_hex
 from jagline.trainer.retrieval.candidates.base import CandidateSource
 from jagline.trainer.retrieval.candidates.neural import NeuralSource
-from jagline.trainer.retrieval.candidates.stored import stored_source
 from jagline.trainer.retrieval.inventory import Inventory, UnknownItemError, Update
 from jagline.trainer.retrieval.item_index import ItemIndex
-from jagline.trainer.retrieval.lists import Allowed, Candidates, ItemLists, Queries
+from jagline.trainer.retrieval.lists import Candidates, Queries
 from jagline.trainer.retrieval.pipeline import RecommendationPipeline, Rules
+from jagline.trainer.retrieval.ranked import RankedSources
 from jagline.trainer.retrieval.rules import ItemRules
+from jagline.trainer.retrieval.stored import counted_class, stored_blend, stored_sources
+
+log = logging.getLogger("jagline")
 
 _CATALOGUE_ROWS = 1 << 15
 _USER_ROWS = 1024
@@ -48,7 +53,7 @@ class ItemModel(LoadedModel):
         self.catalogue = self.encoder.catalogue
         self.index: ItemIndex | None = None
         self._item_column = next(column for column in self.columns if column.name == events.item)
-        source = stored_source(self.encoder) or self._neural_source(bundle, loading)
+        source = self._source(bundle, loading)
         self.pipeline = RecommendationPipeline(source, self.catalogue, bool(events.exclude_seen))
         self.inventory = Inventory(self.catalogue, self.contract, self.item_ids)
         self.catalogue.rows_of(np.zeros(1, np.uint64))  # builds the lookup before the first request
@@ -62,6 +67,9 @@ class ItemModel(LoadedModel):
         history: Sequence[Any],
         top_k: int = 10,
         *,
+        times: Sequence[Any] | None = None,
+        types: Sequence[Any] | None = None,
+        weights: Sequence[Any] | None = None,
         user: Mapping[str, Any] | None = None,
         keep_seen: bool | None = None,
         allowed: Sequence[Any] | None = None,
@@ -75,6 +83,9 @@ class ItemModel(LoadedModel):
         Args:
             history: The user's items, oldest first. Those of one time go in the order of their IDs.
             top_k: How many items to give.
+            times: Each event's time, by which the history is then put in order.
+            types: Each event's type, if the model was trained with `--type`. Without them, all are of the target type.
+            weights: Each event's weight, if the model was trained with `--weight`.
             user: The user's features by column, if the model has any.
             keep_seen: Whether items of the history may be recommended. None follows `events.exclude_seen`.
             allowed: The only items to recommend.
@@ -91,12 +102,12 @@ class ItemModel(LoadedModel):
         features = user or {}
         if unknown := set(features) - set(self.encoder.user_columns):
             raise UserError(f"The model has no user feature {min(map(str, unknown))!r:.60}.")
-        keys = self.item_keys(history)
         columns = {column.name: self.reader.array([features.get(column.name)], column) for column in self.user_columns}
-        columns[HISTORY] = pa.LargeListArray.from_arrays([0, len(keys)], keys.view(np.int64))
+        columns |= history_columns(self.encoder, self.item_ids(history), times, types, weights)
         queries = Queries(self.encoder.encode(columns))
         if counts is not None:
-            counts[self._item_column.name] = IdCounts(len(keys), unseen=len(keys) - len(queries.histories.items))
+            events = len(columns[HISTORY].values)
+            counts[self._item_column.name] = IdCounts(events, unseen=events - len(queries.histories.items))
         with self._lock:
             allowed_rows = None if allowed is None else self.inventory.known_rows(allowed)
             rules = ItemRules.of(self.inventory, allowed_rows, where, exclude, max_per)
@@ -106,7 +117,7 @@ class ItemModel(LoadedModel):
         """Each user's best `k` rows of the inventory."""
 
         def find(users: np.ndarray, k: int, allowed: np.ndarray | None) -> Candidates:
-            asked = queries if len(users) == len(queries) else Queries(queries.encoded.take(users))
+            asked = queries if len(users) == len(queries) else queries.take(users)
             known = None if allowed is None else allowed[: np.searchsorted(allowed, len(self.catalogue))]
             return self.pipeline.recommend(asked, k, Rules(keep_seen, known))
 
@@ -142,8 +153,7 @@ class ItemModel(LoadedModel):
         def find(numbers: np.ndarray, k: int, allowed: np.ndarray | None) -> Candidates:
             known = None if allowed is None else allowed[: np.searchsorted(allowed, len(self.catalogue))]
             rows = np.minimum(items[numbers], len(self.catalogue) - 1)
-            others = Allowed(known, ItemLists.of_one_each(rows))
-            found = self.pipeline.source.similar(rows, min(k, len(self.catalogue)), others)
+            found = self.pipeline.similar(rows, k, known)
             found.items[items[numbers] >= len(self.catalogue)] = -1
             return found
 
@@ -182,6 +192,17 @@ class ItemModel(LoadedModel):
         """The keys of a caller's items. Missing values are dropped."""
         keys, present = canonical_keys(self.item_ids(items))
         return keys if present is None else keys[present]
+
+    def _source(self, bundle: Bundle, loading: Loading) -> CandidateSource:
+        config = self.encoder.config
+        sources: dict[str, CandidateSource] = dict(stored_sources(self.catalogue, config, self.encoder.statistics))
+        if not counted_class(config):
+            sources[config.model.name] = self._neural_source(bundle, loading)
+        if blend := stored_blend(self.encoder.statistics):
+            return RankedSources(sources, blend, self.encoder, loading.device)
+        if config.events.sources:
+            log.warning("This pipeline is unfinished, so its head recommends alone. Run its train command again.")
+        return sources[config.model.name]
 
     def _neural_source(self, bundle: Bundle, loading: Loading) -> CandidateSource:
         weights = Weights(bundle, self.encoder.layout, partial(RetrievalModel, self.encoder), loading.device)

@@ -10,6 +10,7 @@ from jagline.configs.common.errors import UserError
 from jagline.trainer.retrieval.candidates.base import CandidateSource
 from jagline.trainer.retrieval.candidates.popularity import Popularity
 from jagline.trainer.retrieval.lists import NO_ITEM, Allowed, Candidates, ItemLists, Queries
+from jagline.trainer.retrieval.ranked import RankedSources
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,21 @@ def users_at_once(k: int) -> int:
 class RecommendationPipeline:
     """A source's candidates under the rules. Popular items fill a list that the source leaves short."""
 
-    def __init__(self, source: CandidateSource, catalogue: Catalogue, exclude_seen: bool) -> None:
+    def __init__(
+        self, source: CandidateSource, catalogue: Catalogue, exclude_seen: bool, popularity: Popularity | None = None
+    ) -> None:
         self.source = source
         self.catalogue = catalogue
         self._exclude_seen = exclude_seen
-        self._popularity = Popularity({}, catalogue, None)
+        if isinstance(source, RankedSources):
+            popularity = source.popularity
+        self._popularity = popularity or Popularity({}, catalogue, None)
 
     def recommend(self, queries: Queries, k: int, rules: Rules = _STORED_RULES) -> Candidates:
         """Each user's best `k` items. A list is shorter only where the rules leave too few."""
         histories = queries.histories
         exclude_seen = self._exclude_seen if rules.keep_seen is None else not rules.keep_seen
-        allowed = Allowed(rules.allowed, histories if exclude_seen else None)
+        allowed = Allowed(rules.allowed, histories.targets if exclude_seen else None)
         k = min(k, len(self.catalogue))
         found = self.source.top_k(queries, k, allowed)
         if not np.isfinite(found.scores[found.items != NO_ITEM]).all():
@@ -53,9 +58,9 @@ class RecommendationPipeline:
         self._fill_with_popular(found, allowed)
         return found
 
-    def similar(self, items: np.ndarray, k: int) -> Candidates:
-        """For each of these rows of the catalogue, the `k` other items that are most like it."""
-        return self.source.similar(items, min(k, len(self.catalogue)), Allowed(None, ItemLists.of_one_each(items)))
+    def similar(self, items: np.ndarray, k: int, allowed: np.ndarray | None = None) -> Candidates:
+        """For each of these rows of the catalogue, the `k` other items among the `allowed` that are most like it."""
+        return self.source.similar(items, min(k, len(self.catalogue)), Allowed(allowed, ItemLists.of_one_each(items)))
 
     def _fill_with_popular(self, found: Candidates, allowed: Allowed) -> None:
         """A whole list of popular items has their shares as scores. Behind a source's items, they score no higher."""

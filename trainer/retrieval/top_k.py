@@ -3,6 +3,7 @@
 Items are sorted by popularity, so ties go to the more popular.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,8 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from jagline.batches.encode.arrays import offsets_of, ranges
-from jagline.trainer.retrieval.lists import NO_ITEM, Allowed, Candidates, ItemLists
+from jagline.batches.encode.arrays import offsets_of
+from jagline.trainer.retrieval.lists import NO_ITEM, Allowed, Candidates, ItemLists, among
 
 
 class _BlockSize(NamedTuple):
@@ -21,6 +22,8 @@ class _BlockSize(NamedTuple):
 
 # A CPU's cache should serve the second pass over a block. A GPU needs few and large ones, here of 1 GiB.
 _BLOCK_SIZES = {"cpu": _BlockSize(256, 1 << 22), "cuda": _BlockSize(4096, 1 << 28)}
+_ITEMS_PER_SORTED_ENTRY = 16
+_DENSE_OVER_STORED = 32  # up to this ratio of cells to entries, a dense copy is the fastest to look up in
 
 
 @torch.no_grad()
@@ -79,9 +82,17 @@ def _on_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def top_of_sparse(scores: scipy.sparse.csr_array, k: int, allowed: Allowed) -> Candidates:
-    """Among the stored entries of `scores`, which is [users, items]."""
+    """Among the stored entries of `scores`, which is [users, items]. An item may be stored only once for a user."""
+    excluded = allowed.excluded
+    if excluded is not None and not is_wide(scores.shape[1], scores.nnz):
+        scores = scores + excluded.weighted(np.full(len(excluded.items), -np.inf), scores.shape[1])
+        excluded = None
     stored = ItemLists(scores.indptr.astype(np.int64), scores.indices)
-    values = np.where(allowed.permits(stored.owners, stored.items), scores.data, -np.inf).astype(np.float32)
+    values = scores.data.astype(np.float32)
+    if excluded is not None:
+        values[excluded.holds(stored.owners, stored.items)] = -np.inf
+    if allowed.items is not None:
+        values[~among(stored.items, allowed.items)] = -np.inf
     chosen, lengths = largest_per_list(stored, values, k)
     found = Candidates.empty(len(stored), k)
     filled = np.arange(k) < lengths[:, None]
@@ -92,14 +103,42 @@ def top_of_sparse(scores: scipy.sparse.csr_array, k: int, allowed: Allowed) -> C
 
 def largest_per_list(lists: ItemLists, values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The positions of each list's `k` largest `values`, in falling order, and how many each has. -inf never counts."""
-    kept = values != -np.inf
-    # Sorting is the costly part, so a long list is first cut down by a partition.
-    for number in np.flatnonzero(lists.lengths > 2 * k).tolist():
-        span = slice(lists.offsets[number], lists.offsets[number + 1])
-        kept[span] &= ~(values[span] < np.partition(values[span], -k)[-k])
-    positions = np.flatnonzero(kept)
-    owners = np.searchsorted(lists.offsets, positions, "right") - 1
-    positions = positions[np.lexsort((lists.items[positions], -values[positions], owners))]
-    counts = np.bincount(owners, minlength=len(lists))
-    lengths = np.minimum(counts, k)
-    return positions[ranges(offsets_of(counts)[:-1], lengths)], lengths
+    # One integer orders the entries by falling value and then by item. Its low half is the item.
+    bits = values.astype(np.float32, copy=False).view(np.int32)
+    keys = ~(bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64) << 32 | lists.items
+    parts = [np.zeros(0, np.int64)]
+    for start, stop in pairwise(lists.offsets.tolist()):
+        span = keys[start:stop]
+        if stop - start > 2 * k:  # sorting is the costly part, so a long list is first cut down
+            best = span.argpartition(k)[:k]
+            parts.append(best[span[best].argsort()] + start)
+        elif stop > start:
+            parts.append(span.argsort()[:k] + start)
+    positions = np.concatenate(parts)
+    real = values[positions] != -np.inf
+    return positions[real], np.diff(offsets_of(real)[offsets_of(np.minimum(lists.lengths, k))])
+
+
+def values_at(scores: scipy.sparse.csr_array, candidates: np.ndarray) -> np.ndarray:
+    """The entries of `scores` at each user's `candidates`, with 0 where none is stored."""
+    users = np.arange(len(candidates))[:, None]
+    items = np.maximum(candidates, 0)
+    if scores.shape[1] * len(candidates) <= _DENSE_OVER_STORED * scores.nnz:
+        return np.asarray(scores.toarray()[users, items])
+    if is_wide(scores.shape[1], scores.nnz):
+        scores.sum_duplicates()
+    else:
+        wanted = ItemLists(np.arange(len(candidates) + 1) * candidates.shape[1], items.ravel())
+        scores = scores.multiply(wanted.matrix(scores.shape[1]))
+        scores.sort_indices()
+    if not scores.nnz:
+        return np.zeros(candidates.shape, np.float32)
+    keys = ItemLists(scores.indptr.astype(np.int64), scores.indices).owners << 32 | scores.indices
+    wanted_keys = users << 32 | items
+    places = np.minimum(np.searchsorted(keys, wanted_keys), len(keys) - 1)
+    return np.where(keys[places] == wanted_keys, scores.data[places], 0)
+
+
+def is_wide(items: int, entries: int) -> bool:
+    """Whether sorting so few entries beats SciPy's sums and products, each of which clears a slot for every item."""
+    return items > _ITEMS_PER_SORTED_ENTRY * entries

@@ -5,6 +5,7 @@ RUN/checkpoints/000003-step-120/   manifest.json, progress.json, job.json, confi
 RUN/receipts/000003.jsonl          committed by the checkpoint whose manifest lists it
 RUN/scores/valid.parquet, test.parquet
 RUN/seen_rows.safetensors          hashes of the rows that the model has trained on
+RUN/ranker/, blend/                of a pipeline: its ranker's own run, and how the sources are combined
 RUN/final/                         the final pass over the held-out rows, laid out as a run
 """
 
@@ -45,6 +46,7 @@ MANIFEST = "manifest.json"
 # Records of training rows: the run's own with its ancestors', and in a checkpoint those of a warm start's parent.
 SEEN_ROWS = "seen_rows.safetensors"
 PARENT_ROWS = "parent_rows.safetensors"
+EXAMPLES = "scores/examples.json"  # a few held-out users of a pipeline, with their lists
 _CHECKPOINT = re.compile(r"(\d+)-step-\d+")
 
 

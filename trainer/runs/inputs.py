@@ -62,17 +62,22 @@ def training_config(
     label: str | Sequence[str] | None,
     data: Data,
     events: Data,
-    roles: Mapping[str, str | None],
+    roles: Mapping[str, Any],
     **splits: Data,
 ) -> tuple[RunConfig, dict[str, Data]]:
-    """`job_config` for labelled rows, or for a log with these columns as its user, item and time."""
+    """`job_config` for labelled rows, or for a log with these columns in these roles."""
     if events is not None and data is not None:
         raise UserError("Give either --data, for labelled rows, or --events, for a log.")
     given, in_memory = job_config(config, overrides, label, train=data if events is None else events, **splits)
     if named := {role: name for role, name in roles.items() if name is not None}:
+        if "target" in named:
+            targets = named["target"] if isinstance(named["target"], list | tuple) else [named["target"]]
+            named["target"] = [str(target).lower() if isinstance(target, bool) else str(target) for target in targets]
         given = given.replace(events=given.events.replace(**named))
     if events is not None and not (given.events.user or given.events.item or given.train.warm_start):
-        raise UserError("Name the log's columns, with --user, --item and --time.")
+        raise UserError("Name the log's columns, with --user and --item, and --time if it has times.")
+    if not given.events.enabled and not given.train.warm_start and {"type", "target", "weight"} & named.keys():
+        raise UserError("--type, --target and --weight describe a log. For labelled rows, see --label and data.weight.")
     return given, in_memory
 
 

@@ -31,7 +31,7 @@ FREE_KEYS = (
 _SEARCHED_KEYS = ("train.epochs", "train.patience", "train.eval_every_steps")
 _SCORING_KEYS = (
     *("data.text.*", "data.where", "data.joins", "data.group", "train.batch_size", "train.precision", "*.out_of_range"),
-    *(f"events.{key}" for key in ("user", "item", "time", "exclude_seen")),
+    *(f"events.{key}" for key in ("user", "item", "time", "type", "weight", "exclude_seen")),
 )
 
 

@@ -32,7 +32,7 @@ _FIXED_KEYS = (
     *(f"tasks.*.{key}" for key in ("label", "positive", "threshold", "type", "classes", "scale", "offset", "unit")),
     *(f"embedding*.{key}" for key in ("dim", "encoding", "size", "hash_rounds")),
     "model.name",
-    *(f"events.{key}" for key in ("item", "user_features", "max_length")),
+    *(f"events.{key}" for key in ("item", "target", "user_features", "max_length")),
 )
 _SHOWN = 20
 

@@ -5,6 +5,7 @@ like any run, and the run above it can still be trained further from where it st
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -32,23 +33,35 @@ from jagline.trainer.training.warm_start import load_parent
 log = logging.getLogger("jagline")
 
 
+def chosen_checkpoint(progress: Progress, run: RunFolder, world: World) -> Checkpoint:
+    """The best of a run that has ended or, if it had no validation, its last. All ranks call it."""
+    name = progress.best["checkpoint"] if progress.best else world.broadcast(lambda: run.checkpoints()[0].path.name)
+    return Checkpoint(run.checkpoint_folder / name)
+
+
 class FinalPass:
     """All ranks make one and call `run`. `rows` are the held-out examples, as training reads them."""
 
-    def __init__(self, main: Prepared, run: RunFolder, world: World, rows: Selection, steps_per_epoch: int) -> None:
-        best = main.progress.best
-        assert best is not None
+    def __init__(
+        self,
+        main: Prepared,
+        run: RunFolder,
+        world: World,
+        rows: Selection,
+        steps_per_epoch: int,
+        statistics: Callable[[], Statistics],
+    ) -> None:
+        """Rank 0 calls `statistics` for the final model's encoders, unless the pass resumes."""
         self._world = world
         self._rows = rows
         self.folder = run.final_pass
-        self._chosen = Checkpoint(run.checkpoint_folder / best["checkpoint"])
+        self._chosen = chosen_checkpoint(main.progress, run, world)
         found = world.broadcast(self._checkpoint_to_resume)
         resumed = self.folder.checkpoint_named(found) if found else None
-
-        def statistics() -> bytes:
-            return (resumed.statistics if resumed else main.workload.final_statistics(main, rows)).to_bytes()
-
-        stored = world.broadcast_bytes(statistics() if world.is_rank_zero else b"")
+        stored = b""
+        if world.is_rank_zero:
+            stored = (resumed.statistics if resumed else statistics()).to_bytes()
+        stored = world.broadcast_bytes(stored)
         config = main.encoder.config
         self._plan = training_plan(rows, config)
         if main.resumed:

@@ -54,16 +54,18 @@ class Publishing(Callback):
             world.broadcast(lambda: check_may_go_unjudged(prepared))
         self._reason: str | None = None  # why the model that was judged last must not be published
         self._offered: int | None = None  # the last step
+        self._chosen_step = 0  # of the model from which a final pass begins
         self._failed = False
+        self.offers_steps = True  # False for a model that is whole only at the end
         self.final_pass_follows = False  # the chosen model is then judged, and its successor published
         self.summary: dict[str, Any] = {"published": 0, "held_back": 0, "final_held_back": None}
         self.summary["to"] = str(location(str(config.publish.to)).resolve())
 
     def pauses_at(self, state: TrainingState, step: int) -> bool:
-        return self._gate is not None and step % state.config.publish.every_steps == 0
+        return self.offers_steps and self._gate is not None and step % state.config.publish.every_steps == 0
 
     def after_step(self, state: TrainingState) -> None:
-        if self._gate is None and state.progress.step % state.config.publish.every_steps == 0:
+        if self.offers_steps and self._gate is None and state.progress.step % state.config.publish.every_steps == 0:
             self._offer(state, state.progress.step)
 
     def in_pause(self, state: TrainingState) -> None:
@@ -84,14 +86,15 @@ class Publishing(Callback):
 
     def before_final_pass(self, state: TrainingState) -> None:
         """Judges the chosen model while the held-out rows are still new to it, and then lets go of it."""
-        self._judge((state.progress.best or {})["step"])
+        self._chosen_step = state.progress.best["step"] if state.progress.best else state.progress.step
+        self._judge(self._chosen_step)
         self._gate = self._publisher = None
 
     def after_final_pass(self, publisher: Publisher, progress: Progress, seen_rows: bytes | None) -> None:
         self._publisher = publisher
         self._seen_rows = lambda: seen_rows
         if not self.summary["final_held_back"]:
-            self._publish(progress, (progress.best or {})["step"] + progress.step, base=True)
+            self._publish(progress, self._chosen_step + progress.step, base=True)
 
     def after_training(self, state: TrainingState, metrics: dict[str, Any]) -> None:
         if (reason := self.summary["final_held_back"]) and self._world.is_rank_zero:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from jagline.batches.encode.statistics import Statistics
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.seen import SeenRows
@@ -83,15 +84,15 @@ class Trainer:
             if self._publishing:
                 self._publishing.final_pass_follows = final_rows is not None
             self._go_back_to_best(state, learns_more=final_rows is not None)
-            results = {}
-            if "valid" in self._readers:
-                results["valid"] = best or evaluate(self._scorer_of(self._readers["valid"]), not progress.keeps_parent)
+            validation = self._complete(best)
+            results = {"valid": validation} if validation else {}
             figures = {"tables": self._table_figures()}
             self._write_seen_rows(self._run, self._seen_rows)
             if final_rows is not None:
                 figures["final_pass"] = self._final_pass(state, final_rows)
             if "test" in self._readers:
-                results["test"] = evaluate(self._scorer_of(self._readers["test"]))
+                results["test"] = self._measure("test")
+            figures |= self._more_figures()
             if self._publishing:
                 figures["publish"] = self._publishing.summary
             metrics = run_metrics(prepared, self._world, self._first_step, self._readers, results) | figures
@@ -102,6 +103,19 @@ class Trainer:
 
     def _scorer_of(self, reader: WindowReader) -> Scorer:
         return self._prepared.workload.engine_scorer(self._engine, reader)
+
+    def _complete(self, best: Evaluation | None) -> Evaluation | None:
+        """Called once the Engine has the chosen weights. Returns the model's validation, which may be `best`."""
+        if best or "valid" not in self._readers:
+            return best
+        return evaluate(self._scorer_of(self._readers["valid"]), not self._progress.keeps_parent)
+
+    def _measure(self, split: str) -> Evaluation:
+        return evaluate(self._scorer_of(self._readers[split]))
+
+    def _more_figures(self) -> dict[str, Any]:
+        """What a subclass adds to `metrics.json`."""
+        return {}
 
     def _train(self, state: TrainingState) -> Evaluation | None:
         """Returns the best model's validation, if this process made it."""
@@ -134,13 +148,17 @@ class Trainer:
         return not remembers
 
     def _final_rows(self) -> Selection | None:
-        """The held-out rows that the best model is to learn from. Not if they made a good parent look useless."""
-        progress = self._progress
-        if progress.best is None or (rows := self._prepared.workload.final_rows(self._prepared)) is None:
+        """The held-out rows that the best model is to learn from."""
+        if self._progress.best is None or self._parent_seems_broken():
             return None
+        return self._prepared.workload.final_rows(self._prepared)
+
+    def _parent_seems_broken(self) -> bool:
+        """Whether the held-out rows made a good parent look useless, which is no lesson to learn."""
+        progress = self._progress
         earlier = progress.parent.get("skills", {})
         broken = self._world.broadcast(lambda: broken_task(earlier, (progress.best or {}).get("skills", {})))
-        return None if broken and progress.keeps_parent else rows
+        return bool(broken) and progress.keeps_parent
 
     def _go_back_to_best(self, state: TrainingState, learns_more: bool) -> None:
         progress = self._progress
@@ -164,12 +182,9 @@ class Trainer:
         prepared, world = self._prepared, self._world
         if self._publishing:
             self._publishing.before_final_pass(state)
-        large = sum(spec.rows * spec.row_bytes for spec in self._engine.tables.specs.values()) > _LARGE_TABLES_BYTES
-        del self._engine
-        state.engine = None
-        if large:  # the modules refer to each other, and two sets of tables may not fit
-            gc.collect()
-        final = FinalPass(prepared, self._run, world, rows, self._feed.steps_per_epoch or 1)
+        self._release_model(state)
+        steps_per_epoch = self._feed.steps_per_epoch or 1
+        final = FinalPass(prepared, self._run, world, rows, steps_per_epoch, partial(self._final_statistics, rows))
         self._engine = state.engine = final.engine
         figures = final.run()
         seen = self._joined_record(self._seen_rows, rows)
@@ -181,6 +196,16 @@ class Trainer:
             publisher = EnginePublisher(self._engine, final.prepared.progress, prepared.inputs.train)
             self._publishing.after_final_pass(publisher, final.prepared.progress, seen.to_bytes() if seen else None)
         return figures
+
+    def _release_model(self, state: TrainingState) -> None:
+        large = sum(spec.rows * spec.row_bytes for spec in self._engine.tables.specs.values()) > _LARGE_TABLES_BYTES
+        del self._engine
+        state.engine = None
+        if large:  # the modules refer to each other, and two sets of tables may not fit
+            gc.collect()
+
+    def _final_statistics(self, rows: Selection) -> Statistics:
+        return self._prepared.workload.final_statistics(self._prepared, rows)
 
     @cached_property
     def _seen_rows(self) -> SeenRows | None:

@@ -29,6 +29,9 @@ def tune(
     user: str | None = None,
     item: str | None = None,
     time: str | None = None,
+    type: str | None = None,
+    target: str | Sequence[str] | None = None,
+    weight: str | None = None,
     items: Data = None,
 ) -> dict[str, Any]:
     """Searches until the folder `out` holds `trials` trials, and leaves the best as the run `out/best`.
@@ -37,7 +40,7 @@ def tune(
     Returns the `trials`, the number of the `best`, and its `metrics`.
     """
     configure_logging()
-    roles = {"user": user, "item": item, "time": time}
+    roles = {"user": user, "item": item, "time": time, "type": type, "target": target, "weight": weight}
     given, in_memory = training_config(config, overrides, label, data, events, roles, valid=valid, items=items)
     given = given.replace(data=given.data.replace(test=[]), publish=PublishConfig())
     if trials < 1:

@@ -8,6 +8,7 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from jagline.batches.events.fit import ATTENDING_HEADS
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, flatten, load_config
 from jagline.configs.run import RunConfig
@@ -22,7 +23,7 @@ SpaceLike = Mapping[str, Any] | str | os.PathLike[str] | None
 _FIXED_KEYS = (
     *(f"data.{key}" for key in ("train", "valid", "test", "label", "valid_ratio", "split", "weight", "group")),
     *(f"tasks.*.{key}" for key in ("label", "type", "positive", "negative", "threshold", "weight")),
-    *(f"events.{key}" for key in ("user", "item", "time", "exclude_seen", "valid_users")),
+    *(f"events.{key}" for key in ("user", "item", "time", "type", "target", "weight", "exclude_seen", "valid_users")),
     "train.monitor",
     "publish.*",
 )
@@ -68,7 +69,7 @@ def default_space(default: RunConfig, given: RunConfig) -> Space:
         return {"low": value / factor, "high": value * factor, "log": True} if value else None
 
     train, tables = default.train, default.embedding.table("")
-    attends = default.model.name in ("sasrec", "hstu")  # and so has no hidden layers
+    attends = default.model.name in ATTENDING_HEADS  # and so has no hidden layers
     batch_size, widths = train.batch_size or 1, [] if attends else default.model.hidden
     space = {
         "train.optimizer.lr": around(train.optimizer.lr, 5),

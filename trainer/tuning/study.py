@@ -129,7 +129,7 @@ class Study:
         if not study.trials:
             progress, parameters = self._default.progress, spaces.parameters_of(self._space, self._default.config)
             curve = list(accumulate((self._monitor(at["valid"]) for at in progress.history if "valid" in at), max))
-            metrics = (progress.best or {})["metrics"]
+            metrics = (self._run_of(0).metrics() or {})["valid"]
             default = optuna.trial.create_trial(
                 params=parameters,
                 distributions={key: own for key, own in spaces.distributions(self._space).items() if key in parameters},

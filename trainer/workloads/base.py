@@ -1,23 +1,26 @@
 """What differs between the kinds of job. One is chosen from the config, and no other code asks which it is."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.encoder import Encoder
 from jagline.configs.common.errors import UserError
+from jagline.configs.loading import config_values, dump_config
 from jagline.configs.run import RunConfig
 from jagline.trainer.bundles.bundle import Bundle, BundleWriter
-from jagline.trainer.runs.folder import Checkpoint, RunFolder
-from jagline.trainer.runs.inputs import Data, Inputs
+from jagline.trainer.runs.folder import PARENT_ROWS, Checkpoint, RunFolder
+from jagline.trainer.runs.inputs import Data, Inputs, without_credentials
+from jagline.trainer.runs.state import Progress
 from jagline.trainer.training.findings import Findings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from jagline.batches.encode.statistics import Statistics
     from jagline.batches.loading.windows import WindowReader
     from jagline.batches.planning.seen import SeenRows
     from jagline.batches.planning.splits import Selection
@@ -95,6 +98,31 @@ class Workload(ABC):
     def settle(self, job: Job) -> Settled:
         """Reads the data, and resolves the config. All ranks call it."""
 
+    def prepared(self, job: Job, requested: RunConfig, settled: Settled) -> "Prepared":
+        """The job, ready to train. `requested` is the config as the user gave it, which its checkpoints record."""
+        from jagline.trainer.training.prepared import Prepared
+
+        config, stored, inputs, parent_rows = settled
+        encoder = self.encoder(config, Statistics.from_bytes(stored))
+        if job.stream:
+            job.stream.reader.start(encoder, getattr(inputs.train, "side_tables", []))
+        if job.resumed:
+            progress = job.resumed.progress
+            record = job.resumed.job
+        else:
+            parent = job.warm.progress if job.warm else Progress()
+            progress = Progress(earlier_steps=parent.earlier_steps + parent.step)
+            record = {"requested": config_values(without_credentials(requested)), "inputs": inputs.files()}
+            record["columns"] = inputs.train.schema.names
+        constants = {
+            "config.yaml": dump_config(without_credentials(config)).encode(),
+            "job.json": json.dumps(record).encode(),
+            "encoders.safetensors": stored,
+        }
+        if parent_rows:
+            constants[PARENT_ROWS] = parent_rows.to_bytes()
+        return Prepared(self, encoder, inputs, job.stream, progress, job.resumed, job.warm, constants, parent_rows)
+
     def examine(self, prepared: "Prepared", world: "World") -> Findings:
         """What is wrong with a job's data, before it trains. It refuses what cannot be scored. All ranks call it."""
         return Findings()
@@ -137,7 +165,7 @@ class Workload(ABC):
         """The held-out examples as training reads them, if the best model is to learn from them in a final pass."""
         return None
 
-    def final_statistics(self, prepared: "Prepared", rows: "Selection") -> "Statistics":
+    def final_statistics(self, prepared: "Prepared", rows: "Selection") -> Statistics:
         """On rank 0: the encoders for the final pass, whose vocabularies may have grown by the IDs in `rows`."""
         return prepared.encoder.statistics
 

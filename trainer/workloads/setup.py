@@ -1,15 +1,12 @@
 """Settles what a training job is, fresh, warm or resumed, and gives every rank the same answer."""
 
-import json
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jagline.batches.encode.statistics import Statistics
-from jagline.configs.loading import config_values, dump_config
 from jagline.configs.run import RunConfig
-from jagline.trainer.runs.folder import PARENT_ROWS, Checkpoint, RunFolder
-from jagline.trainer.runs.inputs import Inputs, without_credentials
-from jagline.trainer.runs.state import Progress
+from jagline.trainer.runs.folder import Checkpoint, RunFolder
+from jagline.trainer.runs.inputs import Inputs
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.training.prepared import Prepared
 from jagline.trainer.workloads.base import Job, Settled
@@ -34,29 +31,10 @@ def prepare(
     """
     resumed, warm = _checkpoints(given, run, world)
     workload = workload_of(given, *(start.config for start in (resumed, warm) if start))
+    job = Job(given if resumed else chosen or given, in_memory, run, world, stream, resumed, warm)
     if settled and not resumed:
-        config, stored, inputs, parent_rows = Settled(given, settled[0].to_bytes(), settled[1])
-    else:
-        asked = given if resumed else chosen or given
-        config, stored, inputs, parent_rows = workload.settle(Job(asked, in_memory, run, world, stream, resumed, warm))
-    encoder = workload.encoder(config, Statistics.from_bytes(stored))
-    if stream:
-        stream.reader.start(encoder, getattr(inputs.train, "side_tables", []))
-    progress = (
-        resumed.progress
-        if resumed
-        else Progress(earlier_steps=warm.progress.earlier_steps + warm.progress.step if warm else 0)
-    )
-    job = {"requested": config_values(without_credentials(given)), "inputs": inputs.files()}
-    job = resumed.job if resumed else job | {"columns": inputs.train.schema.names}
-    constants = {
-        "config.yaml": dump_config(without_credentials(config)).encode(),
-        "job.json": json.dumps(job).encode(),
-        "encoders.safetensors": stored,
-    }
-    if parent_rows:
-        constants[PARENT_ROWS] = parent_rows.to_bytes()
-    return Prepared(workload, encoder, inputs, stream, progress, resumed, warm, constants, parent_rows)
+        return workload.prepared(job, given, Settled(given, settled[0].to_bytes(), settled[1]))
+    return workload.prepared(job, given, workload.settle(job))
 
 
 def _checkpoints(given: RunConfig, run: RunFolder, world: World) -> tuple[Checkpoint | None, Checkpoint | None]:

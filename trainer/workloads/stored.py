@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from jagline.batches.planning.seen import SeenRows
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
 from jagline.batches.sources.contract import with_contract
@@ -25,6 +26,7 @@ from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import import_torchrec
 from jagline.trainer.storage.locations import LocationLike, location
 from jagline.trainer.workloads.choice import workload_of
+from jagline.trainer.workloads.records import record_of_bundle, record_of_run
 from jagline.trainer.workloads.rows.workload import LabelledRows
 
 if TYPE_CHECKING:
@@ -87,6 +89,10 @@ class StoredModel(ABC):
         """The shares of unseen and missing values that it met in validation. Ask once it has scored."""
 
     @abstractmethod
+    def seen_rows(self) -> SeenRows | None:
+        """The record of what it has trained on, if one was stored."""
+
+    @abstractmethod
     def load(self, kind: type[Model], device: "torch.device") -> Model:
         """The whole model in this process, without torchrec."""
 
@@ -135,6 +141,9 @@ class StoredRun(StoredModel):
     @property
     def shares(self) -> Shares | None:
         return (self._latest.progress.best or {}).get("shares")
+
+    def seen_rows(self) -> SeenRows | None:
+        return record_of_run(self.checkpoint)
 
     def load(self, kind: type[Model], device: "torch.device") -> Model:
         from jagline.trainer.bundles.model import Loading
@@ -196,6 +205,9 @@ class StoredBundle(StoredModel):
     @property
     def shares(self) -> Shares | None:
         return self._shares
+
+    def seen_rows(self) -> SeenRows | None:
+        return record_of_bundle(newest_base(self.path))
 
     def load(self, kind: type[Model], device: "torch.device") -> Model:
         from jagline.trainer.bundles.model import Loading

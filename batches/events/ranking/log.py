@@ -32,8 +32,12 @@ def user_hashes(keys: np.ndarray) -> np.ndarray:
 class RankingLog(EventLog):
     """Its copy also has `user_hash` and, given a task, `label`. The label as written is then the last of `extras`."""
 
+    time: str
+
     def __init__(self, source: Source, events: EventsConfig, extras: list[str], task: TaskConfig | None) -> None:
         super().__init__(source, events, [*extras, *([str(task.label)] if task else [])])
+        if self.time is None:
+            raise UserError("Ranking rows need the log's time column. Name it with --time, or with events.time.")
         self._label = label_of(str(task.label), task) if task else None
         self.label = self.extras[-1] if task else None
 

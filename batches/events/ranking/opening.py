@@ -24,6 +24,8 @@ def ranking_settings(plain: EventLog, config: RunConfig, label: str | None) -> t
     given = config.prepare
     if not source.rows:
         raise UserError(f"{source.name} has no events.")
+    if config.events.type or config.events.weight:
+        raise UserError("events.type and events.weight do not apply to prepared rows. Name that column with --label.")
     name, task = "", None
     if labels := [label] if label else config.data.label:
         tasks = declared_tasks(config.replace(data=config.data.replace(label=labels)))

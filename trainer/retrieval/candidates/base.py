@@ -9,21 +9,17 @@ import numpy as np
 import scipy.sparse
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from jagline.batches.encode.arrays import ListCutter, offsets_of
 from jagline.batches.events.catalogue import Catalogue
-from jagline.batches.events.examples import HISTORY
-from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
-from jagline.trainer.retrieval.lists import NO_ITEM, Allowed, Candidates, ItemLists, Queries
-from jagline.trainer.retrieval.top_k import top_of_sparse
+from jagline.trainer.retrieval.lists import CANDIDATES, NO_ITEM, Allowed, Candidates, EventLists, Queries
+from jagline.trainer.retrieval.top_k import top_of_sparse, values_at
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Arrays = Mapping[str, np.ndarray]
 
-_WINDOWS_PER_CHUNK = 1 << 15
-_EVENTS_PER_BLOCK = 1 << 14  # of the histories that a sparse source scores at once
+_EVENTS_PER_BLOCK = 1 << 13  # of the histories that a sparse source scores at once
 
 
 class CandidateSource(ABC):
@@ -41,6 +37,14 @@ class CandidateSource(ABC):
     def similar(self, items: np.ndarray, k: int, allowed: Allowed) -> Candidates:
         """For each of `items`, the `k` of the `allowed` ones that are most like it."""
 
+    def features(self, queries: Queries, candidates: np.ndarray) -> list[np.ndarray]:
+        """What the ranker is told of `candidates`: a fixed number of finite arrays, each of their shape.
+
+        The first `CANDIDATES` columns are always those that the user gets under no rule.
+        """
+        scores = np.where(candidates == NO_ITEM, 0, self.score(queries, candidates))
+        return [np.arcsinh(scores), share_of_best(scores)]
+
     def user_vectors(self, queries: Queries) -> "Tensor":
         """[users, dim], whose products with the item vectors are the scores."""
         raise self._no_vectors()
@@ -50,7 +54,13 @@ class CandidateSource(ABC):
         raise self._no_vectors()
 
     def _no_vectors(self) -> UserError:
-        return UserError(f"A {type(self).__name__} model has no vectors. Train sasrec, hstu or two_tower for those.")
+        return UserError(f"A {type(self).__name__} model has no vectors. Leave model.name unset, or name a head.")
+
+
+def share_of_best(scores: np.ndarray) -> np.ndarray:
+    """Each score over its user's largest under no rule, which makes short and long histories comparable."""
+    best = np.abs(scores[:, :CANDIDATES]).max(1, keepdims=True, initial=0)
+    return np.asarray(np.clip(scores / np.maximum(best, 1e-9), -1, 1))
 
 
 @dataclass(frozen=True)
@@ -59,23 +69,8 @@ class TrainingEvents:
 
     catalogue: Catalogue
     memory: int  # the bytes that fitting may work in, beside its input and its result
-    _rows: Source
-    _most_events: int | None = None
-
-    def windows(self) -> Iterator[ItemLists]:
-        """The training histories, oldest first, a few thousand at a time.
-
-        Long ones come in pieces of `events.max_length` + 1 events, which overlap by one.
-        """
-        events = 0
-        for group in self._rows.row_groups:
-            for chunk in self._rows.read(group, [HISTORY], _WINDOWS_PER_CHUNK):
-                keys, lengths, _ = ListCutter(None).cut(chunk.column(0))
-                yield ItemLists(offsets_of(lengths), self.catalogue.rows_of(keys.to_numpy()))
-                events += len(keys)
-                # Users lie in the order of their keys' buckets, so the first are a fair sample.
-                if self._most_events is not None and events >= self._most_events:
-                    return
+    histories: EventLists  # each user's events. Their `ages` count baskets exactly
+    lateness: np.ndarray | None  # for each event, the share of all that came later; None without a shared clock
 
 
 class SourceOptions(BaseModel):
@@ -99,6 +94,13 @@ class CountedSource(CandidateSource):
     def fit(cls, events: TrainingEvents, options: Any) -> Arrays:
         """The numeric arrays that runs and bundles store, and that the constructor is then given."""
 
+    def carried_into(self, arrays: Arrays, rows: np.ndarray) -> Arrays:
+        """For a warm start: the newly fitted `arrays`, with what this source knows beyond them.
+
+        `rows` has each of this source's items as a row of the new catalogue, or -1.
+        """
+        return arrays
+
     @classmethod
     def checked_options(cls, given: Mapping[str, Any]) -> SourceOptions:
         """`model.options` as an instance of `Options`. Raises `UserError` for a key or value that it does not take."""
@@ -115,36 +117,39 @@ class SparseSource(CountedSource):
     """A counted source that scores a few items for each history. Subclasses write `fit` and `scores`."""
 
     @abstractmethod
-    def scores(self, histories: ItemLists) -> scipy.sparse.csr_array:
+    def scores(self, histories: EventLists) -> scipy.sparse.csr_array:
         """[histories, items]. Only the stored entries are candidates."""
 
     def top_k(self, queries: Queries, k: int, allowed: Allowed) -> Candidates:
         return self._top(queries.histories, k, allowed)
 
     def similar(self, items: np.ndarray, k: int, allowed: Allowed) -> Candidates:
-        return self._top(ItemLists.of_one_each(items), k, allowed)
+        return self._top(EventLists.of_one_each(items), k, allowed)
 
     def score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
         found = np.zeros(candidates.shape, np.float32)
-        for users, scores in self._scored_blocks(queries.histories):
-            pairs = np.arange(len(users))[:, None], np.maximum(candidates[users], 0)
-            found[users] = scores[pairs].toarray()
+        for users, histories in blocks_of(queries.histories):
+            found[users] = values_at(self._summed_scores(histories), candidates[users])
         return np.where(candidates == NO_ITEM, -np.inf, found)
 
-    def _top(self, histories: ItemLists, k: int, allowed: Allowed) -> Candidates:
+    def _top(self, histories: EventLists, k: int, allowed: Allowed) -> Candidates:
         found = Candidates.empty(len(histories), k)
-        for users, scores in self._scored_blocks(histories):
-            excluded = None if allowed.excluded is None else allowed.excluded.take(users)
-            best = top_of_sparse(scores, k, Allowed(allowed.items, excluded))
+        for users, block in blocks_of(histories):
+            best = top_of_sparse(self._summed_scores(block), k, allowed.of_users(users))
             found.items[users] = best.items
             found.scores[users] = best.scores
         return found
 
-    def _scored_blocks(self, histories: ItemLists) -> Iterator[tuple[np.ndarray, scipy.sparse.csr_array]]:
-        """The scores grow with the events, so a block has about the same number of those."""
-        blocks = histories.offsets[:-1] // _EVENTS_PER_BLOCK
-        for users in np.split(np.arange(len(histories)), np.flatnonzero(np.diff(blocks)) + 1):
-            if len(users):
-                scores = scipy.sparse.csr_array(self.scores(histories.take(users)))
-                scores.sum_duplicates()
-                yield users, scores
+    def _summed_scores(self, histories: EventLists) -> scipy.sparse.csr_array:
+        """With one entry for each user and item."""
+        scores = scipy.sparse.csr_array(self.scores(histories))
+        scores.sum_duplicates()
+        return scores
+
+
+def blocks_of(histories: EventLists) -> Iterator[tuple[np.ndarray, EventLists]]:
+    """A few users at a time, by their numbers. Scores grow with the events, so each block has about as many."""
+    blocks = histories.offsets[:-1] // _EVENTS_PER_BLOCK
+    for users in np.split(np.arange(len(histories)), np.flatnonzero(np.diff(blocks)) + 1):
+        if len(users):
+            yield users, histories if len(users) == len(histories) else histories.take(users)

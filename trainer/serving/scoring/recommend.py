@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import offsets_of
-from jagline.batches.events.examples import Examples
 from jagline.batches.events.interactions import Interactions, read_interactions
 from jagline.batches.events.opening import LogRules, open_log
+from jagline.batches.events.traits import check_has_order
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import Overrides
 from jagline.trainer.runs.inputs import Data, PathLike, on_all_ranks
@@ -112,6 +112,8 @@ def recommend(
 
     world = stored.world()
     loaded = stored.load(ItemModel, world.device)
+    if log:
+        check_has_order(loaded.encoder.traits, log)
     keep_seen = not config.events.exclude_seen if keep_seen is None else keep_seen
     files = ItemFiles(config, loaded)
     if items is not None:
@@ -167,14 +169,16 @@ def _user_lists(
     model: "ItemModel", interactions: Interactions, top_k: int, rules: "ItemRules", keep_seen: bool, with_vectors: bool
 ) -> Iterator[pa.Table]:
     """The lists of this rank's users. The first table has no rows, so that there is always one to give the schema."""
+    from jagline.batches.events.encoder import examples_for
     from jagline.trainer.retrieval.lists import Queries
     from jagline.trainer.retrieval.pipeline import users_at_once
 
     log = interactions.log
     ids = model.inventory.all_ids()
-    events = model.encoder.config.events
     features = model.encoder.user_columns
-    examples = Examples(None, events.max_length, features, events.same_time == "basket")
+    encoder = model.encoder
+    rate = interactions.clock_rate() if encoder.traits.reads_times else None
+    examples = examples_for(encoder.config, encoder.traits, features, rate)
 
     def lists(users: pa.Array, columns: dict[str, pa.Array]) -> pa.Table:
         queries = Queries(model.encoder.encode(columns))

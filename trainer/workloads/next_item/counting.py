@@ -8,17 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
-
 from jagline.batches.encode.statistics import Statistics
-from jagline.batches.events.database import DEFAULT_MEMORY
 from jagline.batches.events.encoder import EventEncoder
+from jagline.batches.events.examples import HELD_OUT_FOLD, RANKER_FOLD, SOURCE_FOLD
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection
-from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.trainer.bundles.publisher import Publisher
 from jagline.trainer.evaluation.evaluator import Evaluation, evaluate
@@ -27,9 +23,8 @@ from jagline.trainer.evaluation.reading import scoring_reader
 from jagline.trainer.evaluation.shift import shares_of
 from jagline.trainer.evaluation.skill import skills_of
 from jagline.trainer.evaluation.verdicts import BASELINES
-from jagline.trainer.models.registry import HEADS
-from jagline.trainer.retrieval.candidates.base import CountedSource, TrainingEvents
-from jagline.trainer.retrieval.candidates.stored import with_source
+from jagline.trainer.retrieval.candidates.base import CountedSource
+from jagline.trainer.retrieval.stored import with_sources
 from jagline.trainer.runs.files import write_file
 from jagline.trainer.runs.folder import SEEN_ROWS, RunFolder
 from jagline.trainer.runtime.distributed import World
@@ -41,6 +36,8 @@ from jagline.trainer.training.early_stopping import EarlyStopping
 from jagline.trainer.training.prepared import Prepared
 from jagline.trainer.training.publishing import Publishing
 from jagline.trainer.training.results import run_metrics, write_results
+from jagline.trainer.workloads.next_item.fitting import fitted_arrays, shared, training_events
+from jagline.trainer.workloads.next_item.inputs import inputs_of
 
 log = logging.getLogger("jagline")
 
@@ -51,19 +48,16 @@ def baseline_metrics(prepared: Prepared, readers: Mapping[str, WindowReader], wo
     """By split and baseline. A model is not its own baseline."""
     results: dict[str, Any] = {split: {} for split in readers}
     encoder = _encoder(prepared.encoder)
-    for name in BASELINES if readers else ():
-        if name != encoder.config.model.name:
-            source = _fitted(HEADS.get(name), {}, encoder, prepared.inputs.train, world, _BASELINE_EVENTS)
-            for split, reader in readers.items():
-                if reader.encoder.statistics.arrays["catalogue"] is not encoder.statistics.arrays["catalogue"]:
-                    reader = scoring_reader(reader.plan.selection, encoder, world, True)  # after a final pass
-                results[split][name] = evaluate(ListScorer.over(source, reader, world)).metrics
+    names = [name for name in BASELINES if name != encoder.config.model.name]
+    for name, source in _fitted(names if readers else [], prepared, RANKER_FOLD, world, _BASELINE_EVENTS).items():
+        for split, reader in readers.items():
+            if reader.encoder.statistics.arrays["catalogue"] is not encoder.statistics.arrays["catalogue"]:
+                reader = scoring_reader(reader.plan.selection, encoder, world, True)  # after a final pass
+            results[split][name] = evaluate(ListScorer.over(source, reader, world)).metrics
     return results
 
 
-def count_source(
-    kind: type[CountedSource], prepared: Prepared, run: RunFolder, world: World, given: Sequence[Callback]
-) -> dict[str, Any]:
+def count_source(prepared: Prepared, run: RunFolder, world: World, given: Sequence[Callback]) -> dict[str, Any]:
     """A whole job, which has one step. Returns the content of `metrics.json`."""
     config = prepared.encoder.config
     progress = prepared.progress
@@ -76,7 +70,7 @@ def count_source(
         "Fitting %s on %s training events.", config.model.name, f"{_encoder(prepared.encoder).catalogue.total_events:,}"
     )
     training = Selection.everything(prepared.inputs.train)
-    source = _fit_model(kind, prepared, training, world)
+    source = _fit_model(prepared, SOURCE_FOLD, world)
     plan = DataPlan(training, config.data.window_rows)
     world.broadcast(partial(prepared.write_folder, run, plan))
     seen = prepared.workload.seen_rows(prepared, training, world)
@@ -108,7 +102,7 @@ def count_source(
         if final_rows is not None:
             if publishing:
                 publishing.before_final_pass(state)
-            final, source = _counted_again(kind, prepared, final_rows, world)
+            final, source = _counted_again(prepared, final_rows, world)
             seen = prepared.workload.seen_rows(prepared, final_rows, world)
         if "test" in readers:
             readers["test"] = scoring_reader(readers["test"].plan.selection, final.encoder, world, True)
@@ -129,25 +123,24 @@ def count_source(
     return metrics
 
 
-def _fit_model(kind: type[CountedSource], prepared: Prepared, rows: Selection, world: World) -> CountedSource:
+def _fit_model(prepared: Prepared, last_fold: int, world: World) -> CountedSource:
     """Fits the run's own source, and puts it into the encoders that `prepared` stores."""
     encoder = _encoder(prepared.encoder)
+    name = encoder.config.model.name
     began = time.monotonic()
-    source = _fitted(kind, encoder.config.model.options, encoder, rows.source, world)
+    source = _fitted([name], prepared, last_fold, world)[name]
     prepared.progress.seconds[TRAINING] = time.monotonic() - began
-    prepared.encoder = EventEncoder(encoder.config, with_source(encoder.statistics, source.arrays))
+    prepared.encoder = EventEncoder(encoder.config, with_sources(encoder.statistics, {name: source.arrays}))
     prepared.constants = prepared.constants | {"encoders.safetensors": prepared.encoder.statistics.to_bytes()}
     return source
 
 
-def _counted_again(
-    kind: type[CountedSource], prepared: Prepared, rows: Selection, world: World
-) -> tuple[Prepared, CountedSource]:
+def _counted_again(prepared: Prepared, rows: Selection, world: World) -> tuple[Prepared, CountedSource]:
     log.info("Final pass: the source is now counted again, with the held-out events.")
     stored = prepared.workload.final_statistics(prepared, rows).to_bytes() if world.is_rank_zero else b""
     encoder = EventEncoder(prepared.encoder.config, Statistics.from_bytes(world.broadcast_bytes(stored)))
     final = replace(prepared, encoder=encoder)
-    return final, _fit_model(kind, final, rows, world)
+    return final, _fit_model(final, HELD_OUT_FOLD, world)
 
 
 def _record_validation(prepared: Prepared, result: Evaluation) -> None:
@@ -160,26 +153,14 @@ def _record_validation(prepared: Prepared, result: Evaluation) -> None:
 
 
 def _fitted(
-    kind: type[CountedSource],
-    given: Mapping[str, Any],
-    encoder: EventEncoder,
-    windows: Source,
-    world: World,
-    most_events: int | None = None,
-) -> CountedSource:
-    """Rank 0 fits it, and every rank gets a copy."""
-    options = kind.checked_options(given)
-    stored = b""
-    if world.is_rank_zero:
-        memory = encoder.config.events.memory or DEFAULT_MEMORY
-        arrays = kind.fit(TrainingEvents(encoder.catalogue, memory, windows, most_events), options)
-        for key, array in arrays.items():
-            if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
-                raise UserError(f"{kind.__name__}.fit must return NumPy arrays of numbers, and {key!r} is none.")
-        if world.size == 1:
-            return kind(arrays, encoder.catalogue, options)
-        stored = safetensors.numpy.save({key: np.ascontiguousarray(array) for key, array in arrays.items()})
-    return kind(safetensors.numpy.load(world.broadcast_bytes(stored)), encoder.catalogue, options)
+    names: list[str], prepared: Prepared, last_fold: int, world: World, most_events: int | None = None
+) -> dict[str, CountedSource]:
+    encoder = _encoder(prepared.encoder)
+    arrays = {}
+    if names and world.is_rank_zero:
+        events = training_events(inputs_of(prepared).folder, encoder, last_fold, most_events)
+        arrays = fitted_arrays(names, encoder, events)
+    return shared(arrays, encoder, world)
 
 
 def _encoder(encoder: Encoder) -> EventEncoder:

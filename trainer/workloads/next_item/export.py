@@ -18,6 +18,8 @@ from jagline.trainer.bundles.writing import write_inputs, write_weights
 from jagline.trainer.retrieval.item_index import ItemIndex
 from jagline.trainer.retrieval.lists import Queries
 from jagline.trainer.retrieval.model import ItemModel
+from jagline.trainer.runs.folder import SEEN_ROWS
+from jagline.trainer.storage.working import working_folder
 from jagline.trainer.workloads.base import ExportOptions
 from jagline.trainer.workloads.next_item.inputs import EVENTS_FOLDER, stored_summary
 
@@ -37,13 +39,15 @@ def write_checked(run: "StoredRun", writer: BundleWriter, options: ExportOptions
         raise UserError(f"{option} is for models that score rows, and {run.path} retrieves items.")
     write_inputs(writer, run.encoder, [], None)
     write_weights(writer, run.encoder, run.checkpoint)
+    if record := run.seen_rows():
+        writer.write(SEEN_ROWS, record.to_bytes())
     writer.seal()
     model = ItemModel(Bundle(writer.folder.path), Loading(allow_custom_head=True))
     histories, made_up = _histories(model, run)
     queries = Queries(model.encoder.encode(histories))
     result = {"rows": len(queries), "made_up_rows": made_up, "largest_gap": 0.0, "index": "exact", "index_recall": 1.0}
-    if model.index is None:  # a counted source's arrays are copied as they are, so it need only answer
-        model.pipeline.recommend(queries, 10)
+    model.pipeline.recommend(queries, 10)  # the arrays of counted sources are copied as they are, and need only answer
+    if model.index is None:
         return result
     vectors = model.pipeline.source.user_vectors(queries)
     result["largest_gap"] = _largest_gap(run, queries, vectors, model.index)
@@ -75,7 +79,7 @@ def _write_index(writer: BundleWriter, index: ItemIndex, users: torch.Tensor) ->
 def _histories(model: ItemModel, run: "StoredRun") -> tuple[dict[str, pa.Array], bool]:
     """The run's own where they are at hand, and whether they had to be made up."""
     columns = model.encoder.columns()
-    folder = run.path / EVENTS_FOLDER
+    folder = working_folder(run.path) / EVENTS_FOLDER
     if stored_summary(folder):
         rows = first_rows(open_source(folder / "train"), columns, 2 * _USERS)
         return {name: rows[name].combine_chunks() for name in columns}, False
@@ -84,4 +88,4 @@ def _histories(model: ItemModel, run: "StoredRun") -> tuple[dict[str, pa.Array],
     items = np.random.default_rng(0).choice(len(catalogue), _USERS * _MADE_UP_EVENTS, p=shares)
     keys = canonical_keys(catalogue.items.take(items))[0].view(np.int64)
     lists = pa.LargeListArray.from_arrays(offsets_of(np.full(_USERS, _MADE_UP_EVENTS)), keys)
-    return dict.fromkeys(columns, pa.nulls(_USERS)) | {HISTORY: lists}, True
+    return dict.fromkeys(model.encoder.user_columns, pa.nulls(_USERS)) | {HISTORY: lists}, True

@@ -4,9 +4,9 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,31 +14,43 @@ import pyarrow.parquet as pq
 
 from jagline.batches.encode.arrays import is_list
 from jagline.batches.events.catalogue import Catalogue
-from jagline.batches.events.examples import FINAL, SPLITS, UNTRAINED, Examples, write_examples
+from jagline.batches.events.encoder import examples_for
+from jagline.batches.events.examples import (
+    FINAL,
+    HELD_OUT_FOLD,
+    RANKER_FOLD,
+    SOURCE_FOLD,
+    SPLITS,
+    TABLES,
+    UNTRAINED,
+    write_examples,
+)
+from jagline.batches.events.fit import with_log_defaults
 from jagline.batches.events.interactions import Interactions, read_interactions
 from jagline.batches.events.item_table import item_attributes
 from jagline.batches.events.log import EventLog
 from jagline.batches.events.opening import LogRules, open_item_table, open_log
 from jagline.batches.events.split import Split
+from jagline.batches.events.traits import LogTraits, find_traits
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
-from jagline.batches.sources.opening import open_source
+from jagline.batches.sources.opening import open_source, scoped
 from jagline.configs.common.errors import UserError
 from jagline.configs.data import DataConfig
-from jagline.configs.resolved import ResolvedEvents
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matching
-from jagline.trainer.retrieval.candidates.stored import counted_class
 from jagline.trainer.runs.files import write_json
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import IN_MEMORY, Inputs, digest_of, files_of
+from jagline.trainer.storage.working import working_folder
 from jagline.trainer.workloads.next_item.validation import caveats, validation_split
 
 if TYPE_CHECKING:
     from jagline.trainer.runtime.distributed import World
+    from jagline.trainer.training.prepared import Prepared
 
-FORMAT = 2
+FORMAT = 3
 EVENTS_FOLDER = ".events"  # of a run. It can be made again from the log
 _SUMMARY = "summary.json"
 _SAMPLED_USERS = 200_000
@@ -59,6 +71,9 @@ class Logs:
     def open(cls, config: RunConfig, in_memory: Mapping[str, Any], rules: LogRules) -> Self:
         named = {split: getattr(config.data, split) for split in SPLITS} | {"items": config.events.items}
         locations = {name: in_memory.get(name, paths or None) for name, paths in named.items()}
+        locations = {
+            name: None if place is None else scoped(place, config.data, name) for name, place in locations.items()
+        }
         if any(name not in in_memory and IN_MEMORY in (paths or ()) for name, paths in named.items()):
             raise UserError("This config comes from a run on a log in memory. Pass the log again, as --events.")
         if locations["train"] is None:
@@ -104,24 +119,39 @@ class EventInputs(Inputs):
         return Catalogue.of(item, items, events, attributes)
 
     def final_rows(self) -> Selection | None:
-        return Selection.everything(open_source(self.folder / FINAL)) if self.summary.get(FINAL) else None
+        return self.rows(FINAL)
+
+    def rows(self, table: str) -> Selection | None:
+        """One of the tables of `Examples`, unless it is empty."""
+        return Selection.everything(open_source(self.folder / table)) if self.summary.get(table) else None
+
+    @property
+    def traits(self) -> LogTraits:
+        return LogTraits(**self.summary["traits"])
 
     def sampled_users(self) -> pa.Table:
         return pq.ParquetFile(self.folder / "users.parquet").read()
 
 
-def event_inputs(
-    logs: Logs, config: RunConfig, run: RunFolder, world: "World", reuse: bool, trained_until: int | None
-) -> EventInputs:
-    """With `reuse`, the rows in the run's folder stay if they are whole, and were made of these very logs.
+class Past(NamedTuple):
+    """What a job follows on from."""
 
-    `trained_until` is as `validation_split` takes it.
-    """
-    folder = run.path / EVENTS_FOLDER
-    summary = world.broadcast(lambda: stored_summary(folder) if reuse else None)
+    resumes: bool = False
+    traits: LogTraits | None = None  # of the model whose weights it starts from
+    trained_until: int | None = None  # as `validation_split` takes it
+
+
+def inputs_of(prepared: "Prepared") -> EventInputs:
+    return cast(EventInputs, prepared.inputs)
+
+
+def event_inputs(logs: Logs, config: RunConfig, run: RunFolder, world: "World", past: Past) -> EventInputs:
+    """A job that resumes keeps the rows in the run's folder if they are whole, and were made of these very logs."""
+    folder = working_folder(run.path) / EVENTS_FOLDER
+    summary = world.broadcast(lambda: stored_summary(folder) if past.resumes else None)
     if summary is None or summary["logs"] != digest_of(logs.files()):
-        world.broadcast(lambda: _clear(folder, run))
-        summary = _write_rows(logs, config, folder, world, not reuse, trained_until)
+        world.on_each_disk(folder, lambda: _clear(folder, run))
+        summary = _write_rows(logs, config, folder, world, past)
     train, valid, test = (open_source(folder / split) if summary.get(split) else None for split in SPLITS)
     return EventInputs(train or logs.train.source, valid, test, logs, folder, summary)
 
@@ -149,10 +179,8 @@ def _clear(folder: Path, run: RunFolder) -> None:
     (folder / "copy").mkdir()
 
 
-def _write_rows(
-    logs: Logs, config: RunConfig, folder: Path, world: "World", is_new: bool, trained_until: int | None
-) -> dict[str, Any]:
-    events = ResolvedEvents.of(config)
+def _write_rows(logs: Logs, config: RunConfig, folder: Path, world: "World", past: Past) -> dict[str, Any]:
+    events = config.events
     source = logs.train.source
     if not source.rows:
         raise UserError(f"{source.name} has no events.")
@@ -162,18 +190,29 @@ def _write_rows(
         extras = [name for name in others if not is_list(source.schema.field(name).type)]
     parts = [EventLog(source, events, extras), logs.valid, logs.test]
     with read_interactions(parts, folder / "copy", world, events.memory) as interactions:
-        split, data = (None, config.data) if logs.valid else validation_split(interactions, config, trained_until)
+        traits = _traits(interactions, config, past.traits)
+        config = with_log_defaults(config, traits, interactions.events)
+        split, data = (None, config.data) if logs.valid else validation_split(interactions, config, past.trained_until)
+        ranker_split = None
+        if config.events.sources:
+            ranker_split = interactions.ranker_split(split, data, traits.mean_history / traits.basket_size)
         final_pass = config.train.final_pass
-        if final_pass is None and is_new and split and split.cuts:
+        if final_pass is None and not past.resumes and split and (split.cuts or config.events.sources):
             final_pass = True
-        # A counted source is counted again on everything, where a head only goes on learning.
-        final: Any = ("all" if counted_class(config) else "held_out") if split and final_pass else None
-        rate = world.broadcast(interactions.clock_rate)
+        final_fold = HELD_OUT_FOLD if split and final_pass else RANKER_FOLD if ranker_split else SOURCE_FOLD
+        rate = traits.clock_rate
         features = world.broadcast(lambda: _user_features(interactions, extras, events.user_features is not None))
         columns = [f"{column} AS x{index}" for index, column in enumerate(features.values())]
         buckets = min(max(source.rows // _EVENTS_PER_BUCKET, _FEWEST_BUCKETS), _MOST_BUCKETS)
-        examples = Examples(split, events.max_length, list(features), events.same_time == "basket", rate, final)
+        examples = replace(
+            examples_for(config, traits, list(features), rate),
+            split=split,
+            ranker_split=ranker_split,
+            final_fold=final_fold,
+        )
         ours = write_examples(interactions.histories(columns, buckets), folder, examples)
+        for table in TABLES:
+            world.share(folder / table)
         counts = sum(map(Counter, world.all_gather(ours)), Counter[str]())
         if world.is_rank_zero:
             _write_items(interactions, folder)
@@ -182,25 +221,36 @@ def _write_rows(
         facts = {
             "data": data.model_dump(include={"split", "split_inferred", "split_after"}),
             "final_pass": final_pass,
+            "final_fold": final_fold,
+            "traits": asdict(traits),
             "split": split and split.describe(chosen=config.data.split is None or bool(data.split_inferred)),
             "caveats": world.broadcast(lambda: caveats(interactions, split, given)),
-            # The last seconds of the events that train, and of all.
-            "seconds": world.broadcast(lambda: _last_seconds(interactions, split, rate)),
+            "seconds": world.broadcast(lambda: _last_seconds(interactions, [ranker_split, split], rate)),
         }
     summary = facts | {"format": FORMAT, "logs": digest_of(logs.files()), "user_features": list(features)}
     summary |= {"events": interactions.events, **counts}
-    if world.is_rank_zero:
-        shutil.rmtree(folder / "copy")
-        write_json(folder / _SUMMARY, summary | {"files": _file_sizes(folder)})
+    world.on_each_disk(folder, lambda: shutil.rmtree(folder / "copy"))
+    world.share(folder)  # the items and users, which rank 0 has written
+    world.on_each_disk(folder, lambda: write_json(folder / _SUMMARY, summary | {"files": _file_sizes(folder)}))
     world.barrier()
     return summary
 
 
-def _last_seconds(interactions: Interactions, split: Split | None, rate: int | None) -> list[int] | None:
+def _traits(interactions: Interactions, config: RunConfig, earlier: LogTraits | None) -> LogTraits:
+    traits = find_traits(interactions)
+    if earlier:
+        return traits.read_as(earlier)
+    return replace(traits, reads_times=config.model.name == "hstu" and traits.ordered and bool(traits.clock_rate))
+
+
+def _last_seconds(interactions: Interactions, splits: list[Split | None], rate: int | None) -> list[int] | None:
+    """By fold, the last second of the events up to it. `splits` are those that end the folds but the last."""
     if rate is None:
         return None
-    latest = interactions.latest_time()
-    return [int(time // rate) for time in (split.cuts[0] if split and split.cuts else latest, latest)]
+    times = [interactions.latest_time()]
+    for split in reversed(splits):
+        times.insert(0, split.cuts[0] if split and split.cuts else times[0])
+    return [int(time // rate) for time in times]
 
 
 def _user_features(interactions: Interactions, extras: list[str], named: bool) -> dict[str, str]:

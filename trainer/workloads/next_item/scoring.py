@@ -1,14 +1,19 @@
 """Measures a stored model's lists: on another log, or on the users that a later job has held out."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from jagline.batches.events.encoder import EventEncoder
-from jagline.batches.events.examples import Examples
+import numpy as np
+
+from jagline.batches.events.encoder import EventEncoder, examples_for
 from jagline.batches.events.interactions import read_interactions
 from jagline.batches.events.opening import LogRules, open_log
+from jagline.batches.events.traits import check_has_order
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.planning.seen import SeenRows
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
@@ -25,18 +30,21 @@ from jagline.trainer.retrieval.pipeline import RecommendationPipeline
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.runs.shared_scratch import shared_scratch
 from jagline.trainer.runtime.single_process import alone
+from jagline.trainer.workloads.next_item.history import has_trained_on
 
 if TYPE_CHECKING:
     from jagline.trainer.workloads.stored import StoredModel
+
+logger = logging.getLogger("jagline")
 
 
 def served_scorer(model: LoadedModel, users: Source, config: RunConfig) -> ListScorer:
     assert isinstance(model, ItemModel)
     encoder = model.encoder
-    if encoder.config.events.exclude_seen != config.events.exclude_seen or {*encoder.user_columns} - {
-        *users.schema.names
-    }:
-        raise UserError("It has other events.user_features or events.exclude_seen.")
+    if encoder.config.events.exclude_seen != config.events.exclude_seen:
+        raise UserError("It has another events.exclude_seen.")
+    if {*encoder.columns()} - {*users.schema.names} or encoder.config.events.target != config.events.target:
+        raise UserError("It reads other columns of the log, or has another events.target.")
     return _in_this_process(model.pipeline.source, encoder, users)
 
 
@@ -61,20 +69,34 @@ def log_scorer(stored: "StoredModel", data: Data) -> Iterator[tuple[str, ListSco
     model = stored.load(ItemModel, world.device)
     encoder = type(model.encoder)(config, model.encoder.statistics)  # with any other events.exclude_seen
     pipeline = RecommendationPipeline(model.pipeline.source, model.catalogue, bool(events.exclude_seen))
+    check_has_order(encoder.traits, log)
+    record = stored.seen_rows() or SeenRows()
     with shared_scratch(world, None) as scratch, read_interactions([log], scratch, world, events.memory) as read:
-        baskets = events.same_time == "basket"
-        examples = Examples(
-            read.split(1, DataConfig(split="last"), None if baskets else "event"), events.max_length, features, baskets
-        )
+        split = read.split(1, DataConfig(split="last"), None if events.same_time == "basket" else "event")
+        examples = replace(examples_for(config, encoder.traits, features, read.clock_rate()), split=split)
 
-        def users(most: int) -> Iterator[HeldOutUsers]:
+        def users(most: int, known: SeenRows = record) -> Iterator[HeldOutUsers]:
             found = 0
+            trained = 0
             for histories in read.histories_in_order([f"x{index}" for index in range(len(features))]):
-                for rows in examples.by_split(histories)["valid"].combine_chunks().to_batches(most):
+                table = examples.validation_rows(histories)
+                unseen = table.filter(~has_trained_on(known, table))
+                found += len(unseen)
+                trained += len(table) - len(unseen)
+                for rows in unseen.combine_chunks().to_batches(most):
                     block = encoder.encode(dict(zip(rows.schema.names, rows.columns, strict=True)), labelled=True)
-                    found += len(block)
                     yield HeldOutUsers(block, len(block), block.counts)
-            if not sum(world.all_gather(found)):
+            found, trained = np.sum(world.all_gather([found, trained]), 0)
+            if trained and not found:
+                logger.warning(
+                    "The model has trained on the last event of every user of %s, so these figures flatter it. Its "
+                    "run's metrics.json has honest ones.",
+                    log.source.name,
+                )
+                yield from users(most, SeenRows())
+            elif trained:
+                logger.info("Left out %s users, on whose last events the model has trained.", f"{trained:,}")
+            elif not found:
                 raise UserError(f"No user of {log.source.name} has a history, and a later event to measure on.")
 
         yield log.source.name, ListScorer(pipeline, users, config, world, read.users())

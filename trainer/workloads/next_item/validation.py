@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from jagline.batches.events.examples import SPLITS
-from jagline.batches.events.interactions import Interactions, last_tick
+from jagline.batches.events.interactions import RANKER_USERS, Interactions, last_tick
 from jagline.batches.events.split import Split
 from jagline.configs.data import DataConfig
 from jagline.configs.resolved import ResolvedEvents
@@ -13,6 +13,7 @@ from jagline.trainer.text import percent
 from jagline.trainer.training.findings import Caveat
 
 _FEWEST_NEW_EVENTS = 100
+_FEWEST_USERS = 2000
 _SMALLEST_SHARE = 0.05
 
 
@@ -31,7 +32,10 @@ def validation_split(
     unit: Any = "event" if events.same_time == "hash" else None
     split = interactions.split(1, data, unit)
     if not split.cuts:
-        share = min(data.valid_ratio or 1.0, events.valid_users / interactions.users())
+        users = interactions.users()
+        # A pipeline's ranker learns from the other users, unless so few would be left to measure.
+        left_by_ranker = max(1 - RANKER_USERS, _FEWEST_USERS / users) if events.sources else 1.0
+        share = min(data.valid_ratio or left_by_ranker, events.valid_users / users, 1.0)
         if data.split_inferred:  # for another log, which could be cut by time
             data = data.replace(split=None, split_inferred=None)
         return replace(split, user_share=share), data

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.encoder import EventEncoder
+from jagline.batches.events.examples import SOURCE_FOLD
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
@@ -14,6 +15,7 @@ from jagline.configs.run import RunConfig
 from jagline.trainer.bundles.bundle import Bundle, BundleWriter
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Data
+from jagline.trainer.runtime.environment import import_torchrec
 from jagline.trainer.training.findings import Findings
 from jagline.trainer.workloads.base import CommonGround, ExportOptions, Job, Settled, Workload
 
@@ -63,7 +65,7 @@ class NextItem(Workload):
             )
 
     def check_can_tune(self, config: RunConfig) -> None:
-        from jagline.trainer.retrieval.candidates.stored import counted_class
+        from jagline.trainer.retrieval.stored import counted_class
 
         if counted_class(config):
             raise UserError(f"{config.model.name} has no learning rate to tune. Name its model.options in --space.")
@@ -71,12 +73,17 @@ class NextItem(Workload):
     def train(
         self, prepared: "Prepared", run: RunFolder, world: "World", callbacks: Sequence["Callback"]
     ) -> dict[str, Any]:
-        from jagline.trainer.retrieval.candidates.stored import counted_class
+        from jagline.trainer.retrieval.stored import counted_class
         from jagline.trainer.workloads.next_item.counting import count_source
 
-        if source := counted_class(prepared.encoder.config):
-            return count_source(source, prepared, run, world, callbacks)
-        return super().train(prepared, run, world, callbacks)
+        if counted_class(prepared.encoder.config):
+            return count_source(prepared, run, world, callbacks)
+        if not prepared.encoder.config.events.sources:
+            return super().train(prepared, run, world, callbacks)
+        import_torchrec()
+        from jagline.trainer.workloads.next_item.pipeline_trainer import PipelineTrainer
+
+        return PipelineTrainer(prepared, run, world, callbacks).run()
 
     def engine(self, encoder: Encoder, world: "World") -> "Engine":
         from jagline.batches.events.training_batch import EventBatchMaker
@@ -109,7 +116,8 @@ class NextItem(Workload):
     def seen_rows(self, prepared: "Prepared", rows: Selection, world: "World") -> "SeenRows":
         from jagline.trainer.workloads.next_item.history import record_events
 
-        return record_events(_inputs(prepared), with_held_out=rows.source is not prepared.inputs.train)
+        inputs = _inputs(prepared)
+        return record_events(inputs, SOURCE_FOLD if rows.source is inputs.train else inputs.summary["final_fold"])
 
     def common_ground(self, prepared: "Prepared", served: Bundle, validation: Selection) -> CommonGround:
         from jagline.trainer.workloads.next_item.history import events_of_served

@@ -1,0 +1,44 @@
+"""The ranker of a pipeline: a model on labelled rows, whose bundle travels inside the pipeline's own."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from jagline.trainer.bundles.bundle import MANIFEST, Bundle
+from jagline.trainer.bundles.model import Loading
+from jagline.trainer.bundles.row_model import RowModel
+
+FEATURES = "features"  # the one column that it reads
+
+
+class Ranker:
+    """`files` are those of its bundle, by name."""
+
+    def __init__(self, files: Mapping[str, np.ndarray], device: torch.device) -> None:
+        self._model = RowModel(_InnerBundle(files), Loading(device=device))
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        """The logits [users, candidates] for the features [users, candidates, width]."""
+        return self._model.outputs({FEATURES: as_column(features)}).cpu().numpy().reshape(features.shape[:2])
+
+
+def as_column(features: np.ndarray) -> pa.Array:
+    """A row for each candidate."""
+    return pa.LargeListArray.from_arrays(np.arange(0, features.size + 1, features.shape[-1]), features.ravel())
+
+
+class _InnerBundle(Bundle):
+    """Its files were checked as part of the one that holds them."""
+
+    def __init__(self, files: Mapping[str, np.ndarray]) -> None:
+        self.path = Path("the ranker")
+        self._contents = files
+        self.manifest = json.loads(self.read(MANIFEST))
+        self.kind = self.manifest["kind"]
+
+    def read(self, name: str) -> bytes:
+        return self._contents[name].tobytes()
