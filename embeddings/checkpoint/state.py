@@ -154,6 +154,15 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+@contextmanager
+def _still_there(folder: Location) -> Iterator[None]:
+    """In a store, a reader that may not write cannot keep a live job from pruning the checkpoint."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise UserError(f"{folder} was deleted while it was being read. Run the command again.") from None
+
+
 class _Reader(dcp.FileSystemReader):
     """The stock reader unpickles `.metadata` without limit. Tensors it already loads with `weights_only`."""
 
@@ -166,7 +175,7 @@ class _Reader(dcp.FileSystemReader):
     def metadata(self) -> dcp.Metadata:
         path = self._folder / ".metadata"
         try:
-            with path.open("rb") as file:
+            with _still_there(self._folder), path.open("rb") as file:
                 metadata: dcp.Metadata = _MetadataUnpickler(file).load()
         except (pickle.UnpicklingError, EOFError) as error:
             raise UserError(f"Refusing to read {path}: {error}.") from None
@@ -190,7 +199,8 @@ class _Reader(dcp.FileSystemReader):
             planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
             planner.set_up_planner(tensors, self.metadata)
             self.set_up_storage_reader(self.metadata, True)
-            self.read_data(planner.create_local_plan(), planner).wait()
+            with _still_there(self._folder):
+                self.read_data(planner.create_local_plan(), planner).wait()
         return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
 
 
@@ -211,7 +221,8 @@ class StoredTables:
         self.pieces: list[StoredPiece] = []
         self._by_table: dict[str, list[StoredPiece]] = {}
         for place, folder in enumerate(folders):
-            index = json.loads((folder / _INDEX).read_text())
+            with _still_there(folder):
+                index = json.loads((folder / _INDEX).read_text())
             check_format(index["format"], FORMAT, folder)
             for number, (table, *bounds) in enumerate(index["pieces"]):
                 self.pieces.append(StoredPiece(table, range(*bounds[:2]), range(*bounds[2:]), place, number))

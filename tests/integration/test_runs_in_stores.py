@@ -91,7 +91,7 @@ def test_two_ranks_killed_at_several_moments_score_as_an_unbroken_run_on_disk(se
     for number, (pattern, committed) in enumerate(moments):
         kill_at(server, pattern, on_fresh_machines(tmp_path, "train", config, "--out", run))
         assert [checkpoint.path.name for checkpoint in RunFolder(run).checkpoints()] == committed
-        assert audit(RunFolder(run))["ok"] and "run/.lock" in server.objects()
+        assert audit(RunFolder(run))["ok"] and b"job" in server.read("run/.lock")
         assert number or server.unfinished_uploads()
     for process in on_fresh_machines(tmp_path, "train", config, "--out", run):
         finish(process)
@@ -103,7 +103,7 @@ def test_two_ranks_killed_at_several_moments_score_as_an_unbroken_run_on_disk(se
     assert "The audit passed." in jagline("audit", run).stdout
     on_disk = {path.relative_to(tmp_path / "whole").as_posix() for path in whole.path.rglob("*") if path.is_file()}
     in_store = {key.removeprefix("run/") for key in server.objects()}
-    assert [name.partition("/")[0] for name in on_disk ^ in_store if "tfevents" not in name] == [".lock"]
+    assert not [name for name in on_disk ^ in_store if "tfevents" not in name]
     assert any("tfevents" in name for name in in_store) and not server.unfinished_uploads()
 
 

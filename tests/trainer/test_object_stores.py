@@ -19,8 +19,9 @@ from jagline.configs.common.store_path import ObjectInfo, StorePath, relative_na
 from jagline.trainer.bundles.bundle import MODEL, Bundle, BundleWriter, check_writable
 from jagline.trainer.runs.files import checksum, locked, move, remove, write_file
 from jagline.trainer.runs.sealed_folder import appearing
+from jagline.trainer.runtime.console import without_secrets
 from jagline.trainer.storage import s3 as s3_module
-from jagline.trainer.storage.lease import Lease
+from jagline.trainer.storage.lease import Lease, is_leased
 from jagline.trainer.storage.locations import location
 from jagline.trainer.storage.store import ArrowStore
 
@@ -140,6 +141,11 @@ def test_wrong_addresses_are_explained_without_credentials(server, bucket, monke
         location(bucket)
 
 
+def test_no_message_shows_a_key_whoever_wrote_it():
+    message = f"Cannot use s3://{KEY}:{SECRET}@b/run, nor abfs://box@account/a?sv=1&sig=dummy for it."
+    assert without_secrets(message) == "Cannot use s3://b/run, nor abfs://box@account/a?sv=1 for it."
+
+
 def another_job(uri):
     """The same folder, through a store of its own."""
     another_job.count = getattr(another_job, "count", 0) + 1
@@ -171,11 +177,17 @@ def test_of_jobs_that_start_together_one_gets_the_lease(server, bucket):
     for thread in threads:
         thread.join(60)
     assert outcomes[2] == "ran" and all(f"is using {bucket}/run" in refusal for refusal in outcomes[:2])
-    assert not server.objects()
+    assert not is_leased(folders[0])
 
 
 def test_a_silent_jobs_lease_runs_out_and_it_then_writes_no_more(server, bucket, monkeypatch):
-    first, second = (another_job(f"{bucket}/run") for _ in range(2))
+    def like_minio(request):
+        """It lets a condition pass on an object that is not there."""
+        if "If-Match" in request.headers and "run/.lock" not in server.objects():
+            del request.environ["HTTP_IF_MATCH"]
+
+    server.before = like_minio
+    first, second, third = (another_job(f"{bucket}/run") for _ in range(3))
     with pytest.raises(StoreError, match="lost its lease"), monkeypatch.context() as patch:
         patch.setattr(Lease, "_keep_renewing", lambda self: None)
         with locked(first, "--out"):
@@ -191,7 +203,13 @@ def test_a_silent_jobs_lease_runs_out_and_it_then_writes_no_more(server, bucket,
             write_file(first / "file", "first, after the second has ended")
     with pytest.raises(StoreError, match="lost its lease"):
         write_file(first / "file", "from a thread that outlives the job")
-    assert server.objects() == ["run/file"] and server.read("run/file") == b"second"
+    with pytest.raises(StoreError, match="lost its lease"), monkeypatch.context() as patch:
+        patch.setattr(Lease, "_keep_renewing", lambda self: None)
+        with locked(third, "--out"):
+            with locked(second, "--out"):
+                pass
+            write_file(third / "file", "frozen through all of another job")
+    assert server.objects() == ["run/.lock", "run/file"] and server.read("run/file") == b"second"
 
 
 def test_a_lease_outlasts_lost_answers_and_an_outage_in_which_nobody_took_it(server, bucket):
@@ -203,7 +221,7 @@ def test_a_lease_outlasts_lost_answers_and_an_outage_in_which_nobody_took_it(ser
         time.sleep(1.2)
         server.before = None
         write_file(folder / "file", "still ours")
-    assert server.objects() == ["run/file"]
+    assert server.objects() == ["run/.lock", "run/file"]
 
 
 def test_a_store_without_conditional_writes_is_refused(server, root, monkeypatch):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 
 log = logging.getLogger("jagline")
@@ -12,11 +13,20 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
+def without_secrets(text: str) -> str:
+    """Takes the credentials out of every URI in a message, whoever wrote it."""
+    if "://" not in text:
+        return text
+    from jagline.batches.sources.files import redact
+
+    return re.sub(r"[A-Za-z][\w+.-]*://\S+", lambda uri: redact(uri[0]), text)
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         # Looked up each time, because a live progress bar swaps it.
-        print(prefix + printable(self.format(record)), file=sys.stderr, flush=True)
+        print(prefix + printable(without_secrets(self.format(record))), file=sys.stderr, flush=True)
 
 
 def configure_logging() -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from jagline.configs.common.errors import StoreError, UserError, lacks_space
-from jagline.trainer.runtime.console import printable
+from jagline.trainer.runtime.console import printable, without_secrets
 
 _POLL_SECONDS = 0.25
 # Long enough for rank 0 to reach the same mistake and print it before torchrun reacts to our exit.
@@ -73,6 +73,7 @@ def fail(error: BaseException) -> NoReturn:
     else:
         text = "".join(traceback.format_exception(error)).rstrip()
         text = text if _store is None else f"Rank {_rank} failed:\n{text}"
+    text = without_secrets(text)
     if _store is None:
         if code == 2 and os.environ.get("RANK", "0") != "0":
             time.sleep(_GRACE_SECONDS)  # before the ranks meet, every one of them makes the same mistake

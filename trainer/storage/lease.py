@@ -65,15 +65,18 @@ class Lease:
         threading.Thread(target=self._keep_renewing, name="jagline-lease", daemon=True).start()
 
     def release(self) -> None:
-        """Lets the next job start at once. If the store is down, the lease runs out instead."""
+        """Lets the next job start at once. If the store is down, the lease runs out instead.
+
+        The object stays. MinIO lets any condition pass on one that is gone, which would revive a frozen job's lease.
+        """
         self._released.set()
         if not self._renewing.acquire(timeout=self._seconds / _RENEWALS_PER_LEASE):
             self.is_lost = True
             return
         try:
             with suppress(StoreError), without_retries():
-                self()
-                self._store.delete([self._key])
+                if not self.is_lost:
+                    self._store.write_if(self._key, json.dumps({"format": FORMAT}).encode(), self._version)
         finally:
             self.is_lost = True
             self._renewing.release()
@@ -91,6 +94,8 @@ class Lease:
             if (now := self._store.read_versioned(self._key)) is None:
                 return False
             if now.version != found.version:
+                if "job" not in _record(now.content):
+                    return False
                 holder = _record(now.content).get("holder", holder)
                 raise UserError(f"Another job ({holder}) is using {self._folder}. Stop it, or choose another {option}.")
         return True
@@ -163,6 +168,13 @@ def following(folder: StorePath, job: str) -> Iterator[None]:
 
     with _guarded(folder, check):
         yield
+
+
+def is_leased(folder: StorePath) -> bool:
+    """Whether some job has taken the lease, and has not given it up."""
+    with suppress(FileNotFoundError):
+        return "job" in _record((folder / LOCK).read_bytes())
+    return False
 
 
 def lease_on(path: Location) -> Lease | None:

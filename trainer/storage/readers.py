@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from jagline.configs.common.errors import StoreError, UserError
 from jagline.configs.common.store_path import Location, StorePath
-from jagline.trainer.storage.lease import LOCK, lease_on
+from jagline.trainer.storage.lease import is_leased, lease_on
 from jagline.trainer.storage.retries import without_retries
 
 _FOLDER = ".readers"
@@ -19,7 +19,7 @@ def note_reader(folder: StorePath, reader: object) -> None:
         return
     note = folder.parent / _FOLDER / f"{folder.name}.{uuid.uuid4().hex}"
     with suppress(StoreError, UserError):  # a reader may lack the right to write, or the client
-        if any((above / LOCK).is_file() for above in folder.parents[1:]):
+        if any(map(is_leased, folder.parents[1:])):
             note.write_bytes(b"")
             weakref.finalize(reader, _withdraw, note)
 

@@ -1,6 +1,7 @@
 """S3 and the stores that speak its protocol, written to with boto3."""
 
 import io
+import re
 import sys
 import threading
 from collections import deque
@@ -94,6 +95,13 @@ class S3Store(ArrowStore):
             verify=options.get("tls_ca_file_path") or None,
             config=config,
         )
+
+    def _cause_of(self, error: Exception) -> str:
+        """Both clients wrap the store's few words in many of their own."""
+        cause = super()._cause_of(error)
+        if arrow := re.search(r"AWS Error (.*?) during", str(error)):
+            return arrow[1].replace("NETWORK_CONNECTION", "no connection").replace("ACCESS_DENIED", "access denied")
+        return re.sub(r"An error occurred \((\w+)\) when calling [^:]*(: \d+\))?:", r"\1:", cause)
 
     def _status_of(self, error: Exception) -> int | None:
         errors = sys.modules.get("botocore.exceptions")

@@ -130,7 +130,7 @@ class ArrowStore:
             except Exception as error:
                 if (status := self._status_of(error)) is None:
                     raise
-                cause = re.sub(r"\?\S+", "", brief(error))  # an address may hold a signature
+                cause = self._cause_of(error)
                 if status == 404:
                     self._outage.end()
                     raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name) from None
@@ -141,6 +141,9 @@ class ArrowStore:
             else:
                 self._outage.end()
                 return result
+
+    def _cause_of(self, error: Exception) -> str:
+        return re.sub(r"\?\S+", "", brief(error))  # an address may hold a signature
 
     def _status_of(self, error: Exception) -> int | None:
         """The HTTP status that the error amounts to, with 503 for no answer. None if it is not the store's."""

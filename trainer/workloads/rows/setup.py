@@ -18,6 +18,7 @@ from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Inputs, open_rows
 from jagline.trainer.runs.resume import check_same_files, resumed_config
 from jagline.trainer.runs.warm_start import describe_changes, for_rows, warm_config, with_optional_additions
+from jagline.trainer.storage.locations import shown
 from jagline.trainer.training import shared_profile
 from jagline.trainer.training.served import guarded_base
 from jagline.trainer.workloads.base import Job, Settled
@@ -123,7 +124,8 @@ def _start(job: Job, sample: Any, parent_rows: SeenRows | None) -> tuple[RunConf
 
 def _with_rows_to_judge_on(config: RunConfig) -> RunConfig:
     """The user wants every row trained on, which the final pass sees to."""
-    log.info("Some rows are held out at first, to compare this model with the one in %s.", config.publish.to)
+    served = shown(str(config.publish.to))
+    log.info("Some rows are held out at first, to compare this model with the one in %s.", served)
     data = config.data.replace(valid_ratio=None)
     if data.split == "random" and data.split_inferred is not False:  # as a run that split nothing off has stored it
         data = data.replace(split=None)
