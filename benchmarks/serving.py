@@ -53,9 +53,9 @@ def _bundle(folder: Path, rows: pa.Table) -> Path:
 
 
 @contextmanager
-def server_on(bundle: Path) -> Iterator[Connect]:
+def server_on(bundle: Path, *options: str) -> Iterator[Connect]:
     """`jagline serve` in a process of its own."""
-    command = [sys.executable, "-P", "-m", "jagline.trainer", "serve", str(bundle), "--port", "0"]
+    command = [sys.executable, "-P", "-m", "jagline.trainer", "serve", str(bundle), "--port", "0", *options]
     environment = {name: value for name, value in os.environ.items() if name != "JAGLINE_SERVE_TOKEN"}
     with ExitStack() as stack:
         server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, env=environment))

@@ -18,19 +18,23 @@ SIZES = ["small", "large", "light", "sturdy", "folding", "classic"]
 COLOURS = ["red", "green", "blue", "black", "white", "yellow", "grey"]
 
 
-def shop(seed: int = 0) -> tuple[pa.Table, pa.Table]:
+def shop(seed: int = 0, users: int = USERS) -> tuple[pa.Table, pa.Table]:
     random, items = np.random.default_rng(seed), CATEGORIES * ITEMS_PER_CATEGORY
     accessories = random.integers(0, items, (items, 3))
-    bought = [random.integers(0, items, USERS)]
+    bought = [random.integers(0, items, users)]
     for _ in range(MOST_EVENTS - 1):
-        last, urge = bought[-1], random.random(USERS)
-        category = np.where(urge < 0.9, last // ITEMS_PER_CATEGORY, random.integers(0, CATEGORIES, USERS))
-        popular = category * ITEMS_PER_CATEGORY + (ITEMS_PER_CATEGORY * random.random(USERS) ** 2).astype(int)
-        bought.append(np.where(urge < 0.4, accessories[last, random.integers(0, 3, USERS)], popular))
-    seconds = random.integers(60, 86400 * 7, (MOST_EVENTS, USERS)).cumsum(0)
-    places, users = np.nonzero(np.arange(MOST_EVENTS)[:, None] < 2 + random.geometric(0.12, USERS))
+        last, urge = bought[-1], random.random(users)
+        category = np.where(urge < 0.9, last // ITEMS_PER_CATEGORY, random.integers(0, CATEGORIES, users))
+        popular = category * ITEMS_PER_CATEGORY + (ITEMS_PER_CATEGORY * random.random(users) ** 2).astype(int)
+        bought.append(np.where(urge < 0.4, accessories[last, random.integers(0, 3, users)], popular))
+    seconds = random.integers(60, 86400 * 7, (MOST_EVENTS, users)).cumsum(0)
+    places, buyers = np.nonzero(np.arange(MOST_EVENTS)[:, None] < 2 + random.geometric(0.12, users))
     names = np.char.add("sku-", np.arange(items).astype(str))
-    log = {"user_id": users, "item_id": names[np.stack(bought)[places, users]], "time": START + seconds[places, users]}
+    log = {
+        "user_id": buyers,
+        "item_id": names[np.stack(bought)[places, buyers]],
+        "time": START + seconds[places, buyers],
+    }
     aisles = np.arange(items) // ITEMS_PER_CATEGORY
     table = {
         "item_id": names,

@@ -13,6 +13,8 @@ from jagline.batches.encode.arrays import is_list
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.catalogue import Catalogue
 from jagline.batches.events.traits import LogTraits
+from jagline.batches.features.registry import features_of
+from jagline.batches.features.text import Text
 from jagline.batches.schema.contract import settled_contract
 from jagline.batches.schema.fit import Fitted, fit
 from jagline.batches.sources.memory import MemorySource
@@ -157,15 +159,29 @@ def fit_retrieval(
         data=config.data.replace(infer=False, contract=contract, window_rows=config.data.window_rows or _WINDOW_ROWS),
         events=config.events.replace(user_features=users.column_names),
         tasks={TASK: TaskConfig(label=item, type="retrieval")},
-        features=fitted.config.features,
+        features=_for_the_head(fitted.config.features, config),
         embedding=fitted.config.embedding,
         train=_with_lengths(config, counts, traits),
     )
     _check_step_size(resolved, catalogue, counts)
     windows = {"counts": np.array([counts["train"], counts["targets"]])}
     arrays = fitted.statistics.arrays | {"catalogue": catalogue.to_arrays(), "windows": windows}
+    for feature in features_of(resolved).values():
+        if isinstance(feature, Text) and feature.config.encoder and feature.column in catalogue.table.column_names:
+            for name, array in feature.stored_vectors(catalogue.table[feature.column], fitted.statistics).items():
+                arrays[name] = arrays.get(name, {}) | {feature.column: array}
     arrays["traits"] = traits.to_arrays()
     return replace(fitted, config=resolved, statistics=replace(fitted.statistics, arrays=arrays))
+
+
+def _for_the_head(features: Mapping[str, FeatureConfig], given: RunConfig) -> dict[str, FeatureConfig]:
+    """In a pipeline the content source reads the items' words. The head would look all of them up at every step."""
+    found = dict(features)
+    for column, feature in features.items():
+        is_set = any(given.features[pattern].token_rows is not None for pattern in matching(given.features, column))
+        if feature.type == "text" and given.events.sources and not is_set:
+            found[column] = feature.replace(token_rows=0)
+    return found
 
 
 def _check_step_size(config: RunConfig, catalogue: Catalogue, counts: Mapping[str, Any]) -> None:

@@ -47,10 +47,10 @@ def _read(encoder: EventEncoder, name: str, values: list[Any]) -> dict[str, np.n
         raise UserError(f"The model was trained without {option}, so it takes no `{name}`.")
     if name == "weights":
         return {WEIGHTS: event_weights(pa.array(values), name)}
-    return {TYPES: type_keys(pa.array([_as_text(value) for value in values], pa.large_string()))}
+    return {TYPES: type_keys(pa.array([type_text(value) for value in values], pa.large_string()))}
 
 
-def _as_text(value: Any) -> str | None:
+def type_text(value: Any) -> str | None:
     """As Arrow writes the same value of a log's column."""
     return value if value is None or isinstance(value, str) else str(pa.scalar(value).cast(pa.string()).as_py())
 

@@ -84,14 +84,16 @@ class Text(Feature):
 
     def tokens(self, values: pa.Array, statistics: Statistics) -> tokens.Tokens:
         check_format(statistics.arrays[_TOKEN_VERSION][self.column][0], tokens.VERSION, f"The text {self.column!r}")
-        return tokens.tokens(values, self.config.length or DEFAULT_LENGTH)
+        return tokens.tokens(values, self._length)
 
     def vectors(self, values: pa.Array, statistics: Statistics) -> np.ndarray:
         """[rows, `dense_width`], each of length 1, or zeros for a missing text."""
-        fitted = {
-            name: by_column[self.column] for name, by_column in statistics.arrays.items() if self.column in by_column
-        }
-        return sentences.vectors(tokens.as_text(values), self.config.length or DEFAULT_LENGTH, fitted, self.dense_width)
+        return sentences.vectors(tokens.as_text(values), self._length, self._fitted(statistics), self.dense_width)
+
+    def stored_vectors(self, values: pa.ChunkedArray, statistics: Statistics) -> dict[str, np.ndarray]:
+        """Fitted arrays that spare a model from encoding these texts whenever it is loaded."""
+        text = tokens.as_text(values.combine_chunks())
+        return sentences.stored_vectors(text, self._length, self._fitted(statistics), self.dense_width)
 
     def describe(self, embedding: EmbeddingConfig) -> str:
         ways = ["text, as words and n-grams"]
@@ -104,3 +106,10 @@ class Text(Feature):
     @cached_property
     def _as_id(self) -> Categorical:
         return Categorical(self.column, self.config.replace(length=None))
+
+    @property
+    def _length(self) -> int:
+        return self.config.length or DEFAULT_LENGTH
+
+    def _fitted(self, statistics: Statistics) -> dict[str, np.ndarray]:
+        return {name: arrays[self.column] for name, arrays in statistics.arrays.items() if self.column in arrays}

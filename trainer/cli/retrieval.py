@@ -50,6 +50,9 @@ def recommend(
     items: Annotated[
         list[str] | None, typer.Option(metavar="P", help="A table of new items and changed columns, such as stock.")
     ] = None,
+    reasons: Annotated[
+        bool, typer.Option("--reasons", help="Add the source and the past item that did most for each item.")
+    ] = False,
     user_vectors: Annotated[str | None, _file("Write each user's vector.")] = None,
     item_vectors: Annotated[str | None, _file("Write each item's vector.")] = None,
     nearest_items: Annotated[str | None, _file("Write each item's K nearest items.")] = None,
@@ -68,7 +71,7 @@ def recommend(
     rules = {"where": _where(where), "exclude": exclude, "max_per": _caps(max_per or []), "items": items or None}
     options.start_ranks(nproc)
     choices = rules | {"rerank": rerank, "candidates": candidates, "ranker_weight": ranker_weight}
-    choices |= {"keep_seen": keep_seen, "allowed": allowed, "allow_custom_head": allow_custom_head}
+    choices |= {"keep_seen": keep_seen, "reasons": reasons, "allowed": allowed, "allow_custom_head": allow_custom_head}
     run(model, events or None, top_k, out, overrides=[f"train.device={device}", *(overrides or ())], **choices, **files)  # type: ignore[arg-type]
     show("\n".join(f"Wrote {shown(path)}" for path in (out, *files.values()) if path))
 

@@ -7,6 +7,7 @@ _TITLES = {
     "recommenders": "The pipeline, and each source alone",
     "by_history": "By events in the history",
     "by_item": "By held-out item",
+    "new_items": "By the held-out item's events",
 }
 METRICS = {"recall@10": "recall@10", "ndcg@10": "NDCG@10"}
 

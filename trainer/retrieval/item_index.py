@@ -15,6 +15,7 @@ from jagline.trainer.retrieval.top_k import top_by_product
 log = logging.getLogger("jagline")
 
 EXACT_ITEMS = 100_000
+_EXACT_ALLOWED = 30_000  # gathering the vectors of more would take longer than a scan of all codes
 _TRAINING_ITEMS = 20_000
 _BITS = 4  # what Faiss scans in registers
 _SHORTLIST = 40  # candidates per item asked for
@@ -29,6 +30,7 @@ class ItemIndex:
 
     def __init__(self, vectors: Tensor, stored: Mapping[str, np.ndarray] | None = None, exact: bool = False) -> None:
         self.vectors, self.shortlist = vectors, int(stored["shortlist"][0]) if stored else _SHORTLIST
+        self.searched = len(vectors)  # the leading rows that a search may find
         self._quantized: Any = None
         # Faiss's codes are scanned on the host, so a GPU searches its own copy of the vectors instead.
         if exact or vectors.is_cuda or len(vectors) <= EXACT_ITEMS:
@@ -71,16 +73,20 @@ class ItemIndex:
             self._pack()
 
     def top(self, queries: Tensor, k: int, allowed: Allowed) -> Candidates:
-        """The items with the largest products. A list of allowed items is always searched exactly."""
+        """The items with the largest products. A few allowed items are searched exactly."""
         excluded = allowed.excluded
         wanted = self.shortlist * max(k, 10) + (0 if excluded is None else int(excluded.lengths.max(initial=0)))
-        if self._quantized is None or allowed.items is not None or 4 * wanted > len(self.vectors) or not len(queries):
-            return top_by_product(queries, self.vectors, k, allowed)
+        choices = self.searched if allowed.items is None else len(allowed.items)
+        is_narrow = allowed.items is not None and choices <= _EXACT_ALLOWED
+        if self._quantized is None or is_narrow or 4 * wanted > choices or not len(queries):
+            return top_by_product(
+                queries, self.vectors[: self.searched] if allowed.items is None else self.vectors, k, allowed
+            )
         found = Candidates.empty(len(queries), k)
         users_at_once = max(_RESCORED_VALUES // (wanted * self.vectors.shape[1]), 1)
         for first in range(0, len(queries), users_at_once):
             users = np.arange(first, min(first + users_at_once, len(queries)))
-            shortlist = np.sort(self._scanner.search(_even(queries[users]), wanted)[1], 1)
+            shortlist = np.sort(self._shortlist(queries[users], wanted, allowed.items), 1)
             scores = torch.bmm(self.vectors[shortlist], queries[users, :, None])[:, :, 0].numpy()
             if excluded is not None:
                 scores[excluded.take(users).holds(users[:, None] - first, shortlist)] = -np.inf
@@ -95,6 +101,19 @@ class ItemIndex:
         found = self.top(queries, k, Allowed()).items
         exact = top_by_product(queries, self.vectors, k, Allowed()).items
         return float((found[:, :, None] == exact[:, None, :]).any(1).mean())
+
+    def _shortlist(self, queries: Tensor, length: int, allowed: np.ndarray | None) -> np.ndarray:
+        import faiss
+
+        if allowed is None and self.searched == len(self.vectors):
+            return np.asarray(self._scanner.search(_even(queries), length)[1])
+        marks = np.zeros(len(self.vectors), bool)
+        marks[slice(self.searched) if allowed is None else allowed] = True
+        bits = np.packbits(marks, bitorder="little")
+        selector = faiss.IDSelectorBitmap(len(bits), faiss.swig_ptr(bits))
+        parameters = faiss.SearchParameters()
+        parameters.sel = selector
+        return np.asarray(self._scanner.search(_even(queries), length, params=parameters)[1])
 
     def _pack(self) -> None:
         import faiss

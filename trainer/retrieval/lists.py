@@ -113,13 +113,25 @@ class Queries:
     """The users who get lists. `encoded` has their features and histories as the model's encoder gave them."""
 
     encoded: Block
+    added: EventLists | None = None  # the events of items that were added after training, as rows of the inventory
     computed: dict[Any, Any] = field(default_factory=dict)  # by source: what it need not work out twice
 
     def __len__(self) -> int:
         return len(self.encoded)
 
     def take(self, users: np.ndarray) -> "Queries":
-        return Queries(self.encoded.take(users))
+        return Queries(self.encoded.take(users), None if self.added is None else self.added.take(users))
+
+    @cached_property
+    def events(self) -> EventLists:
+        """`histories` and `added` together, oldest first."""
+        if self.added is None:
+            return self.histories
+        parts = self.histories, self.added
+        names = ("items", "ages", "weights", "types")
+        joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+        order = np.lexsort((-joined["ages"], np.concatenate([part.owners for part in parts])))
+        return EventLists(self.histories.offsets + self.added.offsets, **{name: joined[name][order] for name in names})
 
     @cached_property
     def histories(self) -> EventLists:

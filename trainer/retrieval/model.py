@@ -26,11 +26,14 @@ from jagline.trainer.network.retrieval import RetrievalModel
 from jagline.trainer.retrieval.attributes import from_hex
 from jagline.trainer.retrieval.candidates.base import CandidateSource
 from jagline.trainer.retrieval.candidates.neural import NeuralSource
+from jagline.trainer.retrieval.content.added_events import added_events
+from jagline.trainer.retrieval.content.new_items import NewItems, Placement
 from jagline.trainer.retrieval.inventory import Inventory, UnknownItemError, Update
 from jagline.trainer.retrieval.item_index import ItemIndex
 from jagline.trainer.retrieval.lists import Candidates, Queries
 from jagline.trainer.retrieval.pipeline import RecommendationPipeline, Rules
 from jagline.trainer.retrieval.ranked import RankedSources
+from jagline.trainer.retrieval.reasons import Reasons, reasons_for
 from jagline.trainer.retrieval.rules import ItemRules
 from jagline.trainer.retrieval.stored import counted_class, stored_blend, stored_sources
 
@@ -54,8 +57,12 @@ class ItemModel(LoadedModel):
         self.index: ItemIndex | None = None
         self._item_column = next(column for column in self.columns if column.name == events.item)
         source = self._source(bundle, loading)
-        self.pipeline = RecommendationPipeline(source, self.catalogue, bool(events.exclude_seen))
         self.inventory = Inventory(self.catalogue, self.contract, self.item_ids)
+        # A source that is alone answers for its whole catalogue, as it did in validation.
+        added = NewItems(self.encoder, len(self.catalogue), source, Placement(), loading.device)
+        self._new_items = source.new_items if isinstance(source, RankedSources) else added
+        self._new_items.follow(self.inventory)
+        self.pipeline = RecommendationPipeline(source, self.catalogue, bool(events.exclude_seen), None, self._new_items)
         self.catalogue.rows_of(np.zeros(1, np.uint64))  # builds the lookup before the first request
 
     @property
@@ -76,9 +83,10 @@ class ItemModel(LoadedModel):
         where: Mapping[str, Any] | None = None,
         exclude: Sequence[Any] | None = None,
         max_per: Mapping[str, int] | None = None,
+        reasons: bool = False,
         counts: dict[str, IdCounts] | None = None,
-    ) -> tuple[list[Any], list[float]]:
-        """The best items for one user, and their scores.
+    ) -> tuple[list[Any], ...]:
+        """The best items for one user, their scores and, if asked for, their reasons.
 
         Args:
             history: The user's items, oldest first. Those of one time go in the order of their IDs.
@@ -92,6 +100,7 @@ class ItemModel(LoadedModel):
             where: By column of the items: a value, a list of values, or a mapping with `min`, `max` or `not`.
             exclude: Items not to recommend.
             max_per: By column of the items, how many of the list may share a value.
+            reasons: Whether to give a third list, with the `source` and the past `item` that did most for each.
             counts: Gains the tally of the history's items.
 
         Raises:
@@ -104,22 +113,38 @@ class ItemModel(LoadedModel):
             raise UserError(f"The model has no user feature {min(map(str, unknown))!r:.60}.")
         columns = {column.name: self.reader.array([features.get(column.name)], column) for column in self.user_columns}
         columns |= history_columns(self.encoder, self.item_ids(history), times, types, weights)
-        queries = Queries(self.encoder.encode(columns))
-        if counts is not None:
-            events = len(columns[HISTORY].values)
-            counts[self._item_column.name] = IdCounts(events, unseen=events - len(queries.histories.items))
         with self._lock:
+            queries = self.queries(columns)
+            if counts is not None:
+                events = len(columns[HISTORY].values)
+                counts[self._item_column.name] = IdCounts(events, unseen=events - len(queries.histories.items))
             allowed_rows = None if allowed is None else self.inventory.known_rows(allowed)
             rules = ItemRules.of(self.inventory, allowed_rows, where, exclude, max_per)
-            return self._first_list(self.lists(queries, top_k, rules, keep_seen))
+            found = self.lists(queries, top_k, rules, keep_seen)
+            if not reasons:
+                return self._first_list(found)
+            sources, past = (part[0, : found.lengths[0]] for part in self.reasons(queries, found))
+            why = zip(sources, past.tolist(), self.inventory.ids(np.maximum(past, 0)), strict=True)
+            return *self._first_list(found), [
+                {"source": name, "item": None if row < 0 else item} for name, row, item in why
+            ]
+
+    def queries(self, columns: Mapping[str, pa.Array]) -> Queries:
+        """Users, from the columns that `history_columns` or `Examples.queries` make."""
+        encoded = self.encoder.encode(columns)
+        if len(self.inventory) == len(self.catalogue):
+            return Queries(encoded)
+        return Queries(encoded, added_events(self.encoder, self.inventory, columns))
+
+    def reasons(self, queries: Queries, found: Candidates) -> Reasons:
+        return reasons_for(self.pipeline, self.config.model.name, queries, found.items)
 
     def lists(self, queries: Queries, k: int, rules: ItemRules, keep_seen: bool | None = None) -> Candidates:
         """Each user's best `k` rows of the inventory."""
 
         def find(users: np.ndarray, k: int, allowed: np.ndarray | None) -> Candidates:
             asked = queries if len(users) == len(queries) else queries.take(users)
-            known = None if allowed is None else allowed[: np.searchsorted(allowed, len(self.catalogue))]
-            return self.pipeline.recommend(asked, k, Rules(keep_seen, known))
+            return self.pipeline.recommend(asked, k, Rules(keep_seen, allowed))
 
         return rules.lists(find, len(queries), k)
 
@@ -149,15 +174,7 @@ class ItemModel(LoadedModel):
 
     def similar_lists(self, items: np.ndarray, k: int, rules: ItemRules) -> Candidates:
         """For each of these rows of the inventory, the `k` others that are most like it."""
-
-        def find(numbers: np.ndarray, k: int, allowed: np.ndarray | None) -> Candidates:
-            known = None if allowed is None else allowed[: np.searchsorted(allowed, len(self.catalogue))]
-            rows = np.minimum(items[numbers], len(self.catalogue) - 1)
-            found = self.pipeline.similar(rows, k, known)
-            found.items[items[numbers] >= len(self.catalogue)] = -1
-            return found
-
-        return rules.lists(find, len(items), k)
+        return rules.lists(lambda asked, k, allowed: self.pipeline.similar(items[asked], k, allowed), len(items), k)
 
     def update_items(self, rows: Sequence[Mapping[str, Any]], strict: bool = True) -> None:
         """Adds items, or changes their columns, in memory. A refused call changes nothing.
@@ -170,7 +187,10 @@ class ItemModel(LoadedModel):
             UserError: For such a value, a row without an item, or a new column whose name looks like a slip.
         """
         with self._lock:
-            self.inventory.apply(self.inventory.read(rows, strict))
+            update = self.inventory.read(rows, strict)
+            updated = self.inventory.apply(update)
+            for change in update.changes:
+                self._new_items.changed(change.column, updated[change.places])
 
     def check_items(self, rows: Sequence[Mapping[str, Any]]) -> Update:
         """What `update_items` would make of these rows."""

@@ -15,7 +15,9 @@ from jagline.batches.events.fit import ALWAYS_FITTED
 from jagline.trainer.retrieval.attribute_features import AttributeFeatures
 from jagline.trainer.retrieval.candidates.base import CandidateSource
 from jagline.trainer.retrieval.candidates.item_to_item import ItemToItem
+from jagline.trainer.retrieval.candidates.neural import NeuralSource
 from jagline.trainer.retrieval.candidates.popularity import Popularity
+from jagline.trainer.retrieval.content.new_items import NewItems, Placement
 from jagline.trainer.retrieval.lists import CANDIDATES, NO_ITEM, Allowed, Candidates, EventLists, ItemLists, Queries
 from jagline.trainer.retrieval.ranker import Ranker
 from jagline.trainer.retrieval.top_k import top_of_sparse, values_at
@@ -33,6 +35,7 @@ class Blend:
     widths: dict[str, int] = field(default_factory=dict)  # by source, in the features' order: how many it gives
     means: list[float] = field(default_factory=list)  # of each feature. They stand in for those of a dropped source
     ranker: Mapping[str, np.ndarray] = field(default_factory=dict)  # the files of its bundle
+    placement: Placement = field(default_factory=Placement)  # of the items that have no event
 
     def columns(self, source: str) -> slice:
         """Where the features of this source lie. The first of them is the source's vote."""
@@ -67,6 +70,11 @@ class RankedSources(CandidateSource):
         self._known_items = known_items
         self._head = sources[encoder.config.model.name]
         self.ranker = Ranker(blend.ranker, device) if blend.ranks and blend.ranker else None
+        # The head's neighbours share attributes whether or not users care, as it reads them.
+        by_events = next((sources[name] for name in blend.served if isinstance(sources[name], ItemToItem)), self._head)
+        self.new_items = NewItems(encoder, encoder.catalogue.trained, by_events, blend.placement, device)
+        if isinstance(self._head, NeuralSource):
+            self._head.index.searched = self.new_items.first  # the content source proposes the others
 
     def top_k(self, queries: Queries, k: int, allowed: Allowed) -> Candidates:
         if self.ranker is None:

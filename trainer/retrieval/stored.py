@@ -16,6 +16,7 @@ from jagline.configs.run import RunConfig
 from jagline.trainer.models.registry import HEADS, SOURCES
 from jagline.trainer.retrieval.candidates.base import Arrays, CountedSource, SourceOptions
 from jagline.trainer.retrieval.candidates.item_knn import ItemKnn
+from jagline.trainer.retrieval.content.new_items import Placement
 from jagline.trainer.retrieval.lists import EventLists
 from jagline.trainer.retrieval.ranked import Blend
 
@@ -23,6 +24,7 @@ FORMAT = 2  # format 1 held one source, and no blend
 _HEADER = "source"  # groups of `Statistics.arrays`
 _ARRAYS = "source_arrays"
 _RANKER = "ranker"
+_NEW_ITEM_RANKER = "new_item_ranker"
 
 
 def counted_class(config: RunConfig) -> type[CountedSource] | None:
@@ -46,11 +48,12 @@ def source_class(name: str, config: RunConfig) -> tuple[type[CountedSource], Sou
 def with_sources(statistics: Statistics, sources: Mapping[str, Arrays], blend: Blend | None = None) -> Statistics:
     header: dict[str, Any] = {"sources": list(sources)}
     if blend:
-        header["blend"] = {field.name: getattr(blend, field.name) for field in fields(blend) if field.name != "ranker"}
+        header["blend"] = _settings(blend) | {"placement": _settings(blend.placement)}
     stored = {
         _HEADER: {"format": np.array([FORMAT]), "json": np.frombuffer(json.dumps(header).encode(), np.uint8)},
         _ARRAYS: {f"{name}/{key}": array for name, arrays in sources.items() for key, array in arrays.items()},
         _RANKER: dict(blend.ranker) if blend else {},
+        _NEW_ITEM_RANKER: dict(blend.placement.ranker) if blend else {},
     }
     return replace(statistics, arrays=statistics.arrays | stored)
 
@@ -82,8 +85,14 @@ def stored_blend(statistics: Statistics) -> Blend | None:
     if "json" not in groups.get(_HEADER, {}):
         return None
     check_format(groups[_HEADER]["format"][0], FORMAT, "The candidate source")
-    blend = _header(groups).get("blend")
-    return blend and Blend(**blend, ranker=groups.get(_RANKER, {}))
+    if (blend := _header(groups).get("blend")) is None:
+        return None
+    placement = Placement(**blend.pop("placement", {}), ranker=groups.get(_NEW_ITEM_RANKER, {}))
+    return Blend(**blend, ranker=groups.get(_RANKER, {}), placement=placement)
+
+
+def _settings(part: Blend | Placement) -> dict[str, Any]:
+    return {field.name: getattr(part, field.name) for field in fields(part) if field.name != "ranker"}
 
 
 def _header(groups: Mapping[str, Arrays]) -> Any:

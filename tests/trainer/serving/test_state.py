@@ -125,6 +125,36 @@ def test_a_time_is_one_time_in_any_spelling_and_only_the_newest_stay(folder, sta
     assert written["who"].to_pylist() == [7] * 3 and written["what"].to_pylist() == ["i2", "i5", "i9"]
 
 
+def test_types_and_weights_are_kept_in_a_log_without_times(state, tmp_path):
+    random = np.random.default_rng(0)
+    kinds = {"did": random.choice(["view", "buy"], len(LOG)), "stars": random.choice([0.1, 3, 5, np.nan], len(LOG))}
+    log = pa.table(
+        {"who": LOG["who"], "what": LOG["what"]} | {k: pa.array(v, from_pandas=True) for k, v in kinds.items()}
+    )
+    roles = {"user": "who", "item": "what", "type": "did", "target": "buy", "weight": "stars"}
+    train({"events": roles}, ["model.name=item_knn", "data.valid_ratio=0"], events=log, out=tmp_path / "run")
+    export(tmp_path / "run", tmp_path / "bundle")
+    with serving(tmp_path / "bundle", state=state, events=log[:150]) as (client, _):
+        assert post(client, "/events", rows=log.to_pylist())["repeated"] == 150
+        for row in recommend(tmp_path / "bundle", log).to_pylist():
+            assert post(client, "/recommend", user_id=row["who"])["items"] == row["items"]
+        events = log.filter(np.equal(log["who"], row["who"])).to_pydict()
+        given = {"history": events["what"], "types": events["did"], "weights": events["stars"]}
+        assert post(client, "/recommend", **given)["items"] == row["items"]
+        assert client.post("/events", json={"rows": [{"who": 1, "what": "i1"}]}).json()["column"] == "did"
+    dump(tmp_path / "bundle", tmp_path / "log.parquet", state=state)
+    assert rows_of(pq.read_table(tmp_path / "log.parquet")) == rows_of(log)
+
+
+def test_a_released_model_s_baskets_keep_their_order(tmp_path):
+    model = FIXTURES / "retrieval_format_1" / "bundle"
+    log = event_log(8)
+    log = log.set_column(2, "when", pa.array(log["when"].to_numpy() // 400))
+    with serving(model, state=tmp_path / "s.db", events=log) as (client, _):
+        for row in recommend(model, log).to_pylist():
+            assert post(client, "/recommend", user_id=row["who"])["scores"] == pytest.approx(row["scores"], abs=1e-4)
+
+
 def test_a_bad_request_stores_nothing(folder, tmp_path):
     good = event("u", "i1", 0)
     with serving(folder / "first", state=tmp_path / "s.db", rows=20) as (client, _):

@@ -279,8 +279,8 @@ def _read_ranking(body: bytes, model: RowModel, limits: Limits) -> tuple[Ranking
     return request.ranking(model, limits), request.top_k
 
 
-def _list(items: list[Any], scores: list[float]) -> Answer:
-    return {"items": items, "scores": scores}
+def _list(*columns: list[Any]) -> Answer:
+    return dict(zip(("items", "scores", "reasons"), columns, strict=False))
 
 
 def _overload() -> Refusal:

@@ -31,7 +31,8 @@ def describe(document: Schema, model: LoadedModel, limits: Limits, secured: bool
     answers = _answers(model)
 
     def outcomes(path: str) -> Schema:
-        answer = {"description": "The answer.", "content": _json(_object(answers[path], *answers[path]))}
+        required = [key for key in answers[path] if key != "reasons"]
+        answer = {"description": "The answer.", "content": _json(_object(answers[path], *required))}
         refusals = {status: {"description": meaning, "content": refused} for status, meaning in _REFUSALS.items()}
         return {"responses": {"200": answer} | refusals, "security": [{"token": []}] if secured else []}
 
@@ -85,9 +86,12 @@ def _shop_schemas(model: ItemModel, user: Schema) -> Schema:
     logged = {str(events.user): _ID, str(events.item): _ID}
     if events.time:
         logged[events.time] = {"type": ["number", "string"]}
+    if events.type:
+        logged[events.type] = _ID
+    optional = user["properties"] | ({events.weight: {"type": ["number", "null"]}} if events.weight else {})
     item, *attributes = model.inventory.columns
     return {
-        "Event": _object(logged | user["properties"], *logged),
+        "Event": _object(logged | optional, *logged),
         "Item": _object({item: _ID} | {name: {} for name in attributes}, item),
     }
 
@@ -95,6 +99,7 @@ def _shop_schemas(model: ItemModel, user: Schema) -> Schema:
 def _answers(model: LoadedModel) -> dict[str, Schema]:
     """The fields of each path's answer."""
     scores = _list({"type": "number"})
+    reason = _object({"source": {"type": "string"}, "item": {"type": ["integer", "string", "null"]}}, "source", "item")
     tasks = model.tasks
     by_task = {task.name: _list(scores) if task.classes else scores for task in tasks}
     predicted = {"scores": by_task[tasks.names[0]]}
@@ -105,7 +110,7 @@ def _answers(model: LoadedModel) -> dict[str, Schema]:
     return {
         "/predict": predicted,
         "/rank": {"indices": _list({"type": "integer"}), **predicted, "scores": scores},
-        "/recommend": {"items": _list(_ID), "scores": scores},
+        "/recommend": {"items": _list(_ID), "scores": scores, "reasons": _list(reason)},
         "/similar": {"items": _list(_ID), "scores": scores},
         "/events": dict.fromkeys(("added", "repeated", "guests"), _COUNT),
         "/items": {"updated": _COUNT},

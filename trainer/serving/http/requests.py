@@ -53,6 +53,7 @@ Items = Annotated[
     BeforeValidator(_single_values),
     WithJsonSchema({"type": "array", "items": {"type": ["integer", "string"]}}),
 ]
+Values = Annotated[InstanceOf[list], BeforeValidator(_single_values), WithJsonSchema({"type": "array", "items": {}})]
 EventRows = Annotated[InstanceOf[list], WithJsonSchema({"type": "array", "items": {"component": "Event"}})]
 ItemRows = Annotated[InstanceOf[list], WithJsonSchema({"type": "array", "items": {"component": "Item"}})]
 Where = Annotated[InstanceOf[dict], WithJsonSchema({"type": "object"})]
@@ -123,6 +124,10 @@ class RecommendRequest(ListRequest):
     history: Items | None = Field(
         None, description="a list of items, the oldest first, and those of one time in order of their IDs"
     )
+    times: Values | None = Field(None, description="a list with the time of each event of the history")
+    types: Values | None = Field(None, description="a list with the type of each event of the history")
+    weights: Values | None = Field(None, description="a list with the weight of each event of the history")
+    reasons: StrictBool = Field(False, description="true or false: whether to say why each item is in the list")
     user: User = Field({}, description="an object of the user's features")
     keep_seen: StrictBool | None = Field(None, description="true or false; the model's own rule holds without it")
 
@@ -131,6 +136,8 @@ class RecommendRequest(ListRequest):
         request = super().parse(body, limits)
         if (request.user_id is None) == (request.history is None):
             raise UserError('Give either "user_id" or "history". For a guest, "history" must be a list, if empty.')
+        if request.history is None and (request.times, request.types, request.weights) != (None, None, None):
+            raise UserError('"times", "types" and "weights" lie beside a "history". Post a user\'s events to /events.')
         return request
 
     @property

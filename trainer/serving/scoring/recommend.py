@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from jagline.trainer.retrieval.lists import Candidates
     from jagline.trainer.retrieval.model import ItemModel
+    from jagline.trainer.retrieval.reasons import Reasons
     from jagline.trainer.retrieval.rules import ItemRules
 
 _CANDIDATES_PER_ITEM = 5
@@ -48,6 +49,7 @@ def recommend(
     exclude: Data = None,
     max_per: Mapping[str, int] | None = None,
     items: Data = None,
+    reasons: bool = False,
     user_vectors: PathLike | None = None,
     item_vectors: PathLike | None = None,
     nearest_items: PathLike | None = None,
@@ -70,6 +72,7 @@ def recommend(
         exclude: Items not to recommend, given as `allowed` is.
         max_per: By column of the items, how many of a list may share a value.
         items: A table that adds items or changes their columns, such as today's stock.
+        reasons: Whether to add `reasons`, with the `source` and the past `item` that did most for each item.
         user_vectors: A file for each user's vector.
         item_vectors: A file for each item's vector.
         nearest_items: A file for each item's `top_k` most similar ones.
@@ -93,6 +96,8 @@ def recommend(
         raise UserError(f"--candidates needs --rerank, and must be at least --top-k ({top_k}).")
     if ranker_weight is not None and (rerank is None or not 0 <= ranker_weight <= 1):
         raise UserError("--ranker-weight needs --rerank, and must lie between 0 and 1.")
+    if reasons and rerank is not None:
+        raise UserError("--reasons explains the model's own lists, which --rerank would reorder. Give one of the two.")
     stored = open_model(model, overrides, allow_custom_head)
     stored.workload.require(NextItem, model)
     config = stored.config
@@ -101,7 +106,7 @@ def recommend(
     if events is not None:
         events = on_all_ranks(events, config)
         log = open_log(events, config, LogRules.stored_in(stored.trained_config), config.events.user_features or [])
-        if log.user in _OUTPUT_COLUMNS:
+        if log.user in _OUTPUT_COLUMNS or (reasons and log.user == "reasons"):
             raise UserError(f"The user column cannot be called {log.user!r}, as the recommendations are. Rename it.")
         inputs.append(log.source)
 
@@ -138,7 +143,7 @@ def recommend(
         spools = [scratch / "lists" / f"{rank}.arrow" for rank in range(world.size)]
         with read_interactions([log], scratch, world, config.events.memory, items_needed=False) as interactions:
             retrieved = top_k if rerank is None else candidates or _CANDIDATES_PER_ITEM * top_k
-            tables = _user_lists(loaded, interactions, retrieved, rules, keep_seen, bool(user_vectors))
+            tables = _user_lists(loaded, interactions, retrieved, rules, keep_seen, bool(user_vectors), reasons)
             if rerank is not None:
                 folder = scratch / f"rerank-{world.rank}"
                 tables = reranking.rerank(tables, ranker, log, top_k, folder, config.events.memory, ranker_weight)
@@ -148,7 +153,7 @@ def recommend(
             return None
         if user_vectors:
             write_table(location(user_vectors), _spooled(spools, [log.user, "vector"]))
-        lists = _spooled(spools, [log.user, "items", "scores"])
+        lists = _spooled(spools, [log.user, "items", "scores", *(["reasons"] if reasons else [])])
         if out is None:
             return pa.concat_tables(lists)
         write_table(location(out), lists)
@@ -166,11 +171,16 @@ def _check_outputs(lists: list[PathLike | None], vectors: list[PathLike | None],
 
 
 def _user_lists(
-    model: "ItemModel", interactions: Interactions, top_k: int, rules: "ItemRules", keep_seen: bool, with_vectors: bool
+    model: "ItemModel",
+    interactions: Interactions,
+    top_k: int,
+    rules: "ItemRules",
+    keep_seen: bool,
+    with_vectors: bool,
+    with_reasons: bool,
 ) -> Iterator[pa.Table]:
     """The lists of this rank's users. The first table has no rows, so that there is always one to give the schema."""
     from jagline.batches.events.encoder import examples_for
-    from jagline.trainer.retrieval.lists import Queries
     from jagline.trainer.retrieval.pipeline import users_at_once
 
     log = interactions.log
@@ -181,9 +191,12 @@ def _user_lists(
     examples = examples_for(encoder.config, encoder.traits, features, rate)
 
     def lists(users: pa.Array, columns: dict[str, pa.Array]) -> pa.Table:
-        queries = Queries(model.encoder.encode(columns))
+        queries = model.queries(columns)
         table = {log.user: users.cast(log.source.schema.field(log.user).type)}
-        table |= _as_columns(ids, model.lists(queries, top_k, rules, keep_seen))
+        found = model.lists(queries, top_k, rules, keep_seen)
+        table |= _as_columns(ids, found)
+        if with_reasons:
+            table["reasons"] = _as_reasons(ids, found, model.reasons(queries, found))
         if with_vectors:
             table["vector"] = _as_lists(model.pipeline.source.user_vectors(queries))
         return pa.table(table)
@@ -246,6 +259,12 @@ def _as_columns(ids: pa.Array, found: "Candidates") -> dict[str, pa.Array]:
         "items": pa.LargeListArray.from_arrays(lists.offsets, ids.take(lists.items)),
         "scores": pa.LargeListArray.from_arrays(lists.offsets, found.scores[found.items >= 0]),
     }
+
+
+def _as_reasons(ids: pa.Array, found: "Candidates", reasons: "Reasons") -> pa.Array:
+    sources, past = (part[found.items >= 0] for part in reasons)
+    fields = [pa.array(sources, pa.string()), ids.take(pa.array(past, mask=past < 0))]
+    return pa.LargeListArray.from_arrays(found.lists().offsets, pa.StructArray.from_arrays(fields, ["source", "item"]))
 
 
 def _as_lists(vectors: "Tensor") -> pa.Array:

@@ -16,6 +16,8 @@ Time = int | float
 
 _MICROSECONDS = 10**6
 _LARGEST = 2**63
+_FIRST_DATE = 19000101
+_LAST_DATE = 21001231
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,11 @@ class Clock:
             whole, rest = divmod(time, rate // self.rate)
             scaled = time / (rate // self.rate) if rest else whole
         return round(scaled) if self.timestamps else whole_as_integer(scaled)
+
+
+def is_packed_date(time: Any) -> bool:
+    """Whether it is a number such as 20240131."""
+    return _FIRST_DATE <= (_number(time) or 0) <= _LAST_DATE
 
 
 def whole_as_integer(number: Time) -> Time:

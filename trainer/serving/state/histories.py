@@ -13,11 +13,12 @@ from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.keys import canonical_keys
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.hashing import mix
+from jagline.trainer.retrieval.attributes import from_hex
 from jagline.trainer.retrieval.model import ItemModel
 from jagline.trainer.serving.state.clock import Clock, Time
 from jagline.trainer.serving.state.ids import user_spelt
 from jagline.trainer.serving.state.posted import PostedEvents
-from jagline.trainer.serving.state.records import USER, decoded, encoded
+from jagline.trainer.serving.state.records import TYPE, USER, WEIGHT, decoded, encoded
 from jagline.trainer.serving.state.store import Store
 
 _CLOCK = "clock"
@@ -72,18 +73,24 @@ class Histories:
         """The arguments of `model.recommend` that stand for this user's events."""
         name = self._name(user)
         events = decoded(self.store.records(name))
-        keys, _ = canonical_keys(model.item_ids([event.item for event in events]))
-        if model.config.events.same_time == "hash":
-            identity = bytes.fromhex(name) if self.user_type == "binary" else name
+        settings = model.config.events
+        earliest = min((event.time for event in events if event.time is not None), default=0)
+        events = [event._replace(time=earliest) if event.time is None else event for event in events]
+        if settings.same_time == "hash":  # such a model leaves the order of a basket to its caller
+            identity = from_hex(name) if self.user_type == "binary" else name
+            keys, _ = canonical_keys(model.item_ids([event.item for event in events]))
             ties = mix(mix(canonical_keys(pa.array([identity]))[0]) + keys)
-        else:
-            ties = model.catalogue.id_order[model.catalogue.rows_of(keys)]
-        events = [events[place] for place in sorted(range(len(events)), key=lambda at: (events[at].time, ties[at]))]
+            events = [events[place] for place in sorted(range(len(events)), key=lambda at: (events[at].time, ties[at]))]
         features: dict[str, Any] = next(
             (event.details[USER] for event in reversed(events) if USER in event.details), {}
         )
+        # An event that was stored for a model without types was a target then.
+        target = next(iter(settings.target or []), None)
         return {
             "history": [event.item for event in events],
+            "times": [event.time for event in events] if settings.time else None,
+            "types": [event.details.get(TYPE, target) for event in events] if settings.type else None,
+            "weights": [event.details.get(WEIGHT) for event in events] if settings.weight else None,
             "user": {name: value for name, value in features.items() if name in model.encoder.user_columns},
         }
 

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +19,7 @@ from jagline.trainer.runs.files import checksum
 from jagline.trainer.runs.inputs import Data, digest_of, files_of
 from jagline.trainer.runs.shared_scratch import shared_scratch
 from jagline.trainer.runtime.alone import Alone
-from jagline.trainer.serving.state.clock import Clock
+from jagline.trainer.serving.state.clock import Clock, Time
 from jagline.trainer.serving.state.histories import Histories
 from jagline.trainer.serving.state.ids import spelt
 from jagline.trainer.serving.state.records import details_of, encoded
@@ -36,7 +37,8 @@ def load_log(events: Data, histories: Histories, model: ItemModel) -> None:
     """
     config = model.config
     log = open_log(events, config, LogRules.stored_in(config), model.encoder.user_columns)
-    what = [digest_of(files_of({"log": log.source})), log.user, log.item, log.time, log.extras, histories.limit]
+    roles = log.user, log.item, log.time, log.type, log.weight
+    what = [digest_of(files_of({"log": log.source})), roles, log.extras, histories.limit]
     marker = f"loaded:{checksum(json.dumps(what).encode())}"
     if histories.store.setting(marker):
         logger.info("The state has the events of %s already.", log.source.name)
@@ -55,18 +57,12 @@ def load_log(events: Data, histories: Histories, model: ItemModel) -> None:
 
 def _add_all(interactions: Interactions, histories: Histories, model: ItemModel) -> int:
     log = interactions.log
-    log_clock = _clock_of(interactions)
-    clock = histories.settle_clock(log_clock)
-    if (clock.rate is None and log_clock.timestamps) or (clock.rate and log_clock.rate is None):
-        kinds = ("clock times", "plain numbers") if clock.rate else ("plain numbers", "clock times")
-        raise UserError(
-            f"The times in {histories.store.name} are {kinds[0]}, and those of {log.source.name} are {kinds[1]}, so "
-            "their events have no common order. Choose another --state."
-        )
+    on_clock = _time_reader(interactions, histories)
     histories.settle_user_type(_user_type(log))
     binary_items = model.catalogue.items.type in (pa.binary(), pa.large_binary())
     extras = [f"x{index}" for index in range(len(log.extras))]
-    grouped = ", ".join(['"user"', "item", "time", *extras])
+    kinds = [name for name, column in (("type", log.type), ("weight", log.weight)) if column]
+    grouped = ", ".join(['"user"', "item", "time", *kinds, *extras])
     # In the order of the stored names, each write touches few pages of SQLite's tree.
     query = f"""
         SELECT {grouped}, count(*) AS copies FROM logged
@@ -77,16 +73,35 @@ def _add_all(interactions: Interactions, histories: Histories, model: ItemModel)
         for start in range(0, len(chunk), _EVENTS_PER_WRITE):
             rows = chunk.slice(start, _EVENTS_PER_WRITE)
             features = dict(zip(model.encoder.user_columns, (rows[extra] for extra in extras), strict=True))
+            weights = rows["weight"].to_numpy(zero_copy_only=False) if log.weight else None
+            all_details = details_of(len(rows), rows["type"] if log.type else None, weights, features)
             columns = [rows[name].to_pylist() for name in ("user", "item", "time", "copies")]
             records: dict[Any, list[tuple[float, bytes]]] = defaultdict(list)
-            for user, item, time, copies, details in zip(*columns, details_of(len(rows), features), strict=True):
+            for user, item, time, copies, details in zip(*columns, all_details, strict=True):
                 name = str(spelt(item, binary_items))
-                moment = clock.from_rate(time, log_clock.rate)
+                moment = on_clock(time)
+                # Without times, a logged event is older than any that is posted.
                 for copy in range(min(copies, histories.limit)):
-                    records[user].append((float(moment), encoded(name, moment, copy, details)))
+                    records[user].append((float(moment or 0), encoded(name, moment, copy, details)))
             by_name = {str(spelt(user)): events for user, events in records.items()}
             added += histories.store.add(by_name, histories.limit, skip_erased=True)
     return added
+
+
+def _time_reader(interactions: Interactions, histories: Histories) -> Callable[[Time], Time | None]:
+    """From the times of the log's copy to those of the state."""
+    log = interactions.log
+    if log.time is None:
+        return lambda _: None
+    log_clock = _clock_of(interactions)
+    clock = histories.settle_clock(log_clock)
+    if (clock.rate is None and log_clock.timestamps) or (clock.rate and log_clock.rate is None):
+        kinds = ("clock times", "plain numbers") if clock.rate else ("plain numbers", "clock times")
+        raise UserError(
+            f"The times in {histories.store.name} are {kinds[0]}, and those of {log.source.name} are {kinds[1]}, so "
+            "their events have no common order. Choose another --state."
+        )
+    return lambda time: clock.from_rate(time, log_clock.rate)
 
 
 def _clock_of(interactions: Interactions) -> Clock:

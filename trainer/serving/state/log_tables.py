@@ -14,7 +14,7 @@ from jagline.batches.sources.plain import TIMESTAMP
 from jagline.trainer.retrieval.attributes import from_hex
 from jagline.trainer.retrieval.model import ItemModel
 from jagline.trainer.serving.state.histories import Histories
-from jagline.trainer.serving.state.records import USER, Event, decoded
+from jagline.trainer.serving.state.records import TYPE, USER, WEIGHT, Event, decoded
 
 _ROWS = 1 << 16
 
@@ -63,6 +63,11 @@ def _table(users: list[str], events: list[Event], histories: Histories, model: I
         times = [event.time for event in events]
         clock = histories.clock
         columns[names.time] = pa.array(times, TIMESTAMP) if clock and clock.timestamps else _numbers(times)
+    if names.type:
+        target = next(iter(names.target or []), None)
+        columns[names.type] = pa.array([event.details.get(TYPE, target) for event in events], pa.large_string())
+    if names.weight:
+        columns[names.weight] = _numbers([event.details.get(WEIGHT) for event in events])
     for column in model.user_columns:
         values = [event.details.get(USER, {}).get(column.name) for event in events]
         columns[column.name] = model.reader.array(values, column)

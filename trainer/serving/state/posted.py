@@ -3,18 +3,28 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError
+from jagline.batches.events.log import event_weights
 from jagline.batches.events.opening import LogRules
+from jagline.batches.events.request import type_text
+from jagline.batches.events.traits import LogTraits
+from jagline.batches.features.rows import reading
+from jagline.batches.sources.contract import converted
+from jagline.batches.sources.objects import from_objects
+from jagline.configs.common.errors import UserError
+from jagline.configs.contract import ColumnRule
 from jagline.trainer.bundles.rows import check_rows, column_values, key_names
 from jagline.trainer.retrieval.model import ItemModel
-from jagline.trainer.serving.state.clock import Clock, Time
+from jagline.trainer.serving.state.clock import Clock, Time, is_packed_date
 from jagline.trainer.serving.state.ids import check_length, spelt, user_spelt
 from jagline.trainer.serving.state.records import details_of
 
 _LARGEST_DETAILS = 16 << 10
+_WEIGHT = ColumnRule(type="float", use="number")
 
 
 class PostedEvents:
@@ -35,17 +45,21 @@ class PostedEvents:
         for column in model.user_columns:
             values = column_values(rows, column.name, model.columns) or [None] * len(rows)
             features[column.name] = model.reader.array(values, column)
-        self.details = details_of(len(rows), features)
+        self.details = details_of(len(rows), self._types(events.type), self._weights(events.weight), features)
         for row, details in enumerate(self.details):
             if details and len(orjson.dumps(details)) > _LARGEST_DETAILS:
-                raise BadValueError(
-                    f"the event takes over {_LARGEST_DETAILS:,} bytes.", row, next(iter(features), None)
-                )
+                raise UserError(f"Row {row} is over the limit of {_LARGEST_DETAILS:,} bytes for an event.")
 
     def clock(self) -> Clock:
         """The clock for a state that has none yet."""
+        traits = self._model.encoder.traits
         rule = LogRules.stored_in(self._model.config).time
-        return Clock.of_timestamps() if rule and rule.type == "time" else Clock.shown_by(self.times[0])
+        if traits.timestamps or (rule and rule.type == "time"):
+            return Clock.of_timestamps()
+        # A released model does not know its log's clock, and numbers such as 20240131 have the rate of seconds.
+        if traits == LogTraits() or is_packed_date(self.times[0]):
+            return Clock.shown_by(self.times[0])
+        return Clock(traits.clock_rate)
 
     def times_on(self, clock: Clock) -> list[Time]:
         config = self._model.config
@@ -66,6 +80,23 @@ class PostedEvents:
             except BadValueError as error:
                 raise BadValueError(error.problem, row, column) from None
         return users
+
+    def _types(self, column: str | None) -> pa.Array | None:
+        if column is None:
+            return None
+        types = self._values(column)
+        for row, kind in enumerate(types):
+            if isinstance(kind, list | dict):
+                raise BadValueError(f"{kind!r:.60} is not a single type.", row, column)
+        return pa.array(map(type_text, types), pa.large_string())
+
+    def _weights(self, column: str | None) -> np.ndarray | None:
+        """An event may leave its weight out, and then has the typical one."""
+        if column is None:
+            return None
+        weights = column_values(self._rows, column, self._model.columns) or [None] * len(self._rows)
+        with reading(column):
+            return event_weights(converted(from_objects(weights, _WEIGHT), column, _WEIGHT), column)
 
     def _items(self, column: str) -> list[str]:
         return item_names(self._model.item_ids(self._values(column)), self._model)

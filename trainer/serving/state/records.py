@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import orjson
 import pyarrow as pa
 
@@ -50,9 +51,20 @@ def _stored_once(events: list[Event]) -> list[Event]:
     return [event for event in events if _keys(event) == fullest[event.item, event.time]]
 
 
-def details_of(rows: int, features: Mapping[str, pa.Array]) -> list[dict[str, Any]]:
-    """Each event's details, from columns that have been read by their rules."""
-    details: list[dict[str, Any]] = [{} for _ in range(rows)] if features else [{}] * rows
+def details_of(
+    rows: int, types: pa.Array | None, weights: np.ndarray | None, features: Mapping[str, pa.Array]
+) -> list[dict[str, Any]]:
+    """Each event's details, from columns that have been read by their rules. `weights` are float32."""
+    details: list[dict[str, Any]] = [{} for _ in range(rows)]
+    if types is not None:
+        for event, kind in zip(details, types.to_pylist(), strict=True):
+            event[TYPE] = kind
+    if weights is not None:
+        # By way of text, the float32 nearest to 0.1 is stored as 0.1.
+        for event, weight in zip(
+            details, pa.array(weights, from_pandas=True).cast(pa.string()).to_pylist(), strict=True
+        ):
+            event[WEIGHT] = weight and whole_as_integer(float(weight))
     for name, values in features.items():
         for event, value in zip(details, values.to_pylist(), strict=True):
             event.setdefault(USER, {})[name] = _in_json(value)

@@ -10,7 +10,7 @@ from jagline.batches.encode.arrays import is_text
 from jagline.batches.events.encoder import EventEncoder
 from jagline.trainer.evaluation.list_scoring import Answered
 from jagline.trainer.retrieval.lists import CANDIDATES, NO_ITEM, ItemLists
-from jagline.trainer.retrieval.pipeline import RecommendationPipeline
+from jagline.trainer.retrieval.pipeline import RecommendationPipeline, Rules
 from jagline.trainer.retrieval.ranked import RankedSources
 from jagline.trainer.runtime.distributed import World
 
@@ -57,6 +57,17 @@ class Breakdown:
         is_repeat = histories.holds(targets.owners, targets.items)
         for name, kept in (("in the history", is_repeat), ("new to the user", ~is_repeat)):
             self._add("by_item", name, targets.filtered(kept), lists)
+        new_items = np.arange(self._pipeline.new_items.first, len(self._encoder.catalogue))
+        if len(new_items):
+            is_new = targets.items >= new_items[0]
+            among_new = RecommendationPipeline(self._pipeline, self._encoder.catalogue, excludes)
+            self._add(
+                "new_items", "items with training events", targets.filtered(~is_new & (targets.items >= 0)), lists
+            )
+            self._add("new_items", "new items, among all", targets.filtered(is_new), lists)
+            if is_new.any():
+                only_new = among_new.recommend(queries, HEADLINE_RANKS, Rules(allowed=new_items)).items[asked]
+                self._add("new_items", "new items, among the new", targets.filtered(is_new), only_new)
         for user in np.flatnonzero(histories.lengths)[: _SHOWN_USERS - len(self.examples)]:
             shown = {"history": histories.take(user[None]).last(_SHOWN_EVENTS), "held_out": targets.take(user[None])}
             example = {name: self._labels(items.items[:_SHOWN_EVENTS]) for name, items in shown.items()}

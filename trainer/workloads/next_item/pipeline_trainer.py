@@ -12,6 +12,8 @@ from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
+import safetensors.numpy
 
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.encoder import EventEncoder
@@ -39,10 +41,12 @@ from jagline.trainer.workloads.next_item.breakdown import Breakdown
 from jagline.trainer.workloads.next_item.choosing import chosen_blend
 from jagline.trainer.workloads.next_item.fitting import fitted_arrays, shared, training_events
 from jagline.trainer.workloads.next_item.inputs import inputs_of
+from jagline.trainer.workloads.next_item.new_item_training import new_item_rows
 
 log = logging.getLogger("jagline")
 
 _RANKER_RUN = "ranker"
+_NEW_ITEM_RUN = "new_item_ranker"
 _PARENT = "parent_pipeline.safetensors"
 _BLENDS = "blend"  # a folder, whose one file is named after the head's checkpoint that it was made for
 
@@ -160,15 +164,28 @@ class PipelineTrainer(Trainer):
         reader = scoring_reader(requests, self._encoder, world, True)
         blend = ranker_training.untrained_blend(sources, known_items, reader, world)
         rows, blend = ranker_training.ranker_rows(self._ranked(sources, blend, known_items), reader, world)
-        del sources
         if (count := ranker_training.count_requests(rows)) < ranker_training.FEWEST_REQUESTS:
             log.info("Only %d requests have a target among their candidates, which is too few for a ranker.", count)
+        else:
+            log.info("Training the ranker on %s candidates of %s requests.", f"{len(rows):,}", f"{count:,}")
+            blend = replace(blend, ranker=self._trained_ranker(rows, _RANKER_RUN))
+        del rows
+        best_first = replace(blend, served=sorted(blend.served, key=lambda name: -blend.votes[name]))
+        new = new_item_rows(self._ranked(sources, best_first, known_items), known_items, reader, world)
+        if new is None or new.hits < ranker_training.FEWEST_REQUESTS:
             return blend
-        log.info("Training the ranker on %s candidates of %s requests.", f"{len(rows):,}", f"{count:,}")
-        run = RunFolder(self._run.path / _RANKER_RUN)
+        log.info("Training the ranker of new items on %s requests, with known items seen as new.", f"{new.requests:,}")
+        return replace(
+            blend, placement=new.placement_with(self._trained_ranker(new.table, _NEW_ITEM_RUN), world.device)
+        )
+
+    def _trained_ranker(self, rows: pa.Table, name: str) -> dict[str, np.ndarray]:
+        """On every rank, the files of its bundle."""
+        world = self._world
+        run = RunFolder(self._run.path / name)
         world.broadcast(lambda: remove(run.path))  # it takes seconds, so one that was killed begins anew
         files = ranker_training.train_ranker(rows, self._config, run, world)
-        return self._from_rank_zero(replace(blend, ranker=files)) or blend
+        return safetensors.numpy.load(world.broadcast_bytes(safetensors.numpy.save(files)))
 
     def _from_rank_zero(self, blend: Blend | None) -> Blend | None:
         content = self._world.broadcast_bytes(with_sources(Statistics(), {}, blend).to_bytes())

@@ -48,7 +48,7 @@ def untrained_blend(
     everyone = Blend(dict.fromkeys(sources, 1.0), list(sources))
     pipeline = RankedSources(sources, everyone, _encoder(reader), world.device, known_items)
     found = torch.zeros(len(sources), dtype=torch.float64)
-    for number, (queries, asked, targets, _) in enumerate(_requests(reader, world), 1):
+    for number, (queries, asked, targets, _) in enumerate(requests_of(reader, world), 1):
         for place, source in enumerate(sources.values()):
             proposed = source.top_k(queries, _VOTING_RANKS, pipeline.usual_rule(queries))
             found[place] += (targets.holds(asked[:, None], proposed.items[asked]).sum(1) / targets.lengths[asked]).sum()
@@ -64,7 +64,7 @@ def ranker_rows(pipeline: RankedSources, reader: WindowReader, world: World) -> 
     parts: list[pa.Table] = []
     widths: dict[str, int] = {}
     requests = 0
-    for queries, asked, targets, weights in _requests(reader, world):
+    for queries, asked, targets, weights in requests_of(reader, world):
         if not widths:
             groups = pipeline.feature_groups(queries, None)
             widths = {name: len(groups[name]) for name in pipeline.blend.votes}
@@ -78,7 +78,7 @@ def ranker_rows(pipeline: RankedSources, reader: WindowReader, world: World) -> 
         requests += sum(world.all_gather(len(useful)))
         if requests >= _MOST_REQUESTS:
             break
-    rows = _on_every_rank(pa.concat_tables(parts), world)
+    rows = on_every_rank(pa.concat_tables(parts), world)
     chunks = [chunk.values.to_numpy().reshape(len(chunk), -1) for chunk in rows[FEATURES].chunks if len(chunk)]
     means = sum(chunk.sum(0, dtype=np.float64) for chunk in chunks) / max(len(rows), 1)
     return rows, replace(pipeline.blend, widths=widths, means=np.atleast_1d(means).tolist())
@@ -126,7 +126,7 @@ def _ranker_config(pipeline: RunConfig, rows: pa.Table) -> RunConfig:
     return load_config(values)
 
 
-def _requests(reader: WindowReader, world: World) -> Iterator[tuple[Queries, np.ndarray, ItemLists, np.ndarray]]:
+def requests_of(reader: WindowReader, world: World) -> Iterator[tuple[Queries, np.ndarray, ItemLists, np.ndarray]]:
     """Some requests at a time, equally often on every rank: which of them have targets, those, and their weights."""
     for step in scoring_steps(reader, world, _REQUESTS_AT_ONCE):
         held_out = step.block.sequences[1]
@@ -143,7 +143,7 @@ def _gains(targets: ItemLists, weights: np.ndarray, candidates: np.ndarray) -> n
     return np.where(candidates == NO_ITEM, 0, gains).astype(np.float32)
 
 
-def _on_every_rank(rows: pa.Table, world: World) -> pa.Table:
+def on_every_rank(rows: pa.Table, world: World) -> pa.Table:
     if world.size == 1:
         return rows
     sink = pa.BufferOutputStream()

@@ -1,0 +1,1 @@
+"""Items that have no events, placed by their text and attributes."""
