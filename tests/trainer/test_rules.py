@@ -9,10 +9,12 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from jagline.configs import UserError
 from jagline.trainer import Recommender, export, recommend, train
-from jagline.trainer.retrieval import attributes
+from jagline.trainer.retrieval import attributes, item_index
+from jagline.trainer.retrieval.lists import Allowed
 
 from support import jagline
 from support.retrieval import ITEMS, ROLES, config, event_log, histories
@@ -65,6 +67,20 @@ def test_rules_give_what_a_naive_filter_keeps_of_the_whole_ranking(folder, name,
             expected = naive(model.similar(history[0], ITEMS)[0], items, rules, k)
             assert model.similar(history[0], k, **rules)[0] == expected and history[0] not in expected
     assert lengths[True] > 50 and lengths[False] > 5
+
+
+def test_an_index_keeps_to_a_broad_rule_and_to_the_rows_that_it_may_search(monkeypatch):
+    monkeypatch.setattr(item_index, "EXACT_ITEMS", 0)
+    monkeypatch.setattr(item_index, "_EXACT_ALLOWED", 0)
+    random = np.random.default_rng(0)
+    vectors = torch.from_numpy(random.normal(size=(6000, 8)).astype(np.float32))
+    index = item_index.ItemIndex(vectors)
+    index.searched = 5000
+    for rows in (np.flatnonzero(random.random(5000) < 0.5), None):
+        found = index.top(vectors[:20], 10, Allowed(rows, None, exact=False)).items
+        rows = np.arange(5000) if rows is None else rows
+        assert (found == rows[(vectors[:20] @ vectors[rows].T).topk(10).indices]).mean() > 0.95
+        assert np.isin(found, rows).all()
 
 
 def test_the_command_follows_the_same_rules_and_takes_today_s_stock(folder, tmp_path):

@@ -168,6 +168,20 @@ class Follower(Generic[Model]):
         return None
 
 
+class Unchanging(Follower[Model]):
+    """A model that was loaded from somewhere else than a bundle, and follows nothing."""
+
+    def __init__(self, path: Location, model: Model) -> None:
+        self.path = path
+        self.model = model
+        self.applied = 0
+        self.refused = 0
+        self.problem = None
+
+    def poll(self) -> None:
+        pass
+
+
 def _file_states(folder: Location) -> object:
     if isinstance(folder, StorePath):
         return sorted(folder.store.list(folder.key, recursive=True))

@@ -12,7 +12,7 @@ from jagline.configs.common.extras import require_extra
 from jagline.trainer.cli import options
 from jagline.trainer.cli.options import show
 from jagline.trainer.serving.http.limits import Limits
-from jagline.trainer.storage.locations import shown
+from jagline.trainer.storage.locations import location, shown
 
 State = Annotated[
     str | None,
@@ -60,7 +60,7 @@ def export(
 
 
 def serve(
-    bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle, or the folder of a run's publish.to.")],
+    bundle: Annotated[str, typer.Argument(metavar="MODEL", help="A bundle, a run, or the folder of a publish.to.")],
     host: Annotated[str, typer.Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8000,
     no_token: Annotated[
@@ -106,7 +106,8 @@ def serve(
         limit = parse_bytes(max_body)
     except ValueError as error:
         raise UserError(f"--max-body cannot be {max_body!r}: {error}.") from None
-    Bundle(bundle)  # a wrong path is refused before the slow imports
+    if not (location(bundle) / "run.json").is_file():
+        Bundle(bundle)  # a wrong path is refused before the slow imports
     import torch
 
     from jagline.trainer.retrieval.model import ItemModel

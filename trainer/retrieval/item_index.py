@@ -73,11 +73,11 @@ class ItemIndex:
             self._pack()
 
     def top(self, queries: Tensor, k: int, allowed: Allowed) -> Candidates:
-        """The items with the largest products. A few allowed items are searched exactly."""
+        """The items with the largest products. A caller's own list of allowed items is searched exactly."""
         excluded = allowed.excluded
         wanted = self.shortlist * max(k, 10) + (0 if excluded is None else int(excluded.lengths.max(initial=0)))
         choices = self.searched if allowed.items is None else len(allowed.items)
-        is_narrow = allowed.items is not None and choices <= _EXACT_ALLOWED
+        is_narrow = allowed.items is not None and (allowed.exact or choices <= _EXACT_ALLOWED)
         if self._quantized is None or is_narrow or 4 * wanted > choices or not len(queries):
             return top_by_product(
                 queries, self.vectors[: self.searched] if allowed.items is None else self.vectors, k, allowed

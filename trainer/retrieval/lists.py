@@ -145,9 +145,10 @@ class Allowed:
 
     items: np.ndarray | None = None
     excluded: ItemLists | None = None
+    exact: bool = True  # whether an index must score all of `items`. Those that a rule leaves may be too many for that
 
     def of_users(self, users: np.ndarray) -> "Allowed":
-        return self if self.excluded is None else Allowed(self.items, self.excluded.take(users))
+        return self if self.excluded is None else Allowed(self.items, self.excluded.take(users), self.exact)
 
     def excluded_places(self) -> ItemLists | None:
         """`excluded`, as places among `items`. What is not among them is dropped."""

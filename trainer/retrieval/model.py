@@ -144,7 +144,7 @@ class ItemModel(LoadedModel):
 
         def find(users: np.ndarray, k: int, allowed: np.ndarray | None) -> Candidates:
             asked = queries if len(users) == len(queries) else queries.take(users)
-            return self.pipeline.recommend(asked, k, Rules(keep_seen, allowed))
+            return self.pipeline.recommend(asked, k, Rules(keep_seen, allowed, rules.is_listed))
 
         return rules.lists(find, len(queries), k)
 
@@ -174,7 +174,11 @@ class ItemModel(LoadedModel):
 
     def similar_lists(self, items: np.ndarray, k: int, rules: ItemRules) -> Candidates:
         """For each of these rows of the inventory, the `k` others that are most like it."""
-        return rules.lists(lambda asked, k, allowed: self.pipeline.similar(items[asked], k, allowed), len(items), k)
+
+        def find(asked: np.ndarray, k: int, allowed: np.ndarray | None) -> Candidates:
+            return self.pipeline.similar(items[asked], k, Rules(None, allowed, rules.is_listed))
+
+        return rules.lists(find, len(items), k)
 
     def update_items(self, rows: Sequence[Mapping[str, Any]], strict: bool = True) -> None:
         """Adds items, or changes their columns, in memory. A refused call changes nothing.

@@ -21,6 +21,7 @@ class Rules:
 
     keep_seen: bool | None = None  # None follows the rule that the model was validated under
     allowed: np.ndarray | None = None  # the only rows to recommend, in ascending order
+    exact: bool = True  # as in `Allowed`
 
 
 _STORED_RULES = Rules()
@@ -61,7 +62,7 @@ class RecommendationPipeline:
         only_new = np.flatnonzero(self.have_only_new_items(queries))
 
         def known(k: int, allowed: np.ndarray | None) -> Candidates:
-            found = self.source.top_k(queries, k, Allowed(allowed, seen))
+            found = self.source.top_k(queries, k, Allowed(allowed, seen, rules.exact))
             if not np.isfinite(found.scores[found.items != NO_ITEM]).all():
                 raise UserError("The model's scores are not finite. Train again with a lower learning rate.")
             # No source knows anything of a user none of whose items is in the catalogue.
@@ -72,17 +73,17 @@ class RecommendationPipeline:
 
         return self._with_new(known, queries.events, k, rules.allowed, queries.events.targets if exclude_seen else None)
 
-    def similar(self, items: np.ndarray, k: int, allowed: np.ndarray | None = None) -> Candidates:
-        """For each of these items, the `k` other items among the `allowed` that are most like it."""
+    def similar(self, items: np.ndarray, k: int, rules: Rules = _STORED_RULES) -> Candidates:
+        """For each of these items, the `k` other allowed items that are most like it."""
         histories = EventLists.of_one_each(items)
         stand_ins = np.where(items < self.first_new, items, 0)
 
         def known(k: int, allowed: np.ndarray | None) -> Candidates:
-            found = self.source.similar(stand_ins, k, Allowed(allowed, ItemLists.of_one_each(stand_ins)))
+            found = self.source.similar(stand_ins, k, Allowed(allowed, ItemLists.of_one_each(stand_ins), rules.exact))
             self._take_alike(found, np.flatnonzero(items >= self.first_new), histories, Allowed(allowed))
             return found
 
-        return self._with_new(known, histories, k, allowed, histories)
+        return self._with_new(known, histories, k, rules.allowed, histories)
 
     def have_only_new_items(self, queries: Queries) -> np.ndarray:
         """For each user, whether there are events, and all are of items that no training event had."""

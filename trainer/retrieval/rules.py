@@ -29,6 +29,7 @@ class ItemRules:
     size: int  # of the inventory
     permitted: np.ndarray | None  # for each row, whether it may be recommended. None: all may
     caps: list[tuple[Attribute, int]]
+    is_listed: bool  # whether the caller has listed the allowed items
 
     @classmethod
     def of(
@@ -55,7 +56,7 @@ class ItemRules:
                 raise UserError(f"`max_per` needs a whole number from 1 up for {name!r:.60}, not {most!r:.60}.")
             if folded(str(name)) != folded(inventory.item_column):  # no list has an item twice anyway
                 caps.append((inventory.attribute(str(name), "`max_per`"), int(most)))
-        return cls(len(inventory), marks[0] if marks else None, caps)
+        return cls(len(inventory), marks[0] if marks else None, caps, allowed is not None)
 
     def lists(self, find: Finder, users: int, k: int) -> Candidates:
         """Each user's best `k` items under the rules. A list is shorter only where they leave too few."""

@@ -15,7 +15,7 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.loading import Overrides
 from jagline.configs.run import RunConfig
 from jagline.trainer.bundles.bundle import MANIFEST, Bundle
-from jagline.trainer.bundles.follower import Follower, newest_base
+from jagline.trainer.bundles.follower import Follower, Unchanging, newest_base
 from jagline.trainer.evaluation.shift import Shares
 from jagline.trainer.runs.files import scratch
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
@@ -60,11 +60,14 @@ def is_bundle(path: LocationLike) -> bool:
 
 
 def follow(path: LocationLike, allow_custom_head: bool = False, device: str = "cpu") -> "Follower[LoadedModel]":
-    """A bundle or a publication for the server. Each new base may be of either workload."""
+    """A run, a bundle or a publication for the server. Each new base may be of either workload."""
     from jagline.trainer.bundles.model import Loading
     from jagline.trainer.runtime.single_process import device_named
 
     loading = Loading(allow_custom_head, device_named(device))
+    if not is_bundle(path):
+        run = open_model(path)
+        return Unchanging(run.path, run.load(run.workload.model_class(), loading.device))
     return Follower(path, lambda bundle: workload_of(bundle.config).model_class()(bundle, loading))
 
 

@@ -133,16 +133,15 @@ def test_types_and_weights_are_kept_in_a_log_without_times(state, tmp_path):
     )
     roles = {"user": "who", "item": "what", "type": "did", "target": "buy", "weight": "stars"}
     train({"events": roles}, ["model.name=item_knn", "data.valid_ratio=0"], events=log, out=tmp_path / "run")
-    export(tmp_path / "run", tmp_path / "bundle")
-    with serving(tmp_path / "bundle", state=state, events=log[:150]) as (client, _):
+    with serving(tmp_path / "run", state=state, events=log[:150]) as (client, _):
         assert post(client, "/events", rows=log.to_pylist())["repeated"] == 150
-        for row in recommend(tmp_path / "bundle", log).to_pylist():
+        for row in recommend(tmp_path / "run", log).to_pylist():
             assert post(client, "/recommend", user_id=row["who"])["items"] == row["items"]
         events = log.filter(np.equal(log["who"], row["who"])).to_pydict()
         given = {"history": events["what"], "types": events["did"], "weights": events["stars"]}
         assert post(client, "/recommend", **given)["items"] == row["items"]
         assert client.post("/events", json={"rows": [{"who": 1, "what": "i1"}]}).json()["column"] == "did"
-    dump(tmp_path / "bundle", tmp_path / "log.parquet", state=state)
+    dump(tmp_path / "run", tmp_path / "log.parquet", state=state)
     assert rows_of(pq.read_table(tmp_path / "log.parquet")) == rows_of(log)
 
 

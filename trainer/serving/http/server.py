@@ -9,6 +9,7 @@ import socket
 import threading
 from contextlib import suppress
 
+import numpy as np
 import uvicorn
 
 from jagline.configs.common.errors import UserError
@@ -72,9 +73,10 @@ class Server:
         self._listener, self._poll_seconds, self._stopped = listener, poll_seconds, threading.Event()
         host, port = listener.getsockname()[:2]
         self.service = Service(follower, limits, store, Access(bool(token), ipaddress.ip_address(host).is_loopback))
-        if isinstance(follower.model, ItemModel):
-            self.service.state.items.bring_up_to_date(follower.model)
         self._state_problem: str | None = None
+        self._prepared: str | None = None  # the ID of the latest model that has made a list
+        if isinstance(follower.model, ItemModel):
+            self._prepare(follower.model)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         config = uvicorn.Config(
             build_app(self.service, token),
@@ -121,11 +123,19 @@ class Server:
             if isinstance(model := follower.model, ItemModel):
                 self._follow_items(model)
 
+    def _prepare(self, model: ItemModel) -> None:
+        self.service.state.items.bring_up_to_date(model)
+        if self._prepared != model.id:
+            self._prepared = model.id
+            model.recommend(
+                model.inventory.ids(np.arange(1)), 1
+            )  # the first list builds indexes, which can take seconds
+
     def _follow_items(self, model: ItemModel) -> None:
         """For requests that never ask the state, and so that a new model catches up before a request has to wait."""
         problem = None
         try:
-            self.service.state.items.bring_up_to_date(model)
+            self._prepare(model)
         except (StoreUnavailableError, UserError) as error:
             problem = str(error)
         if problem and not self._state_problem:

@@ -45,7 +45,7 @@ class NewItemRows:
     table: pa.Table
     requests: int  # that were shown a fold
     hits: int  # of those, with the target among the candidates
-    pool_share: float  # a fold's items over all known ones
+    pool_share: float  # the chance that a request's target is new to its user, and among a given fold's items
     placement: Placement  # with all that needs no ranker
 
     def placement_with(self, files: dict[str, np.ndarray], device: torch.device) -> Placement:
@@ -108,7 +108,7 @@ def new_item_rows(
         on_every_rank(pa.concat_tables([pa.table(no_rows), *parts]), world),
         int(shown_requests),
         int(hits),
-        min(1 / _FOLDS, _LARGEST_POOL / len(known_items)),
+        min(1 / _FOLDS, _LARGEST_POOL / len(known_items)) * shown_requests / requests,
         Placement(top_chance, steepness, unsold_share=float(min(unsold, 1))),
     )
 
