@@ -32,6 +32,7 @@ spec:
           args:
             - s3://BUCKET/served
             - --poll-seconds=5
+            # Replicas that take users' events must share them: add --state=valkey://HOST.
           env:
             - name: JAGLINE_SERVE_TOKEN
               valueFrom:

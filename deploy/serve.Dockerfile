@@ -8,7 +8,7 @@ ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 RUN pip install torch==2.13.0 --index-url "$TORCH_INDEX"
 COPY . /opt/jagline
 # hadolint ignore=DL3013
-RUN pip install --requirement /opt/jagline/requirements-serving.txt "faiss-cpu>=1.10" \
+RUN pip install --requirement /opt/jagline/requirements-serving.txt "faiss-cpu>=1.10" valkey \
     && pip install --no-deps /opt/jagline \
     && useradd --create-home --uid 1000 jagline
 
