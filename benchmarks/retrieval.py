@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from jagline.trainer import export, recommend, train
 
 USERS, ITEMS, DIM, MAX_LENGTH, BATCH, NEGATIVES, DROPOUT = 22_000, 12_000, 64, 50, 256, 640, 0.4
-_ROLES = ["events.user=user", "events.item=item", "events.time=time", "train.tensorboard=false"]
+_ROLES = ["model.name=sasrec", "events.user=user", "events.item=item", "events.time=time", "train.tensorboard=false"]
 _EPOCHS, _REQUESTS = 3, 300
 
 

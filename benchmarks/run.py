@@ -25,6 +25,8 @@ BENCHMARKS = (
     "streaming",
     "lakes",
     "retrieval",
+    "logs",
+    "logs_scale",
     "events_prepare",
     "serving",
     "releases",
