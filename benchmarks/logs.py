@@ -104,7 +104,9 @@ def what_came_next(log: Log) -> Iterator[np.ndarray]:
     baskets = pd.MultiIndex.from_frame(log.train[["user_id", "time"]]).unique()
     by_basket = log.train.assign(user_id=pd.MultiIndex.from_frame(log.train[["user_id", "time"]]))
     before = log.matrix(by_basket, baskets.to_flat_index())
-    following = baskets.get_indexer(pd.MultiIndex.from_arrays([baskets.get_level_values(0), baskets.get_level_values(1) + 1]))
+    following = baskets.get_indexer(
+        pd.MultiIndex.from_arrays([baskets.get_level_values(0), baskets.get_level_values(1) + 1])
+    )
     transitions = before[following >= 0].T @ before[following[following >= 0]]
     last = log.history[log.history["time"] == log.history.groupby("user_id")["time"].transform("max")]
     return best_first((log.matrix(last) @ transitions).tocsr())

@@ -72,7 +72,9 @@ def measure(folder: Path) -> Iterator[Result]:
         run = log.with_suffix("")
         histories = write_log(log, events)
         keys = ["train.epochs=1", "train.device=cpu", "data.valid_ratio=0"]
-        costs.append(jagline("train", *keys, "--events", log, "--user=user", "--item=item", "--time=time", "--out", run))
+        costs.append(
+            jagline("train", *keys, "--events", log, "--user=user", "--item=item", "--time=time", "--out", run)
+        )
     (small_seconds, small_peak), (seconds, peak) = costs
     title = f"A pipeline's CPU time, {sizes[1]:,} events against {sizes[0]:,}"
     yield Result(title, [seconds / small_seconds], at_most=12, detail=f"{seconds:,.0f} against {small_seconds:,.0f} s")

@@ -72,7 +72,7 @@ _RANKING_KEYS = (
     *(f"train.{key}" for key in ("search", "calibrate", "compile")),
 )
 _TRAINED_EVENTS = 4.5e6
-_TRAINED_EVENTS_OF_LONG_HISTORIES = 7e6
+_TRAINED_EVENTS_OF_LONG_HISTORIES = 6e6
 _TRAINED_EVENTS_WITHOUT_ORDER = 2e6  # in a pipeline, whose counted sources do better there
 _MOST_EPOCHS = 60
 _VALIDATIONS = 12

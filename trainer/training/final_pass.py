@@ -112,7 +112,7 @@ class FinalPass:
         config = main.encoder.config
         chosen = self._chosen.progress
         planned = min(filter(None, [steps_per_epoch * config.train.epochs, config.train.max_steps]))
-        epochs = min(-(-chosen.step // steps_per_epoch) or config.train.epochs, main.workload.most_final_epochs)
+        epochs = min(-(-chosen.step // steps_per_epoch) or config.train.epochs, main.workload.most_final_epochs(config))
         if any(table.reinitialize for table in main.encoder.layout.tables.values()):
             epochs = 1
         return Progress(

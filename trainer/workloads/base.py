@@ -79,7 +79,6 @@ class Workload(ABC):
     purpose: ClassVar[str]  # what its models do and how they are used, for someone who asks something else of one
     encoder: ClassVar[type[Encoder]]
     gate_examples: ClassVar[int]  # the most that the publishing gate compares models on
-    most_final_epochs = 2  # more passes over the newest examples alone would make the model forget the others
     shares_profile: ClassVar[bool]  # whether the trials of `tune` can take over the first trial's encoders and inputs
 
     @staticmethod
@@ -164,6 +163,10 @@ class Workload(ABC):
     def final_rows(self, prepared: "Prepared") -> "Selection | None":
         """The held-out examples as training reads them, if the best model is to learn from them in a final pass."""
         return None
+
+    def most_final_epochs(self, config: RunConfig) -> int:
+        """More passes over the newest examples alone would make the model forget the others."""
+        return 2
 
     def final_statistics(self, prepared: "Prepared", rows: "Selection") -> Statistics:
         """On rank 0: the encoders for the final pass, whose vocabularies may have grown by the IDs in `rows`."""

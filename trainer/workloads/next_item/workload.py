@@ -42,7 +42,6 @@ class NextItem(Workload):
     purpose = "retrieves items, and scores no rows. Use `jagline recommend`, or POST /recommend."
     encoder = EventEncoder
     gate_examples = 10_000
-    most_final_epochs = 5  # the newest windows hold older events too, so less is forgotten
     shares_profile = False
 
     @staticmethod
@@ -107,6 +106,10 @@ class NextItem(Workload):
 
     def final_rows(self, prepared: "Prepared") -> Selection | None:
         return _inputs(prepared).final_rows()
+
+    def most_final_epochs(self, config: RunConfig) -> int:
+        """The newest windows hold older events too, so less is forgotten. After a cut they also bring new items."""
+        return 5 if config.data.split == "time" else 2
 
     def final_statistics(self, prepared: "Prepared", rows: Selection) -> Statistics:
         from jagline.trainer.workloads.next_item.setup import final_statistics
