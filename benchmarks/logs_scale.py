@@ -22,7 +22,7 @@ _MOST_GIGABYTES = 6  # for the whole process at 10 million events, as docs/retri
 
 
 def write_log(path: Path, events: int) -> np.ndarray:
-    """Over a year. Users walk along aisles, come back to items, and also pick from a long tail. Returns some histories."""
+    """Over a year, users walk along aisles and pick from a long tail. Returns some of their histories."""
     random = np.random.default_rng(0)
     shape = events // _EVENTS_PER_USER, _EVENTS_PER_USER
     items = events // _EVENTS_PER_ITEM
