@@ -3,7 +3,6 @@
 import json
 import pickle
 import shutil
-import sys
 import time
 
 import pyarrow as pa
@@ -17,7 +16,7 @@ from jagline.trainer.runs.files import checksum
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.sealed_folder import sealed
 
-from support import finish, jagline, jagline_command, jobs, start
+from support import finish, jagline, jagline_command, jobs, start, with_a_full_disk
 from support.worker import run_calls
 
 
@@ -78,12 +77,7 @@ def test_with_every_checkpoint_damaged_the_job_refuses_to_start_over(job):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(job, ranks):
-    # The kernel refuses writes past this size, as it does on a full disk.
-    limited = (
-        "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2); "
-        "os.execv(sys.argv[1], sys.argv[1:])"
-    )
-    done = finish(start([sys.executable, "-c", limited, *jagline_command(*job.arguments, "--nproc", ranks)]), expect=2)
+    done = jagline(*job.arguments, "--nproc", ranks, preexec_fn=with_a_full_disk, expect=2)
     assert done.stderr.count("Error: Cannot save a checkpoint") == 1 and "File too large" in done.stderr
     assert "Traceback" not in done.stderr and not list(job.run.glob("checkpoints/*.partial"))
     job.ends_like_the_unbroken_run(resumed_from=12)

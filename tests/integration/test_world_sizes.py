@@ -130,7 +130,9 @@ def test_two_nodes_over_loopback(folder):
     port, out = free_port(), folder / "nodes"
     job = ["-m", "jagline.trainer", "train", *SMALL, "train.epochs=2", "data.window_rows=200", "data.ignore=[bought]"]
     job += ["--data", folder / "train.parquet", "--label", "clicked", "--out", out]
-    nodes = [start(torchrun_command(1, "--nnodes", 2, "--node-rank", node, *job, port=port)) for node in (0, 1)]
+    # Other tests fork torchrun and its ranks. Here each starts afresh, and imports all that it needs.
+    commands = [torchrun_command(1, "--nnodes", 2, "--node-rank", node, *job, port=port) for node in (0, 1)]
+    nodes = [start(command, forked=False) for command in commands]
     first, second = map(finish, nodes)
     assert "Validation: AUC" in first.stdout and not second.stdout
     assert RunFolder(out).metrics()["train"] | {"rows": 1802, "world_size": 2} == RunFolder(out).metrics()["train"]

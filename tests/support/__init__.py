@@ -1,6 +1,7 @@
 """Real processes and small data sets for the tests."""
 
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ SHARED = TESTS.parent.parent / "shared" / "data"
 FIXTURES = TESTS / "fixtures"
 TIMEOUT = 240
 _FORKED = ("train", "tune", "evaluate", "predict", "export", "compare", "report", "demo", "plan", "recommend", "calls")
+_TORCHRUN = "torch.distributed.run"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the evaluation data is absent")
 
 
@@ -26,19 +28,26 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(command, env=None, **options):
+def start(command, env=None, forked=True, **options):
     """A process in a session of its own, which can import the modules in tests/.
 
-    Commands that would import torchrec come from the fork server, unless CUDA may have been set up there.
+    If `forked`, torchrun and the commands that would import torchrec come from the fork server, unless CUDA may have
+    been set up there.
     """
     if os.environ.get("JAGLINE_TEST_QUICK"):
         pytest.skip("starts a process")
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(TESTS), **(env or {})}
     command = list(map(str, command))
-    if command[1:3] == ["-P", "-m"] and command[4] in _FORKED and not os.path.exists("/dev/nvidiactl"):
+    is_slow = command[1:3] == ["-m", _TORCHRUN] or (command[1:3] == ["-P", "-m"] and command[4] in _FORKED)
+    if forked and is_slow and not os.path.exists("/dev/nvidiactl"):
         return Forked(command, environment, **options)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, env=environment, start_new_session=True, **pipes, **options)
+
+
+def with_a_full_disk():
+    """A `preexec_fn` for `start`. The kernel refuses writes past this size, as it does on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
 
 def finish(process, expect=0, timeout=TIMEOUT):
@@ -68,7 +77,7 @@ def jagline(*arguments, expect=0, **options):
 
 def torchrun_command(ranks, *arguments, port=None):
     rendezvous = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous, *arguments]
+    return [sys.executable, "-m", _TORCHRUN, "--nproc-per-node", ranks, *rendezvous, *arguments]
 
 
 def torchrun(ranks, *arguments, expect=0, **options):

@@ -1,12 +1,14 @@
-"""`python -m MODULE` in a real process, but forked from a server that has spent the seconds on importing torchrec."""
+"""A module or a script in a real process, but forked from a server that has spent the seconds on importing torchrec."""
 
 import logging
 import multiprocessing
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
+from itertools import dropwhile
 from multiprocessing import forkserver
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,15 +19,16 @@ _SERVER.set_forkserver_preload(["support.preloaded"])
 
 
 class Forked:
-    """The part of `subprocess.Popen` that the tests and the `--nproc` launcher use."""
+    """The part of `subprocess.Popen` that the tests, the `--nproc` launcher and torchrun use."""
 
-    def __init__(self, args, env, cwd=None, preexec_fn=os.setsid, captured=True):
+    def __init__(self, args, env, cwd=None, preexec_fn=None, captured=True):
         self.args = args
         self._outputs = [tempfile.NamedTemporaryFile("r") for _ in range(2 * captured)]  # noqa: SIM115
         if captured:
             with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])):
                 forkserver.ensure_running()
-        arguments = args[args.index("-m") + 1 :], env, cwd, preexec_fn, [file.name for file in self._outputs]
+        program = list(dropwhile(lambda option: option in ("-P", "-u"), args[1:]))
+        arguments = program, env, cwd, preexec_fn, [file.name for file in self._outputs]
         context = _SERVER if captured else multiprocessing.get_context("fork")
         self._process = context.Process(target=_run, args=arguments, daemon=True)
         self._process.start()
@@ -59,20 +62,35 @@ class Forked:
         self._process.terminate()
 
 
-def _run(arguments, env, cwd, preexec_fn, outputs):
+def _leave_the_agent():
+    os.setsid()
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _run(program, env, cwd, preexec_fn, outputs):
+    from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+
     from jagline.trainer.runtime import launch
 
-    preexec_fn()
+    if outputs:
+        os.setsid()
+    if preexec_fn:
+        preexec_fn()
     for descriptor, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     env = dict(env)
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd or ".")
-    sys.argv = arguments
+    is_module = program[0] == "-m"
+    sys.argv = program[is_module:]
+    sys.path[:0] = [folder for folder in env.get("PYTHONPATH", "").split(":") if folder and folder not in sys.path]
     (log := logging.getLogger("jagline")).handlers.clear()  # a rank inherits its launcher's
     log.setLevel(logging.NOTSET)
     multiprocessing.current_process().daemon = False
-    # The ranks of `--nproc` are forked too.
+    # The ranks of `--nproc` and of torchrun are forked too.
+    SubprocessHandler._popen = lambda _, args, env: Forked(args, env, preexec_fn=_leave_the_agent, captured=False)
     launch.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": lambda *a, **k: Forked(*a, **k, captured=False)})
-    runpy.run_module(arguments[0], run_name="__main__")
+    (runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")

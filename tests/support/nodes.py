@@ -1,5 +1,6 @@
 """Two machines on this one: network namespaces joined by a veth pair where they can be made, else loopback."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -11,6 +12,8 @@ import psutil
 
 from support import free_port, start
 
+_CLONE_NEWNET = 0x40000000
+
 
 @dataclass
 class Node:
@@ -19,8 +22,12 @@ class Node:
     interface: str
 
     def start(self, command, env=None):
-        inside = ["ip", "netns", "exec", self.namespace] if self.namespace else []
-        return start([*inside, *command], {"GLOO_SOCKET_IFNAME": self.interface, **(env or {})})
+        return start(command, {"GLOO_SOCKET_IFNAME": self.interface, **(env or {})}, preexec_fn=self._enter)
+
+    def _enter(self):
+        if self.namespace:
+            with open(f"/var/run/netns/{self.namespace}") as file:
+                assert not ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET)
 
 
 def _ip(*arguments):
