@@ -11,12 +11,12 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from jagline.configs import UserError
-from jagline.trainer import evaluate, export, predict, train
+from jagline.trainer import evaluate, export, predict, recommend, train
 from jagline.trainer.report.record import RunRecord
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
 
-from support import click_rows, jobs, lakes
+from support import click_rows, jobs, lakes, retrieval
 
 KEYS = ["train.batch_size=64", "train.tensorboard=false", "embedding.dim=8", "train.epochs=2", "train.patience=null"]
 
@@ -87,3 +87,29 @@ def test_a_run_resumes_exactly_while_its_tables_grow_and_the_clock_moves_on(tmp_
     assert sum(rows for _, rows, _ in files["test"]) == len(cheap)
     with pytest.raises(UserError, match=r"data\.where was"):
         train(run / "config.yaml", ["data.where=price > 0"], out=run)
+
+
+def test_a_log_and_its_items_from_tables(tmp_path):
+    log = retrieval.event_log(users=80)
+    user, item, time = (retrieval.config()["events"][role] for role in ("user", "item", "time"))
+    write_deltalake(tmp_path / "log", log)
+    DeltaTable(tmp_path / "log").delete(f"{item} = 'i1'")
+    names = log[item].unique()
+    attributes = pa.table({item: names, "shelf": np.arange(len(names)) % 3})
+    items = lakes.iceberg_catalog(tmp_path).create_table("shop.items", attributes.schema)
+    items.append(attributes)
+    kept = log.filter((pc.field(item) != "i1") & (pc.field(user) != "u2"))
+    roles = {"user": user, "item": item, "time": time}
+    keys = ["model.name=item_knn"]
+    job = {"overrides": [*keys, f"data.where={user} <> 'u2'"], "events": tmp_path / "log", "out": tmp_path / "run"}
+    job |= {"items": lakes.iceberg_folder(items), **roles}
+    metrics = train(**job)
+    assert (
+        metrics["valid"] == train(None, keys, events=kept, items=attributes, out=tmp_path / "frame", **roles)["valid"]
+    )
+
+    write_deltalake(tmp_path / "log", log.slice(0, 50), mode="append")
+    items.append(pa.Table.from_pylist([{item: "new", "shelf": 1}], attributes.schema))
+    assert train(**job) == metrics
+    lists = recommend(tmp_path / "run", tmp_path / "log", overrides=[f"data.where={user} IN ('u2', 'u3')"])
+    assert sorted(lists[user].to_pylist()) == ["u2", "u3"]
