@@ -28,18 +28,18 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(command, env=None, forked=True, **options):
+def start(command, env=None, forked=None, **options):
     """A process in a session of its own, which can import the modules in tests/.
 
-    If `forked`, torchrun and the commands that would import torchrec come from the fork server, unless CUDA may have
-    been set up there.
+    It comes from the fork server if `forked`, unless CUDA may have been set up there. That is the default for torchrun,
+    and for the commands that would import torchrec.
     """
     if os.environ.get("JAGLINE_TEST_QUICK"):
         pytest.skip("starts a process")
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(TESTS), **(env or {})}
     command = list(map(str, command))
     is_slow = command[1:3] == ["-m", _TORCHRUN] or (command[1:3] == ["-P", "-m"] and command[4] in _FORKED)
-    if forked and is_slow and not os.path.exists("/dev/nvidiactl"):
+    if (is_slow if forked is None else forked) and not os.path.exists("/dev/nvidiactl"):
         return Forked(command, environment, **options)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, env=environment, start_new_session=True, **pipes, **options)

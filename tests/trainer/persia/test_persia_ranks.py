@@ -16,7 +16,10 @@ STREAMED = range(2, 11)  # batch sizes
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_adult_example(tmp_path, ranks):
     script = TESTS.parent / "examples" / "persia_adult" / "train.py"
-    result = json.loads(finish(start([sys.executable, script, "--out", tmp_path, "--nproc", ranks])).stdout)
+    # On two ranks the script and its helper's children start afresh, as they do for users.
+    result = json.loads(
+        finish(start([sys.executable, script, "--out", tmp_path, "--nproc", ranks], forked=ranks == 1)).stdout
+    )
     assert result["rows"] == 16281 and result["test_auc"] >= 0.893 and result["largest_score_gap"] == 0
 
 
@@ -24,7 +27,7 @@ def test_two_ranks(tmp_path):
     from test_persia import CONFIG, eval_ctx, held_rows, service
 
     (tmp_path / "slots.yml").write_text(json.dumps(CONFIG))
-    done = finish(start([sys.executable, __file__, tmp_path, "job"]))
+    done = finish(start([sys.executable, __file__, tmp_path, "job"], forked=True))
     assert "Traceback" not in done.stderr and ":jagline:" not in done.stderr  # the root logger gained no handler
     with service(), eval_ctx() as ctx:  # two ranks' checkpoint, on one
         ctx.load_embedding(tmp_path / "last")
@@ -35,7 +38,7 @@ def test_two_ranks(tmp_path):
 
 def test_a_failed_rank_ends_the_job_while_the_other_waits_elsewhere(tmp_path):
     (tmp_path / "slots.yml").write_text(json.dumps({"slots_config": {"user": {"dim": 3}}}))
-    done = finish(start([sys.executable, __file__, tmp_path, "failing_job"]), expect=1)
+    done = finish(start([sys.executable, __file__, tmp_path, "failing_job"], forked=True), expect=1)
     assert "ZeroDivisionError" in done.stderr and "ended with exit code 1" in done.stderr
 
 
