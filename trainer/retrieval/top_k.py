@@ -91,8 +91,12 @@ def top_of_sparse(scores: scipy.sparse.csr_array, k: int, allowed: Allowed) -> C
     values = scores.data.astype(np.float32)
     if excluded is not None:
         values[excluded.holds(stored.owners, stored.items)] = -np.inf
-    if allowed.items is not None:
+    if allowed.items is not None and is_wide(scores.shape[1], scores.nnz):
         values[~among(stored.items, allowed.items)] = -np.inf
+    elif allowed.items is not None:
+        is_refused = np.ones(scores.shape[1], bool)
+        is_refused[allowed.items] = False
+        values[is_refused[stored.items]] = -np.inf
     chosen, lengths = largest_per_list(stored, values, k)
     found = Candidates.empty(len(stored), k)
     filled = np.arange(k) < lengths[:, None]
