@@ -58,5 +58,5 @@ $(BASE): setup.cfg | .venv/bin/python
 	touch $@
 
 .venv/.extras: setup.cfg | $(BASE)
-	$(PIP) --editable ".[serve,s3,gcs,azure,delta,iceberg,kafka,faiss,onnx,report,tune,mlflow,persia,dev]"
+	$(PIP) --editable ".[serve,s3,gcs,azure,delta,iceberg,kafka,valkey,faiss,onnx,text,report,tune,mlflow,persia,dev]"
 	touch $@

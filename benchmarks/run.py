@@ -29,6 +29,7 @@ BENCHMARKS = (
     "logs_scale",
     "events_prepare",
     "serving",
+    "shop",
     "releases",
 )
 GPU_BENCHMARKS = ("dlrm",)
