@@ -19,8 +19,8 @@ set -u
 warned=$((128 + $(kill -l USR1)))
 
 # Some releases of Slurm do not hand --cpus-per-task down to srun.
-# A task that has saved must not end the others, so they get a minute to follow it.
-srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --wait=60 jagline train "$@"
+# A rank whose peer has died may hang inside NCCL, so srun ends the rest three minutes after the first.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --wait=180 jagline train "$@"
 status=$?
 
 # After a preemption or a node's failure, Slurm requeues the job by itself.

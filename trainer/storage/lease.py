@@ -15,12 +15,14 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from jagline.configs.common.errors import StoreError, UserError
 from jagline.configs.common.store_path import Location, StorePath
 from jagline.trainer.storage.retries import seconds_from, without_retries
-from jagline.trainer.storage.store import ArrowStore, Versioned
+
+if TYPE_CHECKING:
+    from jagline.trainer.storage.store import ArrowStore, Versioned
 
 log = logging.getLogger("jagline")
 
@@ -37,7 +39,7 @@ class Lease:
         self.job = uuid.uuid4().hex
         self.is_lost = False
         self._folder = folder
-        self._store = cast(ArrowStore, folder.store)
+        self._store = cast("ArrowStore", folder.store)
         self._key = (folder / LOCK).key
         self._seconds = seconds_from("JAGLINE_LEASE_SECONDS", _LEASE_SECONDS)
         self._version: Any = None
@@ -81,7 +83,7 @@ class Lease:
             self.is_lost = True
             self._renewing.release()
 
-    def _runs_out(self, found: Versioned, option: str) -> bool:
+    def _runs_out(self, found: "Versioned", option: str) -> bool:
         """Returns False if its holder gives it up meanwhile."""
         record = _record(found.content)
         holder = record.get("holder", "unknown")
@@ -140,7 +142,7 @@ class Lease:
 @contextmanager
 def leased(folder: StorePath, option: str) -> Iterator[None]:
     """Every write of this process below `folder` first checks the lease."""
-    if not cast(ArrowStore, folder.store).has_conditional_writes:
+    if not cast("ArrowStore", folder.store).has_conditional_writes:
         raise without_leases(folder, option)
     lease = Lease(folder)
     lease.acquire(option)
@@ -161,7 +163,7 @@ def following(folder: StorePath, job: str) -> Iterator[None]:
     def check() -> None:
         nonlocal trusted_until
         if (began := time.monotonic()) > trusted_until:
-            found = cast(ArrowStore, folder.store).read_versioned((folder / LOCK).key)
+            found = cast("ArrowStore", folder.store).read_versioned((folder / LOCK).key)
             if found is None or _record(found.content).get("job") != job:
                 raise lost(folder)
             trusted_until = began + _record(found.content)["seconds"] / _RENEWALS_PER_LEASE / 10
@@ -181,7 +183,7 @@ def lease_on(path: Location) -> Lease | None:
     """The lease that this process holds on `path`, or on a folder above it."""
     if not isinstance(path, StorePath):
         return None
-    guards = (cast(ArrowStore, path.store).guards.get(folder.key) for folder in (path, *path.parents))
+    guards = (cast("ArrowStore", path.store).guards.get(folder.key) for folder in (path, *path.parents))
     return next((guard for guard in guards if isinstance(guard, Lease)), None)
 
 
@@ -198,7 +200,7 @@ def without_leases(folder: StorePath, option: str) -> UserError:
 
 @contextmanager
 def _guarded(folder: StorePath, guard: Callable[[], None]) -> Iterator[None]:
-    store = cast(ArrowStore, folder.store)
+    store = cast("ArrowStore", folder.store)
     store.guards[folder.key] = guard
     try:
         yield
