@@ -21,7 +21,7 @@ from jagline.trainer import export, train
 ITEMS = scaled(1_000_000)
 USERS = scaled(1_000_000)
 EVENTS_PER_USER = 3
-CATEGORIES = 200
+CATEGORIES = ITEMS // 5000
 START = 1_700_000_000
 EVENTS_PER_POST = 100
 
@@ -47,9 +47,16 @@ def _files(folder: Path) -> tuple[Path, Path]:
 
 
 def _bundle(folder: Path, log: Path, items: Path) -> Path:
-    """The default pipeline. A list takes as long after a few steps as after many, and only serving is timed."""
-    keys = ["train.max_steps=20", "train.tensorboard=false", "events.valid_users=300"]
-    train(None, keys, events=log, items=items, user="user", item="item", time="time", out=folder / "shop-run")
+    """The default pipeline with all of its sources. Only serving is timed, so it learns as little as will do.
+
+    The rankers are trained on two categories. A warm start then counts the whole log, and keeps them.
+    """
+    keys = ["train.max_steps=5", "train.tensorboard=false", "data.valid_ratio=0"]
+    few = [table.filter(table["item"].to_numpy() % CATEGORIES < 2) for table in map(pq.read_table, (log, items))]
+    train(None, keys, events=few[0], items=few[1], user="user", item="item", time="time", out=folder / "shop-parent")
+    keys.append(f"train.warm_start={folder / 'shop-parent'}")
+    if not train(None, keys, events=log, items=items, out=folder / "shop-run")["pipeline"]["ranker"]:
+        raise RuntimeError("The pipeline has no ranker, and would be served faster than a real one.")
     export(folder / "shop-run", folder / "shop-bundle")
     return folder / "shop-bundle"
 

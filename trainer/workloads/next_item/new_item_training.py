@@ -4,6 +4,7 @@ The known items fall into ten folds. A request is shown the fold of one of its t
 its items leave the history and the list, and are described by their content alone.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,6 +16,7 @@ import torch
 from jagline.batches.events.encoder import EventEncoder
 from jagline.batches.loading.windows import WindowReader
 from jagline.configs.common.hashing import mix, uniform
+from jagline.trainer.retrieval.candidates.item_to_item import MOST_EVENTS
 from jagline.trainer.retrieval.content.new_items import CONTEXT_ITEMS, Placement, ranker_features
 from jagline.trainer.retrieval.content.source import ContentSource, Context
 from jagline.trainer.retrieval.content.space import ContentSpace
@@ -22,12 +24,12 @@ from jagline.trainer.retrieval.lists import CANDIDATES, NO_ITEM, Allowed, EventL
 from jagline.trainer.retrieval.ranked import RankedSources
 from jagline.trainer.retrieval.ranker import FEATURES, Ranker, as_column
 from jagline.trainer.runtime.distributed import World
-from jagline.trainer.workloads.next_item.ranker_training import on_every_rank, requests_of
+from jagline.trainer.workloads.next_item.ranker_training import MOST_HISTORY_EVENTS, on_every_rank, requests_of
 
 _FOLDS = 10
 _LARGEST_POOL = 4000  # beside the targets
-_MOST_REQUESTS = 24_000
-_MOST_VALUES = 1 << 26  # of all rows' features
+# Of all requests, their histories' events, and the values of their rows.
+_LIMITS = {"requests": 24_000, "events": MOST_HISTORY_EVENTS // 2, "values": 1 << 26}
 _KEPT_MISSES = 0.25  # of the requests whose target is no candidate. They only tell how often that happens
 _SALT = 23
 
@@ -75,30 +77,38 @@ def new_item_rows(
     folds = _Folds(space, known_items)
     parts: list[pa.Table] = []
     found_at = np.zeros(CONTEXT_ITEMS)
-    counts = np.zeros(6)  # requests shown, their hits, all requests, targets known and not, and values
+    counts: Counter[str] = Counter()
     for queries, asked, targets, _ in requests_of(reader, world):
         lists = pipeline.top_k(queries, CONTEXT_ITEMS, pipeline.usual_rule(queries)).items
         asked = asked[queries.histories.lengths[asked] > 0]
         found_at += (targets.holds(asked[:, None], lists[asked]) / targets.lengths[asked, None]).sum(0)
         targets = targets.take(asked)
         listed = targets.items[targets.items != NO_ITEM]
-        counts[2:5] += len(asked), is_known[listed].sum(), (~is_known[listed]).sum()
+        counts.update(
+            requests=len(asked), on_known=int(is_known[listed].sum()), on_others=int((~is_known[listed]).sum())
+        )
+        counts["events"] += int(np.minimum(queries.histories.lengths, MOST_EVENTS).sum())
         targets = targets.filtered((targets.items != NO_ITEM) & is_known[targets.items])
         for shown in folds.shown(queries.histories.take(asked), lists[asked], targets):
             is_hit = shown.gains[:, 0] == 0
-            numbers = (int(counts[0]) + np.arange(len(is_hit))) * world.size + world.rank
+            numbers = (counts["shown"] + np.arange(len(is_hit))) * world.size + world.rank
             is_kept = shown.is_real & (is_hit | (uniform(numbers, _SALT) < _KEPT_MISSES))[:, None]
             columns = {"request": numbers[np.nonzero(is_kept)[0]], "gain": shown.gains[is_kept]}
             parts.append(pa.table(columns | {FEATURES: as_column(shown.features[is_kept])}))
-            counts[[0, 1, 5]] += len(is_hit), is_hit.sum(), is_kept.sum() * shown.features.shape[2]
-        totals = np.sum(world.all_gather(counts.tolist()), 0)
-        if totals[0] >= _MOST_REQUESTS or totals[5] >= _MOST_VALUES:
+            counts.update(
+                shown=len(is_hit), hits=int(is_hit.sum()), values=int(is_kept.sum()) * shown.features.shape[2]
+            )
+        totals = _summed(counts, world)
+        if any(totals[name] >= most for name, most in _LIMITS.items()):
             break
-    shown_requests, hits, requests, on_known, on_others, _ = np.sum(world.all_gather(counts.tolist()), 0)
-    if not hits:
+    totals = _summed(counts, world)
+    requests = totals["requests"]
+    if not totals["hits"]:
         return None
     top_chance, steepness = _power_law((np.sum(world.all_gather(found_at.tolist()), 0) + 1 / CONTEXT_ITEMS) / requests)
-    unsold = (on_others + 1) / max(len(is_known) - len(known_items), 1) / (on_known / len(known_items))
+    unsold = (
+        (totals["on_others"] + 1) / max(len(is_known) - len(known_items), 1) / (totals["on_known"] / len(known_items))
+    )
     no_rows = {
         "request": np.zeros(0, np.int64),
         "gain": np.zeros(0, np.float32),
@@ -106,11 +116,15 @@ def new_item_rows(
     }
     return NewItemRows(
         on_every_rank(pa.concat_tables([pa.table(no_rows), *parts]), world),
-        int(shown_requests),
-        int(hits),
-        min(1 / _FOLDS, _LARGEST_POOL / len(known_items)) * shown_requests / requests,
+        totals["shown"],
+        totals["hits"],
+        min(1 / _FOLDS, _LARGEST_POOL / len(known_items)) * totals["shown"] / requests,
         Placement(top_chance, steepness, unsold_share=float(min(unsold, 1))),
     )
+
+
+def _summed(counts: Counter[str], world: World) -> Counter[str]:
+    return sum(map(Counter, world.all_gather(dict(counts))), Counter[str]())
 
 
 class _Folds:

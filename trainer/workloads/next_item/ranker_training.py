@@ -33,7 +33,7 @@ from jagline.trainer.workloads.rows.workload import LabelledRows
 
 FEWEST_REQUESTS = 100  # with a target among their candidates
 _MOST_REQUESTS = 12_000
-_MOST_HISTORY_EVENTS = 2_500_000  # of all requests, whose candidates take time in proportion
+MOST_HISTORY_EVENTS = 2_500_000  # of all requests, whose candidates take time in proportion
 _VOTING_REQUESTS = 2000
 _VOTING_RANKS = 20
 _SMALLEST_SAY = 0.05  # beside the best source's
@@ -80,7 +80,7 @@ def ranker_rows(pipeline: RankedSources, reader: WindowReader, world: World) -> 
         parts.append(pa.table({"request": numbers, "gain": gains[useful][is_real], FEATURES: as_column(features)}))
         requests += sum(world.all_gather(len(useful)))
         events += sum(world.all_gather(int(np.minimum(queries.histories.lengths, MOST_EVENTS).sum())))
-        if requests >= _MOST_REQUESTS or events >= _MOST_HISTORY_EVENTS:
+        if requests >= _MOST_REQUESTS or events >= MOST_HISTORY_EVENTS:
             break
     rows = on_every_rank(pa.concat_tables(parts), world)
     chunks = [chunk.values.to_numpy().reshape(len(chunk), -1) for chunk in rows[FEATURES].chunks if len(chunk)]
