@@ -31,6 +31,7 @@ class ItemIndex:
     def __init__(self, vectors: Tensor, stored: Mapping[str, np.ndarray] | None = None, exact: bool = False) -> None:
         self.vectors, self.shortlist = vectors, int(stored["shortlist"][0]) if stored else _SHORTLIST
         self.searched = len(vectors)  # the leading rows that a search may find
+        self.feeds_ranker = False  # if so, only the top ten get a longer shortlist, as other sources propose items too
         self._quantized: Any = None
         # Faiss's codes are scanned on the host, so a GPU searches its own copy of the vectors instead.
         if exact or vectors.is_cuda or len(vectors) <= EXACT_ITEMS:
@@ -75,7 +76,10 @@ class ItemIndex:
     def top(self, queries: Tensor, k: int, allowed: Allowed) -> Candidates:
         """The items with the largest products. A caller's own list of allowed items is searched exactly."""
         excluded = allowed.excluded
-        wanted = self.shortlist * max(k, 10) + (0 if excluded is None else int(excluded.lengths.max(initial=0)))
+        per_item = min(self.shortlist, _SHORTLIST) if self.feeds_ranker else self.shortlist
+        wanted = max(self.shortlist * 10, per_item * k) + (
+            0 if excluded is None else int(excluded.lengths.max(initial=0))
+        )
         choices = self.searched if allowed.items is None else len(allowed.items)
         is_narrow = allowed.items is not None and (allowed.exact or choices <= _EXACT_ALLOWED)
         if self._quantized is None or is_narrow or 4 * wanted > choices or not len(queries):

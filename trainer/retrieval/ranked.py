@@ -75,6 +75,7 @@ class RankedSources(CandidateSource):
         self.new_items = NewItems(encoder, encoder.catalogue.trained, by_events, blend.placement, device)
         if isinstance(self._head, NeuralSource):
             self._head.index.searched = self.new_items.first  # the content source proposes the others
+            self._head.index.feeds_ranker = self.ranker is not None
 
     def top_k(self, queries: Queries, k: int, allowed: Allowed) -> Candidates:
         if self.ranker is None:
