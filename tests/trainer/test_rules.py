@@ -130,6 +130,7 @@ def test_an_update_is_whole_or_refused_and_may_add_a_column(folder):
 
     for rows, message in [
         ([{"what": "i1", "stars": 500}, {"what": "i2", "price": "dear"}], "'price', row 1"),
+        ([{"what": "i1", "stars": 500, "category": True}], "'category', row 0: the column holds text"),
         ([{"what": "i1", "stars": 500}, {"stars": 1}], "row 1: the row names no item"),
         ([{"what": "i1", "stars": 500, "instock": True}], "Did you mean 'in_stock'"),
     ]:

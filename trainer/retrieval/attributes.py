@@ -59,6 +59,9 @@ class Attribute:
             return pa.nulls(len(values))
         if _value_type(kind) in (pa.binary(), pa.large_binary()):
             values = list(map(from_hex, values))
+        if is_text(kind) and (flags := [row for row, value in enumerate(values) if isinstance(value, bool)]):
+            problem = "the column holds text, and not true or false. Give the value as the items spell it."
+            raise BadValueError(problem, flags[0], self.name)
         rule = _rule_for(kind, self._rule)
         try:
             array = from_objects(values, rule)

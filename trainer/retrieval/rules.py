@@ -153,11 +153,8 @@ def _meeting(inventory: Inventory, name: str, rule: Any) -> np.ndarray:
 def _condition(
     attribute: Attribute, choices: list[Any] | None, refused: list[Any] | None, bounds: list[Any]
 ) -> Condition:
-    if is_text(attribute.value_type):
-        if bounds != [None, None]:
-            raise BadValueError("the column holds text, which has no `min` or `max`.")
-        if any(isinstance(value, bool) for value in [*(choices or []), *(refused or [])]):
-            raise BadValueError("the column holds text, and not true or false. Give the value as the items spell it.")
+    if is_text(attribute.value_type) and bounds != [None, None]:
+        raise BadValueError("the column holds text, which has no `min` or `max`.")
     lowest, highest = (None if bound is None else attribute.read([bound], as_entries=True)[0] for bound in bounds)
     wanted, unwanted = (
         None if values is None else attribute.read(values, as_entries=True) for values in (choices, refused)
