@@ -57,6 +57,7 @@ _LONG_HISTORIES = {
     "train.optimizer.lr": 0.005,
 }
 _LONG_HISTORY = 40  # baskets, on average
+_LARGE_BASKETS = 4  # events. A window holds few of those, and their inner order means nothing
 _DENSE_LOG = 100_000  # events, below which the larger head would learn them by heart
 ATTENDING_HEADS = ("sasrec", "esasrec", "hstu")
 _ATTENTION = {"model.attention_heads": 2}
@@ -111,7 +112,8 @@ def _suitable_sources(config: RunConfig, traits: LogTraits) -> list[str]:
 
 
 def _is_long(traits: LogTraits, events: int) -> bool:
-    return traits.ordered and traits.mean_history / traits.basket_size >= _LONG_HISTORY and events >= _DENSE_LOG
+    is_a_sequence = traits.ordered and traits.basket_size < _LARGE_BASKETS
+    return is_a_sequence and traits.mean_history / traits.basket_size >= _LONG_HISTORY and events >= _DENSE_LOG
 
 
 def _with_unset(config: RunConfig, defaults: Mapping[str, Any]) -> RunConfig:

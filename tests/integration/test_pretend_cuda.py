@@ -82,6 +82,13 @@ def test_recommend_and_the_server_compute_on_the_device_what_a_cpu_does(results,
     assert found["scores"] == pytest.approx(Predictor.load(ranker).predict(jobs.HELD_OUT).tolist(), abs=1e-5)
 
 
+def test_a_pipeline_trains_its_ranker_on_the_device_and_ranks_there_as_a_cpu_does(results, folder):
+    metrics = results[2][0]["pipeline"]
+    assert metrics["train"]["device"] == "cuda" and metrics["pipeline"]["ranker"]
+    on_cpu = recommend(folder / "pipeline", jobs.MIXED_LOG[:110])["scores"].to_pylist()
+    assert results[1][0]["pipeline"] == [pytest.approx(scores, abs=1e-3) for scores in on_cpu]
+
+
 def test_a_search_in_many_blocks_waits_only_for_its_items_and_scores(results):
     assert len(results[1][0]["stored"]["search_waits"]) == 2
 

@@ -25,6 +25,7 @@ ROWS = click_rows(160).drop_columns(["timestamp", "history_time", "profile"])
 HELD_OUT = click_rows(100, seed=1).select(ROWS.column_names)
 MANY_ROWS = click_rows(500, seed=2).select(ROWS.column_names)
 LOG = retrieval.event_log(users=60)
+MIXED_LOG = retrieval.mixed_log(250, items=60)[0]
 STEPS = 3  # before the job is stopped, and again after it has resumed
 _MULTITASK = ("shared_bottom", "mmoe", "esmm")
 _SMALL_HEAD = {"hidden": [16], "width": 8, "blocks": 1}
@@ -180,7 +181,9 @@ def every_head(folder, ranks):
         results[head] = _life(head, precision, folder / f"{head}-{ranks}")
     results["cudnn_attention"] = torch.backends.cuda.cudnn_sdp_enabled()
     if ranks > 1:
+        results["pipeline"] = train(retrieval.mixed_config(), events=MIXED_LOG, out=folder / "pipeline")
         return results
+    results["pipeline"] = recommend(folder / "pipeline", MIXED_LOG[:110])["scores"].to_pylist()
     for head in HEADS:  # exports run in one process, and hold the bundle to the run's scores on the device
         for trained_on in (1, 2):
             export(folder / f"{head}-{trained_on}", folder / f"{head}-{trained_on}.bundle")

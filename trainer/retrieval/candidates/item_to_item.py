@@ -22,7 +22,8 @@ from jagline.trainer.retrieval.lists import EventLists, ItemLists, Queries
 from jagline.trainer.retrieval.top_k import is_wide, largest_per_list, values_at
 
 # A user's newest events that count. Pairs grow with the square of a history, so one crawler could take all the time.
-MOST_EVENTS = 500
+_MOST_EVENTS = 500
+_MOST_ORDERED_EVENTS = 200  # that a list reads, where older ones would count little anyway
 _DECAYS = (1.0, 0.9, 0.55, 0.01)  # what a basket keeps of its weight with each later one
 _FADING = 0.95  # with each warm start
 _WHOLE_ITEMS = 50_000
@@ -41,7 +42,7 @@ class ItemToItem(SparseSource):
         neighbours: int = Field(200, ge=1, le=10_000, description="The best neighbours that each item keeps.")
 
     def scores(self, histories: EventLists) -> scipy.sparse.csr_array:
-        histories = histories.last(MOST_EVENTS)
+        histories = counted_events(histories)
         return self._spread(histories, [self.event_weights(histories)])
 
     def event_weights(self, histories: EventLists) -> np.ndarray:
@@ -49,7 +50,7 @@ class ItemToItem(SparseSource):
         return np.asarray(histories.weights * (1 + histories.ages) ** -self.forgetting)
 
     def features(self, queries: Queries, candidates: np.ndarray) -> list[np.ndarray]:
-        histories = queries.histories.last(MOST_EVENTS)
+        histories = counted_events(queries.histories)
         found = np.zeros((len(_DECAYS) + (histories.types.shape[1] > 1), *candidates.shape), np.float32)
         for users, block in blocks_of(histories):
             # In a log without order, all rates of decay give the same weights.
@@ -109,9 +110,14 @@ class ItemToItem(SparseSource):
         return matrix_of(self.arrays)
 
 
+def counted_events(histories: EventLists) -> EventLists:
+    """Those whose neighbours make a list."""
+    return histories.last(_MOST_ORDERED_EVENTS if histories.ages.any() else _MOST_EVENTS)
+
+
 def user_item_matrix(events: TrainingEvents) -> scipy.sparse.csr_array:
     """[users, items], with the mean weight of a user's newest events of each item."""
-    histories = events.histories.last(MOST_EVENTS)
+    histories = events.histories.last(_MOST_EVENTS)
     matrix = histories.weighted(histories.weights + 1e-6, len(events.catalogue))
     counts = histories.weighted(np.ones(len(histories.items)), len(events.catalogue))
     matrix.sum_duplicates()

@@ -18,7 +18,7 @@ from jagline.configs.run import RunConfig
 from jagline.trainer.bundles.writing import write_bundle
 from jagline.trainer.evaluation.reading import scoring_steps
 from jagline.trainer.retrieval.candidates.base import CandidateSource
-from jagline.trainer.retrieval.candidates.item_to_item import MOST_EVENTS
+from jagline.trainer.retrieval.candidates.item_to_item import counted_events
 from jagline.trainer.retrieval.lists import CANDIDATES, NO_ITEM, ItemLists, Queries
 from jagline.trainer.retrieval.ranked import Blend, RankedSources
 from jagline.trainer.retrieval.ranker import FEATURES, as_column
@@ -33,7 +33,7 @@ from jagline.trainer.workloads.rows.workload import LabelledRows
 
 FEWEST_REQUESTS = 100  # with a target among their candidates
 _MOST_REQUESTS = 12_000
-MOST_HISTORY_EVENTS = 2_500_000  # of all requests, whose candidates take time in proportion
+MOST_HISTORY_EVENTS = 2_000_000  # of all requests, whose candidates take time in proportion
 _VOTING_REQUESTS = 2000
 _VOTING_RANKS = 20
 _SMALLEST_SAY = 0.05  # beside the best source's
@@ -79,7 +79,7 @@ def ranker_rows(pipeline: RankedSources, reader: WindowReader, world: World) -> 
         numbers = (sum(map(len, parts)) + np.nonzero(is_real)[0]) * world.size + world.rank
         parts.append(pa.table({"request": numbers, "gain": gains[useful][is_real], FEATURES: as_column(features)}))
         requests += sum(world.all_gather(len(useful)))
-        events += sum(world.all_gather(int(np.minimum(queries.histories.lengths, MOST_EVENTS).sum())))
+        events += sum(world.all_gather(len(counted_events(queries.histories).items)))
         if requests >= _MOST_REQUESTS or events >= MOST_HISTORY_EVENTS:
             break
     rows = on_every_rank(pa.concat_tables(parts), world)
