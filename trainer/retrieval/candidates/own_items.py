@@ -46,6 +46,8 @@ class OwnItems(SparseSource):
         counts = summed(np.ones(len(histories.items)))
         had = counts > 0
         found = [had, np.log1p(counts), share_of_best(counts), summed(histories.weights) / np.maximum(counts, 1)]
+        scores = values_at(self.scores(histories), candidates)
+        found += [np.log1p(scores), share_of_best(scores)]
         found += [np.sqrt(summed(decay**histories.ages)) for decay in _DECAYS]
         if histories.types.shape[1] > 1:
             found += [np.log1p(summed(is_of_type)) for is_of_type in histories.types.T]

@@ -16,7 +16,7 @@ import torch
 from jagline.batches.events.encoder import EventEncoder
 from jagline.batches.loading.windows import WindowReader
 from jagline.configs.common.hashing import mix, uniform
-from jagline.trainer.retrieval.candidates.item_to_item import MOST_EVENTS
+from jagline.trainer.retrieval.candidates.item_to_item import counted_events
 from jagline.trainer.retrieval.content.new_items import CONTEXT_ITEMS, Placement, ranker_features
 from jagline.trainer.retrieval.content.source import ContentSource, Context
 from jagline.trainer.retrieval.content.space import ContentSpace
@@ -87,7 +87,7 @@ def new_item_rows(
         counts.update(
             requests=len(asked), on_known=int(is_known[listed].sum()), on_others=int((~is_known[listed]).sum())
         )
-        counts["events"] += int(np.minimum(queries.histories.lengths, MOST_EVENTS).sum())
+        counts["events"] += len(counted_events(queries.histories).items)
         targets = targets.filtered((targets.items != NO_ITEM) & is_known[targets.items])
         for shown in folds.shown(queries.histories.take(asked), lists[asked], targets):
             is_hit = shown.gains[:, 0] == 0

@@ -76,8 +76,10 @@ class PipelineTrainer(Trainer):
         log.info("Fitting the counted sources on all training events.")
         sources = self._sources(self._events(self._encoder, RANKER_FOLD), head)
         if not kept:
-            if "valid" in self._readers:
-                blend = chosen_blend(self._ranked(sources, blend), self._readers["valid"], world)
+            # Users whom a parent remembers would favour the sources that carry its memory over.
+            if "valid" in self._readers and (self._prepared.new_to_parent or not blend.ranker):
+                whole = replace(blend, served=list(blend.votes), ranks=True)
+                blend = chosen_blend(self._ranked(sources, whole), self._readers["valid"], world)
             if world.is_rank_zero:
                 remove(path.parent)
                 remove(self._run.final_pass.path)  # it may hold another blend
@@ -148,7 +150,7 @@ class PipelineTrainer(Trainer):
             blend = self._blend_of_requests(requests, head)
         if inherited and not blend.ranker:
             log.info("Keeping the parent's ranker, as too few events are known to be new to the parent.")
-            return replace(inherited, served=names, ranks=True)
+            return inherited
         if not blend.ranker and "valid" not in self._readers:
             return replace(blend, served=[max(names, key=blend.votes.__getitem__)], ranks=False)
         return blend
