@@ -21,7 +21,7 @@ from jagline.trainer import export, train
 ITEMS = scaled(1_000_000)
 USERS = scaled(1_000_000)
 EVENTS_PER_USER = 3
-CATEGORIES = ITEMS // 5000
+CATEGORIES = max(ITEMS // 5000, 6)
 START = 1_700_000_000
 EVENTS_PER_POST = 100
 
