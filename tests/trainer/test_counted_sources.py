@@ -2,6 +2,7 @@
 
 import tracemalloc
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -102,14 +103,17 @@ def test_both_ways_to_score_agree(monkeypatch):
     candidates = RANDOM.integers(ITEMS, size=(3, 9))
     expected = histories.weighted(source.event_weights(histories), ITEMS).toarray() @ source.matrix.toarray()
     monkeypatch.setattr(top_k, "_DENSE_OVER_STORED", 0)
+    features = []
     for ratio in (0, 1000):
         monkeypatch.setattr(top_k, "_ITEMS_PER_SORTED_ENTRY", ratio)
         scores = scipy.sparse.csr_array(source.scores(histories))
         np.testing.assert_allclose(
             top_k.values_at(scores, candidates), np.take_along_axis(expected, candidates, 1), 1e-5
         )
+        features.append(source.features(SimpleNamespace(histories=histories), candidates))
         best = top_k.top_of_sparse(scores, 1, Allowed(None, histories)).items[:, 0]
         assert best.tolist() == np.where(histories.matrix(ITEMS).toarray(), 0, expected).argmax(1).tolist()
+    np.testing.assert_allclose(*features, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", SOURCES)

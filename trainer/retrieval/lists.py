@@ -147,6 +147,12 @@ class Allowed:
     excluded: ItemLists | None = None
     exact: bool = True  # whether an index must score all of `items`. Those that a rule leaves may be too many for that
 
+    def permits(self, candidates: np.ndarray) -> np.ndarray:
+        """Whether each user may get each of their `candidates`, which is [users, items per user]."""
+        permitted = candidates != NO_ITEM if self.items is None else among(candidates, self.items)
+        users = np.arange(len(candidates))[:, None]
+        return permitted if self.excluded is None else permitted & ~self.excluded.holds(users, candidates)
+
     def of_users(self, users: np.ndarray) -> "Allowed":
         return self if self.excluded is None else Allowed(self.items, self.excluded.take(users), self.exact)
 

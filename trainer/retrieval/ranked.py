@@ -1,12 +1,11 @@
 """Several sources propose items, and a ranker orders them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, cast
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -20,8 +19,8 @@ from jagline.trainer.retrieval.candidates.popularity import Popularity
 from jagline.trainer.retrieval.content.new_items import NewItems, Placement
 from jagline.trainer.retrieval.lists import CANDIDATES, NO_ITEM, Allowed, Candidates, EventLists, ItemLists, Queries
 from jagline.trainer.retrieval.ranker import Ranker
-from jagline.trainer.retrieval.top_k import top_of_sparse, values_at
 
+_SPARE_CANDIDATES = 20
 _RANK_OFFSET = 10  # an item at rank r gets the vote 1 / (r + this) from its source
 
 
@@ -82,12 +81,20 @@ class RankedSources(CandidateSource):
             return self.sources[self.blend.served[0]].top_k(queries, k, allowed)
         if not len(queries):
             return Candidates.empty(0, k)
-        if k <= CANDIDATES and _same(allowed, self.usual_rule(queries)):
-            candidates = self.usual(queries).candidates
-            scores = np.where(candidates == NO_ITEM, -np.inf, self.ranker(self.feature_matrix(queries)))
-        else:
-            candidates = self._proposals(queries, max(k, CANDIDATES), allowed).candidates
+        candidates = self.usual(queries).candidates
+        is_usual = _same(allowed, self.usual_rule(queries))
+        if not is_usual:
+            candidates = np.where(allowed.permits(candidates), candidates, NO_ITEM)
+        # A rule that leaves a user plenty of the usual candidates needs no second search.
+        is_short = ((candidates != NO_ITEM).sum(1) < k + _SPARE_CANDIDATES) & (k > CANDIDATES or not is_usual)
+        if is_short.any():
+            searched = self._proposals(queries, max(k, CANDIDATES), allowed).candidates
+            searched[~is_short] = NO_ITEM
+            searched[~is_short, :CANDIDATES] = candidates[~is_short]
+            candidates = searched
             scores = self.score(queries, candidates)
+        else:
+            scores = np.where(candidates == NO_ITEM, -np.inf, self.ranker(self.feature_matrix(queries)))
         best = np.lexsort((candidates, -scores), axis=1)[:, :k]
         return Candidates(np.take_along_axis(candidates, best, 1), np.take_along_axis(scores, best, 1))
 
@@ -145,7 +152,7 @@ class RankedSources(CandidateSource):
         items = np.where(items == NO_ITEM, np.maximum(items[:, :1], 0), items)  # padding must not be anyone's best
         groups: dict[str | None, list[np.ndarray]] = {}
         for name, proposed in usual.by_source.items():
-            vote = np.sqrt(values_at(self._votes(proposed, 1.0), items))
+            vote = np.sqrt(_votes_for(proposed, items))
             groups[name] = [vote, *self.sources[name].features(queries, items)]
         groups[None] = [*self._user_features(queries.histories, items), *self._attributes(queries.histories, items)]
         first = 0 if candidates is None else CANDIDATES
@@ -166,20 +173,30 @@ class RankedSources(CandidateSource):
 
     def _proposals(self, queries: Queries, count: int, allowed: Allowed) -> Proposals:
         by_source = {name: self.sources[name].top_k(queries, count, allowed) for name in self.blend.served}
-        votes = _added([self._votes(found, self.blend.votes[name]) for name, found in by_source.items()])
-        return Proposals(by_source, top_of_sparse(votes, count, Allowed()).items)
-
-    def _votes(self, proposed: Candidates, say: float) -> scipy.sparse.csr_array:
-        """[users, items], by reciprocal rank (Cormack et al. 2009)."""
-        lists = proposed.lists()
-        ranks = np.nonzero(proposed.items != NO_ITEM)[1]
-        return lists.weighted(say / (ranks + _RANK_OFFSET), len(self._encoder.catalogue))
+        return Proposals(by_source, _most_voted(by_source, self.blend.votes, count))
 
 
-def _added(matrices: Sequence[scipy.sparse.csr_array]) -> scipy.sparse.csr_array:
-    for matrix in matrices:
-        matrix.sum_duplicates()  # sorted rows are merged, where others would need a slot for every item
-    return sum(matrices[1:], matrices[0])
+def _most_voted(by_source: Mapping[str, Candidates], says: Mapping[str, float], count: int) -> np.ndarray:
+    """Each user's `count` items with the most votes, which go by reciprocal rank (Cormack et al. 2009)."""
+    items = np.concatenate([found.items for found in by_source.values()], 1)
+    votes = np.concatenate([says[name] / (np.arange(count) + _RANK_OFFSET) for name in by_source])
+    order = np.argsort(items, 1, kind="stable")
+    items = np.take_along_axis(items, order, 1)
+    firsts = np.flatnonzero(np.diff(items, axis=1, prepend=NO_ITEM - 1))
+    totals = np.zeros(items.shape, np.float32)
+    totals.ravel()[firsts] = np.add.reduceat(votes[order].ravel(), firsts)
+    totals[items == NO_ITEM] = 0
+    best = np.argsort(-totals, 1, kind="stable")[:, :count]
+    return np.where(np.take_along_axis(totals, best, 1) > 0, np.take_along_axis(items, best, 1), NO_ITEM)
+
+
+def _votes_for(proposed: Candidates, items: np.ndarray) -> np.ndarray:
+    """The vote that one source has given each of a user's `items`, or 0."""
+    users = np.arange(len(items))[:, None] << 32
+    ranks = np.argsort(proposed.items, 1)
+    keys = (users + np.take_along_axis(proposed.items, ranks, 1)).ravel()
+    places = np.minimum(np.searchsorted(keys, users + items), len(keys) - 1)
+    return np.where(keys[places] == users + items, 1 / (ranks.ravel()[places] + _RANK_OFFSET), 0)
 
 
 def _same(first: Allowed, second: Allowed) -> bool:

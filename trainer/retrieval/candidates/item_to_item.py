@@ -18,7 +18,7 @@ from jagline.trainer.retrieval.candidates.base import (
     blocks_of,
     share_of_best,
 )
-from jagline.trainer.retrieval.lists import EventLists, ItemLists, Queries
+from jagline.trainer.retrieval.lists import EventLists, ItemLists, Queries, among
 from jagline.trainer.retrieval.top_k import is_wide, largest_per_list, values_at
 
 # A user's newest events that count. Pairs grow with the square of a history, so one crawler could take all the time.
@@ -58,8 +58,7 @@ class ItemToItem(SparseSource):
             readings = [block.weights * decay**block.ages for decay in decays]
             if block.types.shape[1] > 1:
                 readings.append(block.weights * block.types[:, 0])
-            values = values_at(self._spread(block, readings), np.tile(candidates[users], (len(readings), 1)))
-            values = values.reshape(len(readings), len(users), -1)
+            values = self._values(block, readings, candidates[users])
             found[: len(_DECAYS), users] = values[: len(decays)]
             found[len(_DECAYS) :, users] = values[len(decays) :]
         return [
@@ -84,6 +83,27 @@ class ItemToItem(SparseSource):
         )
         return _as_arrays(merged) | {"events": events}
 
+    def _values(self, histories: EventLists, readings: list[np.ndarray], candidates: np.ndarray) -> np.ndarray:
+        """[readings, histories, candidates]: what `_spread` has for each user's candidates."""
+        starts, counts = self._neighbours_of(histories.items)
+        if not is_wide(len(self.catalogue), int(counts.sum())):
+            values = values_at(self._spread(histories, readings), np.tile(candidates, (len(readings), 1)))
+            return values.reshape(len(readings), *candidates.shape)
+        entries = ranges(starts, counts)
+        events = np.repeat(np.arange(len(counts)), counts)
+        wanted, places = np.unique(np.arange(len(candidates))[:, None] << 32 | candidates, return_inverse=True)
+        keys = histories.owners[events] << 32 | self.matrix.indices[entries]
+        matches = np.flatnonzero(among(keys, wanted))
+        slots = np.searchsorted(wanted, keys[matches])
+        weights = np.stack(readings)[:, events[matches]]
+        terms = np.where(weights >= _SMALLEST_WEIGHT, weights, 0) * self.matrix.data[entries[matches]]
+        return np.stack([np.bincount(slots, reading, len(wanted))[places] for reading in terms])
+
+    def _neighbours_of(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each item's entries begin in the matrix, and how many they are."""
+        starts = self.matrix.indptr[items].astype(np.int64)
+        return starts, self.matrix.indptr[items + 1] - starts
+
     def _spread(self, histories: EventLists, readings: list[np.ndarray]) -> scipy.sparse.csr_array:
         """[readings x histories, items]: the sum of the events' neighbours, under each of these sets of weights."""
         weights = np.concatenate(readings)
@@ -91,8 +111,7 @@ class ItemToItem(SparseSource):
         lengths = np.tile(histories.lengths, len(readings))
         events = ItemLists(offsets_of(lengths), np.tile(histories.items, len(readings))).filtered(counted)
         matrix = self.matrix
-        starts = matrix.indptr[events.items].astype(np.int64)
-        counts = matrix.indptr[events.items + 1] - starts
+        starts, counts = self._neighbours_of(events.items)
         if not is_wide(len(self.catalogue), int(counts.sum())):
             return events.weighted(weights[counted], len(self.catalogue)) @ matrix
         entries = ranges(starts, counts)

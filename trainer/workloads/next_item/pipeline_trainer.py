@@ -73,18 +73,19 @@ class PipelineTrainer(Trainer):
         kept = self._from_rank_zero(stored_blend(Statistics.from_bytes(path.read_bytes())) if is_kept else None)
         head = engine_source(self._engine)
         blend = kept or self._trained_blend(head)
-        log.info("Fitting the counted sources on all training events.")
-        sources = self._sources(self._events(self._encoder, RANKER_FOLD), head)
-        if not kept:
+        if "valid" in self._readers:
+            log.info("Fitting the counted sources on all training events.")
+            sources = self._sources(self._events(self._encoder, RANKER_FOLD), head)
             # Users whom a parent remembers would favour the sources that carry its memory over.
-            if "valid" in self._readers and (self._prepared.new_to_parent or not blend.ranker):
+            if not kept and (self._prepared.new_to_parent or not blend.ranker):
                 whole = replace(blend, served=list(blend.votes), ranks=True)
                 blend = chosen_blend(self._ranked(sources, whole), self._readers["valid"], world)
-            if world.is_rank_zero:
-                remove(path.parent)
-                remove(self._run.final_pass.path)  # it may hold another blend
-                write_file(path, with_sources(Statistics(), {}, blend).to_bytes())
-        self._pipeline = self._ranked(sources, blend)
+            self._pipeline = self._ranked(sources, blend)
+        if not kept and world.is_rank_zero:
+            remove(path.parent)
+            remove(self._run.final_pass.path)  # it may hold another blend
+            write_file(path, with_sources(Statistics(), {}, blend).to_bytes())
+        self._blend = blend
         self._figures |= {"sources": list(blend.votes), "served": blend.served, "ranker": blend.ranks}
         dropped = [name for name in blend.votes if name not in blend.served]
         if not blend.ranks:
@@ -123,8 +124,6 @@ class PipelineTrainer(Trainer):
         return with_sources(statistics, fitted_arrays(names, encoder, events, self._parent), self._blend)
 
     def _release_model(self, state: TrainingState) -> None:
-        assert self._pipeline is not None
-        self._blend = self._pipeline.blend
         self._pipeline = None
         super()._release_model(state)
 
