@@ -149,9 +149,9 @@ def test_a_counted_run_is_compared_reported_tuned_and_held_back_as_any_other(tmp
 
 
 @pytest.mark.parametrize("model", ["run", "bundle"])
-@pytest.mark.parametrize("stored", ["source_format_1"])
-def test_each_stored_format_gives_the_lists_that_it_gave(stored, model):
+@pytest.mark.parametrize(("stored", "top_k"), [("source_format_1", 10), ("pipeline_format_2", 44)])
+def test_each_stored_format_gives_the_lists_that_it_gave(stored, top_k, model):
     stored = FIXTURES / stored
-    found = by_user(recommend(stored / model, pq.read_table(stored / "log.parquet")))
+    found = by_user(recommend(stored / model, pq.read_table(stored / "log.parquet"), top_k))
     for user, (items, scores) in json.loads((stored / "lists.json").read_text()).items():
         assert found[user] == (items, pytest.approx(scores, abs=1e-4))
