@@ -118,9 +118,14 @@ class _Remote:
         return {pyarrow.fs.FileType.File: "file", pyarrow.fs.FileType.Directory: "folder"}.get(found)
 
     def children(self, path: str) -> list[tuple[str, bool]]:
-        return [
-            (info.base_name, not info.is_file) for info in self.filesystem.get_file_info(pyarrow.fs.FileSelector(path))
-        ]
+        # Asked for one level of GCS, Arrow leaves out each folder that has no marker object, as most have none.
+        selector = pyarrow.fs.FileSelector(path, recursive=self.filesystem.type_name == "gcs")
+        is_folder = {}
+        for info in self.filesystem.get_file_info(selector):
+            inside = info.path.removeprefix(path).strip("/") if selector.recursive else info.base_name
+            name, slash, _ = inside.partition("/")
+            is_folder[name] = bool(slash) or not info.is_file
+        return list(is_folder.items())
 
     def file(self, path: str, partition: dict[str, str | None], named: bool) -> DataFile:
         return DataFile(f"{self._scheme}://{path}", path, self.filesystem, partition, named)

@@ -5,11 +5,13 @@ import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.fs
 import pytest
 
+from jagline.batches.sources import listing
 from jagline.batches.sources.opening import Scoped, open_source, redact
 from jagline.configs.common.errors import UserError
 
@@ -128,3 +130,13 @@ def test_tables_in_a_store(store, tmp_path):
         assert pa.concat_batches(chunks)["id"].to_pylist() == [1, 5, 7, 9, 11]
         assert open_source(uri(key) + choice).rows == 12
         assert SECRET not in str([source.name, source.files])
+
+
+def test_a_folder_in_gcs_has_the_partitions_that_no_marker_stands_for():
+    def listed(selector):
+        keys = ["top.parquet", *(["day=1/a.parquet", "day=1/b.parquet", "day=2/h=0/c.parquet"] * selector.recursive)]
+        return [pyarrow.fs.FileInfo(f"bucket/rows/{key}", pyarrow.fs.FileType.File) for key in keys]
+
+    remote = listing._Remote("gs://anonymous@bucket/rows?endpoint_override=127.0.0.1:9&scheme=http")
+    remote.filesystem = SimpleNamespace(type_name=remote.filesystem.type_name, get_file_info=listed)
+    assert remote.children(remote.path) == [("top.parquet", False), ("day=1", True), ("day=2", True)]
