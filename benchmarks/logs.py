@@ -99,8 +99,6 @@ def own_items(log: Log) -> Iterator[np.ndarray]:
 
 def what_came_next(log: Log) -> Iterator[np.ndarray]:
     """After the user's last items, in other users' histories."""
-    if "time" not in log.train:
-        return most_popular(log)
     baskets = pd.MultiIndex.from_frame(log.train[["user_id", "time"]]).unique()
     by_basket = log.train.assign(user_id=pd.MultiIndex.from_frame(log.train[["user_id", "time"]]))
     before = log.matrix(by_basket, baskets.to_flat_index())
@@ -126,7 +124,7 @@ def peer(model: Callable[[], Any]) -> Callable[[Log], Iterator[np.ndarray]]:
     return lists
 
 
-BASELINES = {"most popular": most_popular, "own items": own_items, "what came next": what_came_next}
+BASELINES = {"most popular": most_popular, "own items": own_items}
 PEERS = {
     "ALS": peer(lambda: AlternatingLeastSquares(64, regularization=10, alpha=10, num_threads=1, random_state=0)),
     "BM25 kNN": peer(lambda: BM25Recommender(100, num_threads=1)),
@@ -167,6 +165,7 @@ def measure(folder: Path) -> Iterator[Result]:
         data = Path(os.environ["LOGS_DATA"], name)
         log = Log(data, LOGS[name])
         recall, cost = ours(data, log, folder)
+        baselines = BASELINES | ({"what came next": what_came_next} if "time" in log.train else {})
         with threadpool_limits(1):
-            detail = f"{cost}; {best_of(BASELINES, log)}; implicit's {best_of(PEERS, log)}"
+            detail = f"{cost}; {best_of(baselines, log)}; implicit's {best_of(PEERS, log)}"
         yield Result(f"{name}, recall at {log.protocol.k}", [recall], "", log.protocol.at_least, detail=detail)

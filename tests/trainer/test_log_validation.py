@@ -84,6 +84,7 @@ def test_the_final_model_knows_the_newest_best_seller_and_its_figures_do_not(key
     log = shop(range(10))
     newest = log["time"].to_numpy() > START + 9.2 * DAY
     log = log.set_column(1, "item", [np.where(newest & (np.arange(len(log)) % 2 == 0), 9999, log["item"])])
+    keys = [*keys, "events.exclude_seen=true"]  # or else a user's own aisle would fill the list
     final = train(None, keys, events=log, out=tmp_path / "final", **ROLES)
     chosen = train(None, [*keys, "train.final_pass=false"], events=log, out=tmp_path / "chosen", **ROLES)
     assert final["valid"] == pytest.approx(chosen["valid"])
