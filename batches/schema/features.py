@@ -41,7 +41,8 @@ def resolve_features(
     features, dropped = declared.features, dict(declared.dropped)
     members = {column for sequence in declared.sequences.values() for column in sequence.columns}
     open_columns = [column for column in features if column in declared.open]
-    texts = find_free_text(source, {c: profiles[c] for c in open_columns if _may_be_text(c, source, config, declared)})
+    maybe_text = _maybe_text(open_columns, source, config, declared)
+    texts = find_free_text(source, {column: profiles[column] for column in maybe_text})
     for column in open_columns:
         if column not in declared.named | members | texts.keys() and (why := roles.useless(column, profiles[column])):
             dropped[column] = why
@@ -137,12 +138,17 @@ def resolve_features(
     return ResolvedFeatures(config.replace(data=data, features=features, sequences=sequences), arrays, dropped)
 
 
-def _may_be_text(column: str, source: Source, config: RunConfig, declared: Declared) -> bool:
-    """Whether it holds strings, which neither the file nor the config treats as IDs."""
-    if source.schema.field(column).type not in (pa.string(), pa.large_string()) or column in source.categorical:
-        return False
+def _maybe_text(columns: list[str], source: Source, config: RunConfig, declared: Declared) -> list[str]:
+    """Those that hold strings, which neither the file nor the config treats as IDs."""
     tables = {*config.embedding.tables, *(feature.table for feature in declared.features.values())}
-    return declared.features[column].type in (None, "text") and column not in {*tables, config.data.group}
+    ids = {*tables, *source.categorical, config.data.group}
+    return [
+        column
+        for column in columns
+        if source.schema.field(column).type in (pa.string(), pa.large_string())
+        and declared.features[column].type in (None, "text")
+        and column not in ids
+    ]
 
 
 def _with_settings(

@@ -2,10 +2,12 @@
 
 import os
 import resource
+import secrets
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +26,11 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the evaluation da
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below those that the system hands out, one of which any other connection could take before it is used."""
+    while True:
+        port = 10_000 + secrets.randbelow(10_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def start(command, env=None, forked=None, **options):
