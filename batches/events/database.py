@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,8 @@ _CHUNK_ROWS = 1 << 16
 @contextmanager
 def database(files: Sequence[Path], spill: Path, memory: int | None, threads: int) -> Iterator["DuckDBPyConnection"]:
     """DuckDB with these copies as the view `events`. Past `memory` bytes it works in the folder `spill`."""
+    if find_spec("duckdb") is None:  # an install for serving alone leaves it out
+        raise UserError('Reading a log needs DuckDB. Run: pip install "duckdb>=1.5"')
     import duckdb
 
     limit = memory or DEFAULT_MEMORY

@@ -72,7 +72,7 @@ def test_make_setup_installs_every_extra():
 
 def test_the_serving_requirements_follow_setup_cfg():
     listed = [line for line in (ROOT / "requirements-serving.txt").read_text().splitlines() if not line.startswith("#")]
-    for_training = ("torchrec", "fbgemm-gpu", "tensorboard", "numba", "grpcio")
+    for_training = ("torchrec", "fbgemm-gpu", "tensorboard", "duckdb", "numba", "grpcio")
     base = [line for line in BASE if Requirement(line).name not in for_training]
     assert sorted(listed) == sorted(base + SETUP["options.extras_require"]["serve"].split())
 
