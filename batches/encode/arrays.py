@@ -31,6 +31,10 @@ def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
 
 
+def is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary())
+
+
 def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 

@@ -26,8 +26,8 @@ _SAMPLED_EVENTS = 1_000_000
 _TIME_RATIO = 0.1
 _WANTED_HELD_OUT = 1000
 _FIRST_SECOND = 10**8  # in 1973. Smaller numbers are taken to count events or days
-_FIRST_DATE = 19000101
-_LAST_DATE = 21001231
+FIRST_PACKED_DATE = 19000101
+LAST_PACKED_DATE = 21001231
 # Where fewer of the returning users have two different times, times do not tell their visits apart.
 _FEWEST_WITH_TWO_TIMES = 0.1
 _FEWEST_RANKER_EVENTS = 1000
@@ -168,7 +168,8 @@ class Interactions:
             return 10**6
         times = f"SELECT approx_quantile(time::DOUBLE, 0.02), max(time) FROM events WHERE part = {part}"
         early, latest = self.connection.sql(times).fetchall()[0]
-        if early is not None and _FIRST_DATE <= early <= latest <= _LAST_DATE:  # as YYYYMMDD, which needs no unit
+        # A date written as YYYYMMDD needs no unit.
+        if early is not None and FIRST_PACKED_DATE <= early <= latest <= LAST_PACKED_DATE:
             return 1
         return unix_clock_rate(early or 0)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.batches.encode.arrays import BadValueError, is_list, is_text, row_of_entry, seconds
+from jagline.batches.encode.arrays import BadValueError, is_binary, is_list, is_text, row_of_entry, seconds
 from jagline.batches.sources import cells
 from jagline.batches.sources.cells import Reader, first_fit, fits, only, replaced
 from jagline.batches.sources.plain import TIMESTAMP, with_values
@@ -100,7 +100,7 @@ def _single(values: pa.Array, rule: ColumnRule) -> pa.Array:
         if rule.use == "time" and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
             return _from_packed(values, rule)
         return _rounded(values, rule)
-    if values.type in (pa.binary(), pa.large_binary()):
+    if is_binary(values.type):
         if rule.type == "text" and rule.use == "id" and not rule.listed:
             return _binary_ids(values, rule)
         values = _as_text(values)

@@ -10,7 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.batches.encode.arrays import BadValueError, entry_indices, is_list, is_text, list_parts, offsets_of, ranges
+from jagline.batches.encode.arrays import (
+    BadValueError,
+    entry_indices,
+    is_binary,
+    is_list,
+    is_text,
+    list_parts,
+    offsets_of,
+    ranges,
+)
 from jagline.batches.sources.contract import converted
 from jagline.batches.sources.objects import from_objects
 from jagline.batches.sources.plain import TIMESTAMP, with_values
@@ -57,7 +66,7 @@ class Attribute:
         kind = _value_type(kind) if as_entries else kind
         if kind == pa.null():
             return pa.nulls(len(values))
-        if _value_type(kind) in (pa.binary(), pa.large_binary()):
+        if is_binary(_value_type(kind)):
             values = list(map(from_hex, values))
         if is_text(kind) and (flags := [row for row, value in enumerate(values) if isinstance(value, bool)]):
             problem = "the column holds text, and not true or false. Give the value as the items spell it."

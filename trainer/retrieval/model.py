@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from jagline.batches.encode.arrays import is_binary
 from jagline.batches.encode.block import Block
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.keys import canonical_keys
@@ -208,7 +209,7 @@ class ItemModel(LoadedModel):
     def item_ids(self, items: Sequence[Any]) -> pa.Array:
         """A caller's items, read by the input contract."""
         values = list(items)
-        if self.catalogue.items.type in (pa.binary(), pa.large_binary()):
+        if is_binary(self.catalogue.items.type):
             values = list(map(from_hex, values))
         return self.reader.array(values, self._item_column)
 

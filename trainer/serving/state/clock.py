@@ -8,7 +8,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError
-from jagline.batches.events.interactions import unix_clock_rate
+from jagline.batches.events.interactions import FIRST_PACKED_DATE, LAST_PACKED_DATE, unix_clock_rate
 from jagline.batches.sources.contract import converted
 from jagline.configs.contract import ColumnRule
 
@@ -16,8 +16,6 @@ Time = int | float
 
 _MICROSECONDS = 10**6
 _LARGEST = 2**63
-_FIRST_DATE = 19000101
-_LAST_DATE = 21001231
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class Clock:
 
 def is_packed_date(time: Any) -> bool:
     """Whether it is a number such as 20240131."""
-    return _FIRST_DATE <= (_number(time) or 0) <= _LAST_DATE
+    return FIRST_PACKED_DATE <= (_number(time) or 0) <= LAST_PACKED_DATE
 
 
 def whole_as_integer(number: Time) -> Time:

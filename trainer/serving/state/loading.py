@@ -6,9 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import pyarrow as pa
-
-from jagline.batches.encode.arrays import is_text
+from jagline.batches.encode.arrays import is_binary, is_text
 from jagline.batches.events.database import chunks
 from jagline.batches.events.interactions import Interactions, read_interactions, unix_clock_rate
 from jagline.batches.events.log import EventLog
@@ -59,7 +57,7 @@ def _add_all(interactions: Interactions, histories: Histories, model: ItemModel)
     log = interactions.log
     on_clock = _time_reader(interactions, histories)
     histories.settle_user_type(_user_type(log))
-    binary_items = model.catalogue.items.type in (pa.binary(), pa.large_binary())
+    binary_items = is_binary(model.catalogue.items.type)
     extras = [f"x{index}" for index in range(len(log.extras))]
     kinds = [name for name, column in (("type", log.type), ("weight", log.weight)) if column]
     grouped = ", ".join(['"user"', "item", "time", *kinds, *extras])
@@ -113,4 +111,4 @@ def _clock_of(interactions: Interactions) -> Clock:
 
 def _user_type(log: EventLog) -> str:
     kind = log.source.schema.field(log.user).type
-    return "binary" if kind in (pa.binary(), pa.large_binary()) else "text" if is_text(kind) else "integer"
+    return "binary" if is_binary(kind) else "text" if is_text(kind) else "integer"

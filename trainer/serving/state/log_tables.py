@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.feather
 
-from jagline.batches.encode.arrays import is_list, is_text
+from jagline.batches.encode.arrays import is_binary, is_list, is_text
 from jagline.batches.sources.merging import common_type
 from jagline.batches.sources.plain import TIMESTAMP
 from jagline.trainer.retrieval.attributes import from_hex
@@ -54,7 +54,7 @@ def _chunks(histories: Histories) -> Iterator[tuple[list[str], list[Event]]]:
 def _table(users: list[str], events: list[Event], histories: Histories, model: ItemModel) -> pa.Table:
     names = model.config.events
     item_type = model.catalogue.items.type
-    item_kind = "binary" if item_type in (pa.binary(), pa.large_binary()) else "text" if is_text(item_type) else None
+    item_kind = "binary" if is_binary(item_type) else "text" if is_text(item_type) else None
     columns = {
         str(names.user): _ids(users, histories.user_type),
         str(names.item): _ids([event.item for event in events], item_kind),

@@ -7,7 +7,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from jagline.batches.encode.arrays import BadValueError
+from jagline.batches.encode.arrays import BadValueError, is_binary
 from jagline.batches.events.log import event_weights
 from jagline.batches.events.opening import LogRules
 from jagline.batches.events.request import type_text
@@ -104,7 +104,7 @@ class PostedEvents:
 
 def item_names(items: pa.Array, model: ItemModel) -> list[str]:
     """Items that the model has read, as the state spells them."""
-    binary = model.catalogue.items.type in (pa.binary(), pa.large_binary())
+    binary = is_binary(model.catalogue.items.type)
     names = []
     for row, item in enumerate(items.to_pylist()):
         try:
