@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jagline.configs.common import compiled
-from jagline.configs.common.grouping import group
+from jagline.batches.keys import compiled
+from jagline.batches.keys.grouping import group
 
 
 def expand(rows: Tensor, inverse: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ class _Expand(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         inverse, gradient = context.inverse.numpy(), gradients[0].contiguous()
         if compiled.active() and gradient.dtype == torch.float32:
-            from jagline.configs.common import kernels
+            from jagline.batches.keys import kernels
 
             sums = gradient.new_zeros(context.rows, gradient.shape[1])
             kernels.add_rows(gradient.numpy(), inverse, sums.numpy())

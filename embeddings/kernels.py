@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jagline.configs.common import compiled
-from jagline.configs.common.grouping import factorize, group
-from jagline.configs.common.hashing import unmix
+from jagline.batches.keys import compiled
+from jagline.batches.keys.grouping import factorize, group
+from jagline.batches.keys.hashing import unmix
 from jagline.configs.tables import TableSpec
 from jagline.embeddings import internals
 from jagline.embeddings.checkpoint.shard import RECENCY, Shard

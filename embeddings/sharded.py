@@ -15,7 +15,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
-from jagline.configs.common.hashing import mix
+from jagline.batches.keys.hashing import mix
 from jagline.embeddings import internals
 from jagline.embeddings.checkpoint.shard import IDS, RECENCY, Shard, initialize, overlap, table_seed
 from jagline.embeddings.checkpoint.state import StoredTables

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.keys.hashing import salted_number
 from jagline.batches.loading.training_batch import BatchMaker, TrainingBatch
-from jagline.configs.common.hashing import salted_number
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.embeddings.planner.cluster import Cluster
 from jagline.embeddings.planner.plan import plan_tables

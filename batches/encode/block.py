@@ -9,7 +9,7 @@ import pyarrow as pa
 from jagline.batches.encode.arrays import offsets_of, ranges
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.ids import MISSING
-from jagline.configs.common import compiled
+from jagline.batches.keys import compiled
 
 _PADDING = {"one_hot": MISSING, "row_ids": -1, "labels": np.nan}
 _LONG_ROW = 64  # entries, from which copying row by row beats copying entry by entry

@@ -8,8 +8,8 @@ from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.block import Block, Ragged
 from jagline.batches.encode.distinct import DistinctRows, Matrix
 from jagline.batches.encode.ids import MISSING
-from jagline.configs.common import compiled
-from jagline.configs.common.grouping import factorize
+from jagline.batches.keys import compiled
+from jagline.batches.keys.grouping import factorize
 from jagline.configs.layout import Collection, Layout
 
 

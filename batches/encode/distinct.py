@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from jagline.batches.encode.arrays import offsets_of
-from jagline.configs.common import compiled
-from jagline.configs.common.grouping import group, run_starts
+from jagline.batches.keys import compiled
+from jagline.batches.keys.grouping import group, run_starts
 
 # A directory of inverse indices is as long as the tables, so it serves only where that is in proportion to the batch.
 _ROWS_PER_ID = 64
@@ -43,7 +43,7 @@ class DistinctRows:
 
     def _by_bitmap(self, matrices: Sequence[Matrix], count: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         """A bit per row gives the sorted order with no sort, and stays in the cache where a directory would not."""
-        from jagline.configs.common import kernels
+        from jagline.batches.keys import kernels
 
         words, given = np.zeros(self._total // 64 + 1, np.uint64), []
         for ids, tables in matrices:

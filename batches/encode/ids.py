@@ -10,7 +10,7 @@ from jagline.batches.encode.arrays import BadValueError, entry_indices
 from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.keys import classified_keys
 from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
-from jagline.configs.common.hashing import mix, salted
+from jagline.batches.keys.hashing import mix, salted
 from jagline.configs.data import FeatureConfig
 from jagline.configs.embedding import TableOptions
 from jagline.configs.layout import hash_stacks

@@ -7,8 +7,8 @@ from numba import types, uint64
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from jagline.configs.common.hashing import GOLDEN
-from jagline.configs.common.kernels import AHEAD, Array, kernel, mix, prefetch
+from jagline.batches.keys.hashing import GOLDEN
+from jagline.batches.keys.kernels import AHEAD, Array, kernel, mix, prefetch
 
 _ALL = np.uint64(2**64 - 1)
 _ZEROS, _PAST_NINES, _HIGH_BITS = (np.uint64(byte * 0x0101010101010101) for byte in (0x30, 0x76, 0x80))

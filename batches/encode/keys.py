@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import entry_indices, is_text, numbers, offsets_of, ranges
-from jagline.configs.common import compiled
-from jagline.configs.common.hashing import GOLDEN, mix, salted
+from jagline.batches.keys import compiled
+from jagline.batches.keys.hashing import GOLDEN, mix, salted
 
 HASH_VERSION = 1
 _FRACTION_SALT = 1

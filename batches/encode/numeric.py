@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError, ListCutter, floats, ranges, row_of_entry
 from jagline.batches.encode.ids import MISSING
-from jagline.configs.common import compiled
+from jagline.batches.keys import compiled
 
 # In deviations. One wild value must not wreck a step, or a served score.
 _CLIP = 10.0

@@ -6,7 +6,7 @@ import numpy as np
 
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.block import Block, Ragged, concatenate
-from jagline.configs.common import compiled
+from jagline.batches.keys import compiled
 
 BLOCK_SHIFT = 32
 

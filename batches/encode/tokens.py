@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.batches.encode.arrays import BadValueError, is_list, offsets_of
-from jagline.configs.common.hashing import GOLDEN, mix
+from jagline.batches.keys.hashing import GOLDEN, mix
 
 VERSION = 1
 _SPACE = ord(" ")

@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from jagline.configs.common import compiled
-from jagline.configs.common.grouping import empty_slots
+from jagline.batches.keys import compiled
+from jagline.batches.keys.grouping import empty_slots
 
 OOV_ROW = 0
 _DIRECT_KEYS = 1 << 22
@@ -25,7 +25,7 @@ class Vocabulary:
         if self._direct is not None:
             return self._direct.take(np.minimum(keys, np.uint64(len(self._direct) - 1)).view(np.int64))
         if compiled.active():
-            from jagline.configs.common import kernels
+            from jagline.batches.keys import kernels
 
             found = np.empty(len(keys), np.int32)
             kernels.find_keys(np.ascontiguousarray(keys), self.keys, self._slots, found)
@@ -50,7 +50,7 @@ class Vocabulary:
 
     @cached_property
     def _slots(self) -> np.ndarray:
-        from jagline.configs.common import kernels
+        from jagline.batches.keys import kernels
 
         slots = empty_slots(len(self.keys))
         kernels.index_keys(self.keys, slots)

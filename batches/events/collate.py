@@ -7,7 +7,7 @@ import numpy as np
 from jagline.batches.encode.arrays import ranges
 from jagline.batches.encode.block import Block, Ragged, concatenate
 from jagline.batches.events.encoder import EventEncoder
-from jagline.configs.common.hashing import salted, salted_number
+from jagline.batches.keys.hashing import salted, salted_number
 
 # The arrays that `collate_events` adds to a block's columns. Items are indices among the block's item rows.
 EVENT_ARRAYS = (

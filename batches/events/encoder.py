@@ -25,7 +25,7 @@ from jagline.batches.events.log import type_keys
 from jagline.batches.events.traits import LogTraits
 from jagline.batches.features.encoder import Columns, Encoder
 from jagline.batches.features.registry import model_columns
-from jagline.configs.common.hashing import mix
+from jagline.batches.keys.hashing import mix
 from jagline.configs.resolved import ResolvedEvents
 from jagline.configs.run import RunConfig
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from jagline.batches.encode.arrays import offsets_of, ranges
 from jagline.batches.events.histories import Histories, lists_of
 from jagline.batches.events.split import Split, starts_run
-from jagline.configs.common.hashing import mix
+from jagline.batches.keys.hashing import mix
 
 HISTORY = "__history"  # item keys, oldest first
 MOMENTS = "__moments"  # beside each of those a number, which events of one time share

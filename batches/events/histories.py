@@ -11,7 +11,7 @@ import pyarrow as pa
 from jagline.batches.encode.arrays import offsets_of, ranges
 from jagline.batches.events.database import chunks
 from jagline.batches.events.log import EVENT_ORDER
-from jagline.configs.common.grouping import run_starts
+from jagline.batches.keys.grouping import run_starts
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 from jagline.batches.encode.arrays import BadValueError, floats, is_list, numbers
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.features.rows import reading
+from jagline.batches.keys.hashing import mix
 from jagline.batches.planning.reading import located
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
-from jagline.configs.common.hashing import mix
 from jagline.configs.events import EventsConfig
 
 # A hash shuffles a user's events of one time, so that training learns no order from how the rows are stored.

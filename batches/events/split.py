@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from jagline.configs.common.hashing import uniform
+from jagline.batches.keys.hashing import uniform
 
 _USER_SALT = 19
 _UNITS_PER_HELD_OUT = 10

@@ -13,7 +13,7 @@ from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.ids import MISSING, IdEncoder
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.encode.vocabulary import OOV_ROW
-from jagline.configs.common.hashing import uniform
+from jagline.batches.keys.hashing import uniform
 
 _OOV_SALT = 100
 

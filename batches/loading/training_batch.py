@@ -13,9 +13,9 @@ from jagline.batches.batch import DataclassBatch
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.collate import Collator, Jagged
 from jagline.batches.encode.counts import IdCounts
+from jagline.batches.keys import compiled
 from jagline.batches.loading.loader import Span, Step
 from jagline.batches.loading.prefetch import Prefetcher, mapped
-from jagline.configs.common import compiled
 from jagline.configs.layout import Layout
 
 # FBGEMM gives each bag one warp, or one thread, so a table's distinct IDs in a single bag would be read one by one.

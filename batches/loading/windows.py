@@ -17,12 +17,12 @@ from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.shuffling import BLOCK_SHIFT, RowPool
 from jagline.batches.features.encoder import Encoder
 from jagline.batches.features.layout import dictionary_columns
+from jagline.batches.keys import compiled
+from jagline.batches.keys.hashing import salted
 from jagline.batches.planning.plan import LANES, DataPlan, Lease, RowRange
 from jagline.batches.planning.reading import RowGroupReader, located, named_columns
 from jagline.batches.planning.requests import RequestPlan
 from jagline.batches.sources.base import RowGroup, UnreadableRowGroupError
-from jagline.configs.common import compiled
-from jagline.configs.common.hashing import salted
 
 log = logging.getLogger("jagline")
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jagline.batches.keys.hashing import salted
 from jagline.batches.planning.reading import RowGroupReader
 from jagline.batches.planning.receipts import Microshard
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import RowGroup, UnreadableRowGroupError
-from jagline.configs.common.hashing import salted
 
 FORMAT = 1
 STREAM_PLAN = {"format": FORMAT, "stream": True}

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from jagline.batches.encode import arrays
 from jagline.batches.encode.keys import canonical_keys
-from jagline.configs.common.grouping import run_starts
-from jagline.configs.common.hashing import GOLDEN, mix
+from jagline.batches.keys.grouping import run_starts
+from jagline.batches.keys.hashing import GOLDEN, mix
 
 
 def value_keys(column: pa.Array | pa.ChunkedArray) -> np.ndarray:

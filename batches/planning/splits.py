@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError, is_list, offsets_of, seconds
 from jagline.batches.encode.keys import canonical_keys
+from jagline.batches.keys.grouping import run_starts
+from jagline.batches.keys.hashing import salted, uniform
 from jagline.batches.planning.row_keys import row_keys
 from jagline.batches.sources.base import RowGroup, Source, UnreadableRowGroupError
 from jagline.configs.common.errors import UserError
-from jagline.configs.common.grouping import run_starts
-from jagline.configs.common.hashing import salted, uniform
 from jagline.configs.data import DataConfig
 
 _SALT = 7

@@ -5,9 +5,9 @@ from functools import reduce
 
 import numpy as np
 
-from jagline.configs.common import compiled
-from jagline.configs.common.grouping import run_starts
-from jagline.configs.common.hashing import mix
+from jagline.batches.keys import compiled
+from jagline.batches.keys.grouping import run_starts
+from jagline.batches.keys.hashing import mix
 
 _SKETCH_SIZE = 4096
 _BUFFERED_KEYS = 1 << 18
@@ -95,7 +95,7 @@ class _CountTable:
 
     def add(self, keys: np.ndarray, counts: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
         """Gives back the keys for which it has no room, with their counts."""
-        from jagline.configs.common import kernels
+        from jagline.batches.keys import kernels
 
         weights = np.ones(len(keys), np.uint64) if counts is None else counts.view(np.uint64)
         while len(keys):
@@ -116,7 +116,7 @@ class _CountTable:
         return keys.take(order), counts.take(order).view(np.int64)
 
     def _held(self) -> tuple[np.ndarray, np.ndarray]:
-        from jagline.configs.common import kernels
+        from jagline.batches.keys import kernels
 
         keys = np.empty(self.size + 1, np.uint64)
         counts = np.empty(self.size + 1, np.uint64)
@@ -153,7 +153,7 @@ def summed(tallies: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np
 
 
 def _merged(left: tuple[np.ndarray, np.ndarray], right: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    from jagline.configs.common import kernels
+    from jagline.batches.keys import kernels
 
     room = len(left[0]) + len(right[0])
     keys, counts = np.empty(room, np.uint64), np.empty(room, np.int64)

@@ -10,8 +10,8 @@ from jagline.batches.encode import arrays
 from jagline.batches.encode.arrays import BadValueError, ListCutter
 from jagline.batches.encode.ids import real_ids
 from jagline.batches.features.registry import feature_of
+from jagline.batches.keys.hashing import salted
 from jagline.batches.schema.counter import KeyCounter
-from jagline.configs.common.hashing import salted
 from jagline.configs.data import FeatureConfig
 
 _SAMPLED_ROWS = 200_000

@@ -17,14 +17,14 @@ import safetensors.numpy
 
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.features.labels.profile import LabelProfile
+from jagline.batches.keys import compiled
+from jagline.batches.keys.hashing import uniform
 from jagline.batches.planning.plan import DataPlan, RowRange
 from jagline.batches.planning.reading import RowGroupReader, located
 from jagline.batches.planning.splits import split
 from jagline.batches.schema.profile import SAMPLE_SALT, ColumnProfile
 from jagline.batches.sources.base import Source, UnreadableRowGroupError
-from jagline.configs.common import compiled
 from jagline.configs.common.errors import UserError
-from jagline.configs.common.hashing import uniform
 from jagline.configs.data import DataConfig, FeatureConfig
 
 _PLAN_KEYS = {"valid", "valid_ratio", "train_ratio", "split", "time", "group", "on_error", "profile_rows"}

@@ -9,11 +9,11 @@ from jagline.batches.encode.statistics import RARE_COUNTS, RARE_KEYS, Statistics
 from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
 from jagline.batches.features.layout import layout_of
 from jagline.batches.features.registry import feature_of
+from jagline.batches.keys.grouping import group
+from jagline.batches.keys.hashing import uniform
 from jagline.batches.schema.counter import summed
 from jagline.batches.schema.profile import ColumnProfile
 from jagline.configs.common.errors import UserError, suggestion
-from jagline.configs.common.grouping import group
-from jagline.configs.common.hashing import uniform
 from jagline.configs.embedding import EmbeddingConfig, TableConfig
 from jagline.configs.layout import MAX_TABLE_ROWS
 from jagline.configs.run import RunConfig

@@ -14,12 +14,12 @@ from jagline.batches.features.registry import feature_of
 from jagline.batches.features.rows import reading
 from jagline.batches.features.transforms.base import Operands, Transform
 from jagline.batches.features.transforms.derived import ARRAY_PREFIX, transform_inputs, transforms_of, with_derived
+from jagline.batches.keys.hashing import uniform
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.schema.profile import SAMPLE_SALT, ColumnProfile
 from jagline.batches.schema.profiling import training_columns
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
-from jagline.configs.common.hashing import uniform
 from jagline.configs.data import FeatureConfig
 from jagline.configs.run import RunConfig
 from jagline.configs.transforms import TransformConfig

@@ -6,7 +6,7 @@ They read a file's bytes, so unlike other kernels they check every bound. `words
 import numpy as np
 from numba import uint64
 
-from jagline.configs.common.kernels import Array, kernel
+from jagline.batches.keys.kernels import Array, kernel
 
 
 @kernel

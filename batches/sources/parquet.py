@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from jagline.batches.keys import compiled
 from jagline.batches.sources.base import RowGroup, Source, SourceFile, UnreadableRowGroupError
 from jagline.batches.sources.bounds import Bounds
 from jagline.batches.sources.decimals import DecimalSurvey
@@ -21,7 +22,6 @@ from jagline.batches.sources.list_lengths import longest_list, may_explode
 from jagline.batches.sources.merging import common_type, spellings
 from jagline.batches.sources.partitions import partition_columns
 from jagline.batches.sources.plain import UNTYPED, Column, layout, rows_only, stored_values
-from jagline.configs.common import compiled
 from jagline.configs.common.errors import UserError
 
 # Shared by the columns of one read. Without a buffer Arrow loads whole column chunks, however large.

@@ -1,1 +1,1 @@
-"""What all four packages use: errors, hashing and grouping."""
+"""What all four packages use: errors, registries, format versions and paths."""

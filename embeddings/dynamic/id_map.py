@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jagline.configs.common import compiled
-from jagline.configs.common.hashing import mix
+from jagline.batches.keys import compiled
+from jagline.batches.keys.hashing import mix
 
 _CELLS = 8  # a bucket's keys fill one cache line, and its flags one word
 _REHASH_BUCKETS = 1 << 14
@@ -90,7 +90,7 @@ class IdMap:
 
     def _locate(self, keys: np.ndarray, buckets: np.ndarray) -> np.ndarray:
         if compiled.active():
-            from jagline.configs.common import kernels
+            from jagline.batches.keys import kernels
 
             cells = np.empty(len(keys), np.int64)
             kernels.locate_in_buckets(keys, buckets, self._keys, self._used, self._passed, cells)
@@ -111,7 +111,7 @@ class IdMap:
     def _place(self, keys: np.ndarray, values: np.ndarray) -> None:
         buckets = self._home(keys)
         if compiled.active():
-            from jagline.configs.common import kernels
+            from jagline.batches.keys import kernels
 
             cells = np.empty(len(keys), np.int64)
             kernels.claim_cells(buckets, self._used, self._passed, cells)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numba import uint64
 
-from jagline.configs.common.hashing import GOLDEN
-from jagline.configs.common.kernels import Array, kernel, locate_in_buckets, mix
+from jagline.batches.keys.hashing import GOLDEN
+from jagline.batches.keys.kernels import Array, kernel, locate_in_buckets, mix
 
 
 @kernel

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagline.configs.common import compiled
+from jagline.batches.keys import compiled
+from jagline.batches.keys.hashing import GOLDEN, mix, salted, uniform
 from jagline.configs.common.errors import UserError
-from jagline.configs.common.hashing import GOLDEN, mix, salted, uniform
 from jagline.configs.tables import TableSpec
 from jagline.embeddings.copying import to_device
 from jagline.embeddings.dynamic.id_map import IdMap

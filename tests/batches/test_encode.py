@@ -16,10 +16,10 @@ from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.encode.vocabulary import Vocabulary
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.keys.hashing import mix, unmix
 from jagline.batches.schema.fit import fit
 from jagline.batches.sources.opening import open_source
 from jagline.configs import load_config
-from jagline.configs.common.hashing import mix, unmix
 
 from support import click_rows
 

@@ -17,11 +17,11 @@ from jagline.batches.encode.keys import classified_keys
 from jagline.batches.encode.shuffling import BLOCK_SHIFT, RowPool
 from jagline.batches.encode.vocabulary import Vocabulary
 from jagline.batches.features.encoder import Encoder
+from jagline.batches.keys.grouping import factorize
 from jagline.batches.schema.counter import KeyCounter
 from jagline.batches.schema.fit import fit
 from jagline.batches.sources.opening import open_source
 from jagline.configs import load_config
-from jagline.configs.common.grouping import factorize
 from jagline.embeddings.dynamic.id_map import IdMap
 from jagline.embeddings.expanding import expand
 
@@ -166,7 +166,7 @@ def run_python(code, **variables):
 KEYS = """
 import sys, pyarrow as pa
 from jagline.batches.encode.keys import canonical_keys
-from jagline.configs.common import compiled
+from jagline.batches.keys import compiled
 def check():
     assert canonical_keys(pa.array(["12"]))[0].tolist() == [12]
 """

@@ -5,8 +5,8 @@ import psutil
 import pytest
 import torch
 
+from jagline.batches.keys.hashing import mix, unmix
 from jagline.configs.common.errors import UserError
-from jagline.configs.common.hashing import mix, unmix
 from jagline.configs.tables import OptimizerSpec, TableSpec
 from jagline.embeddings.dynamic.id_map import IdMap
 from jagline.embeddings.dynamic.recency import Recency

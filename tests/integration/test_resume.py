@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from jagline.batches.keys.hashing import mix
 from jagline.configs import UserError
-from jagline.configs.common.hashing import mix
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer import evaluate, predict, train
 from jagline.trainer.runs.audit import audit

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from torchrec.distributed.train_pipeline import train_pipelines
 
-from jagline.configs.common.hashing import salted, salted_number
+from jagline.batches.keys.hashing import salted, salted_number
 from jagline.trainer.network.annotations import SkippedSpans
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.collate import Jagged
-from jagline.configs.common.hashing import mix
+from jagline.batches.keys.hashing import mix
 from jagline.configs.layout import Collection
 from jagline.embeddings.dynamic.id_map import IdMap
 

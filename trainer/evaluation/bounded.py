@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from jagline.batches.features.encoder import NO_GROUP
-from jagline.configs.common.hashing import uniform
+from jagline.batches.keys.hashing import uniform
 from jagline.trainer.evaluation.collecting import Collector, by_task, figures
 from jagline.trainer.evaluation.scorer import ScoredBatch, Scorer
 from jagline.trainer.tasks.metrics.base import Metric

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from jagline.batches.keys.hashing import uniform
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import UnreadableRowGroupError
-from jagline.configs.common.hashing import uniform
 
 _READ_BYTES = 2 << 30
 _CHUNK_BYTES = 32 << 20

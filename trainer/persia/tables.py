@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
-from jagline.configs.common.hashing import mix
+from jagline.batches.keys.hashing import mix
 from jagline.configs.layout import Collection
 from jagline.configs.tables import OptimizerSpec, TableSpec
 from jagline.embeddings.planner.cluster import Cluster

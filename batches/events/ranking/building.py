@@ -19,7 +19,7 @@ from jagline.batches.events.ranking.negatives import ItemsByAge, with_negatives
 from jagline.batches.events.ranking.rows import Candidates, column_names, features
 from jagline.batches.events.ranking.users import UserEvents, runs
 from jagline.batches.events.split import Split
-from jagline.configs.common import compiled
+from jagline.batches.keys import compiled
 from jagline.configs.prepare import PrepareConfig
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import uint64
 
-from jagline.configs.common.kernels import Array, kernel
+from jagline.batches.keys.kernels import Array, kernel
 
 _BLOCK = 256
 

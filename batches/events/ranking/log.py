@@ -8,11 +8,11 @@ from jagline.batches.events.log import EVENT_ORDER, EventLog
 from jagline.batches.features.labels.profile import LabelProfile
 from jagline.batches.features.labels.registry import label_of
 from jagline.batches.features.rows import reading
+from jagline.batches.keys.hashing import salted
 from jagline.batches.planning.reading import located
 from jagline.batches.schema.tasks import resolve_task
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
-from jagline.configs.common.hashing import salted
 from jagline.configs.events import EventsConfig
 from jagline.configs.tasks import TaskConfig
 

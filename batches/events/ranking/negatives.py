@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.events.ranking.users import UserEvents
-from jagline.configs.common.hashing import salted
+from jagline.batches.keys.hashing import salted
 
 _ATTEMPTS = 12
 

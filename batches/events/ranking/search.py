@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jagline.configs.common import compiled
+from jagline.batches.keys import compiled
 
 
 def search_ranges(values: np.ndarray, starts: np.ndarray, stops: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.events.ranking.search import search_ranges
-from jagline.configs.common.hashing import mix, salted
+from jagline.batches.keys.hashing import mix, salted
 
 
 def runs(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError, is_list
-from jagline.configs.common.hashing import uniform
+from jagline.batches.keys.hashing import uniform
 
 COUNTED_VALUES = 2048
 _SAMPLED_ROWS = 2048  # of each microshard

@@ -9,8 +9,8 @@ import pyarrow as pa
 from jagline.batches.features.transforms.base import Arrays, Learner, Operands, Transform
 from jagline.batches.features.transforms.cross import joint_keys
 from jagline.batches.features.transforms.tally import FOLDS, INHERITED, Tally, TallyBuilder, cells_of, cells_within
+from jagline.batches.keys.hashing import salted
 from jagline.configs.common.errors import UserError, suggestion
-from jagline.configs.common.hashing import salted
 from jagline.configs.data import FeatureConfig
 from jagline.configs.run import RunConfig
 from jagline.configs.tasks import TaskConfig

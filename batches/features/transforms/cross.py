@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.features.transforms.base import Operands, Transform
-from jagline.configs.common.hashing import GOLDEN, mix
+from jagline.batches.keys.hashing import GOLDEN, mix
 from jagline.configs.data import FeatureConfig
 
 

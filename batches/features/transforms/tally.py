@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jagline.configs.common.grouping import run_starts
+from jagline.batches.keys.grouping import run_starts
 from jagline.configs.common.versions import check_format
 
 FORMAT = 1

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from jagline.batches.encode.ids import hashed_rows
+from jagline.batches.keys.hashing import unmix
 from jagline.configs.common.errors import UserError
-from jagline.configs.common.hashing import unmix
 from jagline.trainer.persia.ctx import DataCtx, InferCtx, TrainCtx, eval_ctx
 from jagline.trainer.persia.data import DataLoader, IterableDataset, IterableDatasetBase, StreamingDataset
 from jagline.trainer.persia.embedding import EmbeddingConfig

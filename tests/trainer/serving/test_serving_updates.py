@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline.batches.encode.collate import Jagged
+from jagline.batches.keys.hashing import mix
 from jagline.configs.common.errors import UserError
-from jagline.configs.common.hashing import mix
 from jagline.configs.layout import Collection
 from jagline.configs.tables import TableSpec
 from jagline.trainer.bundles.bundle import Bundle

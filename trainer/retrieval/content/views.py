@@ -15,7 +15,7 @@ from jagline.batches.encode.tokens import Tokens
 from jagline.batches.events.encoder import EventEncoder
 from jagline.batches.features.registry import features_of
 from jagline.batches.features.text import Text
-from jagline.configs.common.hashing import mix
+from jagline.batches.keys.hashing import mix
 
 Vectors: TypeAlias = scipy.sparse.csr_array | np.ndarray
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import BadValueError
 from jagline.batches.encode.keys import canonical_keys
+from jagline.batches.keys.hashing import mix
 from jagline.configs.common.errors import UserError
-from jagline.configs.common.hashing import mix
 from jagline.trainer.retrieval.attributes import from_hex
 from jagline.trainer.retrieval.model import ItemModel
 from jagline.trainer.serving.state.clock import Clock, Time

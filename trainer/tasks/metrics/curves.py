@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jagline.configs.common.grouping import run_starts
+from jagline.batches.keys.grouping import run_starts
 from jagline.trainer.tasks.metrics.base import Outcomes, RowMetric, SumMetric
 
 _BINS = 1 << 18

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from jagline.batches.features.encoder import NO_GROUP
-from jagline.configs.common.grouping import run_starts
+from jagline.batches.keys.grouping import run_starts
 from jagline.trainer.tasks.base import ScoreKind
 from jagline.trainer.tasks.metrics.base import Outcomes, RowMetric
 from jagline.trainer.tasks.metrics.lists import ListMrr, ListNdcg, ListRecall

@@ -14,8 +14,8 @@ import pyarrow as pa
 import torch
 
 from jagline.batches.events.encoder import EventEncoder
+from jagline.batches.keys.hashing import mix, uniform
 from jagline.batches.loading.windows import WindowReader
-from jagline.configs.common.hashing import mix, uniform
 from jagline.trainer.retrieval.candidates.item_to_item import counted_events
 from jagline.trainer.retrieval.content.new_items import CONTEXT_ITEMS, Placement, ranker_features
 from jagline.trainer.retrieval.content.source import ContentSource, Context

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jagline.configs.common import compiled
+from jagline.batches.keys import compiled
 
 
 def group(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -30,7 +30,7 @@ def run_starts(ordered: np.ndarray) -> np.ndarray:
 def factorize(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For 64-bit integers: the distinct ones in the order in which they first appear, and the inverse indices."""
     if compiled.active():
-        from jagline.configs.common import kernels
+        from jagline.batches.keys import kernels
 
         bits = np.ascontiguousarray(keys).view(np.uint64)
         distinct, inverse = np.empty_like(bits), np.empty(len(keys), np.int32)

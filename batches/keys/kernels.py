@@ -13,7 +13,7 @@ from numba import types, uint64
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from jagline.configs.common import hashing
+from jagline.batches.keys import hashing
 
 Array = np.ndarray
 AHEAD = 16  # how many keys ahead a probe asks for its cache line
