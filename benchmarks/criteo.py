@@ -14,7 +14,8 @@ from common import Result, interleaved, ratios, scaled
 from jagline.trainer.runtime.machine import tune_allocators, usable_cores
 
 STEPS = 128
-_BASELINE_STEPS, _WARM_UP_STEPS = 48, 4
+_BASELINE_STEPS = 48
+_WARM_UP_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ def plain_pytorch(path: str, baseline: Baseline) -> float:
         for weights in tables.parameters():
             torch.nn.init.uniform_(weights, -0.01, 0.01)
         optimizers.append(torch.optim.Adagrad(tables.parameters(), 0.02))
-    rows, began = 0, time.perf_counter()
+    rows = 0
+    began = time.perf_counter()
     for step, (ids, numbers, labels) in enumerate(zip(batches("C"), batches("I"), batches("label"), strict=True)):
         if baseline.with_tables:
             fields = torch.stack([lookup(column) for lookup, column in zip(tables, ids.T, strict=True)], 1)
@@ -83,7 +85,8 @@ def plain_pytorch(path: str, baseline: Baseline) -> float:
         loss.item()
         rows += len(ids)
         if step + 1 == _WARM_UP_STEPS:
-            rows, began = 0, time.perf_counter()
+            rows = 0
+            began = time.perf_counter()
     return rows / (time.perf_counter() - began)
 
 

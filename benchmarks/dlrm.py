@@ -18,9 +18,11 @@ from jagline.trainer.runtime.machine import tune_allocators
 
 CONFIG = jobs.HERE / "dlrm.yaml"
 _GPU_STEPS, _GPU_BATCH = 1000, 8192  # per rank
-_CPU_STEPS, _CPU_BATCH = 24, 256
+_CPU_STEPS = 24
+_CPU_BATCH = 256
 _CPU_KEYS = ("embedding.dim=4", "model.cross_rank=8", "model.hidden=[16]", "train.precision=fp32")
-_READY_BATCHES, _WARM_UP_STEPS = 64, 8
+_READY_BATCHES = 64
+_WARM_UP_STEPS = 8
 
 
 def bare_torchrec(path: str, steps: int, keys: list[str]) -> None:
@@ -39,13 +41,17 @@ def bare_torchrec(path: str, steps: int, keys: list[str]) -> None:
     from jagline.trainer.models import Inputs, Shapes
     from jagline.trainer.models.dcnv2 import DCNv2
 
-    config, on_gpu = load_config(CONFIG, keys), torch.cuda.is_available()
+    config = load_config(CONFIG, keys)
+    on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    dim, size, names = config.embedding.dim, config.train.batch_size // ranks, [f"C{n + 1}" for n in range(jobs.TABLES)]
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
+    dim = config.embedding.dim
+    size = config.train.batch_size // ranks
+    names = [f"C{n + 1}" for n in range(jobs.TABLES)]
 
     class Model(torch.nn.Module):
         def __init__(self) -> None:
@@ -101,7 +107,8 @@ def measure(folder: Path) -> list[Result]:
     steps, batch = (
         (max(scaled(_GPU_STEPS), 2 * _WARM_UP_STEPS), _GPU_BATCH * gpus) if gpus else (_CPU_STEPS, _CPU_BATCH)
     )
-    path, ranks = jobs.criteo_file(folder, steps * batch), max(gpus, 1)
+    path = jobs.criteo_file(folder, steps * batch)
+    ranks = max(gpus, 1)
     keys = [f"train.batch_size={batch}", *(() if gpus else _CPU_KEYS)]
 
     def ours() -> float:

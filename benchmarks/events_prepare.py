@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 from common import RELEASES, REPEATS, Result, ratios, scaled
 from jobs import finish, release, start
 
-_EVENTS_PER_USER, _ITEMS, _CHUNK_ROWS = 10, 100_000, 100_000
+_EVENTS_PER_USER = 10
+_ITEMS = 100_000
+_CHUNK_ROWS = 100_000
 
 
 def write_log(path: Path, events: int) -> None:

@@ -34,7 +34,8 @@ class Loader:
         self._source = open_source(path)
         self._given = load_config(config, [f"data.train={path}", "data.valid_ratio=0", *keys])
         fitted = self.fit()
-        self.encoder, self.config = Encoder(fitted.config, fitted.statistics), fitted.config
+        self.encoder = Encoder(fitted.config, fitted.statistics)
+        self.config = fitted.config
         self._plan = DataPlan(Selection.everything(self._source), fitted.config.data.window_rows or 1, shuffle=True)
 
     def fit(self) -> Any:
@@ -78,7 +79,8 @@ def seconds(items: Callable[[], Iterable[Any]], clock: Callable[[], float] = tim
 
 def string_file(integers: Path) -> Path:
     """The same rows, with each ID as eight hexadecimal digits, as Criteo's are."""
-    path, source = integers.with_suffix(".strings.parquet"), pq.ParquetFile(integers)
+    path = integers.with_suffix(".strings.parquet")
+    source = pq.ParquetFile(integers)
     if path.exists():
         return path
     spellings = pa.array([f"{value:08x}" for value in np.random.default_rng(0).integers(0, 2**32, jobs.TABLE_ROWS)])

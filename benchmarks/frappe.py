@@ -27,7 +27,8 @@ def bars_deepfm(data: Path) -> float:
     rows, valid = (
         torch.from_numpy(np.stack(pq.read_table(data / f"{name}.parquet").columns, 1)) for name in ("train", "valid")
     )
-    size, fields = int(max(rows.max(), valid.max())) + 1, rows.shape[1] - 1
+    size = int(max(rows.max(), valid.max())) + 1
+    fields = rows.shape[1] - 1
     vectors, weights = (nn.Embedding.from_pretrained(torch.randn(size, dim) * 1e-4, freeze=False) for dim in (10, 1))
     layers = [
         (nn.Linear(width, 400), nn.BatchNorm1d(400), nn.ReLU(), nn.Dropout(0.2)) for width in (10 * fields, 400, 400)

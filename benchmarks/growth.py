@@ -20,7 +20,9 @@ from common import REPEATS, Result, ratios, scaled
 
 _COMMANDS = ("train", "predict", "export", "inspect")
 _SMALL = {"row groups": 500, "files": 200, "columns": 400}
-_PART_ROWS, _WIDE_ROWS, _NARROW_COLUMNS = 16, 2000, 8
+_PART_ROWS = 16
+_WIDE_ROWS = 2000
+_NARROW_COLUMNS = 8
 
 
 def _rows(rows: int, columns: int) -> pa.Table:
@@ -68,7 +70,9 @@ def _run(command: str, folder: Path) -> None:
 
     if command != "inspect":
         import jagline.trainer.training.trainer  # noqa: F401
-    run, data, keys = folder / "run", folder / "data", ["train.epochs=1", "train.batch_size=256"]
+    run = folder / "run"
+    data = folder / "data"
+    keys = ["train.epochs=1", "train.batch_size=256"]
     began = time.process_time()
     {
         "train": lambda: train(None, keys, out=run, data=data, label="label"),

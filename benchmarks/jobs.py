@@ -18,19 +18,24 @@ import pyarrow.parquet as pq
 
 HERE = Path(__file__).parent
 CRITEO = HERE / "criteo_shaped.yaml"
-NUMBERS, TABLES, TABLE_ROWS, BATCH = 13, 26, 400_000, 4096
+NUMBERS = 13
+TABLES = 26
+TABLE_ROWS = 400_000
+BATCH = 4096
 _GROUP_ROWS = 32 * BATCH
 
 
 def criteo_file(folder: Path, rows: int) -> Path:
     """IDs follow Zipf's law with exponent 1, and the popular ones are scattered over each table."""
-    path, rng = folder / f"criteo-{rows}.parquet", np.random.default_rng(0)
+    path = folder / f"criteo-{rows}.parquet"
+    rng = np.random.default_rng(0)
     if path.exists():
         return path
 
     def group(size: int) -> pa.Table:
         ranks = np.exp(rng.random((TABLES, size)) * np.log(TABLE_ROWS)).astype(np.int64)
-        ids, numbers = ranks * 2_654_435_761 % TABLE_ROWS, rng.standard_normal((NUMBERS, size), np.float32)
+        ids = ranks * 2_654_435_761 % TABLE_ROWS
+        numbers = rng.standard_normal((NUMBERS, size), np.float32)
         label = rng.random(size) < 1 / (1 + np.exp(2 - numbers[0] - ids[0] % 2 * 2))
         columns = {f"I{n}": values for n, values in enumerate(numbers, 1)}
         return pa.table({"label": label.astype(np.int8), **columns, **{f"C{n}": v for n, v in enumerate(ids, 1)}})

@@ -10,7 +10,9 @@ import jobs
 import torch
 from common import Result, ratios, scaled
 
-BATCH, STEPS, TURNS = 8, 200, 5
+BATCH = 8
+STEPS = 200
+TURNS = 5
 # On a CPU the step is one thread's work, and its own time is the steadier figure.
 clock = time.perf_counter if torch.cuda.is_available() else time.thread_time
 
@@ -39,7 +41,8 @@ def bare_pipeline(batches: list[Any], config: Any, device: Any) -> Callable[[], 
         def __init__(self) -> None:
             super().__init__()
             tables = [EmbeddingBagConfig(config.embedding.size, 16, name, feature_names=[name]) for name in names]
-            self.tables, self.scorer = EmbeddingBagCollection(tables, device=torch.device("meta")), Scorer().to(device)
+            self.tables = EmbeddingBagCollection(tables, device=torch.device("meta"))
+            self.scorer = Scorer().to(device)
 
         def forward(self, batch: Any) -> Any:
             return self.scorer(self.tables(batch.pooled_0), batch.dense, batch.labels)
@@ -50,7 +53,8 @@ def bare_pipeline(batches: list[Any], config: Any, device: Any) -> Callable[[], 
     pipeline = TrainPipelineSparseDist(DistributedModelParallel(model, device=device), optimizer, device)
 
     def timed() -> float:
-        source, began = iter(batches), clock()
+        source = iter(batches)
+        began = clock()
         for _ in batches:
             pipeline.progress(source)
         if device.type == "cuda":
@@ -88,7 +92,8 @@ def measure(folder: Path) -> list[Result]:
     class Turns(Callback):
         """The whole of jagline's loop for an epoch, and then the bare pipeline on the same batches."""
 
-        began, bare = 0.0, None
+        began = 0.0
+        bare = None
 
         def after_step(self, state: Any) -> None:
             if state.progress.epoch_step == steps:

@@ -22,7 +22,8 @@ _SHUFFLED_BATCHES = 20
 
 def _pad(column: pa.Array, out: np.ndarray) -> np.ndarray:
     """Copies each row's list into its row of `out`, and returns the lengths."""
-    offsets, values = column.offsets.to_numpy(), column.values.to_numpy()
+    offsets = column.offsets.to_numpy()
+    values = column.values.to_numpy()
     lengths = np.minimum(np.diff(offsets), out.shape[1])
     for row, (start, length) in enumerate(zip(offsets.tolist(), lengths.tolist(), strict=False)):
         out[row, :length] = values[start : start + length]
@@ -40,17 +41,16 @@ def _padded(rows: pa.RecordBatch, schema: dict[str, Any]) -> dict[str, np.ndarra
             else:
                 _pad(rows[name], ids)
             ids[(ids < 0) | (ids >= vocab)] = 0
-    dense, start = np.zeros((len(rows), sum(dim for _, dim in schema["user_dense"])), np.float32), 0
+    dense = np.zeros((len(rows), sum(dim for _, dim in schema["user_dense"])), np.float32)
+    start = 0
     for fid, dim in schema["user_dense"]:
         _pad(rows[f"user_dense_feats_{fid}"], dense[:, start : start + dim])
         start += dim
     batch["dense"] = dense
     for name, domain in schema["seq"].items():
         features = [feature for feature in domain["features"] if feature[0] != domain["ts_fid"]]
-        ids, times = (
-            np.zeros((len(rows), len(features), MAX_LENGTHS[name]), np.int64),
-            np.zeros((len(rows), MAX_LENGTHS[name]), np.int64),
-        )
+        ids = np.zeros((len(rows), len(features), MAX_LENGTHS[name]), np.int64)
+        times = np.zeros((len(rows), MAX_LENGTHS[name]), np.int64)
         lengths = [_pad(rows[f"{domain['prefix']}_{fid}"], ids[:, place]) for place, (fid, _) in enumerate(features)]
         ids[(ids < 0) | (ids >= np.array([vocab for _, vocab in features])[:, None])] = 0
         _pad(rows[f"{domain['prefix']}_{domain['ts_fid']}"], times)
@@ -62,7 +62,8 @@ def _padded(rows: pa.RecordBatch, schema: dict[str, Any]) -> dict[str, np.ndarra
 
 def padded_batches(folder: Path, batch_size: int) -> Iterator[dict[str, Tensor]]:
     """Shuffled within a buffer of batches."""
-    schema, rng = json.loads((folder / "schema.json").read_text()), np.random.default_rng(0)
+    schema = json.loads((folder / "schema.json").read_text())
+    rng = np.random.default_rng(0)
 
     def shuffled(buffer: list[dict[str, np.ndarray]]) -> Iterator[dict[str, Tensor]]:
         joined = {key: np.concatenate([batch[key] for batch in buffer]) for key in buffer[0]}
@@ -91,7 +92,9 @@ class PaddedHyFormer(nn.Module):
         super().__init__()
         self.head: Any = HyFormer(shapes, config)
         self.names = [sequence.name for sequence in shapes.sequences]
-        width, heads, count = config.width, config.attention_heads, config.blocks * len(self.names)
+        width = config.width
+        heads = config.attention_heads
+        count = config.blocks * len(self.names)
 
         def table(vocab: int) -> nn.Embedding:
             return nn.Embedding(max(vocab, 1), shapes.dim, padding_idx=0, sparse=True)
@@ -127,7 +130,9 @@ class PaddedHyFormer(nn.Module):
         known = torch.cat([*fields, batch["dense"].abs().log1p() / 10, lengths.log1p() / 4], 1)
         known = nn.functional.pad(known, (0, head.slices[0] * head.slices[1] - known.shape[1]))
         features = head.feature_tokens(known.unflatten(1, head.slices))
-        histories, paddings, queries = [], [], []
+        histories = []
+        paddings = []
+        queries = []
         for name, length, tokens, make_queries in zip(
             self.names, lengths.T, head.event_tokens, head.queries, strict=True
         ):
@@ -142,10 +147,8 @@ class PaddedHyFormer(nn.Module):
             for place, padding in enumerate(paddings):
                 encode, read = next(layers)
                 histories[place] = encode(histories[place], src_key_padding_mask=padding)
-                memory, query = (
-                    block.readers[place].norm(histories[place]),
-                    block.readers[place].query[0](queries[place]),
-                )
+                memory = block.readers[place].norm(histories[place])
+                query = block.readers[place].query[0](queries[place])
                 queries[place] = queries[place] + read(query, memory, memory, padding, need_weights=False)[0]
             *queries, features = block.mixer(torch.cat([*queries, features], 1)).split(block.sizes, 1)
         return torch.as_tensor(head.deep(torch.cat(queries, 1).flatten(1)))

@@ -53,7 +53,8 @@ def measure(folder: Path) -> list[Result]:
 
     results = []
     for side, name, goal in (("dataset", "`PCVRParquetDataset`", 10), ("trainer", "The trainer's PCVR loader", 8)):
-        first, later = f"{side} first", f"{side} later"
+        first = f"{side} first"
+        later = f"{side} later"
         results += [
             result(f"{name}, first pass, time against decoding", "full lengths", first, "decode", at_most=1.3),
             result(f"{name}, first pass, speed against padding", "length scale 0.05", "padded", first, at_least=4),

@@ -41,7 +41,8 @@ class Outcome(NamedTuple):
 
 def ours(data: Path, run: Path, seed: int) -> Outcome:
     """The whole job, with its inference, its search and its checkpoints."""
-    began, valid = time.process_time(), data / "valid.parquet"
+    began = time.process_time()
+    valid = data / "valid.parquet"
     keys = [f"train.seed={seed}", "train.device=cpu", "train.threads=1"]
     splits = {"data": data / "train.parquet", "valid": valid if valid.exists() else None, "test": data / "test.parquet"}
     test = train(None, keys, label="label", out=run, **splits)["test"]
@@ -51,7 +52,8 @@ def ours(data: Path, run: Path, seed: int) -> Outcome:
 def catboost(data: Path, run: Path, seed: int, integer_ids: str) -> Outcome:
     """400 trees at rate 0.1, stopped early on the rows that `run` validated on."""
     began = time.process_time()
-    rows, test = pd.read_parquet(data / "train.parquet"), pd.read_parquet(data / "test.parquet")
+    rows = pd.read_parquet(data / "train.parquet")
+    test = pd.read_parquet(data / "test.parquet")
     if (data / "valid.parquet").exists():
         valid = pd.read_parquet(data / "valid.parquet")
     else:

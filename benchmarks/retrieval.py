@@ -18,9 +18,16 @@ from torch import Tensor, nn
 
 from jagline.trainer import export, recommend, train
 
-USERS, ITEMS, DIM, MAX_LENGTH, BATCH, NEGATIVES, DROPOUT = 22_000, 12_000, 64, 50, 256, 640, 0.4
+USERS = 22_000
+ITEMS = 12_000
+DIM = 64
+MAX_LENGTH = 50
+BATCH = 256
+NEGATIVES = 640
+DROPOUT = 0.4
 _ROLES = ["model.name=sasrec", "events.user=user", "events.item=item", "events.time=time", "train.tensorboard=false"]
-_EPOCHS, _REQUESTS = 3, 300
+_EPOCHS = 3
+_REQUESTS = 300
 
 
 def reviews_log() -> pa.Table:
@@ -38,10 +45,12 @@ class PaddedSASRec(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.items, self.positions = nn.Embedding(ITEMS + 1, DIM, 0, sparse=True), nn.Embedding(MAX_LENGTH, DIM)
+        self.items = nn.Embedding(ITEMS + 1, DIM, 0, sparse=True)
+        self.positions = nn.Embedding(MAX_LENGTH, DIM)
         self.block = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, DROPOUT, batch_first=True, norm_first=True)
         self.block.self_attn.dropout, self.block.dropout = 0.0, nn.Identity()  # as in ours
-        self.first_norm, self.last_norm = nn.LayerNorm(DIM), nn.LayerNorm(DIM)
+        self.first_norm = nn.LayerNorm(DIM)
+        self.last_norm = nn.LayerNorm(DIM)
         self.causal = nn.Transformer.generate_square_subsequent_mask(MAX_LENGTH)
 
     def forward(self, windows: Tensor) -> Tensor:
@@ -54,7 +63,8 @@ class PaddedSASRec(nn.Module):
 
 
 def padded_epoch(log: pa.Table) -> float:
-    users, model = log["user"].to_numpy(), PaddedSASRec()
+    users = log["user"].to_numpy()
+    model = PaddedSASRec()
     windows = torch.zeros(users[-1] + 1, MAX_LENGTH + 1, dtype=torch.long)
     windows[users.copy(), np.arange(len(users)) - np.searchsorted(users, users)] = torch.tensor(
         log["item"].to_numpy() + 1
@@ -96,7 +106,9 @@ def epoch_time(folder: Path) -> Result:
 
 def recommend_latency(folder: Path) -> Iterator[Result]:
     """A briefly trained model's vectors have few clusters, which is the hard case for an index."""
-    items, run, bundle = scaled(1_000_000), folder / "retrieval-run", folder / "retrieval-bundle"
+    items = scaled(1_000_000)
+    run = folder / "retrieval-run"
+    bundle = folder / "retrieval-bundle"
     order = np.random.default_rng(0).permutation(items)
     log = pa.table({"user": np.arange(items) // 20, "item": order, "time": np.arange(items)})
     train(None, [*_ROLES, "train.max_steps=50", "data.valid_ratio=0"], events=log, out=run)
@@ -104,10 +116,14 @@ def recommend_latency(folder: Path) -> Iterator[Result]:
     asked = log[: 20 * _REQUESTS]
     exact = recommend(run, asked).sort_by("user")["items"].to_pylist()
     bodies = [orjson.dumps({"history": own}) for own in asked["item"].to_numpy().reshape(-1, 20).tolist()]
-    medians, recalls, slowest = [], [], []
+    medians = []
+    recalls = []
+    slowest = []
     with server_on(bundle) as connect:
         for _ in range(REPEATS):
-            connection, seconds, found = connect(), [], 0
+            connection = connect()
+            seconds = []
+            found = 0
             for body, best in zip(bodies, exact, strict=True):
                 began = time.perf_counter()
                 answer = post(connection, "/recommend", body)

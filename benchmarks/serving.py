@@ -23,7 +23,8 @@ from jagline.trainer import train
 from jagline.trainer.serving import Predictor, export
 
 Connect = Callable[[], http.client.HTTPConnection]
-CANDIDATES, CLIENTS = 500, 16
+CANDIDATES = 500
+CLIENTS = 16
 _TURN = 10
 ITEM_COLUMNS = ["item_id", *(f"item_{number}" for number in range(7)), "price", "rating"]
 
@@ -124,7 +125,8 @@ def measure(folder: Path) -> list[Result]:
     context = {name: value for name, value in first.items() if name not in ITEM_COLUMNS}
     candidates = [{name: row[name] for name in ITEM_COLUMNS} for row in others]
     rows = [context | candidate for candidate in candidates]
-    arrow, sink = pa.Table.from_pylist(rows), pa.BufferOutputStream()
+    arrow = pa.Table.from_pylist(rows)
+    sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, arrow.schema) as writer:
         writer.write_table(arrow)
     one_row = orjson.dumps({"rows": [first]})
@@ -136,7 +138,8 @@ def measure(folder: Path) -> list[Result]:
         "500 rows as Arrow": ("/predict", sink.getvalue().to_pybytes(), arrow, 1.5),
         "500 rows as JSON": ("/predict", orjson.dumps({"rows": rows}), rows, 1.5),
     }
-    predictor, results = Predictor.load(bundle), []
+    predictor = Predictor.load(bundle)
+    results = []
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # as the server

@@ -10,12 +10,14 @@ from common import Result, interleaved, ratios, scaled
 
 from jagline.batches.sources.opening import open_source
 
-LINES, KEYS_PER_LINE = 20_000, 10
+LINES = 20_000
+KEYS_PER_LINE = 10
 
 
 def measure(folder: Path) -> list[Result]:
     def opening(keys: int) -> float:
-        path, rng = folder / f"sparse-{keys}.jsonl", random.Random(0)
+        path = folder / f"sparse-{keys}.jsonl"
+        rng = random.Random(0)
         rows = (
             {"label": line % 2} | {f"key_{key}": rng.randrange(100) for key in rng.sample(range(keys), KEYS_PER_LINE)}
             for line in range(scaled(LINES))

@@ -121,7 +121,8 @@ def table_spec(config: RunConfig, name: str, known_rows: int | None) -> TableSpe
     options = config.embedding.table(name)
     dynamic = options.encoding == "dynamic" and known_rows is None
     rows = known_rows or (options.size or 1) * hash_stacks(options)
-    sharding, whole = options.sharding, options.l2_scope == "table" and bool(options.l2)
+    sharding = options.sharding
+    whole = options.l2_scope == "table" and bool(options.l2)
 
     def refuse(problem: str) -> UserError:
         return UserError(f"Table {name!r}: {problem} Change it under embedding, or under embedding.tables.")

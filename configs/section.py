@@ -61,7 +61,8 @@ class Section(BaseModel):
         """This section, with every value that `other` sets (is not None) on top."""
         changes = {}
         for key in type(self).model_fields:
-            ours, theirs = getattr(self, key), getattr(other, key, None)
+            ours = getattr(self, key)
+            theirs = getattr(other, key, None)
             if theirs is not None:
                 changes[key] = ours.overlay(theirs) if isinstance(ours, Section) else theirs
         return self.replace(**changes)
@@ -70,7 +71,8 @@ class Section(BaseModel):
 def matches(pattern: str, name: str) -> bool:
     """Whether `name` fits a column pattern: `*` is any text, `?` one character, and case does not count."""
 
-    pattern, name = pattern.casefold(), name.casefold()
+    pattern = pattern.casefold()
+    name = name.casefold()
     if ":" in name and ":" not in pattern and (typed := TYPED_NAME.search(name)):
         name = name[: typed.start()] if matches(pattern, name[: typed.start()]) else name
     if "*" not in pattern and "?" not in pattern:

@@ -44,7 +44,9 @@ class DataParallelTables(nn.Module):
     @torch.no_grad()
     def update(self) -> None:
         """Applies the gradient that backward left. Every rank must call it."""
-        gradient, table, clock = self.weight.grad, self.tables[0], self._clock
+        gradient = self.weight.grad
+        table = self.tables[0]
+        clock = self._clock
         if gradient is None:
             return
         tensors = {"weight": self.weight.data, **self._state}

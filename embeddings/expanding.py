@@ -23,12 +23,14 @@ class _Expand(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, rows: Tensor, inverse: Tensor) -> Tensor:
-        context.inverse, context.rows = inverse, len(rows)
+        context.inverse = inverse
+        context.rows = len(rows)
         return rows.index_select(0, inverse)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        inverse, gradient = context.inverse.numpy(), gradients[0].contiguous()
+        inverse = context.inverse.numpy()
+        gradient = gradients[0].contiguous()
         if compiled.active() and gradient.dtype == torch.float32:
             from jagline.batches.keys import kernels
 
@@ -37,5 +39,6 @@ class _Expand(torch.autograd.Function):
             return sums, None
         # An unused row is an empty bag, whose sum is zero.
         uses = np.bincount(inverse, minlength=context.rows)
-        order, starts = torch.from_numpy(group(inverse)[0]), torch.from_numpy(uses.cumsum() - uses)
+        order = torch.from_numpy(group(inverse)[0])
+        starts = torch.from_numpy(uses.cumsum() - uses)
         return F.embedding_bag(order, gradient, starts, mode="sum"), None

@@ -34,7 +34,8 @@ class Kernel:
     """Takes over an FBGEMM module's forward."""
 
     def __init__(self, module: Any, clock: Clock) -> None:
-        self._module, self._clock = module, clock
+        self._module = module
+        self._clock = clock
         self._fbgemm_forward = module.forward
         module.forward = self._forward
 
@@ -59,7 +60,8 @@ class _Update(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, anchor: Tensor, output: Tensor, update: Callable[[Tensor], None], clock: Clock) -> Tensor:
-        context.update, context.clock = update, clock
+        context.update = update
+        context.clock = clock
         return output.detach()
 
     @staticmethod
@@ -76,7 +78,9 @@ class StaticKernel(Kernel):
         self, module: Any, clock: Clock, tables: Sequence[TableSpec], local_tables: Sequence[LocalTable]
     ) -> None:
         super().__init__(module, clock)
-        self._tables, self._local_tables, self._optimizer = tables, local_tables, tables[0].optimizer
+        self._tables = tables
+        self._local_tables = local_tables
+        self._optimizer = tables[0].optimizer
         weights = module.split_embedding_weights()
         self._width = weights[0].shape[1]
         self._bounds = [0, *accumulate(len(table) for table in weights)]
@@ -88,7 +92,8 @@ class StaticKernel(Kernel):
     def shards(self) -> list[Shard]:
         """Live views. Call `written` after changing them."""
         self._module.flush()  # a UVM cache holds the newest rows
-        shards, recency = [], self._recency.steps()
+        shards = []
+        recency = self._recency.steps()
         for number, (table, local) in enumerate(zip(self._tables, self._local_tables, strict=True)):
             tensors = self._table_tensors(number) | {RECENCY: recency[self._bounds[number] : self._bounds[number + 1]]}
             rows = max(table.rows - local.first_row, 0)
@@ -148,12 +153,15 @@ class VectorizedKernel(StaticKernel):
     def _update(self, indices: Tensor, offsets: Tensor, weights: Tensor | None, gradient: Tensor) -> None:
         if not len(indices):
             return
-        bounds, clock, features = offsets.numpy(), self._clock, len(self._feature_starts)
+        bounds = offsets.numpy()
+        clock = self._clock
+        features = len(self._feature_starts)
         per_feature = np.diff(bounds[:: (len(bounds) - 1) // features])
         order, rows, starts = group(indices.numpy() + np.repeat(self._feature_starts, per_feature))
         sources = order
         if self._pooled:
-            sources, lengths = _gradient_rows(len(bounds) - 1, features), np.diff(bounds)
+            sources = _gradient_rows(len(bounds) - 1, features)
+            lengths = np.diff(bounds)
             sources = (sources if (lengths == 1).all() else np.repeat(sources, lengths)).take(order)
         summed = F.embedding_bag(
             torch.from_numpy(sources),
@@ -190,7 +198,10 @@ class DynamicKernel(Kernel):
         ranks: int,
     ) -> None:
         super().__init__(module, clock)
-        self._tables, self._stores, self._rank, self._ranks = tables, stores, np.uint64(rank), np.uint64(ranks)
+        self._tables = tables
+        self._stores = stores
+        self._rank = np.uint64(rank)
+        self._ranks = np.uint64(ranks)
         # A job large enough for Numba loads it here, and not inside a step while other ranks wait.
         stores[0].slots(np.empty(0, np.uint64), clock.step, training=False)
 
@@ -204,14 +215,16 @@ class DynamicKernel(Kernel):
             self._find(store, ids[start:stop], training)
             for store, (start, stop) in zip(self._stores, pairwise(bounds), strict=True)
         ]
-        counts, device = [len(slots) for slots, _ in found], indices.device
+        counts = [len(slots) for slots, _ in found]
+        device = indices.device
         # One transfer to the device for all tables.
         slots = to_device(torch.from_numpy(np.concatenate([slots for slots, _ in found])), device).split(counts)
         rows = torch.empty(sum(counts) + 1, self._tables[0].width, dtype=weight_dtype(self._tables[0]), device=device)
         for store, some, part in zip(self._stores, slots, rows[:-1].split(counts), strict=True):
             torch.index_select(store.tensors["weight"], 0, some, out=part)
         if all(inverse is None for _, inverse in found):
-            inverse, output = None, rows[:-1].float()
+            inverse = None
+            output = rows[:-1].float()
         else:
             rows[-1] = 0  # for the IDs that have no row
             inverse = to_device(torch.from_numpy(_joint_inverse(found)), device)
@@ -232,7 +245,8 @@ class DynamicKernel(Kernel):
         return slots[held], numbers if inverse is None else numbers[inverse]
 
     def _update(self, slots: Sequence[Tensor], inverse: Tensor | None, gradient: Tensor) -> None:
-        clock, counts = self._clock, [some.shape[0] for some in slots]
+        clock = self._clock
+        counts = [some.shape[0] for some in slots]
         if inverse is not None:
             gradient = gradient.new_zeros(sum(counts) + 1, gradient.shape[1]).index_add_(0, inverse, gradient)[:-1]
         for table, store, some, summed in zip(self._tables, self._stores, slots, gradient.split(counts), strict=True):

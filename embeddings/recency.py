@@ -30,8 +30,10 @@ class RecencyLog:
         """The live tensor, up to date: per row its last step, or 0."""
         if self._pending:
             indices, offsets, steps = zip(*self._pending, strict=True)
-            self._pending, self._pending_ids = [], 0
-            features, ids = len(self._feature_starts), torch.cat(indices)
+            self._pending = []
+            self._pending_ids = 0
+            features = len(self._feature_starts)
+            ids = torch.cat(indices)
             per_feature = torch.stack([bags[:: (len(bags) - 1) // features] for bags in offsets]).diff().flatten()
             runs = torch.repeat_interleave(per_feature, output_size=len(ids))
             rows = ids + self._feature_starts.repeat(len(steps)).index_select(0, runs)

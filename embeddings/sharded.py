@@ -56,9 +56,12 @@ class ShardedTables:
         self._barrier = barrier
         group = group or dist.group.WORLD
         self.specs = {table.name: table for collection in tables.collections for table in collection.tables}
-        self.plan, self.clock = plan, Clock()
+        self.plan = plan
+        self.clock = Clock()
         self.stores: dict[str, DynamicStore] = {}
-        self._seed, self._rank, self._ranks = seed, dist.get_rank(group), dist.get_world_size(group)
+        self._seed = seed
+        self._rank = dist.get_rank(group)
+        self._ranks = dist.get_world_size(group)
         self._static: list[StaticKernel] = []
         self._data_parallel = [module for module in tables.lookups.values() if isinstance(module, DataParallelTables)]
         for module in self._data_parallel:

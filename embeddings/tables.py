@@ -60,7 +60,8 @@ def collect(collections: Sequence[Collection], outputs: Sequence[Any]) -> tuple[
 
     The order of pooled fields follows the sharding plan, so their names come too.
     """
-    tensors, pooled_fields = [], []
+    tensors = []
+    pooled_fields = []
     for collection, pending in zip(collections, outputs, strict=True):
         output = pending.wait() if isinstance(pending, Awaitable) else pending
         first = collection.tables[0]
@@ -78,7 +79,8 @@ def collect(collections: Sequence[Collection], outputs: Sequence[Any]) -> tuple[
 def _lookup(collection: Collection, world_size: int, fused: bool) -> nn.Module:
     if collection.kind == "data_parallel":
         return DataParallelTables(collection.tables)
-    pooled, readers = collection.kind == "pooled", dict[str, list[str]]()
+    pooled = collection.kind == "pooled"
+    readers = dict[str, list[str]]()
     for field in collection.fields:
         readers.setdefault(field.table, []).append(field.name)
     configs = [

@@ -22,17 +22,25 @@ import pyarrow.parquet as pq
 
 from jagline.trainer import train
 
-DAYS, BROKEN_DAY, NEW_COLUMN_DAY = 5, 3, 4
-ROWS, USERS, ITEMS = 4000, 100, 40
+DAYS = 5
+BROKEN_DAY = 3
+NEW_COLUMN_DAY = 4
+ROWS = 4000
+USERS = 100
+ITEMS = 40
 
 
 def clicks(day: int, rows: int, seed: int = 0) -> pa.Table:
     """Each day, ten users come and ten go, and every item's appeal moves a little."""
-    world, rng = np.random.default_rng(0), np.random.default_rng([day, seed])
-    keenness, appeal = world.normal(size=USERS + 10 * DAYS), world.normal(size=ITEMS)
+    world = np.random.default_rng(0)
+    rng = np.random.default_rng([day, seed])
+    keenness = world.normal(size=USERS + 10 * DAYS)
+    appeal = world.normal(size=ITEMS)
     appeal += 0.3 * world.normal(size=(DAYS, ITEMS))[:day].sum(0)
-    user, item = rng.integers(USERS, size=rows) + 10 * day, rng.integers(ITEMS, size=rows)
-    price, on_phone = rng.normal(size=rows), rng.random(rows) < 0.5
+    user = rng.integers(USERS, size=rows) + 10 * day
+    item = rng.integers(ITEMS, size=rows)
+    price = rng.normal(size=rows)
+    on_phone = rng.random(rows) < 0.5
     logit = 1.5 * (keenness[user] + appeal[item]) - price + 2 * on_phone - 1
     columns = {"user": [f"u{n}" for n in user], "item": [f"i{n}" for n in item], "price": price}
     if day >= NEW_COLUMN_DAY:
@@ -71,7 +79,10 @@ class Client(threading.Thread):
 
     def __init__(self, url: str) -> None:
         super().__init__(daemon=True)
-        self.url, self.statuses, self.models, self.done = url, Counter[int](), set[str](), threading.Event()
+        self.url = url
+        self.statuses = Counter[int]()
+        self.models = set[str]()
+        self.done = threading.Event()
 
     def run(self) -> None:
         rows = clicks(1, 5).drop_columns("clicked").to_pylist()
@@ -87,7 +98,8 @@ def served_model(url: str) -> str:
 def served_auc(url: str, day: int) -> float:
     """On fresh rows of that day, with their true labels."""
     rows = clicks(day, 2000, seed=1)
-    scores, clicked = np.array(ask(url, "/predict", rows.to_pylist())[1]["scores"]), rows["clicked"].to_numpy() > 0
+    scores = np.array(ask(url, "/predict", rows.to_pylist())[1]["scores"])
+    clicked = rows["clicked"].to_numpy() > 0
     return float((scores[clicked, None] > scores[~clicked]).mean())
 
 

@@ -10,7 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-USERS, CATEGORIES, ITEMS_PER_CATEGORY, MOST_EVENTS = 3000, 20, 50, 30
+USERS = 3000
+CATEGORIES = 20
+ITEMS_PER_CATEGORY = 50
+MOST_EVENTS = 30
 START = np.datetime64("2025-01-01T00:00:00")
 GOODS = ["tent", "kettle", "lamp", "guitar", "bicycle", "backpack", "teapot", "blanket", "camera", "hammer"]
 GOODS += ["sandal", "mirror", "kayak", "puzzle", "saucepan", "helmet", "notebook", "umbrella", "candle", "scarf"]
@@ -19,11 +22,13 @@ COLOURS = ["red", "green", "blue", "black", "white", "yellow", "grey"]
 
 
 def shop(seed: int = 0, users: int = USERS) -> tuple[pa.Table, pa.Table]:
-    random, items = np.random.default_rng(seed), CATEGORIES * ITEMS_PER_CATEGORY
+    random = np.random.default_rng(seed)
+    items = CATEGORIES * ITEMS_PER_CATEGORY
     accessories = random.integers(0, items, (items, 3))
     bought = [random.integers(0, items, users)]
     for _ in range(MOST_EVENTS - 1):
-        last, urge = bought[-1], random.random(users)
+        last = bought[-1]
+        urge = random.random(users)
         category = np.where(urge < 0.9, last // ITEMS_PER_CATEGORY, random.integers(0, CATEGORIES, users))
         popular = category * ITEMS_PER_CATEGORY + (ITEMS_PER_CATEGORY * random.random(users) ** 2).astype(int)
         bought.append(np.where(urge < 0.4, accessories[last, random.integers(0, 3, users)], popular))

@@ -68,7 +68,8 @@ def train(
     from jagline.trainer.training.search import discard_candidates, quiet
     from jagline.trainer.workloads.setup import prepare
 
-    run, world = RunFolder(out), join(given.train)
+    run = RunFolder(out)
+    world = join(given.train)
     with ExitStack() as stack:
         stack.enter_context(occupied(run, world))
         if given.publish.to and world.is_rank_zero:

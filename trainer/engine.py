@@ -39,8 +39,12 @@ class Engine:
         if not Engine._is_first:
             gc.collect()  # an earlier engine's tables are in reference cycles, and would hold their memory meanwhile
         Engine._is_first = False
-        self.encoder, self.world, self.config = encoder, world, encoder.config
-        config, device, train = self.config, world.device, encoder.config.train
+        self.encoder = encoder
+        self.world = world
+        self.config = encoder.config
+        config = self.config
+        device = world.device
+        train = encoder.config.train
         self.timers = Timers()
         self.maker = maker or BatchMaker(encoder.layout, device)
         self.run_ahead = _GPU_RUN_AHEAD * (device.type == "cuda") if train.run_ahead is None else train.run_ahead
@@ -69,7 +73,8 @@ class Engine:
         """
         if not self.tables.model.training:
             self.tables.model.train()
-        self.tables.clock.step, self.tables.clock.lr_multiplier = step, lr_multiplier
+        self.tables.clock.step = step
+        self.tables.clock.lr_multiplier = lr_multiplier
         self._optimizer.set_lr_multiplier(lr_multiplier)
         self._seed_dropout(step)
         self.guard.begin(step, votes)

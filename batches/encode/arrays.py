@@ -21,7 +21,9 @@ class BadValueError(UserError):
 
     def __init__(self, problem: str, row: int | None = None, column: str | None = None) -> None:
         super().__init__(problem)
-        self.problem, self.row, self.column = problem, row, column
+        self.problem = problem
+        self.row = row
+        self.column = column
 
     def __str__(self) -> str:
         return f"Column {self.column!r}{'' if self.row is None else f', row {self.row}'}: {self.problem}"
@@ -171,7 +173,8 @@ class ListCutter:
     """Keeps the first entries of each list, or the last ones reversed. Parallel columns reuse one index."""
 
     def __init__(self, limit: int | None, from_end: bool = False) -> None:
-        self._limit, self._from_end = limit, from_end
+        self._limit = limit
+        self._from_end = from_end
         self._last: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def cut(self, array: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:

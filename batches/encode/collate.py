@@ -69,7 +69,8 @@ class Collator:
     def _pool(self, collection: Collection, block: Block) -> Jagged:
         columns = [self._one_hot_index[field.name] for field in collection.fields if not field.is_multi_hot]
         ids, counts = _present_by_column(block.columns["one_hot"], columns)
-        values, lengths = [ids], [counts]
+        values = [ids]
+        lengths = [counts]
         weights = [np.ones(len(values[0]) if collection.weighted else 0, np.float32)]
         for field in collection.fields[len(columns) :]:
             ids, counts, scales = _present(block.multi_hot[self._multi_hot_index[field.name]])
@@ -109,7 +110,8 @@ class Collator:
             result["multi_hot_weights"] = np.concatenate([bag[2] for bag in lists])
         for number, sequence_inverse in enumerate(inverse[1 + len(lists) :]):
             result[f"sequence_{number}_inverse"] = sequence_inverse
-        bounds, first = offsets_of(counts), 0
+        bounds = offsets_of(counts)
+        first = 0
         for collection in self._distinct:
             last = first + len(collection.tables)
             names = [table.name for table in collection.tables]

@@ -37,7 +37,8 @@ def count_missing(total: dict[str, IdCounts], columns: Mapping[str, pa.Array]) -
     """Null, NaN, empty text and empty lists."""
     for column, array in columns.items():
         array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-        missing, kind = array.null_count, array.type
+        missing = array.null_count
+        kind = array.type
         if pa.types.is_floating(kind):
             missing += pc.is_nan(array).true_count
         elif is_list(kind) or is_text(kind):

@@ -45,13 +45,15 @@ class DistinctRows:
         """A bit per row gives the sorted order with no sort, and stays in the cache where a directory would not."""
         from jagline.batches.keys import kernels
 
-        words, given = np.zeros(self._total // 64 + 1, np.uint64), []
+        words = np.zeros(self._total // 64 + 1, np.uint64)
+        given = []
         for ids, tables in matrices:
             skipped = self._skipped[tables]
             ids = np.ascontiguousarray(np.where(skipped, -1, ids) if skipped.any() else ids)
             given.append((ids, self._starts[tables] + 1))
             kernels.mark(*given[-1], words)
-        ranks, counts = np.empty(len(words), np.uint32), np.empty(len(self._skipped), np.int64)
+        ranks = np.empty(len(words), np.uint32)
+        counts = np.empty(len(self._skipped), np.int64)
         distinct = np.empty(min(count, self._total) + 1, np.int64)
         kernels.rank(words, self._starts, ranks, distinct, counts)
         inverse = [np.empty(ids.shape, np.int32) for ids, _ in given]

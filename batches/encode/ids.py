@@ -47,7 +47,9 @@ class IdEncoder:
     ) -> None:
         """`oov_rate` is the share of training rows that get the out-of-vocabulary row whatever their ID."""
         self.oov_rate = oov_rate
-        self._feature, self._table, self._vocabulary = feature, table, vocabulary
+        self._feature = feature
+        self._table = table
+        self._vocabulary = vocabulary
         limits = [feature.limit, table.size if table.encoding == "identity" else None]
         self._limit = min((limit for limit in limits if limit is not None), default=None)
         self.stacks = hash_stacks(table)

@@ -46,7 +46,9 @@ def _low_bytes(count: int) -> Any:
 def _integer(data: Array, start: int, length: int) -> tuple[bool, Any]:
     """Whether the text is exactly how a 64-bit integer prints, and that integer's bits."""
     negative = data[start] == _MINUS
-    first, digits, value = start + negative, length - negative, uint64(0)
+    first = start + negative
+    digits = length - negative
+    value = uint64(0)
     if digits < 1 or digits > 20 or (data[first] == _ZERO and length > 1):
         return False, value
     for at in range(first, first + digits):
@@ -65,7 +67,9 @@ def text_keys(offsets: Array, data: Array, keys: Array, integral: Array) -> Any:
 
     It reads whole words, so `data` must go on for eight bytes after the last text.
     """
-    empty, longest, first = np.int64(0), np.int64(0), data.ctypes.data
+    empty = np.int64(0)
+    longest = np.int64(0)
+    first = data.ctypes.data
     for at in range(len(keys)):
         keys[at] = _load(first + uint64(offsets[at]), keys)
     for at in range(len(keys)):  # apart from the scattered reads, so that the compiler can use vector instructions
@@ -75,9 +79,12 @@ def text_keys(offsets: Array, data: Array, keys: Array, integral: Array) -> Any:
         all_digits = ((figures + _PAST_NINES) | figures) & _HIGH_BITS == uint64(0)
         integral[at] = (length > 0) & (all_digits | (word & uint64(255) == uint64(_MINUS)))  # so far, only perhaps
         keys[at] = mix(word + GOLDEN)
-        empty, longest = empty + (length == 0), np.maximum(longest, length)
+        empty = empty + (length == 0)
+        longest = np.maximum(longest, length)
     for at in range(len(keys) if longest > 8 else 0):
-        start, stop, salt = np.int64(offsets[at]) + 8, np.int64(offsets[at + 1]), GOLDEN
+        start = np.int64(offsets[at]) + 8
+        stop = np.int64(offsets[at + 1])
+        salt = GOLDEN
         while start < stop:
             salt += GOLDEN
             keys[at] += mix((_load(first + uint64(start), keys) & _low_bytes(stop - start)) + salt)
@@ -96,7 +103,8 @@ def bucketed(values: Array, edges: Array, out: Array) -> None:
     size = 1
     while size <= len(edges):
         size *= 2
-    tree, level = np.full(size, np.inf), 1
+    tree = np.full(size, np.inf)
+    level = 1
     while level < size:
         for node in range(level):
             edge = (2 * node + 1) * (size // level // 2) - 1
@@ -104,8 +112,10 @@ def bucketed(values: Array, edges: Array, out: Array) -> None:
                 tree[level + node] = edges[edge]
         level *= 2
     for start in range(0, len(values), 512):
-        block, found = values[start : start + 512], out[start : start + 512]
-        found[:], level = 1, 1
+        block = values[start : start + 512]
+        found = out[start : start + 512]
+        found[:] = 1
+        level = 1
         while level < size:
             for at in range(len(block)):
                 parent = np.uint32(found[at])
@@ -142,10 +152,12 @@ def columns_to_rows(pointers: Array, narrow: Array, like: Array, out: Array) -> 
 @kernel
 def present_by_column(matrix: Array, columns: Array, values: Array, lengths: Array) -> Any:
     """Writes these columns' IDs end to end without the negative ones, and returns their number."""
-    rows, signs = len(matrix), 0
+    rows = len(matrix)
+    signs = 0
     for start in range(0, rows, _TILE_ROWS):
         for turn in range(len(columns)):
-            column, first = uint64(columns[turn]), uint64(turn * rows)
+            column = uint64(columns[turn])
+            first = uint64(turn * rows)
             for row in range(start, min(start + _TILE_ROWS, rows)):
                 value = values[first + uint64(row)] = matrix[uint64(row), column]
                 signs |= value
@@ -170,7 +182,9 @@ def count_other_than(ids: Array, missing: Any) -> int:
 @kernel
 def copy_rows(pointers: Array, row_bytes: int, blocks: Array, rows: Array, out: Array) -> None:
     """Row `rows[i]` of the array at `pointers[blocks[i]]`, for each `i`."""
-    size, count, target = uint64(row_bytes), len(rows), out.ctypes.data
+    size = uint64(row_bytes)
+    count = len(rows)
+    target = out.ctypes.data
     for at in range(count):
         later = uint64(min(at + (AHEAD if row_bytes > 8 else 4 * AHEAD), count - 1))
         ahead = pointers[uint64(blocks[later])] + uint64(rows[later]) * size

@@ -49,11 +49,13 @@ def _text_keys(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None, np.ndarr
     if compiled.active() and len(array):
         return _compiled_text_keys(array)
     coded = array.cast(pa.large_binary()).fill_null(b"").dictionary_encode()
-    distinct, codes = coded.dictionary, coded.indices.to_numpy()
+    distinct = coded.dictionary
+    codes = coded.indices.to_numpy()
     if not len(distinct):
         return np.zeros(0, np.uint64), None, np.zeros(0, bool)
     offsets, data = _padded(*_text_buffers(distinct))
-    starts, lengths = offsets[:-1], np.diff(offsets)
+    starts = offsets[:-1]
+    lengths = np.diff(offsets)
     keys = _hash_bytes(data, starts, lengths)
     integral = _overwrite_integers(keys, data, starts, lengths)
     return keys[codes], None if lengths.all() else (lengths > 0)[codes], integral[codes]
@@ -65,7 +67,8 @@ def _compiled_text_keys(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None,
     offsets, data = _text_buffers(array)
     if array.null_count and np.diff(offsets)[array.is_null().to_numpy(zero_copy_only=False)].any():
         offsets, data = _text_buffers(array.cast(pa.large_binary()).fill_null(b""))  # a null may own bytes
-    keys, integral = np.empty(len(array), np.uint64), np.empty(len(array), bool)
+    keys = np.empty(len(array), np.uint64)
+    integral = np.empty(len(array), bool)
     # Only the last few texts lack eight bytes after them, so only those are copied.
     safe = max(int(np.searchsorted(offsets, offsets.dtype.type(len(data) - 8), "right")) - 1, 0)
     empty = kernels.text_keys(offsets, data, keys[:safe], integral[:safe])
@@ -99,14 +102,19 @@ def _hash_bytes(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np
 def _overwrite_integers(keys: np.ndarray, data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Gives text that is exactly how a 64-bit integer prints (so not "007" or "+7") that integer's key."""
     negative = data[starts] == ord("-")
-    first, digits = starts + negative, lengths - negative
+    first = starts + negative
+    digits = lengths - negative
     leading = data[first] - np.uint8(ord("0"))
     likely = np.flatnonzero((digits >= 1) & (digits <= 20) & (leading <= 9) & ((leading > 0) | (lengths == 1)))
     integral = np.zeros(len(keys), bool)
     if not len(likely):
         return integral
-    first, digits, negative, leading = first[likely], digits[likely], negative[likely], leading[likely]
-    index, bounds = ranges(first, digits), offsets_of(digits)[:-1]
+    first = first[likely]
+    digits = digits[likely]
+    negative = negative[likely]
+    leading = leading[likely]
+    index = ranges(first, digits)
+    bounds = offsets_of(digits)[:-1]
     figures = data[index] - np.uint8(ord("0"))
     values = np.add.reduceat(figures * _POWERS_OF_TEN[np.repeat(first + digits - 1, digits) - index], bounds)
     overflowed = (digits == 20) & ((leading > 1) | (values < _POWERS_OF_TEN[19]))

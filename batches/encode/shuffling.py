@@ -34,7 +34,8 @@ class RowPool:
             return self._joined.take(self._positions(addresses))
         from jagline.batches.encode import kernels
 
-        blocks, rows = addresses >> BLOCK_SHIFT, addresses & (1 << BLOCK_SHIFT) - 1
+        blocks = addresses >> BLOCK_SHIFT
+        rows = addresses & (1 << BLOCK_SHIFT) - 1
         columns = {
             name: column.take_rows(blocks, rows)
             if column.objects is None
@@ -43,7 +44,8 @@ class RowPool:
         }
         lists = []
         for bounds, arrays in self._lists:
-            starts, offsets = np.empty(len(rows), np.int64), np.empty(len(rows) + 1, np.int64)
+            starts = np.empty(len(rows), np.int64)
+            offsets = np.empty(len(rows) + 1, np.int64)
             kernels.find_runs(bounds.pointers, blocks, rows, starts, offsets)
             lists.append(Ragged(offsets, {name: a.take_runs(blocks, starts, offsets) for name, a in arrays.items()}))
         return Block(columns, lists[: self._multi_hot], lists[self._multi_hot :])
@@ -56,7 +58,8 @@ class _Scattered:
     """One array of each block. The kernels get their pointers, which are good for as long as this holds them."""
 
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
-        self._dtype, self._shape = np.result_type(*{array.dtype for array in arrays}), arrays[0].shape[1:]
+        self._dtype = np.result_type(*{array.dtype for array in arrays})
+        self._shape = arrays[0].shape[1:]
         if any(array.shape[1:] != self._shape for array in arrays):
             raise ValueError("A feature's encoded rows differ in shape from one block to the next.")
         self._arrays = [np.ascontiguousarray(array, self._dtype) for array in arrays]

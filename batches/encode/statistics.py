@@ -13,7 +13,8 @@ from jagline.configs.common.versions import check_format
 
 FORMAT = 1
 # In `arrays`, by table: the IDs that are still too rare for a row. A warm start goes on counting them.
-RARE_KEYS, RARE_COUNTS = "rare_keys", "rare_counts"
+RARE_KEYS = "rare_keys"
+RARE_COUNTS = "rare_counts"
 
 
 @dataclass

@@ -33,10 +33,13 @@ def sample_negatives(encoder: EventEncoder, targets: np.ndarray, position: tuple
 
     A pure function of the seed and the step's position in the data. Items with no event are never drawn.
     """
-    events, catalogue, salt = encoder.config.events, encoder.catalogue, encoder.config.train.seed
+    events = encoder.config.events
+    catalogue = encoder.catalogue
+    salt = encoder.config.train.seed
     for number in position:
         salt = salted_number(number, salt)
-    uniform, in_batch = events.negatives, events.in_batch_negatives * bool(len(targets))
+    uniform = events.negatives
+    in_batch = events.in_batch_negatives * bool(len(targets))
     draws = salted(np.arange(uniform + in_batch), salt) >> np.uint64(1)
     drawn = [draws[:uniform].view(np.int64) % catalogue.trained, targets[draws[uniform:] % max(len(targets), 1)]]
     items, counts = np.unique(np.concatenate(drawn), return_counts=True)
@@ -49,10 +52,12 @@ def collate_events(
 ) -> tuple[Block, EventRows]:
     """With a `position` it is a training step, in which each event but a window's last predicts the next."""
     seen, *held_out = block.sequences
-    ids, training = seen.arrays["ids"].astype(np.int64), position is not None
+    ids = seen.arrays["ids"].astype(np.int64)
+    training = position is not None
     lengths = np.clip(seen.lengths - training, 0, encoder.config.events.max_length)
     read = ranges(seen.offsets[1:] - training - lengths, lengths)
-    parts, arrays = {"history": ids[read]}, {"history_lengths": lengths}
+    parts = {"history": ids[read]}
+    arrays = {"history_lengths": lengths}
     if encoder.type_count > 1:
         arrays["history_types"] = seen.arrays["types"][read].astype(np.float32)
     if "seconds" in seen.arrays:

@@ -262,7 +262,9 @@ class _EvenWriter:
     """Row groups of one size, however the rows arrive: the order of training follows from them."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._writer, self._waiting = path, None, list[pa.Table]()
+        self._path = path
+        self._writer = None
+        self._waiting = list[pa.Table]()
 
     def write(self, table: pa.Table) -> None:
         self._waiting.append(table)

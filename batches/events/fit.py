@@ -144,7 +144,8 @@ def fit_retrieval(
     known: Statistics | None,
 ) -> Fitted:
     """`users` is a sample of their features, and `counts` has the training rows and their targets."""
-    item, table = str(config.events.item), catalogue.features()
+    item = str(config.events.item)
+    table = catalogue.features()
     if both := {name.casefold() for name in users.column_names} & {name.casefold() for name in table.column_names}:
         raise UserError(f"Both the users and the items have a column {min(both)!r}. Rename it in one.")
     # One profile pass reads both: the items' rows, and then the users'.
@@ -199,13 +200,15 @@ def _check_step_size(config: RunConfig, catalogue: Catalogue, counts: Mapping[st
 
 def _draft(config: RunConfig, table: pa.Table, items: int) -> RunConfig:
     """Every item with an event gets a row, and a list is a set of tags or a vector."""
-    item, features = str(config.events.item), dict(config.features)
+    item = str(config.events.item)
+    features = dict(config.features)
     features[item] = FeatureConfig(type="id").overlay(features.get(item, FeatureConfig()))
     for field in table.schema:
         if is_list(field.type) and not matching([*config.features, *config.data.ignore], field.name):
             vector = pa.types.is_floating(field.type.value_type)
             features[field.name] = FeatureConfig(type="vector") if vector else FeatureConfig(type="id", pooling="mean")
-    embedding, own = config.embedding, TableConfig(min_count=1, unseen_rate=0.0)
+    embedding = config.embedding
+    own = TableConfig(min_count=1, unseen_rate=0.0)
     if embedding.table(item).encoding is None:
         own = own.replace(encoding="vocabulary", size=2 * items + 1 if items > 1 << 20 else None)
     tables = embedding.tables | {item: own.overlay(embedding.tables.get(item, TableConfig()))}

@@ -91,7 +91,8 @@ class Interactions:
 
     def histories_in_order(self, columns: Sequence[str]) -> Iterator[Histories]:
         """This rank's stretch of the users. Rank after rank, they come in the same order at any world size."""
-        rank, size = self.ranks.rank, self.ranks.size
+        rank = self.ranks.rank
+        size = self.ranks.size
         conditions = ["true"]
         if size > 1 and self.events:
             query = f"SELECT quantile_disc(user_key, {[n / size for n in range(1, size)]}) FROM {self.some_events}"

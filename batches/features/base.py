@@ -35,7 +35,9 @@ class Feature(ABC):
     ordered: ClassVar[bool] = True  # whether values are amounts. If not, only their counts are profiled
 
     def __init__(self, column: str, config: FeatureConfig, in_sequence: bool = False) -> None:
-        self.column, self.config, self.in_sequence = column, config, in_sequence
+        self.column = column
+        self.config = config
+        self.in_sequence = in_sequence
 
     @property
     def table(self) -> str | None:

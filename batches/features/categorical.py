@@ -54,7 +54,8 @@ class Categorical(Feature):
         return rows.table_rows(self.column, entries, lengths)
 
     def describe(self, embedding: EmbeddingConfig) -> str:
-        weighted, listed = "weighted " * bool(self.config.weights), " list" * bool(self.config.multi)
+        weighted = "weighted " * bool(self.config.weights)
+        listed = " list" * bool(self.config.multi)
         return f"{weighted}ID{listed} by {embedding.table(self.table).encoding}"
 
     @property
@@ -65,12 +66,14 @@ class Categorical(Feature):
         return bool(self.config.multi) or stacks > 1
 
     def _multi_hot(self, rows: Rows, stacks: int) -> Ragged:
-        config, array = self.config, rows[self.column]
+        config = self.config
+        array = rows[self.column]
         cutter = arrays.ListCutter(config.length)
         if config.multi and arrays.is_list(array.type):
             entries, kept, lengths = cutter.cut(array)
         else:  # a lone ID is a list of one
-            entries, kept = array, np.ones(len(array), np.int64)
+            entries = array
+            kept = np.ones(len(array), np.int64)
             lengths = kept * array.is_valid().to_numpy(zero_copy_only=False)
         with reading(self.column, kept):
             ids = rows.table_rows(self.column, entries, kept).astype(rows.id_type, copy=False)

@@ -37,12 +37,14 @@ class Encoder:
         self.statistics = statistics
         self.layout = layout_of(config, statistics.vocabulary_rows(), self.pools)
         self._id_type = np.int64 if any(table.dynamic for table in self.layout.tables.values()) else np.int32
-        self._inputs, self._sequences = list(model_columns(config)), sequences_of(config)
+        self._inputs = list(model_columns(config))
+        self._sequences = sequences_of(config)
         fields = row_fields(config)
         # ID columns take their turns in the layout's order, which has the multi-hot ones last.
         self._features = sorted(fields, key=lambda pair: any(field.is_multi_hot for field in pair[1]))
         self.labels = [label_of(name, task) for name, task in config.tasks.items()]
-        self._transforms, features = transforms_of(config, statistics), feature_configs(config)
+        self._transforms = transforms_of(config, statistics)
+        features = feature_configs(config)
         self._ids: dict[str, IdEncoder] = {}
         for column, table in self.layout.id_columns.items():
             options = config.embedding.table(table)
@@ -90,7 +92,8 @@ class Encoder:
             fields.update(zip([spec.name for spec in specs], result.fields, strict=True))
             dense[feature.column] = result.dense
             _check_rows(specs, fields)
-        layout, count = self.layout, len(row_ids)
+        layout = self.layout
+        count = len(row_ids)
         encoded = {
             "one_hot": arrays.side_by_side([fields[field.name] for field in layout.one_hot], count, self._id_type),
             "dense": arrays.side_by_side(
@@ -108,7 +111,8 @@ class Encoder:
 
     def _past(self, columns: Columns) -> tuple[Columns, dict[str, int]]:
         """The columns without the events that are later than their rows, and how many those are by column of times."""
-        found, dropped = dict(columns), dict[str, int]()
+        found = dict(columns)
+        dropped = dict[str, int]()
         for sequence in self.config.sequences.values():
             if sequence.times and sequence.future == "drop":
                 changed, events = without_future(columns, sequence, str(self.config.data.time))

@@ -29,13 +29,16 @@ def without_future(
     late, lengths = future_events(columns, str(sequence.times), row_time)
     if not late.any():
         return {}, 0
-    changed, offsets = {}, arrays.offsets_of(lengths)
+    changed = {}
+    offsets = arrays.offsets_of(lengths)
     for name in [*sequence.columns, str(sequence.times)]:
         with reading(name):
             entries, own, _ = arrays.ListCutter(None).cut(columns[name])
-        own_offsets, dropped = arrays.offsets_of(own), late
+        own_offsets = arrays.offsets_of(own)
+        dropped = late
         if not np.array_equal(own, lengths):  # ragged lists line up at their newest end
-            shared, from_end = np.minimum(own, lengths), sequence.newest != "first"
+            shared = np.minimum(own, lengths)
+            from_end = sequence.newest != "first"
             ours = arrays.ranges(own_offsets[:-1] + (own - shared) * from_end, shared)
             dropped = np.zeros(len(entries), bool)
             dropped[ours] = late[arrays.ranges(offsets[:-1] + (lengths - shared) * from_end, shared)]

@@ -23,7 +23,9 @@ class EventSequence:
     """Each member encodes its own column's entries. `row_time` is the column that event times are relative to."""
 
     def __init__(self, name: str, config: SequenceConfig, members: Sequence[Feature], row_time: str | None) -> None:
-        self.name, self.config, self._row_time = name, config, str(row_time)
+        self.name = name
+        self.config = config
+        self._row_time = str(row_time)
         self._ids = [member for member in members if member.table]
         self._numbers = [member for member in members if not member.table]
         trimmed = [] if config.keep_padding else self._ids
@@ -41,11 +43,13 @@ class EventSequence:
             if hash_stacks(embedding.table(table)) > 1:
                 raise UserError(f"Table {table!r} serves the sequence {self.name!r}, so its hash_rounds must be 1.")
         ids, numbers = (tuple(member.column for member in members) for members in (self._ids, self._numbers))
-        timed, ordered = self.config.times is not None, self.config.newest != "unknown"
+        timed = self.config.times is not None
+        ordered = self.config.newest != "unknown"
         return SequenceSpec(self.name, ids, tables, numbers, self._max_length, timed, ordered)
 
     def encode(self, rows: Rows) -> Ragged:
-        config, members = self.config, [*self._ids, *self._numbers]
+        config = self.config
+        members = [*self._ids, *self._numbers]
         cutter = arrays.ListCutter(self._max_length, from_end=config.newest != "first")
         value_columns = [member.column for member in members]
         cuts = {}
@@ -61,7 +65,8 @@ class EventSequence:
         def aligned(values: np.ndarray, kept: np.ndarray, filler: int) -> np.ndarray:
             if np.array_equal(kept, lengths):
                 return values
-            shared, result = np.minimum(kept, lengths), np.full(offsets[-1], filler, values.dtype)
+            shared = np.minimum(kept, lengths)
+            result = np.full(offsets[-1], filler, values.dtype)
             result[arrays.ranges(offsets[:-1], shared)] = values[arrays.ranges(arrays.offsets_of(kept)[:-1], shared)]
             return result
 

@@ -13,7 +13,8 @@ def group(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         packed = np.left_shift(values, shift, dtype=np.int64)
         packed |= np.arange(len(values))
         packed.sort()
-        order, ordered = packed & ((1 << shift) - 1), packed >> shift
+        order = packed & ((1 << shift) - 1)
+        ordered = packed >> shift
     else:
         order = np.argsort(values, kind="stable")
         ordered = values[order]
@@ -33,7 +34,8 @@ def factorize(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         from jagline.batches.keys import kernels
 
         bits = np.ascontiguousarray(keys).view(np.uint64)
-        distinct, inverse = np.empty_like(bits), np.empty(len(keys), np.int32)
+        distinct = np.empty_like(bits)
+        inverse = np.empty(len(keys), np.int32)
         count = kernels.factorize(bits, empty_slots(len(keys)), distinct, inverse)
         return distinct[:count].view(keys.dtype), inverse
     import pyarrow as pa

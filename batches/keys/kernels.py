@@ -17,7 +17,8 @@ from jagline.batches.keys import hashing
 
 Array = np.ndarray
 AHEAD = 16  # how many keys ahead a probe asks for its cache line
-_FIRST, _SECOND = np.uint64(hashing.FIRST_MULTIPLIER), np.uint64(hashing.SECOND_MULTIPLIER)
+_FIRST = np.uint64(hashing.FIRST_MULTIPLIER)
+_SECOND = np.uint64(hashing.SECOND_MULTIPLIER)
 _CELLS = 8  # of an `IdMap` bucket
 
 
@@ -73,11 +74,14 @@ def index_keys(keys: Array, slots: Array) -> None:
 @kernel
 def find_keys(wanted: Array, keys: Array, slots: Array, out: Array) -> None:
     """Each wanted key's position from 1 in the table of `index_keys`, or 0. `keys` must not be empty."""
-    last, count = uint64(len(slots) - 1), len(wanted)
-    homes, unsettled = np.empty(1024, np.uint64), np.empty(1024, np.uint64)
+    last = uint64(len(slots) - 1)
+    count = len(wanted)
+    homes = np.empty(1024, np.uint64)
+    unsettled = np.empty(1024, np.uint64)
     for start in range(0, count, len(homes)):
         # Loops without a branch on the data let the processor wait for many cache misses at once.
-        block, found = wanted[start : start + len(homes)], out[start : start + len(homes)]
+        block = wanted[start : start + len(homes)]
+        found = out[start : start + len(homes)]
         for at in range(len(block)):
             homes[at] = mix(block[at]) & last
         for at in range(len(block)):
@@ -100,7 +104,8 @@ def find_keys(wanted: Array, keys: Array, slots: Array, out: Array) -> None:
 @kernel
 def factorize(keys: Array, slots: Array, distinct: Array, inverse: Array) -> int:
     """Writes the distinct keys as they first appear, and returns their number. `slots` is as for `index_keys`."""
-    last, count = uint64(len(slots) - 1), 0
+    last = uint64(len(slots) - 1)
+    count = 0
     for at in range(len(keys)):
         key = keys[at]
         slot = mix(key) & last
@@ -127,7 +132,8 @@ def add_rows(rows: Array, inverse: Array, sums: Array) -> None:
 @kernel
 def count_keys(keys: Array, counts: Array, cells: Array) -> int:
     """Adds to an open-addressing table of (key, count) that has room for all, and returns how many keys are new."""
-    last, new = uint64(len(cells) - 1), 0
+    last = uint64(len(cells) - 1)
+    new = 0
     for at in range(len(keys)):
         prefetch(cells.ctypes.data + uint64(16) * (mix(keys[min(at + AHEAD, len(keys) - 1)]) & last))
         cell = mix(keys[at]) & last
@@ -153,13 +159,17 @@ def merge_tallies(keys: Array, counts: Array, others: Array, more: Array, merged
     """Adds up two tallies of sorted distinct keys, and returns the length of the result."""
     left = right = length = uint64(0)
     while left < uint64(len(keys)) and right < uint64(len(others)):
-        from_left, from_right = keys[left] <= others[right], others[right] <= keys[left]
+        from_left = keys[left] <= others[right]
+        from_right = others[right] <= keys[left]
         merged[length] = min(keys[left], others[right])
         sums[length] = counts[left] * from_left + more[right] * from_right
-        left, right, length = left + uint64(from_left), right + uint64(from_right), length + uint64(1)
+        left = left + uint64(from_left)
+        right = right + uint64(from_right)
+        length = length + uint64(1)
     for rest, rest_counts in ((keys[left:], counts[left:]), (others[right:], more[right:])):
         for at in range(len(rest)):
-            merged[length], sums[length] = rest[at], rest_counts[at]
+            merged[length] = rest[at]
+            sums[length] = rest_counts[at]
             length += uint64(1)
     return np.int64(length)
 
@@ -188,7 +198,9 @@ def rank(words: Array, starts: Array, ranks: Array, marked: Array, counts: Array
         count += _count_ones(words[word])
     count = uint64(0)
     for table in range(len(counts)):
-        start, stop, before = starts[table], starts[table + 1], count
+        start = starts[table]
+        stop = starts[table + 1]
+        before = count
         for word in range(start >> 6, (stop >> 6) + 1):
             bits = words[word]
             while bits:
@@ -223,7 +235,8 @@ def locate_in_buckets(wanted: Array, homes: Array, keys: Array, used: Array, pas
         )  # NumPy does not align to lines
         prefetch(used.ctypes.data + uint64(_CELLS) * ahead)
         prefetch(passed.ctypes.data + uint64(passed.itemsize) * ahead)
-        bucket, found = homes[at], -1
+        bucket = homes[at]
+        found = -1
         for _ in range(len(passed)):
             for cell in range(bucket * _CELLS, (bucket + 1) * _CELLS):
                 found = cell if (keys[uint64(cell)] == wanted[at]) & used[uint64(cell)] else found

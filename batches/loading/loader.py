@@ -77,7 +77,8 @@ def load_steps(
     with closing(Prefetcher((reader.read(leases[number]) for number, _ in needed), limit=1)) as windows:
         window: Window | None = None
         for step in range(assignment.steps):
-            blocks, spans = [], []
+            blocks = []
+            spans = []
             counts: dict[str, IdCounts] = {}
             for lease, start, stop in offsets(step):
                 if window is None or window.lease is not lease:

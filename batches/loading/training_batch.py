@@ -82,7 +82,8 @@ def _held_bytes(array: np.ndarray | Jagged, pinned: bool) -> int:
 class BatchMaker:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         """Batches stay on the host, in pinned memory if `device` is a GPU."""
-        self._collator, self._device = Collator(layout, layout.collections()), device
+        self._collator = Collator(layout, layout.collections())
+        self._device = device
         self.batch_class = batch_class(self._collator)
         self._unpooled = {collection.name for collection in layout.collections() if collection.kind != "pooled"}
 

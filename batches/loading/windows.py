@@ -62,7 +62,8 @@ class WindowReader:
         workers: int = 1,
         carried: Sequence[str] = (),
     ) -> None:
-        self.plan, self.encoder = plan, encoder
+        self.plan = plan
+        self.encoder = encoder
         self._mode = {"labelled": labelled, "training": training}
         self._source = plan.selection.source
         optional = [name for name in encoder.optional_columns(labelled, training) if self._source.find(name)]
@@ -109,7 +110,8 @@ class WindowReader:
 
                 results = [future.result() for lane in decoders.map(read_lane, lanes) for future in lane]
         blocks: list[Block] = []
-        addresses, unreadable = [], []
+        addresses = []
+        unreadable = []
         counts: dict[str, IdCounts] = {}
         for row_range, result in zip(lease.row_ranges, results, strict=True):
             if result is None:
@@ -168,7 +170,9 @@ class WindowReader:
         kept = np.arange(row_range.rows)
         selected = kept if mask is None else np.flatnonzero(mask)
         if not self._mode["training"] and mask is not None:  # few rows: cheaper to drop the rest than to encode them
-            rows, kept, selected = rows.take(selected), selected, np.arange(len(selected))
+            rows = rows.take(selected)
+            kept = selected
+            selected = np.arange(len(selected))
         try:
             block = self.encoder.encode(named_columns(rows, self._names), kept + row_range.first_row_id, **self._mode)
         except BadValueError as error:

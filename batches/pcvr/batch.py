@@ -47,7 +47,8 @@ class PCVRBatch(DataclassBatch):
 
     def to_padded(self) -> dict[str, Any]:
         """The dict that the baseline's model reads."""
-        rows, sizes = len(self.label), self.sizes
+        rows = len(self.label)
+        sizes = self.sizes
         padded: dict[str, Any] = {
             "user_int_feats": _side_by_side(self.user_int_feats, sizes.user_int, rows),
             "user_dense_feats": self.user_dense_feats,
@@ -59,7 +60,8 @@ class PCVRBatch(DataclassBatch):
             "_seq_domains": list(sizes.domains),
         }
         for domain, length in sizes.domains.items():
-            events, times = self.sequences.get(domain), self.time_buckets.get(domain)
+            events = self.sequences.get(domain)
+            times = self.time_buckets.get(domain)
             zeros = self.label.new_zeros
             padded[domain] = zeros(rows, 0, length) if events is None else _stacked(events, length, rows)
             padded[f"{domain}_len"] = zeros(rows) if events is None else events.lengths()[:rows].long()
@@ -121,14 +123,20 @@ def _side_by_side(ids: KeyedJaggedTensor, dims: list[int], rows: int) -> torch.T
 
 class PCVRBatchMaker:
     def __init__(self, schema: PCVRSchema, layout: Layout, lengths: Mapping[str, int]) -> None:
-        self._schema, self._layout, self._lengths = schema, layout, {name: lengths[name] for name in sorted(schema.seq)}
+        self._schema = schema
+        self._layout = layout
+        self._lengths = {name: lengths[name] for name in sorted(schema.seq)}
         starts = dict(zip(layout.dense, np.cumsum([0, *layout.dense.values()]), strict=False))
         order = [starts[f"user_dense_feats_{fid}"] + at for fid, dim in schema.user_dense for at in range(dim)]
         self._dense_order = None if order == list(range(layout.dense_width)) else np.array(order, np.int64)
 
     def make(self, block: Block, by_value: bool) -> PCVRBatch:
-        schema, columns, rows, dense = self._schema, block.columns, len(block), block.columns["dense"]
-        sequences, time_buckets = {}, {}
+        schema = self._schema
+        columns = block.columns
+        rows = len(block)
+        dense = block.columns["dense"]
+        sequences = {}
+        time_buckets = {}
         for spec, part in zip(self._layout.sequences, block.sequences, strict=True):
             lengths = part.lengths.astype(np.int32)
             if spec.name in schema.seq:

@@ -95,9 +95,11 @@ class PCVRParquetDataset(IterableDataset[PCVRBatch]):
         threads: int = 1,
         cache_bytes: int = DataConfig().cache,
     ) -> None:
-        schema, source = read_schema(Path(schema_path)), open_source(parquet_path)
+        schema = read_schema(Path(schema_path))
+        source = open_source(parquet_path)
         schema.check_columns(source, Path(schema_path))
-        self.batch_size, self.is_training = batch_size, is_training
+        self.batch_size = batch_size
+        self.is_training = is_training
         self._describe(schema)
         lengths = dict.fromkeys(schema.seq, DEFAULT_MAX_LENGTH) | dict(seq_max_lens or {})
         for domain in lengths.keys() - schema.seq.keys():
@@ -135,7 +137,9 @@ class PCVRParquetDataset(IterableDataset[PCVRBatch]):
         return -(-self.num_rows // self.batch_size)
 
     def __iter__(self) -> Iterator[PCVRBatch]:
-        epoch, start, stop = self._epoch, 0, self.num_rows
+        epoch = self._epoch
+        start = 0
+        stop = self.num_rows
         self._epoch += 1
         if worker := get_worker_info():
             # Workers are copies that never see each other's epochs, but all of a pass share a base seed.

@@ -41,7 +41,9 @@ class Assignment:
         round_steps: int | None = None,
         steps_done: int = 0,
     ) -> None:
-        self._remaining, self._batch_size, self.world_size = remaining, batch_size, world_size
+        self._remaining = remaining
+        self._batch_size = batch_size
+        self.world_size = world_size
         self._starts = [0, *accumulate(stop - start for start, stop in remaining)]
         self.rows = self._starts[-1]
         self.steps = -(-self.rows // batch_size)
@@ -56,7 +58,8 @@ class Assignment:
 
     def intervals(self, step: int, rank: int) -> list[Interval]:
         round_start = step - (step + self._steps_done) % self._round_steps
-        first, last = max(round_start, 0), min(round_start + self._round_steps, self.steps)
+        first = max(round_start, 0)
+        last = min(round_start + self._round_steps, self.steps)
         start = first * self._batch_size + self._rows_below(first, last, rank) + self._rows_of(first, step, rank)
         return self._on_line(start, start + self._rows_of(step, step + 1, rank))
 
@@ -72,9 +75,12 @@ class Assignment:
         return (last - 1 - first) * share(self._batch_size) + share(self.global_rows(last - 1)) if last > first else 0
 
     def _on_line(self, start: int, stop: int) -> list[Interval]:
-        intervals, place = [], bisect_right(self._starts, start) - 1
+        intervals = []
+        place = bisect_right(self._starts, start) - 1
         while start < stop:
-            end, shift = min(stop, self._starts[place + 1]), self._remaining[place][0] - self._starts[place]
+            end = min(stop, self._starts[place + 1])
+            shift = self._remaining[place][0] - self._starts[place]
             intervals.append((start + shift, end + shift))
-            start, place = end, place + 1
+            start = end
+            place = place + 1
         return intervals

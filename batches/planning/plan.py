@@ -68,13 +68,11 @@ class Leasing:
     def __init__(
         self, files: list[str], row_ranges: list[RowRange], window_rows: int, shuffle: bool, seed: int
     ) -> None:
-        self.files, self.row_ranges, self.window_rows, self.shuffle, self.seed = (
-            files,
-            row_ranges,
-            window_rows,
-            shuffle,
-            seed,
-        )
+        self.files = files
+        self.row_ranges = row_ranges
+        self.window_rows = window_rows
+        self.shuffle = shuffle
+        self.seed = seed
         self.rows = sum(row_range.selected for row_range in row_ranges)
         self.joined: set[int] = set()  # by `first_row_id`, the microshards that share a lease with the one before
 
@@ -99,7 +97,8 @@ class Leasing:
                 room = self.window_rows
             windows[-1] += unit
             room -= sum(row_range.selected for row_range in unit)
-        leases, start = [], 0
+        leases = []
+        start = 0
         for number, row_ranges in enumerate(windows):
             rows = sum(row_range.selected for row_range in row_ranges)
             leases.append(
@@ -163,7 +162,8 @@ class DataPlan(Leasing):
         return self.range_rows * (2 if self.range_rows in _PAIRED_ROWS and not self.selection.skip_unreadable else 1)
 
     def _split_row_groups(self) -> list[RowRange]:
-        selection, row_ranges = self.selection, []
+        selection = self.selection
+        row_ranges = []
         file_starts = selection.first_row_ids()
         for row_group in selection.row_groups:
             reader = (
@@ -172,10 +172,8 @@ class DataPlan(Leasing):
                 else None
             )
             for start in range(0, row_group.rows, self.range_rows):
-                rows, first = (
-                    min(self.range_rows, row_group.rows - start),
-                    int(file_starts[row_group.file]) + row_group.first_row + start,
-                )
+                rows = min(self.range_rows, row_group.rows - start)
+                first = int(file_starts[row_group.file]) + row_group.first_row + start
                 row_ranges.append(RowRange(row_group, start, rows, first, self._count(reader, start, rows, first)))
         return row_ranges
 

@@ -22,7 +22,10 @@ class RowGroupReader:
         threads: bool = False,
     ) -> None:
         self._hints = dictionaries, threads
-        self._source, self._row_group, self._columns, self._chunk_rows = source, row_group, list(columns), chunk_rows
+        self._source = source
+        self._row_group = row_group
+        self._columns = list(columns)
+        self._chunk_rows = chunk_rows
         self._chunks: Iterator[pa.RecordBatch] | None = None
         self._pending: pa.RecordBatch | None = None
         self._position = 0
@@ -32,11 +35,9 @@ class RowGroupReader:
         if self._failure is not None:
             raise self._failure
         if self._chunks is None or start < self._position:
-            self._chunks, self._pending, self._position = (
-                self._source.read_fast(self._row_group, self._columns, self._chunk_rows, *self._hints),
-                None,
-                0,
-            )
+            self._chunks = self._source.read_fast(self._row_group, self._columns, self._chunk_rows, *self._hints)
+            self._pending = None
+            self._position = 0
         try:
             for _ in self._advance(start - self._position):
                 pass

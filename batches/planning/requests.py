@@ -61,7 +61,8 @@ class RequestPlan(DataPlan):
     def _cut_at_requests(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the requests of each set of joined microshards, end to end, and their sizes there."""
         row_ranges: list[RowRange] = []
-        found, unit = [(np.zeros(0, np.uint64), np.zeros(0, np.int64))], [np.zeros(0, np.uint64)]
+        found = [(np.zeros(0, np.uint64), np.zeros(0, np.int64))]
+        unit = [np.zeros(0, np.uint64)]
         for row_range, rows, keys in self._selected_requests():
             head = 0
             if len(keys) and len(unit[-1]):
@@ -73,7 +74,8 @@ class RequestPlan(DataPlan):
                 unit.append(keys[:head])
                 if head == len(keys):
                     continue
-                start, first = row_range.start + cut, row_range.first_row_id + cut
+                start = row_range.start + cut
+                first = row_range.first_row_id + cut
                 row_range = RowRange(row_range.row_group, start, row_range.rows - cut, first, len(keys) - head)
             found.append(np.unique(np.concatenate(unit), return_counts=True))
             row_ranges.append(row_range)
@@ -85,7 +87,9 @@ class RequestPlan(DataPlan):
 
     def _selected_requests(self) -> Iterator[tuple[RowRange, np.ndarray, np.ndarray]]:
         """Each microshard, with its selected rows and their requests: none, if it is unreadable."""
-        selection, source, group = self.selection, self.selection.source, None
+        selection = self.selection
+        source = self.selection.source
+        group = None
         columns = list(dict.fromkeys(filter(None, [self.request, selection.column])))
         for row_range in self.row_ranges:
             if row_range.row_group != group:

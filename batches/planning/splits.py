@@ -61,7 +61,8 @@ class Selection:
 
 def split(source: Source, data: DataConfig) -> tuple[Selection, Selection | None]:
     """The training rows, and the validation rows if `data` splits some off."""
-    row_groups, skip = source.row_groups, data.on_error == "skip"
+    row_groups = source.row_groups
+    skip = data.on_error == "skip"
     ratio = 0.0 if data.valid else data.valid_ratio or 0.0
     if ratio and data.split == "tail" and len(row_groups) > 1:
         cut = len(row_groups) - max(1, int(len(row_groups) * ratio))

@@ -29,7 +29,8 @@ class Declared:
 
     def pooled(self, column: str) -> bool:
         """Whether the column has a key of its own that no member of a sequence takes."""
-        feature, loose = self.features[column], self.loose.get(column, set())
+        feature = self.features[column]
+        loose = self.loose.get(column, set())
         in_sequences = set().union(*(entry.sequence_keys or () for entry in _builtin_types().values()))
         own = {key for key, value in feature if value is not None} - loose - {"type"}
         return feature.type not in (None, "id", "number") or not own <= in_sequences
@@ -40,7 +41,8 @@ class Declared:
 
 
 def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> Declared:
-    data, columns = config.data, natural_order(source.schema.names)
+    data = config.data
+    columns = natural_order(source.schema.names)
     ignored = Patterns(data.ignore)
     for pattern in data.ignore:
         if source.find(pattern) != pattern and not any(
@@ -69,7 +71,8 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
         return [] if ignored.matching(column) else [column]
 
     features = dict.fromkeys(usable if data.infer else [], FeatureConfig())
-    named, loose = set(), dict[str, set[str]]()
+    named = set()
+    loose = dict[str, set[str]]()
     for pattern in sorted(config.features, key=lambda pattern: source.find(pattern) is not None):
         for column in expand("features", pattern):
             features[column] = features.get(column, FeatureConfig()).overlay(config.features[pattern])
@@ -78,7 +81,8 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
             loose[column] = loose.get(column, set()) - keys if firm else loose.get(column, set()) | keys
             if source.find(pattern) is not None or features[column].type is not None:
                 named.add(column)
-    sequences, settings = {}, {name: sequence for name, sequence in config.sequences.items() if not sequence.columns}
+    sequences = {}
+    settings = {name: sequence for name, sequence in config.sequences.items() if not sequence.columns}
     for name, sequence in config.sequences.items():
         if name in settings:
             settings[name] = sequence.replace(times=sequence.times and source.require(sequence.times))
@@ -96,7 +100,8 @@ def declare(source: Source, config: RunConfig, tasks: dict[str, TaskConfig]) -> 
     in_sequence = {column for sequence in sequences.values() for column in sequence.columns}
     untyped = {column for column, feature in features.items() if feature.type is None}
     for column, feature in features.items():
-        keys, listed = loose.setdefault(column, set()), arrays.is_list(source.schema.field(column).type)
+        keys = loose.setdefault(column, set())
+        listed = arrays.is_list(source.schema.field(column).type)
         if not listed:
             feature = feature.replace(**dict.fromkeys(keys & _LIST_KEYS))
         if column in untyped:
@@ -128,7 +133,8 @@ def implied_type(feature: FeatureConfig) -> FeatureConfig:
 
 def check_feature(source: Source, column: str, feature: FeatureConfig, in_sequence: bool) -> None:
     kind = source.schema.field(column).type
-    listed, chosen = arrays.is_list(kind), type(feature_of(column, feature, in_sequence))
+    listed = arrays.is_list(kind)
+    chosen = type(feature_of(column, feature, in_sequence))
 
     def fits(entry: type[Feature]) -> bool:
         return entry.sequence_keys is not None if in_sequence else entry.takes_lists if listed else entry.takes_scalars

@@ -27,7 +27,9 @@ from jagline.configs.section import Patterns, matching
 
 log = logging.getLogger("jagline")
 
-_PROBED_ROWS, _SAMPLED_ROWS, _SAMPLED_GROUPS = 1024, 1 << 17, 8
+_PROBED_ROWS = 1024
+_SAMPLED_ROWS = 1 << 17
+_SAMPLED_GROUPS = 8
 _DATE_WORDS = TIME_WORDS | {"hour", "day", "dt", "ds", "ymd"}
 # The start of an ISO time or of a bracketed list, a mark that only lists have, or numbers with a mark between them.
 _HINT = r"^\s*(?:\d{4}-\d\d-\d\d|\[|\d+\s*[|;, ]\s*\d)|[\^\x01-\x06\x1c-\x1f]"
@@ -38,9 +40,11 @@ def with_drafted_rules(source: Source, config: RunConfig) -> Source:
     data = config.data
     labels = [*data.label, *(task.label or name for name, task in config.tasks.items())]
     wishes: dict[str, str | None] = {}
-    wish_of, untouched = _wishes(config), Patterns([*data.ignore, *labels, *data.text.strings])
+    wish_of = _wishes(config)
+    untouched = Patterns([*data.ignore, *labels, *data.text.strings])
     for field in source.schema:
-        kind, name = field.type.value_type if is_list(field.type) else field.type, field.name
+        kind = field.type.value_type if is_list(field.type) else field.type
+        name = field.name
         wish = wish_of(name) or ("id" if name in source.categorical else None)
         if untouched.matching(name) or wish == "id":
             continue
@@ -53,7 +57,8 @@ def with_drafted_rules(source: Source, config: RunConfig) -> Source:
             wishes[name] = wish
     probed = sampled_values(source, wishes, _PROBED_ROWS)
     likely = [name for name, wish in wishes.items() if wish or _may_hide(probed[name], name)]
-    sample, rules = sampled_values(source, likely, _SAMPLED_ROWS), {}
+    sample = sampled_values(source, likely, _SAMPLED_ROWS)
+    rules = {}
     for name in likely:
         if rule := _drafted(source, name, sample[name], wishes[name], config):
             rules[name] = rule
@@ -66,13 +71,15 @@ def with_drafted_rules(source: Source, config: RunConfig) -> Source:
 
 def settled_contract(source: Source, config: RunConfig, statistics: Statistics) -> Contract:
     """For a resolved `config`, and the `source` that it was fitted to. The rules that `config` has already stay."""
-    data, reading = config.data, source.reading
+    data = config.data
+    reading = source.reading
     labels = {str(task.label): "number" if task.type == "regression" else "id" for task in config.tasks.values()}
     uses: dict[Any, Any] = dict.fromkeys([data.group, *(join.key for join in data.joins)], "id")
     uses |= labels | {data.weight: "number", data.time: "time"}
     uses |= {name: column.kind for name, column in model_columns(config).items()}
     stored = {folded(name): rule for name, rule in data.contract.columns.items()}
-    rules, unknown = {}, []
+    rules = {}
+    unknown = []
     for name in filter(None, uses):
         kind = source.schema.field(spelling := source.require(name)).type
         found = reading.columns.get(spelling)
@@ -110,13 +117,15 @@ def settled_contract(source: Source, config: RunConfig, statistics: Statistics) 
 
 def _wishes(config: RunConfig) -> Callable[[str], str | None]:
     """What the config asks of a column: `id`, `number`, `time`, `list`, or `times` for a list of those."""
-    sequences, features = config.sequences.values(), Patterns(config.features)
+    sequences = config.sequences.values()
+    features = Patterns(config.features)
     named = {folded(name): own for name, own in reversed(config.features.items())}
     listed = [*config.data.text.lists, *(name for sequence in sequences for name in sequence.columns)]
     lists = Patterns([*listed, *filter(None, (other.weights for other in config.features.values()))])
 
     def wish(column: str) -> str | None:
-        feature, exact = FeatureConfig(), named.get(folded(column), FeatureConfig())
+        feature = FeatureConfig()
+        exact = named.get(folded(column), FeatureConfig())
         for pattern in features.matching(column):
             feature = feature.overlay(config.features[pattern])
         if matching(filter(None, (sequence.times for sequence in sequences)), column):
@@ -139,7 +148,8 @@ def _may_hide(values: pa.Array, column: str) -> bool:
 
 
 def _drafted(source: Source, column: str, values: pa.Array, wish: str | None, config: RunConfig) -> ColumnRule | None:
-    timed, own = wish in ("time", "times"), source.reading.rule(column)
+    timed = wish in ("time", "times")
+    own = source.reading.rule(column)
     listed = is_list(source.schema.field(column).type)
     if not is_text(values.type):
         packed = None if wish == "list" else _packing(values, column, timed)
@@ -196,7 +206,8 @@ def _typed_rule(kind: pa.DataType) -> ColumnRule:
 
 def _with_own_words(rule: ColumnRule, values: pa.Array, nulls: list[str], keys: np.ndarray | None) -> ColumnRule:
     """Where training had `NA` or `Oslo ` as an ID, it is that ID in a text file too."""
-    distinct, spellings = pc.unique(values).cast(pa.large_binary()), pa.array(nulls, pa.large_binary())
+    distinct = pc.unique(values).cast(pa.large_binary())
+    spellings = pa.array(nulls, pa.large_binary())
     met = pc.is_in(spellings, distinct).to_numpy(zero_copy_only=False)
     met = met if keys is None else met | np.isin(canonical_keys(spellings)[0], keys)
     kept = [word for word, known in zip(nulls, met, strict=True) if not known]

@@ -20,7 +20,8 @@ class KeyCounter:
     def __init__(self, capacity: int) -> None:
         self.total = 0
         self._capacity = capacity
-        self._keys, self._counts = np.zeros(0, np.uint64), np.zeros(0, np.int64)
+        self._keys = np.zeros(0, np.uint64)
+        self._counts = np.zeros(0, np.int64)
         self._table: _CountTable | None = None  # holds the tally in their place, until it is full or is read
         self._buffer: list[tuple[np.ndarray, np.ndarray | None]] = []
         self._buffered = 0
@@ -64,16 +65,20 @@ class KeyCounter:
         return {"keys": keys, "counts": counts, "total": np.array([self.total]), **sketch}
 
     def load(self, state: Mapping[str, np.ndarray]) -> None:
-        self._keys, self._counts, self.total = state["keys"], state["counts"], int(state["total"][0])
+        self._keys = state["keys"]
+        self._counts = state["counts"]
+        self.total = int(state["total"][0])
         self._smallest_hashes = state.get("smallest_hashes")
 
     def _flush(self) -> None:
         if self._table:
-            (self._keys, self._counts), self._table = self._table.tally(), None
+            (self._keys, self._counts) = self._table.tally()
+            self._table = None
         if not self._buffered:
             return
         fresh = _tally(self._buffer)
-        self._buffer, self._buffered = [], 0
+        self._buffer = []
+        self._buffered = 0
         self._keys, self._counts = summed([(self._keys, self._counts), fresh])
         if self._smallest_hashes is not None:
             self._smallest_hashes = np.union1d(self._smallest_hashes, np.sort(mix(fresh[0]))[:_SKETCH_SIZE])[
@@ -90,7 +95,8 @@ class _CountTable:
     """Counts several times faster than sorting does, in a hash table of at most `limit` cells."""
 
     def __init__(self, limit: int) -> None:
-        self.size, self._limit = 0, limit
+        self.size = 0
+        self._limit = limit
         self._cells = np.zeros((0, 2), np.uint64)
 
     def add(self, keys: np.ndarray, counts: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
@@ -102,7 +108,8 @@ class _CountTable:
             if 2 * self.size >= len(self._cells):
                 if (cells := max(2 * len(self._cells), _FIRST_CELLS)) > self._limit:
                     break
-                held, self._cells = self._held(), np.zeros((cells, 2), np.uint64)
+                held = self._held()
+                self._cells = np.zeros((cells, 2), np.uint64)
                 kernels.count_keys(*held, self._cells)
             room = len(self._cells) // 4
             self.size += kernels.count_keys(keys[:room], weights[:room], self._cells)
@@ -156,6 +163,7 @@ def _merged(left: tuple[np.ndarray, np.ndarray], right: tuple[np.ndarray, np.nda
     from jagline.batches.keys import kernels
 
     room = len(left[0]) + len(right[0])
-    keys, counts = np.empty(room, np.uint64), np.empty(room, np.int64)
+    keys = np.empty(room, np.uint64)
+    counts = np.empty(room, np.int64)
     length = kernels.merge_tallies(*left, *right, keys, counts)
     return keys[:length], counts[:length]

@@ -31,7 +31,8 @@ def with_epochs(train: TrainConfig, rows: int, validates: bool) -> TrainConfig:
 
 
 def with_training(config: RunConfig, rows: int, validates: bool, longest_request: int = 1) -> RunConfig:
-    train, embedding = config.train, config.embedding
+    train = config.train
+    embedding = config.embedding
     entries = sum(len(sequence.columns) * (sequence.max_length or 1) for sequence in config.sequences.values())
     largest = min(1.5 * math.sqrt(rows), rows / 30, _SEQUENCE_ENTRIES_PER_BATCH / max(entries, 1))
     listwise = config.listwise_tasks

@@ -37,8 +37,10 @@ def summary(fitted: Fitted) -> list[str]:
 
 def commented_config(fitted: Fitted) -> str:
     """The resolved config, less the defaults that nobody chose."""
-    config, statistics = fitted.config, fitted.statistics
-    values, defaults = config_values(config), config_values(RunConfig())
+    config = fitted.config
+    statistics = fitted.statistics
+    values = config_values(config)
+    defaults = config_values(RunConfig())
     lines = [
         _comment(note)
         for note in [*fitted.notes, *(f"Dropped {column}: {why}" for column, why in fitted.dropped.items())]

@@ -38,7 +38,8 @@ def resolve_features(
     fresh: bool,
 ) -> ResolvedFeatures:
     """`fresh` is false for a config that a run has resolved, in which a missing key means that it is off."""
-    features, dropped = declared.features, dict(declared.dropped)
+    features = declared.features
+    dropped = dict(declared.dropped)
     members = {column for sequence in declared.sequences.values() for column in sequence.columns}
     open_columns = [column for column in features if column in declared.open]
     maybe_text = _maybe_text(open_columns, source, config, declared)
@@ -58,7 +59,8 @@ def resolve_features(
     clocks = [column for column, p in profiles.items() if not p.is_list and roles.looks_like_time(column, p)]
     row_time = config.data.time or min(clocks, key=lambda column: len(roles.words(column)), default=None)
 
-    sequences, typed = {}, features.keys() - set(open_columns)
+    sequences = {}
+    typed = features.keys() - set(open_columns)
     for name, draft in (declared.sequences | found).items():
         sequence, left_out = resolve_sequence(name, draft, profiles, typed, row_time)
         dropped |= left_out

@@ -56,7 +56,8 @@ def fit(
     """
     if not source.rows:
         raise UserError(f"{source.name} has no rows to train on.")
-    given, fresh = config, known is None and not defaults.is_resolved(config)
+    given = config
+    fresh = known is None and not defaults.is_resolved(config)
     config = with_pcvr_schema(config, source)
     tasks = declared_tasks(config) if needs_label or config.tasks or config.data.label else {}
     declared = declare(source, config, tasks)
@@ -101,10 +102,12 @@ def fit(
         for name, by_column in found.items():
             arrays.setdefault(name, {}).update(by_column)
     statistics = replace(statistics, arrays=arrays)
-    config, notes = config.replace(embedding=embedding), notes + table_notes
+    config = config.replace(embedding=embedding)
+    notes = notes + table_notes
     if tasks:
         window, window_notes = _window_rows(source, config, statistics, profile, plan.rows)
-        config, notes = config.replace(data=config.data.replace(window_rows=window)), notes + window_notes
+        config = config.replace(data=config.data.replace(window_rows=window))
+        notes = notes + window_notes
     return Fitted(config, statistics, notes, features.dropped)
 
 
@@ -138,7 +141,8 @@ def _held_out_labels(validation: Selection | None, label: str, window_rows: int,
 def _wanted_profiles(source: Source, config: RunConfig, declared: Declared) -> dict[str, tuple[FeatureConfig, int]]:
     """The columns about which something is still open, with their features and how many IDs to count."""
     features = declared.features
-    counted, measured = {}, []
+    counted = {}
+    measured = []
     unlimited = {feature.table or column for column, feature in features.items() if feature.limit is None}
     for column, feature in features.items():
         options = config.embedding.table(feature.table or column)

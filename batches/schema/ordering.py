@@ -19,7 +19,9 @@ _DEVIATIONS = 3.0
 _SMOOTH_SHARE = 0.15
 _SMOOTH_STEPS = 0.4  # the squared step between neighbours' mean labels, as a share of that between any two values'
 _ERRATIC_COUNTS = 0.5
-_MOST_ROWS, _MOST_VALUES, _MOST_CLASSES = 100_000, 10_000_000, 4
+_MOST_ROWS = 100_000
+_MOST_VALUES = 10_000_000
+_MOST_CLASSES = 4
 
 
 def find_codes(plan: DataPlan, columns: Sequence[str], tasks: Mapping[str, TaskConfig]) -> set[str]:
@@ -37,7 +39,8 @@ def find_codes(plan: DataPlan, columns: Sequence[str], tasks: Mapping[str, TaskC
         return set()
     if not parts:
         return set()
-    sample, targets = np.concatenate(parts, 1), []
+    sample = np.concatenate(parts, 1)
+    targets = []
     for task, own in zip(tasks.values(), sample[len(columns) :], strict=True):
         classes = range(min(len(task.classes or ()), _MOST_CLASSES))
         targets += [np.where(np.isnan(own), np.nan, own == index) for index in classes] or [own]
@@ -101,6 +104,7 @@ def _thins_out(distinct: np.ndarray, counts: np.ndarray) -> bool:
 
 def _is_erratic(distinct: np.ndarray, counts: np.ndarray) -> bool:
     """Whether most values are far more or less frequent than the next. Round amounts are a minority."""
-    larger, smaller = np.maximum(counts[1:], counts[:-1]), np.minimum(counts[1:], counts[:-1])
+    larger = np.maximum(counts[1:], counts[:-1])
+    smaller = np.minimum(counts[1:], counts[:-1])
     judged = (larger >= 30) & (np.diff(distinct) == 1)
     return bool(judged.sum() >= _FEWEST_VALUES and (larger > 2 * smaller)[judged].mean() > _ERRATIC_COUNTS)

@@ -133,7 +133,8 @@ def with_pcvr_schema(config: RunConfig, source: Source) -> RunConfig:
     for name, given in config.sequences.items():
         base = sequences.get(name, given)
         sequences[name] = base.overlay(given).replace(columns=given.columns or base.columns)
-    data, tasks = config.data, config.tasks
+    data = config.data
+    tasks = config.tasks
     if not tasks and data.label in ([], [TASK.label]):
         tasks = {"conversion": TASK}
     data = data.replace(

@@ -23,11 +23,16 @@ _TUNING_KEYS = (
 )
 _FEWEST_ROWS = 1000
 # Rows times the head's inputs, and those inputs: all candidates together then take a few minutes of one core at most.
-_MOST_WORK, _MOST_INPUTS = 60_000_000, 1500
+_MOST_WORK = 60_000_000
+_MOST_INPUTS = 1500
 _PRIOR_ROWS = 5
-_MANY_AMOUNTS, _PIECES = 2, 16
-_MANY_VALUES, _MOST_RATES, _MOST_RATE_INPUTS = 50, 45, 256
-_DECAYED_STEPS_PER_EPOCH, _DECAYED_EPOCHS = 64, 8
+_MANY_AMOUNTS = 2
+_PIECES = 16
+_MANY_VALUES = 50
+_MOST_RATES = 45
+_MOST_RATE_INPUTS = 256
+_DECAYED_STEPS_PER_EPOCH = 64
+_DECAYED_EPOCHS = 8
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ class Preset:
 
     def applied(self, config: RunConfig, given: RunConfig) -> RunConfig:
         """`config` under all of the preset that the user's config, `given`, leaves open."""
-        taken, keys = _set_keys(given), self.keys
+        taken = _set_keys(given)
+        keys = self.keys
         # A learning rate or a width suits only the optimizer or the head that it was chosen for.
         owned = tuple(key.removesuffix("name") for key, value in keys.items() if _renamed(key, value, taken))
         config = load_config(config, {k: v for k, v in keys.items() if k not in taken and not k.startswith(owned)})
@@ -106,7 +112,8 @@ def damped(batch_size: int, rows: int) -> Preset:
 def candidates(config: RunConfig, rows: int, distinct: Mapping[str, int]) -> Iterator[Preset]:
     """For a resolved config, whose tables have met `distinct` IDs each."""
     batch_size = config.train.batch_size or 1
-    steps, first = math.ceil(rows / batch_size), damped(batch_size, rows)
+    steps = math.ceil(rows / batch_size)
+    first = damped(batch_size, rows)
     yield first
     eager = {"train.eval_every_steps": math.ceil(steps / 3), "train.patience": 5}
     yield Preset(

@@ -29,13 +29,15 @@ class ColumnProfile:
         self.is_list = arrays.is_list(kind)
         self.value_type = kind.value_type if self.is_list else kind
         self.rows = self.values = self.missing = 0
-        self.minimum, self.maximum = np.inf, -np.inf
+        self.minimum = np.inf
+        self.maximum = -np.inf
         self.whole = True
         self.rising = self.falling = 0  # neighbouring values, within a list or from row to row
         self.shortest, self.longest = np.inf, 0  # of the lists that are not empty
         self.length_signature = 0  # equal for two columns whose lengths agree in every row
         self._counter = KeyCounter(capacity) if capacity else None
-        self._kind, self._feature = kind, feature
+        self._kind = kind
+        self._feature = feature
         typed = feature_of("column", feature) if feature.type else None
         self._numeric = not arrays.is_text(self.value_type) or (typed is not None and typed.value_kind == "number")
         self._holds_ids = typed is not None and typed.table is not None
@@ -56,7 +58,8 @@ class ColumnProfile:
         if pa.types.is_dictionary(array.type) and self.takes_dictionaries and self._counter is not None:
             self._add_coded(array)
             return
-        entries, lengths = array, None
+        entries = array
+        lengths = None
         if self.is_list:
             entries, lengths, _ = ListCutter(None).cut(array)
             self.shortest = min(self.shortest, int(lengths[lengths > 0].min(initial=1 << 62)))
@@ -98,7 +101,8 @@ class ColumnProfile:
         tallies = json.dumps({name: getattr(self, name) for name in (*_TALLIES, *_LIST_TALLIES)}).encode()
         state = {"tallies": np.frombuffer(tallies, np.uint8), **(self.counter.state() if self.counter else {})}
         if self._samples:
-            batch, sink = pa.record_batch([self.sample()], ["sample"]), pa.BufferOutputStream()
+            batch = pa.record_batch([self.sample()], ["sample"])
+            sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, batch.schema) as writer:
                 writer.write_batch(batch)
             state["sample"] = np.frombuffer(sink.getvalue(), np.uint8)

@@ -108,7 +108,8 @@ def training_columns(
     plan: DataPlan, columns: Sequence[str], row_limit: int
 ) -> Iterator[tuple[dict[str, pa.Array], np.ndarray]]:
     """The plan's rows in order, or about `row_limit` of them, with their numbers in the source. For one thread."""
-    names, outcome = {name: plan.selection.source.require(name) for name in columns}, _Outcome()
+    names = {name: plan.selection.source.require(name) for name in columns}
+    outcome = _Outcome()
     row_ranges = _profiled_ranges(plan, row_limit)
     for row_range, rows, kept in _selected_rows(
         plan, row_ranges, [*names.values()], set(), {"unreadable": []}, outcome
@@ -122,15 +123,19 @@ def _read_share(
     plan: DataPlan, request: Mapping[str, Any], labels: Mapping[str, LabelProfile], ranks: Ranks
 ) -> tuple[dict[str, ColumnProfile], _Outcome]:
     """This rank's columns. Its first thread also takes the labels."""
-    source, weights, row_limit = plan.selection.source, request["weights"], request["data"]["profile_rows"]
+    source = plan.selection.source
+    weights = request["weights"]
+    row_limit = request["data"]["profile_rows"]
     turns = {column: turn for turn, column in enumerate(dict.fromkeys([*request["columns"], *labels]))}
     own = _shares(list(request["columns"]), weights, ranks.size)[ranks.rank]
     profiles = {column: _empty_profile(source, request, column) for column in own}
-    row_ranges, stopped = _profiled_ranges(plan, row_limit), threading.Event()
+    row_ranges = _profiled_ranges(plan, row_limit)
+    stopped = threading.Event()
     compiled.count_work(min(plan.rows, row_limit) * sum(bool(p.counter) for p in profiles.values()))
 
     def read(columns: list[str], labels: Mapping[str, LabelProfile]) -> _Outcome:
-        outcome, names = _Outcome(), {name: source.require(name) for name in [*columns, *labels]}
+        outcome = _Outcome()
+        names = {name: source.require(name) for name in [*columns, *labels]}
         coded = {names[name] for name in columns if profiles[name].takes_dictionaries} - {names[n] for n in labels}
         for row_range, rows, kept in _selected_rows(plan, row_ranges, [*names.values()], coded, request, outcome):
             row_ids = kept + row_range.first_row_id
@@ -189,7 +194,8 @@ def _selected_rows(
     outcome: _Outcome,
 ) -> Iterator[tuple[RowRange, pa.RecordBatch, np.ndarray]]:
     """Each microshard's selected rows, with their indices in it. What cannot be read is noted in `outcome`."""
-    selection, known = plan.selection, set(request["unreadable"])
+    selection = plan.selection
+    known = set(request["unreadable"])
     columns = list(dict.fromkeys([*columns, *filter(None, [selection.column])]))
     for row_group, group_ranges in groupby(row_ranges, lambda row_range: row_range.row_group):
         reader = RowGroupReader(selection.source, row_group, columns, plan.decode_rows, coded - {selection.column})

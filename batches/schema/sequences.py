@@ -59,7 +59,8 @@ def resolve_sequence(
     if row_time is None and times is not None:
         if sequence.times is not None:
             raise UserError(f"sequences.{name}.times needs each row's own time. Set data.time.")
-        dropped[times], times = "event times, but no column has the row's time (data.time)", None
+        dropped[times] = "event times, but no column has the row's time (data.time)"
+        times = None
     longest = max((profiles[column].longest for column in columns if column in profiles), default=DEFAULT_MAX_LENGTH)
     length = sequence.max_length or min(max(longest, 1), DEFAULT_MAX_LENGTH)
     return sequence.replace(columns=columns, times=times, newest=newest, max_length=length), dropped

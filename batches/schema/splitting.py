@@ -137,7 +137,9 @@ class _Choice:
 
     def keys(self, trained_until: int | None) -> dict[str, Any]:
         """Returns the keys of `data` that make the split."""
-        source, data, structure = self._source, self._data, self._structure
+        source = self._source
+        data = self._data
+        structure = self._structure
         if len(structure.rows) < 2:
             return {"split": "random"}
         session = source.require(data.request) if data.request else structure.session()

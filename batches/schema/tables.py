@@ -47,7 +47,8 @@ def resolve_tables(
     config: RunConfig, profiles: Mapping[str, ColumnProfile], known: Statistics, seen_share: float, rows: int
 ) -> tuple[EmbeddingConfig, Statistics, list[str]]:
     """Also `known` with the tables' statistics, and notes. Its vocabularies grow. `seen_share` of `rows` were read."""
-    embedding, draft = config.embedding, layout_of(config, {})
+    embedding = config.embedding
+    draft = layout_of(config, {})
     for pattern in embedding.tables:
         if pattern not in draft.tables and not any(matches(pattern, table) for table in draft.tables):
             raise UserError(f"embedding.tables: there is no table {pattern!r}. {suggestion(pattern, draft.tables)}")
@@ -103,7 +104,8 @@ def _choose(
     seen_share: float,
     rows: int,
 ) -> _Choice:
-    options, features = config.embedding.table(table), [config.features[column] for column in columns]
+    options = config.embedding.table(table)
+    features = [config.features[column] for column in columns]
     free = options.size is None and options.encoding in (None, "hash")
     if options.encoding == "dynamic":
         return _Choice(TableConfig(encoding="dynamic", size=options.size or _DYNAMIC_CAPACITY), 0, False)
@@ -154,5 +156,6 @@ def _largest_cap(tables: list[tuple[int, int]], budget: int) -> int:
     for rows, size in sorted(tables):
         if rows * wider > budget:
             return min(max(budget // wider, _FEWEST_HASHED_ROWS), MAX_TABLE_ROWS)
-        budget, wider = budget - rows * size, wider - size
+        budget = budget - rows * size
+        wider = wider - size
     return MAX_TABLE_ROWS

@@ -47,7 +47,8 @@ def resolve_transforms(plan: DataPlan, config: RunConfig, known: Statistics, lea
     resolved = ResolvedTransforms(learned=_learn(plan, config, transforms_of(config, known)) if learns else {})
     transforms = transforms_of(config, Statistics(arrays=resolved.learned) if learns else known)
     kinds: dict[str, pa.DataType] = {}
-    columns, limit = [column.name for column in transform_inputs(config)], config.data.profile_rows
+    columns = [column.name for column in transform_inputs(config)]
+    limit = config.data.profile_rows
     for rows, row_ids in training_columns(plan, columns, limit):
         with _locating(source, row_ids):
             derived = with_derived(rows, transforms, row_ids)
@@ -69,7 +70,8 @@ def resolve_transforms(plan: DataPlan, config: RunConfig, known: Statistics, lea
 
 def _checked(transform: Transform, source: Source, run: RunConfig) -> TransformConfig:
     """Its config, complete but for what its feature fits."""
-    config, key = transform.config, f"transforms.{transform.name}"
+    config = transform.config
+    key = f"transforms.{transform.name}"
     if source.find(transform.name):
         raise UserError(f"{key}: {source.name} has a column of that name. Give the transform another.")
     common = {"type", "of", "feature"}

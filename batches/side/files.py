@@ -148,7 +148,8 @@ def _read_all(source: Source, columns: list[str]) -> pa.Table:
         raise UserError(str(error)) from None  # a side table is never skipped
     arrays = []
     for name in columns:
-        chunks, kind = [batch[name] for batch in batches], source.schema.field(name).type
+        chunks = [batch[name] for batch in batches]
+        kind = source.schema.field(name).type
         if sum(chunk.nbytes for chunk in chunks) >= 2**31:
             kind = _large(kind)
         # Unsafe only in that uint64 parts of an int64 column wrap around, which keeps them the same IDs.

@@ -61,9 +61,12 @@ class JoinedSource(Source):
     """The side table's files follow the source's in `files`, with no rows, so that a change to them shows."""
 
     def __init__(self, source: Source, table: "SideTable", contract: Contract | None = None) -> None:
-        self._source, self._table, self._contract = source, table, contract
+        self._source = source
+        self._table = table
+        self._contract = contract
         self.side_tables: list[SideTable] = [*getattr(source, "side_tables", []), table]
-        self.name, self.row_groups = source.name, source.row_groups
+        self.name = source.name
+        self.row_groups = source.row_groups
         self.files = [*source.files, *(replace(file, rows=0) for file in table.files)]
         self._key = source.require(table.on)
         table.check_clashes([] if contract else [*source.schema.names, *source.skipped], table.schema.names)

@@ -44,7 +44,10 @@ class SideTable(FeatureStorage):
     def __init__(
         self, table: pa.Table, key: str, on: str | None = None, prefix: str = "", name: str = "the side table"
     ) -> None:
-        self.name, self.key, self.on, self.prefix = name, key, on or key, prefix
+        self.name = name
+        self.key = key
+        self.on = on or key
+        self.prefix = prefix
         self.files: list[SourceFile] = []  # what it was read from
         self.rules: dict[str, ColumnRule] = {}  # how those of its columns that were text there were read
         self.categorical: frozenset[str] = frozenset()
@@ -263,7 +266,8 @@ class VectorTable(SideTable):
             raise UserError(f"{name} has {len(matrix)} rows but {len(keys)} keys. Give one key per row, in order.")
         key = "key" if column != "key" else "row"
         super().__init__(pa.table({key: np.arange(len(matrix)) if keys is None else keys}), key, on, prefix, name)
-        self._storage, self._check_unchanged = NumpyStorage(matrix), check_unchanged
+        self._storage = NumpyStorage(matrix)
+        self._check_unchanged = check_unchanged
         self._dtype = np.dtype(np.float32 if matrix.dtype.str[1:] == "f2" else matrix.dtype.newbyteorder("="))
         self.schema = pa.schema([(prefix + column, pa.list_(pa.from_numpy_dtype(self._dtype)))])
 

@@ -69,7 +69,8 @@ class NumberStyle:
 
     @property
     def pattern(self) -> str:
-        mark, whole = re.escape(self.mark), r"(?:0|[1-9]\d*)"
+        mark = re.escape(self.mark)
+        whole = r"(?:0|[1-9]\d*)"
         # A bare exponent is short: 1e5 is a number, but 1234e567 and 89e10234 are hexadecimal IDs.
         bare = rf"(?:{whole}{mark}\d*|{mark}\d+)(?:[eE][-+]?\d+)?|{whole}(?:[eE][-+]\d+)?|[1-9]\d?\d?[eE]\d\d?"
         if not self.dressed:
@@ -94,7 +95,8 @@ def plain_numbers(values: pa.Array) -> pa.Array:
     return only(values, fits(values, ANY_NUMBER)).cast(pa.float64())
 
 
-POINT, COMMA = NumberStyle("."), NumberStyle(",")
+POINT = NumberStyle(".")
+COMMA = NumberStyle(",")
 MARKS = {"point": NumberStyle(".", dressed=True), "comma": NumberStyle(",", dressed=True)}
 
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
@@ -109,9 +111,11 @@ def instants(year: np.ndarray, month: np.ndarray, day: np.ndarray, *clock: np.nd
     """Seconds since 1970, masked where there is no such time. `clock` is hours, minutes and seconds, or fewer."""
     months = ((np.where(year < 100, year + 1900 + 100 * (year < 70), year) - 1970) * 12 + month - 1).astype("M8[M]")
     days = months.astype("M8[D]") + (day - 1)
-    seconds, real = days.astype(np.int64) * 86400, (month >= 1) & (month <= 12) & (days.astype("M8[M]") == months)
+    seconds = days.astype(np.int64) * 86400
+    real = (month >= 1) & (month <= 12) & (days.astype("M8[M]") == months)
     for part, unit, limit in zip(clock, (3600, 60, 1), (24, 60, 60), strict=False):
-        seconds, real = seconds + part * unit, real & (part < limit)
+        seconds = seconds + part * unit
+        real = real & (part < limit)
     return np.ma.array(seconds, mask=~real)
 
 

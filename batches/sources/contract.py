@@ -98,13 +98,13 @@ class ContractSource(Source):
         to_compose: Collection[str] = (),
     ) -> None:
         self._to_compose = to_compose
-        self._source, self._rules, self._absent = source, {**rules, **absent}, set(absent)
-        self.name, self.skipped, self.files, self.row_groups = (
-            source.name,
-            source.skipped,
-            source.files,
-            source.row_groups,
-        )
+        self._source = source
+        self._rules = {**rules, **absent}
+        self._absent = set(absent)
+        self.name = source.name
+        self.skipped = source.skipped
+        self.files = source.files
+        self.row_groups = source.row_groups
         self.categorical = source.categorical
         self.reading = source.reading.replace(columns=source.reading.columns | self._rules)
         self.side_tables: list[Any] = getattr(source, "side_tables", [])

@@ -63,7 +63,8 @@ def dates(text: pa.Array, day_first: bool | None) -> pa.Array:
 def unpacked(values: np.ndarray, packing: str) -> np.ma.MaskedArray:
     """Seconds since 1970 from integers such as 25031114, masked where they are no such time."""
     fitting = (values < 10 ** len(packing)) & (values >= 10 ** (len(packing) - 2))
-    rest, parts = np.where(fitting, values, 0).astype(np.int64), list[np.ndarray]()
+    rest = np.where(fitting, values, 0).astype(np.int64)
+    parts = list[np.ndarray]()
     for _ in range(len(packing.lstrip("Y")) // 2):
         rest, part = np.divmod(rest, 100)
         parts.insert(0, part)
@@ -254,7 +255,8 @@ def as_lists(values: pa.Array, rule: ColumnRule) -> pa.Array:
     text = spelt(_as_text(values), rule.replace(type="text", use="id", padded=None))
 
     def marked(mark: str) -> Reader:
-        word, between = cells.ITEM_MARKS[mark], rf"\x{{{ord(mark):x}}}"
+        word = cells.ITEM_MARKS[mark]
+        between = rf"\x{{{ord(mark):x}}}"
         return lambda rest: cells.split(only(rest, fits(rest, f"{word}(?:{between}{word})+")), mark)
 
     if rule.separator is None and rule.type == "text":

@@ -30,7 +30,8 @@ def column_values(rows: Sequence[Row], name: str, columns: Sequence["InputColumn
     keys = [key for key in keys if key == name or all(key != column.name for column in columns)]
     if not keys:
         return None
-    values, lacking = [], []
+    values = []
+    lacking = []
     for number, row in enumerate(rows):
         held = [name] if name in row else [key for key in keys if key in row]
         try:
@@ -57,7 +58,8 @@ def _member(value: Any, path: list[str]) -> Any:
     if not path or value is None:
         return value
     if isinstance(value, list):
-        members, found = [], not value
+        members = []
+        found = not value
         for item in value:
             try:
                 members.append(_member(item, path))

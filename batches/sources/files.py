@@ -48,7 +48,8 @@ class _WatchedStream(io.RawIOBase):
     """Notes whether a read itself failed, which a decoder reports just as it does bad bytes."""
 
     def __init__(self, stream: pa.NativeFile) -> None:
-        self._stream, self.failed = stream, False
+        self._stream = stream
+        self.failed = False
 
     def readable(self) -> bool:
         return True
@@ -101,7 +102,8 @@ class DataFile:
         if self.filesystem is None:
             return
         with self.open() as stream:
-            watched, decoded = _WatchedStream(stream), False
+            watched = _WatchedStream(stream)
+            decoded = False
             source = pa.PythonFile(watched, "r")
             with suppress(OSError, type(error)):
                 decoded = all(True for _ in decode(source))

@@ -25,7 +25,9 @@ def may_explode(chunk: pq.ColumnChunkMetaData, rows: int) -> bool:
 
 def longest_list(stream: pa.NativeFile, chunk: pq.ColumnChunkMetaData, max_level: int) -> int:
     """A lower bound, short by a few values at most."""
-    width, longest, length = max_level.bit_length(), 0, 0
+    width = max_level.bit_length()
+    longest = 0
+    length = 0
     try:
         for levels in _repetition_levels(stream, chunk):
             runs = io.BytesIO(levels)

@@ -154,7 +154,8 @@ def _find(store: Store) -> Iterator[DataFile]:
         yield store.file(path, _partition(os.path.dirname(path), path), named=True)
         return
     if kind == "folder":
-        root, found = path, list(_walk(store, path))
+        root = path
+        found = list(_walk(store, path))
     elif wildcard := _WILDCARD.search(path):
         root = os.path.dirname(path[: wildcard.start()])
         steps = [step for step in path[len(root) :].split("/") if step]
@@ -241,7 +242,8 @@ def _match(store: Store, folder: str, steps: list[str]) -> Iterator[str]:
     if not steps:
         yield from _walk(store, folder)
         return
-    step, rest = steps[0], steps[1:]
+    step = steps[0]
+    rest = steps[1:]
     if step == "**":
         yield from _match(store, folder, rest)
     for name, is_folder in store.children(folder):

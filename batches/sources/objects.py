@@ -78,7 +78,8 @@ def as_table(data: Any, contract: Contract, skipped: dict[str, str]) -> pa.Table
         columns = data.items()
     else:
         raise UserError(f"Pass a DataFrame, not a {type(data).__name__}.")
-    arrays, names = [], []
+    arrays = []
+    names = []
     for name, values in columns:
         try:
             arrays.append(_column(values, contract.rule(str(name))))

@@ -40,7 +40,8 @@ class ParquetSource(Source):
         self.name = name
         self._files = list(files)
         self._footers = for_each(read_footer, files)
-        self.files, self.row_groups = [], []
+        self.files = []
+        self.row_groups = []
         for number, (file, footer) in enumerate(zip(files, self._footers, strict=True)):
             first_row = 0
             for index, rows in enumerate(footer.group_rows):
@@ -109,7 +110,9 @@ class ParquetSource(Source):
         kind = self._types[column]
         if not (pa.types.is_primitive(kind) or kind in (pa.string(), pa.large_string())):
             return None
-        lows, highs, complete = [pa.nulls(0, kind)], [pa.nulls(0, kind)], [np.zeros(0, bool)]
+        lows = [pa.nulls(0, kind)]
+        highs = [pa.nulls(0, kind)]
+        complete = [np.zeros(0, bool)]
         for file, row_groups in groupby(self.row_groups, lambda row_group: row_group.file):
             known = self._bounds_in(file, [row_group.index for row_group in row_groups], column)
             lows.append(known.low)
@@ -147,7 +150,8 @@ class ParquetSource(Source):
 
     def _measure(self, keys: list[str]) -> dict[str, float]:
         """Bytes per row of lists and strings: the footers count the values, and a few rows show a value's size."""
-        totals, rows = dict.fromkeys(keys, 0.0), 0
+        totals = dict.fromkeys(keys, 0.0)
+        rows = 0
         for row_group in self.row_groups[:: -(-len(self.row_groups) // _SIZED_ROW_GROUPS) or 1]:
             with contextlib.suppress(UnreadableRowGroupError):  # reported, or skipped, when its rows are read
                 batch = next(self.read(row_group, keys, _SIZED_ROWS))
@@ -209,7 +213,8 @@ class ParquetSource(Source):
                 else:
                     yield batch
 
-        remaining, problem = row_group.rows, "it holds another number of rows than the footer says"
+        remaining = row_group.rows
+        problem = "it holds another number of rows than the footer says"
         with file.open() as stream:
             try:
                 for batch in decode(stream):
@@ -254,7 +259,8 @@ class ParquetSource(Source):
     def _array(self, batch: pa.RecordBatch, file: int, key: str) -> pa.Array:
         if key not in self._columns[file]:
             return pa.repeat(self._constants[key][file], batch.num_rows)
-        column, wanted = self._columns[file][key], self._value_types[key]
+        column = self._columns[file][key]
+        wanted = self._value_types[key]
         if wanted == pa.int64() and column.stored == pa.uint64():
             wanted = column.stored  # no one type holds both, and the sign may differ between parts as the width may
         try:
@@ -320,11 +326,13 @@ class ParquetSource(Source):
             for number in group
         }
         surveyed = self._survey_decimals(key, wide) if wide else None
-        merged, first = None, next(iter(columns), 0)
+        merged = None
+        first = next(iter(columns), 0)
         for number, column in columns.items():
             kind = surveyed if number in wide else column.value_type
             if merged is None and column.listed == columns[first].listed:
-                merged, first = kind, number
+                merged = kind
+                first = number
                 continue
             merged = common_type(merged, kind) if merged and kind else merged
             if merged is None or column.listed != columns[first].listed:

@@ -22,8 +22,10 @@ def partition_columns(
 
     A column that the files themselves hold (`stored`) wins over a folder name.
     """
-    taken, as_text = {name.casefold() for name in stored}, {name.casefold() for name in text_columns}
-    columns, skipped = {}, {}
+    taken = {name.casefold() for name in stored}
+    as_text = {name.casefold() for name in text_columns}
+    columns = {}
+    skipped = {}
     for key in dict.fromkeys(key for index in filled for key in files[index].partition):
         if key.casefold() in taken:
             continue

@@ -171,7 +171,8 @@ def _entry_type(kind: pa.MapType) -> pa.DataType:
 
 
 def _leaf_count(kind: pa.DataType) -> int:
-    count, pending = 0, [kind]
+    count = 0
+    pending = [kind]
     while pending:
         kind = _storage_type(pending.pop())
         count += not kind.num_fields

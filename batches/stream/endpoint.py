@@ -51,7 +51,8 @@ class StreamEndpoint:
         self._addresses: list[str] = []
         self._peers: list[Connection] = []
         self._told: set[str] = set()  # producers that have heard of the end
-        self._closed, self._wake = False, threading.Event()
+        self._closed = False
+        self._wake = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="jagline-stream", daemon=True)
         handlers = {"hello": self._on_hello, "leave": self._on_leave} if rank == 0 else {"sync": self._on_sync}
         self._listener = Listener(Address.parse(address), config, rank, {"send": self._on_send, **handlers})
@@ -142,7 +143,9 @@ class StreamEndpoint:
 
     def _on_send(self, body: pa.Buffer) -> Reply:
         header, rest = unpack(body, run=str, producer=str, sequence=int, metadata=int)
-        producer, sequence, split = header["producer"], header["sequence"], header["metadata"]
+        producer = header["producer"]
+        sequence = header["sequence"]
+        split = header["metadata"]
         if header["run"] != self._run:
             return {"status": "stale"}
         if reply := self._queue.settled(producer, sequence):

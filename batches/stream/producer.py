@@ -85,14 +85,17 @@ class StreamProducer:
         self.id = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:12]}"
         self._token = token or os.environ.get(TOKEN_VARIABLE)
         self._roots = read_pem(tls_roots, "tls_roots") if tls_roots else None
-        self._connect_timeout, self._retry_timeout = connect_timeout, retry_timeout
+        self._connect_timeout = connect_timeout
+        self._retry_timeout = retry_timeout
         self._request_timeout = request_timeout
         self._first = self._connect(self._address)
         self._trainer: _Trainer | None = None
         self._end: str | None = None  # the trainer's reason for closing the stream
         self._sequence = 0
         self._pid = os.getpid()
-        self._sending, self._greeting, self._closed = threading.Lock(), threading.Lock(), threading.Event()
+        self._sending = threading.Lock()
+        self._greeting = threading.Lock()
+        self._closed = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="jagline-heartbeat", daemon=True)
         self._heart.start()
         atexit.register(self._close_at_exit)
@@ -162,7 +165,8 @@ class StreamProducer:
                 return
 
     def _await_trainer(self) -> None:
-        started, mentioned = time.monotonic(), False
+        started = time.monotonic()
+        mentioned = False
         while self._trainer is None and self._end is None and (problem := self._hello()):
             waited = time.monotonic() - started
             if waited > self._connect_timeout or _UNTRUSTED.search(problem):

@@ -44,7 +44,8 @@ class BatchQueue:
     def __init__(self, max_batches: int, max_bytes: int) -> None:
         self.reason: str | None = None  # why no more batches are accepted
         self.counters = {"batches": 0, "rows": 0, "bytes": 0, "refused": 0, "retries": 0}
-        self._max_batches, self._max_bytes = max_batches, max_bytes
+        self._max_batches = max_batches
+        self._max_bytes = max_bytes
         self._items: deque[tuple[StreamItem, int]] = deque()
         self._bytes = 0
         self._storing = False
@@ -150,7 +151,8 @@ class Roster:
     """The producers that have come, each "alive", "closed" or "died". One that was only silent may come back."""
 
     def __init__(self, expected: int | None, timeout: float) -> None:
-        self._expected, self._timeout = expected, timeout
+        self._expected = expected
+        self._timeout = timeout
         self._states: dict[str, str] = {}
         self._silence: dict[str, float] = {}  # of those alive
         self._left: set[str] = set()
@@ -164,7 +166,8 @@ class Roster:
         """Notes a sign of life, and returns how many producers have come."""
         with self._lock:
             if producer not in self._left:
-                self._states[producer], self._silence[producer] = "alive", 0.0
+                self._states[producer] = "alive"
+                self._silence[producer] = 0.0
             return len(self._states)
 
     def leave(self, producer: str, failed: bool) -> None:

@@ -116,7 +116,8 @@ class StreamReader:
         return [plain_table(batch) for batch in batches]
 
     def start(self, encoder: Encoder, side_tables: Sequence[Any]) -> None:
-        self._encoder, self._side_tables = encoder, side_tables
+        self._encoder = encoder
+        self._side_tables = side_tables
         self.config = encoder.config
         self.contract = encoder.config.data.contract.under(encoder.config.data.text)
         self._empty = encoder.empty(labelled=True, training=True)
@@ -132,7 +133,8 @@ class StreamReader:
     def take(self, rows: int, seconds: float) -> tuple[Block, list[Portion], dict[str, IdCounts]]:
         """Up to `rows` rows: as many as there are after `seconds`."""
         deadline = time.monotonic() + seconds
-        blocks, portions = [], []
+        blocks = []
+        portions = []
         counts: dict[str, IdCounts] = {}
         while rows or (not self._pieces and self._early and self._early[0].skipped):
             if not self._pieces:
@@ -202,7 +204,8 @@ class StreamReader:
 
     def _check_like_first(self, batch: pa.RecordBatch, _: bytes) -> None:
         batch = plain_table(batch, "the batch")
-        schema, data = batch.schema, self.config.data
+        schema = batch.schema
+        data = self.config.data
         named = Patterns([*self.config.features, *data.label, *filter(None, [data.weight])])
         for name, array in zip(schema.names, batch.columns, strict=True):
             entries, lengths = ListCutter(None).cut(array)[:2] if is_list(array.type) else (array, None)

@@ -27,7 +27,8 @@ class Registry(Generic[Base]):
     """`kind` names an entry in messages. Built-in classes are imported on first use, so a registry is cheap to load."""
 
     def __init__(self, kind: str, builtins: Mapping[str, str]) -> None:
-        self.kind, self._builtins = kind, dict(builtins)
+        self.kind = kind
+        self._builtins = dict(builtins)
         self._registered: dict[str, type[Base]] = {}
 
     def __iter__(self) -> Iterator[str]:

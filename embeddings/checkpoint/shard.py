@@ -59,7 +59,8 @@ class Shard:
 
     def copy_from(self, other: "Shard") -> None:
         """Copies what the two have in common: the overlap of their rectangles, in the tensors that both hold."""
-        rows, columns = overlap(self.rows, other.rows), overlap(self.columns, other.columns)
+        rows = overlap(self.rows, other.rows)
+        columns = overlap(self.columns, other.columns)
         if rows and columns:
             for name in self.tensors.keys() & other.tensors.keys():
                 self.window(name, rows, columns).copy_(other.window(name, rows, columns))

@@ -110,7 +110,9 @@ class _OneAtATime(dcp.DefaultSavePlanner):
 
 def write_state(folder: Location, pieces: Iterable[Shard], others: Mapping[str, Tensor]) -> dict[str, str]:
     """Writes table pieces, and `others` under their own names. Returns each file's checksum; the caller syncs them."""
-    tensors, index, sources = {f"other/{name}": tensor for name, tensor in others.items()}, [], {}
+    tensors = {f"other/{name}": tensor for name, tensor in others.items()}
+    index = []
+    sources = {}
     for number, piece in enumerate(pieces):
         index.append([piece.table, piece.rows.start, piece.rows.stop, piece.columns.start, piece.columns.stop])
         for name, tensor in piece.tensors.items():
@@ -244,7 +246,8 @@ class StoredTables:
         rows, columns = (
             max((getattr(piece, axis).stop for piece in pieces), default=0) for axis in ("rows", "columns")
         )
-        whole, chunks = Shard(table, 0, 0, {"weight": torch.empty(rows, columns)}), []
+        whole = Shard(table, 0, 0, {"weight": torch.empty(rows, columns)})
+        chunks = []
         for shard in self.shards(table):
             if IDS in shard.tensors:
                 chunks.append((shard.tensors["weight"].float(), shard.tensors[IDS]))

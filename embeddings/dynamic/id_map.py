@@ -59,19 +59,23 @@ class IdMap:
         self._size -= len(keys)
         ends = cells // _CELLS
         while (moved := (buckets != ends).nonzero()[0]).size:
-            buckets, ends = buckets[moved], ends[moved]
+            buckets = buckets[moved]
+            ends = ends[moved]
             np.subtract.at(self._passed, buckets, np.int32(1))
             buckets = (buckets + 1) & self._last
 
     def _allocate(self, bits: int) -> None:
-        self._shift, self._last = np.uint64(64 - bits), (1 << bits) - 1
+        self._shift = np.uint64(64 - bits)
+        self._last = (1 << bits) - 1
         self._keys = np.zeros(_CELLS << bits, np.uint64)
         self._values = np.zeros(_CELLS << bits, self._value_type)
         self._used = np.zeros(_CELLS << bits, np.bool_)
         self._passed = np.zeros(1 << bits, np.int32)
 
     def _grow(self) -> None:
-        keys, values, used = self._keys, self._values, self._used
+        keys = self._keys
+        values = self._values
+        used = self._used
         bits = ((2 * self._size - 1) // _CELLS).bit_length()
         self._allocate(bits + (bits < _SMALL_BITS))
         for start in range(0, len(keys), _REHASH_BUCKETS * _CELLS):
@@ -102,10 +106,12 @@ class IdMap:
             further = self._passed.take(buckets).nonzero()[0]
             if not further.size:
                 break
-            pending, buckets = pending[further], (buckets[further] + 1) & self._last
+            pending = pending[further]
+            buckets = (buckets[further] + 1) & self._last
             cells[pending] = found = self._probe(keys[pending], buckets)
             absent = found < 0
-            pending, buckets = pending[absent], buckets[absent]
+            pending = pending[absent]
+            buckets = buckets[absent]
         return cells
 
     def _place(self, keys: np.ndarray, values: np.ndarray) -> None:
@@ -115,7 +121,8 @@ class IdMap:
 
             cells = np.empty(len(keys), np.int64)
             kernels.claim_cells(buckets, self._used, self._passed, cells)
-            self._keys[cells], self._values[cells] = keys, values
+            self._keys[cells] = keys
+            self._values[cells] = values
             return
         while len(keys):
             free = self._used.view(np.uint64).take(buckets) ^ _ALL_USED
@@ -128,7 +135,10 @@ class IdMap:
             # Keys that want the same cell all write to it; reading it back names the winner.
             self._values[cells] = values
             won = self._values.take(cells) == values
-            taken, lost = cells[won], (~won).nonzero()[0]
+            taken = cells[won]
+            lost = (~won).nonzero()[0]
             self._keys[taken] = keys[won]
             self._used[taken] = True
-            keys, values, buckets = keys[lost], values[lost], buckets[lost]
+            keys = keys[lost]
+            values = values[lost]
+            buckets = buckets[lost]

@@ -21,7 +21,8 @@ def first_weights(seeds: Array, scale: Any, middle: Any, weights: Array) -> None
 @kernel
 def find(wanted: Array, shift: Any, keys: Array, values: Array, used: Array, passed: Array) -> Array:
     """`IdMap.find`."""
-    homes, found = np.empty(len(wanted), np.int64), np.empty(len(wanted), np.int64)
+    homes = np.empty(len(wanted), np.int64)
+    found = np.empty(len(wanted), np.int64)
     for at in range(len(wanted)):
         homes[at] = mix(wanted[at]) >> shift
     locate_in_buckets(wanted, homes, keys, used, passed, found)

@@ -23,7 +23,8 @@ class Recency:
     def __init__(self) -> None:
         self.ids = np.empty(0, np.uint64)
         self.steps = np.empty(0, np.int64)
-        self._queue, self._queue_steps = _NONE, _NONE
+        self._queue = _NONE
+        self._queue_steps = _NONE
 
     def grow(self, slots: int) -> None:
         extra = slots - len(self.ids)
@@ -35,7 +36,8 @@ class Recency:
         if len(self._queue) and len(slots):
             earliest = steps.min() if isinstance(steps, np.ndarray) else steps
             if earliest <= self._queue_steps[-1]:  # these slots may belong inside the queue
-                self._queue, self._queue_steps = _NONE, _NONE
+                self._queue = _NONE
+                self._queue_steps = _NONE
 
     def release(self, slots: np.ndarray) -> None:
         self.steps[slots] = _FREE
@@ -68,5 +70,6 @@ class Recency:
         slots = slots[by_age(steps[slots], self.ids[slots])]
         # A queue must hold every slot up to its last step, so it ends before the step of the spared ones.
         end = np.searchsorted(steps[slots], self.steps[spared].min()) if len(spared) else len(slots)
-        self._queue, self._queue_steps = slots[:end], steps[slots[:end]]
+        self._queue = slots[:end]
+        self._queue_steps = steps[slots[:end]]
         return slots[:count]

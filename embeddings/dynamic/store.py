@@ -18,7 +18,8 @@ from jagline.embeddings.optimizers import initial_state, put_rows, state_widths,
 _FIRST_ROWS = 256
 # Rows that were never used take no memory on the host. So a small store there grows fourfold, and once it fills a huge
 # page it reserves all these bytes, to copy less.
-_SMALL_BYTES, _HUGE_PAGE_BYTES = 256 << 20, 2 << 20
+_SMALL_BYTES = 256 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 class DynamicStore:
@@ -29,7 +30,10 @@ class DynamicStore:
     """
 
     def __init__(self, spec: TableSpec, capacity: int, seed: int, device: torch.device) -> None:
-        self.spec, self.capacity, self.seed, self.device = spec, capacity, seed, device
+        self.spec = spec
+        self.capacity = capacity
+        self.seed = seed
+        self.device = device
         self.counters = {"lookups": 0, "hits": 0, "admitted": 0, "evicted": 0}
         self.tensors: dict[str, Tensor] = {}
         self._widths = {"weight": spec.width, **state_widths(spec.optimizer, spec.width)}
@@ -77,7 +81,8 @@ class DynamicStore:
 
     def live_tensors(self) -> dict[str, Tensor]:
         """What a chunk holds, by slot, and not copied."""
-        ids, steps = torch.from_numpy(self._recency.ids.view(np.int64)), torch.from_numpy(self._recency.steps)
+        ids = torch.from_numpy(self._recency.ids.view(np.int64))
+        steps = torch.from_numpy(self._recency.steps)
         return {"ids": ids, "recency": steps, **self.tensors}
 
     def used_since(self, step: int) -> tuple[np.ndarray, np.ndarray]:
@@ -97,9 +102,11 @@ class DynamicStore:
     def load(self, chunk: Mapping[str, Tensor]) -> None:
         """Inserts or overwrites a chunk's rows; absent state starts fresh. Beyond capacity the most recent stay."""
         self._check(chunk)
-        ids, steps = chunk["ids"].cpu().numpy().view(np.uint64), chunk["recency"].cpu().numpy()
+        ids = chunk["ids"].cpu().numpy().view(np.uint64)
+        steps = chunk["recency"].cpu().numpy()
         slots = self._map.find(ids)
-        held, new = slots >= 0, (slots < 0).nonzero()[0]
+        held = slots >= 0
+        new = (slots < 0).nonzero()[0]
         self._recency.touch(slots[held], steps[held])
         surplus = max(0, len(self) + len(new) - self.capacity)
         oldest = self._recency.oldest(min(surplus, len(self)))
@@ -195,7 +202,9 @@ class DynamicStore:
 
     def _first_weights(self, ids: np.ndarray) -> Tensor:
         low, high = self.spec.init_range
-        seeds, scale, middle = salted(ids, self.seed), np.float32((high - low) / 2**24), np.float32((high + low) / 2)
+        seeds = salted(ids, self.seed)
+        scale = np.float32((high - low) / 2**24)
+        middle = np.float32((high + low) / 2)
         if compiled.active():
             from jagline.embeddings.dynamic import kernels
 

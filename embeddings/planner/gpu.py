@@ -86,7 +86,8 @@ def plan_for_gpus(
 
 def _small_tables(tables: list[TableSpec], room: int, world_size: int) -> set[str]:
     """Those that simply stay whole on a GPU. Leaving them no choice keeps the search short."""
-    small, total = set(), 0
+    small = set()
+    total = 0
     for table in sorted(tables, key=lambda table: table.rows * table.row_bytes):
         total += (size := table.rows * table.row_bytes)
         if size > room / 200 or total > room * world_size / 10:
@@ -127,7 +128,8 @@ class _Enumerator(EmbeddingEnumerator):
         for option in options:
             # TorchRec knows nothing of each row's recency. And it puts a cached table's row-wise accumulators on the
             # host, where FBGEMM keeps them on the GPU.
-            table, cached = self._specs[option.name], option.compute_kernel == UVM
+            table = self._specs[option.name]
+            cached = option.compute_kernel == UVM
             rowwise = cached and table.optimizer.name == "rowwise_adagrad"
             # It also sizes the optimizer's state by the weights' type, where FBGEMM keeps it in float32.
             missed = (table.row_bytes - table.weight_bytes) // 2 if table.dtype == "fp16" else 0

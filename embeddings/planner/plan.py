@@ -127,7 +127,9 @@ def _balanced_owners(tables: list[TableSpec], collections: list[Collection], wor
     uses = Counter(field.table for collection in collections for field in collection.fields)
     memory = max(total, _ROW_WISE_BYTES)
     loads = [max(uses[table.name], 1) / len(whole) + table.rows * table.row_bytes / memory for table in whole]
-    owners, before, everything = {}, 0.0, sum(loads)
+    owners = {}
+    before = 0.0
+    everything = sum(loads)
     for table, load in zip(whole, loads, strict=True):
         owners[table.name] = (
             min(int((before + load / 2) / everything * world_size), world_size - 1) if len(whole) > 1 else 0
@@ -200,18 +202,24 @@ def _placements(
     gpu_bytes: dict[str, tuple[int, ...]],
     cluster: Cluster,
 ) -> list[Placement]:
-    placements, ranks = [], range(cluster.world_size)
+    placements = []
+    ranks = range(cluster.world_size)
     for index, table in enumerate(collection.tables):
         key = table_key(collection, index)
         if collection.kind == "data_parallel":
-            sharding, kernel, shards = "data_parallel", "dense", [(rank, _replica_bytes(table)) for rank in ranks]
+            sharding = "data_parallel"
+            kernel = "dense"
+            shards = [(rank, _replica_bytes(table)) for rank in ranks]
         elif collection.kind == "dynamic":
-            sharding, kernel, shards = "row_wise", "dynamic", [(rank, 0) for rank in ranks]
+            sharding = "row_wise"
+            kernel = "dynamic"
+            shards = [(rank, 0) for rank in ranks]
         else:
             chosen = modules[collection.name][key]
             values = [rows * columns for rows, columns in (shard.shard_sizes for shard in chosen.sharding_spec.shards)]
             sizes = [count * table.row_bytes // table.width for count in values]
-            sharding, kernel = chosen.sharding_type, chosen.compute_kernel
+            sharding = chosen.sharding_type
+            kernel = chosen.compute_kernel
             shards = list(zip(chosen.ranks, sizes, strict=True))
         on_gpu = gpu_bytes.get(key, tuple(size for _, size in shards)) if cluster.device_type == "cuda" else ()
         placements.append(Placement(table, sharding, kernel, tuple(shards), on_gpu))

@@ -33,7 +33,8 @@ def _numbers(table):
 
 def batches(split, batch_size):
     """No vocabulary is needed: a value's 64-bit hash is its ID."""
-    table, known = _table(split), _numbers(_table("train"))
+    table = _table(split)
+    known = _numbers(_table("train"))
     numbers = ((_numbers(table) - known.mean(0)) / known.std(0)).astype(np.float32)
     labels = table["label"].to_numpy().astype(np.float32)
     ids = {

@@ -75,7 +75,8 @@ def serve(checkpoint):
 
 def auc(scores, labels):
     """The share of pairs of a positive and a negative row that are in the right order; a tie counts half."""
-    positives, negatives = scores[labels == 1].numpy(), scores[labels == 0].sort().values.numpy()
+    positives = scores[labels == 1].numpy()
+    negatives = scores[labels == 0].sort().values.numpy()
     below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
     return float(below.mean() / 2 / len(negatives))
 

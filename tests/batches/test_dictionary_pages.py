@@ -108,7 +108,8 @@ def test_a_profile_counts_entries_as_it_counts_rows(monkeypatch, kernels):
     monkeypatch.setenv("JAGLINE_KERNELS", kernels)
     monkeypatch.setattr("jagline.batches.schema.counter._BUFFERED_KEYS", 500)
     values = words()["gaps"].combine_chunks()
-    first, second = values[:3000].dictionary_encode(), values[3000:4500].dictionary_encode()
+    first = values[:3000].dictionary_encode()
+    second = values[3000:4500].dictionary_encode()
     profile = ColumnProfile(pa.string(), FeatureConfig(), 10**6)
     for part in (first[:2000], first[2000:], values[4500:], second):
         profile.add(part, np.arange(len(part)), np.zeros(len(part)))

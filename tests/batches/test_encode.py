@@ -169,7 +169,8 @@ def test_calendar_features_and_time_units():
 
 @pytest.mark.parametrize("largest", [5_000, 3 * 10**9], ids=["by directory", "by grouping"])
 def test_distinct_rows_equal_sets_over_batches_that_reuse_one_finder(largest):
-    rng, sizes = np.random.default_rng(0), [1, 7, largest, 300, None]
+    rng = np.random.default_rng(0)
+    sizes = [1, 7, largest, 300, None]
     finder = distinct.DistinctRows(sizes)
     for rows in (9_000, 0, 1, 2_000, 9_000):
         matrices = []

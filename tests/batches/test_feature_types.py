@@ -79,7 +79,8 @@ def test_a_type_that_does_not_fit_is_refused(features, message):
 def test_fitting_leaves_its_arguments_alone():
     config = load_config({"data": {"label": "clicked"}, "features": {"price": {"buckets": 4}}})
     known = fit(open_source(click_rows(60)), config).statistics
-    config_before, known_before = copy.deepcopy(config), known.to_bytes()
+    config_before = copy.deepcopy(config)
+    known_before = known.to_bytes()
     grown = fit(open_source(click_rows(600, seed=1)), config, known).statistics
     assert config == config_before and known.to_bytes() == known_before
     assert grown.vocabularies["user_id"].rows > known.vocabularies["user_id"].rows

@@ -108,8 +108,10 @@ def unused_address():
 @pytest.mark.slow
 def test_every_acknowledged_batch_is_taken_once_though_a_producer_is_killed(start, spawn):
     endpoints = start(2, producers=2, queue_batches=2)
-    steady, doomed = spawn(endpoints[0].address, "steady", 150), spawn(endpoints[0].address, "doomed", 10**6)
-    taken, ranks = {b"steady": [], b"doomed": []}, set()
+    steady = spawn(endpoints[0].address, "steady", 150)
+    doomed = spawn(endpoints[0].address, "doomed", 10**6)
+    taken = {b"steady": [], b"doomed": []}
+    ranks = set()
     for rank, item in lockstep(endpoints):
         assert item.sequence == number(item)
         taken[item.metadata].append(number(item))
@@ -182,7 +184,10 @@ def test_a_full_rank_does_not_starve_an_empty_one(start):
 
 
 def test_lost_requests_and_replies_repeat_no_batch(start, monkeypatch):
-    endpoints, rng, call, late = start(2, queue_batches=100), random.Random(0), Connection.call, []
+    endpoints = start(2, queue_batches=100)
+    rng = random.Random(0)
+    call = Connection.call
+    late = []
 
     def flaky(connection, action, body, timeout):
         luck = rng.random() if action == "send" else 1
@@ -207,7 +212,8 @@ def test_lost_requests_and_replies_repeat_no_batch(start, monkeypatch):
 
 def test_a_retry_that_overtakes_a_slow_check_is_queued_once(start):
     (endpoint,) = start()
-    release, calls = threading.Event(), []
+    release = threading.Event()
+    calls = []
     endpoint.validate = lambda batch, metadata: calls.append(1) or (len(calls) == 1 and release.wait(20))
     with StreamProducer(endpoint.address, request_timeout=0.3) as producer:
         producer.send(rows(0))
@@ -218,7 +224,8 @@ def test_a_retry_that_overtakes_a_slow_check_is_queued_once(start):
 
 def test_nothing_is_acknowledged_after_the_end(start):
     (endpoint,) = start()
-    entered, release = threading.Event(), threading.Event()
+    entered = threading.Event()
+    release = threading.Event()
     endpoint.validate = lambda batch, metadata: entered.set() or release.wait(20)
     with StreamProducer(endpoint.address) as producer, ThreadPoolExecutor() as pool:
         sending = pool.submit(producer.send, rows(0))
@@ -315,7 +322,8 @@ def test_the_endpoint_survives_malformed_requests(start):
     (endpoint,) = start(max_batch_bytes=10_000)
     connection = Connection(Address.parse(endpoint.address), None, None, "")
     run = connection.call("hello", pack({"producer": "raw"}), 5)["run"]
-    good, sink = write_batch(rows(1)).to_pybytes(), pa.BufferOutputStream()
+    good = write_batch(rows(1)).to_pybytes()
+    sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows(0).schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
         writer.write_batch(rows(0, 100_000))
 

@@ -51,7 +51,8 @@ def test_replay_starts_at_the_position_and_only_covered_segments_go(tmp_path):
 
 def test_a_torn_last_record_is_left_out_and_other_damage_is_refused(tmp_path):
     (source,) = FIXTURE.iterdir()
-    content, path = source.read_bytes(), Path(shutil.copy(source, tmp_path))
+    content = source.read_bytes()
+    path = Path(shutil.copy(source, tmp_path))
     record = (len(content) - content.index(b"\n") - 1) // 3
     for cut in range(1, len(content), 7):
         path.write_bytes(content[:-cut])

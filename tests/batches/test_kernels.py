@@ -71,7 +71,8 @@ def test_counts_of_keys(agreed, capacity, monkeypatch):
 @pytest.mark.parametrize("width", [1, 12, 16, 67])
 def test_gradients_of_expanded_rows(agreed, width):
     torch.manual_seed(0)
-    rows, inverse = torch.randn(50, width, requires_grad=True), torch.randint(40, (300, 3), dtype=torch.int32)
+    rows = torch.randn(50, width, requires_grad=True)
+    inverse = torch.randint(40, (300, 3), dtype=torch.int32)
     gradient = torch.randn(300, 3, width)
     summed = agreed(lambda: torch.autograd.grad(expand(rows, inverse), rows, gradient)[0].numpy())
     assert summed == pytest.approx(torch.autograd.grad(rows[inverse], rows, gradient)[0].numpy(), abs=1e-5)
@@ -114,7 +115,8 @@ def test_buckets_and_scaling(agreed, dtype):
 
 
 def test_distinct_rows_and_keys(agreed):
-    rng, sizes = np.random.default_rng(0), [1, 62, 63, 2047, 3_000_000, None]
+    rng = np.random.default_rng(0)
+    sizes = [1, 62, 63, 2047, 3_000_000, None]
     finder = DistinctRows(sizes)
     for rows in (3000, 0, 1, 500):
         columns = [rng.integers(-1, size or 2**62, rows) for size in sizes]
@@ -126,14 +128,17 @@ def test_distinct_rows_and_keys(agreed):
 
 
 def test_the_id_map_may_change_kernels_at_any_call(monkeypatch):
-    rng, id_map, model = np.random.default_rng(0), IdMap(2**40), {}
+    rng = np.random.default_rng(0)
+    id_map = IdMap(2**40)
+    model = {}
     pool = rng.integers(0, 2**64, 3000, np.uint64)
     for turn in range(120):
         monkeypatch.setenv("JAGLINE_KERNELS", rng.choice(["numpy", "numba"]))
         keys = rng.choice(pool, rng.integers(0, 400), replace=False)
         found = id_map.find(keys)
         assert found.tolist() == [model.get(key, -1) for key in keys.tolist()]
-        new, values = keys[found < 0], 1000 * turn + np.arange(np.count_nonzero(found < 0))
+        new = keys[found < 0]
+        values = 1000 * turn + np.arange(np.count_nonzero(found < 0))
         id_map.remove(keys[found >= 0])
         id_map.insert(new, values)
         for key in keys[found >= 0].tolist():

@@ -50,7 +50,10 @@ def test_every_row_comes_once_through_changes_of_world_size(seed, tmp_path):
     rng = random.Random(seed)
     source = write(tmp_path, [rng.choice([0, 1, 37, 200]) for _ in range(4)] + [9], rng.choice([7, 64, 1000]))
     plan = DataPlan(Selection.everything(source), rng.choice([16, 100, 5000]), rng.random() < 0.7, seed)
-    batch, done, seen, steps_done = rng.choice([2, 13, 50]), [], [], 0
+    batch = rng.choice([2, 13, 50])
+    done = []
+    seen = []
+    steps_done = 0
     while remaining := assignment.complement(done, plan.rows):
         world = rng.randint(1, 4)
         deal = assignment_for(plan, remaining, batch, world, steps_done)
@@ -80,7 +83,9 @@ def test_the_shuffle_follows_seed_and_epoch_and_mixes_files(tmp_path):
 
 
 def test_a_large_row_group_feeds_every_rank_and_is_decoded_once_and_in_chunks(tmp_path, monkeypatch):
-    source, chunks, opened = write(tmp_path, [4000], 4000), [], Counter()
+    source = write(tmp_path, [4000], 4000)
+    chunks = []
+    opened = Counter()
     read = source.read_fast
 
     def spy(row_group, columns, *options):
@@ -98,7 +103,9 @@ def test_a_large_row_group_feeds_every_rank_and_is_decoded_once_and_in_chunks(tm
 
 def test_the_cache_is_bounded_and_refuses_changed_files(tmp_path, monkeypatch):
     source = write(tmp_path, [1000], 100)
-    plan, read, reads = DataPlan(Selection.everything(source), 800, True), source.read_fast, []
+    plan = DataPlan(Selection.everything(source), 800, True)
+    read = source.read_fast
+    reads = []
     monkeypatch.setattr(source, "read_fast", lambda *arguments: reads.append(1) or read(*arguments))
     deal = assignment_for(plan, [(0, 1000)], 100, 1)
     for budget, later_reads in ((0, 10), (10_000, 5), (10**6, 0)):
@@ -118,7 +125,8 @@ def test_splits(tmp_path):
         assert not set(train) & set(valid)
         return np.array(train), np.array(valid)
 
-    source, other = write(tmp_path / "a", [700, 300], 100), write(tmp_path / "b", [1, 999], 333)
+    source = write(tmp_path / "a", [700, 300], 100)
+    other = write(tmp_path / "b", [1, 999], 333)
     train, valid = halves(source, split="random")
     assert (len(train), len(valid)) == (800, 200) and len(set(valid % 5)) == 5
     assert (valid == halves(other, split="random")[1]).all(), "the split must not depend on how rows were saved"
@@ -160,7 +168,8 @@ def test_dictionaries_threads_and_kernels_change_no_batch(tmp_path, monkeypatch,
     source = open_source(tmp_path / "rows.parquet")
     keys = ["data.label=y", "data.group=few", f"embedding.encoding={encoding}", "embedding.min_count=9"]
     fitted = fit(source, load_config(None, keys))
-    encoder, plan = Encoder(fitted.config, fitted.statistics), DataPlan(split(source, fitted.config.data)[0], 800, True)
+    encoder = Encoder(fitted.config, fitted.statistics)
+    plan = DataPlan(split(source, fitted.config.data)[0], 800, True)
 
     def steps(workers, training):
         reader = WindowReader(plan, encoder, True, training, 0, workers)

@@ -17,7 +17,8 @@ from jagline.trainer import predict, train
 from support import TESTS
 
 GOLDEN = TESTS / "fixtures" / "pcvr"
-DATA, SCHEMA = GOLDEN / "data.parquet", GOLDEN / "schema.json"
+DATA = GOLDEN / "data.parquet"
+SCHEMA = GOLDEN / "schema.json"
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text())
 LENGTHS = EXPECTED["seq_max_lens"]
 
@@ -68,7 +69,8 @@ def naive_row(row, schema):
         v or 0 for fid, dim in schema["user_dense"] for v in ((row[f"user_dense_feats_{fid}"] or []) + [0] * dim)[:dim]
     ]
     for name, domain in schema["seq"].items():
-        length, lists = LENGTHS[name], {fid: row[f"{domain['prefix']}_{fid}"] or [] for fid, _ in domain["features"]}
+        length = LENGTHS[name]
+        lists = {fid: row[f"{domain['prefix']}_{fid}"] or [] for fid, _ in domain["features"]}
         times = lists.pop(domain["ts_fid"], [])
         padded[name] = [ids(lists[fid], vocab, length) for fid, vocab in domain["features"] if fid in lists]
         padded[f"{name}_len"] = min(max(map(len, lists.values())), length)
@@ -78,7 +80,9 @@ def naive_row(row, schema):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_reader_equals_a_naive_loop(seed, tmp_path):
-    rng, schema, fields = random.Random(seed), json.loads(SCHEMA.read_text()), pq.read_schema(DATA)
+    rng = random.Random(seed)
+    schema = json.loads(SCHEMA.read_text())
+    fields = pq.read_schema(DATA)
 
     def value(field):
         if rng.random() < 0.2:

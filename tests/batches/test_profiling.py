@@ -19,7 +19,9 @@ SHARINGS = [(1, 3), (2, 1), (3, 2), (14, 1)]  # ranks and threads; the last has 
 
 def shared_fit(path, size, cores, *keys):
     """Threads stand in for the ranks. Each opens its own source, and they exchange only bytes."""
-    down, up, sent = [Queue() for _ in range(size)], [Queue() for _ in range(size)], []
+    down = [Queue() for _ in range(size)]
+    up = [Queue() for _ in range(size)]
+    sent = []
 
     def ranks(rank):
         def broadcast(content):
@@ -63,7 +65,8 @@ def test_any_sharing_gives_the_same_fit(tmp_path, keys):
 def test_rows_that_are_damaged_in_one_column_are_skipped_in_all(tmp_path):
     path = written(tmp_path, click_rows(1200))
     whole = shared_fit(path, 1, 1)
-    content, metadata = bytearray(path.read_bytes()), pq.read_metadata(path)
+    content = bytearray(path.read_bytes())
+    metadata = pq.read_metadata(path)
     for row_group, column in ((1, 0), (4, 4)):
         chunk = metadata.row_group(row_group).column(column)
         content[chunk.dictionary_page_offset + chunk.total_compressed_size - 5] ^= 1

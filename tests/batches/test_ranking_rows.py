@@ -41,10 +41,8 @@ def requests_of(rows):
 def test_impressions_match_a_plain_loop(tmp_path, seed):
     log = event_log(seed)
     label = "clicked" if seed < 4 else "shelf"
-    rows, events = (
-        rows_of(tmp_path, log, "data.split=last", *["tasks.shelf.type=regression"] * (seed >= 4), label=label),
-        log.to_pylist(),
-    )
+    rows = rows_of(tmp_path, log, "data.split=last", *["tasks.shelf.type=regression"] * (seed >= 4), label=label)
+    events = log.to_pylist()
     assert Counter(tuple(row[name] for name in log.schema.names) for row in rows) == Counter(
         tuple(event.values()) for event in events
     )
@@ -59,10 +57,8 @@ def test_impressions_match_a_plain_loop(tmp_path, seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_negatives_match_a_plain_loop_and_could_have_been_positives(tmp_path, seed):
     log = event_log(seed)
-    rows, events = (
-        rows_of(tmp_path, log, "data.split=last", "prepare.negatives=3", "prepare.context=device"),
-        log.to_pylist(),
-    )
+    rows = rows_of(tmp_path, log, "data.split=last", "prepare.negatives=3", "prepare.context=device")
+    events = log.to_pylist()
     assert "shelf" not in rows[0] and "clicked" not in rows[0]
     for row in rows:
         check_row(row, events, 5)
@@ -84,7 +80,8 @@ def test_negatives_match_a_plain_loop_and_could_have_been_positives(tmp_path, se
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_later_event_never_changes_an_earlier_row(tmp_path, seed):
-    log, label = event_log(seed), "clicked" if seed % 2 else None
+    log = event_log(seed)
+    label = "clicked" if seed % 2 else None
     cut = sorted(log["when"].to_pylist())[len(log) // 2]
     other = event_log(seed + 12, events=400, users=20, items=30, moments=60)
     changed = pa.concat_tables([other.filter(pc.field("when") > cut), log.filter(pc.field("when") <= cut)])
@@ -131,9 +128,11 @@ def test_a_split_by_time_keeps_equal_times_together(tmp_path):
 def test_reranking_sees_the_rows_of_a_moment_after_the_log(tmp_path, seed):
     log = event_log(seed)
     rows_of(tmp_path / "rows", log, "prepare.context=device", label="clicked")
-    settings, events = load_config(tmp_path / "rows" / "config.yaml").prepare, log.to_pylist()
+    settings = load_config(tmp_path / "rows" / "config.yaml").prepare
+    events = log.to_pylist()
     strangers = event_log(seed + 12, users=30, items=40)  # some are not in the log
-    users, items = strangers["who"].combine_chunks().unique(), strangers["what"].combine_chunks()
+    users = strangers["who"].combine_chunks().unique()
+    items = strangers["what"].combine_chunks()
     checked = ranking_log(EventLog(open_source(log), EventsConfig(**COLUMNS)), settings, ["device"])
     with latest_rows(checked, settings, tmp_path, Alone(), None) as latest:
         rows = pa.concat_tables(latest.rows(users, np.arange(len(items)) % len(users), items, 100)).to_pylist()
@@ -198,7 +197,8 @@ def test_a_bad_log_is_refused_and_leaves_nothing(tmp_path, log, keys, options, m
 
 
 def test_only_its_own_files_are_replaced(tmp_path):
-    out, log = tmp_path / "out", event_log(0)
+    out = tmp_path / "out"
+    log = event_log(0)
     rows_of(out, log, items=pa.table({"what": ["001"], "size": [1]}))
     with pytest.raises(UserError, match="input files"):
         rows_of(out, log, items=out / "items.parquet")

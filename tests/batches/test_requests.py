@@ -32,7 +32,9 @@ def planned(path, requests, keys=(), row_group_size=70):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_requests_stay_whole(tmp_path, seed):
-    rng, ranks, scattered = np.random.default_rng(seed), 1 + seed % 3, seed >= 10
+    rng = np.random.default_rng(seed)
+    ranks = 1 + seed % 3
+    scattered = seed >= 10
     requests = np.repeat(np.arange(90), rng.integers(1, 40 if seed % 4 == 0 else 9, 90))
     requests = rng.permutation(requests) if scattered else requests
     keys = [f"data.shuffle={seed % 5 != 1}", f"data.valid_ratio={0.2 * (seed % 2)}"]
@@ -40,7 +42,8 @@ def test_requests_stay_whole(tmp_path, seed):
     assert "request" not in encoder.config.features and encoder.config.data.group == "request"
     assert Leasing.from_dict(plan.to_dict()).leases(1) == plan.leases(1)
     assert (len(plan.leases(1)) == 1) == scattered
-    readers, sizes = [WindowReader(plan, encoder, True, True) for _ in range(ranks)], Counter(requests.tolist())
+    readers = [WindowReader(plan, encoder, True, True) for _ in range(ranks)]
+    sizes = Counter(requests.tolist())
     held_out = np.zeros(len(requests), bool)
     if validation:
         held_out = validation.mask(0, pa.record_batch({"request": [f"r{r}" for r in requests]}))
@@ -83,9 +86,11 @@ def test_useless_requests_are_refused(tmp_path, requests, keys, message):
 
 @pytest.mark.parametrize("column", [0, 1])
 def test_skipping_a_damaged_row_group_keeps_the_other_rows(tmp_path, column):
-    requests, path = np.repeat(np.arange(60), 6), tmp_path / "a.parquet"
+    requests = np.repeat(np.arange(60), 6)
+    path = tmp_path / "a.parquet"
     _, encoder, _ = planned(path, requests, ["data.on_error=skip", "data.valid_ratio=0"])
-    chunk, content = pq.read_metadata(path).row_group(2).column(column), bytearray(path.read_bytes())
+    chunk = pq.read_metadata(path).row_group(2).column(column)
+    content = bytearray(path.read_bytes())
     content[chunk.dictionary_page_offset : chunk.dictionary_page_offset + 30] = b"\xff" * 30
     path.write_bytes(content)
     plan = training_plan(split(open_source(path), encoder.config.data)[0], encoder.config)

@@ -56,7 +56,8 @@ def test_a_times_trend_stops_at_the_ends_of_training(unit):
     result = fit(open_source(rows(np.linspace(0, 60, 500))), load_config({"data": {"label": "y", "valid_ratio": 0}}))
     assert result.config.features["time"].calendar == ["hour", "weekday", "day"]
     block = encoded(result, rows([-900, 0, 30, 60, 9000]))
-    trend, periods = block.columns["dense"][:, 0], block.columns["one_hot"][:, -1]
+    trend = block.columns["dense"][:, 0]
+    periods = block.columns["one_hot"][:, -1]
     assert trend == pytest.approx(np.sqrt(3) * np.array([-1, -1, 0, 1, 1]), abs=0.03)
     assert periods[0] == periods[1] < periods[3] == periods[4]
 
@@ -85,11 +86,13 @@ def test_future_events_are_as_if_they_had_never_been_there():
     rows = click_rows(300)
     config = {"data": {"label": "clicked"}, "sequences": {"history": {"max_length": 3}}}
     config["transforms"] = {"again": {"type": "contains", "of": ["history_item_id", "item_id"]}}
-    result, leaky = fit(open_source(rows), load_config(config)), rows.to_pylist()
+    result = fit(open_source(rows), load_config(config))
+    leaky = rows.to_pylist()
     for row in leaky[::2]:
         row["history_item_id"].insert(0, row["item_id"])
         row["history_time"].insert(0, row["timestamp"] + 1)
-    clean, dropped = encoded(result, rows), encoded(result, pa.Table.from_pylist(leaky, rows.schema))
+    clean = encoded(result, rows)
+    dropped = encoded(result, pa.Table.from_pylist(leaky, rows.schema))
     assert dropped.counts["history_time"].future == 150 and "history_time" not in clean.counts
     assert np.array_equal(dropped.columns["dense"], clean.columns["dense"])
     for name, values in clean.sequences[0].arrays.items():

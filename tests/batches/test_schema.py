@@ -89,10 +89,8 @@ def test_vocabularies_come_from_training_rows_and_have_a_trained_unseen_row():
     ids = np.r_[np.arange(ROWS - 100) % 10, 100 + np.arange(100)]
     result = fitted({"rare_id": ids, "common_id": ids % 10})
     assert result.statistics.vocabulary_rows() == {"rare_id": 11, "common_id": 11}
-    encoder, columns = (
-        Encoder(result.config, result.statistics),
-        {"rare_id": pa.array(ids), "common_id": pa.array(ids % 10)},
-    )
+    encoder = Encoder(result.config, result.statistics)
+    columns = {"rare_id": pa.array(ids), "common_id": pa.array(ids % 10)}
     common, rare = (encoder.encode(columns, training=True).columns["one_hot"] == 0).sum(0)
     assert 0 < common < 30 and rare == 100
     assert (encoder.encode(columns).columns["one_hot"] == 0).sum(0).tolist() == [0, 100]

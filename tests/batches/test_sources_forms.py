@@ -45,7 +45,8 @@ def test_form_reads_as_the_clean_table(form, tmp_path, monkeypatch, caplog):
     ("published", "clean"), [("adult.data.gz", "train.parquet"), ("adult.test.gz", "test.parquet")]
 )
 def test_adult_as_published(published, clean):
-    table, expected = read_all(open_source(DATA / "adult" / published)), pq.read_table(DATA / "adult" / clean)
+    table = read_all(open_source(DATA / "adult" / published))
+    expected = pq.read_table(DATA / "adult" / clean)
     assert table.column_names == [f"column_{number}" for number in range(1, 16)]
     assert table.columns[:14] == expected.columns[:14]
     assert [label.startswith(">50K") for label in table[14].to_pylist()] == expected["label"].to_pylist()
@@ -55,7 +56,8 @@ def test_adult_as_published(published, clean):
 @pytest.mark.parametrize("path", sorted((DATA / "parquet-testing").glob("*.parquet")), ids=lambda path: path.stem)
 def test_files_of_other_writers_are_read_or_explained(path):
     source = open_source(path)
-    table, stored = read_all(source), pq.read_table(path, coerce_int96_timestamp_unit="us")
+    table = read_all(source)
+    stored = pq.read_table(path, coerce_int96_timestamp_unit="us")
     explained = {"nested_maps.snappy": ["a.values"], "old_list_structure": ["a"]}.get(path.stem, [])
     assert list(source.skipped) == explained
     assert all("lists within lists" in reason for reason in source.skipped.values())

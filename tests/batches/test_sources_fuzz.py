@@ -100,7 +100,8 @@ def test_random_cells(tmp_path, seed):
 def test_damaged_files(tmp_path, form, seed):
     rng = random.Random(seed)
     path = tmp_path / FORMS[form](sample_table(6), tmp_path)
-    intact, clean = path.read_bytes(), read_or_refuse(path)
+    intact = path.read_bytes()
+    clean = read_or_refuse(path)
     assert len(clean) == 6
     for _ in range(150 if path.suffix == ".parquet" else 15):
         data = bytearray(intact)

@@ -17,7 +17,10 @@ class FlakyStore:
     """Holds one file, and fails the reads that `failing` picks by their number."""
 
     def __init__(self, content, message):
-        self.content, self.message, self.reads, self.failing = content, message, 0, lambda number: False
+        self.content = content
+        self.message = message
+        self.reads = 0
+        self.failing = lambda number: False
 
     def get_file_info(self, path):
         return pyarrow.fs.FileInfo(path, pyarrow.fs.FileType.File, size=len(self.content), mtime_ns=1)

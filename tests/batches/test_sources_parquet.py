@@ -222,9 +222,12 @@ def test_a_huge_row_group_streams_in_bounded_memory(tmp_path):
     rows = 4_000_000
     path = write(tmp_path / "big.parquet", {"a": np.arange(rows)}, row_group_size=rows, compression="none")
     source = open_source(path)
-    before, peak, total = pa.total_allocated_bytes(), 0, 0
+    before = pa.total_allocated_bytes()
+    peak = 0
+    total = 0
     for batch in source.read(source.row_groups[0], ["a"], 10_000):
-        peak, total = max(peak, pa.total_allocated_bytes() - before), total + batch[0].to_numpy().sum()
+        peak = max(peak, pa.total_allocated_bytes() - before)
+        total = total + batch[0].to_numpy().sum()
     assert (len(source.row_groups), total) == (1, rows * (rows - 1) // 2)
     assert peak < path.stat().st_size / 5
 

@@ -18,7 +18,8 @@ from jagline.configs.common.errors import UserError
 from support import lakes
 from support.forms import FORMS, read_all, sample_table
 
-KEY, SECRET = "dummy-key", "dummy/se+cret"
+KEY = "dummy-key"
+SECRET = "dummy/se+cret"
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +69,8 @@ def test_a_bucket_reads_like_a_folder(store, tmp_path, form):
     filesystem, uri = store
     location = FORMS[form](sample_table(60), tmp_path)
     upload(filesystem, tmp_path, form)
-    local, remote = open_source(location), open_source(uri(location.replace(str(tmp_path), form)))
+    local = open_source(location)
+    remote = open_source(uri(location.replace(str(tmp_path), form)))
     assert read_all(remote) == read_all(local)
     assert [file.fingerprint for file in remote.files] == [file.fingerprint for file in local.files]
     assert "dummy" not in f"{remote.name} {remote.files}"

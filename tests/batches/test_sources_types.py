@@ -115,6 +115,7 @@ def test_data_frame():
 
 def test_a_fingerprint_in_memory_follows_the_values():
     table = sample_table()
-    rechunked, reordered = pa.concat_tables([table[:7], table[7:]]), pa.concat_tables([table[7:], table[:7]])
+    rechunked = pa.concat_tables([table[:7], table[7:]])
+    reordered = pa.concat_tables([table[7:], table[:7]])
     first, same, other = (open_source(rows).files[0].fingerprint for rows in (table, rechunked, reordered))
     assert first == same != other

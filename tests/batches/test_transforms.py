@@ -45,8 +45,10 @@ def derived(result, rows, training=False):
 
 
 def test_new_rows_get_what_a_loop_over_the_training_rows_gives():
-    rows, new = click_rows(700), click_rows(80, seed=1)
-    found, trained = derived(fitted(rows, EVERY), new), rows.to_pylist()
+    rows = click_rows(700)
+    new = click_rows(80, seed=1)
+    found = derived(fitted(rows, EVERY), new)
+    trained = rows.to_pylist()
     overall = np.mean([row["clicked"] for row in trained])
     pairs = {}
     for place, row in enumerate(new.to_pylist()):
@@ -54,7 +56,8 @@ def test_new_rows_get_what_a_loop_over_the_training_rows_gives():
         def like(*names, row=row):
             return [other["clicked"] for other in trained if all(other[name] == row[name] for name in names)]
 
-        seen, labels = len(like("user_id", "item_id")), like("item_id", "city")
+        seen = len(like("user_id", "item_id"))
+        labels = like("item_id", "city")
         assert found["seen"][place] == seen
         assert found["rate"][place] == pytest.approx(
             [(sum(labels) + 3 * overall) / (len(labels) + 3), np.log1p(len(labels))]
@@ -67,7 +70,8 @@ def test_new_rows_get_what_a_loop_over_the_training_rows_gives():
 
 
 def test_a_training_row_never_sees_its_own_label_even_after_a_warm_start():
-    rows, transforms = click_rows(300), {"rate": {"type": "label_rate", "of": "user_id", "smoothing": 1e-9}}
+    rows = click_rows(300)
+    transforms = {"rate": {"type": "label_rate", "of": "user_id", "smoothing": 1e-9}}
 
     def rates(table):
         first = fitted(table, transforms)
@@ -159,7 +163,8 @@ def test_the_run_its_config_its_bundle_and_onnx_agree(tmp_path):
     export(tmp_path / "run", tmp_path / "bundle", onnx=True)
     with pytest.raises(UserError, match=r"would import and run support\.own_transform"):
         Predictor.load(tmp_path / "bundle")
-    predictor, new = Predictor.load(tmp_path / "bundle", allow_custom_head=True), click_rows(50, seed=1)
+    predictor = Predictor.load(tmp_path / "bundle", allow_custom_head=True)
+    new = click_rows(50, seed=1)
     expected = predict(tmp_path / "run", new)["score"].to_numpy()
     np.testing.assert_allclose(predictor.predict(new.to_pylist()), expected, atol=1e-5)
     np.testing.assert_allclose(predictor.predict(new.to_pylist()[7:8]), expected[7:8], atol=1e-5)
@@ -177,7 +182,8 @@ def test_the_run_its_config_its_bundle_and_onnx_agree(tmp_path):
 
 def test_noise_stays_at_chance_with_every_transform(tmp_path):
     def noise(seed):
-        rng, rows = np.random.default_rng(seed), click_rows(4000, seed).drop_columns(["clicked", "bought", "user_id"])
+        rng = np.random.default_rng(seed)
+        rows = click_rows(4000, seed).drop_columns(["clicked", "bought", "user_id"])
         return rows.append_column("user_id", [rng.integers(0, 2000, 4000)]).append_column("y", [rng.random(4000) < 0.5])
 
     rates = {f"rate_{name}": {"type": "label_rate", "of": name} for name in ("user_id", "item_id", "city")}

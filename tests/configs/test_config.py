@@ -97,7 +97,9 @@ def test_recipes_load_by_name(recipe):
 
 
 def test_damaged_configs_end_in_a_result_or_a_clear_error(tmp_path):
-    rng, original, refused = random.Random(0), (RECIPES / "frappe.yaml").read_text(), 0
+    rng = random.Random(0)
+    original = (RECIPES / "frappe.yaml").read_text()
+    refused = 0
     for _ in range(400):
         text = list(original)
         for _ in range(rng.randint(1, 4)):

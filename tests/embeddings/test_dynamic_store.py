@@ -42,14 +42,17 @@ def test_the_store_equals_a_dictionary(seed):
             store.load(chunk)
             model.load(rows_of([chunk]))
 
-    (store, model), step, saved = pair(), 0, []
+    (store, model) = pair()
+    step = 0
+    saved = []
     for _ in range(150):
         action = rng.random()
         step += rng.choice([0, 1, 1, 1])
         if action < 0.82:
             keys = rng.sample(pool[: rng.choice([80, 404])], rng.choice([0, 1, 3, 8, 20, 70]))
             training = rng.random() < 0.85
-            slots, rows = store.slots(u64(keys), step, training), model.lookup(keys, step, training)
+            slots = store.slots(u64(keys), step, training)
+            rows = model.lookup(keys, step, training)
             assert slots.dtype == np.int64
             assert (slots >= 0).tolist() == [row is not None for row in rows]
             for name, tensor in store.tensors.items() if training else ():
@@ -87,7 +90,8 @@ def test_the_id_map_equals_a_dictionary(crowded):
     rng = np.random.default_rng(0)
     # Crowded keys all start at the last bucket, so they wrap around and form one long chain.
     pool = unmix(~np.arange(300, dtype=np.uint64)) if crowded else np.arange(5000, dtype=np.uint64)
-    id_map, model = IdMap(2**40), {}
+    id_map = IdMap(2**40)
+    model = {}
     for _ in range(30):
         keys = rng.choice(pool, len(pool) // 4, replace=False)
         held = np.array([key in model for key in keys.tolist()])
@@ -108,7 +112,8 @@ def test_memory_grows_with_use(small_bytes, most, monkeypatch):
     store = make(10**9)
     assert len(store.tensors["weight"]) <= 256
     ids = np.arange(100_000, dtype=np.uint64)
-    first, before = store.slots(ids[:5000], 1, True), psutil.Process().memory_info().rss
+    first = store.slots(ids[:5000], 1, True)
+    before = psutil.Process().memory_info().rss
     slots = np.concatenate([first, *(store.slots(part, 1, True) for part in np.split(ids[5000:], 19))])
     assert psutil.Process().memory_info().rss - before < 64 << 20  # rows that are only reserved take none
     assert len(np.unique(slots)) == 100_000 <= len(store.tensors["weight"]) <= most
@@ -128,7 +133,8 @@ def test_admission_and_first_weights_are_uniform_on_one_ranks_ids():
 
 
 def test_the_search_for_the_oldest_is_rare(monkeypatch):
-    searches, search = [], Recency._search
+    searches = []
+    search = Recency._search
     monkeypatch.setattr(Recency, "_search", lambda *args: searches.append(1) or search(*args))
     store = make(40_000)
     for step in range(600):
@@ -137,7 +143,8 @@ def test_the_search_for_the_oldest_is_rare(monkeypatch):
 
 
 def test_a_rank_with_no_capacity_holds_nothing():
-    store, other = make(0), make(4)
+    store = make(0)
+    other = make(4)
     other.slots(u64([1, 2]), 1, True)
     store.load(next(other.chunks()))
     assert store.slots(u64([1, 2]), 1, True).tolist() == [-1, -1] and len(store) == 0
@@ -159,7 +166,8 @@ def test_rows_that_do_not_fit_are_refused(change, message):
 
 
 def test_first_weights_are_the_same_from_numba_and_numpy(monkeypatch):
-    ids, found = np.random.default_rng(0).integers(0, 2**64, 1000, np.uint64), []
+    ids = np.random.default_rng(0).integers(0, 2**64, 1000, np.uint64)
+    found = []
     for kernels in ("numpy", "numba"):
         monkeypatch.setenv("JAGLINE_KERNELS", kernels)
         slots = (store := make(1000)).slots(ids, 1, True)

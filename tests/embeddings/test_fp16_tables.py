@@ -24,12 +24,14 @@ KEYS = [
 @pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
 @pytest.mark.slow
 def test_fp16_tables_learn_resume_exactly_and_export(optimizer, tmp_path):
-    rows, keys = click_rows(1500).drop_columns("bought"), [*KEYS, f"embedding.optimizer.name={optimizer}"]
+    rows = click_rows(1500).drop_columns("bought")
+    keys = [*KEYS, f"embedding.optimizer.name={optimizer}"]
 
     def run(name, *more):
         return train(None, [*keys, *more], data=rows, test=rows, label="clicked", out=tmp_path / name)["test"]
 
-    full, half = run("fp32", "embedding.dtype=fp32"), run("whole")
+    full = run("fp32", "embedding.dtype=fp32")
+    half = run("whole")
     assert half["auc"] > 0.8 and half["logloss"] == pytest.approx(full["logloss"], abs=0.005)
     run("resumed", "train.max_steps=7")
     run("resumed")

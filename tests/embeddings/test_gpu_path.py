@@ -29,7 +29,8 @@ from jagline.trainer.selfcheck.catalog import checks_for
 
 from support import click_rows
 
-CPU, GB = torch.device("cpu"), 10**9
+CPU = torch.device("cpu")
+GB = 10**9
 
 
 def collection(kind, *tables):
@@ -47,7 +48,8 @@ def gpu_plan(collections, gpu_bytes, ranks=1):
 @pytest.mark.parametrize("kind", ["pooled", "unique", "dynamic"])
 @pytest.mark.parametrize("name", ["sgd", "adagrad", "rowwise_adagrad", "adam"])
 def test_fbgemm_takes_the_options_chosen_for_cuda(name, kind, dtype, monkeypatch):
-    given, build = {}, Kernel.__init__
+    given = {}
+    build = Kernel.__init__
     monkeypatch.setattr(Kernel, "__init__", lambda self, **options: given.update(options) or build(self, **options))
     optimizer = OptimizerSpec(name, lr=0.25, eps=0.125, beta1=0.5, beta2=0.75)
     group = collection(kind, TableSpec("a", 9, 4, optimizer, dynamic=kind == "dynamic", dtype=dtype))
@@ -71,7 +73,8 @@ def test_fbgemm_takes_the_options_chosen_for_cuda(name, kind, dtype, monkeypatch
 def test_fused_adam_counts_training_steps_and_not_evaluations():
     # Row-wise Adagrad keeps the same count, and runs on a CPU.
     module = Kernel([(4, 4, EmbeddingLocation.HOST, ComputeDevice.CPU)], optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD)
-    clock, lookup = Clock(), (torch.tensor([0]), torch.tensor([0, 1]))
+    clock = Clock()
+    lookup = (torch.tensor([0]), torch.tensor([0, 1]))
     StaticKernel(module, clock, [TableSpec("a", 4, 4, OptimizerSpec("adam"))], [internals.LocalTable("a", 0, 0)])
     for clock.step, evaluations in ((7, 0), (8, 2), (9, 1), (11, 0), (1, 0), (2, 0)):
         module(*lookup)
@@ -133,15 +136,18 @@ def test_the_doctors_uvm_check_gets_a_cached_table(ranks):
 
 def test_updates_too_small_for_fp16_still_add_up():
     torch.manual_seed(0)
-    tensors, rows = {"weight": torch.ones(64, 16, dtype=torch.float16)}, torch.arange(63)
+    tensors = {"weight": torch.ones(64, 16, dtype=torch.float16)}
+    rows = torch.arange(63)
     for step in range(200):  # each a fifth of the gap between neighbouring values
         update_rows(OptimizerSpec("sgd"), 1e-4, step + 1, tensors, rows, torch.ones(63, 16))
     assert tensors["weight"][:63].float().mean() == pytest.approx(0.98, abs=5e-4) and (tensors["weight"][63] == 1).all()
 
 
 def test_recency_that_is_noted_late_equals_recency_noted_at_once():
-    rng, starts = np.random.default_rng(0), [0, 0, 200]
-    log, expected = recency.RecencyLog(900, starts, CPU), np.zeros(900, np.int32)
+    rng = np.random.default_rng(0)
+    starts = [0, 0, 200]
+    log = recency.RecencyLog(900, starts, CPU)
+    expected = np.zeros(900, np.int32)
     for step in range(1, 150):
         lengths = rng.integers(0, 3, (3, rng.integers(1, 4)))
         ids = [rng.integers(0, 200, count) for count in lengths.sum(1)]
@@ -153,7 +159,8 @@ def test_recency_that_is_noted_late_equals_recency_noted_at_once():
 
 
 def test_every_unpooled_collection_reaches_its_lookup_as_many_bags(tmp_path, monkeypatch):
-    strides, make = set(), BatchMaker.make
+    strides = set()
+    make = BatchMaker.make
 
     def spy(maker, step):
         batch = make(maker, step)

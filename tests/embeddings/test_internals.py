@@ -39,7 +39,8 @@ def test_a_sharded_collection_gives_up_its_kernels_and_their_rows():
 
 
 def test_one_rank_exchanges_nothing_once_its_pipeline_runs(tmp_path, monkeypatch):
-    exchanges, by_step = [], []
+    exchanges = []
+    by_step = []
     exchange = torch.distributed.all_to_all_single
 
     def counted(*arguments, **options):
@@ -82,7 +83,8 @@ def test_row_wise_sharding_routes_any_64_bit_key_by_its_remainder(ranks):
 
 @pytest.mark.parametrize("count", [0, 40])
 def test_expanding_has_the_gradient_of_plain_indexing(count):
-    rows, places = torch.randn(9, 3, requires_grad=True), torch.randint(7, (count, 2))
+    rows = torch.randn(9, 3, requires_grad=True)
+    places = torch.randint(7, (count, 2))
     weights = torch.randn(count, 2, 3)
     ours, plain = (
         torch.autograd.grad((spread * weights).sum(), rows)[0] for spread in (expand(rows, places), rows[places])

@@ -26,7 +26,8 @@ IMPORTS_THIS_FILE = {"PYTHONPATH": f"{HERE}:{HERE.parent}"}
 
 def break_the_first_attempt(folder):
     """Rank 1 dies while rank 0 sleeps, so that only one agent counts a restart."""
-    asleep, died = folder / "asleep", folder / "died"
+    asleep = folder / "asleep"
+    died = folder / "died"
     if died.exists():
         (folder / f"restarts-{os.environ['TORCHELASTIC_RESTART_COUNT']}").touch()
     elif os.environ["RANK"] == "0":

@@ -107,12 +107,15 @@ def test_training_stores_how_it_read_each_column(model):
 def test_any_subset_by_any_road_scores_as_in_the_whole_file(model, tmp_path):
     folder, whole = model
     assert len(np.unique(whole.round(4))) > 150
-    predictor, rng = Predictor.load(folder / "bundle"), random.Random(1)
+    predictor = Predictor.load(folder / "bundle")
+    rng = random.Random(1)
     with serving(folder / "bundle") as (client, _):
         for turn in range(12):
             chosen = rng.sample(range(len(ROWS)), rng.choice([1, 1, 2, 5, 40]))
-            rows, odd = [ROWS[number] for number in chosen], [ODD_ROW | {"y": ""}] * (turn % 2)
-            text, typed = spelt(rows, 0) + odd, spelt(rows, 1)
+            rows = [ROWS[number] for number in chosen]
+            odd = [ODD_ROW | {"y": ""}] * (turn % 2)
+            text = spelt(rows, 0) + odd
+            typed = spelt(rows, 1)
             mixed = [{name: rng.choice(pair) for name, pair in row.items()} for row in rows] + odd
             lines = "".join(json.dumps(row, default=str) + "\n" for row in mixed)
             table = pa.Table.from_pylist(text if turn % 4 < 2 else typed)
@@ -286,7 +289,8 @@ def test_keys_that_training_rows_left_out_may_be_absent(tmp_path):
     lines = [json.dumps(row) + "\n" for row in rows]
     train(None, KEYS, data=write(tmp_path / "a.jsonl", "".join(lines)), label="y", out=tmp_path / "run")
     export(tmp_path / "run", tmp_path / "bundle")
-    whole, predictor = scores(tmp_path / "run", tmp_path / "a.jsonl"), Predictor.load(tmp_path / "bundle")
+    whole = scores(tmp_path / "run", tmp_path / "a.jsonl")
+    predictor = Predictor.load(tmp_path / "bundle")
     close(scores(tmp_path / "run", write(tmp_path / "b.jsonl", lines[0])), whole[:1])
     for data in (rows[:1], pd.DataFrame(rows[:1])):
         close(predictor.predict(data), whole[:1])

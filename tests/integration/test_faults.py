@@ -36,7 +36,8 @@ def job(original, tmp_path):
     shutil.copytree(original[0] / "data", tmp_path / "data")
 
     class Job:
-        run, data = tmp_path / "run", tmp_path / "data"
+        run = tmp_path / "run"
+        data = tmp_path / "data"
         arguments = ("train", original[0] / "job.yaml", "--data", data, "--out", run)
 
         def resume(self, *keys):
@@ -88,7 +89,8 @@ def test_changed_files_and_keys_are_named(job):
         job.resume("embedding.dim=16")
     with pytest.raises(UserError, match=r"train\.batch_size was 50 and is now None"):
         job.resume("train.batch_size=null")
-    table, original = pq.read_table(job.data / "1.parquet"), (job.data / "1.parquet").read_bytes()
+    table = pq.read_table(job.data / "1.parquet")
+    original = (job.data / "1.parquet").read_bytes()
     pq.write_table(table, job.data / "3.parquet")
     with pytest.raises(UserError, match=r"3\.parquet is new"):
         job.resume()
@@ -169,7 +171,8 @@ def reseal(checkpoint):
 
 
 def test_loading_a_run_executes_nothing_from_it(job, tmp_path, monkeypatch):
-    checkpoint, proof = RunFolder(job.run).latest(), tmp_path / "executed"
+    checkpoint = RunFolder(job.run).latest()
+    proof = tmp_path / "executed"
     (checkpoint.path / "rank-0" / ".metadata").write_bytes(pickle.dumps(Payload(proof)))
     reseal(checkpoint)
     with pytest.raises(UserError, match="Refusing to read"):

@@ -16,7 +16,9 @@ KEYS = ["train.epochs=1", "train.batch_size=256", "train.tensorboard=false", "mo
 
 def calls(folder, what, count):
     """By command and function."""
-    rng, data, run = np.random.default_rng(0), folder / "data", folder / "run"
+    rng = np.random.default_rng(0)
+    data = folder / "data"
+    run = folder / "run"
     data.mkdir(parents=True)
     rows, columns = (40, count) if what == "columns" else (4 * count, 2)
     ids = {f"c{n}": np.char.add("v", rng.integers(3, size=rows).astype(str)) for n in range(columns)}
@@ -38,5 +40,6 @@ def calls(folder, what, count):
 
 @pytest.mark.parametrize("what", ["columns", "row groups", "files"])
 def test_no_function_is_called_quadratically_often(what, tmp_path):
-    small, large = calls(tmp_path / "small", what, 20), calls(tmp_path / "large", what, 100)
+    small = calls(tmp_path / "small", what, 20)
+    large = calls(tmp_path / "large", what, 100)
     assert not {key: count for key, count in large.items() if count > max(2000, 12 * small.get(key, count))}

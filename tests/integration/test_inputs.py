@@ -55,7 +55,8 @@ def test_anything_with_the_arrow_stream_interface(tmp_path):
 
 
 def test_a_categorical_is_an_id(tmp_path):
-    brands, days = [10 * (n * 7 % 60) for n in range(200)], [f"2024-01-{n % 9 + 1:02}" for n in range(200)]
+    brands = [10 * (n * 7 % 60) for n in range(200)]
+    days = [f"2024-01-{n % 9 + 1:02}" for n in range(200)]
     frame = pd.DataFrame({"brand": brands, "rate": np.array(brands) / 7, "day": days}, dtype="category").assign(
         y=LABELS
     )

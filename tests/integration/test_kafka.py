@@ -48,10 +48,12 @@ def receipted(run, disposition="accepted"):
 def test_every_message_trains_once_through_kills_and_other_world_sizes(cluster, tmp_path):
     address = cluster.topic("clicks", partitions=5)
     config = jobs.write_job(tmp_path, data={"train": address, "stream": {"sample_rows": 200}}, train={"epochs": None})
-    table, run = pq.read_table(tmp_path / "data"), RunFolder(tmp_path / "run")
+    table = pq.read_table(tmp_path / "data")
+    run = RunFolder(tmp_path / "run")
     keys = ["checkpoint.every_steps=3", "train.batch_size=32", "features.a_number.as_id=false"]
     command = jagline_command("train", config, *keys, "--out", run.path)
-    sent, offsets = {}, Counter()
+    sent = {}
+    offsets = Counter()
 
     def send(first, stop):
         """Partitions 0 and 1 get JSON rows, 2 gets Arrow batches that steps cut in two, 3 arrays, and 4 nothing."""

@@ -46,7 +46,8 @@ def runs(request, tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_training_matches_plain_pytorch(runs, name):
-    case, start = CASES[name], parity.stored_weights(runs / "start")
+    case = CASES[name]
+    start = parity.stored_weights(runs / "start")
     batch_norm = case.get("batch_norm", False)
     expected = parity.reference(
         parity.rows(ROWS[batch_norm]), start, case["optimizer"], batch_norm, case.get("l2", 0), "l2_scope" in case

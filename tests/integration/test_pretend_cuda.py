@@ -75,7 +75,8 @@ def test_a_cpu_scores_a_run_trained_in_bf16_as_its_bundle_does(results, folder):
 def test_recommend_and_the_server_compute_on_the_device_what_a_cpu_does(results, folder):
     found = results[1][0]["stored"]
     retriever, ranker = (folder / f"{next(iter(heads))}-1.bundle" for heads in (jobs.RETRIEVERS, jobs.RANKERS))
-    history, allowed = retrieval.histories(jobs.LOG)["u1"], [f"i{n}" for n in range(20)]
+    history = retrieval.histories(jobs.LOG)["u1"]
+    allowed = [f"i{n}" for n in range(20)]
     assert found["devices"] == ["cuda", "cuda"]
     assert found["lists"] == recommend(retriever, jobs.LOG)["items"].to_pylist()
     assert found["served"] == Recommender.load(retriever).recommend(history, allowed=allowed)[0]

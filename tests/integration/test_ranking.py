@@ -25,7 +25,8 @@ from support.make_ranking_fixture import KEYS, reranked_scores
 from support.ranking import COLUMNS, event_log, prepared
 from support.worker import run_calls
 
-BATCH, DIM = 12, 8
+BATCH = 12
+DIM = 8
 LOG = event_log(2, events=900, users=60, moments=300)
 ITEMS = pa.table({"what": [f"00{item}" for item in range(18)], "brand": [f"b{item % 2}" for item in range(18)]})
 
@@ -108,12 +109,15 @@ def launches(tmp_path_factory):
 @pytest.mark.parametrize("label", ["y", "stars"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_listwise_loss_matches_plain_pytorch(launches, label, ranks):
-    start, table = weights(launches / "start"), request_rows(14)
-    rows, unit = table.to_pylist(), 1 if label == "y" else table[label].drop_null().to_numpy().mean()
+    start = weights(launches / "start")
+    table = request_rows(14)
+    rows = table.to_pylist()
+    unit = 1 if label == "y" else table[label].drop_null().to_numpy().mean()
     items = nn.Parameter(start.pop("item").clone())
     head = nn.Sequential(nn.Linear(DIM + 1, 8), nn.Identity(), nn.Tanh(), nn.Linear(8, 1))
     head.load_state_dict(start)
-    optimizer, numbers = torch.optim.SGD([items, *head.parameters()], 0.3), table["request"].to_pylist()
+    optimizer = torch.optim.SGD([items, *head.parameters()], 0.3)
+    numbers = table["request"].to_pylist()
     for first in [*range(0, len(rows), BATCH)] * 2:
         optimizer.zero_grad()
         for request in {number for number in numbers if first <= numbers.index(number) < first + BATCH}:
@@ -143,20 +147,20 @@ def test_two_ranks_prepare_the_same_files(launches):
 
 
 def test_a_run_and_its_bundle_rerank_by_the_scores_of_prepared_rows(launches, tmp_path):
-    users, items = [3, 1000, 0, 7], ITEMS["what"].to_pylist()
+    users = [3, 1000, 0, 7]
+    items = ITEMS["what"].to_pylist()
     lists = [items, ["new", *items[:3]], [], items[::-2]]
     table = pa.table(
         {"who": users, "items": lists, "scores": [[-place / 9 for place in range(len(own))] for own in lists]}
     )
 
     def reranked(name, events=LOG, weight=1):
-        log, ranker = (
-            EventLog(open_source(events), EventsConfig(**COLUMNS)),
-            load_ranker(launches / name, torch.device("cpu"))[0],
-        )
+        log = EventLog(open_source(events), EventsConfig(**COLUMNS))
+        ranker = load_ranker(launches / name, torch.device("cpu"))[0]
         return pa.concat_tables(rerank([table[:1], table[1:]], ranker, log, 5, tmp_path, weight=weight))
 
-    by_run, by_bundle = reranked("ranker"), reranked("bundle")
+    by_run = reranked("ranker")
+    by_bundle = reranked("bundle")
     assert by_run.schema == table.schema and by_run.drop_columns("scores") == by_bundle.drop_columns("scores")
     # The same candidates as impressions just after the log, of which `prepare` makes rows.
     moment = pa.array([LOG["when"].cast(pa.timestamp("us")).cast(pa.int64()).to_numpy().max() + 1])
@@ -196,10 +200,8 @@ def test_the_commands_run_from_any_folder(launches, tmp_path):
     assert "Test: AUC" in result.stdout and {"device", "item_label_rate"} < features.keys() and "shelf" not in features
     arguments = ["--events", launches / "log.parquet", "--top-k", 3, "--candidates", 6, "--keep-seen"]
     jagline("recommend", launches / "retriever", *arguments, "--rerank", "run", "--out", "top.parquet", cwd=tmp_path)
-    log, ranker = (
-        EventLog(open_source(LOG), EventsConfig(**COLUMNS)),
-        load_ranker(tmp_path / "run", torch.device("cpu"))[0],
-    )
+    log = EventLog(open_source(LOG), EventsConfig(**COLUMNS))
+    ranker = load_ranker(tmp_path / "run", torch.device("cpu"))[0]
     retrieved = recommend(launches / "retriever", LOG, 6, keep_seen=True)
     (expected,) = rerank([retrieved], ranker, log, 3, tmp_path)
     written = pq.read_table(tmp_path / "top.parquet")["items"].to_pylist()

@@ -49,7 +49,9 @@ def test_sigkill_at_random_moments_changes_no_bit(ranks, tmp_path):
         train={"epochs": 4, "warmup_steps": 10, "decay": "cosine", "eval_every_steps": 9},
         checkpoint={"every_steps": 2},
     )
-    command, broken, rng = ["train", config, "--nproc", ranks, "--out"], tmp_path / "broken", random.Random(ranks)
+    command = ["train", config, "--nproc", ranks, "--out"]
+    broken = tmp_path / "broken"
+    rng = random.Random(ranks)
     jagline(*command, tmp_path / "whole")
     for during_save in (True, False, True) if ranks == 1 else (False, True):
         target = step_of(broken) + rng.randint(5, 20)
@@ -127,7 +129,8 @@ def test_weights_and_adams_state_survive_every_change_of_sharding(elastic):
 
 
 def test_dynamic_rows_follow_a_dictionary_through_eviction_and_more_ranks(elastic):
-    users, last_used = click_rows(jobs.ROWS)["user_id"].to_numpy().astype("uint64"), {}
+    users = click_rows(jobs.ROWS)["user_id"].to_numpy().astype("uint64")
+    last_used = {}
     for step in range(1, 31):
         ranks = (step + 9) // 10
 

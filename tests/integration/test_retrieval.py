@@ -27,8 +27,10 @@ from support.retrieval import (
 )
 from support.worker import run_calls
 
-LOG, RATE = event_log(), 0.05
-EARLY, LATE = LOG.filter(pc.field("when") < 800), LOG.filter(pc.field("when") >= 800)
+LOG = event_log()
+RATE = 0.05
+EARLY = LOG.filter(pc.field("when") < 800)
+LATE = LOG.filter(pc.field("when") >= 800)
 BY_TIME = {"split": "time", "valid_ratio": 0.2}
 MIXED, MIXED_TEST = mixed_log()
 HISTORIES = histories(LOG)
@@ -59,7 +61,8 @@ def launches(files, tmp_path_factory):
     """By world size: the folder, and each job's result."""
     found = {}
     for ranks in (1, 2):
-        folder, log = tmp_path_factory.mktemp("retrieval"), {"events": files / "log.parquet"}
+        folder = tmp_path_factory.mktemp("retrieval")
+        log = {"events": files / "log.parquet"}
         live = {"to": str(folder / "live")}
         jobs = {
             "start": [plain(0), log],
@@ -125,7 +128,8 @@ def test_loss_and_updates_match_plain_pytorch(launches, ranks):
     names = sorted({item for own in HISTORIES.values() for item in own})
     vocabulary = RunFolder(folder / "plain").latest().statistics.vocabularies["what"]
     row_of = dict(zip(names, vocabulary.lookup(canonical_keys(pa.array(names))[0]).tolist(), strict=True))
-    start, found = stored_weights(folder / "start"), stored_weights(folder / "plain")
+    start = stored_weights(folder / "start")
+    found = stored_weights(folder / "plain")
     targets = sum(len(window) - 1 for window in WINDOWS) / len(WINDOWS)
     losses, expected = retrieval.reference(start, steps, row_of, targets, RATE)
     assert [step[0]["loss"] for step in steps] == pytest.approx(losses, abs=1e-5)
@@ -141,14 +145,16 @@ def test_a_resumed_run_is_bit_identical(launches, ranks):
 
 
 def test_metrics_are_those_of_the_recommended_lists(launches, ranks):
-    (folder, results), (before, wanted) = launches[ranks], held_out_last()
+    (folder, results) = launches[ranks]
+    (before, wanted) = held_out_last()
     expected = list_metrics(lists_of(folder / "whole", log_of(before)), wanted, retrieval.ITEMS)
     assert results["whole"]["valid"] == pytest.approx(expected)
     assert expected["hit_rate@10"] > 0.7
 
 
 def test_metrics_are_the_same_at_any_world_size(launches):
-    one, two = launches[1][1], launches[2][1]
+    one = launches[1][1]
+    two = launches[2][1]
     assert one["evaluated"] == pytest.approx(one["whole"]["valid"], abs=1e-12)
     assert two["evaluated"] == pytest.approx(one["evaluated"], abs=1e-12)
     for name, figures in one["whole"]["baselines"]["valid"].items():
@@ -176,7 +182,8 @@ def test_a_worse_model_is_held_back(launches, ranks):
 
 
 def test_baselines_match_naive_loops(launches):
-    (folder, results), (before, wanted) = launches[1], held_out_last()
+    (folder, results) = launches[1]
+    (before, wanted) = held_out_last()
     counts = Counter(item for user, own in HISTORIES.items() for item in before.get(user, own))
     names = recommend(folder / "whole", [{"who": "new", "what": "unknown", "when": 0}], top_k=99)["items"][0].as_py()
     assert [counts[item] for item in names] == sorted(counts.values(), reverse=True)
@@ -217,7 +224,8 @@ def test_a_split_by_time_holds_out_everything_after_a_cut(launches, ranks):
 def test_later_events_test_on_the_whole_log(launches, ranks):
     folder, results = launches[ranks]
     assert RunFolder(folder / "two_tower").latest().config.events.user_features == ["region"]
-    before, popular = histories(EARLY), lists_of(folder / "two_tower", EARLY[:1].set_column(1, "what", [["unknown"]]))
+    before = histories(EARLY)
+    popular = lists_of(folder / "two_tower", EARLY[:1].set_column(1, "what", [["unknown"]]))
     wanted = {user: new for user, own in histories(LATE).items() if (new := set(own) - set(before.get(user, ())))}
     lists = dict.fromkeys(wanted, *popular.values()) | lists_of(folder / "two_tower", EARLY)
     assert results["two_tower"]["test"] == pytest.approx(list_metrics(lists, wanted, retrieval.ITEMS))

@@ -110,7 +110,8 @@ def test_two_ranks_killed_at_several_moments_score_as_an_unbroken_run_on_disk(se
     for process in on_fresh_machines(tmp_path, "train", config, "--out", run):
         finish(process)
 
-    whole, resumed = RunFolder(tmp_path / "whole"), RunFolder(run)
+    whole = RunFolder(tmp_path / "whole")
+    resumed = RunFolder(run)
     assert resumed.metrics()["train"]["resumed_from_step"] == 33
     assert predict(run, tmp_path / "data").equals(predict(whole.path, tmp_path / "data"))
     assert resumed.latest().progress.history == whole.latest().progress.history
@@ -179,7 +180,8 @@ def test_every_command_takes_a_uri_and_keeps_its_credentials_out(server, bucket,
 
 
 def test_a_long_outage_ends_the_job_and_a_server_outlasts_it(server, bucket):
-    run, served = f"{bucket}/run", f"{bucket}/served"
+    run = f"{bucket}/run"
+    served = f"{bucket}/served"
     keys = [f"publish.to={served}", "publish.every_steps=2", "checkpoint.every_steps=2"]
     train_small(run, *keys, "train.max_steps=2")
     request = {"rows": ROWS.drop_columns("clicked").to_pylist()}

@@ -67,7 +67,8 @@ def test_every_acknowledged_batch_is_trained_once_when_a_producer_dies(tmp_path)
 
 def test_sigterm_trains_the_queued_batches_and_the_job_resumes(tmp_path):
     address, config = stream_job(tmp_path, sample=str(tmp_path / "data"), producers=None)
-    table, sent = pq.read_table(tmp_path / "data"), 0
+    table = pq.read_table(tmp_path / "data")
+    sent = 0
     trainer = start(jagline_command("train", config, "--out", tmp_path / "run"))
     with StreamProducer(address) as producer, pytest.raises(StreamClosed):
         while True:
@@ -84,7 +85,8 @@ def test_sigterm_trains_the_queued_batches_and_the_job_resumes(tmp_path):
 
 def test_every_acknowledged_row_is_trained_once_through_kills_and_other_world_sizes(tmp_path):
     address, config = stream_job(tmp_path, sample_rows=200, queue_batches=4)
-    table, run = pq.read_table(tmp_path / "data"), RunFolder(tmp_path / "run")
+    table = pq.read_table(tmp_path / "data")
+    run = RunFolder(tmp_path / "run")
     command = jagline_command("train", config, "checkpoint.every_steps=7", "train.batch_size=32", "--out", run.path)
     batches = (table.slice(start, 30) for start in range(0, 1050, 30))  # so that checkpoints fall within batches
 
@@ -125,7 +127,9 @@ class producing(threading.Thread):
 
     def __init__(self, address, tables):
         super().__init__(daemon=True)
-        self.address, self.tables, self.refusals = address, tables, []
+        self.address = address
+        self.tables = tables
+        self.refusals = []
 
     def run(self):
         with StreamProducer(self.address) as producer:
@@ -144,7 +148,8 @@ class producing(threading.Thread):
 
 
 def test_bad_batches_are_refused_to_their_sender_and_the_model_learns(tmp_path):
-    address, rows = f"flight://127.0.0.1:{free_port()}", click_rows(6000).drop_columns("bought")
+    address = f"flight://127.0.0.1:{free_port()}"
+    rows = click_rows(6000).drop_columns("bought")
     pq.write_table(rows.slice(0, 1000), tmp_path / "sample.parquet")
     pq.write_table(pa.table({"user_id": np.arange(40), "tier": np.arange(40) % 2}), tmp_path / "users.parquet")
     bad_label = rows.slice(0, 2).drop_columns("clicked").append_column("clicked", [[1, 7]])
@@ -170,7 +175,8 @@ def test_an_idle_stream_ends_with_a_message(tmp_path, with_sample):
 
 
 def test_sigterm_and_bad_values_while_the_first_rows_are_sampled(tmp_path):
-    address, rows = f"flight://127.0.0.1:{free_port()}", click_rows(400).select(["user_id", "price", "clicked"])
+    address = f"flight://127.0.0.1:{free_port()}"
+    rows = click_rows(400).select(["user_id", "price", "clicked"])
     keys = ["tasks.clicked.type=binary", "train.batch_size=64", "train.tensorboard=false"]
     trainer = start(jagline_command("train", *keys, "--data", address, "--label", "clicked", "--out", tmp_path))
     with StreamProducer(address) as producer:

@@ -32,7 +32,9 @@ QUICK |= {"model.name": "mlp", "model.hidden": [16], "train.patience": None}
 
 def rows(count, seed=0):
     rng = np.random.default_rng(seed)
-    user, item, x = rng.integers(0, 60, count), rng.integers(0, 9, count), rng.normal(size=count)
+    user = rng.integers(0, 60, count)
+    item = rng.integers(0, 9, count)
+    x = rng.normal(size=count)
     return pa.table(
         {
             "user_id": user,
@@ -47,7 +49,8 @@ def rows(count, seed=0):
     )
 
 
-TRAIN, TEST = rows(3000), rows(500, seed=1)
+TRAIN = rows(3000)
+TEST = rows(500, seed=1)
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +72,8 @@ def scores(folder):
 def test_each_task_is_learned_and_comes_back_in_its_own_units(folder, scores):
     classes = [f"score_genre_{genre}" for genre in GENRES]
     assert scores.column_names == ["score_liked", "score_seconds", "prediction_genre", *classes, "score_watched"]
-    config, item = load_config(folder / "run" / "config.yaml"), TEST["item_id"].to_numpy()
+    config = load_config(folder / "run" / "config.yaml")
+    item = TEST["item_id"].to_numpy()
     assert (config.tasks["seconds"].loss, config.tasks["watched"].soft) == ("tweedie", True)
     assert np.median(np.abs(scores["score_seconds"].to_numpy() / np.exp(5 + item / 3 + 1 / 8) - 1)) < 0.15
     assert scores["prediction_genre"].to_pylist() == GENRES[item % 3].tolist()
@@ -106,7 +110,8 @@ def test_rows_to_evaluate_on_need_no_weights(folder):
 
 def test_the_bundle_its_onnx_graph_and_the_server_give_the_runs_scores(folder, scores):
     export(folder / "run", folder / "bundle", onnx=True)
-    predictor, some = Predictor.load(folder / "bundle"), TEST.select(["user_id", "item_id", "x"])[:20]
+    predictor = Predictor.load(folder / "bundle")
+    some = TEST.select(["user_id", "item_id", "x"])[:20]
     expected = np.column_stack([scores[name][:20] for name in predictor.score_names])
     np.testing.assert_allclose(predictor.predict(some), expected, rtol=1e-4)
     session = onnxruntime.InferenceSession(folder / "bundle" / "model.onnx")

@@ -96,8 +96,10 @@ def test_every_row_is_scored_once_and_in_order(folder, results, name, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_metrics_equal_scikit_learn_on_the_predictions(folder, results, ranks):
-    labels, scores = click_rows(600, seed=1)["clicked"], pq.read_table(folder / f"many-{ranks}.parquet")["score"]
-    exact, binned = results[ranks]["many"], results[ranks]["binned"]
+    labels = click_rows(600, seed=1)["clicked"]
+    scores = pq.read_table(folder / f"many-{ranks}.parquet")["score"]
+    exact = results[ranks]["many"]
+    binned = results[ranks]["binned"]
     assert 0.8 < exact["auc"] == pytest.approx(roc_auc_score(labels, scores), abs=1e-12)
     assert exact["logloss"] == pytest.approx(log_loss(labels, scores), abs=1e-9)
     assert abs(binned["auc"] - exact["auc"]) <= binned["auc_error_bound"] + 1e-12 < 1e-3
@@ -127,7 +129,8 @@ def test_every_head_trains_on_two_ranks(results, head):
 
 
 def test_two_nodes_over_loopback(folder):
-    port, out = free_port(), folder / "nodes"
+    port = free_port()
+    out = folder / "nodes"
     job = ["-m", "jagline.trainer", "train", *SMALL, "train.epochs=2", "data.window_rows=200", "data.ignore=[bought]"]
     job += ["--data", folder / "train.parquet", "--label", "clicked", "--out", out]
     # Other tests fork torchrun and its ranks. Here each starts afresh, and imports all that it needs.

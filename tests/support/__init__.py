@@ -92,7 +92,9 @@ def torchrun(ranks, *arguments, expect=0, **options):
 def click_rows(rows, seed=0):
     """Every kind of feature, with nulls and empty histories, and two labels that depend on them."""
     rng = np.random.default_rng(seed)
-    user, item, price = rng.integers(0, 40, rows), rng.integers(0, 25, rows), rng.normal(size=rows)
+    user = rng.integers(0, 40, rows)
+    item = rng.integers(0, 25, rows)
+    price = rng.normal(size=rows)
     now = 1_700_000_000 + rng.integers(0, 10**7, rows)
     lengths = rng.integers(0, 7, rows)
     history = [rng.integers(0, 25, length).tolist() for length in lengths]

@@ -28,13 +28,16 @@ class DictionaryStore:
     """One rank's share. For several ranks, keep one per rank and route by `mix(id) % world_size`."""
 
     def __init__(self, spec, capacity, seed):
-        self.spec, self.capacity, self.seed = spec, capacity, seed
+        self.spec = spec
+        self.capacity = capacity
+        self.seed = seed
         self.rows = {}
         self.removed = set()
         self.counters = {"lookups": 0, "hits": 0, "admitted": 0, "evicted": 0}
 
     def first_values(self, key):
-        spec, (low, high) = self.spec, self.spec.init_range
+        spec = self.spec
+        (low, high) = self.spec.init_range
         weight = torch.zeros(spec.width)
         for column in range(spec.dim):
             bits = salted(salted(key, self.seed), column // 2) >> (40 if column % 2 else 8) & 0xFFFFFF
@@ -86,7 +89,8 @@ class DictionaryStore:
         self.removed |= before - set(self.rows)
 
     def take_removed(self):
-        removed, self.removed = self.removed, set()
+        removed = self.removed
+        self.removed = set()
         return sorted(removed - set(self.rows))
 
 

@@ -30,7 +30,8 @@ def sample_table(rows=300, seed=0):
     def pick(values, missing=0.0):
         return [None if rng.random() < missing else values[index] for index in rng.integers(len(values), size=rows)]
 
-    item, price = rng.integers(1, 30, rows), rng.integers(-40, 400, rows) / 4
+    item = rng.integers(1, 30, rows)
+    price = rng.integers(-40, 400, rows) / 4
     start = datetime.datetime(2024, 1, 1)
     return pa.table(
         {

@@ -115,7 +115,8 @@ def iceberg_delete_file(table, positions, kind="positions"):
         def _manifests(self):
             manifests = []
             for spec_id, files in by_spec.items():
-                spec, output = table.specs()[spec_id], self.new_manifest_output()
+                spec = table.specs()[spec_id]
+                output = self.new_manifest_output()
                 with DeleteManifest(spec, table.schema(), output, self.snapshot_id, "gzip") as writer:
                     for file in files:
                         status = ManifestEntryStatus.ADDED

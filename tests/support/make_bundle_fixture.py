@@ -16,7 +16,8 @@ from support import TESTS, click_rows
 from support.serving import run_scores, train_small
 
 if __name__ == "__main__":
-    out, rows = TESTS / "fixtures" / f"bundle_format_{FORMAT}", click_rows(12, seed=1)
+    out = TESTS / "fixtures" / f"bundle_format_{FORMAT}"
+    rows = click_rows(12, seed=1)
     with tempfile.TemporaryDirectory() as folder:
         items = Path(folder, "items.parquet")
         pq.write_table(

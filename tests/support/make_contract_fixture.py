@@ -12,7 +12,9 @@ from jagline.trainer import export, predict, train
 
 from support import FIXTURES
 
-PRICES, REGIONS, HISTORIES = ["1.250", "2.400", "3,5", "-"], ["NA", "EU", "SA"], ["5^6^0^0", "7^0^0^0", "6^7^5^8"]
+PRICES = ["1.250", "2.400", "3,5", "-"]
+REGIONS = ["NA", "EU", "SA"]
+HISTORIES = ["5^6^0^0", "7^0^0^0", "6^7^5^8"]
 KEYS = ["model.hidden=[4]", "embedding.dim=2", "embedding.init_range=[-0.5,0.5]", "sequences.history.max_length=2"]
 KEYS += ["model.name=mlp", "train.epochs=1", "train.tensorboard=false", "data.valid_ratio=0"]
 

@@ -8,7 +8,8 @@ from sklearn import metrics as sk
 
 def expected_metrics(kind, labels, scores, groups, weights, k=10):
     """`scores` is [rows, width], and `groups` has None for a row without one."""
-    weighted, score = {"sample_weight": weights}, scores[:, 0]
+    weighted = {"sample_weight": weights}
+    score = scores[:, 0]
     if kind == "multiclass":
         return {
             "logloss": sk.log_loss(labels, scores, labels=range(scores.shape[1]), **weighted),
@@ -30,7 +31,8 @@ def expected_metrics(kind, labels, scores, groups, weights, k=10):
             "rmse": sk.root_mean_squared_error(labels, score, **weighted),
             "mae": sk.mean_absolute_error(labels, score, **weighted),
         }
-    mixed, rate = [rows for rows in relevant if not labels[rows].all()], np.average(labels, weights=weights)
+    mixed = [rows for rows in relevant if not labels[rows].all()]
+    rate = np.average(labels, weights=weights)
     aucs = [sk.roc_auc_score(labels[rows], score[rows], sample_weight=weights[rows]) for rows in mixed]
     logloss = sk.log_loss(labels, score, **weighted)
     return found | {

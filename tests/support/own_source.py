@@ -12,7 +12,8 @@ class Followers(SparseSource):
 
     @classmethod
     def fit(cls, events, options):
-        items, owners = events.histories.items, events.histories.owners
+        items = events.histories.items
+        owners = events.histories.owners
         pairs = np.stack([items[:-1], items[1:]])[:, owners[:-1] == owners[1:]]
         pairs, counts = np.unique(pairs, axis=1, return_counts=True)
         return {"pairs": pairs[:, counts >= options.min_count], "counts": counts[counts >= options.min_count]}

@@ -11,7 +11,10 @@ from jagline.trainer.runs.folder import RunFolder
 
 OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "adam"]
 SHARDINGS = ["table_wise", "row_wise", "column_wise", "data_parallel"]
-DIM, BATCH, EPOCHS, WARMUP = 8, 12, 2, 3
+DIM = 8
+BATCH = 12
+EPOCHS = 2
+WARMUP = 3
 RATES = {"sgd": 2.0, "adagrad": 0.05, "rowwise_adagrad": 0.05, "adam": 0.02}
 SIZES = {"user": 11, "item": 7, "tags": 5}
 # Far above rounding noise, which Adagrad's first step would otherwise magnify where a gradient is nearly zero.
@@ -49,7 +52,8 @@ TASKS = {
 
 
 def rows(count, tasks=("label",)):
-    table, rng = _rows(count), np.random.default_rng(1)
+    table = _rows(count)
+    rng = np.random.default_rng(1)
     for task in [task for task in tasks if task != "label"]:
         values = rng.random(count).round(2) if task == "soft" else rng.integers(0, 4, count)
         table = table.append_column(task, pa.array(values, mask=rng.random(count) < 0.1))
@@ -135,7 +139,8 @@ class RowWiseAdagrad(torch.optim.Optimizer):
 def reference(table, start, optimizer, batch_norm=False, l2=0.0, whole_table=False, fused_adam=False, tasks=("label",)):
     """The weights after training from `start`."""
     tables = {name: nn.Embedding.from_pretrained(start[name].clone(), False, sparse=not whole_table) for name in SIZES}
-    widths, labels = [TASKS[task][1] for task in tasks], {task: table[task].drop_null().to_numpy() for task in tasks}
+    widths = [TASKS[task][1] for task in tasks]
+    labels = {task: table[task].drop_null().to_numpy() for task in tasks}
     head = nn.Sequential(
         nn.Linear(5 * DIM + 1, 8),
         nn.BatchNorm1d(8) if batch_norm else nn.Identity(),
@@ -171,7 +176,8 @@ def reference(table, start, optimizer, batch_norm=False, l2=0.0, whole_table=Fal
     batches = [records[first : first + BATCH] for first in range(0, len(records), BATCH)] * EPOCHS
     for step, batch in enumerate(batches):
         rate = min((step + 1) / WARMUP, 1) * (1 - 0.9 * max(step - WARMUP, 0) / (len(batches) - WARMUP - 1))
-        sparse.param_groups[0]["lr"], dense.param_groups[0]["lr"] = RATES[optimizer] * rate, 0.3 * rate
+        sparse.param_groups[0]["lr"] = RATES[optimizer] * rate
+        dense.param_groups[0]["lr"] = 0.3 * rate
         features, squares = zip(*map(inputs, batch), strict=True)
         loss = (
             sum(

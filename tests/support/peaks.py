@@ -38,7 +38,8 @@ def rise(work):
 def check_blocks_of_mixed_shards(world):
     """Scattered keys, of which rank 0 holds some whole, and ranks 1 and 2 each half the columns of the rest."""
     rng = np.random.default_rng(0)
-    keys, table = np.sort(rng.integers(-(2**63), 2**63, 500)), torch.from_numpy(rng.random((500, 8), np.float32))
+    keys = np.sort(rng.integers(-(2**63), 2**63, 500))
+    table = torch.from_numpy(rng.random((500, 8), np.float32))
     rows = np.flatnonzero((rng.random(500) < 0.3) == world.is_rank_zero)
     first, last = [(0, 8), (0, 4), (4, 8)][world.rank]
     parts = [LocalRows(table[:, first:last], first, keys[rows], rows)]
@@ -52,7 +53,8 @@ def check_blocks_of_mixed_shards(world):
 
 
 def main(folder):
-    world, rises = join(TrainConfig(device="cpu")), {}
+    world = join(TrainConfig(device="cpu"))
+    rises = {}
     check_blocks_of_mixed_shards(world)
     table = torch.arange(ROWS, dtype=torch.float32)[:, None].repeat(1, WIDTH if world.rank < 2 else 0)
     ours = table if world.rank == 1 else table.new_zeros(0, WIDTH)
@@ -60,7 +62,8 @@ def main(folder):
 
     def publish():
         parts = [LocalRows(ours, 0, range(ROWS), range(ROWS))] * (world.rank == 1)
-        rows, blocks = count_rows(world, parts), gather_blocks(world, parts, WIDTH)
+        rows = count_rows(world, parts)
+        blocks = gather_blocks(world, parts, WIDTH)
         if not world.is_rank_zero:
             assert not list(blocks)
             return

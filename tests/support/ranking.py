@@ -11,7 +11,9 @@ COLUMNS = {"user": "who", "item": "what", "time": "when"}
 def event_log(seed, events=240, users=14, items=18, moments=40):
     """Unsorted, with ties, repeats and null labels. The seed also picks the types of the IDs and times."""
     rng = np.random.default_rng(seed)
-    who, what, when = rng.integers(0, users, events), rng.zipf(1.3, events) % items, rng.integers(0, moments, events)
+    who = rng.integers(0, users, events)
+    what = rng.zipf(1.3, events) % items
+    when = rng.integers(0, moments, events)
     times = [pa.array(when - 5), pa.array(when / 4), pa.array(when * 3600 + 1_700_000_000, pa.timestamp("s"))]
     return pa.table(
         {

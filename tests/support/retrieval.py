@@ -14,12 +14,15 @@ from jagline.trainer import Callback
 from jagline.trainer.runs.folder import RunFolder
 
 ROLES = {"user": "who", "item": "what", "time": "when"}
-ITEMS, MAX_LENGTH, TEMPERATURE = 40, 4, 0.5
+ITEMS = 40
+MAX_LENGTH = 4
+TEMPERATURE = 0.5
 
 
 def event_log(users=120, seed=0):
     """Unsorted, with repeats. The next item is mostly the last one plus one."""
-    random, rows = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    rows = []
     for user in range(users):
         item = random.integers(ITEMS)
         for time in np.sort(random.choice(1000, random.integers(1, 13), replace=False)):
@@ -30,7 +33,8 @@ def event_log(users=120, seed=0):
 
 def basket_log(users=250, seed=0):
     """Each user shops in one of 12 aisles of 12 items: a few visits, with one to three items at one time."""
-    random, rows = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    rows = []
     for user in range(users):
         for time in random.choice(1000, random.integers(3, 6), replace=False):
             for item in random.choice(12, random.integers(1, 4), replace=False):
@@ -40,7 +44,8 @@ def basket_log(users=250, seed=0):
 
 def mixed_log(users=500, seed=0, items=300):
     """A log and each user's next event. That is as often the successor of the last item as one of two favourites."""
-    random, rows = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    rows = []
     for user in range(users):
         item, *favourites = random.integers(items, size=3).tolist()
         for time in range(12):
@@ -109,13 +114,16 @@ class StepRecorder(Callback):
     on_all_ranks = True
 
     def before_training(self, state):
-        self._steps, self._engine, self._train_step = [], state.engine, state.engine.train_step
+        self._steps = []
+        self._engine = state.engine
+        self._train_step = state.engine.train_step
         self._names = state.engine.encoder.catalogue.items.to_pylist()
         state.engine.train_step = self._recording
 
     def _recording(self, *arguments):
         if (batch := self._train_step(*arguments)) is not None:
-            seen, rows = batch.events.seen, batch.position.rows
+            seen = batch.events.seen
+            rows = batch.position.rows
             own = [
                 seen.arrays["ids"][start:stop]
                 for start, stop in zip(seen.offsets, seen.offsets[1 : rows + 1], strict=False)
@@ -165,9 +173,11 @@ def sasrec_queries(weights, rows):
 def reference(start, steps, row_of, targets_per_window, rate):
     """The losses and the last weights of SGD. `steps` has, for each step, what each rank recorded."""
     weights = {name: tensor.clone().requires_grad_() for name, tensor in start.items()}
-    optimizer, losses = torch.optim.SGD(weights.values(), rate), []
+    optimizer = torch.optim.SGD(weights.values(), rate)
+    losses = []
     for ranks in steps:
-        items, loss = F.normalize(weights["table"], dim=1), 0
+        items = F.normalize(weights["table"], dim=1)
+        loss = 0
         for rank in ranks:
             for window in rank["windows"]:
                 rows = [row_of[item] for item in window]

@@ -25,8 +25,10 @@ def rare_clicks(rows, seed, negative_rate=1.0):
 def test_each_kind_of_task_finds_the_best_scale_and_shift():
     tasks = {"b": {"type": "binary", "loss": "focal"}, "r": {"type": "regression", "loss": "squared"}}
     tasks = Tasks(load_config({"tasks": tasks | {"m": {"type": "multiclass", "classes": [0, 1, 2]}}}))
-    rng, rows = np.random.default_rng(0), 30_000
-    outputs, weights = 3 * rng.normal(size=(rows, 5)), rng.random(rows) * 2
+    rng = np.random.default_rng(0)
+    rows = 30_000
+    outputs = 3 * rng.normal(size=(rows, 5))
+    weights = rng.random(rows) * 2
     binary = 0.3 * outputs[:, 0] - 1 + rng.logistic(size=rows) > 0
     amount = 0.5 * outputs[:, 1] + 2 + rng.normal(size=rows)
     classes = (0.4 * outputs[:, 2:] + [0.5, 0, -0.5] + rng.gumbel(size=(rows, 3))).argmax(1)
@@ -40,14 +42,16 @@ def test_each_kind_of_task_finds_the_best_scale_and_shift():
 
 
 def test_calibration_never_turns_the_order_of_scores_round():
-    tasks, outputs = Tasks(load_config({"tasks": {"b": {}}})), torch.linspace(-9, 9, 1000)[:, None]
+    tasks = Tasks(load_config({"tasks": {"b": {}}}))
+    outputs = torch.linspace(-9, 9, 1000)[:, None]
     fit = fit_calibration(tasks, [0.0], outputs, (outputs < 0).float(), torch.ones(1000))
     assert 0 < fit.scale[0] < 0.05
 
 
 @pytest.mark.parametrize("exact_rows", [10**6, 100])
 def test_a_run_is_calibrated_to_its_validation_rows_and_stores_that(exact_rows, tmp_path):
-    valid, config = rare_clicks(8000, 1), {"train": QUICK | {"loss": "focal", "exact_metric_rows": exact_rows}}
+    valid = rare_clicks(8000, 1)
+    config = {"train": QUICK | {"loss": "focal", "exact_metric_rows": exact_rows}}
     metrics = train(config, data=rare_clicks(8000, 0, 0.2), valid=valid, label="clicked", out=tmp_path)
     assert metrics["valid"] == evaluate(tmp_path, valid)
     assert metrics["valid"]["calibration"] == pytest.approx(1, abs=0.03)
@@ -65,7 +69,8 @@ def test_scores_are_corrected_for_sampled_negatives(validation, tmp_path):
 
 def test_the_average_scores_and_the_last_weights_train():
     layer = torch.nn.Linear(1, 1, bias=False)
-    average, expected = WeightAverage(layer, 16), 0.0
+    average = WeightAverage(layer, 16)
+    expected = 0.0
     for step in range(1, 101):
         layer.weight.data.fill_(step)
         average.update(step)

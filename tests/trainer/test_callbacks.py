@@ -58,7 +58,8 @@ def test_a_class_that_is_no_callback_is_refused(tmp_path):
 def test_mlflow_gets_settings_curves_and_results_across_a_resume(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.chdir(tmp_path)
-    mlflow, uri = pytest.importorskip("mlflow"), f"sqlite:///{tmp_path / 'mlflow.db'}"
+    mlflow = pytest.importorskip("mlflow")
+    uri = f"sqlite:///{tmp_path / 'mlflow.db'}"
     keys = [f"train.callbacks=[{{name: mlflow, tracking_uri: '{uri}', experiment: ads}}]", "data.valid_ratio=0.3"]
     for epochs in (1, 2):
         metrics = train_small(

@@ -31,7 +31,8 @@ def test_help_and_config_errors_import_no_torch():
 def test_the_demo_reaches_its_auc_beside_a_users_own_trainer_module(tmp_path):
     (tmp_path / "trainer.py").write_text("raise SystemExit('the wrong trainer')")
     done = jagline("demo", cwd=tmp_path)
-    run, test = tmp_path / "runs" / "demo", _DEMO_DATA / "test.parquet"
+    run = tmp_path / "runs" / "demo"
+    test = _DEMO_DATA / "test.parquet"
     auc = json.loads((run / "metrics.json").read_text())["test"]["auc"]
     assert auc >= 0.925 and f"Test: AUC {auc:.4f}" in done.stdout and "Try next" in done.stdout
     assert "is positive" in done.stderr and "table_wise" in done.stderr and "\x1b" not in done.stderr

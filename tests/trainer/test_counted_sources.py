@@ -119,7 +119,8 @@ def test_both_ways_to_score_agree(monkeypatch):
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_crawler_and_an_item_that_everyone_has_cost_no_more_than_the_budget(name):
     """Unbounded, the crawler alone would make 400 million pairs."""
-    items, budget = 20_000, 8 << 20
+    items = 20_000
+    budget = 8 << 20
     users = [np.arange(items), *([0, 1 + user % 50] for user in range(10_000))]
     tracemalloc.start()
     try:

@@ -23,7 +23,8 @@ def small_mlp():
 @pytest.mark.parametrize(("rows", "through_onednn"), [(1024, 2), (1023, 2), (700, 0)])
 def test_linear_layers_give_the_same_gradients_through_onednn(monkeypatch, rows, through_onednn):
     monkeypatch.setattr(onednn, "is_faster", lambda: True)
-    plain, fast = small_mlp(), small_mlp()
+    plain = small_mlp()
+    fast = small_mlp()
     onednn.speed_up_linear_layers(fast, 1024)
     features = torch.randn(200, rows).T.requires_grad_()  # not contiguous, as a head's inputs may be
     with torch.profiler.profile() as profile:
@@ -60,7 +61,9 @@ def test_the_direct_adam_step_equals_the_optimizers(kind):
 def test_many_rows_are_updated_by_adagrads_formula():
     torch.manual_seed(0)
     tensors = {"weight": torch.randn(9000, 12), "squares": torch.rand(9000, 12)}
-    expected, rows, gradient = copy.deepcopy(tensors), torch.randperm(9000)[:3000], torch.randn(3000, 12)
+    expected = copy.deepcopy(tensors)
+    rows = torch.randperm(9000)[:3000]
+    gradient = torch.randn(3000, 12)
     expected["squares"][rows] += gradient**2
     expected["weight"][rows] -= 0.1 * gradient / (expected["squares"][rows].sqrt() + 0.01)
     update_rows(OptimizerSpec("adagrad", eps=0.01), 0.1, 5, tensors, rows, gradient)
@@ -68,7 +71,8 @@ def test_many_rows_are_updated_by_adagrads_formula():
 
 
 def test_fresh_weights_are_the_draws_of_numpys_generator_in_any_rectangle():
-    table, block = TableSpec("a", 40_000, 7, init_range=(-0.3, 0.7)), 1 << 14
+    table = TableSpec("a", 40_000, 7, init_range=(-0.3, 0.7))
+    block = 1 << 14
     draws = [np.random.default_rng([table_seed(3, table), n]).random((block, 8), np.float32) for n in range(3)]
     expected = torch.from_numpy(np.concatenate(draws)).mul_(0.7 + 0.3).add_(-0.3)
     expected[:, 7:] = 0

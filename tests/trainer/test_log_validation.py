@@ -12,7 +12,8 @@ from jagline.configs import UserError, load_config
 from jagline.trainer import prepare, recommend, train
 
 ROLES = {"user": "user", "item": "item", "time": "time"}
-START, DAY = 1_700_000_000, 86_400
+START = 1_700_000_000
+DAY = 86_400
 COUNTED = ["model.name=item_knn"]
 NEURAL = [
     "model.name=sasrec",

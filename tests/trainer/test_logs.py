@@ -169,7 +169,9 @@ def test_an_impossible_size_is_refused_by_its_key(tmp_path, key):
 
 
 def test_users_pass_through_a_few_at_a_time_however_long_their_lists_are(run, monkeypatch):
-    expected, asked, answer = tops(run, table(WALKS), 10**12), [], pipeline.RecommendationPipeline.recommend
+    expected = tops(run, table(WALKS), 10**12)
+    asked = []
+    answer = pipeline.RecommendationPipeline.recommend
     monkeypatch.setattr(pipeline, "_MOST_ENTRIES", 200)
     monkeypatch.setattr(
         pipeline.RecommendationPipeline, "recommend", lambda *given: asked.append(len(given[1])) or answer(*given)
@@ -215,7 +217,8 @@ def test_what_a_killed_recommend_leaves_goes_with_the_next_one(run, tmp_path):
     users = np.arange(400_000)
     pq.write_table(pa.table({"user": users, "item": users % 30, "time": users}), tmp_path / "long.parquet")
     (temporary := tmp_path / "tmp").mkdir()
-    arguments, env = ["recommend", run, "--out", tmp_path / "top.parquet", "--events"], {"TMPDIR": str(temporary)}
+    arguments = ["recommend", run, "--out", tmp_path / "top.parquet", "--events"]
+    env = {"TMPDIR": str(temporary)}
     job = start(jagline_command(*arguments, tmp_path / "long.parquet"), env)
     try:
         wait_until(lambda: any(temporary.glob(".work*/*.parquet")))

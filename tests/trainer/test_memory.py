@@ -16,7 +16,8 @@ QUICK = {"train.tensorboard": False, "train.max_steps": 2}
 @pytest.fixture
 def alive_at_each_start(monkeypatch):
     """For each FBGEMM module that is built, how many earlier ones are still alive. The collector runs only if asked."""
-    built, alive = weakref.WeakSet(), []
+    built = weakref.WeakSet()
+    alive = []
     build = Kernel.__init__
 
     def counting(kernel, *arguments, **options):

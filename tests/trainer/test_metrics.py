@@ -28,7 +28,8 @@ def rows_of(kind, labels, outputs, groups=None, weights=None):
     outputs = np.asarray(outputs, np.float32).reshape(len(labels), tasks.width)
     scores = tasks.scores(torch.from_numpy(outputs))
     scored = Scored(np.arange(len(labels)), labels[:, None], scores, tasks, outputs, groups=groups)
-    known, rows = scored.known(0), scored.task(0)
+    known = scored.known(0)
+    rows = scored.task(0)
     rows.weights = rows.weights if weights is None else weights[known]
     return tasks[0], rows
 
@@ -60,7 +61,8 @@ def test_metrics_equal_the_references_with_ties_null_labels_and_weights(kind, se
 
 
 def test_tied_scores_count_as_the_mean_over_their_orders():
-    labels, logits = np.array([0.0, 1, 0, 1, 0]), [2, 1, 1, 1, 1]
+    labels = np.array([0.0, 1, 0, 1, 0])
+    logits = [2, 1, 1, 1, 1]
     task, rows = rows_of("binary", labels, logits, np.zeros(5, np.int64))
     orders = [[0, *order] for order in itertools.permutations(labels[1:])]
     assert measure("recall@3", task, rows) == pytest.approx(np.mean([sum(order[:3]) / 2 for order in orders]))

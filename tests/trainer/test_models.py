@@ -138,7 +138,8 @@ def test_every_input_reaches_the_score(head):
 @every_head
 def test_the_order_of_an_untimed_history_matters(head):
     shapes = Shapes(("user",), DIM, 0, (replace(UNORDERED, ordered=True),), TASKS)
-    model, inputs = build_head(shapes, CONFIGS[head]).eval(), random_inputs(shapes, [6])
+    model = build_head(shapes, CONFIGS[head]).eval()
+    inputs = random_inputs(shapes, [6])
     events = inputs.sequences[0]
     backwards = replace(inputs, sequences=[replace(events, embeddings=events.embeddings.flip(0))])
     assert (model(inputs) - model(backwards)).abs().max() > 1e-6
@@ -176,24 +177,29 @@ def test_transformer_layer_equals_pytorchs_row_by_row():
     ours = TransformerLayer(SMALL)
     reference = nn.TransformerEncoderLayer(8, 2, 32, dropout=0, norm_first=True)
     reference.norm1, projection = ours.project
-    reference.self_attn.in_proj_weight, reference.self_attn.in_proj_bias = projection.weight, projection.bias
+    reference.self_attn.in_proj_weight = projection.weight
+    reference.self_attn.in_proj_bias = projection.bias
     reference.self_attn.out_proj = ours.merge
     reference.norm2, reference.linear1, _, reference.linear2 = ours.feed_forward
     groups = Groups(random_events(TIMES, LENGTHS), self_attention=True)
     assert len(groups.shapes) > 1
-    tokens, direction = torch.randn(sum(LENGTHS), 8, requires_grad=True), torch.randn(sum(LENGTHS), 8)
-    got, expected = ours(tokens, groups), torch.cat([reference(row) for row in tokens.split(LENGTHS) if len(row)])
+    tokens = torch.randn(sum(LENGTHS), 8, requires_grad=True)
+    direction = torch.randn(sum(LENGTHS), 8)
+    got = ours(tokens, groups)
+    expected = torch.cat([reference(row) for row in tokens.split(LENGTHS) if len(row)])
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(*(torch.autograd.grad(result, tokens, direction) for result in (got, expected)))
 
 
 def test_cross_attention_equals_pytorchs_row_by_row():
-    ours, reference = CrossAttention(SMALL), nn.MultiheadAttention(8, 2)
+    ours = CrossAttention(SMALL)
+    reference = nn.MultiheadAttention(8, 2)
     norm, query = ours.query
     reference.in_proj_weight.data = torch.cat([query.weight, ours.key.flatten(0, 1), ours.value.mT.flatten(0, 1)])
     reference.in_proj_bias.data = torch.cat([query.bias, torch.zeros(16)])
     reference.out_proj = ours.merge
-    queries, tokens = torch.randn(len(LENGTHS), 3, 8), torch.randn(sum(LENGTHS), 8)
+    queries = torch.randn(len(LENGTHS), 3, 8)
+    tokens = torch.randn(sum(LENGTHS), 8)
     got = ours(queries, tokens, Groups(random_events(TIMES, LENGTHS), self_attention=True))
     for row, keys in enumerate(ours.norm(tokens).split(LENGTHS)):
         read = reference(norm(queries[row]), keys, keys)[0] if len(keys) else ours.merge.bias
@@ -202,9 +208,12 @@ def test_cross_attention_equals_pytorchs_row_by_row():
 
 def test_din_compares_each_column_with_its_own_candidate():
     shapes = SHAPES["everything"]
-    interest, inputs, known = Interest(HISTORY, shapes, SMALL), random_inputs(shapes, LENGTHS), torch.randn(9, 17)
+    interest = Interest(HISTORY, shapes, SMALL)
+    inputs = random_inputs(shapes, LENGTHS)
+    known = torch.randn(9, 17)
     events = inputs.sequences[0]
-    got, tokens = interest(events, inputs.fields, known), interest.event(events)
+    got = interest(events, inputs.fields, known)
+    tokens = interest.event(events)
     for row, length in enumerate(LENGTHS):
         own = events.rows == row
         query = torch.cat([interest.learned(known[row]), inputs.fields[row, 2], inputs.fields[row, 0]])
@@ -228,14 +237,16 @@ def test_factorization_machine_equals_the_sum_over_pairs():
 
 def test_dlrm_reads_each_pair_once():
     shapes = Shapes(("a", "b", "c"), DIM, 2, (), TASKS)
-    model, inputs = build_head(shapes, CONFIGS["dlrm"]), random_inputs(shapes, LENGTHS)
+    model = build_head(shapes, CONFIGS["dlrm"])
+    inputs = random_inputs(shapes, LENGTHS)
     vectors = [model.bottom(inputs.dense), *inputs.fields.unbind(1)]
     products = [(left * right).sum(1, keepdim=True) for left, right in itertools.combinations(vectors, 2)]
     torch.testing.assert_close(model(inputs), model.top(torch.cat([vectors[0], *products], 1)))
 
 
 def test_cross_layers_follow_the_formula():
-    network, first = CrossNetwork(5, 2, None), torch.randn(5)
+    network = CrossNetwork(5, 2, None)
+    first = torch.randn(5)
     one, two = network.layers
     second = first * (one.weight @ first + one.bias) + first
     torch.testing.assert_close(network(first[None])[0], first * (two.weight @ second + two.bias) + second)
@@ -258,7 +269,8 @@ def test_dcnv3_crosses_with_the_first_layer_and_with_the_last():
 
 def test_a_rankmixer_block_equals_a_loop_over_tokens():
     block = build_head(SHAPES["one_field"], SMALL.replace(name="rankmixer", field_tokens=4)).blocks[0]
-    tokens, (up, _, _, down) = torch.randn(4, 7, 8), block.feed_forward
+    tokens = torch.randn(4, 7, 8)
+    (up, _, _, down) = block.feed_forward
     for place, found in enumerate(block(tokens)):
         mixed = block.norms[0](torch.cat([token.chunk(4, 1)[place] for token in tokens], 1) + tokens[place])
         hidden = nn.functional.gelu(mixed @ up.weight[place] + up.bias[place])
@@ -266,7 +278,9 @@ def test_a_rankmixer_block_equals_a_loop_over_tokens():
 
 
 def test_bilinear_fusion_equals_a_block_diagonal_form():
-    fusion, first, second = BilinearFusion(6, 4, 2, 3), torch.randn(5, 6), torch.randn(5, 4)
+    fusion = BilinearFusion(6, 4, 2, 3)
+    first = torch.randn(5, 6)
+    second = torch.randn(5, 4)
     weight = torch.stack([torch.block_diag(*fusion.weight[:, :, task]) for task in range(3)])
     expected = nn.functional.bilinear(first, second, weight) + fusion.linear(torch.cat([first, second], 1))
     torch.testing.assert_close(fusion(first, second), expected)
@@ -281,7 +295,8 @@ def test_a_finalmlp_gate_reads_only_its_context():
 
 def test_esmm_multiplies_the_probabilities_down_the_funnel():
     shapes = Shapes((), DIM, 3, (), ("click", "cart", "buy"))
-    model, inputs = build_head(shapes, CONFIGS["esmm"]), random_inputs(shapes, LENGTHS)
+    model = build_head(shapes, CONFIGS["esmm"])
+    inputs = random_inputs(shapes, LENGTHS)
     steps = torch.cat([step(inputs.dense) for step in model.towers], 1).sigmoid()
     torch.testing.assert_close(model(inputs).sigmoid(), steps.cumprod(1))
 

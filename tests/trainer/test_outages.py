@@ -117,8 +117,10 @@ def test_a_closed_port_costs_no_run_but_a_wrong_uri_is_refused(tmp_path, mlflow,
 def test_mlflow_gets_all_that_it_missed_once_it_is_back(tmp_path, mlflow, monkeypatch):
     from jagline.trainer.training import mlflow_callback
 
-    uri, log_batch = f"sqlite:///{tmp_path / 'mlflow.db'}", mlflow.MlflowClient.log_batch
-    down, refused = threading.Event(), threading.Event()
+    uri = f"sqlite:///{tmp_path / 'mlflow.db'}"
+    log_batch = mlflow.MlflowClient.log_batch
+    down = threading.Event()
+    refused = threading.Event()
 
     def unless_down(*arguments, **options):
         if down.is_set():

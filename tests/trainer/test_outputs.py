@@ -139,7 +139,8 @@ def test_only_an_unchanged_output_of_ours_is_replaced(tmp_path, monkeypatch, nam
 
     if not attributes:
         monkeypatch.setattr(os, "setxattr", unsupported)
-    out, table = tmp_path / name, pa.table({"item": [1], "vector": [0.5]})
+    out = tmp_path / name
+    table = pa.table({"item": [1], "vector": [0.5]})
     users_write = pq.write_table if name == "a.parquet" else pyarrow.csv.write_csv
     for _ in range(2):
         write_table(out, [table])

@@ -29,7 +29,8 @@ from support.serving import serving
 LOG, NEXT = mixed_log()
 HISTORIES = histories(LOG)
 ITEMS = pa.table({"what": [f"i{n}" for n in range(300)], "kind": [f"<b>kind {n % 5}" for n in range(300)]})
-START, DAY = 1_700_000_000, 86_400
+START = 1_700_000_000
+DAY = 86_400
 UNTIMED = {"events.time": None}
 
 
@@ -97,7 +98,8 @@ def test_the_run_the_bundle_the_publication_and_the_server_agree(job):
 
 
 def test_an_item_has_one_score_under_any_rule(job):
-    model, random = Recommender.load(job[0] / "bundle"), np.random.default_rng(0)
+    model = Recommender.load(job[0] / "bundle")
+    random = np.random.default_rng(0)
     for history in list(HISTORIES.values())[:8]:
         scores = dict(zip(*model.recommend(history, 10**9), strict=True))
         allowed = random.choice(list(scores), 30, replace=False).tolist()
@@ -193,7 +195,8 @@ def test_a_best_seller_of_the_last_hours_is_recommended_and_does_not_flatter_the
 @pytest.mark.parametrize("timed", [True, False])
 def test_views_and_carts_are_history_and_purchases_are_predicted(timed, tmp_path):
     """Of the twenty items that a user views, the three that go into the cart are bought."""
-    random, rows = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    rows = []
     for user in range(400):
         items = random.choice(500, 20, replace=False).tolist()
         kinds = [("View", items), ("cart", items[:3]), ("buy", items[:3])]
@@ -214,7 +217,8 @@ def test_views_and_carts_are_history_and_purchases_are_predicted(timed, tmp_path
 
 def test_weights_say_which_of_a_history_s_items_count(tmp_path):
     """Each user has tried two genres, and likes one. A weight of 0 or less is no target."""
-    random, rows = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    rows = []
     for user in range(300):
         liked, disliked = random.choice(10, 2, replace=False).tolist()
         for genre, rating in ((liked, 5), (disliked, 1)):
@@ -261,9 +265,11 @@ def test_hstu_s_bias_goes_by_the_doublings_of_the_time_between_two_events():
 
 def test_hstu_reads_the_time_between_events(tmp_path):
     """After a short pause the next item is the last plus one, and after a long one plus seven."""
-    random, rows = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    rows = []
     for user in range(500):
-        item, time = int(random.integers(20)), START
+        item = int(random.integers(20))
+        time = START
         for is_long in random.random(5) < 0.5:
             time += DAY if is_long else 5
             rows.append((user, item, time))

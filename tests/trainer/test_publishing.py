@@ -28,7 +28,8 @@ def day(seed, change=lambda labels: labels, label="clicked"):
 @pytest.mark.parametrize("label", ["clicked", "amount"])
 @pytest.mark.slow
 def test_a_clearly_worse_model_is_held_back(label, tmp_path):
-    live, shuffled = tmp_path / "live", np.random.default_rng(0).permutation
+    live = tmp_path / "live"
+    shuffled = np.random.default_rng(0).permutation
 
     def job(name, rows, *keys, valid=None):
         keys = [*KEYS, f"publish.to={live}", "publish.every_steps=25", *keys]
@@ -62,7 +63,8 @@ def command(tmp_path, *keys):
 
 
 def test_a_second_job_is_kept_out_and_a_failed_publication_saves_on_all_ranks(tmp_path):
-    live, arguments = tmp_path / "live", command(tmp_path, "data.valid_ratio=0.2", "train.patience=null")
+    live = tmp_path / "live"
+    arguments = command(tmp_path, "data.valid_ratio=0.2", "train.patience=null")
     first = start(jagline_command(*arguments, "train.epochs=100000", "--nproc", 2))
     try:
         wait_until(lambda: live.is_dir() and entries(live))

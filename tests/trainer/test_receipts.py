@@ -109,7 +109,8 @@ def test_the_audit_catches(trained, tmp_path, change, status, problem):
     path = run / "receipts" / "000001.jsonl"
     lines = path.read_text().splitlines()
     path.write_text("\n".join(change(lines)) + "\n")
-    result, rows = audit(RunFolder(run)), json.loads(lines[0])["examples_processed"]
+    result = audit(RunFolder(run))
+    rows = json.loads(lines[0])["examples_processed"]
     first = result["epochs"][0]
     assert not result["ok"] and problem in " ".join(result["problems"])
     assert (first["status"], first["missing"], first["repeated"]) == (

@@ -100,7 +100,8 @@ def test_a_log_is_tuned(tmp_path):
 
 def test_deltas_update_the_item_index(folder, lists):
     base, *deltas = sorted((folder / "published").glob("0*"))
-    recommender, history = Recommender.load(base), HISTORIES["u1"]
+    recommender = Recommender.load(base)
+    history = HISTORIES["u1"]
     assert recommender.recommend(history)[0] != lists["u1"][0]
     for delta in deltas:
         recommender.apply(delta)
@@ -112,7 +113,8 @@ def test_lists_follow_from_the_written_vectors(folder, tmp_path):
     flags = [part for name, path in paths.items() for part in (f"--{name}", path)]
     jagline("recommend", folder / "bundle", "--events", folder / "log.parquet", "--top-k", "3", "--keep-seen", *flags)
     top, users, items, nearest = (pq.read_table(path).to_pydict() for path in paths.values())
-    names, vectors = np.array(items["what"]), np.array(items["vector"])
+    names = np.array(items["what"])
+    vectors = np.array(items["vector"])
     assert (users["who"], len(names)) == (top["who"], ITEMS)
     assert top["items"] == names[np.argsort(-np.array(users["vector"]) @ vectors.T, 1)[:, :3]].tolist()
     assert nearest["items"] == names[np.argsort(-vectors @ vectors.T, 1)[:, 1:4]].tolist()
@@ -131,7 +133,8 @@ def test_an_allowed_list_keeps_the_order_of_all_items(folder):
 def test_new_users_get_lists_by_their_history_or_else_popular_items(folder, lists):
     rows = [{"who": "twin", "what": item, "when": n} for n, item in enumerate(["unknown", *HISTORIES["u1"]])]
     rows += [{"who": "stranger", "what": "unknown", "when": 1}, {"who": "idle", "what": None, "when": None}]
-    found, recommender = by_user(recommend(folder / "bundle", rows)), Recommender.load(folder / "bundle")
+    found = by_user(recommend(folder / "bundle", rows))
+    recommender = Recommender.load(folder / "bundle")
     assert_same(found["twin"], lists["u1"])
     assert found["stranger"] == found["idle"] == recommender.recommend([])
     assert found["idle"][0] == recommender.catalogue.items[:10].to_pylist()
@@ -176,7 +179,8 @@ def test_a_broken_log_replaces_neither_the_served_model_nor_the_parent(tmp_path)
         return train(job, keys, events=log, out=tmp_path / name)
 
     first = day("first", event_log(400))
-    served, today = entries(tmp_path / "live"), event_log(400, seed=1)
+    served = entries(tmp_path / "live")
+    today = event_log(400, seed=1)
     shuffled = today.set_column(1, "what", today["what"].take(np.random.default_rng(0).permutation(len(today))))
     untrained = day("untrained", today, "train.optimizer.lr=0", "embedding.optimizer.lr=0")
     assert f"NDCG@10 on next_item is {untrained['valid']['ndcg@10']:.4f}" in untrained["publish"]["final_held_back"]
@@ -194,14 +198,16 @@ def test_a_run_s_config_trains_it_again(folder, tmp_path):
 
 
 def test_the_report_shows_the_baselines(folder):
-    page, metrics = write_report(folder / "run").read_text(), json.loads((folder / "run" / "metrics.json").read_text())
+    page = write_report(folder / "run").read_text()
+    metrics = json.loads((folder / "run" / "metrics.json").read_text())
     for name, title in (("popularity", "popularity"), ("item_knn", "item-kNN")):
         assert f"{metrics['baselines']['valid'][name]['ndcg@10']:.4f}" in page.split(f"<td>{title}</td>")[1][:400]
 
 
 def test_corrected_negatives_stand_for_every_item_once(folder):
     encoder = Recommender.load(folder / "bundle").encoder
-    targets, total = np.repeat(np.arange(ITEMS), encoder.catalogue.events), np.zeros(ITEMS)
+    targets = np.repeat(np.arange(ITEMS), encoder.catalogue.events)
+    total = np.zeros(ITEMS)
     for step in range(2000):
         items, bias = sample_negatives(encoder, targets, (0, 0, step))
         total[items] += np.exp(bias)
@@ -211,7 +217,8 @@ def test_corrected_negatives_stand_for_every_item_once(folder):
 def test_faiss_finds_what_an_exact_search_finds(monkeypatch):
     monkeypatch.setattr(item_index, "EXACT_ITEMS", 100)
     vectors, queries = torch.randn(6000, 15, generator=torch.Generator().manual_seed(0)).split([5950, 50])
-    index, exact = item_index.ItemIndex(vectors), (queries @ vectors.T).topk(11).indices.numpy()
+    index = item_index.ItemIndex(vectors)
+    exact = (queries @ vectors.T).topk(11).indices.numpy()
     stored = item_index.ItemIndex(vectors, index.to_arrays())
     found = stored.top(queries, 10, Allowed(None, ItemLists.of_one_each(exact[:, 0]))).items
     assert not stored.is_exact and (found == exact[:, 1:]).mean() > 0.95

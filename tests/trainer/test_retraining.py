@@ -77,7 +77,8 @@ def test_the_served_model_and_the_parent_are_not_judged_on_their_training_rows(s
         return train(None, [*MEMORISING, f"publish.to={live}", *keys], data=data, label="y", out=tmp_path / name)
 
     live = tmp_path / "live"
-    old, new = timeless(4000, 1), timeless(3000, 2)
+    old = timeless(4000, 1)
+    new = timeless(3000, 2)
     pq.write_table(old, tmp_path / "old.parquet")
     job("old", old if "memory" in stored else tmp_path / "old.parquet", "data.split=random")
     if stored != "today":

@@ -18,7 +18,8 @@ from support import jagline
 def shops(rows, seed=0):
     """The label follows from a pair of IDs, and from neither alone."""
     rng = np.random.default_rng(seed)
-    shop, kind = rng.integers(0, 50, rows), rng.integers(0, 4, rows)
+    shop = rng.integers(0, 50, rows)
+    kind = rng.integers(0, 4, rows)
     logits = 3 * np.random.default_rng(99).normal(size=(50, 4))[shop, kind]
     return pa.table({"shop_id": shop, "kind_id": kind, "y": logits + rng.logistic(size=rows) > 0})
 
@@ -91,10 +92,8 @@ def test_amounts_are_tried_in_linear_pieces(tmp_path):
     x = np.random.default_rng(0).normal(size=(3, 600))
     rows = pa.table({"a": x[0], "b": x[1], "c": x[2], "y": x[0] * x[1]})
     train(None, ["train.search=true", "train.epochs=3", "features.c.buckets=2"], data=rows, label="y", out=tmp_path)
-    record, features = (
-        json.loads((tmp_path / "search.json").read_text()),
-        load_config(tmp_path / "config.yaml").features,
-    )
+    record = json.loads((tmp_path / "search.json").read_text())
+    features = load_config(tmp_path / "config.yaml").features
     assert list(record["candidates"]) == ["damped", "eager", "smooth"] and record["chosen"] == "smooth"
     assert [(feature.pieces, feature.buckets) for feature in features.values()] == [(16, 0), (16, 0), (None, 2)]
 

@@ -89,7 +89,8 @@ def test_validation_the_run_the_bundle_the_publication_and_the_server_agree(job)
 
 
 def test_lists_under_the_rules_are_the_whole_order_filtered(job):
-    model, random = Recommender.load(job[1] / "run"), np.random.default_rng(0)
+    model = Recommender.load(job[1] / "run")
+    random = np.random.default_rng(0)
     items = model.catalogue.items.to_pylist()
     for history in [[], *list(EARLIER.values())[:20]]:
         order, scores = model.recommend(history, 10**9, keep_seen=True)
@@ -102,7 +103,8 @@ def test_lists_under_the_rules_are_the_whole_order_filtered(job):
 def test_scores_and_similar_items_fit_the_top_k(job):
     model = Recommender.load(job[1] / "run")
     keys = [canonical_keys(pa.array(history))[0].view(np.int64) for history in list(EARLIER.values())[:9]]
-    queries, source = Queries(model.encoder.encode({HISTORY: pa.array(keys)})), model.pipeline.source
+    queries = Queries(model.encoder.encode({HISTORY: pa.array(keys)}))
+    source = model.pipeline.source
     found = source.top_k(queries, 8, Allowed())
     np.testing.assert_allclose(source.score(queries, found.items), found.scores, atol=1e-4)
     similar = model.pipeline.similar(np.arange(20), 3)

@@ -9,7 +9,8 @@ from jagline.batches.encode.arrays import offsets_of
 from jagline.trainer.retrieval import top_k
 from jagline.trainer.retrieval.lists import Allowed, ItemLists
 
-USERS, ITEMS = 23, 70
+USERS = 23
+ITEMS = 70
 
 
 def rules(random):
@@ -36,7 +37,8 @@ def test_products_in_blocks(seed, monkeypatch):
     monkeypatch.setitem(top_k._BLOCK_SIZES, "cpu", top_k._BlockSize(5, 60))
     random = np.random.default_rng(seed)
     queries, vectors = torch.from_numpy(random.normal(size=(USERS + ITEMS, 6))).float().split([USERS, ITEMS])
-    (allowed, seen), k = rules(random), int(random.integers(1, ITEMS))
+    (allowed, seen) = rules(random)
+    k = int(random.integers(1, ITEMS))
     expected = sorted_lists((queries @ vectors.T).numpy(), k, allowed, seen)
     assert as_lists(top_k.top_by_product(queries, vectors, k, allowed)) == expected
 
@@ -45,6 +47,7 @@ def test_products_in_blocks(seed, monkeypatch):
 def test_sparse_scores_with_ties(seed):
     random = np.random.default_rng(seed)
     scores = random.integers(1, 5, (USERS, ITEMS)) * (random.random((USERS, ITEMS)) < random.random((USERS, 1)))
-    (allowed, seen), k = rules(random), int(random.integers(1, 20))
+    (allowed, seen) = rules(random)
+    k = int(random.integers(1, 20))
     expected = sorted_lists(np.where(scores, scores, np.nan), k, allowed, seen)
     assert as_lists(top_k.top_of_sparse(scipy.sparse.csr_array(scores), k, allowed)) == expected

@@ -17,7 +17,8 @@ from jagline.trainer.runs.folder import RunFolder
 
 from support import SHARED, click_rows, needs_shared
 
-TRAIN, TEST = click_rows(1500), click_rows(400, seed=1)
+TRAIN = click_rows(1500)
+TEST = click_rows(400, seed=1)
 QUICK = ["model.hidden=[16]", "train.batch_size=128", "train.epochs=2", "train.tensorboard=false"]
 
 
@@ -113,7 +114,8 @@ def test_a_null_label_leaves_the_row_out_of_that_task_only(tmp_path):
         test=with_nulls(TEST),
         label=["clicked", "bought"],
     )
-    tasks, clicked = metrics["test"]["tasks"], TEST["clicked"].to_numpy() == 1
+    tasks = metrics["test"]["tasks"]
+    clicked = TEST["clicked"].to_numpy() == 1
     assert (tasks["clicked"]["rows"], tasks["bought"]["rows"], metrics["test"]["auc"]) == (
         400,
         clicked.sum(),
@@ -134,7 +136,9 @@ def test_focal_loss_and_task_weights_follow_their_formulas():
     config = load_config(
         {"tasks": {"a": {}, "b": {"weight": 3}}, "train": {"loss": "focal", "focal_alpha": 0.2, "focal_gamma": 1.5}}
     )
-    logits, labels, weights = [[0.3, -2.0], [1.0, 4.0]], [[1.0, 0.0], [math.nan, 1.0]], [2.0, 0.5]
+    logits = [[0.3, -2.0], [1.0, 4.0]]
+    labels = [[1.0, 0.0], [math.nan, 1.0]]
+    weights = [2.0, 0.5]
     expected = 0
     for row, weight in enumerate(weights):
         for task, task_weight in enumerate([1, 3]):
@@ -187,7 +191,8 @@ def test_one_kind_of_feature_is_enough(tmp_path, columns):
 
 
 def test_mixed_precision_and_a_profiler_trace(tmp_path):
-    plain, mixed = run(tmp_path / "a"), run(tmp_path / "b", "train.precision=bf16", "train.trace_steps=2")
+    plain = run(tmp_path / "a")
+    mixed = run(tmp_path / "b", "train.precision=bf16", "train.trace_steps=2")
     assert 0 < abs(plain["valid"]["logloss"] - mixed["valid"]["logloss"]) < 0.01
     events = json.loads((tmp_path / "b" / "trace" / "rank-0.json").read_text())["traceEvents"]
     assert sum(event["name"].startswith("## backward") for event in events) == 2
@@ -249,7 +254,8 @@ def test_an_unpipelined_module_is_caught(tmp_path, monkeypatch):
 
 def test_joined_side_tables_train_like_the_joined_file(tmp_path):
     rng = np.random.default_rng(0)
-    vectors, users = rng.normal(size=(25, 4)).astype(np.float32), {user: f"tier {user % 3}" for user in range(5, 40)}
+    vectors = rng.normal(size=(25, 4)).astype(np.float32)
+    users = {user: f"tier {user % 3}" for user in range(5, 40)}
     np.save(tmp_path / "look.npy", vectors)
     pq.write_table(pa.table({"user_id": list(users), "tier": list(users.values())}), tmp_path / "users.parquet")
 
@@ -285,7 +291,8 @@ def test_a_warm_start_keeps_learned_rows_and_grows_vocabularies(tmp_path):
 @needs_shared
 @pytest.mark.slow
 def test_adult_as_published_trains_like_its_parquet_copy(tmp_path):
-    adult, keys = SHARED / "adult", ["train.max_steps=20", "train.tensorboard=false"]
+    adult = SHARED / "adult"
+    keys = ["train.max_steps=20", "train.tensorboard=false"]
     clean = train(
         None, keys, data=adult / "train.parquet", test=adult / "test.parquet", label="label", out=tmp_path / "a"
     )

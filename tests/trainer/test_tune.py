@@ -21,7 +21,8 @@ ROWS, VALID = (click_rows(512, seed).select(["user_id", "city", "price", "clicke
 
 @pytest.mark.slow
 def test_the_default_space_starts_from_the_default_and_profiles_once(tmp_path, monkeypatch):
-    passes, read_profile = [], fit.read_profile
+    passes = []
+    read_profile = fit.read_profile
     monkeypatch.setattr(fit, "read_profile", lambda *given: passes.append(1) or read_profile(*given))
     inputs = {"data": ROWS, "valid": VALID, "label": "clicked"}
     # No trial may open the test rows, which do not exist.
@@ -41,7 +42,8 @@ def test_a_killed_search_resumes_and_prunes(tmp_path):
     space = "train:\n  optimizer.lr: {low: 1e-6, high: 0.03, log: true}\n"
     space += "model.hidden: [[4], [8, 4]]\nembedding.min_count: [1, 50]"
     (tmp_path / "space.yaml").write_text(space)
-    out, data = tmp_path / "search", ["--data", tmp_path / "train.parquet", "--label", "clicked"]
+    out = tmp_path / "search"
+    data = ["--data", tmp_path / "train.parquet", "--label", "clicked"]
     arguments = ["tune", *KEYS, *data, "--space", tmp_path / "space.yaml", "--out", out, "--json"]
     search = start(jagline_command(*arguments, "--trials", 1000))
     try:
@@ -54,7 +56,8 @@ def test_a_killed_search_resumes_and_prunes(tmp_path):
     assert [trial["trial"] for trial in result["trials"]] == list(range(10))
     assert {trial["state"] for trial in result["trials"]} == {"complete", "pruned"}
     assert first in [path.read_bytes() for path in out.glob("**/metrics.json")]
-    settings, config = result["trials"][result["best"]]["settings"], RunFolder(out / "best").best().config
+    settings = result["trials"][result["best"]]["settings"]
+    config = RunFolder(out / "best").best().config
     assert config.train.optimizer.lr == settings["train.optimizer.lr"]
     (tmp_path / "space.yaml").write_text("model.dropout: [0.1]")
     assert "space has changed" in jagline(*arguments, expect=2).stderr

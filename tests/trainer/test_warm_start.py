@@ -116,7 +116,8 @@ def test_what_cannot_be_carried_over_is_refused_by_key(tmp_path):
 
 
 def test_a_user_seen_once_a_day_gets_a_row(tmp_path):
-    keys, vocabularies = ["embedding.min_count=3", "data.valid_ratio=0", "train.epochs=1", "model.hidden=[4]"], []
+    keys = ["embedding.min_count=3", "data.valid_ratio=0", "train.epochs=1", "model.hidden=[4]"]
+    vocabularies = []
     for day in range(3):
         rows = pa.table({"user": ["often"] * 8 + ["daily", f"once {day}"], "y": [0, 1] * 5})
         parent = [f"train.warm_start={tmp_path / str(day - 1)}"] * bool(day)

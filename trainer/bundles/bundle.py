@@ -26,9 +26,13 @@ from jagline.trainer.storage.locations import LocationLike, location
 FORMAT = 1
 MANIFEST = "bundle.json"
 INDEX = "index.safetensors"
-ENCODERS, DENSE, ONNX = "encoders.safetensors", "dense.safetensors", "model.onnx"
+ENCODERS = "encoders.safetensors"
+DENSE = "dense.safetensors"
+ONNX = "model.onnx"
 # The manifest's `kind`: a whole model, the changes to one, or a folder of both that training writes to.
-MODEL, DELTA, PUBLICATION = "model", "delta", "publication"
+MODEL = "model"
+DELTA = "delta"
+PUBLICATION = "publication"
 
 
 class Bundle:

@@ -21,7 +21,8 @@ def input_columns(
     config: RunConfig, side_tables: Sequence[SideTable], schema: pa.Schema | None
 ) -> tuple[list[InputColumn], list[tuple[SideTable, list[str]]]]:
     """The columns that a caller must give, and the joins that add the rest. `schema` is the training rows'."""
-    columns, joins = model_columns(config), []
+    columns = model_columns(config)
+    joins = []
     for side in reversed(side_tables):
         offered = Spellings(side.schema.names)
         added = {name: own for name in columns if (own := offered.find(name))}

@@ -70,7 +70,9 @@ class Follower(Generic[Model]):
 
     def __init__(self, path: LocationLike, load: Callable[[Bundle], Model]) -> None:
         bundle = Bundle(path)
-        self.path, self.live, self._load = bundle.path, bundle.kind == PUBLICATION, load
+        self.path = bundle.path
+        self.live = bundle.kind == PUBLICATION
+        self._load = load
         self.applied = self.refused = 0
         self.problem: str | None = None  # why the newest update is not in use
         self._number = 0

@@ -59,7 +59,8 @@ def _assembled(
     block = np.zeros((len(distinct), width), np.float32)
     for first_column, rows, columns in shapes:
         block[inverse[:rows], first_column : first_column + columns] = values[: rows * columns].reshape(rows, columns)
-        inverse, values = inverse[rows:], values[rows * columns :]
+        inverse = inverse[rows:]
+        values = values[rows * columns :]
     return distinct, block
 
 

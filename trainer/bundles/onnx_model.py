@@ -30,9 +30,13 @@ class _Graph(nn.Module):
 
     def __init__(self, model: RowModel, names: list[str]) -> None:
         super().__init__()
-        self.head, self._layout, self._names = model.weights.dense.head, model.encoder.layout, names
-        self._tasks, self.calibration = model.tasks, model.weights.dense.calibration
-        dim, projections = self._layout.dim, model.weights.dense.embedder.projections
+        self.head = model.weights.dense.head
+        self._layout = model.encoder.layout
+        self._names = names
+        self._tasks = model.tasks
+        self.calibration = model.weights.dense.calibration
+        dim = self._layout.dim
+        projections = model.weights.dense.embedder.projections
         parts = [torch.zeros(1, dim)]
         for name, spec in self._layout.tables.items():
             weights = torch.from_numpy(model.weights.tables.weights(name))
@@ -42,7 +46,8 @@ class _Graph(nn.Module):
         self.register_buffer("matrix", torch.cat(parts))
 
     def forward(self, tensors: list[Tensor]) -> Tensor:
-        given, layout = dict(zip(self._names, tensors, strict=True)), self._layout
+        given = dict(zip(self._names, tensors, strict=True))
+        layout = self._layout
         batch = given["dense"].shape[0]
         fields = [self._embed(given["single_rows"], [field.table for field in layout.one_hot])]
         for number, field in enumerate(layout.multi_hot):

@@ -190,7 +190,8 @@ class EnginePublisher(Publisher):
                 removed = np.sort(torch.cat(gathered).numpy())
         else:
             parts = [_static_rows(shard, since) for shard in shards if shard.table == spec.name]
-        rows, blocks = count_rows(self._world, parts), gather_blocks(self._world, parts, spec.width)
+        rows = count_rows(self._world, parts)
+        blocks = gather_blocks(self._world, parts, spec.width)
         if writer:
             with self._noting_failure():
                 write_table(writer, spec.name, (rows, spec.dim), blocks, spec.dynamic or since > 0, removed)

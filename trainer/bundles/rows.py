@@ -31,7 +31,9 @@ class RowReader:
     def __init__(
         self, columns: Sequence[InputColumn], contract: Contract | None = None, optional: Sequence[InputColumn] = ()
     ) -> None:
-        self.columns, self.optional, self._contract = list(columns), list(optional), contract or Contract()
+        self.columns = list(columns)
+        self.optional = list(optional)
+        self._contract = contract or Contract()
         self.all_columns = [*columns, *optional]
 
     def read(self, data: Any) -> Columns:
@@ -75,7 +77,8 @@ class RowReader:
         return converted(_nulls(rows, column), column.name, self._contract.rule(column.name))
 
     def _from_arrow(self, table: pa.Table | pa.RecordBatch, ready: Mapping[str, pa.Array] | None = None) -> Columns:
-        stored, arrays = layout(table.schema), {}
+        stored = layout(table.schema)
+        arrays = {}
         spellings = cache(lambda: Spellings(stored.columns))
         for column in self.all_columns:
             if ready and column.name in ready:
@@ -96,8 +99,11 @@ class RowReader:
         """Columns of Python objects may mix types, so they are read as dicts are."""
         if not hasattr(frame, "columns"):
             raise UserError(f"Pass a DataFrame, not a {type(frame).__name__}.")
-        names, arrays, ready = [str(label) for label in frame.columns], [], Columns()
-        spellings, by_prefix = Spellings(names), dict[str, list[InputColumn]]()
+        names = [str(label) for label in frame.columns]
+        arrays = []
+        ready = Columns()
+        spellings = Spellings(names)
+        by_prefix = dict[str, list[InputColumn]]()
         for column in self.all_columns:
             for prefix in accumulate(folded(column.name).split("."), "{}.{}".format):
                 by_prefix.setdefault(prefix, []).append(column)

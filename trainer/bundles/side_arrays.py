@@ -12,7 +12,9 @@ from jagline.batches.sources.plain import one_array
 
 def flatten_side_table(side: SideTable, columns: list[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """A description, and the arrays of the key and these columns."""
-    table, arrays, fields = side.to_arrow(columns), {}, []
+    table = side.to_arrow(columns)
+    arrays = {}
+    fields = []
     for number, name in enumerate(table.column_names):
         array = one_array(table[name])
         if listed := is_list(array.type):
@@ -36,7 +38,8 @@ def flatten_side_table(side: SideTable, columns: list[str]) -> tuple[dict[str, A
 def restore_side_table(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> SideTable:
     columns = {}
     for number, field in enumerate(description["columns"]):
-        values, present = arrays[f"{number}/values"], arrays[f"{number}/present"]
+        values = arrays[f"{number}/values"]
+        present = arrays[f"{number}/present"]
         if (offsets := arrays.get(f"{number}/text_offsets")) is None:
             array = pa.array(values, mask=~present)
         else:
@@ -46,7 +49,8 @@ def restore_side_table(description: dict[str, Any], arrays: dict[str, np.ndarray
         kind = pa.type_for_alias(field["type"])
         array = array if is_text(kind) and array.nbytes >= 2**31 else array.cast(kind)
         if field["list"]:
-            offsets, absent = arrays[f"{number}/list_offsets"], pa.array(~arrays[f"{number}/has_list"])
+            offsets = arrays[f"{number}/list_offsets"]
+            absent = pa.array(~arrays[f"{number}/has_list"])
             array = pa.LargeListArray.from_arrays(offsets, array, mask=absent)
             array.validate(full=True)
         columns[field["name"]] = array

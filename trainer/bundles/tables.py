@@ -41,7 +41,8 @@ class TableRows:
 
     @staticmethod
     def from_arrays(arrays: Arrays) -> "TableRows":
-        keys, removed = arrays.pop("keys", None), arrays.pop("removed", None)
+        keys = arrays.pop("keys", None)
+        removed = arrays.pop("removed", None)
         return TableRows(arrays, keys, removed)
 
 
@@ -79,7 +80,9 @@ class _DynamicTable:
     """Slot 0 holds zeros, for the IDs that have no row."""
 
     def __init__(self, dim: int, dtype: str) -> None:
-        self.matrix, self._map, self._free = _Matrix(1, dim, dtype), IdMap(2**62), _NO_KEYS
+        self.matrix = _Matrix(1, dim, dtype)
+        self._map = IdMap(2**62)
+        self._free = _NO_KEYS
 
     def slots(self, mixed_keys: np.ndarray) -> np.ndarray:
         return np.maximum(self._map.find(mixed_keys.view(np.uint64)), 0)
@@ -124,7 +127,8 @@ class BundleTables:
 
     def fits(self, table: str, change: TableRows) -> bool:
         """Whether `apply` can take it."""
-        keys, removed = change.keys, change.removed
+        keys = change.keys
+        removed = change.removed
         for ids in (keys, removed):
             if ids is not None and (ids.dtype != np.int64 or ids.ndim != 1 or (ids[1:] <= ids[:-1]).any()):
                 return False
@@ -145,7 +149,9 @@ class BundleTables:
 
     def look_up(self, batch: Mapping[str, Jagged]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
         """Each collection's distinct rows; and by dynamic table, the `Collator` places of the IDs without a row."""
-        lookups, unknown, place = [], {}, 1
+        lookups = []
+        unknown = {}
+        place = 1
         for collection in self.collections:
             ids = batch[collection.name]
             counts = ids.lengths[:, 0]
@@ -153,7 +159,8 @@ class BundleTables:
                 matrix, starts = self._static[collection.name]
                 lookups.append(matrix.read(ids.values + starts.repeat(counts)))
             else:
-                parts, bounds = [], offsets_of(counts)
+                parts = []
+                bounds = offsets_of(counts)
                 for name, start, stop in zip(ids.keys, bounds, bounds[1:], strict=False):
                     slots = self._dynamic[name].slots(ids.values[start:stop])
                     parts.append(self._dynamic[name].matrix.read(slots))

@@ -120,12 +120,15 @@ def write_table(
 
     Keys must ascend, so that the file does not depend on the sharding.
     """
-    (rows, dim), dtype, tables = shape, writer.manifest["dtype"], writer.manifest.setdefault("tables", {})
+    (rows, dim) = shape
+    dtype = writer.manifest["dtype"]
+    tables = writer.manifest.setdefault("tables", {})
     tables[name] = f"table-{len(tables)}.safetensors"
     no_keys = np.zeros(0, np.int64) if keyed else None
     first = TableRows(stored_rows(np.zeros((0, dim), np.float32), dtype), no_keys, removed).to_arrays()
     header: dict[str, Any] = {}
-    ends, size = {}, 0
+    ends = {}
+    size = 0
     for key, array in sorted(first.items(), key=lambda item: -item[1].itemsize):  # widest first keeps each aligned
         whole = [len(array) if key == "removed" else rows, *array.shape[1:]]
         ends[key], size = size, size + array.itemsize * int(np.prod(whole))

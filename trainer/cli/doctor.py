@@ -35,7 +35,8 @@ def doctor(
         repair()
         if _import_failure("torchrec"):
             repair(broken=True)
-    stack, gpus = installed_stack(), visible_gpus()
+    stack = installed_stack()
+    gpus = visible_gpus()
     for name, value in _facts(stack, gpus).items():
         typer.echo(f"{name:<9} {value}")
     # A mismatch shows when FBGEMM loads its libraries. torchrec takes seconds more, worth it only after a repair.

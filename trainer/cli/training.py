@@ -89,7 +89,8 @@ def demo(
 ) -> None:
     """Train on the UCI Adult census data that comes with jagline."""
     options.start_ranks(nproc)
-    rows, test = _DEMO_DATA / "train.parquet", _DEMO_DATA / "test.parquet"
+    rows = _DEMO_DATA / "train.parquet"
+    test = _DEMO_DATA / "test.parquet"
     show("UCI Adult (Becker and Kohavi 1996, doi:10.24432/C5XW20, CC BY 4.0): who earns more than $50,000 a year?")
     _train(None, out=out, data=rows, test=test, label="label")
     run = shlex.quote(shown(out))

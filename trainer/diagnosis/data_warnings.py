@@ -22,7 +22,9 @@ from jagline.trainer.diagnosis.survey import Values
 from jagline.trainer.runs.inputs import Inputs
 from jagline.trainer.training.findings import Caveat, Findings
 
-_LEAKAGE_ROWS, _LEAKAGE_COLUMNS, _LEAKAGE_BYTES = 10_000, 300, 4 << 20
+_LEAKAGE_ROWS = 10_000
+_LEAKAGE_COLUMNS = 300
+_LEAKAGE_BYTES = 4 << 20
 _MOST_SEARCHED_VALUES = 100_000_000
 _SMALLEST_SHARE = 0.05
 

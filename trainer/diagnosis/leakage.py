@@ -74,7 +74,8 @@ def _views(values: Values, ordered: bool) -> Iterator[tuple[str, Values, bool]]:
         return
     yield "its length", Values.of(pa.array(lengths := values.real_lengths()), None), True
     if lengths.any():
-        real, offsets = np.flatnonzero(values.present), offsets_of(lengths)
+        real = np.flatnonzero(values.present)
+        offsets = offsets_of(lengths)
         for end, places in (("first", offsets[:-1]), ("last", offsets[1:] - 1)):
             chosen = real[np.clip(places, 0, len(real) - 1)]
             yield f"its {end} entry", Values(values.array.take(chosen), values.keys[chosen], lengths > 0, None), ordered
@@ -94,7 +95,8 @@ def _null_pattern(present: np.ndarray, positive: np.ndarray, word: str) -> Findi
 
 
 def _judge(what: str, values: Values, known: np.ndarray, positive: np.ndarray, ordered: bool) -> Finding | None:
-    present, places = values.present[known], np.flatnonzero(known & values.present)
+    present = values.present[known]
+    places = np.flatnonzero(known & values.present)
     if not len(places):
         return None
     _, firsts, codes = np.unique(values.keys[places], return_index=True, return_inverse=True)
@@ -143,7 +145,8 @@ def _deciding(
 
 def _held_out_auc(groups: np.ndarray, positive: np.ndarray) -> float:
     """Each half of the rows, scored by its groups' positive rates in the other half."""
-    halves, results = np.arange(len(groups)) % 2 == 0, []
+    halves = np.arange(len(groups)) % 2 == 0
+    results = []
     for learn in (halves, ~halves):
         rows, positives = (np.bincount(groups[learn], weights, groups.max() + 1) for weights in (None, positive[learn]))
         rates = (positives + positive[learn].mean()) / (rows + 1)

@@ -34,7 +34,8 @@ class Values:
 
     @staticmethod
     def of(column: pa.Array | pa.ChunkedArray, feature: FeatureConfig | None) -> "Values":
-        array, lengths = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column, None
+        array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        lengths = None
         if arrays.is_list(array.type):
             array, _, lengths = arrays.ListCutter(None).cut(array)
         keys, present, _ = real_ids(array, feature or FeatureConfig())
@@ -81,11 +82,13 @@ def spelled_time(seconds: float) -> str:
 
 class ColumnSurvey:
     def __init__(self, kind: pa.DataType, feature: FeatureConfig | None, capacity: int) -> None:
-        self.kind, self.feature = kind, feature
+        self.kind = kind
+        self.feature = feature
         self.is_list = arrays.is_list(kind)
         self._is_time = _is_time(kind.value_type if self.is_list else kind, feature)
         self.rows = self.nulls = self.values = 0
-        self._capacity, self._buffered = capacity, 0
+        self._capacity = capacity
+        self._buffered = 0
         self.lengths: list[int] = []  # the least and the most
         self.extremes: list[Any] = []
         self.counter = None if self.is_list and pa.types.is_floating(kind.value_type) else KeyCounter(capacity)
@@ -127,7 +130,9 @@ class ColumnSurvey:
     def _top(self, sample: pa.ChunkedArray) -> list[dict[str, Any]]:
         if self.counter is None:
             return []
-        (keys, counts), values, top = self.counter.counts(), Values.of(sample, self.feature), []
+        (keys, counts) = self.counter.counts()
+        values = Values.of(sample, self.feature)
+        top = []
         for place in np.argsort(-counts, kind="stable")[:_TOP_VALUES]:
             # Only keys are counted. A value that is too rare to be in the sample has no spelling, and goes unlisted.
             if (found := (values.keys == keys[place]) & values.present).any():
@@ -160,7 +165,8 @@ def survey(source: Source, features: Mapping[str, FeatureConfig], row_limit: int
     columns = {field.name: ColumnSurvey(field.type, by_spelling.get(field.name), capacity) for field in source.schema}
     if not columns:
         return Survey(source, source.rows, columns, pa.table({}))
-    reservoir, rows = Reservoir(source.schema, _SAMPLED_ROWS), 0
+    reservoir = Reservoir(source.schema, _SAMPLED_ROWS)
+    rows = 0
     for chunk, numbers in read_chunks(Selection.everything(source), list(columns), row_limit):
         for name, column in columns.items():
             column.add(chunk.column(name))

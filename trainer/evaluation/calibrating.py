@@ -14,9 +14,11 @@ _MOST_ROWS = 200_000
 _SCRAMBLE = 2_654_435_761
 _FEWEST_ROWS = 100
 # The weights of priors at no change, so that a few rows move the scores only a little.
-_SCALE_PRIOR, _SHIFT_PRIOR = 4.0, 10.0
+_SCALE_PRIOR = 4.0
+_SHIFT_PRIOR = 10.0
 _FIXED_PRIOR = 1e12
-_NEWTON_STEPS, _SMALLEST_GAIN = 20, 1e-3
+_NEWTON_STEPS = 20
+_SMALLEST_GAIN = 1e-3
 _MOST_SHIFTS = 16
 _SMALLEST_SCALE = 0.01  # keeps the order of the scores
 
@@ -61,7 +63,9 @@ def fit_calibration(
     for task, span, own in zip(tasks, tasks.spans, labels.double().unbind(1), strict=True):
         known = ~(own.isnan() | weights.isnan()) & (weights > 0)
         rows = outputs[known, span].double(), own[known], weights[known].double() / weights[known].mean()
-        scale, shift, sampling = 1.0, torch.zeros(task.width, dtype=torch.float64), sampling_shift[span][0]
+        scale = 1.0
+        shift = torch.zeros(task.width, dtype=torch.float64)
+        sampling = sampling_shift[span][0]
         sampled = bool(sampling)
         if len(rows[1]) >= _FEWEST_ROWS and rows[1].min() < rows[1].max() and rows[0].isfinite().all():
             task = _proper(task)
@@ -103,7 +107,8 @@ def _scale_and_shift(
         value = objective(change.requires_grad_())
         (gradient,) = torch.autograd.grad(value, change, create_graph=True)
         hessian = torch.stack([torch.autograd.grad(entry, change, retain_graph=True)[0] for entry in gradient])
-        change, step = change.detach(), torch.linalg.solve_ex(hessian, gradient.detach())[0]
+        change = change.detach()
+        step = torch.linalg.solve_ex(hessian, gradient.detach())[0]
         if not step @ gradient > _SMALLEST_GAIN:
             break
         trials = (change - step / 2**halvings for halvings in range(12))

@@ -20,16 +20,19 @@ def read_chunks(
     selection: Selection, columns: Sequence[str], row_limit: int
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """The selected rows with their numbers in the source: all, or those of row groups spread evenly over it."""
-    source, parts = selection.source, selection.row_groups
+    source = selection.source
+    parts = selection.row_groups
     columns = list(dict.fromkeys([*columns, *filter(None, [selection.column])]))
     row_bytes = max(source.row_bytes(columns), 1.0) if parts else 1.0
-    limit, total = max(min(row_limit, int(_READ_BYTES / row_bytes)), 1), sum(part.rows for part in parts)
+    limit = max(min(row_limit, int(_READ_BYTES / row_bytes)), 1)
+    total = sum(part.rows for part in parts)
     share = 1.0
     if total > limit:
         count = min(max(len(parts) * limit // total, _FEWEST_PARTS), len(parts))
         parts = [parts[(2 * place + 1) * len(parts) // (2 * count)] for place in range(count)]
         share = limit / sum(part.rows for part in parts)
-    file_starts, chunk_rows = selection.first_row_ids(), min(max(int(_CHUNK_BYTES / row_bytes), 16), 1 << 16)
+    file_starts = selection.first_row_ids()
+    chunk_rows = min(max(int(_CHUNK_BYTES / row_bytes), 16), 1 << 16)
     for part in parts:
         first = int(file_starts[part.file]) + part.first_row
         try:
@@ -50,8 +53,10 @@ class Reservoir:
 
     def __init__(self, schema: pa.Schema, rows: int) -> None:
         self._schema = pa.schema(field.with_nullable(True) for field in schema)
-        self._size, self._threshold = rows, 1.0
-        self._tables, self._draws = [self._schema.empty_table()], [np.zeros(0)]
+        self._size = rows
+        self._threshold = 1.0
+        self._tables = [self._schema.empty_table()]
+        self._draws = [np.zeros(0)]
         self._rows = self._bytes = 0  # since the last shrinking
 
     def add(self, chunk: pa.RecordBatch, numbers: np.ndarray) -> None:
@@ -68,13 +73,15 @@ class Reservoir:
         return self._tables[0]
 
     def _shrink(self) -> None:
-        rows, draws = pa.concat_tables(self._tables), np.concatenate(self._draws)
+        rows = pa.concat_tables(self._tables)
+        draws = np.concatenate(self._draws)
         if rows.nbytes > _SAMPLE_BYTES:
             self._size = min(self._size, max(len(draws) * _SAMPLE_BYTES // rows.nbytes, 1))
         order = np.argsort(draws)[: self._size]
         if len(order) < len(draws):
             self._threshold = draws[order[-1]]
-        self._tables, self._draws = [rows.take(order).combine_chunks()], [draws[order]]
+        self._tables = [rows.take(order).combine_chunks()]
+        self._draws = [draws[order]]
         self._rows = self._bytes = 0
 
 

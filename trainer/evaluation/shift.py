@@ -10,7 +10,9 @@ log = logging.getLogger("jagline")
 
 Shares = dict[str, dict[str, list[int]]]  # by kind and then by column: how many, and out of how many
 
-_LARGE_RISE, _SMALL_RISE, _FACTOR = 0.2, 0.05, 3
+_LARGE_RISE = 0.2
+_SMALL_RISE = 0.05
+_FACTOR = 3
 _ERRORS = 4
 _SHOWN = 10
 
@@ -28,7 +30,9 @@ def warn_of_shift(usual: Shares | None, counts: Mapping[str, IdCounts], where: s
         for column, (count, total) in columns.items():
             if (before := (usual or {}).get(kind, {}).get(column)) is None:
                 continue
-            share, normal, pooled = count / total, before[0] / before[1], (count + before[0]) / (total + before[1])
+            share = count / total
+            normal = before[0] / before[1]
+            pooled = (count + before[0]) / (total + before[1])
             noise = _ERRORS * math.sqrt(max(pooled * (1 - pooled), 0) * (1 / total + 1 / before[1]))
             if share - normal > max(min(_LARGE_RISE, _SMALL_RISE + (_FACTOR - 1) * normal), noise):
                 found.append(f"{column} is {share:.0%} {kind}, against {normal:.0%}")

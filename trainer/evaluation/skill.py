@@ -53,7 +53,8 @@ def skills_of(tasks: Tasks, metrics: Mapping[str, Any], scored: Scored | None = 
 def lost_task(earlier: Skills, now: Skills, kept_share: float = 0.5) -> str | None:
     """A task that clearly had skill, and clearly has less than this share of it now."""
     for task in filter(now.__contains__, earlier):
-        least, most = earlier[task][0] - _ERRORS * earlier[task][1], now[task][0] + _ERRORS * now[task][1]
+        least = earlier[task][0] - _ERRORS * earlier[task][1]
+        most = now[task][0] + _ERRORS * now[task][1]
         if least > 0 and most < kept_share * least:
             return task
     return None

@@ -60,13 +60,15 @@ def beside_scores(
     source = source.as_given()
     schema = pa.schema([source.schema.field(column).with_nullable(True) for column in keep])
     chunks = (chunk for part in source.row_groups for chunk in source.read(part, keep, _CHUNK_ROWS))
-    waiting, empty = schema.empty_table(), True
+    waiting = schema.empty_table()
+    empty = True
 
     def table(values: np.ndarray) -> pa.Table:
         nonlocal waiting
         while keep and waiting.num_rows < len(values):
             waiting = pa.concat_tables([waiting, pa.table(next(chunks)).cast(schema)])
-        columns, waiting = waiting[: len(values)].columns, waiting[len(values) :]
+        columns = waiting[: len(values)].columns
+        waiting = waiting[len(values) :]
         return pa.table([*columns, *tasks.columns(values).values()], [*keep, *tasks.column_names])
 
     for values in scores:

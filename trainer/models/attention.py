@@ -59,7 +59,8 @@ class TransformerLayer(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        width, inner = config.width, config.width * config.expansion
+        width = config.width
+        inner = config.width * config.expansion
         self.heads = head_count(config)
         self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.merge = nn.Linear(width, width)
@@ -78,9 +79,12 @@ class SwiGLULayer(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        width, inner = config.width, config.width * config.expansion
+        width = config.width
+        inner = config.width * config.expansion
         self.norm = nn.LayerNorm(width)
-        self.gate, self.up, self.down = nn.Linear(width, inner), nn.Linear(width, inner), nn.Linear(inner, width)
+        self.gate = nn.Linear(width, inner)
+        self.up = nn.Linear(width, inner)
+        self.down = nn.Linear(inner, width)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, tokens: Tensor, groups: Groups) -> Tensor:
@@ -97,7 +101,8 @@ class CrossAttention(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        width, heads = config.width, head_count(config)
+        width = config.width
+        heads = head_count(config)
         bound = 1 / math.sqrt(width)
         self.query = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width))
         self.norm = nn.LayerNorm(width)

@@ -14,7 +14,8 @@ class MaskedCross(nn.Module):
     def __init__(self, width: int, config: ModelConfig) -> None:
         super().__init__()
         half = (width + 1) // 2
-        self.project, self.mask = nn.Linear(width, half, bias=False), nn.Sequential(nn.LayerNorm(half), nn.ReLU())
+        self.project = nn.Linear(width, half, bias=False)
+        self.mask = nn.Sequential(nn.LayerNorm(half), nn.ReLU())
         self.norm = nn.BatchNorm1d(half) if config.batch_norm else nn.Identity()
         self.bias = nn.Parameter(torch.zeros(width))
         self.dropout = nn.Dropout(config.dropout)

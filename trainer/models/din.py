@@ -24,7 +24,8 @@ class Interest(nn.Module):
         learned = torch.tensor([field is None for field in sequence.candidates], dtype=torch.long)
         self.register_buffer("candidates", torch.tensor(matched, dtype=torch.long), persistent=False)
         self.register_buffer("column_order", learned.argsort(stable=True).argsort(), persistent=False)
-        embedded, unmatched = len(sequence.columns) * shapes.dim, int(learned.sum()) * shapes.dim
+        embedded = len(sequence.columns) * shapes.dim
+        unmatched = int(learned.sum()) * shapes.dim
         self.learned = nn.Linear(context_width(shapes), unmatched) if unmatched else None
         self.event = EventTokens(sequence, shapes.dim, config.width)
         self.query = nn.Linear(embedded or context_width(shapes), config.width)
@@ -39,7 +40,8 @@ class Interest(nn.Module):
         return torch.cat(parts, 1).index_select(1, self.column_order).flatten(1) if parts else known
 
     def forward(self, events: Events, fields: Tensor, known: Tensor) -> Tensor:
-        query, rows = self._query(fields, known), events.rows.long()
+        query = self._query(fields, known)
+        rows = events.rows.long()
         hidden = self.event(events) + self.query(query).index_select(0, rows)
         if self.product is not None:
             hidden = hidden + self.product(events.embeddings.flatten(1) * query.index_select(0, rows))

@@ -15,7 +15,8 @@ from jagline.trainer.models.layers import Pooled, flatten, tower
 
 # Gates learn this many times faster than the MLP, so that they close within a first pass.
 _GATE_SPEED = 30.0
-_CROSS_LAYERS, _CROSS_RANK = 2, 64
+_CROSS_LAYERS = 2
+_CROSS_RANK = 64
 
 
 class Gated(nn.Module):
@@ -24,7 +25,8 @@ class Gated(nn.Module):
         self.pooled = Pooled(shapes, config)
         self.strength = config.gate_penalty or 0.0
         self.openings = nn.Parameter(torch.zeros(self.pooled.fields + self.pooled.dense))
-        width, outputs = self.pooled.width, shapes.outputs
+        width = self.pooled.width
+        outputs = shapes.outputs
         self.tower = tower(width, config, outputs=outputs)
         self.cross = nn.Sequential(CrossNetwork(width, _CROSS_LAYERS, _CROSS_RANK), nn.Linear(width, outputs))
         self.second_order = pair_weights(self.pooled.fields, outputs)

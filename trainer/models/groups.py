@@ -19,7 +19,8 @@ _EVENT_PAIRS = 16
 
 def cut_groups(costs: np.ndarray, call_cost: int) -> list[tuple[int, int]]:
     """Cuts falling costs into `(start, stop)` runs. A run ends before its padding costs more than another call."""
-    runs, start = [], 0
+    runs = []
+    start = 0
     while start < len(costs):
         waste = (costs[start] - costs[start:]).cumsum()
         stop = start + int(waste.searchsorted(call_cost, side="right"))
@@ -43,7 +44,8 @@ class Groups:
             longest = cast(int, torch.cat([lengths, lengths.new_ones(1)]).max().item())  # symbolic: int() would fix it
             torch._check(longest >= 1)
             self.shapes = [(lengths.shape[0], longest)]
-            first_slots, ragged = torch.arange(lengths.shape[0], device=lengths.device) * longest, [True]
+            first_slots = torch.arange(lengths.shape[0], device=lengths.device) * longest
+            ragged = [True]
             group_lengths = [lengths]
         else:
             first_slots, ragged = self._plan(events.host_lengths, self_attention, lengths.device)
@@ -72,14 +74,16 @@ class Groups:
 
     def pad(self, values: Tensor) -> list[Tensor]:
         """From `[events, width]` to one `[rows, longest, width]` per group."""
-        sizes, width = [rows * longest for rows, longest in self.shapes], values.shape[1]
+        sizes = [rows * longest for rows, longest in self.shapes]
+        width = values.shape[1]
         padded = values.new_zeros(sum(sizes), width).index_copy_(0, self.slots, values)
         parts = padded.split(sizes) if len(sizes) > 1 else [padded]
         return [part.view(*shape, width) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def attend_within(self, projected: Tensor, heads: int, attend: Callable[..., Tensor] | None = None) -> Tensor:
         """Self-attention in each row: from queries, keys and values `[events, 3 * width]` to `[events, width]`."""
-        width, results = projected.shape[1] // 3, []
+        width = projected.shape[1] // 3
+        results = []
         for group, mask in zip(self.pad(projected), self.masks, strict=True):
             parts = group.unflatten(2, (3, heads, width // heads)).unbind(2)
             queries, keys, values = (part.transpose(1, 2) for part in parts)
@@ -93,7 +97,8 @@ class Groups:
 
     def attend_from(self, queries: Tensor, events: Tensor, scale: float) -> Tensor:
         """For `queries` `[batch, n, width]`, the softmax-weighted means of their row's `events` `[events, width]`."""
-        groups, queries = self.pad(events), queries[:, None]
+        groups = self.pad(events)
+        queries = queries[:, None]
         if self.order is None:
             return self._attend(queries, groups[0][:, None], groups[0][:, None], self.masks[0], scale)[:, 0]
         results = []

@@ -20,11 +20,14 @@ class HSTULayer(nn.Module):
     def __init__(self, shapes: RetrievalShapes, config: ModelConfig) -> None:
         super().__init__()
         dim = shapes.dim
-        self.heads, self.max_length = head_count(config.replace(width=dim)), shapes.max_length
+        self.heads = head_count(config.replace(width=dim))
+        self.max_length = shapes.max_length
         self.project = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.SiLU())
         self.distance_bias = nn.Parameter(torch.zeros(shapes.max_length))
         self.time_bias = nn.Parameter(torch.zeros(_GAP_BUCKETS, 1)) if shapes.timed else None
-        self.norm, self.dropout, self.merge = nn.LayerNorm(dim), nn.Dropout(config.dropout), nn.Linear(dim, dim)
+        self.norm = nn.LayerNorm(dim)
+        self.dropout = nn.Dropout(config.dropout)
+        self.merge = nn.Linear(dim, dim)
 
     def forward(self, tokens: Tensor, groups: Groups, gaps: list[Tensor]) -> Tensor:
         """If the model is timed, `gaps` has the buckets of each group's pairs of events."""
@@ -53,7 +56,8 @@ class HSTU(Retriever):
             nn.init.zeros_(self.pauses.weight)
 
     def read(self, history: Events, users: Tensor | None) -> Tensor:
-        tokens, groups = self.input(history, users), Groups(history, self_attention=True, causal=True)
+        tokens = self.input(history, users)
+        groups = Groups(history, self_attention=True, causal=True)
         gaps = []
         if self.pauses is not None:
             seconds = history.numbers[:, -1]

@@ -31,14 +31,16 @@ class RankMixer(nn.Module):
 
     def __init__(self, tokens: int, config: ModelConfig) -> None:
         super().__init__()
-        width, inner = config.width, config.width * config.expansion
+        width = config.width
+        inner = config.width * config.expansion
         self.feed_forward = nn.Sequential(
             PerTokenLinear(tokens, width, inner),
             nn.GELU(),
             PerTokenLinear(tokens, inner, width),
             nn.Dropout(config.dropout),
         )
-        self.mixed_norm, self.output_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.mixed_norm = nn.LayerNorm(width)
+        self.output_norm = nn.LayerNorm(width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         # Token t takes the t-th share of every token's channels. Read channel by channel, the shares need not be whole.
@@ -65,7 +67,9 @@ class Block(nn.Module):
 class HyFormer(nn.Module):
     def __init__(self, shapes: Shapes, config: ModelConfig) -> None:
         super().__init__()
-        width, inner, sequences = config.width, config.width * config.expansion, len(shapes.sequences)
+        width = config.width
+        inner = config.width * config.expansion
+        sequences = len(shapes.sequences)
         self.self_attention = config.encoder == "transformer"
         self.slices = (config.field_tokens, math.ceil(context_width(shapes) / config.field_tokens))
         self.feature_tokens = nn.Sequential(PerTokenLinear(*self.slices, width), nn.LayerNorm(width), nn.SiLU())
@@ -92,7 +96,9 @@ class HyFormer(nn.Module):
         features = self.feature_tokens(
             pad(known, (0, math.prod(self.slices) - known.shape[1])).unflatten(1, self.slices)
         )
-        histories, groups, queries = [], [], []
+        histories = []
+        groups = []
+        queries = []
         for events, event_tokens, make_queries in zip(inputs.sequences, self.event_tokens, self.queries, strict=True):
             history = event_tokens(events).float()
             mean = segment_sum(history, events.rows.long(), known.shape[0]) / events.lengths[:, None].clamp(min=1)

@@ -129,7 +129,8 @@ class WindowMeans(nn.Module):
         if self.both_ends:
             starts = torch.cat([starts, lengths - sizes[:, :-1]], 1)
             sizes = torch.cat([sizes, sizes[:, :-1]], 1)
-        first, last = self._segment(starts, lengths), self._segment(starts + sizes - 1, lengths)
+        first = self._segment(starts, lengths)
+        last = self._segment(starts + sizes - 1, lengths)
         segments = torch.arange(self.count, device=lengths.device)
         inside = (first[..., None] <= segments) & (segments <= last[..., None])
         return inside.float() / sizes.clamp(min=1)[..., None].float()

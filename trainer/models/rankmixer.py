@@ -25,7 +25,9 @@ class PerTokenLinear(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        count, width, hidden = config.field_tokens, config.width, config.width * config.expansion
+        count = config.field_tokens
+        width = config.width
+        hidden = config.width * config.expansion
         self.feed_forward = nn.Sequential(
             PerTokenLinear(count, width, hidden),
             nn.GELU(),
@@ -47,7 +49,8 @@ class RankMixer(nn.Module):
         if config.width % config.field_tokens:
             raise UserError(f"model.field_tokens ({config.field_tokens}) must divide model.width ({config.width}).")
         self.pooled = Pooled(shapes, config)
-        self.count, self.share = config.field_tokens, -(-self.pooled.width // config.field_tokens)
+        self.count = config.field_tokens
+        self.share = -(-self.pooled.width // config.field_tokens)
         self.tokenize = PerTokenLinear(self.count, self.share, config.width)
         self.blocks = nn.Sequential(*(Block(config) for _ in range(config.blocks)))
         self.output = nn.Linear(config.width, shapes.outputs)

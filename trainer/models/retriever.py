@@ -68,7 +68,8 @@ class EventInput(nn.Module):
         super().__init__()
         self.position = nn.Embedding(shapes.max_length, shapes.dim)
         nn.init.zeros_(self.position.weight)
-        self.norm, self.dropout = nn.LayerNorm(shapes.dim), nn.Dropout(config.dropout)
+        self.norm = nn.LayerNorm(shapes.dim)
+        self.dropout = nn.Dropout(config.dropout)
         self.types = nn.Linear(shapes.event_types, shapes.dim, bias=False) if shapes.event_types else None
 
     def forward(self, history: Events, users: Tensor | None) -> Tensor:

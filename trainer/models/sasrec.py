@@ -17,7 +17,8 @@ class SASRec(Retriever):
         self.norm = nn.LayerNorm(shapes.dim)
 
     def read(self, history: Events, users: Tensor | None) -> Tensor:
-        tokens, groups = self.input(history, users), Groups(history, self_attention=True, causal=True)
+        tokens = self.input(history, users)
+        groups = Groups(history, self_attention=True, causal=True)
         for block in self.blocks:
             tokens = block(tokens, groups)
         return self.norm(tokens)

@@ -19,7 +19,8 @@ class HistoryReader(nn.Module):
         self.read = CrossAttention(config)
 
     def forward(self, events: Events, known: Tensor) -> Tensor:
-        tokens, groups = self.tokens(events), Groups(events, self_attention=True)
+        tokens = self.tokens(events)
+        groups = Groups(events, self_attention=True)
         for layer in self.layers:
             tokens = layer(tokens, groups)
         return self.read(self.query(known)[:, None], tokens, groups).squeeze(1)

@@ -13,9 +13,11 @@ from jagline.trainer.models.retriever import RetrievalShapes, Retriever
 class TwoTower(Retriever):
     def __init__(self, shapes: RetrievalShapes, config: ModelConfig) -> None:
         super().__init__(shapes, config)
-        self.norm, self.dropout = nn.LayerNorm(shapes.dim), nn.Dropout(config.dropout)
+        self.norm = nn.LayerNorm(shapes.dim)
+        self.dropout = nn.Dropout(config.dropout)
         width = shapes.dim * (2 + bool(shapes.user_width))
-        self.deep, self.linear = tower(width, config, outputs=shapes.dim), nn.Linear(width, shapes.dim, bias=False)
+        self.deep = tower(width, config, outputs=shapes.dim)
+        self.linear = nn.Linear(width, shapes.dim, bias=False)
 
     def read(self, history: Events, users: Tensor | None) -> Tensor:
         last = self.dropout(self.norm(history.embeddings[:, 0]))

@@ -17,7 +17,8 @@ from jagline.trainer.models.retriever import RetrievalShapes
 from jagline.trainer.network.calibration import Calibration
 from jagline.trainer.tasks.registry import Tasks
 
-_SCORED_ROWS, _SCORED_VALUES = 4096, 1 << 22
+_SCORED_ROWS = 4096
+_SCORED_VALUES = 1 << 22
 
 
 def scoring_rows(layout: Layout) -> int:
@@ -41,7 +42,8 @@ def shapes_of(layout: Layout, tasks: Tasks) -> Shapes:
         )
         for spec in layout.sequences
     )
-    names, binary = tuple(field.name for field in layout.fields), [task.score_kind == "probability" for task in tasks]
+    names = tuple(field.name for field in layout.fields)
+    binary = [task.score_kind == "probability" for task in tasks]
     return Shapes(names, layout.dim, layout.dense_width, sequences, tasks.names, tasks.widths, tuple(binary))
 
 
@@ -50,7 +52,8 @@ class Embedder(nn.Module):
 
     def __init__(self, layout: Layout, collections: Sequence[Collection]) -> None:
         super().__init__()
-        self._layout, self._kinds = layout, [collection.kind for collection in collections]
+        self._layout = layout
+        self._kinds = [collection.kind for collection in collections]
         pooled = {field.name for collection in collections for field in collection.fields}
         self._singles, self._bags = (
             [field.name for field in fields if field.name not in pooled]
@@ -68,7 +71,8 @@ class Embedder(nn.Module):
         host_lengths: Sequence[np.ndarray] | None = None,
     ) -> Inputs:
         """`lookups` has a tensor per collection, and `arrays` is the rest of what `Collator` made."""
-        dense, dim = arrays["dense"], self._layout.dim
+        dense = arrays["dense"]
+        dim = self._layout.dim
         pieces: list[Tensor] = []
         distinct: list[Tensor] = []
         for kind, rows in zip(self._kinds, lookups, strict=True):
@@ -98,7 +102,9 @@ class Embedder(nn.Module):
         )
 
     def _pool(self, rows: Tensor, arrays: Mapping[str, Tensor]) -> Tensor:
-        places, offsets, weights = arrays["multi_hot_inverse"], arrays["multi_hot_offsets"], arrays["multi_hot_weights"]
+        places = arrays["multi_hot_inverse"]
+        offsets = arrays["multi_hot_offsets"]
+        weights = arrays["multi_hot_weights"]
         return F.embedding_bag(places, rows, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True)
 
     def _order(self, names: tuple[str, ...], device: torch.device) -> Tensor | None:

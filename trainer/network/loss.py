@@ -37,7 +37,8 @@ class Loss(nn.Module):
     ) -> Tensor:
         """`factor` times the sum. It goes into the rows' weights, which spares the backward pass an operation."""
         known = labels == labels
-        shares, labels = known * weights[:, None], labels.nan_to_num()
+        shares = known * weights[:, None]
+        labels = labels.nan_to_num()
         own_outputs = outputs.split(list(self._tasks.widths), 1) if len(self._tasks) > 1 else [outputs]
         total, *others = (
             _row_losses(task, own, label, present, requests).dot(share * (factor * task.config.weight))

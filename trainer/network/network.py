@@ -54,9 +54,13 @@ class Scorer(nn.Module):
 
     def __init__(self, encoder: Encoder, world_size: int, timers: Timers, guard: StepGuard) -> None:
         super().__init__()
-        config, layout = encoder.config, encoder.layout
-        self._collections, self._world_size, self._timers = layout.collections(), world_size, timers
-        self._config, self._guard = config, guard
+        config = encoder.config
+        layout = encoder.layout
+        self._collections = layout.collections()
+        self._world_size = world_size
+        self._timers = timers
+        self._config = config
+        self._guard = guard
         self.dense = self._dense_model(encoder)
         self.loss = Loss(self.dense.tasks, layout)
         self._head_is_builtin = is_builtin(config.model.name)

@@ -23,7 +23,9 @@ class DenseOptimizer:
     """For the head and the data-parallel tables."""
 
     def __init__(self, dense: nn.Module, tables: ShardedTables, config: RunConfig) -> None:
-        self._tables, self._options, self._clip_norm = tables, config.train.optimizer, config.train.clip_norm
+        self._tables = tables
+        self._options = config.train.optimizer
+        self._clip_norm = config.train.clip_norm
         self._parameters = {name: weight for name, weight in dense.named_parameters() if weight.requires_grad}
         if not self._parameters:
             raise UserError(f"model.name: {config.model.name} has no parameter to train.")

@@ -26,8 +26,10 @@ class Pipeline(TrainPipelineSparseDist):
 
     def __init__(self, model: nn.Module, optimizer: DenseOptimizer, device: torch.device, timers: Timers) -> None:
         super().__init__(model, optimizer, device, custom_model_fwd=self._run_model)
-        self._root, self._timers = model, timers
-        self._verified, self._skipped_spans = False, SkippedSpans()
+        self._root = model
+        self._timers = timers
+        self._verified = False
+        self._skipped_spans = SkippedSpans()
         if device.type == "cpu":
             internals.skip_streams(self)
 

@@ -21,7 +21,8 @@ class RetrievalModel(DenseModel):
     head: Retriever
 
     def __init__(self, encoder: EventEncoder, collections: Sequence[Collection]) -> None:
-        layout, config = encoder.layout, encoder.config
+        layout = encoder.layout
+        config = encoder.config
         fields = np.array([field.column in encoder.user_columns for field in layout.fields])
         dense = np.repeat([column in encoder.user_columns for column in layout.dense], list(layout.dense.values()))
         own_id = [field.name for field in layout.fields].index(str(config.events.item))
@@ -47,7 +48,8 @@ class RetrievalModel(DenseModel):
 
     def queries(self, inputs: Inputs, items: Tensor, arrays: Mapping[str, Tensor], rows: EventRows) -> Tensor:
         """[events, dim]: after each event of the histories."""
-        history, lengths = arrays["history"], arrays["history_lengths"]
+        history = arrays["history"]
+        lengths = arrays["history_lengths"]
         owners = torch.repeat_interleave(lengths, output_size=len(history))
         positions = torch.arange(len(history), device=items.device) - (lengths.cumsum(0) - lengths)[owners]
         embedded = expand(items, history[:, None])
@@ -66,7 +68,8 @@ class RetrievalModel(DenseModel):
     def sampled_scores(self, inputs: Inputs, arrays: Mapping[str, Tensor], rows: EventRows) -> Tensor:
         """[events, 1 + negatives], with the target first."""
         items = self.item_vectors(inputs, rows.users)
-        queries, candidates = self.queries(inputs, items, arrays, rows), self.head.candidates(items)
+        queries = self.queries(inputs, items, arrays, rows)
+        candidates = self.head.candidates(items)
         with torch.autocast(items.device.type, enabled=False):  # these products are the model's last layer
             queries = queries.float()
             candidates = candidates.float()
@@ -78,6 +81,7 @@ class RetrievalModel(DenseModel):
         return torch.cat([targets, negatives], 1)
 
     def _side(self, inputs: Inputs, side: str, rows: slice) -> Inputs:
-        fields, dense = self.get_buffer(f"{side}_fields"), self.get_buffer(f"{side}_dense")
+        fields = self.get_buffer(f"{side}_fields")
+        dense = self.get_buffer(f"{side}_dense")
         own = inputs.fields[rows]
         return Inputs(own if own.shape[1] == len(fields) == 1 else own[:, fields], inputs.dense[rows][:, dense], [])

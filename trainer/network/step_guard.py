@@ -43,16 +43,19 @@ class StepGuard:
     """
 
     def __init__(self, world_size: int, device: torch.device, run_ahead: int) -> None:
-        self._world_size, self._run_ahead = world_size, run_ahead
+        self._world_size = world_size
+        self._run_ahead = run_ahead
         self._healthy = torch.ones((), dtype=torch.bool, device=device)
         # Every ballot is on the device already, so casting one copies nothing.
         ballots = map(Votes._make, product((False, True), repeat=len(Votes._fields)))
         self._ballots = {votes: torch.tensor(votes, dtype=torch.float32, device=device) for votes in ballots}
         self._pending: deque[_Pending] = deque()
-        self._step, self._votes = 0, Votes()
+        self._step = 0
+        self._votes = Votes()
 
     def begin(self, step: int, votes: Votes) -> None:
-        self._step, self._votes = step, votes
+        self._step = step
+        self._votes = votes
 
     def protect(self, lookups: Sequence[Tensor]) -> None:
         if self._run_ahead:
@@ -69,7 +72,8 @@ class StepGuard:
         if self._run_ahead:
             self._healthy &= sums[0].isfinite()
         if sums.is_cuda:
-            sums, copied = sums.to("cpu", non_blocking=True), torch.cuda.Event()
+            sums = sums.to("cpu", non_blocking=True)
+            copied = torch.cuda.Event()
             copied.record()
         self._pending.append(_Pending(self._step, sums, copied))
         if not self._run_ahead:

@@ -18,7 +18,8 @@ from jagline.trainer.models.inputs import Events, Inputs, Shapes
 from jagline.trainer.models.layers import Pooled, WindowMeans
 from jagline.trainer.models.registry import build_head
 
-_TRIED_ROWS, _TRIED_EVENTS = 8, 2
+_TRIED_ROWS = 8
+_TRIED_EVENTS = 2
 _TOLERANCE = 1e-3
 
 Names = list[Any]  # of the places along an axis
@@ -35,7 +36,9 @@ class HeadInputs:
 
     def axis(self, head: nn.Module, per_field: int, per_dense: int) -> Names | None:
         """What an axis starts with, if it grows by this much with each field and each dense value."""
-        fields, dense, dim = list[Any](self.shapes.fields), self.dense, self.shapes.dim
+        fields = list[Any](self.shapes.fields)
+        dense = self.dense
+        dim = self.shapes.dim
         pooled = next((module for module in head.modules() if isinstance(module, Pooled)), None)
         for means, spec in zip(pooled.windows if pooled else (), self.layout.sequences, strict=False):
             windows = range(cast(WindowMeans, means).count)
@@ -53,19 +56,24 @@ class HeadInputs:
         """Inputs that depend on each one's name alone, and are zero where `other` lacks it."""
 
         def drawn(names: Names, known: Names, *shape: int) -> Tensor:
-            values, shared = torch.zeros(shape[0], len(names), *shape[1:]), set(known)
+            values = torch.zeros(shape[0], len(names), *shape[1:])
+            shared = set(known)
             for place, name in enumerate(names):
                 if name in shared:
                     values[:, place] = torch.randn(shape, generator=torch.Generator().manual_seed(hash(name))) / 8
             return values
 
-        sequences, others = [], {spec.name: spec for spec in other.layout.sequences}
+        sequences = []
+        others = {spec.name: spec for spec in other.layout.sequences}
         for spec in self.layout.sequences:
-            twin, length = others.get(spec.name, spec), min(_TRIED_EVENTS, spec.max_length) * (spec.name in others)
-            lengths, places = torch.full((_TRIED_ROWS,), length), torch.arange(_TRIED_ROWS * length)
+            twin = others.get(spec.name, spec)
+            length = min(_TRIED_EVENTS, spec.max_length) * (spec.name in others)
+            lengths = torch.full((_TRIED_ROWS,), length)
+            places = torch.arange(_TRIED_ROWS * length)
             embeddings = drawn([*spec.id_columns], [*twin.id_columns], len(places), self.shapes.dim)
             numbers = drawn([*spec.number_columns], [*twin.number_columns], len(places))
-            rows, positions = places // max(length, 1), places % max(length, 1)
+            rows = places // max(length, 1)
+            positions = places % max(length, 1)
             sequences.append(Events(embeddings, numbers, places % 8, lengths, rows, positions, lengths.numpy()))
         fields = drawn([*self.shapes.fields], [*other.shapes.fields], _TRIED_ROWS, self.shapes.dim)
         return Inputs(fields, drawn(self.dense, other.dense, _TRIED_ROWS), sequences)
@@ -76,7 +84,9 @@ def transferred(
     trained: nn.Module, old: HeadInputs, new: HeadInputs, config: ModelConfig
 ) -> Mapping[str, Tensor] | None:
     """The state of a head for `new`, in which new inputs start with no weight. None if there is no such state."""
-    head, stored, shapes = build_head(new.shapes, config), trained.state_dict(), old.shapes
+    head = build_head(new.shapes, config)
+    stored = trained.state_dict()
+    shapes = old.shapes
     wider = [replace(shapes, fields=(*shapes.fields, "")), replace(shapes, dense=shapes.dense + 1)]
     probes = [{name: own.shape for name, own in build_head(one, config).state_dict().items()} for one in wider]
     for name, target in head.state_dict().items():
@@ -101,6 +111,7 @@ def transferred(
             torch.meshgrid(*(own[:, side] for own in places), indexing="ij") if places else () for side in (0, 1)
         )
         target[put] = source[taken]
-    expected, found = trained.eval()(old.random(new)), head.eval()(new.random(old))
+    expected = trained.eval()(old.random(new))
+    found = head.eval()(new.random(old))
     expected, found = (outputs.reshape(_TRIED_ROWS, -1)[:, : shapes.outputs] for outputs in (expected, found))
     return head.state_dict() if torch.allclose(found, expected, _TOLERANCE, _TOLERANCE) else None

@@ -89,7 +89,8 @@ class DataCtx(BaseCtx):
 
     def _exit(self, error: BaseException | None) -> bool:
         if self._producer is not None and self._producer is not process_producer:
-            producer, self._producer = self._producer, None
+            producer = self._producer
+            self._producer = None
             producer.__exit__(None if error is None else type(error))
         return isinstance(error, TrainerStopped)
 

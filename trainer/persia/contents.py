@@ -75,7 +75,8 @@ def _column(values: np.ndarray, lengths: np.ndarray) -> pa.Array:
 
 
 def _decode(batch: pa.RecordBatch, description: dict[str, Any]) -> Contents:
-    shapes, names = description["arrays"] + description["labels"], batch.schema.names
+    shapes = description["arrays"] + description["labels"]
+    names = batch.schema.names
     first_array = len(names) - len(shapes)
     if first_array < 1 or not batch.num_rows:
         raise ValueError("it has no ID feature, or no samples")
@@ -86,7 +87,8 @@ def _decode(batch: pa.RecordBatch, description: dict[str, Any]) -> Contents:
         if (lengths != lengths[0]).any():
             raise ValueError(f"the samples of {names[place]!r} differ in size")
         arrays.append(Array(names[place], values.reshape(batch.num_rows, *shape)))
-    first_label, meta = len(description["arrays"]), description["meta"]
+    first_label = len(description["arrays"])
+    meta = description["meta"]
     return Contents(
         ids,
         arrays[:first_label],
@@ -97,7 +99,8 @@ def _decode(batch: pa.RecordBatch, description: dict[str, Any]) -> Contents:
 
 
 def _values(batch: pa.RecordBatch, place: int, kinds: tuple[type, ...]) -> tuple[np.ndarray, np.ndarray]:
-    column, name = batch.column(place), batch.schema.names[place]
+    column = batch.column(place)
+    name = batch.schema.names[place]
     if not pa.types.is_large_list(column.type) or column.type.value_type not in map(pa.from_numpy_dtype, kinds):
         raise ValueError(f"{name!r} has the type {column.type}")
     values = column.flatten()

@@ -131,13 +131,16 @@ class DataLoader:
             raise UserError(
                 f"A DataLoader cannot read a {type(dataset).__name__}. Subclass persia.data.IterableDataset."
             )
-        self.dataset, self.timeout_ms = dataset, timeout_ms
-        self.num_workers, self.reproducible = num_workers, reproducible
+        self.dataset = dataset
+        self.timeout_ms = timeout_ms
+        self.num_workers = num_workers
+        self.reproducible = reproducible
 
     def __iter__(self) -> Iterator[PersiaTrainingBatch]:
         if (context := trainer_ctx()) is None:
             raise UserError("A DataLoader was iterated outside any context. Move the loop into `with TrainCtx(...)`.")
-        current, empty = session.current(), True
+        current = session.current()
+        empty = True
         asked = context.steps_asked if isinstance(context, TrainCtx) else 0
         with closing(self.dataset._batches(self.timeout_ms / 1000, self.reproducible)) as batches:
             for contents in batches:

@@ -17,7 +17,8 @@ _AVERAGING_PERIODS = {"decentralized": 1, "low_precision_decentralized": 1, "asy
 
 class DistributedBaseOption(ABC):
     def __init__(self, master_port: int = DEFAULT_PORT, master_addr: str | None = None) -> None:
-        self.master_port, self.master_addr = master_port, master_addr
+        self.master_port = master_port
+        self.master_addr = master_addr
 
     @abstractmethod
     def convert2distributed_model(

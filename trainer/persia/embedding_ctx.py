@@ -45,7 +45,8 @@ class EmbeddingCtx(BaseCtx):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.preprocess_mode, self.model = PreprocessMode(preprocess_mode), model
+        self.preprocess_mode = PreprocessMode(preprocess_mode)
+        self.model = model
         self.embedding_config = embedding_config or EmbeddingConfig()
         self.current_batch: PersiaTrainingBatch | None = None
         self._session: session.Session | None = None
@@ -89,7 +90,9 @@ class EmbeddingCtx(BaseCtx):
         if self.preprocess_mode != PreprocessMode.TRAIN:
             return
         self._session = self._session or session.current(self._rules())
-        ranks, tables, rules = self.session.ranks, self.session.tables, self._rules()
+        ranks = self.session.ranks
+        tables = self.session.tables
+        rules = self._rules()
         if rules != tables.rules:
             with ranks.turn:
                 self._await(Collective.MEET)
@@ -195,7 +198,8 @@ class EmbeddingCtx(BaseCtx):
     def _look_up(self, batch: PersiaTrainingBatch) -> None:
         """Gives a batch that trains the pending lookup. Any other reads the tables when it needs them."""
         if self.preprocess_mode == PreprocessMode.TRAIN and batch.contents.requires_grad and torch.is_grad_enabled():
-            ranks, tables = self.session.ranks, self.session.tables
+            ranks = self.session.ranks
+            tables = self.session.tables
             if batch.lookup is None or batch.lookup is not tables.pending:
                 with ranks.turn:
                     self._await(Collective.LOOK_UP)

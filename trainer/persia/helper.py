@@ -51,8 +51,10 @@ class PersiaServiceCtx:
         for name, count in (("data_loader_replica_num", data_loader_replica_num), ("nproc_per_node", nproc_per_node)):
             if count < 1:
                 raise UserError(f"{name} is {count}. Give 1 or more.")
-        self.data_loader_func, self.data_loader_replica_num = data_loader_func, data_loader_replica_num
-        self.nn_worker_func, self.nproc_per_node = nn_worker_func, nproc_per_node
+        self.data_loader_func = data_loader_func
+        self.data_loader_replica_num = data_loader_replica_num
+        self.nn_worker_func = nn_worker_func
+        self.nproc_per_node = nproc_per_node
         self._configs = {
             env.EMBEDDING_CONFIG_VARIABLE: (embedding_config_path, embedding_config),
             env.GLOBAL_CONFIG_VARIABLE: (global_config_path, global_config),
@@ -62,7 +64,8 @@ class PersiaServiceCtx:
 
     def __enter__(self) -> Self:
         session.close()
-        self.producers, self.trainers = [], []
+        self.producers = []
+        self.trainers = []
         with ExitStack() as self._cleanup:
             self._publish_configs()
             Slots.read(*config_paths())  # a mistake shows here, and not once in every child

@@ -27,7 +27,8 @@ class Pooling:
         self._features: list[_Feature] = []
         by_table: dict[str, list[tuple[_Feature, np.ndarray]]] = {}
         for ids in contents.ids:
-            table, slot = slots.table(ids.name), slots.slots[ids.name]
+            table = slots.table(ids.name)
+            slot = slots.slots[ids.name]
             keys, lengths = _keys(slot, ids)
             self._features.append(_Feature(slot, table, lengths, np.empty(0, np.int64)))
             by_table.setdefault(table, []).append((self._features[-1], keys))
@@ -35,7 +36,8 @@ class Pooling:
         for table, users in by_table.items():
             self.keys[table], inverse = np.unique(np.concatenate([keys for _, keys in users]), return_inverse=True)
             for feature, keys in users:
-                feature.inverse, inverse = inverse[: len(keys)], inverse[len(keys) :]
+                feature.inverse = inverse[: len(keys)]
+                inverse = inverse[len(keys) :]
 
     def embed(self, rows: Mapping[str, Tensor]) -> list[Tensor]:
         """One tensor per feature, in the batch's order, given each table's rows for `keys`."""
@@ -43,10 +45,12 @@ class Pooling:
 
 
 def _keys(slot: Slot, ids: Ids) -> tuple[np.ndarray, np.ndarray]:
-    keys, lengths = ids.values, ids.lengths
+    keys = ids.values
+    lengths = ids.lengths
     if not slot.embedding_summation and lengths.max() > slot.sample_fixed_size:
         positions = np.arange(len(keys)) - np.repeat(lengths.cumsum() - lengths, lengths)
-        keys, lengths = keys[positions < slot.sample_fixed_size], np.minimum(lengths, slot.sample_fixed_size)
+        keys = keys[positions < slot.sample_fixed_size]
+        lengths = np.minimum(lengths, slot.sample_fixed_size)
     if slot.rounds:
         size = slot.hash_stack_config.embedding_size
         keys = np.stack([hashed_rows(keys, size, stack) for stack in range(slot.rounds)], 1).ravel().view(np.uint64)
@@ -54,7 +58,8 @@ def _keys(slot: Slot, ids: Ids) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _embed(feature: _Feature, rows: Tensor) -> Tensor:
-    slot, rounds = feature.slot, max(feature.slot.rounds, 1)
+    slot = feature.slot
+    rounds = max(feature.slot.rounds, 1)
     inverse, lengths = (torch.from_numpy(array).to(rows.device) for array in (feature.inverse, feature.lengths))
     if slot.embedding_summation:
         counts = lengths * rounds

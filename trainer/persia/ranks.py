@@ -45,9 +45,11 @@ def join(backend: str = "gloo", address: str | None = None, port: int = DEFAULT_
     """Starts the default process group unless it is up. A launcher's MASTER_ADDR comes before `address`."""
     if dist.is_initialized():
         return
-    rank, size = env.get_rank(), env.get_world_size()
+    rank = env.get_rank()
+    size = env.get_world_size()
     if os.environ.get("MASTER_ADDR"):
-        address, port = os.environ["MASTER_ADDR"], int(os.environ.get("MASTER_PORT") or port)
+        address = os.environ["MASTER_ADDR"]
+        port = int(os.environ.get("MASTER_PORT") or port)
     local = size == env.number("LOCAL_WORLD_SIZE", 1) or (not file and address in (None, "127.0.0.1", "localhost"))
     store: Any = None
     if size > 1:
@@ -62,14 +64,16 @@ class Ranks:
 
     def __init__(self, run: Callable[[dict[str, Any], int, Any], Any]) -> None:
         join()
-        rank, size = dist.get_rank(), dist.get_world_size()
+        rank = dist.get_rank()
+        size = dist.get_world_size()
         alone = size == 1 and dist.get_backend() == "gloo"
         group: Any = dist.group.WORLD if alone else dist.new_group(timeout=PATIENCE, backend="gloo")
         self.world = World(rank, size, size, torch.device("cpu"), 1, group)
         self.turn = threading.RLock()  # held by a caller from its vote to the end of the joint work, or for an RPC
         self.tables = threading.RLock()  # held while the tables or `world` are in use
         self.failed = False
-        self._run, self._closed = run, False
+        self._run = run
+        self._closed = False
         self._asked: tuple[Any, Future[Any]] = (None, Future())
         self._broken: BaseException | None = None
         self._cursor = 1
@@ -117,7 +121,8 @@ class Ranks:
             self._asked = (private, answer)
             if self._closed or self._broken:
                 raise RuntimeError("The ranks have parted, so the tables cannot be reached.") from self._broken
-            number, ranks = self._store.add("posted", 1), range(self.world.size)
+            number = self._store.add("posted", 1)
+            ranks = range(self.world.size)
             message = json.dumps([self.world.rank, rpc])
             self._store.multi_set([f"{number}/{rank}" for rank in ranks], [message for _ in ranks])
             return answer.result()

@@ -41,7 +41,8 @@ class Replica(DistributedDataParallel):
         """The same loss, whose backward also reduces the gradients."""
         # DDP starts reducing at the first gradient, so there must be one.
         zero = self._trained()[0].flatten()[:0].sum()
-        model, self.module = self.module, nn.Identity()
+        model = self.module
+        self.module = nn.Identity()
         try:
             attached: Tensor = super().forward(zero if loss is None else loss + zero)
         finally:

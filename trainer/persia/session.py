@@ -46,7 +46,8 @@ def close(wait: bool = True) -> None:
     global _current
     with _creating:
         if _current is not None:
-            ending, _current = _current, None
+            ending = _current
+            _current = None
             ending.close(wait)
 
 
@@ -142,7 +143,8 @@ class Session:
 
         if self.endpoint is not None:
             return
-        world, opened = self.ranks.world, []
+        world = self.ranks.world
+        opened = []
         address, producers = agreed(world, _stream_settings if world.is_rank_zero else list)[0]
         config = StreamConfig(
             producers=producers, idle_timeout=None, queue_batches=queue_batches, max_batch_bytes=1 << 30

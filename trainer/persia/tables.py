@@ -50,7 +50,9 @@ class Lookup:
 
 class SlotTables:
     def __init__(self, slots: Slots, world: World, rules: Rules) -> None:
-        self.slots, self.world, self.rules = slots, world, rules
+        self.slots = slots
+        self.world = world
+        self.rules = rules
         self.lookups = 0  # training lookups so far: the rows' recency, and the salt of admission
         self.updates = 0  # Adam's step
         self.pending: Lookup | None = None  # the training lookup that `update` applies to
@@ -72,7 +74,8 @@ class SlotTables:
 
     def clear(self) -> None:
         self.sharded.reset(self.sharded.specs)
-        self.pending, self.updates = None, 0
+        self.pending = None
+        self.updates = 0
 
     def size(self) -> int:
         return sum(map(len, self.sharded.stores.values()))

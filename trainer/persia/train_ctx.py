@@ -48,7 +48,8 @@ class TrainCtx(EmbeddingCtx):
         if not grad_scalar_update_factor > 0:
             raise UserError(f"grad_scalar_update_factor is {grad_scalar_update_factor}. Give a number above 0.")
         model = self._model()
-        self.embedding_optimizer, self.dense_optimizer = embedding_optimizer, dense_optimizer
+        self.embedding_optimizer = embedding_optimizer
+        self.dense_optimizer = dense_optimizer
         self.grad_scalar_update_factor = grad_scalar_update_factor
         self.mixed_precision = mixed_precision and any(parameter.is_cuda for parameter in model.parameters())
         self.grad_scaler = torch.amp.GradScaler("cuda", enabled=self.mixed_precision)
@@ -74,7 +75,8 @@ class TrainCtx(EmbeddingCtx):
 
     def backward(self, loss: Tensor, embedding_gradient_check_frequency: int = 20) -> Tensor:
         """Updates the tables and the dense model, unless a loss or a gradient on some rank is not finite."""
-        ranks, batch = self.session.ranks, self.current_batch
+        ranks = self.session.ranks
+        batch = self.current_batch
         if batch is None:
             raise UserError("backward came before any batch. Call forward or prepare_features first.")
         with ranks.turn:
@@ -154,7 +156,9 @@ class TrainCtx(EmbeddingCtx):
 
     def _step(self, loss: Tensor | None, rows: dict[str, Tensor], collectives: Sequence[Collective]) -> None:
         """`loss` is None on a rank with no batch, which still steps, so that its optimizer's state stays the same."""
-        scaler, optimizer, tables = self.grad_scaler, self.dense_optimizer, self.session.tables
+        scaler = self.grad_scaler
+        optimizer = self.dense_optimizer
+        tables = self.session.tables
         active = [rank for rank, collective in enumerate(collectives) if collective == Collective.BACKWARD]
         if isinstance(self.model, Replica):
             loss = self.model.synchronized(loss)

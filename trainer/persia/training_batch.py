@@ -20,7 +20,9 @@ class PersiaTrainingBatch:
     """What `forward` and `prepare_features` take. A DataLoader's batch is looked up only then, so it is never stale."""
 
     def __init__(self, contents: Contents, session: Session, device_id: int | None) -> None:
-        self.contents, self.session, self.device_id = contents, session, device_id
+        self.contents = contents
+        self.session = session
+        self.device_id = device_id
         self.pooling = Pooling(session.slots, contents)
         self.lookup: Lookup | None = None
         self.rows: dict[str, Tensor] = {}  # per table; backward leaves the gradients here

@@ -49,7 +49,8 @@ class _Chart:
     @contextmanager
     def drawing(self, x: str, y: str) -> Iterator[Any]:
         with matplotlib.rc_context(matplotlib.rcParamsDefault | _STYLE):
-            figure, file = Figure((3.6, 2.9), layout="constrained"), io.StringIO()
+            figure = Figure((3.6, 2.9), layout="constrained")
+            file = io.StringIO()
             axes = figure.subplots()
             axes.set(xlabel=x, ylabel=y)
             yield axes

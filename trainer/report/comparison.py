@@ -99,7 +99,8 @@ def _difference(
     ours, theirs = (record.tasks[place] for record, place in zip(records, places, strict=True))
     if (ours.score_kind, ours.classes) != (theirs.score_kind, theirs.classes):
         return unpaired("the tasks differ in their type or classes")
-    before, after = first.task(places[0]), second.task(places[1])
+    before = first.task(places[0])
+    after = second.task(places[1])
     if (change := difference(ours, before, after)) is None:
         return unpaired("there are fewer than two rows of a class")
     return {"paired": True, "rows": len(before.labels), "metric": compared_by(ours)[0].key, **asdict(change)}

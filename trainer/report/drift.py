@@ -7,7 +7,8 @@ import numpy as np
 from jagline.batches.encode.ids import hashed_rows
 from jagline.trainer.diagnosis.survey import Survey, Values
 
-_BINS, _TOP_IDS = 10, 20
+_BINS = 10
+_TOP_IDS = 20
 _DRIFTED = 0.1  # the customary line for a moderate shift
 
 
@@ -24,13 +25,16 @@ def stability_index(before: np.ndarray, after: np.ndarray) -> tuple[float, float
 
 def column_drift(ours: Survey, theirs: Survey, column: str, other: str, ordered: bool, ids: bool) -> dict[str, Any]:
     """`other` is the column's spelling in `theirs`. `ordered`: whether the values are amounts."""
-    before, after = ours.values(column), theirs.values(other)
+    before = ours.values(column)
+    after = theirs.values(other)
     pairs = [_binned_values(before, after, ordered)]
     if before.lengths is not None and after.lengths is not None:
         pairs.append(_binned_numbers(*(values.real_lengths().astype(np.float64) for values in (before, after))))
     indices = [stability_index(*pair) for pair in pairs if all(map(len, pair))]
-    here, there = ours.columns[column], theirs.columns[other]
-    unseen, drifted = None, any(index > max(_DRIFTED, noise) for index, noise in indices)
+    here = ours.columns[column]
+    there = theirs.columns[other]
+    unseen = None
+    drifted = any(index > max(_DRIFTED, noise) for index, noise in indices)
     if ids and here.counter is not None and after.present.any():
         keys, counts = here.counter.counts()
         unseen = float(np.isin(after.keys[after.present], keys, invert=True).mean())

@@ -8,7 +8,8 @@ from jagline.batches.features.layout import layout_of
 from jagline.trainer import text
 from jagline.trainer.report.record import RunRecord
 
-_MANY_COLLISIONS, _MANY_UNSEEN = 0.5, 0.1
+_MANY_COLLISIONS = 0.5
+_MANY_UNSEEN = 0.1
 _PARTS = {
     "data": "waiting for data",
     "lookup": "table lookups and updates",
@@ -42,13 +43,16 @@ def table_health(record: RunRecord) -> list[dict[str, Any]]:
     sampled = sum(rows for _, rows, _ in record.checkpoint.job["inputs"]["train"]) > record.config.data.profile_rows
     tables = []
     for name, spec in layout.tables.items():
-        options, figures = record.config.embedding.table(name), record.progress.tables.get(name, {})
+        options = record.config.embedding.table(name)
+        figures = record.progress.tables.get(name, {})
         columns = [column for column, table in layout.id_columns.items() if table == name]
         encoding = options.encoding if columns else "fixed"
         tallies = {split: [found[c] for c in columns if c in found] for split, found in counts.items()}
         held_out = [tally for split, found in tallies.items() if split != "train" for tally in found]
-        distinct, touched = statistics.distinct.get(name), figures.get("touched")
-        collisions, rounds = None, options.hash_rounds
+        distinct = statistics.distinct.get(name)
+        touched = figures.get("touched")
+        collisions = None
+        rounds = options.hash_rounds
         if encoding == "hash" and (size := options.size):
             if touched is not None and (distinct is None or sampled):  # the rows that were hit tell how many IDs came
                 distinct = max(round(-size * math.log(max(spec.rows - touched, 0.5) / spec.rows)), distinct or 0)

@@ -19,7 +19,8 @@ from jagline.trainer.report.record import RunRecord
 
 _FEWEST_ROWS = 256
 _MOST_SCORES = 2_000_000
-_SAMPLE_SECONDS, _IMPORTANCE_SECONDS = 10.0, 20.0
+_SAMPLE_SECONDS = 10.0
+_IMPORTANCE_SECONDS = 20.0
 
 
 @dataclass
@@ -50,15 +51,20 @@ class Permuted(Source):
 
     def __init__(self, rows: pa.Table, groups: Sequence[list[str]], config: RunConfig) -> None:
         """`rows` has its columns under the config's names."""
-        self.name, self.skipped, self.schema = "the sampled rows", {}, rows.schema
+        self.name = "the sampled rows"
+        self.skipped = {}
+        self.schema = rows.schema
         self.files = [SourceFile(self.name, len(rows) * len(groups), "")]
         self.row_groups = [RowGroup(0, number, number * len(rows), len(rows)) for number in range(len(groups))]
         self._columns = {name: rows[name].combine_chunks() for name in rows.column_names}
-        self._groups, self._config, self._row_bytes = groups, config, rows.nbytes / len(rows)
+        self._groups = groups
+        self._config = config
+        self._row_bytes = rows.nbytes / len(rows)
         self._donors = permutation(len(rows), 1)
 
     def read(self, part: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
-        group, clock = self._groups[part.index], self._config.data.time
+        group = self._groups[part.index]
+        clock = self._config.data.time
         found = self._columns | {name: self._columns[name].take(self._donors) for name in group}
         # The model sees an event's age, which must not change just because the event or the row's time has moved.
         for times in {sequence.times for sequence in self._config.sequences.values() if sequence.times}:
@@ -81,7 +87,8 @@ def _shifted(times: pa.Array, shifts: np.ndarray) -> pa.Array:
 
 def rescore(record: RunRecord, rows: pa.Table) -> tuple[Scored, list[list[Importance]], int]:
     """The scores of as many leading rows as there is time for, each task's importances, and the rows behind those."""
-    config, groups = record.config, feature_groups(record.config)
+    config = record.config
+    groups = feature_groups(record.config)
 
     def score(count: int, shuffled: Sequence[list[str]] = ([],)) -> tuple[Scored, float]:
         start = time.perf_counter()
@@ -98,7 +105,9 @@ def rescore(record: RunRecord, rows: pa.Table) -> tuple[Scored, list[list[Import
     shuffled = score(count, [columns for _, columns in groups])[0]
     by_task = []
     for index, task in enumerate(record.tasks):
-        before, (first, second), found = plain.task(index, slice(count)), compared_by(task), []
+        before = plain.task(index, slice(count))
+        (first, second) = compared_by(task)
+        found = []
         for number, (name, _) in enumerate(groups):
             after = shuffled.task(index, slice(number * count, (number + 1) * count))
             if lost := difference(task, *((after, before) if first.kind.higher_is_better else (before, after))):

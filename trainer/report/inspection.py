@@ -44,9 +44,11 @@ def inspect(
     except UserError as error:
         if source.rows and (config.data.label or config.tasks):
             raise
-        fitted, notes = None, [f"No roles are shown, as `train` would refuse this data. {error}"]
+        fitted = None
+        notes = [f"No roles are shown, as `train` would refuse this data. {error}"]
     if fitted:
-        config, notes = fitted.config, list(fitted.notes)
+        config = fitted.config
+        notes = list(fitted.notes)
     other = None if against is None else open_rows(against, config, source)
     found = survey(source, config.features, config.data.profile_rows)
     if found.rows < source.rows:
@@ -83,7 +85,8 @@ def _type_name(kind: pa.DataType) -> str:
 
 def _roles(source: Source, fitted: Fitted) -> tuple[dict[str, str], dict[str, list[dict[str, Any]]]]:
     """Each column's role and tables, by the source's spelling."""
-    config, data = fitted.config, fitted.config.data
+    config = fitted.config
+    data = fitted.config.data
     roles = {data.group: "group", data.time: "row time", data.weight: "sample weight"}
     roles |= {column: f"dropped: {why}" for column, why in fitted.dropped.items()}
     roles |= {column.name: "read by a transform" for column in transform_inputs(config)}
@@ -111,7 +114,8 @@ def _is_ordered(found: Survey, column: str) -> bool:
 
 
 def _leakage(found: Survey, fitted: Fitted, notes: list[str]) -> list[dict[str, str]]:
-    source, flagged = found.source, []
+    source = found.source
+    flagged = []
     inputs = [source.require(column) for column in Encoder(fitted.config, fitted.statistics).columns()]
     structure = structure_of(source, fitted.config.data, inputs, [str(t.label) for t in fitted.config.tasks.values()])
     independent = leakage.independent_rows(found.sample, structure.shared_columns())
@@ -137,7 +141,8 @@ def _duplicate_share(found: Survey, fitted: Fitted) -> float:
 
 def _future_events(found: Survey, fitted: Fitted) -> dict[str, float]:
     """By sequence, the share of its events that are later than their row."""
-    shares, row_time = {}, str(fitted.config.data.time)
+    shares = {}
+    row_time = str(fitted.config.data.time)
     for name, sequence in fitted.config.sequences.items():
         if times := sequence.times:
             columns = {
@@ -200,7 +205,8 @@ def describe(result: Mapping[str, Any]) -> str:
 
 
 def _row(name: str, column: Mapping[str, Any]) -> list[str]:
-    lengths, top = column["lengths"], column["top"]
+    lengths = column["lengths"]
+    top = column["top"]
     values = [f"{text.spelled(entry['value'], 20)} ({text.percent(entry['share'])})" for entry in top[:3]]
     if column["min"] is not None and (column["distinct"] or 4) > 3:
         frequent = values[: int(bool(top) and top[0]["share"] >= 0.01)]

@@ -35,7 +35,8 @@ from jagline.trainer.tasks.metrics.registry import title as metric_title
 
 log = logging.getLogger("jagline")
 
-_SAMPLED_ROWS, _READ_ROWS = 1 << 16, 5_000_000
+_SAMPLED_ROWS = 1 << 16
+_READ_ROWS = 5_000_000
 _SLICED_COLUMNS = 30
 _ACTUAL = {"probability": "positive rate", "amount": "mean label", "classes": "accuracy"}
 
@@ -70,7 +71,8 @@ def write_report(run: str | os.PathLike[str], data: Data = None, out: str | os.P
 def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
     from jagline.trainer.report import charts
 
-    progress, notes = record.progress, []
+    progress = record.progress
+    notes = []
     if record.metrics is None:
         notes.append(
             f"The run is not finished: this is its checkpoint at step {progress.step:,}, without test metrics. "
@@ -97,9 +99,11 @@ def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
     best_step = progress.best["step"] if progress.best else None
     validations = [(point["step"], record.by_task(point["valid"])) for point in progress.history if "valid" in point]
     losses = [(point["step"], point["loss"]) for point in progress.history if "loss" in point]
-    results, tasks = record.results(), []
+    results = record.results()
+    tasks = []
     for place, task in enumerate(record.tasks):
-        name, (first, second) = task.name, compared_by(task)
+        name = task.name
+        (first, second) = compared_by(task)
         curves = {
             key: [(step, found[name][key]) for step, found in validations if found[name].get(key) is not None]
             for key in ("logloss", first.key)
@@ -191,7 +195,8 @@ def _held_out(record: RunRecord) -> tuple[str, Selection]:
 
 def _slices(record: RunRecord, sample: _Sample, task: int) -> dict[str, list[dict[str, Any]]]:
     """By the most important features first."""
-    config, vocabularies = record.config, record.checkpoint.statistics.vocabularies
+    config = record.config
+    vocabularies = record.checkpoint.statistics.vocabularies
     columns = {f"{name} (sequence)": sequence.columns[0] for name, sequence in config.sequences.items()}
     found = {}
     for name in [entry.name for entry in sample.importances[task]]:

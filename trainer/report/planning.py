@@ -28,7 +28,9 @@ from jagline.trainer.runtime.environment import import_torchrec
 from jagline.trainer.storage.locations import location
 from jagline.trainer.workloads.choice import workload_of
 
-_GPU_MEMORY, _HOST_MEMORY, _GPUS_PER_HOST = "80GB", "512GB", 8
+_GPU_MEMORY = "80GB"
+_HOST_MEMORY = "512GB"
+_GPUS_PER_HOST = 8
 _ASSUMED_ROWS = 10**9
 
 
@@ -126,7 +128,8 @@ def _resolve(
     try:
         declared = _declared(config, vocabulary_rows)
     except _Undeclared as gap:
-        declared, missing = None, f"The config alone does not give the tables: {gap}."
+        declared = None
+        missing = f"The config alone does not give the tables: {gap}."
     if declared and not data and not (config.data.train and (config.data.infer or declared[2])):
         return declared
     if not config.data.train:
@@ -168,7 +171,8 @@ def _declared(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> tuple[Ru
         for name, sequence in config.sequences.items()
     }
     members = [column for sequence in sequences.values() for column in sequence.columns]
-    features, open_keys = {}, {"embedding.dim": config.embedding.dim, "train.batch_size": config.train.batch_size}
+    features = {}
+    open_keys = {"embedding.dim": config.embedding.dim, "train.batch_size": config.train.batch_size}
     for column in dict.fromkeys([*columns(list(config.features)), *members]):
         feature = FeatureConfig()
         for pattern in matching(config.features, column):
@@ -185,7 +189,8 @@ def _declared(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> tuple[Ru
     config = config.replace(features=features, sequences=sequences, transforms={})
     config = defaults.with_training(config, _ASSUMED_ROWS, True)
 
-    sized, bounded = {}, []
+    sized = {}
+    bounded = []
     id_columns = layout_of(config, {}).id_columns
     for table in dict.fromkeys(id_columns.values()):
         options = config.embedding.table(table)
@@ -211,7 +216,9 @@ def _declared(config: RunConfig, vocabulary_rows: Mapping[str, int]) -> tuple[Ru
 
 
 def describe(result: Mapping[str, Any]) -> str:
-    gpu, host, local = result["device_memory"], result["host_memory"], result["ranks_per_host"]
+    gpu = result["device_memory"]
+    host = result["host_memory"]
+    local = result["ranks_per_host"]
     devices = f"GPU(s) of {text.size(gpu)}" if gpu else "CPU rank(s)"
     heading = (
         f"{len(result['tables'])} tables, {text.size(sum(table['bytes'] for table in result['tables']))} with their "

@@ -36,7 +36,8 @@ class RunRecord:
     def __init__(self, path: LocationLike) -> None:
         self.folder = RunFolder(path)
         self.checkpoint = self.folder.latest(tensors=False)
-        self.config, self.progress = self.checkpoint.config, self.checkpoint.progress
+        self.config = self.checkpoint.config
+        self.progress = self.checkpoint.progress
         self.folder.check_head_is_outside(self.config)
         self.workload = workload_of(self.config)
         self.tasks = Tasks(self.config)

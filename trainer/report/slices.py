@@ -28,7 +28,8 @@ def slices_of(values: Values, ordered: bool, vocabulary: Vocabulary | None) -> l
     if ordered and len(keys) > _VALUES and (numbers := values.numbers()) is not None:
         days = values.is_time and np.nanmax(numbers) - np.nanmin(numbers) > _DATES_FROM_SECONDS
         return _quartiles(numbers, lambda amount: values.spelled(amount)[: 10 if days else None]) + missing
-    top, places = np.argsort(-counts, kind="stable")[:_VALUES], np.flatnonzero(values.present)
+    top = np.argsort(-counts, kind="stable")[:_VALUES]
+    places = np.flatnonzero(values.present)
     if counts[top].sum() >= 0.25 * counts.sum():
         named = [(values.spelling(places[firsts[k]]), values.present & (values.keys == keys[k])) for k in top]
         return [*named, ("(other)", values.present & ~np.isin(values.keys, keys[top])), *missing]
@@ -54,7 +55,8 @@ def _quartiles(numbers: np.ndarray, spelled: Callable[[float], str], prefix: str
 
 def slice_metrics(slices: list[Slice], scored: Scored, index: int) -> list[dict[str, Any]]:
     """One task's, for the slices that are large enough to say something, if there are several."""
-    found, task = [], scored.tasks[index]
+    found = []
+    task = scored.tasks[index]
     spec = compared_by(task)[0]
     for name, chosen in slices:
         if len((rows := scored.task(index, chosen)).labels) >= _FEWEST_ROWS:

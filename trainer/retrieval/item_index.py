@@ -29,7 +29,8 @@ class ItemIndex:
     """
 
     def __init__(self, vectors: Tensor, stored: Mapping[str, np.ndarray] | None = None, exact: bool = False) -> None:
-        self.vectors, self.shortlist = vectors, int(stored["shortlist"][0]) if stored else _SHORTLIST
+        self.vectors = vectors
+        self.shortlist = int(stored["shortlist"][0]) if stored else _SHORTLIST
         self.searched = len(vectors)  # the leading rows that a search may find
         self.feeds_ranker = False  # if so, only the top ten get a longer shortlist, as other sources propose items too
         self._quantized: Any = None
@@ -45,7 +46,8 @@ class ItemIndex:
         self._quantized = faiss.IndexPQ(dim, dim // 2, _BITS, faiss.METRIC_INNER_PRODUCT)
         if stored:
             faiss.copy_array_to_vector(stored["centroids"], self._quantized.pq.centroids)
-            self._quantized.is_trained, self._codes = True, stored["codes"].copy()
+            self._quantized.is_trained = True
+            self._codes = stored["codes"].copy()
             if (
                 self._codes.shape != (len(vectors), self._quantized.code_size)
                 or len(stored["centroids"]) != dim << _BITS
@@ -68,7 +70,8 @@ class ItemIndex:
 
     def update(self, vectors: Tensor) -> None:
         """Codes the vectors that have changed anew. The centroids stay until the next base."""
-        earlier, self.vectors = self.vectors, vectors
+        earlier = self.vectors
+        self.vectors = vectors
         if self._quantized is not None and len(changed := (vectors != earlier).any(1).nonzero()[:, 0]):
             self._codes[changed.numpy()] = self._quantized.sa_encode(_even(vectors[changed]))
             self._pack()

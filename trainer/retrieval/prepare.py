@@ -47,7 +47,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("jagline")
 
-MANIFEST, CONFIG = "prepared.json", "config.yaml"
+MANIFEST = "prepared.json"
+CONFIG = "config.yaml"
 # The keys of `data` that describe the log. All others go into the folder's config.
 _LOG_KEYS = {"train", "valid", "test", "label", "split", "valid_ratio", "text", "contract", "pinned", "where"}
 _SMALLEST_SHARE = 128 << 20

@@ -57,7 +57,8 @@ def _audit_stream(progress: Progress, receipts: Receipts) -> dict[str, Any]:
     rows, covered = (
         sum(assignment.length(change(parts)) for parts in ranges.values()) for change in (list, assignment.merged)
     )
-    missing, repeated = max(progress.rows - rows, 0), max(rows - covered, rows - progress.rows)
+    missing = max(progress.rows - rows, 0)
+    repeated = max(rows - covered, rows - progress.rows)
     status = _status(missing, repeated, bool(progress.epoch_step))
     counts = {"rows": rows, "missing": missing, "repeated": repeated, "skipped": skipped, "untrained": 0}
     return {"epoch": 1, "status": status, **counts, "tokens": tokens}
@@ -75,7 +76,8 @@ def _audit_files(plan: Leasing, progress: Progress, receipts: Receipts, problems
         if lease is None or not _fits(receipt, lease, plan):
             problems.append(f"{place}: the receipt does not fit {receipt.lease_id} of the data plan.")
             continue
-        epoch, (start, stop) = epochs[lease.epoch], receipt.offsets or (0, lease.rows)
+        epoch = epochs[lease.epoch]
+        (start, stop) = receipt.offsets or (0, lease.rows)
         if receipt.disposition is WorkDisposition.ACCEPTED:
             epoch.accepted.append((lease.start + start, lease.start + stop))
             epoch.rows += receipt.examples_processed
@@ -86,11 +88,10 @@ def _audit_files(plan: Leasing, progress: Progress, receipts: Receipts, problems
     results = []
     for number, epoch in enumerate(epochs):
         due = [(0, plan.rows)] if number < progress.epoch else [(start, stop) for start, stop in progress.trained]
-        covered, either = (
-            assignment.length(assignment.merged(epoch.accepted)),
-            assignment.length(assignment.merged(epoch.accepted + due)),
-        )
-        missing, repeated = either - covered, assignment.length(epoch.accepted) - covered
+        covered = assignment.length(assignment.merged(epoch.accepted))
+        either = assignment.length(assignment.merged(epoch.accepted + due))
+        missing = either - covered
+        repeated = assignment.length(epoch.accepted) - covered
         if either > assignment.length(due):
             problems.append(f"Epoch {number + 1} has receipts for rows that the checkpoint has not trained.")
         if epoch.rows + epoch.skipped != assignment.length(epoch.accepted):

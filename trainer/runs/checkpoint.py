@@ -49,13 +49,11 @@ class CheckpointWriter:
         self, run: RunFolder, world: World, keep: int, constants: Mapping[str, bytes], receipts: Mapping[str, str]
     ) -> None:
         """`constants` are the files that every checkpoint repeats, and `receipts` the committed files' checksums."""
-        self._run, self._world, self._keep, self._constants, self._receipts = (
-            run,
-            world,
-            keep,
-            constants,
-            dict(receipts),
-        )
+        self._run = run
+        self._world = world
+        self._keep = keep
+        self._constants = constants
+        self._receipts = dict(receipts)
         self._thread: threading.Thread | None = None
         self._error: str | None = None
         self._has_committed = False

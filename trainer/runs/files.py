@@ -32,7 +32,8 @@ def check_no_mangled_uri(path: Location, option: str = "--out") -> None:
 @contextmanager
 def scratch(beside: Path, folder: bool = False) -> Iterator[Path]:
     """A hidden file or folder, removed at the end. It stays locked, so the next one can clear up after a kill."""
-    name, host = beside.name[:48], checksum(socket.gethostname().encode())[:8]
+    name = beside.name[:48]
+    host = checksum(socket.gethostname().encode())[:8]
     check_no_mangled_uri(beside)
     beside.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError), os.scandir(beside.parent) as entries:

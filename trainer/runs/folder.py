@@ -121,7 +121,8 @@ class Checkpoint:
 class RunFolder:
     def __init__(self, path: LocationLike) -> None:
         self.path = location(path)
-        self.checkpoint_folder, self.receipt_folder = self.path / "checkpoints", self.path / "receipts"
+        self.checkpoint_folder = self.path / "checkpoints"
+        self.receipt_folder = self.path / "receipts"
 
     @property
     def exists(self) -> bool:

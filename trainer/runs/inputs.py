@@ -40,7 +40,8 @@ def job_config(
     config: ConfigLike, overrides: Overrides = (), label: str | Sequence[str] | None = None, **splits: Data
 ) -> tuple[RunConfig, dict[str, Data]]:
     """The config with the data and labels written into it, and the splits that are in memory."""
-    given, in_memory = read_config(config, overrides), {}
+    given = read_config(config, overrides)
+    in_memory = {}
     changes: dict[str, Any] = {"label": [label] if isinstance(label, str) else list(label)} if label else {}
     for name, data in splits.items():
         if isinstance(data, str | os.PathLike | list | tuple) and not is_table(data):
@@ -107,7 +108,8 @@ def open_rows(
         raise UserError(
             "This config comes from a run on data in memory. Pass the data again, as --data, --valid or --test."
         )
-    text, contract = config.data.text, _contract(config)
+    text = config.data.text
+    contract = _contract(config)
     source = open_source(location, text, _text_columns(config), contract, every_row)
     joins = getattr(like, "side_tables", None) or config.data.joins
     if contract is None:

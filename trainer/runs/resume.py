@@ -37,7 +37,8 @@ _SCORING_KEYS = (
 
 def resumed_config(given: RunConfig, checkpoint: Checkpoint) -> RunConfig:
     """The checkpoint's config with the free keys of `given`, which must otherwise be as first given, or as resolved."""
-    values, resolved = config_values(given), config_values(checkpoint.config)
+    values = config_values(given)
+    resolved = config_values(checkpoint.config)
     now = flatten(config_values(without_credentials(given)))
     settled = flatten(resolved)
     asked = flatten(config_values(load_config(checkpoint.job["requested"])))
@@ -81,7 +82,8 @@ def unscoped(config: RunConfig) -> RunConfig:
 
 
 def check_keys_may_change(trained: RunConfig, config: RunConfig, patterns: Sequence[str]) -> None:
-    before, after = flatten(config_values(trained)), flatten(config_values(config))
+    before = flatten(config_values(trained))
+    after = flatten(config_values(config))
     for key in before.keys() | after.keys():
         if before.get(key) != after.get(key) and not matching(patterns, key):
             raise UserError(f"{key} cannot change once a model is trained.")
@@ -107,7 +109,8 @@ def check_same_files(files: Mapping[str, list[Any]], checkpoint: Checkpoint) -> 
 
 
 def _refusal(checkpoint: Checkpoint, what: str, changes: list[str]) -> UserError:
-    run, more = checkpoint.path.parent.parent, f"; and {len(changes) - 5} more" * (len(changes) > 5)
+    run = checkpoint.path.parent.parent
+    more = f"; and {len(changes) - 5} more" * (len(changes) > 5)
     return UserError(
         f"Cannot resume {run}, because {what}: {'; '.join(changes[:5])}{more}. Undo that, or choose another --out "
         f"(with train.warm_start={run} to begin from these weights)."

@@ -95,7 +95,8 @@ def _binary_writer(sink: Any, ending: str, schema: pa.Schema) -> Any:
 
 
 def _write_json(sink: Any, tables: Iterable[pa.Table], lines: bool) -> None:
-    separator, before = "\n" if lines else ",\n", ""
+    separator = "\n" if lines else ",\n"
+    before = ""
     sink.write(b"" if lines else b"[")
     for table in filter(len, tables):
         sink.write((before + separator.join(map(_json, table.to_pylist()))).encode())

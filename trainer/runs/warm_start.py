@@ -221,7 +221,8 @@ def _changed_keys(parent: RunConfig, config: RunConfig, patterns: list[str]) -> 
 def _added_and_dropped(parent: RunConfig, config: RunConfig) -> list[str]:
     changes = []
     for section in _ENTRIES:
-        before, after = getattr(parent, section), getattr(config, section)
+        before = getattr(parent, section)
+        after = getattr(config, section)
         changes += [f"{section}.{name} is gone" for name in before if name not in after]
         changes += [f"{section}.{name} is new" for name in after if name not in before]
     return changes

@@ -151,7 +151,9 @@ def _device(choice: str, local_rank: int) -> torch.device:
 
 
 def _start_group(device: torch.device, timeout_seconds: float | None) -> None:
-    store, rank, size = None, 0, int(os.environ.get("WORLD_SIZE", 1))
+    store = None
+    rank = 0
+    size = int(os.environ.get("WORLD_SIZE", 1))
     if size > 1:
         shared, rank, size = next(dist.rendezvous("env://"))
         prefix = attempt_prefix(shared, rank, size)

@@ -115,7 +115,8 @@ def problems(stack: Stack) -> list[str]:
             if (version := installed[package]) and release(version) != release(wanted)
         ]
     elif stack.torch:
-        first, last = release(MATCHED_SETS[0].torch), release(MATCHED_SETS[-1].torch)
+        first = release(MATCHED_SETS[0].torch)
+        last = release(MATCHED_SETS[-1].torch)
         found.append(f"torch {stack.torch} is installed, but jagline needs {first} to {last}.")
     if stack.fbgemm and not stack.fbgemm_build:
         found.append("FBGEMM's files are gone: uninstalling its CPU or CUDA wheel removes those of both.")
@@ -150,7 +151,8 @@ def import_torchrec() -> None:
     check_environment()
     prefer_loadable_fbgemm()
     # FBGEMM logs through the root logger, which installs a handler for good unless it finds one.
-    root, placeholder = logging.getLogger(), logging.NullHandler()
+    root = logging.getLogger()
+    placeholder = logging.NullHandler()
     disabled = root.manager.disable
     root.addHandler(placeholder)
     logging.disable()

@@ -34,7 +34,8 @@ _leaving = threading.Event()
 def watch(store: Any, rank: int) -> None:
     """Ends this process once another rank has reported a failure, whatever the main thread is stuck in."""
     global _store, _rank
-    _store, _rank = store, rank
+    _store = store
+    _rank = rank
     done = threading.Event()
     watcher = threading.Thread(target=_watch, args=(done,), name="jagline-failures", daemon=True)
     watcher.start()

@@ -41,7 +41,8 @@ def attempt_prefix(store: Any, rank: int, size: int) -> str:
         prefix: str = store.get(f"jagline/ticket/{store.add('jagline/tickets', 1)}").decode()
         store.add(f"{prefix}/joined", 1)
         return prefix
-    prefix, answered = f"jagline/{uuid.uuid4().hex}", 0
+    prefix = f"jagline/{uuid.uuid4().hex}"
+    answered = 0
     deadline = time.monotonic() + store.timeout.total_seconds()
     while (joined := store.add(f"{prefix}/joined", 0) + 1) < size:
         if time.monotonic() > deadline:

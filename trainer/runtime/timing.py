@@ -37,9 +37,11 @@ class TimeBook:
     """
 
     def __init__(self, seconds: dict[str, float], parts: Callable[[], dict[str, float]]) -> None:
-        self._seconds, self._parts = seconds, parts
+        self._seconds = seconds
+        self._parts = parts
         self._activity: str | None = None
-        self._started, self._parts_then = 0.0, parts()
+        self._started = 0.0
+        self._parts_then = parts()
 
     @contextmanager
     def spent_on(self, activity: str) -> Iterator[None]:
@@ -49,10 +51,13 @@ class TimeBook:
         self._switch_to(outer)
 
     def _switch_to(self, activity: str | None) -> None:
-        now, parts = time.perf_counter(), self._parts()
+        now = time.perf_counter()
+        parts = self._parts()
         spent = {} if self._activity is None else {self._activity: now - self._started}
         if self._activity == TRAINING:
             spent |= {part: total - self._parts_then[part] for part, total in parts.items()}
         for name, seconds in spent.items():
             self._seconds[name] = self._seconds.get(name, 0.0) + seconds
-        self._activity, self._started, self._parts_then = activity, now, parts
+        self._activity = activity
+        self._started = now
+        self._parts_then = parts

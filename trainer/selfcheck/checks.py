@@ -27,7 +27,8 @@ class Checker:
     def __init__(self, folder: Path, device: str) -> None:
         import_torchrec()
         self.world = join(TrainConfig.model_validate({"device": device, "timeout_seconds": _TIMEOUT_SECONDS}))
-        self._folder, self._keys = folder, (f"train.device={device}", f"train.timeout_seconds={_TIMEOUT_SECONDS}")
+        self._folder = folder
+        self._keys = (f"train.device={device}", f"train.timeout_seconds={_TIMEOUT_SECONDS}")
         self._starts: dict[tuple[int, bool], Path] = {}
         self._runs = 0
         # The jobs' own lines would bury the results. They are kept, since they tell which kernels the plan chose.
@@ -37,7 +38,8 @@ class Checker:
     def run(self, check: Check) -> tuple[bool, str]:
         """Whether the check passed, and what it found. Only rank 0's answer counts."""
         job = Job(check.optimizer, check.ids, check.events)
-        keys, dynamic = check.keys, "embedding.encoding=dynamic" in check.keys
+        keys = check.keys
+        dynamic = "embedding.encoding=dynamic" in check.keys
         if (check.ids, dynamic) not in self._starts:
             frozen = self._starts[check.ids, dynamic] = self._new_run()
             self._train(job, frozen, *_FROZEN, *(keys if dynamic else ()))
@@ -65,7 +67,8 @@ class Checker:
             gap = float(np.abs(served["score"].to_numpy() - scores["score"].to_numpy()).max())
             return gap <= check.tolerance, f"the bundle's scores differ from the run's by {gap:.1g}"
         fused = self.world.device.type == "cuda" and not dynamic and "embedding.sharding=data_parallel" not in keys
-        expected, found = job.trained(_weights(self._starts[check.ids, dynamic], job), fused), _weights(out, job)
+        expected = job.trained(_weights(self._starts[check.ids, dynamic], job), fused)
+        found = _weights(out, job)
         gap = float(torch.stack([(found[name] - weights).abs().max() for name, weights in expected.items()]).max())
         return gap <= check.tolerance, f"weights differ from plain PyTorch's by {gap:.1g}"
 

@@ -12,9 +12,12 @@ from torch import Tensor, nn
 from jagline.trainer.models.inputs import Inputs
 
 TABLES = ("user", "item", "tags")
-DIM, BATCH, STEPS = 8, 24, 5
+DIM = 8
+BATCH = 24
+STEPS = 5
 _RATES = {"sgd": 2.0, "adagrad": 0.05, "rowwise_adagrad": 0.05, "adam": 0.02}
-_HEAD_RATE, _BETAS = 0.3, (0.8, 0.9)
+_HEAD_RATE = 0.3
+_BETAS = (0.8, 0.9)
 # Far above rounding noise, which Adagrad's first step would otherwise magnify where a gradient is nearly zero.
 _EPS = 1e-3
 
@@ -39,7 +42,8 @@ class Job:
     events: int = 5  # the longest history
 
     def rows(self) -> pa.Table:
-        rng, count = np.random.default_rng(0), BATCH * STEPS
+        rng = np.random.default_rng(0)
+        count = BATCH * STEPS
 
         def lists(longest: int) -> list[list[int]]:
             return [rng.integers(0, self.ids, rng.integers(0, longest + 1)).tolist() for _ in range(count)]

@@ -11,7 +11,8 @@ from jagline.configs.common.errors import UserError, suggestion
 from jagline.trainer.runtime.launch import launch
 from jagline.trainer.selfcheck.catalog import checks_for
 
-_REQUEST, _RESULTS = "request.json", "results"
+_REQUEST = "request.json"
+_RESULTS = "results"
 
 
 def run_checks(skipped: Sequence[str] = ()) -> int:
@@ -21,7 +22,8 @@ def run_checks(skipped: Sequence[str] = ()) -> int:
         if not any(word in name for name in known):
             raise UserError(f"--skip {word!r} matches no check. {suggestion(word, known)}")
     gpus = _gpu_count()
-    device, failures = "cuda" if gpus else "cpu", 0
+    device = "cuda" if gpus else "cpu"
+    failures = 0
     if not gpus:
         print("torch sees no GPU, so the checks run on the CPU, and say nothing about GPUs.", flush=True)
     for ranks in sorted({1, gpus or 2}):

@@ -22,11 +22,14 @@ class Binary(BinaryLabel, Task):
     def loss(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
         import torch.nn.functional as F
 
-        logits, labels = outputs.squeeze(1), labels.to(outputs.dtype)
+        logits = outputs.squeeze(1)
+        labels = labels.to(outputs.dtype)
         if (self.config.loss or self.train.loss) != "focal":
             return F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
-        alpha, gamma = self.train.focal_alpha, self.train.focal_gamma
-        yes, no = F.logsigmoid(logits), F.logsigmoid(-logits)
+        alpha = self.train.focal_alpha
+        gamma = self.train.focal_gamma
+        yes = F.logsigmoid(logits)
+        no = F.logsigmoid(-logits)
         return -alpha * labels * (gamma * no).exp() * yes - (1 - alpha) * (1 - labels) * (gamma * yes).exp() * no
 
     def link(self, outputs: "Tensor") -> "Tensor":

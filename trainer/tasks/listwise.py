@@ -14,7 +14,8 @@ def softmax_loss(logits: Tensor, gains: Tensor, known: Tensor, requests: Tensor)
     peaks = logits.new_full((len(logits) + 1,), lowest)
     peaks = peaks.scatter_reduce(0, codes, logits.detach().where(known, lowest), "amax")
     shifted = (logits - peaks[codes]).where(known, 0)
-    terms, zeros = shifted.exp() * known, torch.zeros_like(peaks)
+    terms = shifted.exp() * known
+    zeros = torch.zeros_like(peaks)
     if logits.is_cuda:  # each of these sums in a fixed order on its own device only, and exact resuming needs that
         sums = zeros.index_put((codes,), terms, accumulate=True)[codes]
     else:

@@ -23,7 +23,8 @@ class Regression(RegressionLabel, Task):
     def loss(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
         import torch.nn.functional as F
 
-        task, output = self.config, outputs.squeeze(1)
+        task = self.config
+        output = outputs.squeeze(1)
         if task.scale == "log":
             labels = labels.sign() * labels.abs().log1p()
         target = ((labels - (task.offset or 0.0)) / self.unit).to(output.dtype)
@@ -35,7 +36,8 @@ class Regression(RegressionLabel, Task):
         output = output - (output - output.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)).detach()
         if task.loss != "tweedie":  # the softmax is the Poisson loss, given a request's total
             return output.exp() - target * output + target.xlogy(target) - target
-        low, high = 1 - (power := task.tweedie_power or 1.5), 2 - power
+        low = 1 - (power := task.tweedie_power or 1.5)
+        high = 2 - power
         return (high * output).exp() / high - target * (low * output).exp() / low + target.pow(high) / (low * high)
 
     def link(self, outputs: "Tensor") -> "Tensor":

@@ -14,13 +14,17 @@ class EarlyStopping:
     """Keeps all its state in `progress`. `monitored` makes one figure of a validation's metrics; higher is better."""
 
     def __init__(self, train: TrainConfig, progress: Progress, monitored: Callable[[dict[str, Any]], float]) -> None:
-        self._train, self._progress, self._monitored = train, progress, monitored
+        self._train = train
+        self._progress = progress
+        self._monitored = monitored
         if progress.stopped_early_under not in (None, limits(train)):  # the user has raised a limit to go on
-            progress.stopped_early_under, progress.stale = None, 0
+            progress.stopped_early_under = None
+            progress.stale = 0
 
     def observe(self, metrics: dict[str, Any], skills: Skills, shares: Shares) -> bool:
         """Whether this validation is the best so far. The next checkpoint must then be of this step."""
-        progress, value = self._progress, self._monitored(metrics)
+        progress = self._progress
+        value = self._monitored(metrics)
         if progress.best is None or (value > self._monitored(progress.best["metrics"]) and not self._by_chance(skills)):
             name = checkpoint_name(progress)
             progress.best = {"step": progress.step, "checkpoint": name, "value": value, "metrics": metrics}
@@ -34,10 +38,12 @@ class EarlyStopping:
 
     def _by_chance(self, skills: Skills) -> bool:
         """On broken labels, a child beats its parent by forgetting all that the parent knew."""
-        best, earlier = self._progress.best or {}, self._progress.parent.get("skills", {})
+        best = self._progress.best or {}
+        earlier = self._progress.parent.get("skills", {})
         return best["step"] == 0 and all(broken_task(earlier, now) for now in (best["skills"], skills))
 
     def stop_if_out_of_patience(self) -> None:
-        train, progress = self._train, self._progress
+        train = self._train
+        progress = self._progress
         if train.patience is not None and progress.stale >= train.patience and not progress.finished(train):
             progress.stopped_early_under = limits(train)

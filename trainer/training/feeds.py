@@ -37,7 +37,9 @@ class Feed(Protocol):
 
 class FileFeed:
     def __init__(self, reader: WindowReader, world: World) -> None:
-        self._reader, self._world, self._config = reader, world, reader.encoder.config
+        self._reader = reader
+        self._world = world
+        self._config = reader.encoder.config
         self._batch_size = self._config.train.batch_size
         self.steps_per_epoch: int | None = -(-reader.plan.rows // self._batch_size)
         self._spans: list[tuple[Span, datetime]] = []
@@ -59,7 +61,8 @@ class FileFeed:
                 and last.unreadable == span.unreadable
                 and _due(last)[1] == _due(span)[0]
             ):
-                examples, tokens = last.examples + span.examples, last.tokens + span.tokens
+                examples = last.examples + span.examples
+                tokens = last.tokens + span.tokens
                 assigned = last.assigned and span.assigned and (last.assigned[0], span.assigned[1])
                 span = Span(last.lease, last.start, span.stop, examples, tokens, last.unreadable, assigned)
                 self._spans.pop()
@@ -72,7 +75,8 @@ class FileFeed:
         return True
 
     def checkpoint(self, progress: Progress) -> list[DataReceipt]:
-        spans, self._spans = self._spans, []
+        spans = self._spans
+        self._spans = []
         ours = [
             [span.lease.start + offset for offset in (span.start, span.stop, *_due(span))]
             for span, _ in spans

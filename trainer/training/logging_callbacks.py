@@ -18,7 +18,8 @@ from jagline.trainer.training.callbacks import Callback, TrainingState
 
 log = logging.getLogger("jagline")
 
-_LINE_SECONDS, _BAR_SECONDS = 10.0, 0.2
+_LINE_SECONDS = 10.0
+_BAR_SECONDS = 0.2
 _STEPS_BEFORE_TRACE = 3
 
 
@@ -30,7 +31,8 @@ class Console(Callback):
     _bar: Any = None
 
     def before_training(self, state: TrainingState) -> None:
-        self._shown_at, self._shown_rows = time.monotonic(), state.progress.rows
+        self._shown_at = time.monotonic()
+        self._shown_rows = state.progress.rows
         if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             from rich import console, progress
 
@@ -47,12 +49,14 @@ class Console(Callback):
             self._task = self._bar.add_task("", total=state.steps_per_epoch)
 
     def after_step(self, state: TrainingState) -> None:
-        progress, elapsed = state.progress, time.monotonic() - self._shown_at
+        progress = state.progress
+        elapsed = time.monotonic() - self._shown_at
         if state.loss is None or elapsed < (_BAR_SECONDS if self._bar else _LINE_SECONDS):
             return
         speed = (progress.rows - self._shown_rows) / elapsed
         text = f"Epoch {progress.epoch + 1}, step {progress.step:,}: loss {state.loss:.4f}, {speed:,.0f} rows/s"
-        self._shown_at, self._shown_rows = time.monotonic(), progress.rows
+        self._shown_at = time.monotonic()
+        self._shown_rows = progress.rows
         if not self._bar:
             return log.info("%s", text)
         if progress.epoch_step < self._bar.tasks[0].completed:
@@ -60,7 +64,8 @@ class Console(Callback):
         self._bar.update(self._task, description=text, completed=progress.epoch_step)
 
     def after_validation(self, state: TrainingState, metrics: dict[str, Any], best: bool) -> None:
-        epoch, step = state.progress.epoch + 1, f"{state.progress.step:,}"
+        epoch = state.progress.epoch + 1
+        step = f"{state.progress.step:,}"
         if not state.progress.step:
             return log.info("The parent: validation %s", describe(metrics))
         log.info("Epoch %d, step %s: validation %s%s", epoch, step, describe(metrics), " (best)" * best)
@@ -79,7 +84,8 @@ class Curves(Callback):
         raise NotImplementedError
 
     def before_training(self, state: TrainingState) -> None:
-        self._progress, self._recorded = state.progress, len(state.progress.history)
+        self._progress = state.progress
+        self._recorded = len(state.progress.history)
 
     def after_step(self, state: TrainingState) -> None:
         self._catch_up()

@@ -49,9 +49,15 @@ class Loop:
         `finish` is called after the last epoch, and what it does to the model is part of the last checkpoint.
         """
         self._finish = finish
-        self._state, self._engine, self._progress = state, engine, state.progress
-        self._feed, self._validation, self._writer, self._callbacks = feed, validation, writer, callbacks
-        self._train, self._every = state.config.train, state.config.checkpoint
+        self._state = state
+        self._engine = engine
+        self._progress = state.progress
+        self._feed = feed
+        self._validation = validation
+        self._writer = writer
+        self._callbacks = callbacks
+        self._train = state.config.train
+        self._every = state.config.checkpoint
         self._early_stopping = EarlyStopping(self._train, self._progress, Monitor(state.config))
         planned = feed.steps_per_epoch and feed.steps_per_epoch * self._train.epochs
         self._total_steps = min(filter(None, [planned, self._train.max_steps]), default=None)
@@ -62,8 +68,11 @@ class Loop:
         self._rates: deque[float] = deque()  # of the steps whose loss is still on the device
         self._counts: dict[str, IdCounts] = {}
         self._times = TimeBook(self._progress.seconds, self._readings)
-        self._signals, self._votes, self._stopping = Signals(), Votes(), False
-        self._saved_at, self._saved_step = time.monotonic(), self._progress.step
+        self._signals = Signals()
+        self._votes = Votes()
+        self._stopping = False
+        self._saved_at = time.monotonic()
+        self._saved_step = self._progress.step
         self._failure: SaveAndStop | None = None
         self.best: Evaluation | None = None  # if it was reached in this process
 
@@ -95,7 +104,9 @@ class Loop:
         return self._stopping or self._progress.finished(self._train) is not None
 
     def _run_epoch(self) -> None:
-        progress, epoch, tables = self._progress, self._progress.epoch, self._engine.tables
+        progress = self._progress
+        epoch = self._progress.epoch
+        tables = self._engine.tables
         if epoch and not progress.epoch_step:
             tables.reset([name for name, table in tables.specs.items() if table.reinitialize])
         with self._feed.open(progress, self._engine.maker) as batches:
@@ -131,7 +142,9 @@ class Loop:
         return step == self._train.max_steps or bool(every and step % every == 0)
 
     def _train_stretch(self, batches: Iterator[TrainingBatch]) -> None:
-        engine, progress, first = self._engine, self._progress, self._progress.step
+        engine = self._engine
+        progress = self._progress
+        first = self._progress.step
         while True:
             multiplier = lr_multiplier(self._train, progress, self._total_steps)
             batch = engine.train_step(batches, progress.earlier_steps + progress.step + 1, multiplier, self._vote())
@@ -167,7 +180,8 @@ class Loop:
             self._state.loss, self._votes, rate = result.loss, result.votes, self._rates.popleft()
             self._losses.append(result.loss)
             if (step := result.step - progress.earlier_steps) % self._curve_interval == 0:
-                loss, self._losses = sum(self._losses) / len(self._losses), []
+                loss = sum(self._losses) / len(self._losses)
+                self._losses = []
                 progress.history.append({"step": step, "epoch": progress.epoch, "loss": loss, "lr": rate})
 
     def _act_on(self, votes: Votes) -> None:
@@ -196,7 +210,9 @@ class Loop:
             improved = self._validate(self._validation)
         progress.validated_step = progress.step
         if epoch_over:
-            progress.epoch, progress.epoch_step, progress.trained = progress.epoch + 1, 0, []
+            progress.epoch = progress.epoch + 1
+            progress.epoch_step = 0
+            progress.trained = []
         self._early_stopping.stop_if_out_of_patience()
         if progress.finished(self._train):
             self._finish()
@@ -222,28 +238,33 @@ class Loop:
 
     def _save_if_due(self, milestone: bool = False, overdue: bool = False, last: bool = False) -> None:
         """The one place that decides on a checkpoint. A milestone is worth one even with no step since the last."""
-        step, every = self._progress.step, self._every.every_steps
+        step = self._progress.step
+        every = self._every.every_steps
         if milestone or (step != self._saved_step and (last or overdue or (every and step % every == 0))):
             self._save(wait=last)
 
     def _save(self, wait: bool) -> None:
-        engine, progress = self._engine, self._progress
+        engine = self._engine
+        progress = self._progress
         self._take_results(flush=True)  # raises after a bad step
         path = self._state.folder / "checkpoints" / checkpoint_name(progress)
         with self._times.spent_on("final_checkpoint" if wait else "checkpoint"):
             receipts = self._feed.checkpoint(progress)
             counts = {column: IdCounts(**tally) for column, tally in progress.id_counts.items()}
             add_counts(counts, total_counts(engine.world, self._counts))
-            progress.id_counts, self._counts = {column: asdict(tally) for column, tally in counts.items()}, {}
+            progress.id_counts = {column: asdict(tally) for column, tally in counts.items()}
+            self._counts = {}
             self._update_table_figures()
             self._writer.save(engine.tables.pieces(), engine.dense_state(), progress, receipts, wait)
-        self._saved_at, self._saved_step = time.monotonic(), progress.step
+        self._saved_at = time.monotonic()
+        self._saved_step = progress.step
         self._votes = self._votes._replace(save=False)
         for callback in self._callbacks:
             callback.after_save(self._state, path)
 
     def _update_table_figures(self) -> None:
-        tables, parts = self._progress.tables, self._engine.world.all_gather(self._engine.tables.health())
+        tables = self._progress.tables
+        parts = self._engine.world.all_gather(self._engine.tables.health())
         for name in self._engine.tables.specs:
             figures = {key: value for key, value in tables.get(name, {}).items() if key in _DYNAMIC_COUNTERS}
             for key, value in (item for part in parts for item in part.get(name, {}).items()):
@@ -253,7 +274,8 @@ class Loop:
             store.counters.update(dict.fromkeys(_DYNAMIC_COUNTERS, 0))
 
     def _readings(self) -> dict[str, float]:
-        clock, timers = self._engine.tables.clock, self._engine.timers.seconds
+        clock = self._engine.tables.clock
+        timers = self._engine.timers.seconds
         return {
             "data": timers["data"],
             "communication": timers["communication"],

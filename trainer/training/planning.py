@@ -20,7 +20,8 @@ def training_plan(rows: Selection, config: ResolvedConfig) -> DataPlan:
 
 
 def _plan_for_tasks(rows: Selection, config: ResolvedConfig) -> DataPlan:
-    data, train = config.data, config.train
+    data = config.data
+    train = config.train
     if not any(task.listwise for task in Tasks(config)):
         if train.loss == "softmax" and all(task.score_kind in ("amount", "classes") for task in Tasks(config)):
             name = next(iter(config.tasks))

@@ -76,7 +76,8 @@ class Publishing(Callback):
             self._reserve.clear()
 
     def after_last_step(self, state: TrainingState) -> None:
-        best, step = state.progress.best, state.progress.step
+        best = state.progress.best
+        step = state.progress.step
         if step != self._offered and not (self.final_pass_follows or (self._gate and best and best["step"] != step)):
             self._offer(state, step)
 

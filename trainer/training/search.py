@@ -42,7 +42,9 @@ class Search:
     @staticmethod
     def of(given: RunConfig, prepared: Prepared) -> "Search | None":
         """If the job is to have one. `prepared` is the job as it would run without."""
-        asked, config, inputs = given.train.search, prepared.encoder.config, prepared.inputs
+        asked = given.train.search
+        config = prepared.encoder.config
+        inputs = prepared.inputs
         if asked is False or prepared.resumed or not (asked or presets.is_untuned(given)):
             return None
         if prepared.warm or prepared.stream or is_resolved(given):
@@ -53,7 +55,8 @@ class Search:
                 )
             return None
         training, held_out = split(inputs.train, config.data)
-        rows, window = DataPlan(training, config.data.window_rows).rows, config.data.window_rows
+        rows = DataPlan(training, config.data.window_rows).rows
+        window = config.data.window_rows
         if not (asked or presets.is_small(config, rows)):
             return None
         validating = inputs.valid.rows if inputs.valid else DataPlan(held_out, window).rows if held_out else 0
@@ -63,14 +66,16 @@ class Search:
 
     def run(self, run: RunFolder, world: World, train: Train) -> RunConfig:
         """Returns the user's config under the best candidate's keys. A search that was stopped goes on where it was."""
-        encoder, given = self._prepared.encoder, self._given
+        encoder = self._prepared.encoder
+        given = self._given
         monitor = Monitor(encoder.config)
         given = given.replace(train=given.train.replace(monitor=encoder.config.train.monitor, search=False))
         given = given.replace(data=given.data.replace(pinned=encoder.config.data.pinned))  # the same rows for all
         tried = list(presets.candidates(encoder.config, self._rows, encoder.statistics.distinct))
         log.info("Trying %d candidates on the validation rows (train.search=false skips this).", len(tried))
         world.broadcast(run.mark)
-        results, contents = [], self._prepared.inputs.digest()
+        results = []
+        contents = self._prepared.inputs.digest()
         for preset in tried:
             trial = _as_trial(preset.applied(given, self._given))
             # Another config, or other data, must not meet the candidate that an earlier command left.

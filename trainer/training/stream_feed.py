@@ -60,7 +60,8 @@ class StreamFeed(Callback):
     steps_per_epoch: int | None = None
 
     def __init__(self, stream: Stream, batch_size: int, world: World) -> None:
-        self._stream, self._world = stream, world
+        self._stream = stream
+        self._world = world
         self._rows = max(batch_size // world.size + (world.rank < batch_size % world.size), 1)
         self._in_flight: deque[list[Portion]] = deque()
         self._trained: list[tuple[Portion, datetime]] = []
@@ -79,7 +80,8 @@ class StreamFeed(Callback):
     def __next__(self) -> "TrainingBatch":
         if self._failure:
             raise StopIteration
-        reader, world = self._stream.reader, self._world
+        reader = self._stream.reader
+        world = self._world
         seconds = self._stream.patience(self._others_are_busy)
         reserve = None if self._released else self._stream.reserve
         offer = reserve.offer(self._rows, seconds) if reserve else Offer(self._rows, 0)
@@ -128,7 +130,8 @@ class StreamFeed(Callback):
 
     def checkpoint(self, progress: Progress) -> list[DataReceipt]:
         progress.stream = self._stream.checkpoint(progress.stream)
-        trained, self._trained = self._trained, []
+        trained = self._trained
+        self._trained = []
         return [receipt for portion, moment in trained for receipt in self._receipts(portion, moment)]
 
     def _receipts(self, portion: Portion, moment: datetime) -> Iterator[DataReceipt]:

@@ -46,8 +46,11 @@ _LARGE_TABLES_BYTES = 256 << 20
 
 class Trainer:
     def __init__(self, prepared: Prepared, run: RunFolder, world: World, callbacks: Sequence[Callback] = ()) -> None:
-        self._prepared, self._run, self._world = prepared, run, world
-        self._config, self._progress = prepared.encoder.config, prepared.progress
+        self._prepared = prepared
+        self._run = run
+        self._world = world
+        self._config = prepared.encoder.config
+        self._progress = prepared.progress
         self._first_step = prepared.progress.step
         self._plan: DataPlan | None = None
         Monitor(self._config)  # refuses a wrong metric before the tables are allocated
@@ -63,14 +66,17 @@ class Trainer:
         self._callbacks = [callback for callback in self._callbacks if callback.on_all_ranks or world.is_rank_zero]
 
     def run(self) -> dict[str, Any]:
-        prepared, progress, config = self._prepared, self._progress, self._config
+        prepared = self._prepared
+        progress = self._progress
+        config = self._config
         self._announce()
         if prepared.resumed:
             self._engine.load(StoredTables(prepared.resumed.rank_folders))
         elif prepared.warm:
             self._start_from(prepared.warm)
         if self._world.broadcast(self._write_folder) and progress.best:
-            progress.best, progress.stale = None, 0
+            progress.best = None
+            progress.stale = 0
         state = TrainingState(config, self._run.path, progress, self._engine, self._feed.steps_per_epoch)
         with ExitStack() as stack:
             for callback in self._callbacks:
@@ -179,7 +185,8 @@ class Trainer:
 
     def _final_pass(self, state: TrainingState, rows: Selection) -> dict[str, Any]:
         """Afterwards the Engine and the test reader are those of the final model."""
-        prepared, world = self._prepared, self._world
+        prepared = self._prepared
+        world = self._world
         if self._publishing:
             self._publishing.before_final_pass(state)
         self._release_model(state)
@@ -239,7 +246,10 @@ class Trainer:
 
     def _open_data(self) -> tuple[Feed, dict[str, WindowReader]]:
         """Before any table is allocated, so that a missing column is refused at once."""
-        config, encoder, inputs, world = self._config, self._prepared.encoder, self._prepared.inputs, self._world
+        config = self._config
+        encoder = self._prepared.encoder
+        inputs = self._prepared.inputs
+        world = self._world
         cache = config.data.cache if config.train.epochs > 1 else 0
         feed: Feed
         if self._prepared.stream:
@@ -247,7 +257,8 @@ class Trainer:
                 raise UserError("A listwise loss needs files: a stream's batches may cut a request in two.")
             from jagline.trainer.training.stream_feed import StreamFeed
 
-            feed, held_out = StreamFeed(self._prepared.stream, config.train.batch_size, world), None
+            feed = StreamFeed(self._prepared.stream, config.train.batch_size, world)
+            held_out = None
         else:
             training, held_out = inputs.selections(config.data)
             self._plan = training_plan(training, config)
@@ -257,7 +268,9 @@ class Trainer:
         return feed, self._prepared.held_out_readers(held_out, world, cache // 5)
 
     def _announce(self) -> None:
-        config, world, valid = self._config, self._world, self._readers.get("valid")
+        config = self._config
+        world = self._world
+        valid = self._readers.get("valid")
         log.info(
             "Training %s on %s (%s to validate), up to %d epoch(s), batch size %s, dimension %d, on %d %s rank(s).",
             config.model.name,
@@ -279,7 +292,9 @@ class Trainer:
 
     def _write_folder(self) -> bool:
         """Returns whether the best checkpoint so far has been lost."""
-        run, resumed, best = self._run, self._prepared.resumed, self._progress.best
+        run = self._run
+        resumed = self._prepared.resumed
+        best = self._progress.best
         self._prepared.write_folder(run, self._plan)
         if resumed is None or best is None or best["checkpoint"] == resumed.path.name:
             return False

@@ -44,7 +44,8 @@ class _Parent(StoredTables):
         self._engine = engine
         self._workload = workload
         self._parent = parent
-        before, after = parent.statistics.vocabulary_rows(), engine.encoder.statistics.vocabulary_rows()
+        before = parent.statistics.vocabulary_rows()
+        after = engine.encoder.statistics.vocabulary_rows()
         self.pieces += [
             StoredPiece(piece.table, range(before[piece.table], after[piece.table]), piece.columns, _NEW_ROWS, place)
             for place, piece in enumerate(self.pieces)
@@ -58,7 +59,8 @@ class _Parent(StoredTables):
         return Shard(piece.table, piece.rows.start, piece.columns.start, {"weight": unseen.expand(len(piece.rows), -1)})
 
     def others(self) -> dict[str, Tensor]:
-        stored, state = super().others(), self._engine.dense.state_dict(prefix="model/")
+        stored = super().others()
+        state = self._engine.dense.state_dict(prefix="model/")
         head = {name.removeprefix(_HEAD): tensor for name, tensor in stored.items() if name.startswith(_HEAD)}
         head = self._workload.carried_head(head, self._parent, self._engine.encoder)
         head = {_HEAD + name: tensor for name, tensor in head.items()}

@@ -11,12 +11,14 @@ from jagline.configs.common.store_path import Location
 from jagline.trainer.runs.files import replacing
 from jagline.trainer.runs.table_files import write_table
 
-TABLE, PLOT = "trials.csv", "trials.png"
+TABLE = "trials.csv"
+PLOT = "trials.png"
 _PANELS_PER_ROW = 3
 
 
 def write_results(folder: Location, result: Mapping[str, Any]) -> None:
-    trials, keys = result["trials"], list(result["space"])
+    trials = result["trials"]
+    keys = list(result["space"])
     columns = {name: [trial[name] for trial in trials] for name in ("trial", "state")}
     columns[result["monitor"]] = [trial["value"] for trial in trials]
     columns |= {key: [_text(trial["settings"].get(key), exact=True) for trial in trials] for key in keys}
@@ -46,7 +48,8 @@ def _plot(path: Location, result: Mapping[str, Any]) -> None:
     from matplotlib.figure import Figure
 
     trials = [trial for trial in result["trials"] if trial["value"] is not None]
-    space, rows = result["space"], len(result["space"]) // _PANELS_PER_ROW + 1
+    space = result["space"]
+    rows = len(result["space"]) // _PANELS_PER_ROW + 1
     figure = Figure((11, 2.8 * rows), layout="constrained")
     panels = list(figure.subplots(rows, _PANELS_PER_ROW, sharey=True, squeeze=False).flat)
 

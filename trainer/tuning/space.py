@@ -68,9 +68,11 @@ def default_space(default: RunConfig, given: RunConfig) -> Space:
     def around(value: float, factor: float) -> dict[str, Any] | None:
         return {"low": value / factor, "high": value * factor, "log": True} if value else None
 
-    train, tables = default.train, default.embedding.table("")
+    train = default.train
+    tables = default.embedding.table("")
     attends = default.model.name in ATTENDING_HEADS  # and so has no hidden layers
-    batch_size, widths = train.batch_size or 1, [] if attends else default.model.hidden
+    batch_size = train.batch_size or 1
+    widths = [] if attends else default.model.hidden
     space = {
         "train.optimizer.lr": around(train.optimizer.lr, 5),
         "train.optimizer.weight_decay": {"low": 1e-4, "high": 1.0, "log": True}

@@ -41,7 +41,8 @@ MARKER = "tune.json"
 _TRIAL = "trial.json"
 _JOURNAL = "study.journal"
 _MOVING = ".moving"  # while `best` is being copied to or from, as a store cannot rename it
-_RANDOM_TRIALS, _TRIALS_BEFORE_PRUNING = 6, 4
+_RANDOM_TRIALS = 6
+_TRIALS_BEFORE_PRUNING = 4
 
 
 class _FolderLock:
@@ -55,7 +56,8 @@ class _FolderLock:
 
 class _Pruning(Callback):
     def __init__(self, trial: optuna.Trial, monitor: Monitor) -> None:
-        self._trial, self._monitor = trial, monitor
+        self._trial = trial
+        self._monitor = monitor
         self.best: dict[str, Any] | None = None  # the metrics
 
     def after_validation(self, state: TrainingState, metrics: dict[str, Any], best: bool) -> None:
@@ -71,7 +73,9 @@ class Study:
     def __init__(
         self, folder: Location, given: RunConfig, in_memory: Mapping[str, Any], space: spaces.Space | None
     ) -> None:
-        self._folder, self._given, self._in_memory = folder, given, in_memory
+        self._folder = folder
+        self._given = given
+        self._in_memory = in_memory
         marker = folder / MARKER
         stored: dict[str, Any] = (
             json.loads(marker.read_text()) if marker.exists() else {"format": FORMAT, "space": space}
@@ -81,7 +85,8 @@ class Study:
             raise UserError(f"Cannot resume {folder}, because the search space has changed. Choose another --out.")
         write_json(marker, stored)
         # On a later call this only checks that the config and the rows are the same.
-        first, rows = self._run_of(0), {"data" if name == "train" else name: own for name, own in in_memory.items()}
+        first = self._run_of(0)
+        rows = {"data" if name == "train" else name: own for name, own in in_memory.items()}
         if "valid" not in train(given, out=first.path, **rows):
             raise UserError("Tuning needs validation rows. Pass --valid, or raise data.valid_ratio.")
         self._default = first.latest(tensors=False)
@@ -127,7 +132,8 @@ class Study:
             load_if_exists=True,
         )
         if not study.trials:
-            progress, parameters = self._default.progress, spaces.parameters_of(self._space, self._default.config)
+            progress = self._default.progress
+            parameters = spaces.parameters_of(self._space, self._default.config)
             curve = list(accumulate((self._monitor(at["valid"]) for at in progress.history if "valid" in at), max))
             metrics = (self._run_of(0).metrics() or {})["valid"]
             default = optuna.trial.create_trial(
@@ -149,7 +155,9 @@ class Study:
             copy_file(path, self._folder / _JOURNAL)
 
     def _try(self, trial: optuna.Trial, number: int) -> None:
-        pruning, state, value = _Pruning(trial, self._monitor), TrialState.COMPLETE, None
+        pruning = _Pruning(trial, self._monitor)
+        state = TrialState.COMPLETE
+        value = None
         trial.set_user_attr("trial", number)
         self._store_journal()
         try:
@@ -163,13 +171,16 @@ class Study:
                 raise
             log.warning("Trial %d failed. %s", number, error)
             trial.set_user_attr("error", str(error))
-            pruning.best, state = None, TrialState.FAIL
+            pruning.best = None
+            state = TrialState.FAIL
         trial.set_user_attr("metrics", pruning.best)
         self._study.tell(trial, value, state)
         self._store_journal()
 
     def _train(self, settings: dict[str, Any], run: RunFolder, pruning: Callback) -> dict[str, Any]:
-        default, given, settled = self._default.config, self._given, None
+        default = self._default.config
+        given = self._given
+        settled = None
         if spaces.needs_profile(self._space) or given.train.warm_start or not self._workload.shares_profile:
             given = given.replace(data=given.data.replace(pinned=default.data.pinned))  # all trials see the same rows
             config = load_config(given, {"train.monitor": default.train.monitor, "train.search": False, **settings})
@@ -201,7 +212,8 @@ class Study:
         return self._folder / "trials" / f"{number:03d}"
 
     def _promote(self, number: int) -> None:
-        best, earlier = self._folder / "best", self._promoted()
+        best = self._folder / "best"
+        earlier = self._promoted()
         if earlier == number:
             return
         moving = self._folder / _MOVING
@@ -219,9 +231,11 @@ class Study:
         moving.unlink()
 
     def _result(self) -> dict[str, Any]:
-        trials, kind = [], self._monitor.metric.kind
+        trials = []
+        kind = self._monitor.metric.kind
         for trial in self._finished():
-            metrics, state = trial.user_attrs["metrics"], trial.state.name.lower().replace("fail", "failed")
+            metrics = trial.user_attrs["metrics"]
+            state = trial.state.name.lower().replace("fail", "failed")
             value = metrics and self._monitor(metrics) * (1 if kind.higher_is_better else -1)
             settings = spaces.settings_of(self._space, trial.params)
             trials.append(

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 PART_ROWS = 500_000
 _VALUES_PER_ROW = 8  # the searches for one row cost NumPy about as much as encoding this many values
-_ROW_GROUP_ROWS, _ROW_GROUP_ENTRIES = 1 << 15, 1 << 21
+_ROW_GROUP_ROWS = 1 << 15
+_ROW_GROUP_ENTRIES = 1 << 21
 
 
 class RowBuilder:
@@ -42,7 +43,11 @@ class RowBuilder:
         scratch: Path,
         parts: range,
     ) -> None:
-        self._database, self._log, self._settings, self._scratch, self._parts = database, log, settings, scratch, parts
+        self._database = database
+        self._log = log
+        self._settings = settings
+        self._scratch = scratch
+        self._parts = parts
         self._items = items
         self._filled: list[int] = []
 
@@ -55,7 +60,8 @@ class RowBuilder:
             if negatives:
                 positions, items = with_negatives(events, self._items, negatives, seed)
             else:
-                positions, items = np.arange(len(events)), self._items.numbers(events.item_keys)
+                positions = np.arange(len(events))
+                items = self._items.numbers(events.item_keys)
             splits = split.folds(events.hashes, events.times, events.columns["tie"].to_numpy())
             counts.update(dict(zip(SPLITS, np.bincount(splits[positions], minlength=3).tolist(), strict=True)))
             counts["users"] += int(np.count_nonzero(events.user_starts == np.arange(len(events))))

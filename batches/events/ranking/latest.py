@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 def ranking_log(log: EventLog, settings: PrepareConfig, needed: Sequence[str]) -> RankingLog:
     """The log with the label that the ranker's rates come from, and those `needed` columns that are the log's own."""
-    source, task = log.source, settings.task
+    source = log.source
+    task = settings.task
     if task and not source.find(str(task.label)):
         raise UserError(f"The ranker learned from rates of {task.label!r}, but {source.name} has no such column.")
     built = {settings.user, settings.item, settings.time, task and task.label, *column_names(settings).values()}
@@ -48,7 +49,9 @@ class LatestRows:
     def __init__(
         self, connection: "DuckDBPyConnection", log: RankingLog, settings: PrepareConfig, scratch: Path
     ) -> None:
-        self._database, self._log, self._settings = connection, log, settings
+        self._database = connection
+        self._log = log
+        self._settings = settings
         last = (
             connection.sql("SELECT coalesce(max(time), 0) FROM events WHERE item_key IS NOT NULL")
             .to_arrow_table()[0]
@@ -65,7 +68,9 @@ class LatestRows:
     def rows(self, users: pa.Array, owners: np.ndarray, items: pa.Array, chunk_rows: int) -> Iterator[pa.Table]:
         """A row for each of `items`, for the user whose index is in `owners`. The log's other columns have their
         values from that user's last event."""
-        log, settings, hashes = self._log, self._settings, user_hashes(canonical_keys(users)[0])
+        log = self._log
+        settings = self._settings
+        hashes = user_hashes(canonical_keys(users)[0])
         self._database.register("wanted", pa.table({"user_hash": hashes}))
         query = log.sorted_events("user_hash IN (SELECT user_hash FROM wanted) AND item_key IS NOT NULL")
         events = UserEvents(self._database.sql(query).to_arrow_table())
@@ -74,10 +79,8 @@ class LatestRows:
         for first in range(0, len(items), chunk_rows):
             chunk = slice(first, first + chunk_rows)
             row_users = owners[chunk]
-            times, last = (
-                self._now.repeat(len(row_users)),
-                pa.array(stops[row_users] - 1, mask=stops[row_users] == starts[row_users]),
-            )
+            times = self._now.repeat(len(row_users))
+            last = pa.array(stops[row_users] - 1, mask=stops[row_users] == starts[row_users])
             columns = {settings.user: users.take(row_users), settings.item: items[chunk]}
             columns[settings.time] = pa.array(times, log.time_type)
             columns |= {n: events.columns[f"x{i}"].take(last) for i, n in enumerate(log.extras) if n != log.label}

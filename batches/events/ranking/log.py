@@ -68,7 +68,8 @@ class RankingLog(EventLog):
 
 def label_rule(source: Source, name: str, task: TaskConfig) -> tuple[TaskConfig, str]:
     """How the label is read, as training would settle it, and a sentence that says so."""
-    column, profile = source.require(str(task.label)), LabelProfile()
+    column = source.require(str(task.label))
+    profile = LabelProfile()
     for group in source.row_groups:
         start = 0
         for chunk in source.read(group, [column], _CHUNK_ROWS):

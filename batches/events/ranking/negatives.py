@@ -15,7 +15,8 @@ class ItemsByAge:
     def __init__(self, items: pa.Table) -> None:
         """`items` is what `Interactions.items` gives."""
         table = items.sort_by([("since", "ascending"), ("item_key", "ascending")])
-        self.keys, self.since = table["item_key"].to_numpy(), table["since"].to_numpy()
+        self.keys = table["item_key"].to_numpy()
+        self.since = table["since"].to_numpy()
         self.items = table["item"].combine_chunks()
         self._by_key = np.argsort(self.keys)
         self._sorted_keys = self.keys[self._by_key]

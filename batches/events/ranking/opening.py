@@ -15,7 +15,8 @@ from jagline.configs.run import RunConfig
 
 logger = logging.getLogger("jagline")
 
-_DEFAULT_NEGATIVES, _DEFAULT_HISTORY = 8, 50
+_DEFAULT_NEGATIVES = 8
+_DEFAULT_HISTORY = 50
 
 
 def ranking_settings(plain: EventLog, config: RunConfig, label: str | None) -> tuple[RankingLog, PrepareConfig, str]:
@@ -26,7 +27,8 @@ def ranking_settings(plain: EventLog, config: RunConfig, label: str | None) -> t
         raise UserError(f"{source.name} has no events.")
     if config.events.type or config.events.weight:
         raise UserError("events.type and events.weight do not apply to prepared rows. Name that column with --label.")
-    name, task = "", None
+    name = ""
+    task = None
     if labels := [label] if label else config.data.label:
         tasks = declared_tasks(config.replace(data=config.data.replace(label=labels)))
         if len(tasks) > 1:
@@ -68,7 +70,8 @@ def ranking_settings(plain: EventLog, config: RunConfig, label: str | None) -> t
 def renamed_attributes(source: Source, log: RankingLog, settings: PrepareConfig) -> pa.Table:
     """The item table, whole, with names that the rows do not use."""
     key = source.require(log.item)
-    taken, columns = [log.user, log.item, log.time, *log.extras, *column_names(settings).values()], {}
+    taken = [log.user, log.item, log.time, *log.extras, *column_names(settings).values()]
+    columns = {}
     for field in source.schema:
         chunks = [chunk[0] for group in source.row_groups for chunk in source.read(group, [field.name], 1 << 16)]
         taken.append(name := log.item if field.name == key else unused_name(field.name, taken))

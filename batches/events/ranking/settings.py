@@ -14,7 +14,8 @@ def training_config(
     settings: PrepareConfig, task: str, folder: Path, written: Collection[str], unused: Collection[str]
 ) -> dict[str, Any]:
     """`written` names the folder's entries, and `unused` the log's columns that the rows merely carry."""
-    names, item = column_names(settings), str(settings.item)
+    names = column_names(settings)
+    item = str(settings.item)
     features: dict[str, Any] = {
         item: {"type": "id", "table": item},
         names["history_item"]: {"type": "id", "table": item},
@@ -32,7 +33,8 @@ def training_config(
         config["tasks"] = {names["label"]: {"type": "binary"}}
         config["train"] = {"loss": "softmax"}
     else:
-        data["group"], features[str(settings.user)] = settings.user, {"type": "id"}
+        data["group"] = settings.user
+        features[str(settings.user)] = {"type": "id"}
         # A regression's scale is for the training rows alone to settle.
         own = settings.task.model_dump(exclude_defaults=True)
         config["tasks"] = {task: own if own["type"] == "binary" else {"label": own["label"], "type": own["type"]}}

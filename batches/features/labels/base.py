@@ -22,7 +22,8 @@ class Label(ABC):
     keys: ClassVar[frozenset[str]] = frozenset({"options"})  # those of `tasks.NAME` that apply, besides the common ones
 
     def __init__(self, name: str, config: TaskConfig) -> None:
-        self.name, self.config = name, config
+        self.name = name
+        self.config = config
 
     def fit(self, profile: LabelProfile) -> tuple[TaskConfig, str]:
         """The config with its gaps filled, and a clause for the log. Raise `LabelError` to refuse the labels."""
@@ -40,7 +41,8 @@ def encode_values(array: pa.Array, number_of: Callable[[Value, Any], float]) -> 
     if array.null_count == len(array):
         return np.full(len(array), number_of(None, None), np.float32)
     coded = array.dictionary_encode(null_encoding="encode")
-    codes, numbers = coded.indices.to_numpy(), np.zeros(len(coded.dictionary), np.float32)
+    codes = coded.indices.to_numpy()
+    numbers = np.zeros(len(coded.dictionary), np.float32)
     for code, raw in enumerate(coded.dictionary.to_pylist()):
         try:
             numbers[code] = number_of(label_value(raw), raw)

@@ -12,14 +12,16 @@ from jagline.configs.tasks import TaskConfig
 
 _POSITIVE_WORDS = {"yes", "y", "t", "positive", "pos", "click", "clicked", "converted", "conversion", "bought", "liked"}
 _NEGATIVE_WORDS = {"no", "n", "f", "negative", "neg", "none", "not", "non"}
-_FEW_VALUES, _USUAL_SHARE = 5, 0.95
+_FEW_VALUES = 5
+_USUAL_SHARE = 0.95
 
 
 class BinaryLabel(Label):
     keys = frozenset({"positive", "negative", "threshold", "soft", "missing", "loss", "negative_rate"})
 
     def fit(self, profile: LabelProfile) -> tuple[TaskConfig, str]:
-        task, counts = self.config, profile.present
+        task = self.config
+        counts = profile.present
         if sum([task.positive is not None, task.threshold is not None, bool(task.soft)]) > 1:
             raise LabelError(f"has several rules. Set one of positive, threshold and soft under tasks.{self.name}.")
         if (task.threshold is not None or task.soft) and not profile.is_numeric:
@@ -32,9 +34,12 @@ class BinaryLabel(Label):
         if task.soft:
             return task, f"soft, between 0 and 1 (mean {np.average(numbers, weights=rows):.3g})"
         if task.threshold is not None:
-            rule, positives, labelled = f"{task.threshold:g} or more", rows[numbers >= task.threshold].sum(), rows.sum()
+            rule = f"{task.threshold:g} or more"
+            positives = rows[numbers >= task.threshold].sum()
+            labelled = rows.sum()
         else:
-            rule, labelled = " or ".join(map(repr, _listed(task.positive))), sum(counts.values())
+            rule = " or ".join(map(repr, _listed(task.positive)))
+            labelled = sum(counts.values())
             positives = sum(counts.get(value, 0) for value in _values(task.positive))
         labelled += profile.counts[None] * (task.missing == "negative")
         if positives in (0, labelled):
@@ -46,7 +51,9 @@ class BinaryLabel(Label):
         return task, f"{rule} is positive ({positives / labelled:.1%} of rows)"
 
     def _with_two_values(self, profile: LabelProfile) -> TaskConfig:
-        task, counts, key = self.config, profile.present, f"tasks.{self.name}"
+        task = self.config
+        counts = profile.present
+        key = f"tasks.{self.name}"
         if len(counts) == 1:
             raise LabelError(f"has only one class, {profile.listed()}. Training needs positive and negative rows.")
         negatives = _values(task.negative)
@@ -70,7 +77,8 @@ class BinaryLabel(Label):
                 refuse_rows((values < 0) | (values > 1), values, "is not between 0 and 1")
             known = values if task.threshold is None else values >= values.dtype.type(task.threshold)
             return np.where(np.isnan(values), missing, known).astype(np.float32)
-        positives, negatives = _values(task.positive), _values(task.negative)
+        positives = _values(task.positive)
+        negatives = _values(task.negative)
 
         def number_of(value: Value, raw: Any) -> float:
             if value is not None and negatives and value not in positives | negatives:

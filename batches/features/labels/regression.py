@@ -19,7 +19,8 @@ class RegressionLabel(Label):
     keys = frozenset({"loss", "scale", "offset", "unit", "huber_delta", "tweedie_power"})
 
     def fit(self, profile: LabelProfile) -> tuple[TaskConfig, str]:
-        task, key = self.config, f"tasks.{self.name}"
+        task = self.config
+        key = f"tasks.{self.name}"
         if texts := [value for value in profile.present if isinstance(value, str)]:
             raise LabelError(f"holds text ({profile.listed(texts)}), and a regression needs numbers. Make it null.")
         values, rows = profile.numbers()
@@ -39,11 +40,13 @@ class RegressionLabel(Label):
                 raise LabelError(f"has the {task.loss} loss, whose link is a logarithm already. Remove {key}.scale.")
             if values.min() < 0:
                 raise LabelError(f"goes down to {values.min():g}, below the 0 that {key}.loss={task.loss} needs.")
-            offset, unit = 0.0, mean
+            offset = 0.0
+            unit = mean
         else:
             offset, unit = _moments(signed_log(values), rows) if task.scale == "log" else (mean, deviation)
         if task.scale == "none":
-            offset, unit = 0.0, 1.0
+            offset = 0.0
+            unit = 1.0
         task = task.replace(
             scale=task.scale or "standard",
             offset=offset if task.offset is None else task.offset,

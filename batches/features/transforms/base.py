@@ -44,7 +44,9 @@ class Transform(ABC):
 
     def __init__(self, name: str, config: TransformConfig, fitted: Arrays | None = None) -> None:
         """`fitted` is the result of its learner."""
-        self.name, self.config, self.fitted = name, config, fitted or {}
+        self.name = name
+        self.config = config
+        self.fitted = fitted or {}
 
     def inputs(self) -> list[InputColumn]:
         """What each column of `of` must hold."""

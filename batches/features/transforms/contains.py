@@ -24,7 +24,8 @@ class Contains(Transform):
     def apply(self, rows: Operands) -> pa.Array:
         with reading(self.config.of[0]):
             entries, lengths, _ = arrays.ListCutter(None).cut(rows.columns[0])
-        (keys, present), (wanted, known) = canonical_keys(entries), canonical_keys(rows.columns[1])
+        (keys, present) = canonical_keys(entries)
+        (wanted, known) = canonical_keys(rows.columns[1])
         owners = np.repeat(np.arange(len(lengths)), lengths)
         equal = keys == wanted[owners]
         found = np.zeros(len(lengths), np.float32)

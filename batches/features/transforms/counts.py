@@ -55,7 +55,8 @@ class Count(_Tallied):
 
 class _CountLearner:
     def __init__(self, builder: TallyBuilder) -> None:
-        self._builder, self.result = builder, builder.result
+        self._builder = builder
+        self.result = builder.result
 
     def add(self, rows: Operands, labels: Arrays) -> None:
         keys = joint_keys(rows.columns)
@@ -89,8 +90,10 @@ class LabelRate(_Tallied):
         return _RateLearner(self._builder(budget, 1 + len(task.classes or [0])), name, task)
 
     def apply(self, rows: Operands) -> pa.Array:
-        keys, smoothing = joint_keys(rows.columns), self.config.smoothing
-        sums, overall = self._tally.of_keys(keys), self.fitted["overall"]
+        keys = joint_keys(rows.columns)
+        smoothing = self.config.smoothing
+        sums = self._tally.of_keys(keys)
+        overall = self.fitted["overall"]
         if rows.training_rows is not None:
             sums -= self._tally.of_fold(keys, _folds(rows)) + self._tally.of_fold(keys, INHERITED)
         counts = np.maximum(sums[:, :1], 0)
@@ -101,7 +104,9 @@ class LabelRate(_Tallied):
 
 class _RateLearner:
     def __init__(self, builder: TallyBuilder, name: str, task: TaskConfig) -> None:
-        self._builder, self._name, self._task = builder, name, task
+        self._builder = builder
+        self._name = name
+        self._task = task
         self._overall = np.zeros(1 + len(task.classes or [0]))
 
     def add(self, rows: Operands, labels: Arrays) -> None:

@@ -32,7 +32,8 @@ class TallyBuilder:
 
     def __init__(self, capacity: int, width: int) -> None:
         self._capacity = capacity
-        self._cells, self._sums = [np.zeros(0, np.uint64)], [np.zeros((0, width))]
+        self._cells = [np.zeros(0, np.uint64)]
+        self._sums = [np.zeros((0, width))]
 
     def add(self, cells: np.ndarray, sums: np.ndarray) -> None:
         self._cells.append(cells)
@@ -45,7 +46,8 @@ class TallyBuilder:
         return {"format": np.array([FORMAT]), "cells": self._cells[0], "sums": self._sums[0].astype(np.float32)}
 
     def _merge(self) -> None:
-        cells, sums = np.concatenate(self._cells), np.concatenate(self._sums)
+        cells = np.concatenate(self._cells)
+        sums = np.concatenate(self._sums)
         order = np.argsort(cells, kind="stable")
         cells, sums = _summed(cells[order], sums[order])
         if len(cells) > self._capacity:
@@ -54,14 +56,17 @@ class TallyBuilder:
             by_rows = np.argsort(-np.add.reduceat(sums[:, 0], starts), kind="stable")
             kept = np.zeros(len(starts), bool)
             kept[by_rows] = sizes[by_rows].cumsum() <= self._capacity
-            cells, sums = cells[rows := np.repeat(kept, sizes)], sums[rows]
-        self._cells, self._sums = [cells], [sums]
+            cells = cells[rows := np.repeat(kept, sizes)]
+            sums = sums[rows]
+        self._cells = [cells]
+        self._sums = [sums]
 
 
 class Tally:
     def __init__(self, stored: Mapping[str, np.ndarray]) -> None:
         check_format(stored["format"][0], FORMAT, "A tally of counts or label rates")
-        self.cells, self.sums = stored["cells"], stored["sums"]
+        self.cells = stored["cells"]
+        self.sums = stored["sums"]
 
     @cached_property
     def totals(self) -> tuple[np.ndarray, np.ndarray]:

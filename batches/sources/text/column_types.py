@@ -35,7 +35,8 @@ class Values:
     """The values of a column that are not missing. Each question stops at the first block that answers it."""
 
     def __init__(self, blocks: Blocks, nulls: Iterable[str]) -> None:
-        self._blocks, self._nulls = blocks, list(nulls)
+        self._blocks = blocks
+        self._nulls = list(nulls)
         self._kept: list[pa.Array] | None = None
         self.probe = next(iter(self), pa.array([], pa.string()))[:16]
 
@@ -43,7 +44,8 @@ class Values:
         if self._kept is not None:
             yield from self._kept
             return
-        kept, size = [], 0
+        kept = []
+        size = 0
         for block in self._blocks():
             if len(block := cells.masked(pc.utf8_trim_whitespace(block), self._nulls).drop_null()):
                 kept += [block] * ((size := size + block.nbytes) < _KEPT_BYTES)
@@ -77,13 +79,17 @@ class Inference:
     def __init__(
         self, name: str, columns: Mapping[str, Blocks], config: TextConfig, separator: str, quiet: bool = False
     ) -> None:
-        self._name, self._columns, self._config, self._separator = name, columns, config, separator
+        self._name = name
+        self._columns = columns
+        self._config = config
+        self._separator = separator
         self._note = (lambda *_: None) if quiet else log.log
         self.nulls = list(cells.NULLS if config.nulls is None else config.nulls)
 
     def rule(self, column: str, is_text: bool = False, listed: bool | None = None, old: bool = False) -> ColumnRule:
         """`is_text` and `listed` are what is known already. `old` reads as for a model stored without a contract."""
-        words, typed = Values(self._columns[column], self.nulls), self._typed(column)
+        words = Values(self._columns[column], self.nulls)
+        typed = self._typed(column)
         ending = "" if old or not (match := TYPED_NAME.search(column)) else match[1]
         if matching(self._config.strings, column):
             return ColumnRule(type="text")
@@ -189,7 +195,8 @@ class Inference:
             counts = [
                 (pc.match_substring(block, mark).true_count, len(block)) for block in values if not old or mark in "|;,"
             ]
-            marked, between = sum(count for count, _ in counts), rf"\x{{{ord(mark):x}}}"
+            marked = sum(count for count, _ in counts)
+            between = rf"\x{{{ord(mark):x}}}"
             if marked and values.all_fit(rf"{number}(?: ?{between} ?{number})*{between}?"):
                 return mark
             if marked > _LIST_SHARE * sum(size for _, size in counts) and values.all_fit(
@@ -263,13 +270,15 @@ class Inference:
         return {fitting[0] for fitting in orders if len(fitting) == 1}
 
     def _numbers(self, column: str, values: Values) -> ColumnRule | None:
-        mark, kind = self._config.decimal, _plain_type(values)
+        mark = self._config.decimal
+        kind = _plain_type(values)
         if kind in ("integer", "boolean") or (kind is None and values.all_fit(rf"{cells.WHOLE}|\d+\.\d+\.\d+\.\d+")):
             return ColumnRule(type=kind) if kind else None
         fitting = [key for key, style in MARKS.items() if values.all_fit(style.pattern)]
         if not fitting or (mark and mark not in fitting and not kind):
             return None
-        remedy, example = "data.text.decimal to point or comma", values.example("[.,]")
+        remedy = "data.text.decimal to point or comma"
+        example = values.example("[.,]")
         if mark is None and values.all_fit(r"[1-9]\d\d(?:[ ,][1-9]\d\d)*") and values.example(r"\d[ ,]\d+[ ,]"):
             remedy = "data.text.lists for a list or data.text.decimal for a number"
             raise self._ambiguous(column, values.example(r"[ ,]"), "one number or a list of them", remedy)
@@ -300,7 +309,8 @@ class Inference:
     def _dates(self, column: str, values: Values) -> ColumnRule | None:
         if not values.all_fit(r"[\dA-Za-z]+\.?[-/. ].*\d.*") or not values.all_read(lambda text: dates(text, True)):
             return None
-        shown, day_first = set(values.evidence(cells.ORDERS)), self._config.day_first
+        shown = set(values.evidence(cells.ORDERS))
+        day_first = self._config.day_first
         if len(shown) > 1:
             return None
         if day_first is not None and shown - {day_first}:
@@ -315,7 +325,8 @@ class Inference:
 
     def _warn_of_strays(self, column: str, values: Values) -> None:
         """A few odd cells make a whole column text, which its owner would not expect."""
-        strays, others = set[str](), 0
+        strays = set[str]()
+        others = 0
         for block in values:
             fitting = pc.or_(fits(block, f"{ANY_NUMBER}|{cells.COMMA.pattern}"), cells.ISO_DATE(block).is_valid())
             strays.update(block.filter(pc.invert(fitting))[:4].to_pylist())

@@ -62,7 +62,8 @@ def split_cells(blocks: Iterable[str], name: str, dialect: Dialect, quoting: str
     line = dialect.skip + 1
     pending = ""
     for block in blocks:
-        text, pending = pending + block, ""
+        text = pending + block
+        pending = ""
         columns = None if quoting != "none" and '"' in text else _plain_columns(text, dialect)
         if columns is None:
             columns, pending = _columns(text, name, line, dialect, quoting)
@@ -95,7 +96,10 @@ def _plain_columns(text: str, dialect: Dialect) -> Columns | None:
 def _columns(text: str, name: str, line: int, dialect: Dialect, quoting: str) -> tuple[Columns, str]:
     """Also gives the lines of a last row whose quote is still open."""
     reader = tokenise(text, dialect.separator, quoting)
-    width, rows, done, pending = len(dialect.names), [], 0, ""
+    width = len(dialect.names)
+    rows = []
+    done = 0
+    pending = ""
     lines = text.split("\n") if width == 1 else []
     try:
         for row in reader:

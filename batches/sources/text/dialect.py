@@ -18,7 +18,8 @@ from jagline.configs.text import TextConfig
 log = logging.getLogger("jagline")
 
 _SEPARATORS = ("\t", "\x01", "::", ";", ",", "|", SPACES, " ")  # the likelier to be meant, the earlier
-_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 1 << 19
+_SAMPLE_ROWS = 200
+_SAMPLE_CHARACTERS = 1 << 19
 # Numbers, dates and lists of numbers in any spelling, and booleans: what a column name hardly ever looks like.
 _VALUE = re.compile(r"(?i)[-+\[($€£]*+[.,]?\d(?:[\d\s.,:;|^/'%$€£\])+\uff0e-]|e[-+]?\d|t\d)*+z?|true|false|\[\]")
 _INNOCENT_COMMAS = re.compile(r"[-+]?[\d.]+,\d+|(?:[^,]|, )*+")
@@ -40,7 +41,8 @@ class _Row(NamedTuple):
 
 def sniff(text: str, name: str, config: TextConfig, contract: Contract, earlier: Dialect | None) -> Dialect | None:
     """The dialect of a file that starts with `text`, or None if that is blank. `earlier` is its source's first."""
-    skip, separator = min(config.skip_lines or 0, len(text)), config.separator
+    skip = min(config.skip_lines or 0, len(text))
+    separator = config.separator
     trained = contract.columns if contract.has_rules else {}
     # Keys that describe the training file need not describe a later one.
     above = " ".join(text.split("\n", skip)[:skip]).casefold()
@@ -49,7 +51,9 @@ def sniff(text: str, name: str, config: TextConfig, contract: Contract, earlier:
     separator = None if trained and separator == contract.separator else separator
     text = "".join(text.split("\n", skip)[skip:])
     if hint := re.match(r'(?i)"?sep=([^\w"\n])"?[,;\t]*\n', text):  # Excel's own hint
-        text, skip, separator = text[hint.end() :], skip + 1, separator or hint[1]
+        text = text[hint.end() :]
+        skip = skip + 1
+        separator = separator or hint[1]
     text = text[: max(text.rfind("\n", 0, _SAMPLE_CHARACTERS) + 1, sum(map(len, text.split("\n", 5)[:5])) + 5)]
     marks = (
         [SPACES, " "] if separator == " " else [separator] if separator else [*_SEPARATORS, contract.separator or ","]
@@ -86,7 +90,9 @@ def sniff(text: str, name: str, config: TextConfig, contract: Contract, earlier:
 def _rows(text: str, separator: str, config: TextConfig) -> list[_Row]:
     """The first rows that are not blank. Faulty quotes are tolerated here and reported by the real parse."""
     quoting = config.quoting or ("backslash" if '\\"' in text and '""' not in text.replace('\\""', "") else "double")
-    reader, rows, line = tokenise(text, separator, quoting, strict=False), [], 0
+    reader = tokenise(text, separator, quoting, strict=False)
+    rows = []
+    line = 0
     with contextlib.suppress(csv.Error):
         for cells in itertools.islice(reader, _SAMPLE_ROWS):
             if len(cells) > 1 or "".join(cells).strip():
@@ -121,7 +127,8 @@ def _separator(samples: dict[str, list[_Row]], known: set[str], contract: Contra
     for mark, rows in samples.items():
         if not (widths := _widths(rows)):
             continue
-        width, named = _usual_width(widths), max(rows, key=lambda row: _overlap(row, known))
+        width = _usual_width(widths)
+        named = max(rows, key=lambda row: _overlap(row, known))
         body = list(itertools.dropwhile(lambda count: count == 1, widths))
         trimmed = mark == "\t" and body and max(body) == body[0] and not any(map(_VALUE.fullmatch, rows[0].cells))
         share = (len(body) if trimmed else widths.count(width) * (width > 1)) / len(widths)
@@ -149,9 +156,13 @@ class _Table:
     """The sampled rows, and which of their columns hold numbers, dates or the like."""
 
     def __init__(self, rows: list[_Row], tabs: bool, known: set[str], config: TextConfig, contract: Contract) -> None:
-        self._rows, self._known, self._contract = rows, known, contract
-        self._nulls, widths = {"", *NULLS, *TYPED_NULLS, *(config.nulls or ())}, _widths(rows)
-        self.width, self._trimmed = _usual_width(widths), tabs
+        self._rows = rows
+        self._known = known
+        self._contract = contract
+        self._nulls = {"", *NULLS, *TYPED_NULLS, *(config.nulls or ())}
+        widths = _widths(rows)
+        self.width = _usual_width(widths)
+        self._trimmed = tabs
         if tabs:  # an editor may have trimmed the empty cells that end a line
             words = (row for row in rows[:3] if not row.comment and not any(map(_VALUE.fullmatch, row.cells)))
             header = max((len(row.cells) for row in words if all(row.cells[1:])), default=0)
@@ -172,13 +183,15 @@ class _Table:
 
     def start(self, fixed: bool, header: bool | None, continued: bool) -> tuple[int, bool]:
         """The first row below any titles and comments, and whether it is a header."""
-        rows, stored = self._rows[: 1 if fixed else None], self._contract.names is not None
+        rows = self._rows[: 1 if fixed else None]
+        stored = self._contract.names is not None
         best = max(range(len(rows)), key=lambda index: _overlap(rows[index], self._known))
         needed = len(self._known) / 2 if continued or stored else 0
         if _overlap(rows[best], self._known) > needed and not any(map(self._is_data, rows[:best])):
             return best, header is not False
         for index, (row, below) in enumerate(itertools.zip_longest(rows, rows[1:])):
-            dense, named_below = self._is_dense(row), below and self._has_names(below) and below.cells != row.cells
+            dense = self._is_dense(row)
+            named_below = below and self._has_names(below) and below.cells != row.cells
             if self._has_names(row) and not (stored and self._is_readable(row)):
                 # A title with a comma in it is as wide as a narrow table.
                 set_apart = (
@@ -207,7 +220,8 @@ class _Table:
 
     def stored_names(self, name: str) -> list[str]:
         """The training file's columns, with or without its labels: whichever the cells fit."""
-        full, labels = list(self._contract.names or ()), self._contract.labels or ()
+        full = list(self._contract.names or ())
+        labels = self._contract.labels or ()
 
         def misfits(names: list[str]) -> tuple[int, int]:
             """Words where training had numbers; then numbers where it had words, and labels other than 0 and 1."""

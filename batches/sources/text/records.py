@@ -65,7 +65,8 @@ def record_cells(
     """Batches: their number of rows, and the columns that some row has. A row that lacks one is null there."""
     line = 0
     for block in blocks:
-        count, columns = 0, dict[str, tuple[list[int], list[str]]]()
+        count = 0
+        columns = dict[str, tuple[list[int], list[str]]]()
         lines = block.split("\n")[:-1]
         for number, text in enumerate(lines, 1):
             if text.strip() and not text.lstrip().startswith((*COMMENT_MARKS, "```")):
@@ -82,7 +83,8 @@ def record_cells(
                 count += 1
             if count and (number == len(lines) or count * len(columns) > _BATCH_CELLS):
                 yield count, (_column(key, count, *cells, name) for key, cells in columns.items() if key)
-                count, columns = 0, {}
+                count = 0
+                columns = {}
         line += len(lines)
 
 

@@ -52,12 +52,18 @@ class TextSource(Source):
         contract: Contract,
         every_row: bool,
     ) -> None:
-        self.name, self._files, self._config, self._spool = name, list(files), config, Spool()
-        self._contract, self._every_row = contract, every_row
+        self.name = name
+        self._files = list(files)
+        self._config = config
+        self._spool = Spool()
+        self._contract = contract
+        self._every_row = every_row
         self._first: Dialect | None = None  # of the first delimited file with rows
         self._spellings: dict[str, str] = {}
         parsed = self._spool.fill(lambda: [self._parse(file) for file in files], self._job_key())
-        self.files, self.row_groups, self.skipped = [], [], {}
+        self.files = []
+        self.row_groups = []
+        self.skipped = {}
         self._blocks: dict[str, dict[tuple[int, int], Stored]] = {}
         for number, (file, content) in enumerate(zip(files, parsed, strict=True)):
             starts = [0, *itertools.accumulate(rows for rows, _ in content["blocks"])]
@@ -75,7 +81,8 @@ class TextSource(Source):
             for key in names.keys() - parsed[number]["names"] if parsed[number]["dialect"] else ():
                 self.skipped.setdefault(key, f"{files[number].name} lacks it, though other files have it")
         first = parsed[filled[0]]
-        self._form, dialect = first["form"], first["dialect"] or {}
+        self._form = first["form"]
+        dialect = first["dialect"] or {}
         self._unnamed = bool(dialect) and not dialect["header"]
         columns = {key: functools.partial(self._values, key) for key in names if key not in self.skipped}
         inference = Inference(name, columns, config, dialect.get("separator", ","))

@@ -53,10 +53,12 @@ class Spool:
     def write(self, column: pa.DictionaryArray) -> Stored:
         distinct = len(column.dictionary)
         narrow = pa.uint8() if distinct <= 1 << 8 else pa.uint16() if distinct <= 1 << 16 else pa.int32()
-        values, indices = _packed(column.dictionary), _packed(column.indices.cast(narrow))
+        values = _packed(column.dictionary)
+        indices = _packed(column.indices.cast(narrow))
         self._file.writelines((values, indices))
         self._file.flush()
-        start, self._size = self._size, self._size + len(values) + len(indices)
+        start = self._size
+        self._size = self._size + len(values) + len(indices)
         return [start, len(values), len(indices), column.dictionary.nbytes * len(column) // distinct]
 
     def values(self, stored: Stored) -> pa.Array:
@@ -85,7 +87,8 @@ def _remove(path: str) -> None:
 
 
 def _packed(array: pa.Array) -> bytes:
-    batch, sink = pa.RecordBatch.from_arrays([array], names=[""]), pa.BufferOutputStream()
+    batch = pa.RecordBatch.from_arrays([array], names=[""])
+    sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema, options=_OPTIONS) as writer:
         writer.write_batch(batch)
     return sink.getvalue().to_pybytes()

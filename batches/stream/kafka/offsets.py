@@ -73,7 +73,9 @@ class Messages:
         follows = (np.diff(offsets) == 1) & (sizes[1:] == 1) & (sizes[:-1] == 1)
         edges = [0, *(np.flatnonzero(~follows) + 1).tolist(), len(offsets)]
         for begin, end in pairwise(edges):
-            offset, row, size = int(offsets[begin]), int(starts[begin]), int(sizes[begin])
+            offset = int(offsets[begin])
+            row = int(starts[begin])
+            size = int(sizes[begin])
             if size == 1:
                 yield None, end - begin, offset, offset + end - begin
             else:

@@ -118,8 +118,10 @@ def _memory(run):
     from support.pretend_cuda import device
 
     device.cached_bytes = device.MEMORY
-    sizes, batches = [], []
-    pin_tensor, pin_batch = torch.Tensor.pin_memory, DataclassBatch.pin_memory
+    sizes = []
+    batches = []
+    pin_tensor = torch.Tensor.pin_memory
+    pin_batch = DataclassBatch.pin_memory
 
     def pinning_tensor(tensor):
         sizes.append(2 ** math.ceil(math.log2(tensor.nbytes)) if tensor.nbytes else 0)

@@ -51,7 +51,8 @@ class Linear(nn.Module):
     def __init__(self, width=WIDTH):
         super().__init__()
         torch.manual_seed(0)
-        self.layer, self.unused = nn.Linear(width, 1), nn.Linear(1, 1)
+        self.layer = nn.Linear(width, 1)
+        self.unused = nn.Linear(1, 1)
 
     def forward(self, arrays: list[torch.Tensor], embeddings: list[torch.Tensor]):
         return self.layer(torch.cat([tensor.flatten(1) for tensor in embeddings], 1)).squeeze(1)
@@ -118,7 +119,9 @@ class Reference:
 
     def __init__(self, rows, name):
         self.rows = {key: torch.tensor(vector, requires_grad=True) for key, vector in rows.items()}
-        self.name, self.model, self.squares = name, Linear(), dict.fromkeys(rows, 0.01)
+        self.name = name
+        self.model = Linear()
+        self.squares = dict.fromkeys(rows, 0.01)
         self.dense = torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.5)
         parameters = list(self.rows.values())
         self.optimizer = {
@@ -268,7 +271,8 @@ def test_a_checkpoint_resumes_exactly_and_serves(tmp_path):
         with eval_ctx(model=ctx.model) as reading:
             scores = reading.forward(reading.get_embedding_from_data(batch_of(9)))[0]
         step(ctx, batch_of(4))
-        rows, dense = held_rows(ctx), copy.deepcopy(ctx.model.state_dict())
+        rows = held_rows(ctx)
+        dense = copy.deepcopy(ctx.model.state_dict())
         ctx.load_embedding(tmp_path / "empty")
         assert ctx.get_embedding_size() == [0]
     assert len(list(tmp_path.glob("embedding-*"))) == 1

@@ -46,10 +46,12 @@ def test_bytes_keep_every_type_and_shape(dtype, shape):
 
 
 def test_a_batch_copies_its_arrays():
-    ids, labels = IDS.copy(), np.ones(3)
+    ids = IDS.copy()
+    labels = np.ones(3)
     batch = PersiaBatch([IDTypeFeatureWithSingleID("user", ids)], labels=[Label(labels)])
     before = batch.to_bytes()
-    ids[:], labels[:] = 7, 0
+    ids[:] = 7
+    labels[:] = 0
     assert batch.to_bytes() == before
 
 

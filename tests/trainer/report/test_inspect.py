@@ -27,7 +27,8 @@ def test_figures_match_a_naive_count_and_roles_match_training():
     rows = click_rows(1500)
     columns = inspect(rows, "clicked")["columns"]
     for name in ("user_id", "city", "tags", "history_item_id", "price"):
-        cells, column = rows[name].to_pylist(), columns[name]
+        cells = rows[name].to_pylist()
+        column = columns[name]
         lists = [cell if isinstance(cell, list) else [] if cell is None else [cell] for cell in cells]
         counts = Counter(value for cell in lists for value in cell)
         assert (column["nulls"], column["distinct"]) == (lists.count([]), len(counts))
@@ -51,7 +52,8 @@ def test_no_label_is_needed():
 
 @pytest.mark.parametrize("rate", [0.5, 0.02])
 def test_each_kind_of_leak_is_flagged_and_honest_columns_are_not(rate):
-    rng, rows = np.random.default_rng(0), 20_000
+    rng = np.random.default_rng(0)
+    rows = 20_000
     label = rng.random(rows) < rate
     some = label & (rng.random(rows) < 0.4)
     corner = label & (rng.random(rows) < 0.04)
@@ -99,7 +101,8 @@ def test_adult_has_no_leak(name):
 
 
 def test_drift_and_unseen_ids():
-    before, after = click_rows(3000), click_rows(2000, seed=1)
+    before = click_rows(3000)
+    after = click_rows(2000, seed=1)
     users = after["user_id"].to_numpy() + 10
     after = after.drop_columns(["user_id", "price", "profile"]).append_column("user_id", pa.array(users))
     after = after.append_column("price", pa.array(np.random.default_rng(0).normal(1, 1, 2000)))

@@ -56,7 +56,8 @@ def test_the_plan_does_not_depend_on_the_order_in_which_torchrec_lists_options(m
     from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 
     given = config(*[2_000_000] * 5, *[10] * 5, dim=256)
-    expected, listed = plan(given, world_size=4), EmbeddingEnumerator.enumerate
+    expected = plan(given, world_size=4)
+    listed = EmbeddingEnumerator.enumerate
     monkeypatch.setattr(EmbeddingEnumerator, "enumerate", lambda *arguments: listed(*arguments)[::-1])
     assert plan(given, world_size=4) == expected
 

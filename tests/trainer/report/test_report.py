@@ -38,7 +38,9 @@ MARKUP = ["<script>alert(1)</script>", "$\\frac{$ {{ 7 * 7 }}", "[red]\x1b[31m</
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.attributes, self.text = [], [], ""
+        self.tags = []
+        self.attributes = []
+        self.text = ""
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
@@ -64,7 +66,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def marked(tmp_path_factory):
     """Two tasks, trained in memory, with markup in every name and value."""
-    rng, run = np.random.default_rng(0), tmp_path_factory.mktemp("marked") / "<img src=x>"
+    rng = np.random.default_rng(0)
+    run = tmp_path_factory.mktemp("marked") / "<img src=x>"
     codes = rng.integers(0, 3, (3, 600))
     rows = pa.table({name: np.array(MARKUP)[column] for name, column in zip(MARKUP, codes, strict=True)})
     for name, column in zip(["<b>first", "$second$"], codes, strict=False):
@@ -87,7 +90,8 @@ def test_the_page_is_whole_and_self_contained(folder):
 def test_slices_and_importance_agree_with_predict(folder):
     rows = pq.read_table(folder / "test.parquet")
     content = page.report_content(record := RunRecord(folder / "a"), folder / "test.parquet")
-    task, labels = content["tasks"][0], rows["clicked"].to_numpy()
+    task = content["tasks"][0]
+    labels = rows["clicked"].to_numpy()
     scores = predict(folder / "a", rows)["score"].to_numpy()
     cities = np.array([city or "(missing)" for city in rows["city"].to_pylist()])
     named = [found for found in task["slices"]["city"] if found["name"] != "(other)"]
@@ -113,7 +117,8 @@ def test_the_sample_is_the_runs_own_validation_rows(folder):
 
 
 def test_a_sequence_moves_as_one_and_its_events_keep_their_ages(folder):
-    rows, config = click_rows(50), RunRecord(folder / "a").config
+    rows = click_rows(50)
+    config = RunRecord(folder / "a").config
     groups = dict(feature_groups(config))
     source = Permuted(rows, [groups["history (sequence)"], groups["timestamp"]], config)
 
@@ -153,7 +158,8 @@ def test_without_its_data_the_rest_is_written(marked, folder, tmp_path):
 
 
 def test_a_run_on_a_stream_is_reported_and_planned(tmp_path):
-    address, run = f"flight://127.0.0.1:{free_port()}", tmp_path / "run"
+    address = f"flight://127.0.0.1:{free_port()}"
+    run = tmp_path / "run"
 
     def produce():
         with StreamProducer(address) as producer:

@@ -48,7 +48,8 @@ def test_a_file_named_like_a_stream_still_checks_the_export(tmp_path, monkeypatc
 def test_bundle_and_server_match_the_run(tmp_path, head):
     train_small(tmp_path / "run", f"model.name={head}", "model.batch_norm=true", "model.dropout=0.1")
     assert export(tmp_path / "run", tmp_path / "bundle")["made_up_rows"]
-    expected, rows = run_scores(tmp_path / "run", ROWS), ROWS.to_pylist()
+    expected = run_scores(tmp_path / "run", ROWS)
+    rows = ROWS.to_pylist()
     assert expected.std(0).min() > 1e-4
     predictor = Predictor.load(tmp_path / "bundle")
     for data in (ROWS, ROWS.to_pandas(), rows):

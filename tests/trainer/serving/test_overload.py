@@ -39,7 +39,8 @@ def test_idle_connections_and_huge_bodies_leave_the_server_well():
             for _ in range(100):
                 stack.enter_context(connect(url)).sendall(b"\x00 not HTTP\r\n\r\n")
             assert client.get("/health", timeout=5).status_code == 200
-            before, body = psutil.Process(process.pid).memory_info().rss, b'{"rows":[' + b"{}," * 5_500_000 + b"{}]}"
+            before = psutil.Process(process.pid).memory_info().rss
+            body = b'{"rows":[' + b"{}," * 5_500_000 + b"{}]}"
             with ThreadPoolExecutor(8) as pool:
                 assert set(pool.map(lambda _: client.post("/predict", content=body).status_code, range(8))) == {413}
             with suppress(FileNotFoundError), open(f"/proc/{process.pid}/status") as status:

@@ -23,7 +23,8 @@ from support.serving import answer_scores, client_for, serving, wait_until
 
 BUNDLE = TESTS / "fixtures" / "bundle_format_1"
 STORED = json.loads((BUNDLE / "expected.json").read_text())
-ROWS, SCORES = STORED["rows"], np.array(STORED["scores"])
+ROWS = STORED["rows"]
+SCORES = np.array(STORED["scores"])
 ARROW = {"content-type": "application/vnd.apache.arrow.stream"}
 
 

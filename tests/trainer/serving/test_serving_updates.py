@@ -37,7 +37,8 @@ CHANGING = [
 
 
 def assert_same_model(published, exported):
-    ours, theirs = Predictor.load(published), Predictor.load(exported)
+    ours = Predictor.load(published)
+    theirs = Predictor.load(exported)
     assert ours.step == theirs.step
     for name, spec in theirs.encoder.layout.tables.items():
         if not spec.dynamic:
@@ -55,7 +56,8 @@ def published(tmp_path_factory):
 
 def staged(published, tmp_path, count):
     """A publication with the first `count` entries, and the rest waiting beside it."""
-    waiting, live = shutil.copytree(published / "live", tmp_path / "waiting"), tmp_path / "live"
+    waiting = shutil.copytree(published / "live", tmp_path / "waiting")
+    live = tmp_path / "live"
     live.mkdir()
     paths = [entry.path for entry in entries(waiting)]
     for path in [waiting / "bundle.json", *paths[:count]]:
@@ -76,7 +78,9 @@ def test_base_plus_deltas_equals_a_fresh_export(published):
 
 def test_every_answer_during_the_swaps_is_of_one_whole_version(published, tmp_path):
     live, waiting = staged(published, tmp_path, 1)
-    reference, rows, done = Predictor.load(live), ROWS[:20].to_pylist(), threading.Event()
+    reference = Predictor.load(live)
+    rows = ROWS[:20].to_pylist()
+    done = threading.Event()
     versions = [reference.predict(rows)]
     for path in waiting:
         reference.apply(path)
@@ -138,7 +142,8 @@ def test_missing_damaged_and_foreign_deltas_are_refused(published, tmp_path):
 
 
 def test_a_job_that_goes_back_publishes_a_new_base_and_old_ones_go(tmp_path):
-    live, run = tmp_path / "live", tmp_path / "run"
+    live = tmp_path / "live"
+    run = tmp_path / "run"
     options = [*CHANGING, f"publish.to={live}", "publish.dtype=int8", "publish.deltas_per_base=2"]
     train_small(run, *options, "train.max_steps=4")
     shutil.copytree(run, tmp_path / "checkpointed")
@@ -167,12 +172,15 @@ def test_the_published_model_ends_as_the_best_one(tmp_path):
 
 
 def test_a_dynamic_table_follows_a_dict_through_any_changes():
-    rng, pool = np.random.default_rng(0), np.random.default_rng(1).integers(-(2**63), 2**63 - 1, 400)
-    tables, reference = BundleTables([Collection("c", "dynamic", (TableSpec("t", 400, 3, dynamic=True),))], "fp32"), {}
+    rng = np.random.default_rng(0)
+    pool = np.random.default_rng(1).integers(-(2**63), 2**63 - 1, 400)
+    tables = BundleTables([Collection("c", "dynamic", (TableSpec("t", 400, 3, dynamic=True),))], "fp32")
+    reference = {}
     batch = {"c": Jagged(["t"], mix(pool.view(np.uint64)).view(np.int64), np.array([[len(pool)]]))}
     for turn in range(60):
         keys, removed = map(np.sort, np.split(rng.permutation(pool), np.sort(rng.integers(0, 250, 2)))[:2])
-        weights, whole = rng.normal(size=(len(keys), 3)).astype(np.float32), turn % 20 == 19
+        weights = rng.normal(size=(len(keys), 3)).astype(np.float32)
+        whole = turn % 20 == 19
         tables.apply("t", TableRows({"weight": weights}, keys, None if whole else removed))
         reference = {key: row for key, row in reference.items() if not whole and key not in removed}
         reference |= dict(zip(keys, weights, strict=True))
@@ -185,7 +193,8 @@ def test_two_ranks_with_every_sharding(tmp_path):
     plan = {"item_id": "row_wise", "tags": "column_wise", "city": "data_parallel", "timestamp:day": "column_wise"}
     shardings = [f"embedding.tables.{table}.sharding={sharding}" for table, sharding in plan.items()]
     options = [*CHANGING, *shardings, f"publish.to={tmp_path / 'live'}", "--label", "clicked", "--label", "bought"]
-    run, data = tmp_path / "run", tmp_path / "rows.parquet"
+    run = tmp_path / "run"
+    data = tmp_path / "rows.parquet"
     jagline("train", tmp_path / "config.yaml", *options, "--data", data, "--out", run, "--nproc", 2)
     export(run, tmp_path / "fresh")
     assert len(entries(tmp_path / "live")) == 9

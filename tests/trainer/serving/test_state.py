@@ -271,11 +271,13 @@ def test_a_state_that_is_not_ours_or_is_newer_stays_as_it_is(folder, valkey, tmp
 
 
 def test_the_stored_format_opens(state, request, tmp_path):
-    stored, model = FIXTURES / "state_format_1", FIXTURES / "source_format_1"
+    stored = FIXTURES / "state_format_1"
+    model = FIXTURES / "source_format_1"
     if state.endswith(".db"):
         shutil.copy(stored / "state.db", state)
     else:
-        client, keys = request.getfixturevalue("valkey").client, json.loads((stored / "valkey.json").read_text())
+        client = request.getfixturevalue("valkey").client
+        keys = json.loads((stored / "valkey.json").read_text())
         for key, members in keys["zset"].items():
             client.zadd(key, members)
         for key, fields in keys["hash"].items():
@@ -307,10 +309,12 @@ class Shopper:
     """Posts events, takes its own items in and out of stock, and checks each list against all that was acknowledged."""
 
     def __init__(self, number, urls):
-        self.number, self.clients = number, [client_for(url) for url in urls]
+        self.number = number
+        self.clients = [client_for(url) for url in urls]
         self.random = np.random.default_rng(number)
         self.stock = {item: TABLE[item]["in_stock"] for item in list(TABLE)[number::2]}
-        self.events, self.rounds = [], 0
+        self.events = []
+        self.rounds = 0
 
     def ask(self, path, **body):
         answers = []
@@ -366,7 +370,8 @@ def test_no_event_is_lost_and_no_rule_broken_while_models_swap_and_servers_die(f
         with client_for(urls[0]) as client:
             wait_until(lambda: client.get("/health").json()["model"] == wanted)
 
-    servers, done = list(map(start, ports)), threading.Event()
+    servers = list(map(start, ports))
+    done = threading.Event()
     shoppers = [Shopper(number, urls) for number in range(2)]
     with ThreadPoolExecutor(2) as pool:
         jobs = [pool.submit(shopper.shop, done) for shopper in shoppers]

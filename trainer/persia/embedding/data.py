@@ -30,7 +30,8 @@ class IDTypeFeature:
     """Any number of IDs per sample, as one uint64 array each."""
 
     def __init__(self, name: str, data: Sequence[np.ndarray]) -> None:
-        self.name, self.data = name, data
+        self.name = name
+        self.data = data
         self._check()
 
     @property
@@ -60,7 +61,8 @@ class IDTypeFeatureWithSingleID:
 
     def __init__(self, name: str, data: np.ndarray) -> None:
         _check_ids(name, data, "the data")
-        self.name, self.data = name, data
+        self.name = name
+        self.data = data
 
     @property
     def batch_size(self) -> int:
@@ -77,7 +79,8 @@ class NdarrayDataBase:
     DEFAULT_NAME = "ndarray_base"
 
     def __init__(self, data: np.ndarray, name: str | None = None) -> None:
-        self.data, self.name = data, name or self.DEFAULT_NAME
+        self.data = data
+        self.name = name or self.DEFAULT_NAME
         if not isinstance(data, np.ndarray) or data.dtype not in ARRAY_TYPES or not data.ndim:
             types = ", ".join(np.dtype(kind).name for kind in ARRAY_TYPES)
             raise BatchError(

@@ -33,7 +33,9 @@ class Optimizer(ABC):
 
 class SGD(Optimizer):
     def __init__(self, lr: float, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
-        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
+        self.lr = lr
+        self.momentum = momentum
+        self.weight_decay = weight_decay
         self.spec()
 
     def spec(self) -> OptimizerSpec:
@@ -52,8 +54,12 @@ class Adagrad(Optimizer):
         eps: float = 1e-10,
         vectorwise_shared: bool = False,
     ) -> None:
-        self.lr, self.initial_accumulator_value, self.weight_decay = lr, initial_accumulator_value, weight_decay
-        self.g_square_momentum, self.eps, self.vectorwise_shared = g_square_momentum, eps, vectorwise_shared
+        self.lr = lr
+        self.initial_accumulator_value = initial_accumulator_value
+        self.weight_decay = weight_decay
+        self.g_square_momentum = g_square_momentum
+        self.eps = eps
+        self.vectorwise_shared = vectorwise_shared
         self.spec()
 
     def spec(self) -> OptimizerSpec:
@@ -73,7 +79,10 @@ class Adam(Optimizer):
     def __init__(
         self, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), weight_decay: float = 0, eps: float = 1e-8
     ) -> None:
-        self.lr, self.betas, self.weight_decay, self.eps = lr, betas, weight_decay, eps
+        self.lr = lr
+        self.betas = betas
+        self.weight_decay = weight_decay
+        self.eps = eps
         self.spec()
 
     def spec(self) -> OptimizerSpec:

@@ -156,7 +156,9 @@ def pruned(
     blocks: Iterable[slice], rows_of: Callable[[slice], scipy.sparse.csr_array], neighbours: int
 ) -> scipy.sparse.csr_array:
     """A square matrix, computed a block of rows at a time. Each row keeps its largest entries off the diagonal."""
-    items, values, lengths = [], [], []
+    items = []
+    values = []
+    lengths = []
     for block in blocks:
         rows = rows_of(block)
         others = ItemLists(rows.indptr.astype(np.int64), rows.indices)

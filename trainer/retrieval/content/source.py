@@ -123,7 +123,8 @@ class ContentSource(CandidateSource):
         rows, row_places = np.unique(items, return_inverse=True)
         columns, column_places = np.unique(candidates, return_inverse=True)
         for view in range(len(self.space.views)):
-            first, second = self.space.vectors(view, rows), self.space.vectors(view, columns)
+            first = self.space.vectors(view, rows)
+            second = self.space.vectors(view, columns)
             if isinstance(first, np.ndarray):
                 yield np.maximum(first[row_places] @ second[column_places].transpose(0, 2, 1), 0)
             else:

@@ -73,7 +73,8 @@ class ContentSpace:
 
         An item that resembles everything resembles every history too, and the ranker discounts it by the first.
         """
-        reference, vectors = self._reference_rows, self._reference_vectors[view]
+        reference = self._reference_rows
+        vectors = self._reference_vectors[view]
         events = self.catalogue.events[reference]
         weights = np.stack([np.full(len(reference), 1 / len(reference)), events / max(events.sum(), 1)], 1)
         found = []

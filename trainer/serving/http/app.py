@@ -180,7 +180,9 @@ class Service:
 
     async def _answer(self, request: Request, work: Work, writes: bool = False) -> Response:
         path = request.scope["route"].path_format  # which holds no user's ID
-        start, status, body = time.perf_counter(), 500, bytearray()
+        start = time.perf_counter()
+        status = 500
+        body = bytearray()
         self._pending += 1
         try:
             if self._pending > self.limits.pending:
@@ -211,7 +213,8 @@ class Service:
         return _json(status, answer)
 
     async def _receive(self, request: Request, body: bytearray) -> None:
-        limit, declared = self.limits.body_bytes, int(request.headers.get("content-length", 0))
+        limit = self.limits.body_bytes
+        declared = int(request.headers.get("content-length", 0))
         if request.headers.get("content-encoding", "identity") != "identity":
             raise Refusal(415, "The server takes no compressed body. Send it as it is.")
         try:
@@ -231,7 +234,8 @@ class _TokenCheck:
     """Guards every path but /health."""
 
     def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._token = app, token.encode(errors="surrogateescape")
+        self._app = app
+        self._token = token.encode(errors="surrogateescape")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan" and scope["path"] != "/health":
@@ -289,7 +293,9 @@ def _overload() -> Refusal:
 
 def _scores(scores: np.ndarray, model: RowModel, column: int | None = None) -> Answer:
     """`scores` in the answer is that column, or else the first task's."""
-    tasks, by_task, answer = model.tasks, {}, dict[str, Any]()
+    tasks = model.tasks
+    by_task = {}
+    answer = dict[str, Any]()
     for task, span in zip(tasks, tasks.spans, strict=True):
         by_task[task.name] = np.ascontiguousarray(scores[:, span if task.classes else span.start])
         if task.classes:

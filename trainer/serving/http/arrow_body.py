@@ -38,7 +38,8 @@ def read_arrow(body: bytes, model: RowModel, limits: Limits) -> Columns:
 
 def _decoded_bytes(array: pa.Array) -> int:
     """About what the array takes once each value is spelt out."""
-    kind, size = array.type, 8 * len(array)
+    kind = array.type
+    size = 8 * len(array)
     if isinstance(kind, pa.BaseExtensionType):
         return _decoded_bytes(array.storage)
     if is_list(kind) or pa.types.is_map(kind) or pa.types.is_fixed_size_list(kind):

@@ -44,7 +44,8 @@ class MicroBatcher:
     """The model runs on one thread of its own, and the event loop reads the next requests meanwhile."""
 
     def __init__(self, batch_rows: int, observe: Observer) -> None:
-        self._batch_rows, self._observe = batch_rows, observe
+        self._batch_rows = batch_rows
+        self._observe = observe
         self._queue: deque[_Request] = deque()
         self._thread = ThreadPoolExecutor(1, "jagline-model")
         self._busy = False  # whether a batch is being scored, or is about to start
@@ -95,7 +96,8 @@ class MicroBatcher:
 
     def _score(self, group: list[_Request]) -> None:
         """A batch that fails is halved until the requests at fault stand alone."""
-        first, counts = group[0], dict[str, IdCounts]()
+        first = group[0]
+        counts = dict[str, IdCounts]()
         try:
             scores = first.model.score(_joined(first.model, [request.data for request in group]), counts)
             self._observe(len(scores), len(group), counts)

@@ -100,12 +100,15 @@ class LogBudget(logging.Filter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._minute, self._records = 0, 0
+        self._minute = 0
+        self._records = 0
 
     def filter(self, record: logging.LogRecord) -> bool:
         if (minute := int(time.monotonic() // 60)) != self._minute:
-            self._minute, self._records = minute, 0
+            self._minute = minute
+            self._records = 0
         self._records += 1
         if self._records == _RECORDS_PER_MINUTE:
-            record.msg, record.args = f"{record.getMessage()} (More are left out for up to a minute.)", None
+            record.msg = f"{record.getMessage()} (More are left out for up to a minute.)"
+            record.args = None
         return self._records <= _RECORDS_PER_MINUTE

@@ -26,15 +26,20 @@ def _check_outline(body: bytes, limits: Limits) -> None:
     """Counts the rows and the containers of JSON by its punctuation, and stops at the first excess."""
     if b"\\" in body:
         body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    quoted, depth, commas, containers = False, 0, 0, 0
+    quoted = False
+    depth = 0
+    commas = 0
+    containers = 0
     for start in range(0, len(body), _SCANNED_BYTES):
         marks = np.frombuffer(body[start : start + _SCANNED_BYTES].translate(None, _NOT_PUNCTUATION), np.uint8)
         inside = np.logical_xor.accumulate(np.append(quoted, marks == ord('"')))
-        marks, quoted = marks[~inside[1:]], inside[-1]
+        marks = marks[~inside[1:]]
+        quoted = inside[-1]
         opens, closes = ((marks == a) | (marks == b) for a, b in (b"[{", b"]}"))
         depths = np.cumsum(np.append(depth, opens.astype(np.int8) - closes))
         commas += int(np.count_nonzero((marks == ord(",")) & (depths[1:] == 2)))
-        depth, containers = depths[-1], containers + int(np.count_nonzero(opens))
+        depth = depths[-1]
+        containers = containers + int(np.count_nonzero(opens))
         if commas >= limits.rows + MAX_COLUMNS:  # those of a context count too, so the exact check comes later
             raise Refusal(413, f"The request has more than the limit of {limits.rows:,} rows (--max-rows). Split it.")
         if containers > limits.body_bytes // _BYTES_PER_CONTAINER:

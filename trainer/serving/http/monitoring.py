@@ -17,7 +17,8 @@ _SIZES = tuple(2**power for power in range(9))
 class ServerMetrics(Collector):
     def __init__(self, follower: Follower[LoadedModel]) -> None:
         self.registry = registry = CollectorRegistry()
-        self._follower, self._ids = follower, dict[str, IdCounts]()
+        self._follower = follower
+        self._ids = dict[str, IdCounts]()
         self._requests = Counter("jagline_requests", "Scoring requests.", ["path", "status"], registry=registry)
         self._seconds = Histogram(
             "jagline_request_seconds", "Latency of answered requests.", ["path"], buckets=_SECONDS, registry=registry

@@ -70,7 +70,9 @@ class Server:
         poll_seconds: float,
         store: Store | None = None,
     ) -> None:
-        self._listener, self._poll_seconds, self._stopped = listener, poll_seconds, threading.Event()
+        self._listener = listener
+        self._poll_seconds = poll_seconds
+        self._stopped = threading.Event()
         host, port = listener.getsockname()[:2]
         self.service = Service(follower, limits, store, Access(bool(token), ipaddress.ip_address(host).is_loopback))
         self._state_problem: str | None = None

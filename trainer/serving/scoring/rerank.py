@@ -90,7 +90,8 @@ def _reordered(table: pa.Table, ranker: RowModel, latest: LatestRows, top_k: int
     entries, starts, lengths = list_parts(table["items"].combine_chunks())
     if not lengths.any():
         return table
-    items, owners = entries.take(ranges(starts, lengths)), np.repeat(np.arange(len(table)), lengths)
+    items = entries.take(ranges(starts, lengths))
+    owners = np.repeat(np.arange(len(table)), lengths)
     rows = latest.rows(table.column(0).combine_chunks(), owners, items, _SCORED_ROWS)
     scores = np.concatenate([ranker.score(ranker.read(chunk))[:, 0] for chunk in rows])
     if weight < 1:

@@ -44,7 +44,8 @@ class Metric(ABC):
     for_lists: ClassVar["type[Metric] | None"] = None  # what its name means for retrieval
 
     def __init__(self, task: Task, k: int | None = None) -> None:
-        self.task, self.k = task, k or self.default_k or 0
+        self.task = task
+        self.k = k or self.default_k or 0
 
     @classmethod
     def goodness(cls, value: float) -> float:

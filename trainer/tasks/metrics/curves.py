@@ -28,7 +28,8 @@ def average_precision(levels: np.ndarray) -> float | None:
     negatives, positives = levels[:, ::-1]
     if not (positives.any() and negatives.any()):
         return None
-    found, met = positives > 0, np.cumsum(positives)
+    found = positives > 0
+    met = np.cumsum(positives)
     return float(np.sum(positives[found] * met[found] / (met + np.cumsum(negatives))[found]) / met[-1])
 
 
@@ -74,7 +75,9 @@ class AucErrorBound(_Binned):
 
 
 class Auc(RowMetric):
-    title, score_kinds, bounded = "AUC", ("probability",), BinnedAuc
+    title = "AUC"
+    score_kinds = ("probability",)
+    bounded = BinnedAuc
 
     def of_rows(self, rows: Outcomes) -> float | None:
         return roc_area(_shared_levels(rows))
@@ -83,7 +86,9 @@ class Auc(RowMetric):
 class PrAuc(RowMetric):
     """Average precision."""
 
-    title, score_kinds, bounded = "PR-AUC", ("probability",), BinnedPrAuc
+    title = "PR-AUC"
+    score_kinds = ("probability",)
+    bounded = BinnedPrAuc
 
     def of_rows(self, rows: Outcomes) -> float | None:
         return average_precision(_shared_levels(rows))

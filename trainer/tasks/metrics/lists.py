@@ -8,14 +8,16 @@ from jagline.trainer.tasks.metrics.pointwise import MeanMetric
 
 
 class _ListMetric(MeanMetric):
-    default_k, score_kinds = 10, ("list",)
+    default_k = 10
+    score_kinds = ("list",)
 
 
 class ListNdcg(_ListMetric):
     title = "NDCG"
 
     def per_row(self, rows: Outcomes) -> np.ndarray:
-        discounts, hits = 1 / np.log2(np.arange(self.k) + 2), rows.scores[:, : self.k]
+        discounts = 1 / np.log2(np.arange(self.k) + 2)
+        hits = rows.scores[:, : self.k]
         ideal = discounts.cumsum()[np.minimum(rows.labels, self.k).astype(np.int64) - 1]
         return np.asarray((hits * discounts[: hits.shape[1]]).sum(1) / ideal)
 
@@ -45,7 +47,8 @@ class ListMrr(_ListMetric):
 class Coverage(SumMetric):
     """The share of the catalogue that some user is recommended."""
 
-    default_k, score_kinds = 10, ("list",)
+    default_k = 10
+    score_kinds = ("list",)
 
     def sums(self, rows: Outcomes) -> np.ndarray:
         items = rows.outputs[:, : self.k].astype(np.int64)

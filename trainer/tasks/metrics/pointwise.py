@@ -31,7 +31,9 @@ def log_losses(rows: Outcomes) -> np.ndarray:
 
 
 class LogLoss(MeanMetric):
-    title, higher_is_better, score_kinds = "log loss", False, ("probability", "classes")
+    title = "log loss"
+    higher_is_better = False
+    score_kinds = ("probability", "classes")
 
     def per_row(self, rows: Outcomes) -> np.ndarray:
         return log_losses(rows)
@@ -47,14 +49,18 @@ class Accuracy(MeanMetric):
 
 
 class Mae(MeanMetric):
-    title, higher_is_better, score_kinds = "MAE", False, ("probability", "amount")
+    title = "MAE"
+    higher_is_better = False
+    score_kinds = ("probability", "amount")
 
     def per_row(self, rows: Outcomes) -> np.ndarray:
         return np.asarray(np.abs(rows.score - rows.labels))
 
 
 class Rmse(MeanMetric):
-    title, higher_is_better, score_kinds = "RMSE", False, ("probability", "amount")
+    title = "RMSE"
+    higher_is_better = False
+    score_kinds = ("probability", "amount")
 
     def per_row(self, rows: Outcomes) -> np.ndarray:
         return np.asarray(np.square(rows.score - rows.labels))
@@ -75,14 +81,17 @@ class TrainingLoss(MeanMetric):
 
 
 class PositiveRate(MeanMetric):
-    title, higher_is_better, score_kinds = "positive rate", None, ("probability",)
+    title = "positive rate"
+    higher_is_better = None
+    score_kinds = ("probability",)
 
     def per_row(self, rows: Outcomes) -> np.ndarray:
         return rows.labels
 
 
 class Calibration(SumMetric):
-    title, score_kinds = "predicted / actual", ("probability", "amount")
+    title = "predicted / actual"
+    score_kinds = ("probability", "amount")
 
     @classmethod
     def goodness(cls, value: float) -> float:
@@ -95,7 +104,9 @@ class Calibration(SumMetric):
 class NormalizedEntropy(SumMetric):
     """The log loss over that of the best constant."""
 
-    title, higher_is_better, score_kinds = "normalized entropy", False, ("probability",)
+    title = "normalized entropy"
+    higher_is_better = False
+    score_kinds = ("probability",)
 
     def sums(self, rows: Outcomes) -> list[float]:
         return [np.sum(log_losses(rows) * rows.weights), np.sum(rows.labels * rows.weights), rows.weights.sum()]

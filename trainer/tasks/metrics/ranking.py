@@ -87,7 +87,8 @@ class GroupAuc(GroupMetric):
 
     def per_group(self, ranked: Ranked) -> np.ndarray:
         positives, negatives = (ranked.per_tie(share * ranked.weights) for share in (ranked.labels, 1 - ranked.labels))
-        above, first_ties = np.cumsum(positives) - positives, run_starts(ranked.tie_groups)
+        above = np.cumsum(positives) - positives
+        first_ties = run_starts(ranked.tie_groups)
         wins = negatives * (above - above[first_ties][ranked.tie_groups] + positives / 2)
         wins, positives, negatives = (np.add.reduceat(part, first_ties) for part in (wins, positives, negatives))
         return np.where(positives * negatives > 0, wins / (positives * negatives), np.nan)
@@ -99,7 +100,9 @@ class GroupAuc(GroupMetric):
 class Ndcg(GroupMetric):
     """A row's gain is its label. Undefined if any is negative."""
 
-    title, default_k, score_kinds = "NDCG", 10, ("probability", "amount")
+    title = "NDCG"
+    default_k = 10
+    score_kinds = ("probability", "amount")
     for_lists = ListNdcg
 
     def per_group(self, ranked: Ranked) -> np.ndarray:
@@ -115,7 +118,9 @@ class Ndcg(GroupMetric):
 class Recall(GroupMetric):
     """The share of a group's positives that are among its first k."""
 
-    title, default_k, for_lists = "recall", 10, ListRecall
+    title = "recall"
+    default_k = 10
+    for_lists = ListRecall
 
     def per_group(self, ranked: Ranked) -> np.ndarray:
         found = ranked.per_group(ranked.tie_averaged(ranked.labels) * (ranked.ranks < self.k))
@@ -125,15 +130,20 @@ class Recall(GroupMetric):
 class Mrr(GroupMetric):
     """One over the rank of a group's first positive, or 0 past k. A soft label counts as positive above one half."""
 
-    title, default_k, for_lists = "MRR", 10, ListMrr
+    title = "MRR"
+    default_k = 10
+    for_lists = ListMrr
 
     def per_group(self, ranked: Ranked) -> np.ndarray:
         positives = ranked.per_tie((ranked.labels > 0.5).astype(np.int64))
         ties = np.flatnonzero(positives)
         ties = ties[run_starts(ranked.tie_groups[ties])]  # each group's first that holds a positive
-        groups, sizes, positives = ranked.tie_groups[ties], ranked.tie_sizes[ties], positives[ties]
+        groups = ranked.tie_groups[ties]
+        sizes = ranked.tie_sizes[ties]
+        positives = positives[ties]
         first_rank = ranked.tie_starts[ties] - ranked.starts[groups] + 1
-        expected, none_yet = np.zeros(len(ties)), np.ones(len(ties))
+        expected = np.zeros(len(ties))
+        none_yet = np.ones(len(ties))
         for place in range(min(self.k, sizes.max(initial=0))):
             here = none_yet * np.minimum(positives / np.maximum(sizes - place, 1), 1)
             expected += here * (first_rank + place <= self.k) / (first_rank + place)

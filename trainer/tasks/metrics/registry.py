@@ -125,8 +125,10 @@ def describe(metrics: Mapping[str, Any]) -> str:
     """One line for a person."""
     if "tasks" in metrics:
         return "; ".join(f"{task}: {describe(values)}" for task, values in metrics["tasks"].items())
-    keys, unit = [*_HEADLINE, *["accuracy"] * ("auc" not in metrics)], "rows"
+    keys = [*_HEADLINE, *["accuracy"] * ("auc" not in metrics)]
+    unit = "rows"
     if "hit_rate@10" in metrics:
-        keys, unit = ["hit_rate@10", "ndcg@10", "coverage@10"], "users"
+        keys = ["hit_rate@10", "ndcg@10", "coverage@10"]
+        unit = "users"
     figures = [f"{title(key)} {metrics[key]:.4f}" for key in keys if metrics.get(key) is not None]
     return ", ".join([*figures, f"{metrics['rows']:,} {unit}"])

@@ -103,7 +103,8 @@ class FlightStream(Stream):
         """The first rows of all ranks. They are kept, and trained like any others."""
         self._cleanup.enter_context((signals := Signals()).caught())  # what is acknowledged must be trained
         self.listen({})
-        world, first_seen = self._world, None
+        world = self._world
+        first_seen = None
         while True:
             batches = self.reader.peek(FILL_SECONDS)
             overdue = first_seen is not None and time.monotonic() - first_seen > SAMPLING_SECONDS

@@ -23,11 +23,14 @@ def made_up_rows(
     rows: int,
 ) -> pa.Table:
     """IDs that the tables and side tables know, numbers like those of training, and some nulls."""
-    rng, config, statistics = np.random.default_rng(0), encoder.config, encoder.statistics
+    rng = np.random.default_rng(0)
+    config = encoder.config
+    statistics = encoder.statistics
     list_lengths = rng.integers(0, _LONGEST_LIST, rows)  # shared, since lists may be parallel
 
     def values(column: InputColumn, count: int) -> pa.Array:
-        feature, table = config.features.get(column.name), encoder.layout.id_columns.get(column.name)
+        feature = config.features.get(column.name)
+        table = encoder.layout.id_columns.get(column.name)
         for side in side_tables:
             if spelling(side.on, [column.name]) and len(side):
                 return side.to_arrow([]).column(0).combine_chunks().take(rng.integers(0, len(side), count))
@@ -49,7 +52,8 @@ def made_up_rows(
             drawn = np.copysign(np.expm1(np.minimum(np.abs(drawn), 80)), drawn) if feature.scale == "log" else drawn
         return pa.array(drawn, mask=absent)
 
-    arrays, features = {}, features_of(config)
+    arrays = {}
+    features = features_of(config)
     for column in columns:
         fixed = features[column.name].fixed_length if column.name in features else None
         lengths = np.full(rows, fixed) if fixed else list_lengths

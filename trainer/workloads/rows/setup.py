@@ -41,7 +41,8 @@ def settle_rows(job: Job) -> Settled:
         job.stream.follow(job.warm.progress.stream)
     if job.stream and not sample and not job.resumed:
         sample = job.stream.sample()
-    message, stored = {}, b""
+    message = {}
+    stored = b""
     record = world.broadcast_bytes(_parent_record(job) if world.is_rank_zero else b"")
     parent_rows = SeenRows.from_bytes(record) if record else None
     if world.is_rank_zero:
@@ -50,10 +51,12 @@ def settle_rows(job: Job) -> Settled:
         else:
             config, statistics, inputs = _start(job, sample, parent_rows)
         shared_profile.dismiss(world)
-        message, stored = {"config": config_values(config), "files": inputs.files()}, statistics.to_bytes()
+        message = {"config": config_values(config), "files": inputs.files()}
+        stored = statistics.to_bytes()
     else:
         train = shared_profile.help_rank_zero(world, in_memory)
-    message, stored = world.broadcast(lambda: message), world.broadcast_bytes(stored)
+    message = world.broadcast(lambda: message)
+    stored = world.broadcast_bytes(stored)
     config = load_config(message["config"])
     inputs = inputs or Inputs.open(config, in_memory, train)
     shared_profile.check_same_view(inputs.files(), message["files"], world)
