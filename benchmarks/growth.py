@@ -66,7 +66,7 @@ def measure(folder: Path) -> Iterator[Result]:
 def _run(command: str, folder: Path) -> None:
     """Prints the CPU seconds, and the process's peak in GB."""
     from jagline.trainer import export, predict, train
-    from jagline.trainer.report.inspection import inspect
+    from jagline.trainer.insight.inspection import inspect
 
     if command != "inspect":
         import jagline.trainer.training.trainer  # noqa: F401

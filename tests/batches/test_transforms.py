@@ -14,8 +14,8 @@ from jagline.batches.sources.opening import open_source
 from jagline.configs import load_config
 from jagline.configs.common.errors import UserError
 from jagline.trainer import export, predict, train
-from jagline.trainer.report.inspection import inspect
-from jagline.trainer.report.planning import plan
+from jagline.trainer.insight.inspection import inspect
+from jagline.trainer.insight.planning import plan
 from jagline.trainer.serving import Predictor
 
 from support import FIXTURES, click_rows, jagline

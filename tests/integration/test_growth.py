@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline.trainer import export, predict, train
-from jagline.trainer.report.inspection import inspect
+from jagline.trainer.insight.inspection import inspect
 
 KEYS = ["train.epochs=1", "train.batch_size=256", "train.tensorboard=false", "model.name=mlp", "model.hidden=[4]"]
 

@@ -14,7 +14,7 @@ import pytest
 
 from jagline.configs import UserError
 from jagline.trainer import Predictor, evaluate, export, predict, recommend, train
-from jagline.trainer.report.page import write_report
+from jagline.trainer.insight.page import write_report
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
 

@@ -12,7 +12,7 @@ from deltalake import DeltaTable, write_deltalake
 
 from jagline.configs import UserError
 from jagline.trainer import evaluate, export, predict, recommend, train
-from jagline.trainer.report.record import RunRecord
+from jagline.trainer.insight.record import RunRecord
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
 

@@ -11,9 +11,9 @@ import pytest
 
 from jagline.configs import UserError, load_config
 from jagline.trainer import Predictor, evaluate, export, predict, train
+from jagline.trainer.insight.comparison import compare, describe
+from jagline.trainer.insight.page import write_report
 from jagline.trainer.models.registry import RANKERS
-from jagline.trainer.report.comparison import compare, describe
-from jagline.trainer.report.page import write_report
 
 from support.metrics import expected_metrics
 from support.serving import serving

@@ -9,8 +9,8 @@ import pytest
 from jagline.batches.schema.copies import copied_share
 from jagline.configs import UserError
 from jagline.trainer import train
-from jagline.trainer.report.inspection import describe, inspect
-from jagline.trainer.report.page import write_report
+from jagline.trainer.insight.inspection import describe, inspect
+from jagline.trainer.insight.page import write_report
 
 from support import click_rows
 from support.drift import SMALL, drifting_rows

@@ -13,11 +13,11 @@ import torch
 from jagline.configs import UserError, load_config
 from jagline.configs.model import ModelConfig
 from jagline.trainer import Recommender, evaluate, export, recommend, train
+from jagline.trainer.insight.page import write_report
+from jagline.trainer.insight.pipeline import as_text
 from jagline.trainer.models.hstu import HSTU
 from jagline.trainer.models.inputs import Events
 from jagline.trainer.models.retriever import RetrievalShapes
-from jagline.trainer.report.page import write_report
-from jagline.trainer.report.pipeline import as_text
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.training.final_pass import FinalPass

@@ -15,9 +15,9 @@ from jagline.batches.events.collate import sample_negatives
 from jagline.configs import UserError
 from jagline.trainer import Callback, Predictor, Recommender, evaluate, export, predict, recommend, train, tune
 from jagline.trainer.bundles.follower import entries
-from jagline.trainer.report.comparison import compare, describe
-from jagline.trainer.report.page import write_report
-from jagline.trainer.report.planning import plan
+from jagline.trainer.insight.comparison import compare, describe
+from jagline.trainer.insight.page import write_report
+from jagline.trainer.insight.planning import plan
 from jagline.trainer.retrieval import item_index
 from jagline.trainer.retrieval.lists import Allowed, ItemLists
 

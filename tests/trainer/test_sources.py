@@ -11,9 +11,9 @@ from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.events.examples import HISTORY
 from jagline.configs import UserError
 from jagline.trainer import Recommender, evaluate, export, recommend, train, tune
+from jagline.trainer.insight.comparison import compare
+from jagline.trainer.insight.page import write_report
 from jagline.trainer.models.registry import RETRIEVERS, SOURCES
-from jagline.trainer.report.comparison import compare
-from jagline.trainer.report.page import write_report
 from jagline.trainer.retrieval.lists import Allowed, Queries
 from jagline.trainer.runs.audit import audit
 from jagline.trainer.runs.folder import RunFolder

@@ -19,7 +19,7 @@ def inspect(
     json: options.Json = False,
 ) -> None:
     """Profile each column. With --label, flag likely leakage; with --against, show drift."""
-    from jagline.trainer.report import inspection
+    from jagline.trainer.insight import inspection
 
     overrides = [argument for argument in data[1:] if "=" in argument and not Path(argument).exists()]
     locations = [argument for argument in data if argument not in overrides]
@@ -46,7 +46,7 @@ def plan(
     json: options.Json = False,
 ) -> None:
     """Show how the tables would be sharded over a cluster, and each rank's memory. Needs no GPU."""
-    from jagline.trainer.report import planning
+    from jagline.trainer.insight import planning
 
     result = planning.plan(
         *options.split_arguments(arguments),
@@ -72,7 +72,7 @@ def report(
     out: Annotated[str | None, typer.Option(metavar="F", help="The page. RUN/report.html if not given.")] = None,
 ) -> None:
     """Write one HTML page about a run: curves, slices, importance, table health and time."""
-    from jagline.trainer.report.page import write_report
+    from jagline.trainer.insight.page import write_report
 
     show(f"Wrote {write_report(run, data or None, out)}")
 
@@ -83,7 +83,7 @@ def compare(
     json: options.Json = False,
 ) -> None:
     """Show the config keys that differ, the metrics, and a paired interval on each AUC difference."""
-    from jagline.trainer.report import comparison
+    from jagline.trainer.insight import comparison
 
     result = comparison.compare(runs, data or None)
     show(result if json else comparison.describe(result))

@@ -44,7 +44,7 @@ def train(
 def _train(config: Any, out: str, **inputs: Any) -> None:
     from jagline.trainer import api
     from jagline.trainer.evaluation.verdicts import BASELINES
-    from jagline.trainer.report.pipeline import as_text
+    from jagline.trainer.insight.pipeline import as_text
     from jagline.trainer.tasks.metrics.registry import describe
 
     try:

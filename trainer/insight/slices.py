@@ -9,7 +9,7 @@ from jagline.batches.encode.vocabulary import OOV_ROW, Vocabulary
 from jagline.trainer.diagnosis.survey import Values
 from jagline.trainer.evaluation.paired import compared_by
 from jagline.trainer.evaluation.scored import Scored
-from jagline.trainer.report.record import calibrated_pair
+from jagline.trainer.insight.record import calibrated_pair
 
 _VALUES = 5
 _FEWEST_ROWS = 20

@@ -13,8 +13,8 @@ from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import load_config
 from jagline.trainer.evaluation.sampling import sample_rows
-from jagline.trainer.report.drift import stability_index
-from jagline.trainer.report.inspection import describe, inspect
+from jagline.trainer.insight.drift import stability_index
+from jagline.trainer.insight.inspection import describe, inspect
 
 from support import SHARED, click_rows, jagline, needs_shared
 

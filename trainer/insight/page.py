@@ -21,11 +21,11 @@ from jagline.trainer.evaluation.paired import compared_by
 from jagline.trainer.evaluation.sampling import sample_rows
 from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.evaluation.verdicts import BASELINES
-from jagline.trainer.report import health
-from jagline.trainer.report.importance import Importance, rescore
-from jagline.trainer.report.pipeline import METRICS, candidates_sentence, tables
-from jagline.trainer.report.record import SPLITS, RunRecord, calibrated_pair
-from jagline.trainer.report.slices import slice_metrics, slices_of
+from jagline.trainer.insight import health
+from jagline.trainer.insight.importance import Importance, rescore
+from jagline.trainer.insight.pipeline import METRICS, candidates_sentence, tables
+from jagline.trainer.insight.record import SPLITS, RunRecord, calibrated_pair
+from jagline.trainer.insight.slices import slice_metrics, slices_of
 from jagline.trainer.runs.files import write_file
 from jagline.trainer.runs.folder import EXAMPLES
 from jagline.trainer.runs.inputs import Data
@@ -69,7 +69,7 @@ def write_report(run: str | os.PathLike[str], data: Data = None, out: str | os.P
 
 
 def report_content(record: RunRecord, data: Data = None) -> dict[str, Any]:
-    from jagline.trainer.report import charts
+    from jagline.trainer.insight import charts
 
     progress = record.progress
     notes = []

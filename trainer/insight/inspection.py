@@ -27,7 +27,7 @@ from jagline.configs.loading import Overrides
 from jagline.trainer import text
 from jagline.trainer.diagnosis import leakage
 from jagline.trainer.diagnosis.survey import Survey, survey
-from jagline.trainer.report.drift import column_drift
+from jagline.trainer.insight.drift import column_drift
 from jagline.trainer.runs.inputs import Data, job_config, open_rows
 
 

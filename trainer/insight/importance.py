@@ -15,7 +15,7 @@ from jagline.configs.run import RunConfig
 from jagline.trainer.evaluation.delong import Difference
 from jagline.trainer.evaluation.paired import compared_by, difference
 from jagline.trainer.evaluation.scored import Scored
-from jagline.trainer.report.record import RunRecord
+from jagline.trainer.insight.record import RunRecord
 
 _FEWEST_ROWS = 256
 _MOST_SCORES = 2_000_000

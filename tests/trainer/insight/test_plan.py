@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jagline.configs.common.errors import UserError
-from jagline.trainer.report.planning import describe, plan
+from jagline.trainer.insight.planning import describe, plan
 
 from support import click_rows, finish, start
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jagline.batches.features.layout import layout_of
 from jagline.trainer import text
-from jagline.trainer.report.record import RunRecord
+from jagline.trainer.insight.record import RunRecord
 
 _MANY_COLLISIONS = 0.5
 _MANY_UNSEEN = 0.1

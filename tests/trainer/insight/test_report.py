@@ -16,12 +16,12 @@ from jagline.configs.common.errors import UserError
 from jagline.trainer import predict, train
 from jagline.trainer.diagnosis.survey import Values
 from jagline.trainer.evaluation.delong import auc_difference
-from jagline.trainer.report import charts, comparison, page
-from jagline.trainer.report.health import collision_share, time_spent
-from jagline.trainer.report.importance import Permuted, feature_groups
-from jagline.trainer.report.planning import plan
-from jagline.trainer.report.record import RunRecord
-from jagline.trainer.report.slices import slices_of
+from jagline.trainer.insight import charts, comparison, page
+from jagline.trainer.insight.health import collision_share, time_spent
+from jagline.trainer.insight.importance import Permuted, feature_groups
+from jagline.trainer.insight.planning import plan
+from jagline.trainer.insight.record import RunRecord
+from jagline.trainer.insight.slices import slices_of
 
 from support import click_rows, free_port, jagline
 

@@ -17,7 +17,7 @@ from jagline.configs.yaml_text import dump_yaml
 from jagline.trainer import text
 from jagline.trainer.evaluation.paired import compared_by, difference
 from jagline.trainer.evaluation.scored import Scored
-from jagline.trainer.report.record import SPLITS, RunRecord
+from jagline.trainer.insight.record import SPLITS, RunRecord
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.storage.locations import shown
 from jagline.trainer.tasks.base import Task
