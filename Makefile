@@ -7,7 +7,7 @@ PYTEST := "$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist 
 BASE := .venv/.base-$(DEVICE)
 PACKAGES := batches configs embeddings trainer
 
-.PHONY: demo setup test test-quick lint bench wheels
+.PHONY: demo setup test test-quick lint docs bench wheels
 .NOTPARALLEL:
 
 demo: $(BASE) .venv/.demo
@@ -31,6 +31,9 @@ lint: setup
 	for package in $(PACKAGES); do ln -sfn ../../../$$package build/lint/jagline/$$package; done
 	cd build/lint && "$(BIN)/mypy" --config-file ../../setup.cfg -p jagline
 	cd build/lint && "$(BIN)/lint-imports" --no-logo ../../setup.cfg
+
+docs: setup
+	"$(BIN)/mkdocs" build
 
 bench: setup
 	"$(BIN)/python" benchmarks/run.py $(ARGS)
@@ -58,5 +61,5 @@ $(BASE): setup.cfg | .venv/bin/python
 	touch $@
 
 .venv/.extras: setup.cfg | $(BASE)
-	$(PIP) --editable ".[serve,s3,gcs,azure,delta,iceberg,kafka,valkey,faiss,onnx,text,report,tune,mlflow,persia,dev]"
+	$(PIP) --editable ".[serve,s3,gcs,azure,delta,iceberg,kafka,valkey,faiss,onnx,text,report,tune,mlflow,persia,docs,dev]"
 	touch $@
