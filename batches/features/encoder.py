@@ -1,4 +1,4 @@
-"""Raw rows to a `Block`, by a resolved config and the statistics of the training rows."""
+"""Encodes raw rows as a `Block`, using a resolved config and the statistics of the training rows."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,7 @@ from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.ids import MISSING, IdEncoder
 from jagline.batches.encode.keys import canonical_keys
 from jagline.batches.encode.statistics import Statistics
+from jagline.batches.features.base import Feature
 from jagline.batches.features.future import without_future
 from jagline.batches.features.labels.registry import label_of
 from jagline.batches.features.layout import layout_of, row_fields
@@ -28,31 +29,37 @@ NO_GROUP = np.iinfo(np.int64).min
 
 
 class Encoder:
-    """Thread-safe, and a pure function of each row."""
+    """Runs a model's transforms, features, sequences and labels on raw rows.
 
-    pools = True  # whether tables of single IDs and lists go through the pooled collection
+    Threads may share an encoder, and a row's encoding depends on that row alone.
+    """
+
+    # Whether the tables of single IDs and of lists are looked up through the pooled collection.
+    pools = True
 
     def __init__(self, config: RunConfig, statistics: Statistics) -> None:
-        self.config = config = ResolvedConfig.of(config)
+        config = ResolvedConfig.of(config)
+        self.config = config
         self.statistics = statistics
         self.layout = layout_of(config, statistics.vocabulary_rows(), self.pools)
         self._id_type = np.int64 if any(table.dynamic for table in self.layout.tables.values()) else np.int32
         self._inputs = list(model_columns(config))
         self._sequences = sequences_of(config)
         fields = row_fields(config)
-        # ID columns take their turns in the layout's order, which has the multi-hot ones last.
-        self._features = sorted(fields, key=lambda pair: any(field.is_multi_hot for field in pair[1]))
+        # Multi-hot features are encoded last, as in the layout. `Rows.table_rows` seeds its draws by this order.
+        self._features = sorted(fields, key=_has_multi_hot_field)
         self.labels = [label_of(name, task) for name, task in config.tasks.items()]
         self._transforms = transforms_of(config, statistics)
         features = feature_configs(config)
-        self._ids: dict[str, IdEncoder] = {}
+        self._id_encoders: dict[str, IdEncoder] = {}
         for column, table in self.layout.id_columns.items():
             options = config.embedding.table(table)
             oov_rate = options.unseen_rate if table in statistics.complete else 0.0
-            self._ids[column] = IdEncoder(features[column], options, statistics.vocabularies.get(table), oov_rate)
+            vocabulary = statistics.vocabularies.get(table)
+            self._id_encoders[column] = IdEncoder(features[column], options, vocabulary, oov_rate)
 
     def columns(self, labelled: bool = False, training: bool = False) -> list[str]:
-        """The columns that `encode` reads."""
+        """Returns the columns that `encode` needs."""
         config = self.config
         names: list[str | None] = [*self._inputs]
         if labelled:
@@ -63,27 +70,36 @@ class Encoder:
         return list(dict.fromkeys(name for name in names if name is not None))
 
     def optional_columns(self, labelled: bool = False, training: bool = False) -> list[str]:
-        """Those that `encode` also reads if they are there: rows to evaluate on need no weights."""
-        return [self.config.data.weight] if labelled and not training and self.config.data.weight else []
+        """Returns the columns that `encode` reads only if they are there. Rows to evaluate on need no weights."""
+        weight = self.config.data.weight
+        return [weight] if weight and labelled and not training else []
 
     def watched_columns(self) -> list[str]:
-        """Those whose missing values are counted when rows are scored."""
+        """Returns the columns whose missing values are counted when rows are scored."""
         return self.columns()
 
     def empty(self, labelled: bool = False, training: bool = False) -> Block:
+        """Returns a block with no rows."""
         columns = {name: pa.nulls(0) for name in self.columns(labelled, training)}
         return self.encode(columns, np.zeros(0, np.int64), labelled, training)
 
     def encode(
         self, columns: Columns, row_ids: np.ndarray | None = None, labelled: bool = False, training: bool = False
     ) -> Block:
-        """`columns` holds plain arrays under the config's names. `row_ids` number the rows within their source."""
+        """Encodes rows.
+
+        Args:
+            columns: Plain Arrow arrays, under the names that the config uses.
+            row_ids: Each row's number within its source. By default the rows are numbered from 0.
+            labelled: Whether to encode labels and weights too and, outside training, groups.
+            training: Whether the rows are trained on.
+        """
         if row_ids is None:
             row_ids = np.arange(len(next(iter(columns.values()))))
-        columns, dropped = self._past(columns)
+        columns, dropped_events = self._drop_future_events(columns)
         if self._transforms:
             columns = with_derived(columns, self._transforms, row_ids if training else None)
-        rows = Rows(columns, row_ids, training, self.statistics, self._ids, self._id_type, {})
+        rows = Rows(columns, row_ids, training, self.statistics, self._id_encoders, self._id_type, counts={})
         fields: dict[str, Any] = {}
         dense = {}
         for feature, specs in self._features:
@@ -91,36 +107,36 @@ class Encoder:
                 result = feature.encode(rows)
             fields.update(zip([spec.name for spec in specs], result.fields, strict=True))
             dense[feature.column] = result.dense
-            _check_rows(specs, fields)
-        layout = self.layout
-        count = len(row_ids)
+            _check_table_rows(specs, fields)
+        one_hot_parts = [fields[field.name] for field in self.layout.one_hot]
+        dense_parts = [part for column in self.layout.dense for part in dense[column]]
         encoded = {
-            "one_hot": arrays.side_by_side([fields[field.name] for field in layout.one_hot], count, self._id_type),
-            "dense": arrays.side_by_side(
-                [part for column in layout.dense for part in dense[column]], count, np.float32
-            ),
+            "one_hot": arrays.side_by_side(one_hot_parts, len(row_ids), self._id_type),
+            "dense": arrays.side_by_side(dense_parts, len(row_ids), np.float32),
             "row_ids": row_ids,
         }
         if labelled:
-            encoded |= self._targets(rows)
-        multi_hot = [fields[field.name] for field in layout.multi_hot]
+            encoded |= self._encode_targets(rows)
+        multi_hot = [fields[field.name] for field in self.layout.multi_hot]
         sequences = [sequence.encode(rows) for sequence in self._sequences]
-        for column, events in dropped.items():
-            rows.counts.setdefault(column, IdCounts()).future = events
+        for column, count in dropped_events.items():
+            rows.counts.setdefault(column, IdCounts()).future = count
         return Block(encoded, multi_hot, sequences, rows.counts)
 
-    def _past(self, columns: Columns) -> tuple[Columns, dict[str, int]]:
-        """The columns without the events that are later than their rows, and how many those are by column of times."""
-        found = dict(columns)
-        dropped = dict[str, int]()
+    def _drop_future_events(self, columns: Columns) -> tuple[Columns, dict[str, int]]:
+        """Returns the columns without events that are later than their row, and their count by column of times."""
+        past_columns = dict(columns)
+        dropped_events: dict[str, int] = {}
         for sequence in self.config.sequences.values():
             if sequence.times and sequence.future == "drop":
-                changed, events = without_future(columns, sequence, str(self.config.data.time))
-                found |= changed
-                dropped |= {sequence.times: events} if events else {}
-        return found, dropped
+                changed_columns, count = without_future(columns, sequence, str(self.config.data.time))
+                past_columns |= changed_columns
+                if count:
+                    dropped_events[sequence.times] = count
+        return past_columns, dropped_events
 
-    def _targets(self, rows: Rows) -> dict[str, np.ndarray]:
+    def _encode_targets(self, rows: Rows) -> dict[str, np.ndarray]:
+        """Returns the rows' labels and weights and, outside training, their groups."""
         data = self.config.data
         labels = []
         for label in self.labels:
@@ -130,9 +146,10 @@ class Encoder:
         if data.weight is not None and data.weight in rows.columns:
             with reading(data.weight):
                 weights = arrays.floats(rows[data.weight])
-                if (bad := ~(weights >= 0)).any() and rows.training:
-                    raise BadValueError("a sample weight must be 0 or more, and not missing.", int(bad.argmax()))
-            targets["weights"] = np.where(bad, np.nan, weights).astype(np.float32)
+                invalid = ~(weights >= 0)  # negative, or NaN
+                if rows.training and invalid.any():
+                    raise BadValueError("a sample weight must be 0 or more, and not missing.", int(invalid.argmax()))
+            targets["weights"] = np.where(invalid, np.nan, weights).astype(np.float32)
         if not rows.training and data.group is not None:
             with reading(data.group):
                 keys, present = canonical_keys(rows[data.group])
@@ -141,10 +158,15 @@ class Encoder:
         return targets
 
 
-def _check_rows(specs: list[FieldSpec], fields: Mapping[str, np.ndarray | Ragged]) -> None:
-    """A table would read a row that it lacks as its first one, without a word."""
+def _has_multi_hot_field(feature_fields: tuple[Feature, list[FieldSpec]]) -> bool:
+    _, fields = feature_fields
+    return any(field.is_multi_hot for field in fields)
+
+
+def _check_table_rows(specs: list[FieldSpec], fields: Mapping[str, np.ndarray | Ragged]) -> None:
+    """Checks that each field stays within its table, which would silently read its first row instead."""
     for spec in specs:
-        given = fields[spec.name]
-        rows = given.arrays["ids"] if isinstance(given, Ragged) else given
+        encoded = fields[spec.name]
+        rows = encoded.arrays["ids"] if isinstance(encoded, Ragged) else encoded
         if spec.rows and not MISSING <= rows.min(initial=0) <= rows.max(initial=0) < spec.rows:
             raise ValueError(f"The field {spec.name!r} has {spec.rows} rows, but its feature gave one outside them.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,12 @@ class _Choice:
     complete: bool = False  # whether too few IDs are rare to train the out-of-vocabulary row
 
 
+class ResolvedTables(NamedTuple):
+    embedding: EmbeddingConfig
+    statistics: Statistics
+    notes: list[str]
+
+
 def needs_counts(options: TableConfig, limit: int | None) -> bool:
     """Whether a table's size or vocabulary depends on the IDs in the data."""
     if options.encoding == "dynamic" or (options.encoding != "vocabulary" and limit is not None):
@@ -45,7 +52,7 @@ def needs_counts(options: TableConfig, limit: int | None) -> bool:
 
 def resolve_tables(
     config: RunConfig, profiles: Mapping[str, ColumnProfile], known: Statistics, seen_share: float, rows: int
-) -> tuple[EmbeddingConfig, Statistics, list[str]]:
+) -> ResolvedTables:
     """Also `known` with the tables' statistics, and notes. Its vocabularies grow. `seen_share` of `rows` were read."""
     embedding = config.embedding
     draft = layout_of(config, {})
@@ -92,7 +99,7 @@ def resolve_tables(
     settled = {
         table: embedding.tables.get(table, TableConfig()).overlay(choice.settings) for table, choice in choices.items()
     }
-    return embedding.replace(tables=embedding.tables | settled), statistics, notes
+    return ResolvedTables(embedding.replace(tables=embedding.tables | settled), statistics, notes)
 
 
 def _choose(

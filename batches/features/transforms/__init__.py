@@ -1,1 +1,1 @@
-"""Transforms: columns computed from other columns, alike in profiling, training and serving."""
+"""Transforms compute columns from other columns. Profiling, training and serving all run the same code."""

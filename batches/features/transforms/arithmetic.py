@@ -1,4 +1,4 @@
-"""`type: difference` and `type: ratio`, of two numbers. The result is missing where it is undefined."""
+"""The transforms `difference` and `ratio`, which combine two numbers. An undefined result is missing."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,8 @@ from jagline.configs.transforms import TransformConfig
 
 
 class _Arithmetic(Transform):
+    """Applies a NumPy `operation` to the two columns of `of`."""
+
     keys = frozenset[str]()
     arity = (2, 2)
     operation: np.ufunc
@@ -29,6 +31,8 @@ class _Arithmetic(Transform):
 
 
 class Difference(_Arithmetic):
+    """The first column minus the second. The difference of two times is in seconds."""
+
     keys = frozenset({"times"})
     operation = np.subtract
 
@@ -36,17 +40,22 @@ class Difference(_Arithmetic):
         return [InputColumn(column, "time" if self.config.times else "number") for column in self.config.of]
 
     def resolve(self, kinds: Sequence[pa.DataType | None], run: RunConfig) -> TransformConfig:
+        """Decides whether the columns are times, unless the config says so."""
         if self.config.times is not None:
             return self.config
-        clocks = {run.data.time, *(column for column, feature in run.features.items() if feature.type == "time")}
-        stamped = any(kind is not None and pa.types.is_timestamp(kind) for kind in kinds)
-        return self.config.replace(times=stamped or clocks >= set(self.config.of))
+        time_features = {column for column, feature in run.features.items() if feature.type == "time"}
+        time_columns = {run.data.time, *time_features}
+        has_timestamp = any(kind is not None and pa.types.is_timestamp(kind) for kind in kinds)
+        return self.config.replace(times=has_timestamp or time_columns.issuperset(self.config.of))
 
 
 class Ratio(_Arithmetic):
+    """The first column divided by the second."""
+
     operation = np.divide
 
 
 def _seconds(column: pa.Array) -> np.ndarray:
+    """Returns the times as seconds since 1970, with NaN where one is missing."""
     seconds, present = arrays.seconds(column)
     return seconds.astype(np.float64) if present is None else np.where(present, seconds, np.nan)

@@ -1,4 +1,4 @@
-"""`type: contains`: whether a list, such as a history, holds the row's candidate."""
+"""The transform `contains`, which tells whether a list, such as a history, holds the row's candidate."""
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from jagline.configs.data import FeatureConfig
 
 
 class Contains(Transform):
-    """`of` is the list, and then the candidate."""
+    """Gives 1 where the list in the first column holds the ID in the second, and 0 elsewhere."""
 
     keys = frozenset()
     arity = (2, 2)
@@ -24,10 +24,14 @@ class Contains(Transform):
     def apply(self, rows: Operands) -> pa.Array:
         with reading(self.config.of[0]):
             entries, lengths, _ = arrays.ListCutter(None).cut(rows.columns[0])
-        (keys, present) = canonical_keys(entries)
-        (wanted, known) = canonical_keys(rows.columns[1])
-        owners = np.repeat(np.arange(len(lengths)), lengths)
-        equal = keys == wanted[owners]
-        found = np.zeros(len(lengths), np.float32)
-        found[owners[equal if present is None else equal & present]] = 1
-        return pa.array(found if known is None else found * known)
+        entry_keys, entry_present = canonical_keys(entries)
+        candidate_keys, candidate_present = canonical_keys(rows.columns[1])
+        entry_rows = np.repeat(np.arange(len(lengths)), lengths)
+        is_match = entry_keys == candidate_keys[entry_rows]
+        if entry_present is not None:
+            is_match &= entry_present
+        contained = np.zeros(len(lengths), np.float32)
+        contained[entry_rows[is_match]] = 1
+        if candidate_present is not None:
+            contained[~candidate_present] = 0
+        return pa.array(contained)

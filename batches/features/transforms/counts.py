@@ -1,4 +1,4 @@
-"""`type: count` and `type: label_rate`: what the training rows say of an ID, or of a combination of IDs."""
+"""The transforms `count` and `label_rate`, which tally the training rows by an ID or a combination of IDs."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,14 +17,23 @@ from jagline.configs.tasks import TaskConfig
 from jagline.configs.transforms import TransformConfig
 
 _FOLD_SALT = 31
+_DEFAULT_SMOOTHING = 8.0
 
 
 def _folds(rows: Operands) -> np.ndarray:
+    """Returns each training row's fold, which is a hash of its number in the training data."""
     assert rows.training_rows is not None
     return salted(rows.training_rows, _FOLD_SALT) % FOLDS
 
 
+def _rate_width(task: TaskConfig) -> int:
+    """Returns how many sums a label rate keeps for a key: its rows, and then its labels or the rows of each class."""
+    return 1 + (len(task.classes) if task.classes else 1)
+
+
 class _Tallied(Transform):
+    """A transform that looks each row's key up in a tally of the training rows."""
+
     value_kind = "id"
 
     @cached_property
@@ -32,6 +41,7 @@ class _Tallied(Transform):
         return Tally(self.fitted)
 
     def _builder(self, budget: int, width: int) -> TallyBuilder:
+        """Returns a builder of `width` sums for each key. In a warm start, it begins with the earlier run's totals."""
         builder = TallyBuilder(self.config.size or cells_within(budget, width), width)
         if self.fitted:
             keys, sums = self._tally.totals
@@ -40,7 +50,10 @@ class _Tallied(Transform):
 
 
 class Count(_Tallied):
-    """How many training rows have the row's key. A training row leaves itself out, as a new row is left out."""
+    """Gives the number of training rows that have the row's key.
+
+    A training row does not count itself, since a new row is not among the counted ones either.
+    """
 
     keys = frozenset({"size"})
     feature = FeatureConfig(type="number", scale="log")
@@ -50,24 +63,28 @@ class Count(_Tallied):
 
     def apply(self, rows: Operands) -> pa.Array:
         counts = self._tally.of_keys(joint_keys(rows.columns))[:, 0]
-        return pa.array(np.maximum(counts - (rows.training_rows is not None), 0))
+        if rows.training_rows is not None:
+            counts = counts - 1
+        return pa.array(np.maximum(counts, 0))
 
 
 class _CountLearner:
     def __init__(self, builder: TallyBuilder) -> None:
         self._builder = builder
-        self.result = builder.result
 
     def add(self, rows: Operands, labels: Arrays) -> None:
         keys = joint_keys(rows.columns)
         self._builder.add(cells_of(keys, np.uint64(0)), np.ones((len(keys), 1)))
 
+    def result(self) -> dict[str, np.ndarray]:
+        return self._builder.result()
+
 
 class LabelRate(_Tallied):
-    """The smoothed mean label of the row's key, and then the logarithm of 1 plus the rows behind it.
+    """Gives the smoothed mean label of the row's key, followed by log(1 + the number of rows with that key).
 
-    A multi-class label has a rate per class. A training row sees neither its own fold nor what earlier runs counted,
-    which may have held that very row.
+    A multi-class label has one rate for each class. To keep a training row's own label out of its rate, the rate leaves
+    out the row's fold. It also leaves out what earlier runs counted, since they may have counted the same row.
     """
 
     keys = frozenset({"task", "smoothing", "size"})
@@ -83,39 +100,41 @@ class LabelRate(_Tallied):
                 f"transforms.{self.name}: a stream's rows cannot be kept from seeing their own labels in a label_rate. "
                 "Have the producer send rates of earlier events as a column."
             )
-        return self.config.replace(task=task, smoothing=self.config.smoothing or 8.0)
+        return self.config.replace(task=task, smoothing=self.config.smoothing or _DEFAULT_SMOOTHING)
 
     def learner(self, run: RunConfig, budget: int) -> Learner:
-        task = run.tasks[name := str(self.config.task)]
-        return _RateLearner(self._builder(budget, 1 + len(task.classes or [0])), name, task)
+        task_name = str(self.config.task)
+        task = run.tasks[task_name]
+        return _RateLearner(self._builder(budget, _rate_width(task)), task_name, task)
 
     def apply(self, rows: Operands) -> pa.Array:
         keys = joint_keys(rows.columns)
         smoothing = self.config.smoothing
         sums = self._tally.of_keys(keys)
-        overall = self.fitted["overall"]
+        overall_rates = self.fitted["overall"]
         if rows.training_rows is not None:
             sums -= self._tally.of_fold(keys, _folds(rows)) + self._tally.of_fold(keys, INHERITED)
         counts = np.maximum(sums[:, :1], 0)
-        rates = (sums[:, 1:] + smoothing * overall) / (counts + smoothing)
+        rates = (sums[:, 1:] + smoothing * overall_rates) / (counts + smoothing)
         values = np.concatenate([rates, np.log1p(counts)], 1)
         return pa.LargeListArray.from_arrays(np.arange(len(keys) + 1) * values.shape[1], values.ravel())
 
 
 class _RateLearner:
-    def __init__(self, builder: TallyBuilder, name: str, task: TaskConfig) -> None:
+    def __init__(self, builder: TallyBuilder, task_name: str, task: TaskConfig) -> None:
         self._builder = builder
-        self._name = name
-        self._task = task
-        self._overall = np.zeros(1 + len(task.classes or [0]))
+        self._task_name = task_name
+        self._classes = task.classes
+        self._overall_sums = np.zeros(_rate_width(task))
 
     def add(self, rows: Operands, labels: Arrays) -> None:
-        known = ~np.isnan(labels[self._name])
-        own = labels[self._name][known, None].astype(np.float64)
-        targets = own == np.arange(len(self._task.classes)) if self._task.classes else own
-        sums = np.concatenate([np.ones_like(own), targets], 1)
-        self._builder.add(cells_of(joint_keys(rows.columns), _folds(rows))[known], sums)
-        self._overall += sums.sum(0)
+        labelled = ~np.isnan(labels[self._task_name])
+        label_column = labels[self._task_name][labelled, None].astype(np.float64)
+        targets = (label_column == np.arange(len(self._classes))) if self._classes else label_column
+        sums = np.concatenate([np.ones_like(label_column), targets], 1)
+        self._builder.add(cells_of(joint_keys(rows.columns), _folds(rows))[labelled], sums)
+        self._overall_sums += sums.sum(0)
 
     def result(self) -> dict[str, np.ndarray]:
-        return self._builder.result() | {"overall": self._overall[1:] / max(self._overall[0], 1)}
+        rows = max(self._overall_sums[0], 1)
+        return self._builder.result() | {"overall": self._overall_sums[1:] / rows}

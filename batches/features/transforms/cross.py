@@ -1,4 +1,4 @@
-"""`type: cross`: one ID for each combination of several."""
+"""The transform `cross`, which makes one ID of each combination of several."""
 
 from collections.abc import Sequence
 
@@ -12,11 +12,16 @@ from jagline.configs.data import FeatureConfig
 
 
 def joint_keys(columns: Sequence[pa.Array]) -> np.ndarray:
-    """A 64-bit hash of each row's IDs, in which a missing one is a value like any other. Stored runs rest on it."""
+    """Returns a 64-bit hash of each row's IDs, in which a missing ID counts as a value like any other.
+
+    Stored runs depend on these hashes, so they must never change.
+    """
     joint = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
         keys, present = canonical_keys(column)
-        joint = mix(joint + GOLDEN + mix(keys if present is None else np.where(present, keys, GOLDEN)))
+        if present is not None:
+            keys = np.where(present, keys, GOLDEN)
+        joint = mix(joint + GOLDEN + mix(keys))
     return joint
 
 

@@ -1,4 +1,4 @@
-"""A config's transforms together: what they read, and their results for some rows."""
+"""Builds a config's transforms in the order of their dependencies, and applies them to rows."""
 
 from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
@@ -14,29 +14,33 @@ from jagline.batches.features.transforms.registry import transform_of
 from jagline.configs.common.errors import UserError
 from jagline.configs.run import RunConfig
 
-# Sets a transform's arrays apart from those of the feature that reads its result.
+# In `Statistics.arrays`, this prefix separates a transform's arrays from those of the feature that reads its result.
 ARRAY_PREFIX = "transform_"
 
 
 def transforms_of(config: RunConfig, statistics: Statistics | None = None) -> list[Transform]:
-    """Each after those that it reads."""
-    graph = {name: own.of for name, own in config.transforms.items()}
+    """Returns the config's transforms, with each one after those that it reads."""
+    graph = {name: transform.of for name, transform in config.transforms.items()}
     try:
         order = [name for name in TopologicalSorter(graph).static_order() if name in graph]
     except CycleError as error:
         raise UserError(f"transforms: {' reads '.join(reversed(error.args[1]))}, which has no end.") from None
-    arrays = statistics.arrays if statistics else {}
-    stored = {key.removeprefix(ARRAY_PREFIX): found for key, found in arrays.items() if key.startswith(ARRAY_PREFIX)}
-    return [
-        transform_of(
-            name, config.transforms[name], {key: found[name] for key, found in stored.items() if name in found}
-        )
-        for name in order
-    ]
+    return [transform_of(name, config.transforms[name], _learned_arrays(name, statistics)) for name in order]
+
+
+def _learned_arrays(transform: str, statistics: Statistics | None) -> dict[str, np.ndarray]:
+    """Returns what this transform's learner stored, under the names that the learner gave."""
+    if statistics is None:
+        return {}
+    return {
+        key.removeprefix(ARRAY_PREFIX): by_transform[transform]
+        for key, by_transform in statistics.arrays.items()
+        if key.startswith(ARRAY_PREFIX) and transform in by_transform
+    }
 
 
 def transform_inputs(config: RunConfig) -> list[InputColumn]:
-    """The raw columns that the transforms read."""
+    """Returns the raw columns that the transforms read."""
     inputs = (column for transform in transforms_of(config) for column in transform.inputs())
     return [column for column in inputs if column.name not in config.transforms]
 
@@ -44,9 +48,10 @@ def transform_inputs(config: RunConfig) -> list[InputColumn]:
 def with_derived(
     columns: Mapping[str, pa.Array], transforms: Iterable[Transform], training_rows: np.ndarray | None
 ) -> dict[str, pa.Array]:
-    """The columns, and each transform's result under its name."""
-    found = dict(columns)
+    """Returns the columns together with each transform's result, which goes under the transform's name."""
+    all_columns = dict(columns)
     for transform in transforms:
+        operands = Operands([all_columns[name] for name in transform.config.of], training_rows)
         with reading(transform.config.of[0]):
-            found[transform.name] = transform.apply(Operands([found[c] for c in transform.config.of], training_rows))
-    return found
+            all_columns[transform.name] = transform.apply(operands)
+    return all_columns

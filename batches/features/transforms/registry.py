@@ -1,4 +1,4 @@
-"""The transforms by their config words."""
+"""The registry of transforms, by the name that `transforms.NAME.type` gives."""
 
 from jagline.batches.features.transforms.base import Arrays, Transform
 from jagline.configs.common.errors import UserError
@@ -16,10 +16,12 @@ TRANSFORMS = Registry[Transform](
         "contains": "jagline.batches.features.transforms.contains:Contains",
     },
 )
+"""The transforms by name. `@TRANSFORMS.register("name")` adds a `Transform` for the process that imports it."""
 
 
 def transform_of(name: str, config: TransformConfig, fitted: Arrays | None = None) -> Transform:
-    kind = TRANSFORMS.get(config.type, f"transforms.{name}.type")
-    if not (isinstance(kind, type) and issubclass(kind, Transform)):
+    """Creates the transform that `config.type` names."""
+    transform_class = TRANSFORMS.get(config.type, f"transforms.{name}.type")
+    if not (isinstance(transform_class, type) and issubclass(transform_class, Transform)):
         raise UserError(f"transforms.{name}.type: {config.type!r} must be a subclass of jagline.batches.Transform.")
-    return kind(name, config, fitted)
+    return transform_class(name, config, fitted)
