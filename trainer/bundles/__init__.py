@@ -1,1 +1,4 @@
-"""Bundles on disk and in memory: writing, opening and publishing. Training and serving both stand on this."""
+"""Writes, opens and publishes bundles.
+
+A bundle holds a trained model in the form that scoring needs. Training and serving both build on this package.
+"""

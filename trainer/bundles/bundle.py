@@ -1,4 +1,4 @@
-"""A stored bundle or delta: safetensors files, and a manifest with their checksums. Imports no torch."""
+"""A stored bundle or delta: safetensors files, and a manifest with their checksums. This module imports no torch."""
 
 import json
 import uuid
@@ -36,6 +36,8 @@ PUBLICATION = "publication"
 
 
 class Bundle:
+    """Opens a bundle, a delta or a publication folder, and checks each file against the manifest as it is read."""
+
     def __init__(self, path: LocationLike) -> None:
         self.path = location(path)
         if not (self.path / MANIFEST).is_file():
@@ -61,7 +63,10 @@ class Bundle:
         return upgraded_config(load_config(self.manifest["config"]))
 
     def read(self, name: str) -> bytes:
-        """The very bytes that were checked, so a file that changes meanwhile cannot slip through."""
+        """Returns a file's content.
+
+        The checksum is taken of these very bytes, so a file that is changed meanwhile cannot slip through.
+        """
         if name not in self.manifest["files"] or not lies_inside(name):
             raise self.damaged(f"{MANIFEST} does not list {name}")
         try:
@@ -76,15 +81,19 @@ class Bundle:
         return safetensors.numpy.load(self.read(name))
 
     def damaged(self, problem: str) -> UserError:
+        """Returns the error to raise for this problem."""
         return UserError(f"{self.path} is damaged: {problem}. Copy or export it again.")
 
 
 class BundleWriter:
+    """Writes a bundle's files into `folder`. Add to `manifest` as needed, and call `seal` last."""
+
     def __init__(self, folder: SealedFolder[Path], **manifest: Any) -> None:
         self.folder = folder
         self.manifest: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex, **manifest}
 
     def write(self, name: str, content: bytes | Mapping[str, np.ndarray]) -> str:
+        """Writes bytes, or arrays as a safetensors file, and returns `name`."""
         if not isinstance(content, bytes):
             content = safetensors.numpy.save({key: np.ascontiguousarray(array) for key, array in content.items()})
         self.folder.write(name, content)
@@ -96,19 +105,20 @@ class BundleWriter:
 
 @contextmanager
 def publishing_to(target: str, run: RunFolder) -> Iterator[None]:
-    """Keeps other jobs out of the folder."""
+    """Checks that the run may publish to the folder `target`, and keeps other jobs out of it meanwhile."""
     folder = location(target)
     check_writable(folder, PUBLICATION, "publish.to")
     if relative_name(run.path.resolve(), folder.resolve()):
         raise UserError(f"publish.to, {folder}, holds the run itself. Choose another folder.")
     if relative_name(folder.resolve(), run.path.resolve()):
-        run.mark()  # or else a job that is killed early would leave a folder that it does not know again
+        # Publishing puts files inside the run. Without run.json, the next job would take the folder for the user's.
+        run.mark()
     with locked(folder, "publish.to"):
         yield
 
 
 def check_writable(path: Location, kind: str, option: str) -> list[str]:
-    """Only an empty folder, or an earlier bundle of this kind, may be written to. Returns that bundle's files."""
+    """Checks that `path` is new, empty or an earlier bundle of this kind, and returns that bundle's files."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         files = [MANIFEST, *manifest.get("files", ())] if manifest["kind"] == kind else []

@@ -1,4 +1,7 @@
-"""Keeps a model up to date with the folder that training publishes to."""
+"""Keeps a loaded model up to date with the folder that training publishes to.
+
+That folder holds numbered entries. A base is a whole bundle, and a delta holds the changes since the entry before it.
+"""
 
 import logging
 import re
@@ -27,16 +30,16 @@ class Entry:
 
 
 def entries(folder: Location) -> list[Entry]:
-    """Oldest first. In a store, the newest is left out while it is still being written."""
+    """Returns the entries of a publication, oldest first. One that is still being uploaded is left out."""
     matches = [(ENTRY.fullmatch(path.name), path) for path in folder.iterdir()]
-    found = sorted(Entry(int(match[1]), match[2] == "base", path) for match, path in matches if match)
-    while found and not is_committed(found[-1].path, MANIFEST):
-        found.pop()
-    return found
+    published = sorted(Entry(int(match[1]), match[2] == "base", path) for match, path in matches if match)
+    while published and not is_committed(published[-1].path, MANIFEST):
+        published.pop()
+    return published
 
 
 def newest_base(path: LocationLike) -> Bundle:
-    """An exported bundle itself, or the newest base of a publication whose manifest can be read."""
+    """Opens an exported bundle, or the newest base of a publication whose manifest can be read."""
     bundle = Bundle(path)
     if bundle.kind != PUBLICATION:
         return bundle
@@ -64,7 +67,11 @@ Model = TypeVar("Model", bound=Updatable)
 
 
 class Follower(Generic[Model]):
-    """`model` is the last good one. An exported bundle is loaded once, and `problem` tells if it has been replaced."""
+    """Loads a bundle or a publication, and applies a publication's updates on each `poll`.
+
+    `model` is always the last model that loaded without error. An exported bundle is loaded only once, and `problem`
+    says so if it is replaced on disk.
+    """
 
     model: Model
 
@@ -73,60 +80,66 @@ class Follower(Generic[Model]):
         self.path = bundle.path
         self.live = bundle.kind == PUBLICATION
         self._load = load
-        self.applied = self.refused = 0
+        self.applied = 0
+        self.refused = 0
         self.problem: str | None = None  # why the newest update is not in use
-        self._number = 0
-        self._is_cut_off = False
+        self._entry_number = 0  # the last entry applied, or 0 for none
+        self._store_is_down = False
+        # For each refused entry: the state in which it was tried, and why it was refused.
         self._refusals: dict[Location, tuple[object, str]] = {}
         if not self.live:
             self.model = load(bundle)
             return
         self.poll()
-        if not self._number:
+        if not self._entry_number:
             raise UserError(self.problem or _nothing_published(bundle.path))
 
     def poll(self) -> None:
         """Moves to the newest base that loads, if there is a newer one, and then through its deltas in order.
 
-        While a store is down it raises StoreError, and the model stays as it is.
+        While an object store is down, it raises StoreError, and the model stays as it is.
         """
         if not self.live:
-            return self._report(self._replacement())
+            return self._report(self._why_replaced())
         try:
-            found = entries(self.path)
+            published = entries(self.path)
         except OSError as error:
             return self._report(f"Cannot read {self.path}: {error.strerror}.")
-        if self._number and not found:
+        if self._entry_number and not published:
             return self._report(f"{self.path} no longer holds the publication that is being served.")
-        if self._number and found and self._was_started_anew(found):
-            self._number = 0
-        present = {entry.path for entry in found}
+        if self._entry_number and published and self._was_started_anew(published):
+            self._entry_number = 0
+        present = {entry.path for entry in published}
         self._refusals = {path: refusal for path, refusal in self._refusals.items() if path in present}
         problems = []
-        for entry in reversed(found):
-            if entry.is_base and entry.number > self._number and (problem := self._take(entry)):
+        for entry in reversed(published):
+            if entry.is_base and entry.number > self._entry_number and (problem := self._try_entry(entry)):
                 problems.append(problem)
-        for entry in found:
-            if self._number and not entry.is_base and entry.number > self._number and (problem := self._take(entry)):
+        for entry in published:
+            is_next_delta = self._entry_number and not entry.is_base and entry.number > self._entry_number
+            if is_next_delta and (problem := self._try_entry(entry)):
                 problems.append(problem)
-                break
+                break  # the later deltas build on this one
         self.problem = next(iter(problems), None)
 
     def poll_through_outages(self) -> None:
-        """For a server, which comes back soon anyway. An outage becomes the `problem`."""
+        """Polls without retries, and records an outage of the store in `problem` instead of raising.
+
+        It is for a server, which polls again soon anyway.
+        """
         try:
             with without_retries():
                 self.poll()
         except StoreError as error:
-            if not self._is_cut_off:
+            if not self._store_is_down:
                 log.warning("%s The model that is loaded goes on serving.", error)
             self.problem = str(error)
-            self._is_cut_off = True
+            self._store_is_down = True
         else:
-            self._is_cut_off = False
+            self._store_is_down = False
 
-    def _replacement(self) -> str | None:
-        """Why the exported bundle on disk is not the one that was loaded, if it is not."""
+    def _why_replaced(self) -> str | None:
+        """Returns why the exported bundle on disk is no longer the one that was loaded, or None if it still is."""
         try:
             if Bundle(self.path).manifest.get("id") == self.model.id:
                 return None
@@ -139,17 +152,20 @@ class Follower(Generic[Model]):
             log.warning("%s", problem)
         self.problem = problem
 
-    def _was_started_anew(self, found: list[Entry]) -> bool:
-        """Whether the folder was emptied and filled again, so that its numbers no longer follow ours."""
-        for entry in found:
-            if entry.number == self._number:
+    def _was_started_anew(self, published: list[Entry]) -> bool:
+        """Returns whether the folder was emptied and filled again, so that its numbers belong to other entries now."""
+        for entry in published:
+            if entry.number == self._entry_number:
                 with suppress(UserError):
                     return bool(Bundle(entry.path).manifest.get("id") != self.model.id)
-        return found[-1].number < self._number
+        return published[-1].number < self._entry_number
 
-    def _take(self, entry: Entry) -> str | None:
-        """Why the entry is refused, if it is. It gets another try once its files change, as when a copy completes."""
-        state = self._number, _file_states(entry.path)
+    def _try_entry(self, entry: Entry) -> str | None:
+        """Loads a base or applies a delta, and returns why it was refused, or None.
+
+        A refused entry is tried again once its files change, as they do when a copy completes.
+        """
+        state = self._entry_number, _file_states(entry.path)
         if entry.path in self._refusals and self._refusals[entry.path][0] == state:
             return self._refusals[entry.path][1]
         try:
@@ -157,7 +173,7 @@ class Follower(Generic[Model]):
                 self.model = self._load(Bundle(entry.path))
             else:
                 self.model.apply(entry.path)
-        except StoreError:  # no fault of the entry's, which must get another try
+        except StoreError:  # an outage is not the entry's fault, so it must not be remembered as refused
             raise
         except Exception as error:  # whatever is wrong with an update, the last good model must go on serving
             problem = str(error) if isinstance(error, UserError) else f"{entry.path} cannot be loaded: {error!r}."
@@ -165,13 +181,13 @@ class Follower(Generic[Model]):
             self.refused += 1
             log.warning("Refused an update. %s", problem)
             return problem
-        self._number = entry.number
+        self._entry_number = entry.number
         self.applied += 1
         return None
 
 
 class Unchanging(Follower[Model]):
-    """A model that was loaded from somewhere else than a bundle, and follows nothing."""
+    """Gives a model that was not loaded from a bundle the interface of a `Follower`. Polling does nothing."""
 
     def __init__(self, path: Location, model: Model) -> None:
         self.path = path
@@ -185,6 +201,7 @@ class Unchanging(Follower[Model]):
 
 
 def _file_states(folder: Location) -> object:
+    """Returns a value that changes whenever a file under `folder` does."""
     if isinstance(folder, StorePath):
         return sorted(folder.store.list(folder.key, recursive=True))
     try:

@@ -1,4 +1,4 @@
-"""A bundle in memory. Imports neither torchrec nor FBGEMM."""
+"""A bundle loaded into memory. This module imports neither torchrec nor FBGEMM."""
 
 import copy
 import threading
@@ -23,7 +23,7 @@ from jagline.trainer.tasks.registry import Tasks
 
 @dataclass(frozen=True)
 class Loading:
-    """How a bundle is brought into memory."""
+    """The options for loading a bundle."""
 
     allow_custom_head: bool = False
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device cannot change)
@@ -31,7 +31,10 @@ class Loading:
 
 
 class LoadedModel:
-    """Thread-safe, and every call sees the model wholly before a delta or wholly after it."""
+    """What all loaded bundles share: the encoder, the side tables, and applying deltas.
+
+    It is thread-safe, and every call sees the model either wholly before a delta or wholly after it.
+    """
 
     encoder_class: ClassVar[type[Encoder]] = Encoder
     weights: Weights[Any] | None = None
@@ -55,7 +58,7 @@ class LoadedModel:
         self._take_manifest(manifest)
 
     def apply(self, path: LocationLike) -> None:
-        """Takes the next delta. All of it is read and checked first, so a refused one changes nothing."""
+        """Applies the next delta. All of it is read and checked first, so a refused one changes nothing."""
         delta = Bundle(path)
         if delta.kind != DELTA or delta.manifest["parent"] != self.id or self.weights is None:
             raise UserError(
@@ -71,11 +74,12 @@ class LoadedModel:
             self._after_delta()
 
     def _after_delta(self) -> None:
-        """Called under the lock, for what a subclass derives from the weights."""
+        """Lets a subclass refresh what it derives from the weights. The lock is held."""
 
     def _take_manifest(self, manifest: dict[str, Any]) -> None:
         self.id: str = manifest["id"]
         self.step: int = manifest["step"]
-        # What the model met in validation, where that is known.
+        # Figures from the model's validation, where the bundle has them. The publishing gate compares later models with
+        # them.
         self.skills = manifest.get("skills", {})
         self.shares = manifest.get("shares")

@@ -1,4 +1,4 @@
-"""Encoded rows as the inputs of a bundle's ONNX graph."""
+"""Turns encoded rows into the inputs of a bundle's ONNX graph."""
 
 import numpy as np
 
@@ -8,10 +8,12 @@ from jagline.trainer.bundles.tables import BundleTables
 
 
 def graph_inputs(layout: Layout, tables: BundleTables, block: Block) -> dict[str, np.ndarray]:
-    def row_numbers(ids: np.ndarray, names: list[str]) -> np.ndarray:
+    """Returns the graph's inputs by name, with each ID replaced by its row number in its table."""
+
+    def row_numbers(ids: np.ndarray, table_names: list[str]) -> np.ndarray:
         rows = np.empty(ids.shape, np.int64)
-        for place, name in enumerate(names):
-            rows[:, place] = tables.row_numbers(name, ids[:, place])
+        for column, name in enumerate(table_names):
+            rows[:, column] = tables.row_numbers(name, ids[:, column])
         return rows
 
     inputs = {

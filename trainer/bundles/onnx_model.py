@@ -1,4 +1,4 @@
-"""Tables and head as one ONNX graph, from row numbers to scores."""
+"""Exports the tables and the head as one ONNX graph, which goes from row numbers to scores."""
 
 import logging
 import warnings
@@ -20,11 +20,15 @@ from jagline.trainer.bundles.row_model import RowModel
 from jagline.trainer.models.inputs import Events, Inputs
 
 _TOLERANCE = 1e-4
-_INLINE_BYTES = 1 << 30  # a protobuf ends at 2 GiB
+_INLINE_BYTES = 1 << 30  # larger weights go in a file of their own, as a protobuf cannot exceed 2 GiB
 
 
 class _Graph(nn.Module):
-    """All tables lie in one matrix, already projected to the head's dimension, after a row of zeros."""
+    """The model in a form that `torch.export` can trace.
+
+    All tables lie in one matrix, already projected to the head's dimension. Its first row is zeros, for IDs that have
+    no row.
+    """
 
     matrix: Tensor
 
@@ -46,35 +50,39 @@ class _Graph(nn.Module):
         self.register_buffer("matrix", torch.cat(parts))
 
     def forward(self, tensors: list[Tensor]) -> Tensor:
-        given = dict(zip(self._names, tensors, strict=True))
+        inputs = dict(zip(self._names, tensors, strict=True))
         layout = self._layout
-        batch = given["dense"].shape[0]
-        fields = [self._embed(given["single_rows"], [field.table for field in layout.one_hot])]
+        batch_size = inputs["dense"].shape[0]
+        fields = [self._embed(inputs["single_rows"], [field.table for field in layout.one_hot])]
         for number, field in enumerate(layout.multi_hot):
-            rows, weights, lengths = (given[f"bag_{number}_{part}"] for part in ("rows", "weights", "lengths"))
+            rows, weights, lengths = (inputs[f"bag_{number}_{part}"] for part in ("rows", "weights", "lengths"))
             entries = self._embed(rows[:, None], [field.table]) * weights[:, None, None]
-            owners = _owners(lengths, rows.shape[0])[:, None, None].expand_as(entries)
-            fields.append(entries.new_zeros(batch, 1, layout.dim).scatter_add(0, owners, entries))
+            owners = _row_of_each_entry(lengths, rows.shape[0])[:, None, None].expand_as(entries)
+            fields.append(entries.new_zeros(batch_size, 1, layout.dim).scatter_add(0, owners, entries))
         sequences = []
         for number, spec in enumerate(layout.sequences):
             rows, numbers, buckets, lengths = (
-                given[f"sequence_{number}_{part}"] for part in ("rows", "numbers", "time_buckets", "lengths")
+                inputs[f"sequence_{number}_{part}"] for part in ("rows", "numbers", "time_buckets", "lengths")
             )
-            owners = _owners(lengths, rows.shape[0])
+            owners = _row_of_each_entry(lengths, rows.shape[0])
             positions = torch.arange(rows.shape[0]) - (lengths.cumsum(0) - lengths).index_select(0, owners)
             sequences.append(Events(self._embed(rows, list(spec.tables)), numbers, buckets, lengths, owners, positions))
-        logits = self.head(Inputs(torch.cat(fields, 1), given["dense"], sequences))
-        return self._tasks.link(self.calibration(logits.reshape(batch, self._tasks.width)))
+        logits = self.head(Inputs(torch.cat(fields, 1), inputs["dense"], sequences))
+        return self._tasks.link(self.calibration(logits.reshape(batch_size, self._tasks.width)))
 
     def _embed(self, rows: Tensor, tables: list[str]) -> Tensor:
         if not tables:
             return self.matrix.new_zeros(rows.shape[0], 0, self._layout.dim)
         starts = torch.tensor([self._starts[table] for table in tables])
+        # The row number -1 means an ID without a row. It is sent to the row of zeros.
         return F.embedding((rows + starts) * (rows >= 0).long(), self.matrix)
 
 
-def _owners(lengths: Tensor, entries: int) -> Tensor:
-    """Each entry's row: how many rows end at or before it. ONNX has no `repeat_interleave`."""
+def _row_of_each_entry(lengths: Tensor, entries: int) -> Tensor:
+    """Returns the batch row of each entry of a jagged tensor.
+
+    ONNX has no `repeat_interleave`, so it counts the rows that end at or before the entry.
+    """
     ends = lengths.new_zeros(entries + 1).scatter_add(0, lengths.cumsum(0), torch.ones_like(lengths))
     return ends.cumsum(0)[:entries]
 
@@ -84,10 +92,13 @@ def require_packages() -> None:
 
 
 def write_checked(writer: BundleWriter, model: RowModel, rows: pa.Table, scores: np.ndarray) -> float:
-    """Adds the graph to the bundle. Returns onnxruntime's largest gap to `scores`, over all rows and over one."""
+    """Adds the graph to the bundle, and checks it with onnxruntime.
+
+    Returns the largest difference from `scores`, for `rows` as one batch and for the first row alone.
+    """
     import onnxruntime
 
-    example = _example(model.onnx_inputs(rows[:1]))
+    example = _tracing_inputs(model.onnx_inputs(rows[:1]))
     graph = _Graph(model, list(example)).eval()
     sizes = {name: torch.export.Dim(name) for name in set(map(_first_axis, example))}
     try:
@@ -107,20 +118,24 @@ def write_checked(writer: BundleWriter, model: RowModel, rows: pa.Table, scores:
     for file in sorted(writer.folder.path.glob(f"{ONNX}*")):
         writer.folder.add(file.name)
     session = onnxruntime.InferenceSession(writer.folder.path / ONNX, providers=["CPUExecutionProvider"])
-    found = [session.run(None, model.onnx_inputs(part))[0] for part in (rows, rows[:1])]
-    gap = model.tasks.largest_gap(np.concatenate(found), np.concatenate([scores, scores[:1]]))
+    onnx_scores = [session.run(None, model.onnx_inputs(part))[0] for part in (rows, rows[:1])]
+    gap = model.tasks.largest_gap(np.concatenate(onnx_scores), np.concatenate([scores, scores[:1]]))
     if not gap <= _TOLERANCE:
         raise UserError(f"The ONNX model's scores differ from the bundle's by up to {gap:.2g}. Export without --onnx.")
     return gap
 
 
 def _first_axis(name: str) -> str:
+    """Returns the name of the input's dynamic first axis. Inputs that share the name must have the same length."""
     per_row = name in ("dense", "single_rows") or name.endswith("_lengths")
     return "batch" if per_row else "_".join([*name.split("_")[:2], "entries"])
 
 
-def _example(like: dict[str, np.ndarray]) -> dict[str, Tensor]:
-    """Three rows of seven entries in all. The tracer would fix a size of 0 or 1 for good."""
+def _tracing_inputs(like: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    """Returns inputs shaped as `like`, for three rows with seven entries in all.
+
+    The tracer would treat a size of 0 or 1 as a constant.
+    """
     example = {}
     for name, array in like.items():
         zeros = np.zeros((3 if _first_axis(name) == "batch" else 7, *array.shape[1:]), array.dtype)
@@ -130,6 +145,7 @@ def _example(like: dict[str, np.ndarray]) -> dict[str, Tensor]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
+    """Silences the exporter's logs and warnings."""
     levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
     try:
         for log in levels:

@@ -1,7 +1,6 @@
 """Publishes a model while it trains: a base bundle, and then deltas with the rows that changed."""
 
 import logging
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -41,11 +40,11 @@ _KEPT_BASES = 2
 
 
 class PublicationError(UserError):
-    """Raised on all ranks."""
+    """A failure to publish, which is raised on all ranks."""
 
 
 class Notes(NamedTuple):
-    """What a publication says about its model, for the gate of a later job."""
+    """What a publication records about its model, for the publishing gate of a later job."""
 
     skills: Mapping[str, list[float]]
     leaks: list[str]  # the columns that seemed to give a label away
@@ -53,9 +52,9 @@ class Notes(NamedTuple):
 
 
 class Publisher:
-    """Publishes a model that lies wholly in its encoder, as a counted source does. All ranks call every method.
+    """Publishes a model that lies wholly in its encoder, as a counted source does. All ranks must call every method.
 
-    A job's first publication is always a base. So a resumed job never builds on steps that its checkpoint lacks.
+    A job's first publication is always a base, so that a resumed job never builds on steps that its checkpoint lacks.
     """
 
     def __init__(self, encoder: Encoder, world: World, source: Source | None) -> None:
@@ -64,14 +63,14 @@ class Publisher:
         self._source = source
         self._config = encoder.config.publish
         self._folder = location(str(self._config.to))
-        self._deltas = 0  # since the last base
-        # Rank 0 alone knows these three. The first two are of the last publication.
-        self._number = 0
+        self._deltas_since_base = 0
+        self._number = 0  # the number of the last entry published
+        # Only rank 0 sets these two: the ID of the last entry, and why publishing failed.
         self._id = ""
         self._failure: str | None = None
-        self._world.broadcast(self._take_folder)
+        self._world.broadcast(self._prepare_folder)
 
-    def _take_folder(self) -> None:
+    def _prepare_folder(self) -> None:
         self._mark_folder()
         discard_unfinished(self._folder, ENTRY, MANIFEST)
 
@@ -80,34 +79,40 @@ class Publisher:
             write_json(self._folder / MANIFEST, sealed({"format": FORMAT, "kind": PUBLICATION}))
 
     def _next_entry(self, base: bool) -> tuple[int, bool]:
+        """Returns the next entry's number, and whether it must be a base."""
         self._mark_folder()
         newest = max((entry.number for entry in entries(self._folder)), default=0)
         if self._number and newest > self._number:
             raise UserError(f"Another job publishes to {self._folder} too. Stop it, or choose another publish.to.")
-        base = base or not self._number or newest != self._number or self._deltas >= self._config.deltas_per_base
+        can_be_delta = 0 < self._number == newest and self._deltas_since_base < self._config.deltas_per_base
+        base = base or not can_be_delta
         return max(newest, self._number) + 1, base
 
     def publish(self, progress: Progress, step: int, base: bool, notes: Notes) -> None:
-        """A delta if it can be one, unless `base` is set, as it must be after the engine has gone back."""
+        """Publishes a delta if it can, and otherwise a base.
+
+        Set `base` to force one, as is needed after the Engine has gone back to an earlier checkpoint.
+        """
         writer = None
         entry = 0, base
         if self._world.is_rank_zero:
-            with self._noting_failure():
+            with self._deferring_failure():
                 entry = self._next_entry(base)
         number, base = self._world.broadcast(lambda: entry)
         self._raise_failure()
         path = self._folder / f"{number:08d}-{'base' if base else 'delta'}"
         manifest: dict[str, Any] = {"step": step, "dtype": self._config.dtype, "skills": notes.skills}
-        manifest |= {"leaks": notes.leaks} if notes.leaks else {}
+        if notes.leaks:
+            manifest["leaks"] = notes.leaks
         manifest |= {"kind": MODEL} if base else {"kind": DELTA, "parent": self._id}
-        with self._noting_failure(), ExitStack() as stack:
+        with self._deferring_failure(), ExitStack() as stack:
             if self._world.is_rank_zero:
-                with self._noting_failure():
+                with self._deferring_failure():
                     folder = stack.enter_context(appearing(path))
                     writer = BundleWriter(folder, **manifest, shares=(progress.best or {}).get("shares"))
             self._write_weights(writer, progress, base)
             if self._failure:
-                raise PublicationError(self._failure)  # so that the folder does not appear
+                raise PublicationError(self._failure)  # leaving the block by an error discards the draft
             if writer:
                 if base:
                     schema = self._source.schema if self._source else None
@@ -118,16 +123,19 @@ class Publisher:
                 self._id = writer.manifest["id"]
         self._raise_failure()
         self._number = number
-        self._deltas = 0 if base else self._deltas + 1
+        self._deltas_since_base = 0 if base else self._deltas_since_base + 1
         if base and self._world.is_rank_zero:
             log.info("Published the model of step %s as %s.", f"{step:,}", path)
-            with suppress(OSError, StoreError):  # the next base has another go
+            with suppress(OSError, StoreError):  # pruning is tried again with the next base
                 self._prune()
         self._world.barrier()
 
     @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
-        """Rank 0 must go on through the collectives that the others are in, and tell them afterwards."""
+    def _deferring_failure(self) -> Iterator[None]:
+        """Keeps an error for `_raise_failure` instead of raising it.
+
+        Rank 0 must first join the collectives that the other ranks are waiting in, and can tell them only afterwards.
+        """
         try:
             yield
         except (UserError, OSError, StoreError) as error:
@@ -139,13 +147,13 @@ class Publisher:
             raise PublicationError(failure)
 
     def _write_weights(self, writer: BundleWriter | None, progress: Progress, base: bool) -> None:
-        """Only rank 0 has a writer."""
+        """Writes the weights, of which this class has none. `writer` is None except on rank 0."""
 
     def _prune(self) -> None:
-        """The base before the newest stays, for a server that is just loading it."""
-        found = entries(self._folder)
-        oldest = [entry.number for entry in found if entry.is_base][-_KEPT_BASES:][0]
-        for entry in found:
+        """Deletes old entries. The base before the newest stays, since a server may still be loading it."""
+        published = entries(self._folder)
+        oldest = [entry.number for entry in published if entry.is_base][-_KEPT_BASES:][0]
+        for entry in published:
             if entry.number < oldest:
                 remove(entry.path, first=MANIFEST)
 
@@ -163,7 +171,7 @@ class EnginePublisher(Publisher):
             store.track_removals()
 
     def publish(self, progress: Progress, step: int, base: bool, notes: Notes) -> None:
-        self._engine.guard.check()  # a bad step is no failure to publish, and must not be saved
+        self._engine.guard.check()  # a step whose loss was not finite must end the job before it is published
         super().publish(progress, step, base, notes)
         self._step = step
         self._epoch = progress.epoch
@@ -171,31 +179,35 @@ class EnginePublisher(Publisher):
     def _write_weights(self, writer: BundleWriter | None, progress: Progress, base: bool) -> None:
         shards = self._engine.tables.owned_shards()
         for spec in self._engine.tables.specs.values():
-            whole = base or spec.l2_whole_table or (spec.reinitialize and progress.epoch != self._epoch)
-            since = 0 if whole else progress.earlier_steps + self._step + 1
+            whole_table = base or spec.l2_whole_table or (spec.reinitialize and progress.epoch != self._epoch)
+            since = 0 if whole_table else progress.earlier_steps + self._step + 1
             self._write_table(None if self._failure else writer, spec, shards, since)
         if writer and not self._failure:
             write_dense(writer, self._engine.dense_state())
 
     def _write_table(self, writer: BundleWriter | None, spec: TableSpec, shards: list[Shard], since: int) -> None:
-        """The rows used at step `since` or later; with 0, the whole table. Only rank 0 has a writer."""
+        """Writes the rows used at step `since` or later, or with 0 the whole table.
+
+        `writer` is None except on rank 0.
+        """
         removed = None
         if spec.dynamic:
             store = self._engine.tables.stores[spec.name]
             ids, slots = store.used_since(since)
             order = np.argsort(ids.view(np.int64))
             parts = [LocalRows(store.tensors["weight"], 0, ids.view(np.int64)[order], slots[order])]
-            ours = torch.from_numpy(store.take_removed().view(np.int64))
-            if since and (gathered := self._world.gather(ours)):
+            removed_here = torch.from_numpy(store.take_removed().view(np.int64))
+            if since and (gathered := self._world.gather(removed_here)):
                 removed = np.sort(torch.cat(gathered).numpy())
         else:
             parts = [_static_rows(shard, since) for shard in shards if shard.table == spec.name]
         rows = count_rows(self._world, parts)
         blocks = gather_blocks(self._world, parts, spec.width)
         if writer:
-            with self._noting_failure():
+            with self._deferring_failure():
                 write_table(writer, spec.name, (rows, spec.dim), blocks, spec.dynamic or since > 0, removed)
-        deque(blocks, maxlen=0)
+        for _ in blocks:  # every rank must finish the gather, even one that writes nothing
+            pass
 
 
 def _static_rows(shard: Shard, since: int) -> LocalRows:

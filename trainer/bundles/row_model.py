@@ -1,4 +1,4 @@
-"""A bundle that scores rows."""
+"""A loaded bundle that scores rows."""
 
 from functools import partial
 from typing import Any
@@ -30,14 +30,15 @@ class RowModel(LoadedModel):
         self._chunk_rows = max(scoring_rows(layout), config.train.batch_size if config.sequences else 0)
 
     def read(self, data: Any) -> Columns:
-        """The model's `columns` out of an Arrow table, a DataFrame or a list of dicts, as plain arrays."""
+        """Returns the model's `columns` as plain arrays, from an Arrow table, a DataFrame or a list of dicts."""
         return self.reader.read(data)
 
     def score(self, columns: Columns, counts: dict[str, IdCounts] | None = None) -> np.ndarray:
-        """[rows, scores] for what `read` gave. `counts` gains the tallies of IDs, by table."""
+        """Returns a [rows, scores] array for the columns that `read` gave. IDs are tallied in `counts`, by table."""
         return self.scores_of(self.outputs(columns, counts))
 
     def scores_of(self, outputs: torch.Tensor) -> np.ndarray:
+        """Applies the tasks' link functions to `outputs`, and refuses a result that is not a number."""
         scores = self.tasks.scores(outputs)
         if np.isnan(scores.sum()):
             raise UserError(f"Row {np.isnan(scores).any(1).argmax()} has no score: a number in it is far too large.")
@@ -46,19 +47,27 @@ class RowModel(LoadedModel):
     def outputs(
         self, columns: Columns, counts: dict[str, IdCounts] | None = None, by_column: dict[str, IdCounts] | None = None
     ) -> torch.Tensor:
-        """As `score`, before the link function and on the model's device. `by_column` gains the encoder's tallies."""
+        """Returns the calibrated outputs on the model's device, before the link function.
+
+        IDs are tallied in `counts` by table, and in `by_column` by column.
+        """
         rows = len(next(iter(columns.values())))
-        size = self._chunk_rows
+        chunk_rows = self._chunk_rows
         parts = []
         with self._lock, torch.no_grad():
-            for start in range(0, rows, size):
-                chunk = columns if rows <= size else {name: array.slice(start, size) for name, array in columns.items()}
+            for start in range(0, rows, chunk_rows):
+                chunk = (
+                    columns
+                    if rows <= chunk_rows
+                    else {name: array.slice(start, chunk_rows) for name, array in columns.items()}
+                )
                 try:
                     block = self.encode(chunk)
                 except BadValueError as error:
                     error.row = None if error.row is None else error.row + start
                     raise
-                logits = self.weights.dense.head(self.weights.embed(block, counts)[0])
+                head_inputs, _ = self.weights.embed(block, counts)
+                logits = self.weights.dense.head(head_inputs)
                 parts.append(self.weights.dense.calibration(logits.reshape(len(block), -1)))
                 if by_column is not None:
                     add_counts(by_column, block.counts)
@@ -67,10 +76,11 @@ class RowModel(LoadedModel):
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def encode(self, columns: Columns) -> Block:
+        """Joins on the side tables, and encodes the rows."""
         if self._side_tables:
             columns = joined(columns, self._side_tables, self._encoded_columns, self.contract)
         return self.encoder.encode(columns)
 
     def onnx_inputs(self, data: Any) -> dict[str, np.ndarray]:
-        """The inputs of the bundle's `model.onnx` for these rows, by name."""
+        """Returns the inputs of the bundle's `model.onnx` for these rows, by name."""
         return graph_inputs(self.encoder.layout, self.weights.tables, self.encode(self.read(data)))

@@ -1,4 +1,4 @@
-"""A side table as flat arrays, which safetensors can hold."""
+"""Converts a side table to and from flat arrays, which safetensors can hold."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from jagline.batches.sources.plain import one_array
 
 
 def flatten_side_table(side: SideTable, columns: list[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """A description, and the arrays of the key and these columns."""
+    """Returns a description for the manifest, and the arrays of the key and of these columns."""
     table = side.to_arrow(columns)
     arrays = {}
     fields = []
@@ -36,6 +36,7 @@ def flatten_side_table(side: SideTable, columns: list[str]) -> tuple[dict[str, A
 
 
 def restore_side_table(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> SideTable:
+    """Rebuilds a side table from what `flatten_side_table` returned."""
     columns = {}
     for number, field in enumerate(description["columns"]):
         values = arrays[f"{number}/values"]
@@ -46,8 +47,11 @@ def restore_side_table(description: dict[str, Any], arrays: dict[str, np.ndarray
             buffers = [np.packbits(present, bitorder="little"), offsets, values]
             array = pa.Array.from_buffers(pa.large_binary(), len(present), list(map(pa.py_buffer, buffers)))
             array.validate(full=True)
-        kind = pa.type_for_alias(field["type"])
-        array = array if is_text(kind) and array.nbytes >= 2**31 else array.cast(kind)
+        stored_type = pa.type_for_alias(field["type"])
+        # Arrow's plain string type has 32-bit offsets, so 2 GiB of text must stay in the large type.
+        if not (is_text(stored_type) and array.nbytes >= 2**31):
+            array = array.cast(stored_type)
+
         if field["list"]:
             offsets = arrays[f"{number}/list_offsets"]
             absent = pa.array(~arrays[f"{number}/has_list"])

@@ -1,4 +1,4 @@
-"""A bundle's tables: their stored forms, and lookups and changes in plain NumPy."""
+"""A bundle's embedding tables: their stored form, and lookups and updates in plain NumPy."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,10 +14,15 @@ from jagline.embeddings.dynamic.id_map import IdMap
 Arrays = dict[str, np.ndarray]
 _STORED_TYPES = {"fp32": np.float32, "fp16": np.float16, "int8": np.uint8}
 _NO_KEYS = np.zeros(0, np.int64)
+_UNLIMITED_IDS = 2**62
 
 
 def stored_rows(weights: np.ndarray, dtype: str) -> Arrays:
-    """int8 spreads 256 levels from each row's least value to its greatest: `weight * scale + offset`."""
+    """Converts float32 rows to the arrays that a bundle stores for this `dtype`.
+
+    int8 spreads 256 levels between each row's least and greatest value, which are read back as `weight * scale +
+    offset`.
+    """
     if dtype != "int8":
         return {"weight": weights.astype(_STORED_TYPES[dtype], copy=False)}
     offset = weights.min(1, keepdims=True)
@@ -29,11 +34,11 @@ def stored_rows(weights: np.ndarray, dtype: str) -> Arrays:
 
 @dataclass
 class TableRows:
-    """All of a table, or what changed in it."""
+    """The rows of a whole table, or those that have changed in it."""
 
     values: Arrays  # as `stored_rows` gives them
-    keys: np.ndarray | None  # int64: a dynamic table's IDs, or row numbers. None for all of a static table
-    removed: np.ndarray | None = None  # the IDs that lost their rows. None if these rows replace the table
+    keys: np.ndarray | None  # a dynamic table's IDs, or row numbers, as int64; None for a whole static table
+    removed: np.ndarray | None = None  # the IDs that lost their rows; None if these rows replace the table
 
     def to_arrays(self) -> Arrays:
         extras = {"keys": self.keys, "removed": self.removed}
@@ -47,6 +52,8 @@ class TableRows:
 
 
 class _Matrix:
+    """Embedding rows kept in their stored type, and converted to float32 as they are read."""
+
     def __init__(self, rows: int, dim: int, dtype: str) -> None:
         self.arrays = {
             name: np.zeros((rows, array.shape[1]), array.dtype)
@@ -68,6 +75,7 @@ class _Matrix:
             array[rows] = values[name]
 
     def fits(self, values: Arrays, rows: int) -> bool:
+        """Returns whether `values` are `rows` rows of this matrix's width and type."""
         return {name: (array.shape, array.dtype) for name, array in values.items()} == {
             name: ((rows, array.shape[1]), array.dtype) for name, array in self.arrays.items()
         }
@@ -77,43 +85,50 @@ class _Matrix:
 
 
 class _DynamicTable:
-    """Slot 0 holds zeros, for the IDs that have no row."""
+    """Maps IDs to slots of a matrix that grows as needed. Slot 0 holds zeros, for the IDs that have no row."""
 
     def __init__(self, dim: int, dtype: str) -> None:
         self.matrix = _Matrix(1, dim, dtype)
-        self._map = IdMap(2**62)
-        self._free = _NO_KEYS
+        self._map = IdMap(_UNLIMITED_IDS)
+        self._free_slots = _NO_KEYS
 
     def slots(self, mixed_keys: np.ndarray) -> np.ndarray:
         return np.maximum(self._map.find(mixed_keys.view(np.uint64)), 0)
 
     def apply(self, change: TableRows) -> None:
         if change.removed is None:
-            self._map, self._free = IdMap(2**62), np.arange(1, len(self.matrix))
+            self._map = IdMap(_UNLIMITED_IDS)
+            self._free_slots = np.arange(1, len(self.matrix))
         else:
             removed = mix(change.removed.view(np.uint64))
             slots = self.slots(removed)
             self._map.remove(removed[slots > 0])
-            self._free = np.concatenate([slots[slots > 0], self._free])
+            self._free_slots = np.concatenate([slots[slots > 0], self._free_slots])
         keys = mix((_NO_KEYS if change.keys is None else change.keys).view(np.uint64))
         slots = self.slots(keys)
         new = np.flatnonzero(slots == 0)
-        if (lacking := len(new) - len(self._free)) > 0:
+        if (lacking := len(new) - len(self._free_slots)) > 0:
             size = len(self.matrix)
             self.matrix.grow(size + max(lacking, size // 4))
-            self._free = np.concatenate([self._free, np.arange(size, len(self.matrix))])
-        slots[new], self._free = self._free[: len(new)], self._free[len(new) :]
+            self._free_slots = np.concatenate([self._free_slots, np.arange(size, len(self.matrix))])
+        slots[new] = self._free_slots[: len(new)]
+        self._free_slots = self._free_slots[len(new) :]
         self._map.insert(keys[new], slots[new])
         self.matrix.write(slots, change.values)
 
 
 class BundleTables:
-    """The static tables of a collection lie end to end, so that one call reads them all. Not thread-safe."""
+    """All embedding tables of a bundle. It is not thread-safe.
+
+    The static tables of a collection lie end to end in one matrix, so that one call reads from them all.
+    """
 
     def __init__(self, collections: list[Collection], dtype: str) -> None:
         self.collections = collections
-        self._static: dict[str, tuple[_Matrix, np.ndarray]] = {}  # by collection, with each table's first row
-        self._places: dict[str, tuple[_Matrix, range]] = {}
+        # For each static collection, its matrix and the first row of each of its tables.
+        self._static: dict[str, tuple[_Matrix, np.ndarray]] = {}
+        # For each static table, its collection's matrix and its rows in that.
+        self._table_ranges: dict[str, tuple[_Matrix, range]] = {}
         self._dynamic: dict[str, _DynamicTable] = {}
         for collection in collections:
             if collection.kind == "dynamic":
@@ -123,10 +138,10 @@ class BundleTables:
             matrix = _Matrix(int(starts[-1]), collection.tables[0].dim, dtype)
             self._static[collection.name] = matrix, starts[:-1]
             for table, start in zip(collection.tables, starts.tolist(), strict=False):
-                self._places[table.name] = matrix, range(start, start + table.rows)
+                self._table_ranges[table.name] = matrix, range(start, start + table.rows)
 
     def fits(self, table: str, change: TableRows) -> bool:
-        """Whether `apply` can take it."""
+        """Returns whether `change` has the table's shapes and types, with ascending keys that are in range."""
         keys = change.keys
         removed = change.removed
         for ids in (keys, removed):
@@ -134,9 +149,9 @@ class BundleTables:
                 return False
         if table in self._dynamic:
             return keys is not None and self._dynamic[table].matrix.fits(change.values, len(keys))
-        if table not in self._places:
+        if table not in self._table_ranges:
             return False
-        matrix, rows = self._places[table]
+        matrix, rows = self._table_ranges[table]
         if keys is None:
             return matrix.fits(change.values, len(rows))
         return matrix.fits(change.values, len(keys)) and bool(((keys >= 0) & (keys < len(rows))).all())
@@ -144,14 +159,17 @@ class BundleTables:
     def apply(self, table: str, change: TableRows) -> None:
         if table in self._dynamic:
             return self._dynamic[table].apply(change)
-        matrix, rows = self._places[table]
+        matrix, rows = self._table_ranges[table]
         matrix.write(slice(rows.start, rows.stop) if change.keys is None else change.keys + rows.start, change.values)
 
     def look_up(self, batch: Mapping[str, Jagged]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
-        """Each collection's distinct rows; and by dynamic table, the `Collator` places of the IDs without a row."""
+        """Returns each collection's rows for the batch's distinct IDs, and where the IDs without a row are.
+
+        Those are given by dynamic table, as the values that the `Collator`'s inverse indices have for them.
+        """
         lookups = []
         unknown = {}
-        place = 1
+        first_index = 1  # the inverse index 0 means a missing ID
         for collection in self.collections:
             ids = batch[collection.name]
             counts = ids.lengths[:, 0]
@@ -165,20 +183,20 @@ class BundleTables:
                     slots = self._dynamic[name].slots(ids.values[start:stop])
                     parts.append(self._dynamic[name].matrix.read(slots))
                     if not slots.all():
-                        unknown[name] = place + start + np.flatnonzero(slots == 0)
+                        unknown[name] = first_index + start + np.flatnonzero(slots == 0)
                 lookups.append(np.concatenate(parts))
-            place += len(ids.values)
+            first_index += len(ids.values)
         return lookups, unknown
 
     def weights(self, table: str) -> np.ndarray:
-        """The whole table in float32, in the order of `row_numbers`."""
+        """Returns the whole table in float32, in the order of `row_numbers`."""
         if table in self._dynamic:
             matrix = self._dynamic[table].matrix
             return matrix.read(np.arange(1, len(matrix)))
-        matrix, rows = self._places[table]
+        matrix, rows = self._table_ranges[table]
         return matrix.read(np.arange(rows.start, rows.stop))
 
     def row_numbers(self, table: str, ids: np.ndarray) -> np.ndarray:
-        """Encoded IDs as int64 rows of their table, with -1 for none."""
+        """Returns the int64 row of each encoded ID in its table, or -1 where it has none."""
         ids = np.ascontiguousarray(ids, np.int64)
         return self._dynamic[table].slots(ids) - 1 if table in self._dynamic else ids

@@ -23,14 +23,17 @@ Dense = TypeVar("Dense", bound=DenseModel)
 
 @dataclass
 class WeightChange(Generic[Dense]):
-    """A delta's weights, read and checked."""
+    """A delta's weights, which have been read and checked but not yet applied."""
 
     tables: dict[str, TableRows]
     dense: Dense
 
 
 class Weights(Generic[Dense]):
-    """Not thread-safe. `build_dense` makes the head for the tables as they are grouped here."""
+    """Looks up a block's embeddings, and holds the dense model.
+
+    It is not thread-safe. `build_dense` makes the dense model for the given collections of tables.
+    """
 
     def __init__(
         self, bundle: Bundle, layout: Layout, build_dense: Callable[[Sequence[Collection]], Dense], device: torch.device
@@ -42,6 +45,7 @@ class Weights(Generic[Dense]):
         self._collator = Collator(layout, collections)
         for name in layout.tables:
             self.tables.apply(name, self._table_rows(bundle, name))
+        # Building the model draws initial weights, which must not disturb the caller's random state.
         with torch.random.fork_rng([]):
             self.dense = build_dense(collections).eval().requires_grad_(False)
         self.dense.load(safetensors.torch.load(bundle.read(DENSE)))
@@ -50,7 +54,7 @@ class Weights(Generic[Dense]):
             torch.backends.cuda.enable_cudnn_sdp(False)
 
     def embed(self, block: Block, counts: dict[str, IdCounts] | None = None) -> tuple[Inputs, dict[str, Tensor]]:
-        """The head's inputs, and the block's arrays on the device. `counts` gains the tallies of IDs, by table."""
+        """Returns the head's inputs, and the block's arrays on the device. IDs are tallied in `counts`, by table."""
         batch: dict[str, Any] = self._collator.collate(block)
         lookups, unknown = self.tables.look_up(batch)
         tensors = {name: self._on_device(array) for name, array in batch.items() if isinstance(array, np.ndarray)}
@@ -60,7 +64,7 @@ class Weights(Generic[Dense]):
         return self.dense.embedder(list(map(self._on_device, lookups)), tensors, (), lengths), tensors
 
     def read_change(self, delta: Bundle, dense: Dense) -> WeightChange[Dense]:
-        """`dense` is a copy of the head, which takes the delta's weights."""
+        """Reads and checks a delta. `dense` must be a copy of the dense model, as it is overwritten."""
         tables = {name: self._table_rows(delta, name) for name in delta.manifest.get("tables", {})}
         dense.load(safetensors.torch.load(delta.read(DENSE)))
         return WeightChange(tables, dense)
@@ -83,6 +87,10 @@ class Weights(Generic[Dense]):
     def _count(
         self, counts: dict[str, IdCounts], block: Block, batch: Mapping[str, Any], unknown: Mapping[str, np.ndarray]
     ) -> None:
+        """Adds the block's IDs to `counts`.
+
+        An ID is unseen if the encoder did not know it, or if a dynamic table has no row for it.
+        """
         tables = self._layout.id_columns
         for column, tally in block.counts.items():
             if column in tables:

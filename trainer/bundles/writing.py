@@ -27,7 +27,8 @@ from jagline.trainer.runs.folder import Checkpoint
 from jagline.trainer.runs.inputs import open_side_tables
 from jagline.trainer.runs.sealed_folder import appearing
 
-# Listed one by one, so that no path, address or credential of the run can reach a bundle.
+# The config's sections and keys that a bundle keeps. It is an allow-list, so that no path, address or credential of the
+# run can reach a bundle.
 _SECTIONS = ("tasks", "features", "sequences", "transforms", "embedding", "model", "prepare")
 _KEYS = {
     "data": ("time", "group", "weight", "text", "contract"),
@@ -38,7 +39,7 @@ _SAFETENSORS_TYPES = {"int64": "I64", "float32": "F32", "float16": "F16", "uint8
 
 
 def side_tables_of(config: RunConfig, source: Source | None) -> list[SideTable]:
-    """Those that `source` has already read, or else from their files."""
+    """Returns the side tables that `source` has already read, or else reads them from their files."""
     if opened := getattr(source, "side_tables", None):
         return list(opened)
     try:
@@ -50,9 +51,10 @@ def side_tables_of(config: RunConfig, source: Source | None) -> list[SideTable]:
 def write_inputs(
     writer: BundleWriter, encoder: Encoder, side_tables: Sequence[SideTable], schema: pa.Schema | None
 ) -> tuple[list[InputColumn], list[SideTable]]:
-    """All that training never changes. `schema` is that of the training rows, where known.
+    """Writes the parts that training never changes: the config, the encoders and the side tables.
 
-    Returns the columns that a request gives, and the side tables that the bundle holds.
+    `schema` is that of the training rows, where it is known. Returns the columns that a request must give, and the side
+    tables that the bundle holds.
     """
     values = config_values(encoder.config)
     config = {section: values[section] for section in _SECTIONS if section in values}
@@ -72,7 +74,10 @@ def write_inputs(
 def write_weights(
     writer: BundleWriter, encoder: Encoder, checkpoint: Checkpoint, rows: int = 1
 ) -> dict[str, np.ndarray]:
-    """Returns about `rows` IDs of each dynamic table."""
+    """Writes a checkpoint's tables and dense weights.
+
+    Returns a sample of about `rows` IDs from each dynamic table, with which to check the bundle.
+    """
     writer.manifest["shares"] = (checkpoint.progress.best or {}).get("shares")
     if not checkpoint.rank_folders:
         return {}
@@ -93,7 +98,7 @@ def write_weights(
 
 
 def write_bundle(checkpoint: Checkpoint, encoder: Encoder, path: Path) -> Bundle:
-    """A model as it is, unchecked and with no item index."""
+    """Writes a checkpoint as a float32 bundle, without the checks and the item index of an export."""
     with appearing(path) as folder:
         writer = BundleWriter(folder, kind=MODEL, step=checkpoint.progress.step, dtype="fp32")
         write_inputs(writer, encoder, side_tables_of(encoder.config, None), None)
@@ -103,7 +108,7 @@ def write_bundle(checkpoint: Checkpoint, encoder: Encoder, path: Path) -> Bundle
 
 
 def write_dense(writer: BundleWriter, tensors: Mapping[str, Tensor]) -> None:
-    """Takes the tensors named `model/...`. They are copied, since safetensors refuses tied weights."""
+    """Writes the tensors named `model/...`. They are copied first, since safetensors refuses tied weights."""
     model = {name: tensor for name, tensor in tensors.items() if name.startswith("model/")}
     writer.write(DENSE, safetensors.torch.save(host_copies(model)))
 
@@ -116,36 +121,46 @@ def write_table(
     keyed: bool,
     removed: np.ndarray | None = None,
 ) -> None:
-    """Writes `TableRows` from blocks of (keys, weights), one at a time, which the safetensors library cannot do.
+    """Writes a table's `TableRows` as a safetensors file, from blocks of (keys, weights).
 
-    Keys must ascend, so that the file does not depend on the sharding.
+    It holds one block in memory at a time, which the safetensors library cannot do. Keys must ascend, so that the file
+    does not depend on the sharding.
     """
     (rows, dim) = shape
     dtype = writer.manifest["dtype"]
     tables = writer.manifest.setdefault("tables", {})
     tables[name] = f"table-{len(tables)}.safetensors"
     no_keys = np.zeros(0, np.int64) if keyed else None
-    first = TableRows(stored_rows(np.zeros((0, dim), np.float32), dtype), no_keys, removed).to_arrays()
-    header: dict[str, Any] = {}
-    ends = {}
-    size = 0
-    for key, array in sorted(first.items(), key=lambda item: -item[1].itemsize):  # widest first keeps each aligned
-        whole = [len(array) if key == "removed" else rows, *array.shape[1:]]
-        ends[key], size = size, size + array.itemsize * int(np.prod(whole))
-        header[key] = {"dtype": _SAFETENSORS_TYPES[array.dtype.name], "shape": whole, "data_offsets": [ends[key], size]}
+    # These arrays have the right types and widths, but no rows yet. Only `removed` is complete.
+    initial = TableRows(stored_rows(np.zeros((0, dim), np.float32), dtype), no_keys, removed).to_arrays()
+    header = _safetensors_header(initial, rows)
+    write_offsets = {key: entry["data_offsets"][0] for key, entry in header.items()}
     text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-len(text) % 8)  # the data must start at a multiple of 8 bytes
     with (writer.folder.path / tables[name]).open("wb") as file:
-        start = file.write(len(text).to_bytes(8, "little") + text)
+        data_start = file.write(len(text).to_bytes(8, "little") + text)
 
         def append(arrays: Mapping[str, np.ndarray]) -> None:
             for key, array in arrays.items():
-                file.seek(start + ends[key])
-                ends[key] += file.write(np.ascontiguousarray(array).data)
+                file.seek(data_start + write_offsets[key])
+                write_offsets[key] += file.write(np.ascontiguousarray(array).data)
 
-        append(first)
+        append(initial)
         for keys, weights in blocks:
             append(TableRows(stored_rows(weights[:, :dim], dtype), keys if keyed else None).to_arrays())
-    if any(ends[key] != entry["data_offsets"][1] for key, entry in header.items()):
+    if any(write_offsets[key] != entry["data_offsets"][1] for key, entry in header.items()):
         raise RuntimeError(f"The blocks of table {name!r} do not add up to its {rows:,} rows.")
     writer.folder.add(tables[name])
+
+
+def _safetensors_header(arrays: Mapping[str, np.ndarray], rows: int) -> dict[str, Any]:
+    """Returns the header of a file that holds these arrays, once each but `removed` has grown to `rows` rows."""
+    header = {}
+    start = 0
+    # With the widest type first, every array starts at a multiple of its item size.
+    for key, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
+        shape = [len(array) if key == "removed" else rows, *array.shape[1:]]
+        stop = start + array.itemsize * int(np.prod(shape))
+        header[key] = {"dtype": _SAFETENSORS_TYPES[array.dtype.name], "shape": shape, "data_offsets": [start, stop]}
+        start = stop
+    return header

@@ -1,1 +1,1 @@
-"""A run on disk: checkpoints, resuming, warm starts and audits."""
+"""A run's folder, on a disk or in an object store: its checkpoints, inputs and outputs, resuming, and audits."""

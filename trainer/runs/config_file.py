@@ -1,4 +1,4 @@
-"""A config file that may lie in a store, as that of a run does."""
+"""Reads a config file that may lie in an object store, as a run's `config.yaml` may."""
 
 from typing import cast
 
@@ -11,7 +11,7 @@ from jagline.trainer.storage.locations import location
 
 
 def read_config(config: ConfigLike | StorePath, overrides: Overrides = ()) -> RunConfig:
-    """Takes all that `load_config` takes, and the URI of a YAML file."""
+    """Loads a config from anything that `load_config` takes, or from the URI of a YAML file."""
     if not (isinstance(config, str | StorePath) and isinstance(path := location(config), StorePath)):
         return load_config(cast(ConfigLike, config), overrides)
     try:

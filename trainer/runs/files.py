@@ -1,4 +1,7 @@
-"""Files that appear whole or not at all, on a disk or in a store, and their checksums. Imports no torch."""
+"""Writes files so that they appear whole or not at all, on a disk or in an object store.
+
+It also locks folders and computes checksums. It imports no torch.
+"""
 
 import fcntl
 import json
@@ -19,37 +22,48 @@ from jagline.configs.common.store_path import COPY_BYTES, Location, copy_file, r
 from jagline.embeddings.checkpoint.streamed_file import new_digest
 from jagline.trainer.storage.lease import LOCK, leased
 
+# The name of a scratch file or folder. The groups are the output's name and a hash of the host's name.
 _SCRATCH = re.compile(r"(?s)\.(.*)\.jagline-([0-9a-f]{8})-[0-9a-f]{8}\.partial")
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")
 
 
 def check_no_mangled_uri(path: Location, option: str = "--out") -> None:
-    """`Path` turns `s3://bucket` into the folder `s3:`. The message leaves the URI out, as it may hold a secret."""
+    """Refuses a URI that went through `Path`, which turns `s3://bucket` into the local folder `s3:`.
+
+    The message leaves the URI out, as it may hold a secret.
+    """
     if isinstance(path, Path) and any(_SCHEME.fullmatch(part) for part in path.parts):
         raise UserError(f"{option} is a Path, not a URI. Give a URI as text that begins like s3://.")
 
 
 @contextmanager
 def scratch(beside: Path, folder: bool = False) -> Iterator[Path]:
-    """A hidden file or folder, removed at the end. It stays locked, so the next one can clear up after a kill."""
+    """Yields a hidden file or folder next to `beside`, and removes it afterwards.
+
+    It is locked while in use, so a later call can recognise and remove one that a killed process left.
+    """
     name = beside.name[:48]
     host = checksum(socket.gethostname().encode())[:8]
     check_no_mangled_uri(beside)
     beside.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError), os.scandir(beside.parent) as entries:
         for entry in entries:
-            # Locks may not reach across machines, so another machine's are cleared only for the same output.
+            # Locks may not reach across machines, so another machine's scratch is removed only if it is for the same
+            # output.
             if (match := _SCRATCH.fullmatch(entry.name)) and (match[1] == name or match[2] == host):
                 _remove_if_abandoned(Path(entry.path))
     while True:
         path = beside.with_name(f".{name}.jagline-{host}-{uuid.uuid4().hex[:8]}.partial")
-        (path.mkdir if folder else path.touch)()
+        if folder:
+            path.mkdir()
+        else:
+            path.touch()
         try:
             descriptor = os.open(path, os.O_RDONLY)
-        except FileNotFoundError:  # taken for abandoned in the instant before it was locked
+        except FileNotFoundError:  # another process removed it as abandoned before we could lock it
             continue
         try:
-            with suppress(OSError):  # a file system without locks, where nothing is cleared either
+            with suppress(OSError):  # without locks, no other process removes scratch files either
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
             if path.exists():
                 yield path
@@ -77,7 +91,10 @@ def _remove(path: Path) -> None:
 
 
 def remove(folder: Location, first: str | None = None) -> None:
-    """Deletes a folder, if it is there, with all in it. In a store, its file `first` goes before the others."""
+    """Deletes a folder and its content, if it exists.
+
+    In an object store, the file named `first` is deleted before the others.
+    """
     if isinstance(folder, Path):
         if folder.exists():
             shutil.rmtree(folder)
@@ -88,24 +105,33 @@ def remove(folder: Location, first: str | None = None) -> None:
 
 
 def move(source: Location, target: Location, last: str) -> None:
-    """Renames a folder. A store has to copy it: its file `last` is then the last to appear, and the first to go."""
+    """Renames a folder.
+
+    An object store has to copy it. The file named `last` is then copied last, and its original deleted first.
+    """
     if isinstance(source, Path):
         source.rename(str(target))
         return
     names = [str(relative_name(path, source)) for path in source.rglob("*") if path.name != LOCK]
-    for name in sorted(names, key=last.__eq__):
+    for name in sorted(names, key=lambda name: name == last):
         copy_file(source / name, target / name)
     remove(source, first=last)
 
 
 def draft_beside(path: Location, folder: bool = False) -> AbstractContextManager[Path]:
-    """A local `scratch` in which to make `path`: beside it, or for a store in the temporary folder."""
+    """Returns a local `scratch` in which to build `path`.
+
+    It lies next to `path`, or in the temporary folder if `path` is in an object store.
+    """
     return scratch(path if isinstance(path, Path) else Path(tempfile.gettempdir(), "upload"), folder)
 
 
 @contextmanager
 def replacing(path: Location) -> Iterator[Path]:
-    """A temporary path, which takes the place of `path` if the block ends well. A link stays, and leads to it."""
+    """Yields a temporary path, which replaces `path` if the block raises nothing.
+
+    If `path` is a symbolic link, the link stays and its target is replaced.
+    """
     try:
         target = path.resolve()
         with draft_beside(target) as temporary:
@@ -120,7 +146,10 @@ def replacing(path: Location) -> Iterator[Path]:
 
 
 def locked(folder: Location, option: str) -> AbstractContextManager[None]:
-    """Keeps other jobs out of the folder that the user's `option` names."""
+    """Returns a context that keeps other jobs out of `folder`.
+
+    `option` is the option that named the folder, for messages.
+    """
     if isinstance(folder, Path):
         return _locked_on_disk(folder, option)
     return nullcontext() if os.environ.get("JAGLINE_NO_LOCK") == "1" else leased(folder, option)
@@ -128,11 +157,12 @@ def locked(folder: Location, option: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def _locked_on_disk(folder: Path, option: str) -> Iterator[None]:
-    """Held by the kernel for this process, so a dead job leaves nothing to clean up."""
+    """Holds an flock, which the kernel releases when the process dies, so a dead job leaves no stale lock."""
     check_no_mangled_uri(folder, option)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = (lock := folder / LOCK).open("a+")
+        lock = folder / LOCK
+        file = lock.open("a+")
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another {option}.") from None
     with file:
@@ -155,8 +185,13 @@ def _locked_on_disk(folder: Path, option: str) -> Iterator[None]:
 
 
 def write_file(path: Location, content: str | bytes) -> None:
-    with replacing(path) if isinstance(path, Path) else nullcontext(path) as target:
-        target.write_bytes(content.encode() if isinstance(content, str) else content)
+    """Writes a file that appears whole or not at all."""
+    data = content.encode() if isinstance(content, str) else content
+    if isinstance(path, Path):
+        with replacing(path) as temporary:
+            temporary.write_bytes(data)
+    else:
+        path.write_bytes(data)  # an upload is atomic already
 
 
 def write_json(path: Location, value: Any) -> None:

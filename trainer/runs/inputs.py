@@ -1,4 +1,4 @@
-"""A job's data: where the config says it is, or in memory. Imports no torch."""
+"""Opens a job's data, from the locations in its config or from memory. It imports no torch."""
 
 import json
 import os
@@ -29,6 +29,7 @@ from jagline.trainer.models.registry import check_head_name
 from jagline.trainer.runs.config_file import read_config
 from jagline.trainer.runs.files import checksum
 
+# Stands in a config for the location of data that was passed as an object.
 IN_MEMORY = "<in memory>"
 
 PathLike = str | os.PathLike[str]
@@ -39,22 +40,26 @@ Data = Any
 def job_config(
     config: ConfigLike, overrides: Overrides = (), label: str | Sequence[str] | None = None, **splits: Data
 ) -> tuple[RunConfig, dict[str, Data]]:
-    """The config with the data and labels written into it, and the splits that are in memory."""
-    given = read_config(config, overrides)
+    """Returns the config with the labels and each split's location written into it, and the splits given in memory."""
+    job = read_config(config, overrides)
     in_memory = {}
-    changes: dict[str, Any] = {"label": [label] if isinstance(label, str) else list(label)} if label else {}
+    changes: dict[str, Any] = {}
+    if label:
+        changes["label"] = [label] if isinstance(label, str) else list(label)
     for name, data in splits.items():
         if isinstance(data, str | os.PathLike | list | tuple) and not is_table(data):
             changes[name] = [os.fspath(item) for item in (data if isinstance(data, list | tuple) else [data])]
         elif data is not None:
-            changes[name], in_memory[name] = [IN_MEMORY], materialised(data) if is_table(data) else data
-    check_head_name(given.model.name)
+            changes[name] = [IN_MEMORY]
+            in_memory[name] = materialised(data) if is_table(data) else data
+    check_head_name(job.model.name)
     if "items" in changes:
-        given = given.replace(events=given.events.replace(items=changes.pop("items")))
-    # A run's config.yaml may be the config of a new job, which reads today's rows. One that resumes has its own pins.
-    if given.data.pinned != Pinned():
+        job = job.replace(events=job.events.replace(items=changes.pop("items")))
+    # A run's config.yaml may be reused for a new job, which must read today's snapshots and not the pinned ones. A job
+    # that resumes takes its pins from its checkpoint.
+    if job.data.pinned != Pinned():
         changes["pinned"] = Pinned()
-    return given.replace(data=given.data.replace(**changes)), in_memory
+    return job.replace(data=job.data.replace(**changes)), in_memory
 
 
 def training_config(
@@ -66,29 +71,37 @@ def training_config(
     roles: Mapping[str, Any],
     **splits: Data,
 ) -> tuple[RunConfig, dict[str, Data]]:
-    """`job_config` for labelled rows, or for a log with these columns in these roles."""
+    """Returns `job_config` for labelled rows (`data`) or for a log (`events`).
+
+    `roles` holds the log's settings by key of `events`, such as the names of its `user` and `item` columns.
+    """
     if events is not None and data is not None:
         raise UserError("Give either --data, for labelled rows, or --events, for a log.")
-    given, in_memory = job_config(config, overrides, label, train=data if events is None else events, **splits)
-    if named := {role: name for role, name in roles.items() if name is not None}:
-        if "target" in named:
-            targets = named["target"] if isinstance(named["target"], list | tuple) else [named["target"]]
-            named["target"] = [str(target).lower() if isinstance(target, bool) else str(target) for target in targets]
-        given = given.replace(events=given.events.replace(**named))
-    if events is not None and not (given.events.user or given.events.item or given.train.warm_start):
+    job, in_memory = job_config(config, overrides, label, train=data if events is None else events, **splits)
+    if role_columns := {role: name for role, name in roles.items() if name is not None}:
+        if "target" in role_columns:
+            targets = (
+                role_columns["target"] if isinstance(role_columns["target"], list | tuple) else [role_columns["target"]]
+            )
+            role_columns["target"] = [
+                str(target).lower() if isinstance(target, bool) else str(target) for target in targets
+            ]
+        job = job.replace(events=job.events.replace(**role_columns))
+    if events is not None and not (job.events.user or job.events.item or job.train.warm_start):
         raise UserError("Name the log's columns, with --user and --item, and --time if it has times.")
-    if not given.events.enabled and not given.train.warm_start and {"type", "target", "weight"} & named.keys():
+    if not job.events.enabled and not job.train.warm_start and {"type", "target", "weight"} & role_columns.keys():
         raise UserError("--type, --target and --weight describe a log. For labelled rows, see --label and data.weight.")
-    return given, in_memory
+    return job, in_memory
 
 
 def on_all_ranks(location: Data, config: RunConfig, others: Sequence[Data] = ()) -> Scoped:
-    """For a command that stores no run: `location` under `data.where`, at the snapshots that rank 0 sees.
+    """Returns `location` filtered by `data.where`, and pinned to the table snapshots that rank 0 sees.
 
-    All ranks call it together. `others` are more locations to pin, beside the config's side tables.
+    It is for commands that store no run, and all ranks must call it. The config's side tables and the locations in
+    `others` are pinned too.
     """
     locations = [location, *others, *(join.path for join in config.data.joins)]
-    pins = pins_for((given for given in locations if given is not None), bool(config.data.where))
+    pins = pins_for((path for path in locations if path is not None), bool(config.data.where))
     if pins != Pinned() and os.environ.get("WORLD_SIZE", "1") != "1":
         from jagline.trainer.runtime.distributed import join
 
@@ -99,9 +112,10 @@ def on_all_ranks(location: Data, config: RunConfig, others: Sequence[Data] = ())
 def open_rows(
     location: Any, config: RunConfig, like: Source | None = None, every_row: bool = False, trained_on: bool = False
 ) -> Source:
-    """The rows at `location`, read as `config` says, with its side tables joined on: those of `like`, if given.
+    """Opens the rows at `location` as `config` says, with its side tables joined on.
 
-    `every_row` keeps rows of nothing but empty cells, which have no label but need a score.
+    With `like`, the side tables that this source has read already are reused. `every_row` keeps rows whose cells are
+    all empty, which have no label but still need a score. `trained_on` says that these are the training rows.
     """
     scope = location if isinstance(location, Scoped) else Scoped(location)
     if isinstance(scope.location, list) and IN_MEMORY in scope.location:
@@ -115,7 +129,8 @@ def open_rows(
     if contract is None:
         if labels := _fractional_classes(source, config):
             as_text = open_source(location, text, [*_text_columns(config), *labels], every_row=every_row)
-            source = as_text if any(_spells_a_fraction_twice(as_text, label) for label in labels) else source
+            if any(_spells_a_fraction_twice(as_text, label) for label in labels):
+                source = as_text
         return with_drafted_rules(with_joins(source, joins, text, _text_columns(config), None, scope.pinned), config)
     source = with_contract(source, contract, trained_on)
     source = with_joins(source, joins, text, _text_columns(config), contract, scope.pinned)
@@ -123,13 +138,17 @@ def open_rows(
 
 
 def _fractional_classes(source: Source, config: RunConfig) -> list[str]:
-    """The labels of multiclass tasks that a text file's reader has taken for floats."""
+    """Returns the label columns of multiclass tasks that were read from a text file as floats."""
     labels = (task.label or name for name, task in config.tasks.items() if task.type == "multiclass" or task.classes)
     return [label for label in labels if (rule := source.reading.rule(label)) and rule.type == "float"]
 
 
 def _spells_a_fraction_twice(source: Source, label: str) -> bool:
-    """As `4.1` and `4.10` do, which name two classes. `4` and `4.0` are what two programs make of one."""
+    """Returns whether two different texts in the column are the same fractional number.
+
+    `4.1` and `4.10` name two classes, so such a column must stay text. `4` and `4.0` do not count, as they are how two
+    programs write one class.
+    """
     chunks = (chunk for group in source.row_groups for chunk in source.read(group, [label], group.rows))
     values = map(label_value, {cell for chunk in chunks for cell in chunk[0].unique().to_pylist()})
     fractions = [value for value in values if isinstance(value, float)]
@@ -137,7 +156,7 @@ def _spells_a_fraction_twice(source: Source, label: str) -> bool:
 
 
 def _contract(config: RunConfig) -> Contract | None:
-    """None until training has settled it."""
+    """Returns the input contract, or None if training has not fitted one yet."""
     contract = config.data.contract
     return None if contract.version is None else contract.under(config.data.text)
 
@@ -147,6 +166,7 @@ def _text_columns(config: RunConfig) -> list[str]:
 
 
 def streams(config: RunConfig) -> bool:
+    """Returns whether the job trains on a stream."""
     return config.data.is_stream
 
 
@@ -160,7 +180,7 @@ def open_side_tables(config: RunConfig) -> list[SideTable]:
 
 
 def _side_tables_alone(config: RunConfig) -> Source:
-    """What stands in for a stream's files: no rows, but its side tables."""
+    """Returns a source with no rows but with the config's side tables, which stands in for a stream's files."""
     tables = open_side_tables(config)
     keys = {table.on for table in tables} - {name for table in tables for name in table.schema.names}
     return with_joins(MemorySource(pa.table({key: pa.nulls(0) for key in sorted(keys)}), "the stream"), tables)
@@ -168,13 +188,15 @@ def _side_tables_alone(config: RunConfig) -> Source:
 
 @dataclass
 class Inputs:
+    """The opened training, validation and test rows of a job."""
+
     train: Source
     valid: Source | None
     test: Source | None
 
     @staticmethod
     def open(config: RunConfig, in_memory: Mapping[str, Any], train: Source | None = None) -> "Inputs":
-        """Pass `train`, if `open_train` has read it already."""
+        """Opens all three splits. Pass `train` if `open_train` has opened it already."""
         train = train or Inputs.open_train(config, in_memory)
 
         def open_split(name: str) -> Source | None:
@@ -185,7 +207,10 @@ class Inputs:
 
     @staticmethod
     def open_train(config: RunConfig, in_memory: Mapping[str, Any]) -> Source:
-        """The other splits wait for the contract, but a wrong path to them is refused now."""
+        """Opens the training rows.
+
+        The other splits can be opened only once the input contract is fitted, but a wrong path to them is refused now.
+        """
         if (location := in_memory.get("train", config.data.train or None)) is None:
             raise UserError("No training data is set. Name it with --data, or with data.train in the config.")
         for other in {*config.data.valid, *config.data.test} - {IN_MEMORY}:
@@ -195,15 +220,18 @@ class Inputs:
         return open_rows(scoped(location, config.data), config, trained_on=True)
 
     def selections(self, data: DataConfig) -> tuple[Selection, Selection | None]:
-        """The rows of `train` that train, and those that are held out."""
+        """Returns the rows of `train` that are trained on, and those that are held out."""
         return split(self.train, data)
 
     def name_as_before(self, plan: DataPlan, job: Mapping[str, Any]) -> None:
-        """Gives the plan of a resumed `job` the names that its files first had, which its receipts hold."""
+        """Gives the plan's files the names that they had when `job` began.
+
+        The files may have moved since, but the receipts hold the first names.
+        """
         plan.files = [name for name, *_ in job["inputs"]["train"]]
 
     def files(self) -> dict[str, list[Any]]:
-        """Name, rows and fingerprint of each file."""
+        """Returns the name, row count and fingerprint of each file, by split."""
         return files_of({"train": self.train, "valid": self.valid, "test": self.test})
 
     def digest(self) -> dict[str, str | None]:
@@ -215,20 +243,21 @@ def files_of(sources: Mapping[str, Source | None]) -> dict[str, list[Any]]:
 
 
 def digest_of(files: Mapping[str, list[Any]]) -> dict[str, str | None]:
-    """Equal for two jobs that read the same content."""
-    contents = {name: [file[1:] for file in of_split] for name, of_split in files.items()}
+    """Returns a checksum for each split, which depends on its files' content and not on their names."""
+    contents = {name: [file[1:] for file in split_files] for name, split_files in files.items()}
     return {name: checksum(json.dumps(content).encode()) if content else None for name, content in contents.items()}
 
 
 def without_credentials(config: RunConfig) -> RunConfig:
+    """Returns the config with the secrets removed from every URI in it, so that it can be stored."""
     data = config.data
     locations: dict[str, Any] = {name: list(map(redact, getattr(data, name))) for name in ("train", "valid", "test")}
     locations["stream"] = data.stream.replace(sample=list(map(redact, data.stream.sample)))
     callbacks = [
-        own
-        if isinstance(own, str)
-        else {key: redact(value) if isinstance(value, str) else value for key, value in own.items()}
-        for own in config.train.callbacks
+        callback
+        if isinstance(callback, str)
+        else {key: redact(value) if isinstance(value, str) else value for key, value in callback.items()}
+        for callback in config.train.callbacks
     ]
     parent = config.train.warm_start
     config = config.replace(train=config.train.replace(callbacks=callbacks, warm_start=parent and redact(parent)))

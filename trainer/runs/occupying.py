@@ -1,4 +1,4 @@
-"""What a job sets up around the run that it writes."""
+"""Gives a job sole use of the run that it writes."""
 
 import os
 from collections.abc import Iterator
@@ -16,18 +16,23 @@ from jagline.trainer.storage.working import working_in
 
 @contextmanager
 def occupied(run: RunFolder, ranks: Ranks) -> Iterator[None]:
-    """Rank 0 locks the run. In a store, all ranks write under its lease, and each machine gets a working folder."""
-    if RANK_CORES in os.environ and len(outs := set(ranks.all_gather(str(run.path)))) > 1:
+    """Locks the run on rank 0. All ranks must enter it.
+
+    If the run is in an object store, the other ranks write under rank 0's lease, and each machine gets a local working
+    folder.
+    """
+    if RANK_CORES in os.environ and len(run_paths := set(ranks.all_gather(str(run.path)))) > 1:
         raise UserError(
-            f"The tasks of one srun are the ranks of one job, but they name {len(outs)} different runs. "
+            f"The tasks of one srun are the ranks of one job, but they name {len(run_paths)} different runs. "
             "To train them apart, set WORLD_SIZE=1."
         )
     with ExitStack() as stack:
         if ranks.rank == 0:
             stack.enter_context(run.locked())
         if isinstance(run.path, StorePath):
-            job = ranks.broadcast(lambda: lease.job if (lease := lease_on(run.path)) else None)
-            if job and ranks.rank > 0:
-                stack.enter_context(following(run.path, job))
-            stack.enter_context(working_in(run.path, stack.enter_context(shared_scratch(ranks, None))))
+            lease_owner = ranks.broadcast(lambda: lease.job if (lease := lease_on(run.path)) else None)
+            if lease_owner and ranks.rank > 0:
+                stack.enter_context(following(run.path, lease_owner))
+            working_folder = stack.enter_context(shared_scratch(ranks, None))
+            stack.enter_context(working_in(run.path, working_folder))
         yield

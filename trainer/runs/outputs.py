@@ -1,4 +1,4 @@
-"""The one rule for `--out`: a command replaces only what it writes itself, and never an input. Imports no torch."""
+"""Guards `--out`: a command may replace only its own earlier output, and never an input. It imports no torch."""
 
 import os
 import re
@@ -14,10 +14,11 @@ from jagline.configs.common.store_path import Location, StorePath, relative_name
 from jagline.trainer.runs.files import check_no_mangled_uri, checksum
 from jagline.trainer.runs.folder import Checkpoint
 
-# An open source, a location (file, folder or glob), or a checkpoint, which stands for all that its run read.
+# An open source, a location (a file, folder or glob), or a checkpoint, which stands for every file that its run read.
 Input = Source | Checkpoint | str | os.PathLike[str]
 
-# By the file that marks a run or a bundle, the paths inside it that only its own command writes.
+# For each file that marks a run or a bundle: what messages call the folder, and the paths in it that no `--out` may
+# name.
 _RESERVED = {
     "run.json": (
         "a run",
@@ -26,19 +27,23 @@ _RESERVED = {
     ),
     "bundle.json": ("a bundle", r"bundle\.json|model\.onnx|[^/]*\.safetensors|\d+-(base|delta)(/.*)?"),
 }
-_SIGNATURE = "user.jagline.checksum"
+_SIGNATURE = "user.jagline.checksum"  # the extended attribute that marks a file as jagline's
 
 
 def check_file(out: Location, inputs: Iterable[Input], is_ours: Callable[[Location], bool], what: str) -> None:
-    """Call it before the work. `is_ours` says whether a file that is there already holds `what`, such as "scores"."""
+    """Checks that the command may write the file `out`. Call it before doing the work.
+
+    `is_ours` says whether an existing file is an earlier output of this command. `what` describes such an output for
+    the message, as in "scores".
+    """
     check_not_reserved(out)
     if not out.exists():
         return
     if not out.is_file():
         raise UserError(f"--out {out} is {'a folder' if out.is_dir() else 'a pipe or a device'}. Name a new file.")
-    for given in inputs:
-        if _is_among(out, given):
-            whose = "the run's" if isinstance(given, Checkpoint) else "the"
+    for source in inputs:
+        if _is_among(out, source):
+            whose = "the run's" if isinstance(source, Checkpoint) else "the"
             raise UserError(f"--out {out} is one of {whose} input files. Name a new file.")
     if out.stat().st_size and not is_ours(out):
         raise UserError(
@@ -48,13 +53,19 @@ def check_file(out: Location, inputs: Iterable[Input], is_ours: Callable[[Locati
 
 
 def check_folder(out: Location, is_ours: Callable[[Location], bool], option: str = "--out") -> None:
-    """A folder must be new, empty or this command's own. Its other files stay; `check_file` those to be written."""
+    """Checks that the folder `out` is new, empty, or an earlier output of this command.
+
+    Other files in it are left alone, so call `check_file` for each file that will be written.
+    """
     check_not_reserved(out, option)
-    if out.exists() and not (out.is_dir() and (is_ours(out) or all(p.name[0] == "." for p in out.iterdir()))):
+    if not out.exists():
+        return
+    if not (out.is_dir() and (is_ours(out) or all(entry.name.startswith(".") for entry in out.iterdir()))):
         raise UserError(f"{out} exists and holds something else, so it stays as it is. Choose another {option}.")
 
 
 def check_not_reserved(out: Location, option: str = "--out") -> None:
+    """Refuses an output that would overwrite a part of a run or of a bundle."""
     check_no_mangled_uri(out, option)
     path = out.resolve()
     for folder in path.parents:
@@ -70,19 +81,21 @@ def _is_file(path: Location) -> bool:
 
 
 def sign(written: Path, out: Location) -> None:
-    """Marks the file `written`, which is about to become `out`, as jagline's for as long as its content stays.
+    """Marks the file `written`, which is about to become `out`, as jagline's for as long as its content is unchanged.
 
-    A table's content cannot tell who wrote it. The mark is an extended attribute or, failing that, a hidden file.
+    A table's content does not show who wrote it. So its checksum is stored in an extended attribute or, where there are
+    none, in a hidden file next to it.
     """
     signature = checksum(written).encode()
     if isinstance(out, Path):
         with suppress(OSError, AttributeError):
             return os.setxattr(written, _SIGNATURE, signature)
-    # The old signature stays too, in case the old file does.
+    # The existing file's checksum is kept too, in case the job dies before that file is replaced.
     _signature_file(out).write_bytes(b" ".join([signature, checksum(out).encode() if out.exists() else b""]))
 
 
 def is_signed(out: Location) -> bool:
+    """Returns whether `sign` has marked this file, and it has not changed since."""
     signatures = []
     if isinstance(out, Path):
         with suppress(OSError, AttributeError):
@@ -97,33 +110,38 @@ def _signature_file(out: Location) -> Location:
     return target.with_name(f".{target.name[:200]}.jagline-checksum")
 
 
-def _is_among(out: Location, given: Input) -> bool:
-    if isinstance(given, Source):
-        return any(_same(out, file.name) for file in given.files)
-    if isinstance(given, Checkpoint):
-        data = given.config.data
+def _is_among(out: Location, source: Input) -> bool:
+    """Returns whether `out` is one of the files of this input."""
+    if isinstance(source, Source):
+        return any(_is_same_file(out, file.name) for file in source.files)
+    if isinstance(source, Checkpoint):
+        data = source.config.data
         locations = [*data.train, *data.valid, *data.test, *(join.path for join in data.joins), *data.stream.sample]
-        locations += given.config.events.items or []
-        return any(_is_among(out, location) for location in locations) or _was_read(out, given)
-    location = os.fspath(given)
+        locations += source.config.events.items or []
+        return any(_is_among(out, location) for location in locations) or _was_read(out, source)
+    location = os.fspath(source)
     with suppress(UserError):
-        if ("://" in location.removeprefix("file://")) == isinstance(out, StorePath):
-            return any(_same(out, file.name) for file in list_files(location))
+        is_in_store = "://" in location.removeprefix("file://")
+        if is_in_store == isinstance(out, StorePath):
+            return any(_is_same_file(out, file.name) for file in list_files(location))
     return False
 
 
 def _was_read(out: Location, checkpoint: Checkpoint) -> bool:
-    """By content, since a run knows its files by paths from the folder that it was started in."""
-    if isinstance(out, StorePath):  # its name is the same from everywhere
+    """Returns whether the run read the file `out`, judging by its name and content.
+
+    A run's paths are relative to the folder that it was started in, so they may not lead to the file from here.
+    """
+    if isinstance(out, StorePath):  # a URI is absolute, so comparing locations was enough
         return False
     files = (file for split in checkpoint.job["inputs"].values() for file in split)
-    if known := {fingerprint for name, _, fingerprint in files if os.path.basename(name) == out.resolve().name}:
+    if fingerprints := {fingerprint for name, _, fingerprint in files if os.path.basename(name) == out.resolve().name}:
         with suppress(UserError):
-            return open_source(out, checkpoint.config.data.text).files[0].fingerprint in known
+            return open_source(out, checkpoint.config.data.text).files[0].fingerprint in fingerprints
     return False
 
 
-def _same(out: Location, other: str) -> bool:
+def _is_same_file(out: Location, other: str) -> bool:
     if isinstance(out, StorePath):
         return str(out) == other
     return os.path.exists(other) and out.samefile(other)

@@ -1,4 +1,4 @@
-"""A working folder for the ranks of a command."""
+"""A temporary working folder that the ranks of a command share."""
 
 import tempfile
 from collections.abc import Iterator
@@ -13,10 +13,11 @@ from jagline.trainer.runs.files import scratch
 
 @contextmanager
 def shared_scratch(ranks: Ranks, out: Location | None) -> Iterator[Path]:
-    """It lies beside an output `out` on a disk, which every machine of the job can reach.
+    """Yields a working folder, and removes it afterwards. All ranks must enter it.
 
-    Otherwise each machine has one in its temporary folder, and `ranks.share` brings it the files of the others.
-    What a killed command leaves there is removed by the next one.
+    If the output `out` is on a disk, the folder lies next to it, where every machine of the job can reach it. Otherwise
+    each machine has one in its temporary folder, and `ranks.share` copies in the other machines' files. What a killed
+    command leaves behind is removed by the next one.
     """
     temporary = Path(tempfile.gettempdir())
     with ExitStack() as stack:
@@ -24,6 +25,8 @@ def shared_scratch(ranks: Ranks, out: Location | None) -> Iterator[Path]:
             if isinstance(out, Path):
                 folder = Path(ranks.broadcast(lambda: str(stack.enter_context(scratch(out.resolve(), folder=True)))))
             else:
+                # Every rank makes a folder, and the ranks of one machine all take the first that exists there.
+
                 names = ranks.all_gather(stack.enter_context(scratch(temporary / "work", folder=True)).name)
                 folder = next(temporary / name for name in names if (temporary / name).is_dir())
         except OSError as error:

@@ -1,4 +1,4 @@
-"""How far a run has come: all of a checkpoint that is not a tensor. The same on every rank."""
+"""How far a run has come. This is the part of a checkpoint that is not tensors, and it is the same on every rank."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,25 +8,33 @@ from jagline.configs.run import TrainConfig
 
 @dataclass
 class Progress:
+    """A run's position and results so far. The field names are the keys of a checkpoint's `progress.json`."""
+
     step: int = 0
-    rows: int = 0
-    epoch: int = 0  # the one under way, counted from 0
-    epoch_step: int = 0
-    trained: list[list[int]] = field(default_factory=list)  # the intervals of this epoch's rows that are done
-    assigned: list[list[int]] = field(default_factory=list)  # the same, before their ends moved to those of requests
-    earlier_steps: int = 0  # of the run that this one warm-started from
-    checkpoints: int = 0
-    validated_step: int = 0
-    best: dict[str, Any] | None = None  # its step, checkpoint, value, metrics, skills and shares
-    parent: dict[str, Any] = field(default_factory=dict)  # a warm start's: its `skills` then, and `valid` metrics now
-    stale: int = 0  # validations since the best
-    plateau_rate: float = 1.0
-    stopped_early_under: list[int | None] | None = None  # the epochs, max_steps and patience in force at the time
-    history: list[dict[str, Any]] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)
+    rows: int = 0  # the rows trained, over all epochs
+    epoch: int = 0  # the epoch in progress, counted from 0
+    epoch_step: int = 0  # the steps taken in this epoch
+    # The [start, stop) intervals of this epoch's rows that are trained.
+    trained: list[list[int]] = field(default_factory=list)
+    # The same intervals as they were assigned to ranks, before their ends were moved to keep requests whole.
+    assigned: list[list[int]] = field(default_factory=list)
+    earlier_steps: int = 0  # the steps of the run that this one warm-started from
+    checkpoints: int = 0  # how many have been saved
+    validated_step: int = 0  # the step of the last validation
+    # The best validation so far: its `step`, `checkpoint`, monitored `value`, `metrics`, `skills` and `shares`.
+    best: dict[str, Any] | None = None
+    # In a warm start, the parent's `skills` on its old data and its `valid` metrics on the new. In a final pass, the
+    # `checkpoint` that the pass began from and its `epochs`.
+    parent: dict[str, Any] = field(default_factory=dict)
+    stale: int = 0  # the validations since the best one
+    plateau_rate: float = 1.0  # the factor on the learning rate, which falls when validation stops improving
+    # If the run stopped early, the `limits` that were in force. Under other limits it may train on.
+    stopped_early_under: list[int | None] | None = None
+    history: list[dict[str, Any]] = field(default_factory=list)  # the logged losses and validations, by step
+    seconds: dict[str, float] = field(default_factory=dict)  # the time spent, by activity
     id_counts: dict[str, dict[str, Any]] = field(default_factory=dict)  # by column, over the first epoch
-    tables: dict[str, dict[str, int]] = field(default_factory=dict)
-    stream: dict[str, Any] = field(default_factory=dict)
+    tables: dict[str, dict[str, int]] = field(default_factory=dict)  # figures for the report, by embedding table
+    stream: dict[str, Any] = field(default_factory=dict)  # the position in a stream
 
     @property
     def keeps_parent(self) -> bool:
@@ -34,7 +42,7 @@ class Progress:
         return bool(self.best and self.best["step"] == 0)
 
     def finished(self, train: TrainConfig) -> str | None:
-        """Why there is nothing more to train under this config, if that is so."""
+        """Returns why there is nothing more to train under this config, or None if there is more."""
         if self.stopped_early_under == limits(train):
             return f"it stopped early, as {train.patience} validations brought no gain"
         if train.max_steps is not None and self.step >= train.max_steps:
@@ -43,4 +51,5 @@ class Progress:
 
 
 def limits(train: TrainConfig) -> list[int | None]:
+    """Returns the settings that decide how long a run trains."""
     return [train.epochs, train.max_steps, train.patience]

@@ -1,4 +1,4 @@
-"""Rows on disk, in the format that the file's name says. Imports no torch."""
+"""Writes rows to a file, in the format that its name ends in. It imports no torch."""
 
 import json
 import lzma
@@ -27,15 +27,19 @@ _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4"
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".psv": "|"}
 _TEXT = (*_DELIMITERS, ".jsonl", ".ndjson", ".json")
 _ARROW = (".arrow", ".feather")
-_NOT_WRITTEN = r"\.(txt|xlsx?|ods|zip|tar|avro|npy|npz|pkl|pickle|h5|html?|xml|ya?ml|db|sqlite|libsvm|tfrecords?)"
+# Endings of formats that we cannot write. They are refused, so that such a file does not silently hold Parquet.
+_UNSUPPORTED = r"\.(txt|xlsx?|ods|zip|tar|avro|npy|npz|pkl|pickle|h5|html?|xml|ya?ml|db|sqlite|libsvm|tfrecords?)"
 
 
 def format_of(out: Location) -> tuple[str, str | None]:
-    """The format's ending, and the compression around it. A name that says no format means Parquet."""
+    """Returns the ending that names the format, and the compression codec if there is one.
+
+    A name with no known ending means Parquet.
+    """
     name = Path(out.name.lower())
     codec = _CODECS.get(name.suffix)
     ending = (name.with_suffix("") if codec else name).suffix
-    if re.fullmatch(_NOT_WRITTEN, ending) or (codec and ending not in _TEXT):
+    if re.fullmatch(_UNSUPPORTED, ending) or (codec and ending not in _TEXT):
         raise UserError(
             f"Cannot write the format that {out.name} names. End it in .parquet, .orc or .arrow; or in .csv, .tsv, "
             ".jsonl or .json, which .gz, .bz2, .xz, .zst or .lz4 may follow."
@@ -44,7 +48,11 @@ def format_of(out: Location) -> tuple[str, str | None]:
 
 
 def check_table(out: Location, inputs: Iterable[Input], column: str, what: str) -> None:
-    """`check_file` for rows. An earlier output is signed, and has a column whose name matches the pattern `column`."""
+    """Checks that the command may write rows to `out`, as `check_file` does.
+
+    An existing file counts as an earlier output if it is signed, and has a column whose name matches the pattern
+    `column`.
+    """
 
     def is_ours(path: Location) -> bool:
         return is_signed(path) and any(re.fullmatch(column, name) for name in _column_names(path))
@@ -54,7 +62,10 @@ def check_table(out: Location, inputs: Iterable[Input], column: str, what: str) 
 
 
 def write_table(out: Location, tables: Iterable[pa.Table]) -> None:
-    """One table or more, of one schema. `out` appears whole or not at all. In CSV, a list is written as JSON."""
+    """Writes one or more tables of the same schema to `out`, which appears whole or not at all.
+
+    In CSV, a list is written as JSON.
+    """
     ending, _ = format_of(out)
     rest = iter(tables)
     first = next(rest)
@@ -63,9 +74,9 @@ def write_table(out: Location, tables: Iterable[pa.Table]) -> None:
         with opened(out) as sink:
             if ending in _DELIMITERS:
                 options = pyarrow.csv.WriteOptions(delimiter=_DELIMITERS[ending])
-                with pyarrow.csv.CSVWriter(sink, _flat(first[:0]).schema, write_options=options) as writer:
+                with pyarrow.csv.CSVWriter(sink, _for_csv(first[:0]).schema, write_options=options) as writer:
                     for table in tables:
-                        writer.write_table(_flat(table))
+                        writer.write_table(_for_csv(table))
             elif ending in _TEXT:
                 _write_json(sink, tables, lines=ending != ".json")
             else:
@@ -78,7 +89,7 @@ def write_table(out: Location, tables: Iterable[pa.Table]) -> None:
 
 @contextmanager
 def opened(out: Location) -> Iterator[Any]:
-    """A binary stream that compresses as the name says, and takes the place of `out` if the block ends well."""
+    """Yields a binary stream that compresses as the name says, and replaces `out` if the block raises nothing."""
     _, codec = format_of(out)
     with replacing(out) as path:
         with lzma.open(path, "wb") if codec == "xz" else pa.output_stream(path, codec) as sink:
@@ -95,44 +106,45 @@ def _binary_writer(sink: Any, ending: str, schema: pa.Schema) -> Any:
 
 
 def _write_json(sink: Any, tables: Iterable[pa.Table], lines: bool) -> None:
+    """Writes the rows as JSON Lines, or without `lines` as one JSON array."""
     separator = "\n" if lines else ",\n"
-    before = ""
+    prefix = ""
     sink.write(b"" if lines else b"[")
     for table in filter(len, tables):
-        sink.write((before + separator.join(map(_json, table.to_pylist()))).encode())
-        before = separator
-    sink.write(before.encode() if lines else b"]\n")
+        sink.write((prefix + separator.join(map(_to_json, table.to_pylist()))).encode())
+        prefix = separator
+    sink.write(prefix.encode() if lines else b"]\n")
 
 
-def _flat(table: pa.Table) -> pa.Table:
-    """The cells and names of a CSV, none of which a spreadsheet would run."""
+def _for_csv(table: pa.Table) -> pa.Table:
+    """Returns the table with nested values as JSON, and with text escaped so that no spreadsheet runs it."""
     columns = []
     for column in table.columns:
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
         if pa.types.is_nested(column.type):
-            column = pa.array([None if value is None else _json(value) for value in column.to_pylist()], pa.string())
+            column = pa.array([None if value is None else _to_json(value) for value in column.to_pylist()], pa.string())
         elif is_text(column.type) or pa.types.is_string_view(column.type):
             column = escaped(column.cast(pa.large_string()).combine_chunks())
         columns.append(column)
     return pa.table(columns, escaped(pa.array(table.column_names, pa.string())).to_pylist())
 
 
-def _json(value: Any) -> str:
+def _to_json(value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_text)
     except pa.ArrowInvalid:
         raise
     except ValueError:
-        return _json(_finite(value))
+        return _to_json(_without_non_finite(value))
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+def _without_non_finite(value: Any) -> Any:
+    """Replaces NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _without_non_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_finite, value))
+        return list(map(_without_non_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -145,7 +157,7 @@ def _as_text(value: Any) -> str:
 
 
 def _column_names(path: Location) -> list[str]:
-    """Of text, the words of the first line."""
+    """Returns the column names of a file that we may have written, or none if it cannot be read."""
     try:
         with path.open("rb") as file:
             start = file.read(6)
@@ -163,4 +175,6 @@ def _column_names(path: Location) -> list[str]:
                 line = stream.read(1 << 20).partition(b"\n")[0].decode(errors="replace")
     except (OSError, EOFError, lzma.LZMAError, pa.ArrowException):
         return []
-    return re.findall(r'"([^"]*)":' if line.startswith(("{", "[")) else r'"([^"]*)"', line)  # our headers are quoted
+    is_json = line.startswith(("{", "["))
+    # In a text file they are the first row's JSON keys, or the header's cells, which we always quote.
+    return re.findall(r'"([^"]*)":' if is_json else r'"([^"]*)"', line)

@@ -1,4 +1,4 @@
-"""Brings what an earlier release stored to today's form, as it is opened. No other code knows of older forms."""
+"""Upgrades what an earlier release stored, as it is opened, so that no other code needs to know the older forms."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from jagline.configs.run import RunConfig
 
 
 def upgraded_config(config: RunConfig) -> RunConfig:
-    """A trained model's config, with the rules that its release followed spelt out."""
+    """Returns a trained model's config, with the rules that its release followed made explicit."""
     if not config.data.contract.version:
         config = _with_contract(config)
     if config.events.enabled and config.events.same_time is None:
@@ -17,7 +17,11 @@ def upgraded_config(config: RunConfig) -> RunConfig:
 
 
 def _with_contract(config: RunConfig) -> RunConfig:
-    """With no input contract, each file was inferred anew but for its lists, and padding stayed in place."""
+    """Adds a version 0 contract to a config from before input contracts.
+
+    That release inferred each file's types anew, except for which columns are lists, and it kept the padding in
+    sequences.
+    """
     lists = [name for name, column in model_columns(config).items() if column.listed]
     contract = config.data.contract.replace(version=0, lists=lists)
     sequences = {name: sequence.replace(keep_padding=True) for name, sequence in config.sequences.items()}
@@ -25,7 +29,10 @@ def _with_contract(config: RunConfig) -> RunConfig:
 
 
 def upgraded_job(job: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's `job.json`. Runs from when `auc` was the default monitor hold it as if it had been asked for."""
+    """Upgrades a checkpoint's `job.json`.
+
+    When `auc` was the default monitor, runs stored it as if the user had asked for it, so it is unset here.
+    """
     requested = load_config(job["requested"])
     if requested.train.monitor == "auc":
         requested = requested.replace(train=requested.train.replace(monitor=None))

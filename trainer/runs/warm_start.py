@@ -1,4 +1,4 @@
-"""The config of a warm start: what it takes from its parent, and what it may change. Imports no torch."""
+"""The config of a warm start: what it inherits from its parent run, and what it may change. It imports no torch."""
 
 import logging
 from collections.abc import Iterable
@@ -12,19 +12,20 @@ from jagline.configs.loading import config_values, flatten, load_config
 from jagline.configs.run import RunConfig
 from jagline.configs.section import Patterns, Spellings, matching
 from jagline.trainer.runs.folder import Checkpoint
-from jagline.trainer.runs.resume import merged, only
+from jagline.trainer.runs.resume import deep_merge, select_keys
 
 log = logging.getLogger("jagline")
 
-# Paths, run lengths, and what belongs to the machine or to one job.
-_OWN_KEYS = (
+# These keys belong to one job or one machine, as paths and the length of training do.
+_UNINHERITED_KEYS = (
     *(f"data.{key}" for key in ("train", "valid", "test", "stream.*", "split_after", "pinned.*")),
     *(f"train.{key}" for key in ("epochs", "max_steps", "eval_every_epochs", "warm_start", "search", "callbacks")),
     *(f"train.{key}" for key in ("device", "threads", "compile", "trace_steps")),
     "publish.to",
 )
-_ENTRIES = ("features", "sequences", "transforms", "tasks")
-# What the stored rows and weights mean.
+# The sections that map a name of the user's choice to its settings.
+_NAMED_SECTIONS = ("features", "sequences", "transforms", "tasks")
+# These keys decide what the stored embedding rows and weights mean, so a warm start cannot change them.
 _FIXED_KEYS = (
     "features.*",
     *(f"transforms.*.{key}" for key in ("type", "of", "task", "times", "feature.*")),
@@ -34,45 +35,25 @@ _FIXED_KEYS = (
     "model.name",
     *(f"events.{key}" for key in ("item", "target", "user_features", "max_length")),
 )
-_SHOWN = 20
+_ITEMS_SHOWN = 20
 
 
 def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
-    """The parent's config, under the keys that the user has set."""
+    """Returns the config of the parent `base`, overridden by the keys that the user has set in `given`."""
     parent = base.config
-    own = (*_OWN_KEYS, *["data.valid_ratio"] * parent.data.is_stream)
-    inherited = only(config_values(parent), lambda key: not matching(own, key))
-    inherited["data"]["contract"] = config_values(parent)["data"]["contract"]
-    inherited["data"] |= _split_origin(given, base)
-    if parent.data.split == "time" and parent.train.final_pass:  # it follows from the split, which may change
-        del inherited["train"]["final_pass"]
-    given = _spelt_as(given, parent)
-    changes = given.model_dump(exclude_unset=True)
-    # What the parent asked of its columns, often by pattern, is already part of what it resolved.
-    asked = _spelt_as(load_config(base.job["requested"]), parent)
-    for section in _ENTRIES:
-        before = getattr(asked, section)
-        changes[section] = {
-            name: {
-                key: value for key, value in entry.model_dump(exclude_defaults=True).items() if value != old.get(key)
-            }
-            for name, entry in getattr(given, section).items()
-            if entry != before.get(name)
-            for old in [before[name].model_dump() if name in before and name in getattr(parent, section) else {}]
-        }
+    inherited = _inherited_values(given, base)
+    given = _in_parents_spelling(given, parent)
+    changes = _requested_changes(given, base)
     for section in ("train", "embedding"):  # a learning rate suits only the optimizer that it was chosen for
         optimizer = inherited[section].get("optimizer", {})
         if changes.get(section, {}).get("optimizer", {}).get("name") not in (None, optimizer.get("name")):
             inherited[section].pop("optimizer", None)
-    # To a resolved config, an unset size or dimension is no request to change it.
-    unset = {key for key, value in flatten(changes).items() if value is None and matching(_FIXED_KEYS, key)}
-    for section in changes.keys() & {"embedding", "events"}:
-        changes[section] = only(changes[section], lambda key: key not in unset, f"{section}.")
-    config = load_config(merged(inherited, changes))
-    # Outputs keep their places, and new tasks follow.
+    config = load_config(deep_merge(inherited, changes))
+    # The parent's labels come first, so that its outputs keep their positions.
     labels = [*parent.data.label, *given.data.label, *(task.label or name for name, task in config.tasks.items())]
     config = config.replace(data=config.data.replace(label=list(dict.fromkeys(labels))))
     if "ignore" not in given.data.model_fields_set:
+        # A feature that the user adds must not be dropped again by a pattern that the parent ignored.
         added = config.features.keys() - parent.features.keys()
         kept = [pattern for pattern in config.data.ignore if not any(matching([pattern], name) for name in added)]
         config = config.replace(data=config.data.replace(ignore=kept))
@@ -86,8 +67,47 @@ def warm_config(given: RunConfig, base: Checkpoint) -> RunConfig:
     return config
 
 
-def _split_origin(given: RunConfig, base: Checkpoint) -> dict[str, Any]:
-    """A split that the user named is inherited. One that jagline chose is chosen again, for the new rows."""
+def _inherited_values(given: RunConfig, base: Checkpoint) -> dict[str, Any]:
+    """Returns the part of the parent's config that a warm start begins from."""
+    parent = base.config
+    uninherited = list(_UNINHERITED_KEYS)
+    if parent.data.is_stream:
+        uninherited.append("data.valid_ratio")
+    inherited = select_keys(config_values(parent), lambda key: not matching(uninherited, key))
+    inherited["data"]["contract"] = config_values(parent)["data"]["contract"]
+    inherited["data"] |= _inherited_split(given, base)
+    if parent.data.split == "time" and parent.train.final_pass:  # it follows from the split, which may change
+        del inherited["train"]["final_pass"]
+    return inherited
+
+
+def _requested_changes(given: RunConfig, base: Checkpoint) -> dict[str, Any]:
+    """Returns the config values that the user has set, without those that repeat what the parent was asked for."""
+    changes = given.model_dump(exclude_unset=True)
+    # What the user asked for the parent's columns, often by pattern, is already part of its resolved config.
+    parents_request = _in_parents_spelling(load_config(base.job["requested"]), base.config)
+    for section in _NAMED_SECTIONS:
+        earlier_entries = getattr(parents_request, section)
+        changes[section] = {}
+        for name, entry in getattr(given, section).items():
+            if entry == earlier_entries.get(name):
+                continue
+            parent_has_it = name in earlier_entries and name in getattr(base.config, section)
+            earlier = earlier_entries[name].model_dump() if parent_has_it else {}
+            settings = entry.model_dump(exclude_defaults=True)
+            changes[section][name] = {key: value for key, value in settings.items() if value != earlier.get(key)}
+    # A size or dimension that is left unset does not ask to change the one that the parent resolved.
+    unset = {key for key, value in flatten(changes).items() if value is None and matching(_FIXED_KEYS, key)}
+    for section in changes.keys() & {"embedding", "events"}:
+        changes[section] = select_keys(changes[section], lambda key: key not in unset, f"{section}.")
+    return changes
+
+
+def _inherited_split(given: RunConfig, base: Checkpoint) -> dict[str, Any]:
+    """Returns the `data` keys that say whether to choose the split again.
+
+    A split that the user named is inherited. One that jagline chose is chosen again, for the new rows.
+    """
     data = base.config.data
     if given.data.split is not None:
         return {"split_inferred": False if given.data.split == "random" else None, "split_by": None}
@@ -98,11 +118,14 @@ def _split_origin(given: RunConfig, base: Checkpoint) -> dict[str, Any]:
 
 
 def for_rows(config: RunConfig, base: Checkpoint, source: Source) -> RunConfig:
-    """Checks the config against the new rows. A column that the parent had or ignored may be ignored and gone."""
+    """Checks that the new rows have every feature's column, and returns the config for them.
+
+    A pattern of `data.ignore` is dropped if it matches only columns that the parent knew and that are now gone.
+    """
     known = [*base.config.data.ignore, *base.config.features]
-    names = Patterns(config.data.ignore)
-    present = {pattern for name in [*source.schema.names, *source.skipped] for pattern in names.matching(name)}
-    gone = {pattern for name in known for pattern in names.matching(name)} - present
+    ignored = Patterns(config.data.ignore)
+    present = {pattern for name in [*source.schema.names, *source.skipped] for pattern in ignored.matching(name)}
+    gone = {pattern for name in known for pattern in ignored.matching(name)} - present
     for column in config.features.keys() & base.config.features.keys():
         if source.find(column) is None and column not in source.skipped:
             raise UserError(
@@ -113,7 +136,10 @@ def for_rows(config: RunConfig, base: Checkpoint, source: Source) -> RunConfig:
 
 
 def with_optional_additions(contract: Contract, config: RunConfig, base: Checkpoint) -> Contract:
-    """A server's callers learn of a new column later than its model does, so rows may leave that column out."""
+    """Returns the contract with the columns that the warm start adds marked as optional.
+
+    A server gets the new model before its callers learn of a new column, so their rows must be allowed to lack it.
+    """
     added = model_columns(config).keys() - model_columns(base.config).keys()
     rules = {
         name: rule.replace(absent=rule.absent or "missing") for name, rule in contract.columns.items() if name in added
@@ -124,7 +150,8 @@ def with_optional_additions(contract: Contract, config: RunConfig, base: Checkpo
 def describe_changes(config: RunConfig, base: Checkpoint, source: Source | None = None) -> None:
     """Logs how the resolved `config` differs from the parent's, and the new columns of `source` that it leaves out."""
     changes = [*_added_and_dropped(base.config, config), *_changed_keys(base.config, config, ["*"])]
-    log.info("Settings are those of %s%s.", _run_of(base), f", except: {_listed(changes, '; ')}" * bool(changes))
+    exceptions = f", except: {_listed(changes, '; ')}" if changes else ""
+    log.info("Settings are those of %s%s.", _run_of(base), exceptions)
     if source is not None:
         data = config.data
         used = [*model_columns(config), *data.contract.columns, *base.job.get("columns", ())]
@@ -138,7 +165,7 @@ def describe_changes(config: RunConfig, base: Checkpoint, source: Source | None 
 
 
 def misfit_weights(config: RunConfig, base: Checkpoint, inputs_too: bool = True) -> UserError:
-    """Why the parent's head cannot be carried over, as the keys that changed."""
+    """Returns the error for a head whose parent's weights do not fit it, which lists the keys that changed."""
     changes = _changed_keys(base.config, config, ["model.*", "sequences.*", "tasks.*", "embedding*.dim"])
     if inputs_too and (inputs := _added_and_dropped(base.config, config)):
         changes += [*inputs, f"the head {config.model.name} (model.name) cannot take that in"]
@@ -149,8 +176,8 @@ def misfit_weights(config: RunConfig, base: Checkpoint, inputs_too: bool = True)
     )
 
 
-def _spelt_as(config: RunConfig, parent: RunConfig) -> RunConfig:
-    """With the parent's spelling of every column and task that it knows."""
+def _in_parents_spelling(config: RunConfig, parent: RunConfig) -> RunConfig:
+    """Returns the config with every column and task that the parent knows spelt as the parent spells it."""
     data = config.data
     columns = Spellings({*parent.features, *parent.data.contract.columns, *parent.data.label})
 
@@ -170,12 +197,15 @@ def _spelt_as(config: RunConfig, parent: RunConfig) -> RunConfig:
 
 
 def _without_ignored(config: RunConfig, parent: RunConfig) -> RunConfig:
-    """`data.ignore` drops a feature, with its table and the transforms that read it."""
+    """Drops the parent's features that `data.ignore` names, with their tables and the transforms that read them."""
     ignored = Patterns(config.data.ignore)
     if not (dropped := {column for column in parent.features if ignored.matching(column)}):
         return config
-    while more := {name for name, own in config.transforms.items() if dropped.intersection(own.of)} - dropped:
-        dropped |= more
+    while (
+        dependents := {name for name, transform in config.transforms.items() if dropped.intersection(transform.of)}
+        - dropped
+    ):
+        dropped |= dependents
     features = {column: feature for column, feature in config.features.items() if column not in dropped}
     transforms = {name: transform for name, transform in config.transforms.items() if name not in dropped}
     sequences = {
@@ -191,22 +221,26 @@ def _without_ignored(config: RunConfig, parent: RunConfig) -> RunConfig:
 
 
 def _differences(parent: RunConfig, config: RunConfig) -> dict[str, tuple[Any, Any]]:
-    """By key, within the features, sequences, transforms, tasks and tables that both have."""
-    both = config_values(parent), config_values(config)
-    for section in _ENTRIES:
-        common = getattr(parent, section).keys() & getattr(config, section).keys()
-        for values in both:
-            values[section] = {name: own for name, own in values.get(section, {}).items() if name in common}
-    for values in both:
-        for own in values["sequences"].values():
-            own["columns"] = [name for name in own["columns"] if name in parent.features and name in config.features]
+    """Returns the old and new value of each key that differs.
+
+    Features, sequences, transforms, tasks and tables that only one of the configs has are left out.
+    """
+    common_features = parent.features.keys() & config.features.keys()
+    common_tables = parent.embedding.tables.keys() & config.embedding.tables.keys()
+
+    def common_values(run_config: RunConfig) -> dict[str, Any]:
+        values = config_values(run_config)
+        for section in _NAMED_SECTIONS:
+            common = getattr(parent, section).keys() & getattr(config, section).keys()
+            values[section] = {name: entry for name, entry in values.get(section, {}).items() if name in common}
+        for sequence in values["sequences"].values():
+            sequence["columns"] = [name for name in sequence["columns"] if name in common_features]
         tables = values["embedding"].get("tables", {})
-        values["embedding"]["tables"] = {
-            name: own
-            for name, own in tables.items()
-            if name in parent.embedding.tables and name in config.embedding.tables
-        }
-    before, after = map(flatten, both)
+        values["embedding"]["tables"] = {name: table for name, table in tables.items() if name in common_tables}
+        return flatten(values)
+
+    before = common_values(parent)
+    after = common_values(config)
     return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
 
 
@@ -214,13 +248,14 @@ def _changed_keys(parent: RunConfig, config: RunConfig, patterns: list[str]) -> 
     return [
         f"{key} was {before!r} and is now {after!r}"
         for key, (before, after) in _differences(parent, config).items()
-        if matching(patterns, key) and not matching([*_OWN_KEYS, "data.contract.*", "data.label", "data.split_*"], key)
+        if matching(patterns, key)
+        and not matching([*_UNINHERITED_KEYS, "data.contract.*", "data.label", "data.split_*"], key)
     ]
 
 
 def _added_and_dropped(parent: RunConfig, config: RunConfig) -> list[str]:
     changes = []
-    for section in _ENTRIES:
+    for section in _NAMED_SECTIONS:
         before = getattr(parent, section)
         after = getattr(config, section)
         changes += [f"{section}.{name} is gone" for name in before if name not in after]
@@ -230,7 +265,9 @@ def _added_and_dropped(parent: RunConfig, config: RunConfig) -> list[str]:
 
 def _listed(items: Iterable[str], separator: str) -> str:
     items = list(items)
-    return separator.join([*items[:_SHOWN], *[f"and {len(items) - _SHOWN} more"] * (len(items) > _SHOWN)])
+    if len(items) > _ITEMS_SHOWN:
+        items = [*items[:_ITEMS_SHOWN], f"and {len(items) - _ITEMS_SHOWN} more"]
+    return separator.join(items)
 
 
 def _run_of(checkpoint: Checkpoint) -> str:
