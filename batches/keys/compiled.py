@@ -1,7 +1,7 @@
-"""When the Numba kernels take over from their NumPy twins, which give the same results.
+"""Decides when the Numba kernels take over from their NumPy equivalents, which give the same results.
 
-Importing Numba and loading its cache take about a second. So a process switches only once it has had enough work to
-win that back, and one that reports none, such as a server, never does.
+Importing Numba and loading its cache take about a second. A process therefore switches only once it has reported enough
+work to win that time back. A process that reports no work, such as a server, never switches.
 """
 
 import importlib
@@ -11,25 +11,26 @@ from functools import cache
 
 from jagline.configs.common.errors import UserError
 
-_BREAK_EVEN = 30_000_000  # values, which NumPy handles in about that second
-_work = 0
+_BREAK_EVEN_VALUES = 30_000_000  # NumPy handles this many values in about a second.
+_reported_values = 0
 
 
 def count_work(values: int) -> None:
     """Reports that this many values are about to be handled."""
-    global _work
-    _work += values
+    global _reported_values
+    _reported_values += values
 
 
 def active() -> bool:
+    """Returns whether to use the Numba kernels. The variable JAGLINE_KERNELS overrides the automatic choice."""
     choice = os.environ.get("JAGLINE_KERNELS") or "auto"
     if choice not in ("auto", "numba", "numpy"):
         raise UserError(f"JAGLINE_KERNELS is {choice!r}. Set it to auto, numba or numpy.")
-    return (choice == "numba" or (choice == "auto" and _work >= _BREAK_EVEN)) and _importable()
+    return (choice == "numba" or (choice == "auto" and _reported_values >= _BREAK_EVEN_VALUES)) and _numba_importable()
 
 
 @cache
-def _importable() -> bool:
+def _numba_importable() -> bool:
     try:
         importlib.import_module("numba")
     except ImportError as error:

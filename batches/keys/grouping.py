@@ -1,35 +1,44 @@
-"""Grouping equal integers, which the loader and the table updates both do at every step."""
+"""Groups equal integers, which the loader and the table updates both do at every step."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from jagline.batches.keys import compiled
 
 
-def group(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For non-negative integers: their stable sorting order, the distinct ones, and where each starts in that order."""
-    shift = len(values).bit_length()
-    if int(values.max(initial=0)).bit_length() + shift < 64:
-        # A plain sort of values that carry their own place is several times faster than argsort.
-        packed = np.left_shift(values, shift, dtype=np.int64)
+class Groups(NamedTuple):
+    order: np.ndarray  # the indices that sort the values, stably
+    distinct: np.ndarray  # the distinct values, ascending
+    starts: np.ndarray  # where each distinct value begins in `order`
+
+
+def group(values: np.ndarray) -> Groups:
+    """Groups non-negative integers by value."""
+    index_bits = len(values).bit_length()
+    if int(values.max(initial=0)).bit_length() + index_bits < 64:
+        # Sorting values that have their index packed into the low bits is several times faster than argsort.
+        packed = np.left_shift(values, index_bits, dtype=np.int64)
         packed |= np.arange(len(values))
         packed.sort()
-        order = packed & ((1 << shift) - 1)
-        ordered = packed >> shift
+        order = packed & ((1 << index_bits) - 1)
+        ordered = packed >> index_bits
     else:
         order = np.argsort(values, kind="stable")
         ordered = values[order]
     starts = run_starts(ordered)
-    return order, ordered.take(starts), starts
+    return Groups(order, ordered.take(starts), starts)
 
 
 def run_starts(ordered: np.ndarray) -> np.ndarray:
-    first = np.ones(len(ordered), bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
-    return np.flatnonzero(first)
+    """Returns the index at which each run of equal values begins."""
+    is_start = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=is_start[1:])
+    return np.flatnonzero(is_start)
 
 
 def factorize(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For 64-bit integers: the distinct ones in the order in which they first appear, and the inverse indices."""
+    """Returns the distinct 64-bit keys in order of first appearance, and the inverse indices."""
     if compiled.active():
         from jagline.batches.keys import kernels
 
@@ -44,6 +53,6 @@ def factorize(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return coded.dictionary.to_numpy().copy(), coded.indices.to_numpy().copy()
 
 
-def empty_slots(keys: int) -> np.ndarray:
-    """An open-addressing table that this many keys fill to between a sixth and a third."""
-    return np.zeros(1 << (3 * keys).bit_length(), np.int32)
+def empty_slots(key_count: int) -> np.ndarray:
+    """Returns an empty open-addressing table, which this many keys fill to between a sixth and a third."""
+    return np.zeros(1 << (3 * key_count).bit_length(), np.int32)

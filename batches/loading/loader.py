@@ -1,4 +1,4 @@
-"""One rank's steps of an assignment, as encoded rows that know their position in the data."""
+"""Loads one rank's steps of an assignment, as encoded rows that know their position in the data."""
 
 from bisect import bisect_right
 from collections.abc import Generator, Iterator
@@ -16,7 +16,10 @@ from jagline.batches.planning.plan import DataPlan, Lease, RowRange
 
 @dataclass(frozen=True)
 class Span:
-    """Offsets `start:stop` of a lease. `examples` falls short of them by the rows of `unreadable` microshards."""
+    """The part of a step that comes from one lease: the rows at offsets `start:stop` of the lease's training order.
+
+    `examples` is less than `stop - start` if some of these rows are in `unreadable` microshards.
+    """
 
     lease: Lease
     start: int
@@ -24,16 +27,18 @@ class Span:
     examples: int
     tokens: int
     unreadable: tuple[RowRange, ...] = ()
-    assigned: Interval | None = None  # the offsets before they were moved to the bounds of requests, if they were
+    # Under a listwise loss, `start` and `stop` are moved to the bounds of requests. These are the offsets before that.
+    assigned: Interval | None = None
 
 
 @dataclass
 class Step:
     """One rank's rows of one step."""
 
-    block: Block  # with its padding
-    rows: int  # without
-    global_rows: int  # real rows over all ranks; on average, if batches end with requests
+    block: Block  # the encoded rows, padded to the same count on every rank
+    rows: int  # the number of rows without padding
+    # This counts the real rows of all ranks. It is only an average if batches are cut at the bounds of requests.
+    global_rows: int
     spans: list[Span] = field(default_factory=list)
     counts: dict[str, IdCounts] = field(default_factory=dict)
 
@@ -41,11 +46,13 @@ class Step:
 def assignment_for(
     plan: DataPlan, remaining: list[Interval], batch_size: int, world_size: int, steps_done: int = 0
 ) -> Assignment:
-    """The assignment for training."""
+    """Returns the assignment for training, with rounds as long as suit the plan."""
     round_steps = None
-    if plan.rows <= plan.window_rows:  # every rank decodes the one lease anyway, so the world size need not matter
+    if plan.rows <= plan.window_rows:
+        # Every rank decodes the only lease anyway, so batches can be the same at every world size at no cost.
         round_steps = 1
-    elif not plan.shuffle:  # the ranks move through the files together, which keeps their order in time
+    elif not plan.shuffle:
+        # The ranks move through the files together, a window each, so that training follows the files' order in time.
         round_steps = -(-plan.window_rows * world_size // batch_size)
     return Assignment(remaining, batch_size, world_size, round_steps, steps_done)
 
@@ -53,28 +60,31 @@ def assignment_for(
 def load_steps(
     reader: WindowReader, epoch: int, assignment: Assignment, rank: int, count_tokens: bool = False
 ) -> Generator[Step, None, None]:
-    """The next window is read in the background while this one is cut into steps."""
+    """Yields a rank's steps of an epoch. The next window is read in the background while this one is cut into steps."""
     reader.check_unchanged()
     leases = reader.plan.leases(epoch)
-    starts = [lease.start for lease in leases]
+    lease_starts = [lease.start for lease in leases]
 
     def offsets(step: int) -> Iterator[tuple[Lease, int, int]]:
+        """Yields each lease that the step takes rows from, with the start and stop of these rows within the lease."""
         for start, stop in assignment.intervals(step, rank):
             while start < stop:
-                lease = leases[bisect_right(starts, start) - 1]
+                lease = leases[bisect_right(lease_starts, start) - 1]
                 end = min(stop, lease.start + lease.rows)
                 yield lease, start - lease.start, end - lease.start
                 start = end
 
     def padded_rows(step: int) -> int:
-        """The same on every rank, though each knows only the requests of its own leases."""
-        if not (overhang := reader.plan.longest_request - 1):
+        """Returns a row count that is the same on every rank, though each knows only its own leases' requests."""
+        overhang = reader.plan.longest_request - 1
+        if not overhang:
             return assignment.padded_rows(step)
-        ends = max(len(assignment.intervals(step, other)) for other in range(assignment.world_size))
-        return assignment.padded_rows(step) + overhang * ends
+        # Each interval may grow at its end, to take in the rest of a request.
+        most_intervals = max(len(assignment.intervals(step, peer)) for peer in range(assignment.world_size))
+        return assignment.padded_rows(step) + overhang * most_intervals
 
-    needed = groupby(lease.number for step in range(assignment.steps) for lease, _, _ in offsets(step))
-    with closing(Prefetcher((reader.read(leases[number]) for number, _ in needed), limit=1)) as windows:
+    needed_leases = groupby(lease.number for step in range(assignment.steps) for lease, _, _ in offsets(step))
+    with closing(Prefetcher((reader.read(leases[number]) for number, _ in needed_leases), limit=1)) as windows:
         window: Window | None = None
         for step in range(assignment.steps):
             blocks = []
@@ -82,15 +92,18 @@ def load_steps(
             counts: dict[str, IdCounts] = {}
             for lease, start, stop in offsets(step):
                 if window is None or window.lease is not lease:
-                    window = None  # frees it before the next but one is read
+                    window = None  # Frees the old window before the prefetcher starts to read another.
                     window = next(windows)
                 assigned = None if window.request_bounds is None else (start, stop)
-                cuts = window.cut(start), window.cut(stop)
-                rows = window.order[slice(*cuts)]
-                blocks.append(window.rows.take(rows[rows != UNREADABLE] if window.unreadable else rows))
+                first_row = window.cut(start)
+                end_row = window.cut(stop)
+                addresses = window.order[first_row:end_row]
+                if window.unreadable:
+                    addresses = addresses[addresses != UNREADABLE]
+                blocks.append(window.rows.take(addresses))
                 tokens = blocks[-1].count_ids() if count_tokens else 0
-                spans.append(Span(lease, *cuts, len(blocks[-1]), tokens, window.unreadable, assigned))
-                if start == 0:  # exactly one rank gets here for each lease
+                spans.append(Span(lease, first_row, end_row, len(blocks[-1]), tokens, window.unreadable, assigned))
+                if start == 0:  # Only one rank has a lease's first row, so each lease is counted once.
                     add_counts(counts, window.counts)
             block = concatenate(blocks or [reader.empty])
             yield Step(block.padded(padded_rows(step)), len(block), assignment.global_rows(step), spans, counts)

@@ -12,14 +12,18 @@ Result = TypeVar("Result")
 
 
 class Prefetcher(Generic[Item]):
-    """Starts at once, and makes another item only while those waiting weigh less than `limit`. Always `close` it."""
+    """Runs a generator on a background thread, which starts at once. Always `close` it.
+
+    It makes another item only while the items that wait for the consumer weigh less than `limit`.
+    """
 
     def __init__(
         self, items: Generator[Item, None, None], limit: int, weigh: Callable[[Item], int] = lambda _: 1
     ) -> None:
         self._ready: deque[tuple[Item, int]] = deque()
         self._weight = 0
-        self._finished = self._closed = False
+        self._finished = False
+        self._closed = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()
         self._thread = threading.Thread(
@@ -53,6 +57,7 @@ class Prefetcher(Generic[Item]):
                 weight = weigh(item)
                 with self._changed:
                     self._ready.append((item, weight))
+                    # The consumer must be able to free the item while this thread waits.
                     del item
                     self._weight += weight
                     self._changed.notify_all()
@@ -71,7 +76,7 @@ class Prefetcher(Generic[Item]):
 def mapped(
     function: Callable[[Item], Result], items: Generator[Item, None, None], workers: int
 ) -> Generator[Result, None, None]:
-    """`map` on threads, at most `workers` items ahead. Results and errors come in the order of a plain loop."""
+    """Works like `map` on threads, at most `workers` items ahead. Results and errors come in a plain loop's order."""
     with closing(items):
         if workers == 1:
             yield from map(function, items)

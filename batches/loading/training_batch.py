@@ -21,29 +21,33 @@ from jagline.configs.layout import Layout
 # FBGEMM gives each bag one warp, or one thread, so a table's distinct IDs in a single bag would be read one by one.
 # The count is fixed because all ranks must send the same stride.
 _BAGS_PER_TABLE = {"cuda": 4096, "cpu": 8}
-_MOST_COLLATORS = 8  # each holds a batch beyond `data.prefetch`
+_MAX_COLLATORS = 8  # Each collating thread holds one batch on top of what `data.prefetch` allows.
 
 
 @dataclass(frozen=True)
 class Position:
-    """What stays on the host: where the batch's rows come from, and sizes that must not cost a device sync."""
+    """The part of a batch that stays on the host: where its rows come from, and sizes to read without a device sync."""
 
     rows: int  # without padding
     global_rows: int
     spans: list[Span]
     counts: dict[str, IdCounts]
     sequence_lengths: list[np.ndarray]
-    nbytes: int  # of the batch's tensors on the host, which `data.prefetch` limits
+    nbytes: int  # the size of the batch's tensors on the host, which counts toward `data.prefetch`
 
 
 class TrainingBatch(DataclassBatch):
-    """What every layout's batch has. `batch_class` adds a KeyedJaggedTensor per collection, and `Collator`'s arrays."""
+    """The fields that every batch has.
 
-    dense: Tensor  # first, since the first field gives `batch_size`
+    `batch_class` adds a KeyedJaggedTensor for each embedding collection, and the other arrays that `Collator` makes.
+    """
+
+    dense: Tensor  # This must come first, since `batch_size` is read from the first field.
     row_ids: Tensor
-    labels: Tensor  # with `weights`, None in a batch without labels
+    labels: Tensor  # `labels` and `weights` are None in a batch without labels.
     weights: Tensor
-    groups: Tensor  # what it is evaluated by or, under a listwise loss, each row's request; else None
+    # Each row's group for grouped metrics or, under a listwise loss, its request. It is None if neither applies.
+    groups: Tensor
     position: Position
 
 
@@ -60,35 +64,37 @@ def keyed_jagged(jagged: Jagged) -> KeyedJaggedTensor:
         None if jagged.weights is None else torch.from_numpy(jagged.weights),
         torch.from_numpy(jagged.lengths.ravel()),
         stride=jagged.lengths.shape[1],
-        # Given here, these are never computed on the device and copied back.
+        # With these two given, TorchRec never computes them on the device and copies them back.
         length_per_key=per_key.tolist(),
         offset_per_key=offsets_of(per_key).tolist(),
     )
 
 
 def split_into_bags(jagged: Jagged, bags: int) -> Jagged:
-    """The same IDs in the same order, with each key's cut into `bags` bags of nearly equal length."""
+    """Cuts each key's IDs into `bags` bags of nearly equal length. The IDs keep their order."""
     quotient, remainder = np.divmod(jagged.lengths.sum(1, np.int32, keepdims=True), bags)
     return replace(jagged, lengths=quotient + (np.arange(bags, dtype=np.int32) < remainder))
 
 
 def _held_bytes(array: np.ndarray | Jagged, pinned: bool) -> int:
-    """torch's allocator of pinned memory rounds each tensor up to a power of two."""
+    """Returns the memory that the array takes up. PyTorch rounds each pinned allocation up to a power of two."""
     parts = [array.values, array.lengths, array.weights] if isinstance(array, Jagged) else [array]
     sizes = [part.nbytes for part in parts if part is not None and part.size]
     return sum(1 << (size - 1).bit_length() for size in sizes) if pinned else sum(sizes)
 
 
 class BatchMaker:
+    """Collates steps into batches. They stay on the host, in pinned memory if `device` is a GPU."""
+
     def __init__(self, layout: Layout, device: torch.device) -> None:
-        """Batches stay on the host, in pinned memory if `device` is a GPU."""
         self._collator = Collator(layout, layout.collections())
         self._device = device
         self.batch_class = batch_class(self._collator)
         self._unpooled = {collection.name for collection in layout.collections() if collection.kind != "pooled"}
 
     def make(self, step: Step) -> TrainingBatch:
-        if not step.spans:  # a stream, whose length nobody could report beforehand
+        # The rows come from a stream, so no `WindowReader` has reported this work beforehand.
+        if not step.spans:
             compiled.count_work(step.block.nbytes // 4)
         arrays = self._collator.collate(step.block)
         values: dict[str, Any] = {}
@@ -103,11 +109,12 @@ class BatchMaker:
         batch = self.batch_class(**values)
         if self._device.type != "cuda":
             return batch
-        with torch.cuda.device(self._device):  # a new thread starts on GPU 0, and would open a context there
+        # A new thread starts on GPU 0, and would open a CUDA context there.
+        with torch.cuda.device(self._device):
             return batch.pin_memory()
 
     def prefetched(
         self, steps: Generator[Step, None, None], limit_bytes: int, cores: int = 1
     ) -> Prefetcher[TrainingBatch]:
-        workers = min(max(cores // 2, 1), _MOST_COLLATORS)  # the other cores decode
+        workers = min(max(cores // 2, 1), _MAX_COLLATORS)  # The other half of the cores decode.
         return Prefetcher(mapped(self.make, steps, workers), limit_bytes, lambda batch: batch.position.nbytes)

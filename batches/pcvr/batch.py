@@ -17,22 +17,33 @@ from jagline.configs.layout import Layout
 
 
 def times_name(domain: str) -> str:
+    """Returns the baseline's name for a domain's time buckets."""
     return f"{domain}_time_bucket"
 
 
 @dataclass(frozen=True)
 class PaddedSizes:
+    """The widths that `PCVRBatch.to_padded` pads to."""
+
     user_int: list[int]
     item_int: list[int]
-    domains: dict[str, int]  # the maximum length of each, in sorted order
+    domains: dict[str, int]  # each domain's maximum length, with the domains sorted by name
+    # whether the batch is pickled as NumPy arrays, as it must be in a DataLoader's worker
     by_value: bool
 
 
 class PCVRBatch(DataclassBatch):
-    """`user_int_feats` and `item_int_feats` are KeyedJaggedTensors whose padding has ID 0 and weight 0.
+    """A batch of `PCVRParquetDataset`, with its IDs in jagged form.
 
-    `sequences` has one per domain, all its keys of one length and 0 where an event lacks a value, and `time_buckets`
-    one for each domain with times. The rest is as in `to_padded`.
+    Attributes:
+        user_int_feats: The user's IDs, with one key for each feature. Padding has ID 0 and weight 0.
+        item_int_feats: The item's IDs, in the same form.
+        sequences: The events of each domain. All its keys have the same lengths, with 0 where an event lacks a value.
+        time_buckets: The events' time buckets, for each domain that has times.
+        user_dense_feats: The user's dense features, side by side.
+        label: Each row's label, or 0 if the dataset was opened without labels.
+        timestamp: Each row's time.
+        user_id: Each row's user.
     """
 
     user_int_feats: KeyedJaggedTensor
@@ -46,7 +57,7 @@ class PCVRBatch(DataclassBatch):
     sizes: PaddedSizes
 
     def to_padded(self) -> dict[str, Any]:
-        """The dict that the baseline's model reads."""
+        """Returns the dict of padded tensors that the baseline's model reads."""
         rows = len(self.label)
         sizes = self.sizes
         padded: dict[str, Any] = {
@@ -69,18 +80,20 @@ class PCVRBatch(DataclassBatch):
         return padded
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # A DataLoader's worker would put every tensor in /dev/shm, which many workers exhaust. Arrays go by pipe.
+        # A DataLoader's worker would put every tensor in /dev/shm, which many workers exhaust. NumPy arrays go through
+        # its pipe instead.
         if self.sizes.by_value and self.label.is_cpu:
-            return _from_arrays, (_convert(self.as_dict(), _to_arrays),)
+            return _from_arrays, (_map_values(self.as_dict(), _to_arrays),)
         return super().__reduce_ex__(protocol)
 
 
-_Generated = PCVRBatch.from_fields("PCVRBatch", PCVRBatch.__annotations__)
+_PCVRBatchDataclass = PCVRBatch.from_fields("PCVRBatch", PCVRBatch.__annotations__)
 
 
-def _convert(values: dict[str, Any], change: Any) -> dict[str, Any]:
+def _map_values(values: dict[str, Any], function: Any) -> dict[str, Any]:
     return {
-        name: _convert(value, change) if isinstance(value, dict) else change(value) for name, value in values.items()
+        name: _map_values(value, function) if isinstance(value, dict) else function(value)
+        for name, value in values.items()
     }
 
 
@@ -93,21 +106,17 @@ def _to_arrays(value: Any) -> Any:
 
 
 def _to_tensors(value: Any) -> Any:
-    return (
-        keyed_jagged(value)
-        if isinstance(value, Jagged)
-        else torch.from_numpy(value)
-        if isinstance(value, np.ndarray)
-        else value
-    )
+    if isinstance(value, Jagged):
+        return keyed_jagged(value)
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
 
 
 def _from_arrays(values: dict[str, Any]) -> PCVRBatch:
-    return _Generated(**_convert(values, _to_tensors))
+    return _PCVRBatchDataclass(**_map_values(values, _to_tensors))
 
 
 def _stacked(ids: KeyedJaggedTensor, length: int, rows: int) -> torch.Tensor:
-    """[rows, keys, length]."""
+    """Returns the IDs padded with zeros to the shape [rows, keys, length]."""
     lengths = ids.lengths().view(-1, rows, 1)
     padded = torch.zeros(len(lengths), rows, length, dtype=torch.long, device=lengths.device)
     padded.masked_scatter_(torch.arange(length, device=lengths.device) < lengths, ids.values().long())
@@ -115,6 +124,7 @@ def _stacked(ids: KeyedJaggedTensor, length: int, rows: int) -> torch.Tensor:
 
 
 def _side_by_side(ids: KeyedJaggedTensor, dims: list[int], rows: int) -> torch.Tensor:
+    """Returns the IDs in the shape [rows, sum(dims)], with each key padded to its entry of `dims`."""
     if not dims:
         return ids.values().new_zeros(rows, 0)
     stacked = _stacked(ids, max(dims), rows)
@@ -122,12 +132,14 @@ def _side_by_side(ids: KeyedJaggedTensor, dims: list[int], rows: int) -> torch.T
 
 
 class PCVRBatchMaker:
+    """Turns encoded rows into a `PCVRBatch`."""
+
     def __init__(self, schema: PCVRSchema, layout: Layout, lengths: Mapping[str, int]) -> None:
         self._schema = schema
         self._layout = layout
         self._lengths = {name: lengths[name] for name in sorted(schema.seq)}
         starts = dict(zip(layout.dense, np.cumsum([0, *layout.dense.values()]), strict=False))
-        order = [starts[f"user_dense_feats_{fid}"] + at for fid, dim in schema.user_dense for at in range(dim)]
+        order = [starts[f"user_dense_feats_{fid}"] + offset for fid, dim in schema.user_dense for offset in range(dim)]
         self._dense_order = None if order == list(range(layout.dense_width)) else np.array(order, np.int64)
 
     def make(self, block: Block, by_value: bool) -> PCVRBatch:
@@ -145,7 +157,8 @@ class PCVRBatchMaker:
             else:
                 buckets = part.arrays["time_buckets"].astype(np.int32)
                 time_buckets[spec.name.removesuffix(times_name(""))] = Jagged([spec.name], buckets, lengths[None])
-        dims = [[dim for _, _, dim in entries] for entries in (schema.user_int, schema.item_int)]
+        user_dims = [dim for _, _, dim in schema.user_int]
+        item_dims = [dim for _, _, dim in schema.item_int]
         return _from_arrays(
             {
                 "user_int_feats": self._ids(block, [f"user_int_feats_{fid}" for fid, _, _ in schema.user_int]),
@@ -156,7 +169,7 @@ class PCVRBatchMaker:
                 "label": columns["labels"][:, 0].astype(np.int64) if "labels" in columns else np.zeros(rows, np.int64),
                 "timestamp": np.array([time or 0 for time in columns["carried/timestamp"]], np.int64),
                 "user_id": columns["carried/user_id"].tolist(),
-                "sizes": PaddedSizes(dims[0], dims[1], self._lengths, by_value),
+                "sizes": PaddedSizes(user_dims, item_dims, self._lengths, by_value),
             }
         )
 

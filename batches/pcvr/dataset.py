@@ -38,32 +38,52 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(init=False)
 class FeatureSchema:
-    """Where each feature lies in a flat, padded tensor."""
+    """Records where each feature lies in a flat, padded tensor.
 
-    entries: list[tuple[int, int, int]]  # (fid, offset, length)
+    Attributes:
+        entries: A `(feature ID, offset, length)` for each feature, in order.
+
+    Example:
+        ```python
+        from jagline.batches import FeatureSchema
+
+        schema = FeatureSchema()
+        schema.add(7, length=3)
+        schema.add(9, length=1)
+        assert schema.get_offset_length(9) == (3, 1)
+        ```
+    """
+
+    entries: list[tuple[int, int, int]]
 
     def __init__(self) -> None:
         self.entries = []
 
     @property
     def total_dim(self) -> int:
+        """The width of the tensor."""
         return sum(length for _, _, length in self.entries)
 
     @property
     def feature_ids(self) -> list[int]:
+        """The features' IDs, in order."""
         return [fid for fid, _, _ in self.entries]
 
     def add(self, feature_id: int, length: int) -> None:
+        """Appends a feature that takes up `length` columns."""
         self.entries.append((feature_id, self.total_dim, length))
 
     def get_offset_length(self, feature_id: int) -> tuple[int, int]:
+        """Returns the feature's first column and its number of columns. Raises `KeyError` for an unknown ID."""
         return {fid: (offset, length) for fid, offset, length in self.entries}[feature_id]
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the schema in a form that can be stored as JSON."""
         return {"entries": list(self.entries), "total_dim": self.total_dim}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "FeatureSchema":
+        """Rebuilds a schema from the result of `to_dict`."""
         schema = cls()
         schema.entries = [(fid, offset, length) for fid, offset, length in stored["entries"]]
         return schema
@@ -77,7 +97,28 @@ def _feature_schema(entries: list[Any]) -> FeatureSchema:
 
 
 class PCVRParquetDataset(IterableDataset[PCVRBatch]):
-    """Yields `PCVRBatch`es. Each pass is a new epoch, with a new shuffle."""
+    """Reads the TAAC PCVR baseline's Parquet files as batches. Each pass is a new epoch, with a new shuffle.
+
+    A batch holds KeyedJaggedTensors. Its `to_padded()` returns the dict that the baseline's model reads.
+    `get_pcvr_data` makes the datasets for training and validation together.
+
+    Args:
+        parquet_path: A Parquet file, or a folder of them.
+        schema_path: The baseline's `schema.json`.
+        batch_size: The number of rows in a batch.
+        seq_max_lens: The most events to keep, for each domain whose limit should differ from the default.
+        shuffle: Whether to shuffle the rows.
+        buffer_batches: The least number of batches whose rows are shuffled together.
+        row_group_range: The first row group to read, and the one after the last. By default all are read.
+        clip_vocab: Whether an ID past its vocabulary becomes 0 and is counted. If false, such an ID is an error.
+        is_training: Whether to read labels. If false, every label is 0.
+        seed: The seed of the shuffle.
+        threads: The number of threads that decode and encode.
+        cache_bytes: The memory for keeping encoded rows from one epoch to the next.
+
+    Raises:
+        UserError: If the files do not match the schema, or `seq_max_lens` names an unknown domain.
+    """
 
     def __init__(
         self,
@@ -107,18 +148,30 @@ class PCVRParquetDataset(IterableDataset[PCVRBatch]):
         encoder = Encoder(_raw_config(schema, lengths, clip_vocab), Statistics())
         self._limits = {column: feature.limit for column, feature in encoder.config.features.items()}
         self._maker = PCVRBatchMaker(schema, encoder.layout, lengths)
-        window = max(batch_size * buffer_batches, 1) if shuffle else 0
-        window = max(window, defaults.window_rows(source.row_bytes([source.require(c) for c in encoder.columns()])))
+        buffer_rows = max(batch_size * buffer_batches, 1) if shuffle else 0
+        row_bytes = source.row_bytes([source.require(column) for column in encoder.columns()])
+        window = max(buffer_rows, defaults.window_rows(row_bytes))
         self._row_groups = source.row_groups[slice(*row_group_range)] if row_group_range else source.row_groups
         plan = DataPlan(Selection(source, self._row_groups), window, shuffle, seed)
         carried = ["timestamp", "user_id"]
-        self._reader = WindowReader(plan, encoder, is_training, True, cache_bytes, threads, carried)
+        self._reader = WindowReader(
+            plan,
+            encoder,
+            labelled=is_training,
+            training=True,
+            cache_bytes=cache_bytes,
+            workers=threads,
+            carried=carried,
+        )
         self._counts: dict[str, IdCounts] = {}
         self._epoch = 0
 
     def _describe(self, schema: PCVRSchema) -> None:
-        self.user_int_schema, self.item_int_schema = _feature_schema(schema.user_int), _feature_schema(schema.item_int)
-        self.user_dense_schema, self.item_dense_schema = _feature_schema(schema.user_dense), FeatureSchema()
+        """Sets the attributes that the baseline builds its model from."""
+        self.user_int_schema = _feature_schema(schema.user_int)
+        self.item_int_schema = _feature_schema(schema.item_int)
+        self.user_dense_schema = _feature_schema(schema.user_dense)
+        self.item_dense_schema = FeatureSchema()
         self.user_int_vocab_sizes = [vocab for _, vocab, dim in schema.user_int for _ in range(dim)]
         self.item_int_vocab_sizes = [vocab for _, vocab, dim in schema.item_int for _ in range(dim)]
         self.seq_domains = sorted(schema.seq)
@@ -131,6 +184,7 @@ class PCVRParquetDataset(IterableDataset[PCVRBatch]):
 
     @property
     def num_rows(self) -> int:
+        """The number of rows in an epoch."""
         return self._reader.plan.rows
 
     def __len__(self) -> int:
@@ -142,7 +196,8 @@ class PCVRParquetDataset(IterableDataset[PCVRBatch]):
         stop = self.num_rows
         self._epoch += 1
         if worker := get_worker_info():
-            # Workers are copies that never see each other's epochs, but all of a pass share a base seed.
+            # Workers get a fresh copy of the dataset for each pass, so `_epoch` does not advance. The DataLoader's base
+            # seed stands in for it: it is new in each pass, and the same for all workers.
             epoch += (worker.seed - worker.id) % 2**31
             start, stop = (
                 min(len(self) * number // worker.num_workers * self.batch_size, stop)
@@ -160,7 +215,14 @@ class PCVRParquetDataset(IterableDataset[PCVRBatch]):
                     yield batch
 
     def dump_oob_stats(self, path: PathLike | None = None) -> dict[str, dict[str, int | None]]:
-        """Per column, the IDs at or past its vocabulary that this process has read. Logged, or written as JSON."""
+        """Reports the IDs that this process has read which are at or past their column's vocabulary size.
+
+        Args:
+            path: A JSON file to write the report to. Without it, the report is logged.
+
+        Returns:
+            For each column with such IDs, their `count`, the largest (`max`), the smallest (`min_oob`), and `vocab`.
+        """
         stats = {
             column: {
                 "count": counts.out_of_range,
@@ -179,7 +241,10 @@ class PCVRParquetDataset(IterableDataset[PCVRBatch]):
 
 
 def _raw_config(schema: PCVRSchema, lengths: Mapping[str, int], clip_vocab: bool) -> RunConfig:
-    """IDs and floats as they are in the files. Times are sequences of their own, since they keep their own length."""
+    """Returns a config that leaves IDs and floats as they are in the files.
+
+    A domain's times become a separate sequence, because their length may differ from that of its IDs.
+    """
     ids = {column: feature for column, feature in schema.features().items() if feature_of(column, feature).table}
     features = {
         column: feature.replace(pooling="sum") if column in ids else feature.replace(scale="none")
@@ -187,7 +252,8 @@ def _raw_config(schema: PCVRSchema, lengths: Mapping[str, int], clip_vocab: bool
     }
     sequences: dict[str, SequenceConfig] = {}
     for name, sequence in schema.sequences().items():
-        sequence = sequence.replace(max_length=lengths[name], keep_padding=True)  # as the official loader does
+        # The baseline's own loader keeps padding too.
+        sequence = sequence.replace(max_length=lengths[name], keep_padding=True)
         if sequence.columns:
             sequences[name] = sequence.replace(times=None)
         if sequence.times:
@@ -217,7 +283,28 @@ def get_pcvr_data(
     seq_max_lens: Mapping[str, int] | None = None,
     **kwargs: Any,
 ) -> tuple[torch.utils.data.DataLoader[PCVRBatch], torch.utils.data.DataLoader[PCVRBatch], PCVRParquetDataset]:
-    """The training loader, the validation loader and the training dataset. Workers are threads of this process."""
+    """Opens the TAAC PCVR baseline's data for training and validation. The last row groups validate.
+
+    Args:
+        data_dir: A folder of Parquet files.
+        schema_path: The baseline's `schema.json`.
+        batch_size: The number of rows in a batch.
+        valid_ratio: The share of the row groups that validate.
+        train_ratio: The share of the other row groups to train on, from the first.
+        num_workers: The number of threads that read. No worker processes are started.
+        buffer_batches: The least number of batches whose rows are shuffled together.
+        shuffle_train: Whether to shuffle the training rows.
+        seed: The seed of the shuffle.
+        clip_vocab: Whether an ID past its vocabulary becomes 0 and is counted. If false, such an ID is an error.
+        seq_max_lens: The most events to keep, for each domain whose limit should differ from the default.
+        **kwargs: Ignored, as in the baseline.
+
+    Returns:
+        The training loader, the validation loader, and the training `PCVRParquetDataset`.
+
+    Raises:
+        UserError: If the files do not match the schema, or have too few row groups to split.
+    """
     source = open_source(data_dir)
     if valid_ratio and len(source.row_groups) < 2:
         raise UserError(

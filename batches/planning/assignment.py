@@ -1,13 +1,18 @@
-"""Which rank trains which rows at which step, for the part of an epoch that is still to do."""
+"""Decides which rank trains which rows at which step, for the part of an epoch that is still to do.
+
+Rows are named by their offset in the epoch's training order.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import accumulate
 
+# the offsets from a start up to, but not including, a stop
 Interval = tuple[int, int]
 
 
 def merged(intervals: Iterable[Interval]) -> list[Interval]:
+    """Returns the intervals sorted, with those that touch or overlap joined and empty ones dropped."""
     result: list[Interval] = []
     for start, stop in sorted(intervals):
         if result and start <= result[-1][1]:
@@ -18,6 +23,7 @@ def merged(intervals: Iterable[Interval]) -> list[Interval]:
 
 
 def complement(intervals: Iterable[Interval], total: int) -> list[Interval]:
+    """Returns the parts of `0:total` that no interval covers."""
     bounds = [0, *(bound for interval in merged(intervals) for bound in interval), total]
     return [(start, stop) for start, stop in zip(bounds[::2], bounds[1::2], strict=True) if stop > start]
 
@@ -27,10 +33,11 @@ def length(intervals: Iterable[Interval]) -> int:
 
 
 class Assignment:
-    """Assigns intervals of the epoch's line of rows to the ranks, in rounds of `round_steps` steps.
+    """Divides the `remaining` rows of an epoch among the ranks, in rounds of `round_steps` steps.
 
-    Within a round each rank reads one unbroken stretch. One long round decodes the least; rounds of one step give the
-    same global batches at every world size. Assigning what is left anew gives each rank the same batches.
+    Within a round each rank reads consecutive rows. By default there is one long round, which decodes the fewest rows
+    twice. Rounds of one step give the same global batches at every world size. A job that resumes passes `steps_done`,
+    so that each rank gets the batches that it would have had without the interruption.
     """
 
     def __init__(
@@ -51,36 +58,48 @@ class Assignment:
         self._steps_done = steps_done
 
     def global_rows(self, step: int) -> int:
+        """Returns the number of rows that all ranks together have in this step."""
         return min(self._batch_size, self.rows - step * self._batch_size)
 
     def padded_rows(self, step: int) -> int:
+        """Returns the most rows that any rank has in this step, which the others pad their batches to."""
         return -(-self.global_rows(step) // self.world_size)
 
     def intervals(self, step: int, rank: int) -> list[Interval]:
+        """Returns the rank's rows of this step, as offsets in the epoch."""
         round_start = step - (step + self._steps_done) % self._round_steps
-        first = max(round_start, 0)
-        last = min(round_start + self._round_steps, self.steps)
-        start = first * self._batch_size + self._rows_below(first, last, rank) + self._rows_of(first, step, rank)
-        return self._on_line(start, start + self._rows_of(step, step + 1, rank))
+        first_step = max(round_start, 0)
+        stop_step = min(round_start + self._round_steps, self.steps)
+        start = (
+            first_step * self._batch_size
+            + self._rows_of_lower_ranks(first_step, stop_step, rank)
+            + self._rows_of(first_step, step, rank)
+        )
+        return self._epoch_offsets(start, start + self._rows_of(step, step + 1, rank))
 
-    def _rows_of(self, first: int, last: int, rank: int) -> int:
-        return self._rows_below(first, last, rank + 1) - self._rows_below(first, last, rank)
+    def _rows_of(self, first_step: int, stop_step: int, rank: int) -> int:
+        return self._rows_of_lower_ranks(first_step, stop_step, rank + 1) - self._rows_of_lower_ranks(
+            first_step, stop_step, rank
+        )
 
-    def _rows_below(self, first: int, last: int, rank: int) -> int:
-        """The rows that all lower ranks get in these steps. Only the very last step may be short."""
+    def _rows_of_lower_ranks(self, first_step: int, stop_step: int, rank: int) -> int:
+        """Counts the rows that all lower ranks get in these steps. Only the epoch's last step may be short."""
 
         def share(rows: int) -> int:
             return rows // self.world_size * rank + min(rows % self.world_size, rank)
 
-        return (last - 1 - first) * share(self._batch_size) + share(self.global_rows(last - 1)) if last > first else 0
+        if stop_step <= first_step:
+            return 0
+        return (stop_step - 1 - first_step) * share(self._batch_size) + share(self.global_rows(stop_step - 1))
 
-    def _on_line(self, start: int, stop: int) -> list[Interval]:
+    def _epoch_offsets(self, start: int, stop: int) -> list[Interval]:
+        """Translates a range of the remaining rows, counted without gaps, into offsets in the epoch."""
         intervals = []
-        place = bisect_right(self._starts, start) - 1
+        index = bisect_right(self._starts, start) - 1
         while start < stop:
-            end = min(stop, self._starts[place + 1])
-            shift = self._remaining[place][0] - self._starts[place]
+            end = min(stop, self._starts[index + 1])
+            shift = self._remaining[index][0] - self._starts[index]
             intervals.append((start + shift, end + shift))
             start = end
-            place = place + 1
+            index += 1
         return intervals

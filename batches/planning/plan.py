@@ -1,4 +1,8 @@
-"""The data plan: microshards cut from the footers, and each epoch's leases. It knows nothing of the world size."""
+"""The data plan, which cuts row groups into microshards and groups these into each epoch's leases.
+
+A microshard is a range of rows within one row group. A lease is a set of microshards whose rows are shuffled together.
+The plan does not depend on the world size.
+"""
 
 from collections import deque
 from collections.abc import Mapping
@@ -17,8 +21,9 @@ from jagline.batches.sources.base import RowGroup, UnreadableRowGroupError
 FORMAT = 1
 STREAM_PLAN = {"format": FORMAT, "stream": True}
 _MICROSHARDS_PER_WINDOW = 8
+# Microshards of these sizes are decoded two at a time.
 _PAIRED_ROWS = range(1 << 13, 1 << 16)
-# Row groups that are read side by side, each forwards only, so that none is decoded twice.
+# This many row groups are read side by side. Each is read only forwards, so that none is decoded twice.
 LANES = 4
 
 
@@ -30,14 +35,15 @@ class RowRange:
     start: int  # within the row group
     rows: int
     first_row_id: int  # within the source
+    # how many of the rows the plan's selection picks
     selected: int
 
 
 @dataclass(frozen=True)
 class Lease:
-    """One shuffle window.
+    """The microshards of one shuffle window.
 
-    The leases of an epoch lie end to end on a line of its rows, and this one begins at `start`.
+    An epoch trains its leases one after another. `start` is the number of rows in the leases before this one.
     """
 
     epoch: int
@@ -52,18 +58,22 @@ class Lease:
 
 
 def permutation(count: int, *seeds: int) -> np.ndarray:
-    """A pure function of the seeds. NumPy's generators make no such promise across its versions."""
+    """Returns a permutation of `range(count)` that depends only on the seeds.
+
+    NumPy's generators are not used, since their output may change between versions.
+    """
     salt = 0
     for seed in seeds:
         salt = int(salted(np.array([seed], np.uint64), salt)[0])
-    places = np.uint64((1 << count.bit_length()) - 1)
-    packed = salted(np.arange(count), salt) & ~places | np.arange(count, dtype=np.uint64)
+    index_mask = np.uint64((1 << count.bit_length()) - 1)
+    # Each index goes into the low bits of its hash, so sorting the hashes shuffles the indices.
+    packed = salted(np.arange(count), salt) & ~index_mask | np.arange(count, dtype=np.uint64)
     packed.sort()
-    return (packed & places).view(np.int64)
+    return (packed & index_mask).view(np.int64)
 
 
 class Leasing:
-    """How microshards become each epoch's leases. It needs no data, so an audit can rebuild it from `to_dict`."""
+    """Groups microshards into each epoch's leases. It reads no data, so an audit can rebuild it from `to_dict`."""
 
     def __init__(
         self, files: list[str], row_ranges: list[RowRange], window_rows: int, shuffle: bool, seed: int
@@ -74,7 +84,8 @@ class Leasing:
         self.shuffle = shuffle
         self.seed = seed
         self.rows = sum(row_range.selected for row_range in row_ranges)
-        self.joined: set[int] = set()  # by `first_row_id`, the microshards that share a lease with the one before
+        # This holds the `first_row_id` of each microshard that must share a lease with the one before it.
+        self.joined: set[int] = set()
 
     def to_dict(self) -> dict[str, Any]:
         settings = {"format": FORMAT, "window_rows": self.window_rows, "shuffle": self.shuffle, "seed": self.seed}
@@ -101,19 +112,16 @@ class Leasing:
         start = 0
         for number, row_ranges in enumerate(windows):
             rows = sum(row_range.selected for row_range in row_ranges)
-            leases.append(
-                Lease(
-                    epoch, number, tuple(sorted(row_ranges, key=lambda row_range: row_range.first_row_id)), start, rows
-                )
-            )
+            in_file_order = tuple(sorted(row_ranges, key=lambda row_range: row_range.first_row_id))
+            leases.append(Lease(epoch, number, in_file_order, start, rows))
             start += rows
         return leases
 
     def order(self, lease: Lease) -> np.ndarray:
-        """The lease's rows in training order, as places among its microshards' selected rows."""
-        return (
-            permutation(lease.rows, self.seed, lease.epoch, lease.number + 1) if self.shuffle else np.arange(lease.rows)
-        )
+        """Returns the training order of the lease's rows, as indices into its microshards' selected rows."""
+        if not self.shuffle:
+            return np.arange(lease.rows)
+        return permutation(lease.rows, self.seed, lease.epoch, lease.number + 1)
 
     def microshards(self, row_ranges: tuple[RowRange, ...]) -> list[Microshard]:
         return [
@@ -124,6 +132,7 @@ class Leasing:
         ]
 
     def _units(self) -> list[list[RowRange]]:
+        """Returns the microshards in file order, grouped into the units that no lease may divide."""
         units: list[list[RowRange]] = []
         for row_range in self.row_ranges:
             if row_range.first_row_id not in self.joined:
@@ -132,8 +141,9 @@ class Leasing:
         return units
 
     def _interleaved(self, epoch: int) -> list[list[RowRange]]:
+        """Shuffles the row groups, and returns their units taken in turn from `LANES` row groups at a time."""
         row_groups = [deque(units) for _, units in groupby(self._units(), lambda unit: unit[-1].row_group)]
-        waiting = deque(row_groups[place] for place in permutation(len(row_groups), self.seed, epoch, 0))
+        waiting = deque(row_groups[index] for index in permutation(len(row_groups), self.seed, epoch, 0))
         lanes: deque[deque[list[RowRange]]] = deque()
         order = []
         while waiting or lanes:
@@ -145,7 +155,9 @@ class Leasing:
 
 
 class DataPlan(Leasing):
-    longest_request = 1  # a batch may have this many rows, less one, beyond its share
+    """Cuts the selected rows of a source into microshards."""
+
+    longest_request = 1  # Requests stay whole, so a batch may exceed its share by this many rows less one.
 
     def __init__(self, selection: Selection, window_rows: int, shuffle: bool = False, seed: int = 0) -> None:
         self.selection = selection
@@ -155,9 +167,10 @@ class DataPlan(Leasing):
 
     @property
     def decode_rows(self) -> int:
-        """Two microshards of middling size, since each chunk pulls every Parquet dictionary into the cache again.
+        """The number of rows to decode at a time.
 
-        Not when unreadable ones are skipped: damage to one would then cost its neighbour too.
+        Microshards of medium size are decoded in pairs, because each chunk pulls every Parquet dictionary into the
+        CPU's cache again. They are not paired when unreadable rows are skipped, as damage to one would then lose both.
         """
         return self.range_rows * (2 if self.range_rows in _PAIRED_ROWS and not self.selection.skip_unreadable else 1)
 
@@ -166,18 +179,18 @@ class DataPlan(Leasing):
         row_ranges = []
         file_starts = selection.first_row_ids()
         for row_group in selection.row_groups:
-            reader = (
-                RowGroupReader(selection.source, row_group, [selection.column], self.range_rows)
-                if selection.column
-                else None
-            )
+            reader = None
+            if selection.column:
+                reader = RowGroupReader(selection.source, row_group, [selection.column], self.range_rows)
             for start in range(0, row_group.rows, self.range_rows):
                 rows = min(self.range_rows, row_group.rows - start)
                 first = int(file_starts[row_group.file]) + row_group.first_row + start
-                row_ranges.append(RowRange(row_group, start, rows, first, self._count(reader, start, rows, first)))
+                row_ranges.append(
+                    RowRange(row_group, start, rows, first, self._count_selected(reader, start, rows, first))
+                )
         return row_ranges
 
-    def _count(self, reader: RowGroupReader | None, start: int, rows: int, first_row_id: int) -> int:
+    def _count_selected(self, reader: RowGroupReader | None, start: int, rows: int, first_row_id: int) -> int:
         selection = self.selection
         if selection.rule is None:
             return rows
@@ -190,5 +203,5 @@ class DataPlan(Leasing):
         except UnreadableRowGroupError:
             if not selection.skip_unreadable:
                 raise
-            return rows  # the loader will fail on it too, and write the receipt
+            return rows  # The loader will fail on these rows too, and record them as skipped.
         return int(np.count_nonzero(mask))  # type: ignore[arg-type]

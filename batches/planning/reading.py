@@ -1,4 +1,4 @@
-"""Row ranges of one row group, in one pass over its bytes."""
+"""Reads ranges of rows from one row group, in one pass over its bytes."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -10,7 +10,7 @@ from jagline.configs.common.errors import UserError
 
 
 class RowGroupReader:
-    """Decodes forwards, and starts again only when asked for rows that it has passed."""
+    """Decodes a row group forwards. It starts over only when asked for rows that it has already passed."""
 
     def __init__(
         self,
@@ -21,7 +21,8 @@ class RowGroupReader:
         dictionaries: Collection[str] = (),
         threads: bool = False,
     ) -> None:
-        self._hints = dictionaries, threads
+        self._dictionaries = dictionaries
+        self._threads = threads
         self._source = source
         self._row_group = row_group
         self._columns = list(columns)
@@ -35,7 +36,9 @@ class RowGroupReader:
         if self._failure is not None:
             raise self._failure
         if self._chunks is None or start < self._position:
-            self._chunks = self._source.read_fast(self._row_group, self._columns, self._chunk_rows, *self._hints)
+            self._chunks = self._source.read_fast(
+                self._row_group, self._columns, self._chunk_rows, self._dictionaries, self._threads
+            )
             self._pending = None
             self._position = 0
         try:
@@ -48,6 +51,7 @@ class RowGroupReader:
         return pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
 
     def _advance(self, rows: int) -> Iterator[pa.RecordBatch]:
+        """Yields the next `rows` rows, in pieces."""
         while rows:
             chunk = self._pending if self._pending is not None else next(self._chunks or iter(()), None)
             if chunk is None:
@@ -63,11 +67,11 @@ class RowGroupReader:
 
 
 def named_columns(rows: pa.RecordBatch, names: Mapping[str, str]) -> dict[str, pa.Array]:
-    """The columns under the config's names; `names` gives the source's spelling of each."""
+    """Returns the columns under the config's names. `names` maps each of these to the source's spelling."""
     return {name: rows.column(spelling) for name, spelling in names.items()}
 
 
 def located(error: BadValueError, source: Source, row_group: RowGroup, rows_in_group: Sequence[int]) -> UserError:
-    """The error with its file, and its row counted from 1 within that file."""
+    """Returns a `UserError` that adds the file's name to `error`, and its row counted from 1 within that file."""
     row = "" if error.row is None else f", row {source.row_in_file(row_group, rows_in_group[error.row]) + 1:,}"
     return UserError(f"{source.files[row_group.file].name}, column {error.column!r}{row}: {error.problem}")

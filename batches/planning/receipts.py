@@ -1,4 +1,4 @@
-"""Who was given which rows, and the receipts for what became of them."""
+"""Records of which rank was given which rows, and receipts for what became of these rows."""
 
 import hashlib
 import json
@@ -13,7 +13,13 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Microshard:
-    """A range of one file's rows."""
+    """A range of one file's rows.
+
+    Attributes:
+        file: The file's name.
+        first_row: The number of the first row within the file, counted from 0.
+        rows: The number of rows.
+    """
 
     file: str
     first_row: int
@@ -26,46 +32,83 @@ MicroshardLike = Microshard | str | int
 
 @dataclass(frozen=True, init=False)
 class AssignmentLease:
-    """One shuffle window of microshards, as held by one peer."""
+    """The microshards of one shuffle window, as given to one peer.
+
+    Args:
+        lease_id: The lease's name, such as `epoch-0/lease-3`.
+        peer_id: The name of the rank or worker that holds the lease.
+        microshards: Each is a `Microshard`, or any name or number that identifies one.
+    """
 
     lease_id: str
     peer_id: str
     microshards: tuple[MicroshardLike, ...]
 
     def __init__(self, lease_id: str, peer_id: str, microshards: Iterable[MicroshardLike]) -> None:
+        # A frozen dataclass refuses plain assignment.
         vars(self).update(lease_id=lease_id, peer_id=peer_id, microshards=tuple(microshards))
 
 
 class WorkDisposition(StrEnum):
-    ACCEPTED = "accepted"  # trained, and part of a committed checkpoint
-    SKIPPED = "skipped"  # unreadable, and passed over on request
+    """What became of a receipt's rows.
+
+    Attributes:
+        ACCEPTED: The rows were trained on, and are part of a committed checkpoint.
+        SKIPPED: The rows were unreadable, and were passed over as `data.on_error=skip` asks.
+    """
+
+    ACCEPTED = "accepted"
+    SKIPPED = "skipped"
 
 
 @dataclass(frozen=True)
 class DataReceipt:
+    """A record of the work that one peer did on one lease. `DataReceiptBuilder` makes it.
+
+    Attributes:
+        lease_id: The lease's name.
+        peer_id: The name of the rank or worker that did the work.
+        completed_at: When the work ended.
+        microshards: The lease's microshards.
+        examples_processed: The number of rows trained on, or skipped.
+        tokens_processed: The number of IDs looked up.
+        disposition: Whether the rows were trained on or skipped.
+        offsets: The half-open range of the lease's rows that the receipt covers, or None for all of them.
+        receipt_id: The SHA-256 of `canonical_bytes()`, in hexadecimal.
+    """
+
     lease_id: str
     peer_id: str
     completed_at: datetime
     microshards: tuple[MicroshardLike, ...]
     examples_processed: int
-    tokens_processed: int  # the IDs looked up
+    tokens_processed: int
     disposition: WorkDisposition
-    offsets: tuple[int, int] | None = None  # the half-open range of the lease's rows; None for all of them
+    offsets: tuple[int, int] | None = None
     receipt_id: str = field(init=False)
 
     def __post_init__(self) -> None:
         vars(self)["receipt_id"] = hashlib.sha256(self.canonical_bytes()).hexdigest()
 
     def canonical_bytes(self) -> bytes:
-        """What `receipt_id` is the SHA-256 of: JSON in ASCII, with sorted keys, no spaces, and the time in UTC."""
+        """Returns the bytes that `receipt_id` hashes: JSON in ASCII, with sorted keys, no spaces, and the
+        time in UTC.
+        """
         return json.dumps(self._content(), sort_keys=True, separators=(",", ":")).encode("ascii")
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the receipt with its ID, in a form that can be stored as JSON."""
         return {"receipt_id": self.receipt_id, **self._content()}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """The receipt with this content. Its ID is computed anew, so it differs from the stored one after an edit."""
+        """Rebuilds a receipt from the result of `to_dict`.
+
+        The ID is computed again, so it differs from the stored ID if the content was edited.
+
+        Raises:
+            ValueError: If the format is unknown, or a count is not a whole number of 0 or more.
+        """
         if stored["format"] != FORMAT:
             raise ValueError(f"unknown receipt format {stored['format']!r}")
         return cls(
@@ -73,10 +116,12 @@ class DataReceipt:
             stored["peer_id"],
             _utc(stored["completed_at"]),
             tuple(Microshard(*entry) if isinstance(entry, list) else entry for entry in stored["microshards"]),
-            _count(stored["examples_processed"]),
-            _count(stored["tokens_processed"]),
+            _checked_count(stored["examples_processed"]),
+            _checked_count(stored["tokens_processed"]),
             WorkDisposition(stored["disposition"]),
-            None if stored["offsets"] is None else (_count(stored["offsets"][0]), _count(stored["offsets"][1])),
+            None
+            if stored["offsets"] is None
+            else (_checked_count(stored["offsets"][0]), _checked_count(stored["offsets"][1])),
         )
 
     def _content(self) -> dict[str, Any]:
@@ -86,7 +131,8 @@ class DataReceipt:
             "peer_id": self.peer_id,
             "completed_at": _utc(self.completed_at).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             "microshards": [
-                [m.file, m.first_row, m.rows] if isinstance(m, Microshard) else m for m in self.microshards
+                [shard.file, shard.first_row, shard.rows] if isinstance(shard, Microshard) else shard
+                for shard in self.microshards
             ],
             "examples_processed": self.examples_processed,
             "tokens_processed": self.tokens_processed,
@@ -97,6 +143,18 @@ class DataReceipt:
 
 @dataclass(frozen=True)
 class DataReceiptBuilder:
+    """Makes a `DataReceipt`. Start with `accepted` or `skipped`, and finish with `build`.
+
+    Example:
+        ```python
+        from jagline.batches import AssignmentLease, DataReceiptBuilder, Microshard
+
+        lease = AssignmentLease("epoch-0/lease-0", "rank-0", [Microshard("day1.parquet", 0, 1000)])
+        receipt = DataReceiptBuilder.accepted(1000, 26000).build(lease, "2025-01-01T00:00:00Z")
+        assert receipt.examples_processed == 1000
+        ```
+    """
+
     disposition: WorkDisposition
     examples_processed: int
     tokens_processed: int
@@ -104,18 +162,33 @@ class DataReceiptBuilder:
 
     @classmethod
     def accepted(cls, examples_processed: int, tokens_processed: int) -> Self:
-        return cls(WorkDisposition.ACCEPTED, _count(examples_processed), _count(tokens_processed))
+        """Starts a receipt for rows that were trained on.
+
+        Args:
+            examples_processed: The number of rows.
+            tokens_processed: The number of IDs looked up.
+
+        Raises:
+            ValueError: If either is not a whole number of 0 or more.
+        """
+        return cls(WorkDisposition.ACCEPTED, _checked_count(examples_processed), _checked_count(tokens_processed))
 
     @classmethod
     def skipped(cls, examples: int) -> Self:
-        return cls(WorkDisposition.SKIPPED, _count(examples), 0)
+        """Starts a receipt for this many rows that could not be read."""
+        return cls(WorkDisposition.SKIPPED, _checked_count(examples), 0)
 
     def covering(self, start: int, stop: int) -> Self:
-        """Limits the receipt to these offsets of the lease."""
-        return replace(self, offsets=(_count(start), _count(stop)))
+        """Returns a builder whose receipt covers only the offsets `start:stop` of the lease."""
+        return replace(self, offsets=(_checked_count(start), _checked_count(stop)))
 
     def build(self, lease: AssignmentLease, completed_at: datetime | float | str) -> DataReceipt:
-        """`completed_at` is a datetime (UTC if it has no zone), seconds since 1970, or ISO 8601 text."""
+        """Returns the receipt.
+
+        Args:
+            lease: The lease that the work was done on.
+            completed_at: A datetime (UTC if it has no zone), seconds since 1970, or ISO 8601 text.
+        """
         return DataReceipt(
             lease.lease_id,
             lease.peer_id,
@@ -128,7 +201,7 @@ class DataReceiptBuilder:
         )
 
 
-def _count(value: Any) -> int:
+def _checked_count(value: Any) -> int:
     if not hasattr(value, "__index__") or value < 0:
         raise ValueError(f"A count must be a whole number of 0 or more, not {value!r}.")
     return int(value)

@@ -1,4 +1,4 @@
-"""One 64-bit key for the values that a row has in some columns. Stored splits rest on these exact keys."""
+"""Hashes a row's values in some columns to one 64-bit key. Stored splits depend on these exact keys."""
 
 from collections.abc import Iterable
 
@@ -18,8 +18,9 @@ def value_keys(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
         keys, present = canonical_keys(array)
         return keys if present is None else np.where(present, keys, GOLDEN)
     entries, lengths, _ = arrays.ListCutter(None).cut(array)
-    places = arrays.ranges(np.zeros_like(lengths), lengths).astype(np.uint64)
-    sums = np.concatenate([np.zeros(1, np.uint64), combined([value_keys(entries), places]).cumsum()])
+    positions = arrays.ranges(np.zeros_like(lengths), lengths).astype(np.uint64)
+    # A list's key is the sum of its entries' keys, each hashed with its position in the list.
+    sums = np.concatenate([np.zeros(1, np.uint64), combined([value_keys(entries), positions]).cumsum()])
     return np.diff(sums[arrays.offsets_of(lengths)])
 
 

@@ -1,4 +1,4 @@
-"""A small sample of a source that keeps neighbouring rows together, as sessions and copies often are."""
+"""Takes a small sample of a source. Neighbouring rows stay together, since sessions and copies are often adjacent."""
 
 from collections.abc import Sequence
 
@@ -14,30 +14,33 @@ _FEWEST_ROW_GROUPS = 4
 
 
 def leading_rows(selection: Selection, columns: Sequence[str], most_rows: int | None = None) -> pa.Table:
-    """Returns the selected ones among the leading rows of a few row groups, or all of them if they are few.
+    """Returns the selected rows from the start of a few evenly spaced row groups. A small source is read whole.
 
-    The columns keep the spelling of `columns`.
+    The result's columns are spelled as in `columns`.
     """
     source = selection.source
     groups = selection.row_groups
     names = {name: source.require(name) for name in columns}
-    read = list(dict.fromkeys([*names.values(), *filter(None, [selection.column])]))
-    limit = max(min(most_rows or _MOST_ROWS, int(_MOST_BYTES / max(source.row_bytes(read), 1))), 1000)
-    each = limit
-    if (total := sum(group.rows for group in groups)) > limit:
-        groups = groups[:: -(-len(groups) // max(_FEWEST_ROW_GROUPS, len(groups) * limit // total))]
-        each = max(limit // len(groups), 1)
-    starts = selection.first_row_ids()
+    source_columns = list(dict.fromkeys([*names.values(), *filter(None, [selection.column])]))
+    limit = max(min(most_rows or _MOST_ROWS, int(_MOST_BYTES / max(source.row_bytes(source_columns), 1))), 1000)
+    rows_per_group = limit
+    total = sum(group.rows for group in groups)
+    if total > limit:
+        sampled_groups = max(_FEWEST_ROW_GROUPS, len(groups) * limit // total)
+        stride = -(-len(groups) // sampled_groups)
+        groups = groups[::stride]
+        rows_per_group = max(limit // len(groups), 1)
+    file_starts = selection.first_row_ids()
     parts = []
     for group in groups:
-        start = first = int(starts[group.file]) + group.first_row
+        start = first_row_id = int(file_starts[group.file]) + group.first_row
         try:
-            for chunk in source.read(group, read, min(each, group.rows)):
-                mask = selection.mask(first, chunk)
+            for chunk in source.read(group, source_columns, min(rows_per_group, group.rows)):
+                mask = selection.mask(first_row_id, chunk)
                 kept = chunk if mask is None else chunk.filter(mask)
                 parts.append(pa.table({name: kept[spelling] for name, spelling in names.items()}))
-                first += len(chunk)
-                if first - start >= each:
+                first_row_id += len(chunk)
+                if first_row_id - start >= rows_per_group:
                     break
         except UnreadableRowGroupError:
             if not selection.skip_unreadable:
@@ -47,6 +50,6 @@ def leading_rows(selection: Selection, columns: Sequence[str], most_rows: int | 
 
 
 def first_rows(source: Source, columns: Sequence[str], rows: int) -> pa.Table:
-    """The first rows of the first part that has any."""
+    """Returns up to `rows` rows from the start of the first row group."""
     batch = next(iter(source.read(source.row_groups[0], [source.require(name) for name in columns], rows)))
     return pa.table(batch.columns, names=list(columns))

@@ -1,4 +1,4 @@
-"""Which rows of a source train and which validate. A split depends on neither the seed nor the world size."""
+"""Decides which rows of a source train and which validate. A split depends on neither the seed nor the world size."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,15 +21,16 @@ _CHUNK_ROWS = 1 << 18
 _CHUNK_BYTES = 32 << 20
 _TIME_SAMPLE = 2_000_000
 _EXACT_COUNT_ROWS = 2_000_000
-# Tying rows to the first time of their session or original takes about 40 bytes a row.
+# Finding the earliest time of each row's session, or of its copies, takes about 40 bytes a row.
 MOST_TIED_ROWS = 20_000_000
 NO_TIME = np.iinfo(np.int64).min
 
-# From the first row's number in the source, a count of rows, and their values of the split's column if it has one.
+# A rule returns a mask over consecutive rows. It is given the first row's number in the source, the number of rows, and
+# their values in the split's column if there is one.
 Rule = Callable[[int, int, pa.Array | None], np.ndarray]
 
 # A split that hashes columns reads them once for each open source, and keeps one bit a row.
-_MARKED: WeakKeyDictionary[Source, dict[tuple[object, ...], Rule]] = WeakKeyDictionary()
+_CACHED_RULES: WeakKeyDictionary[Source, dict[tuple[object, ...], Rule]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Selection:
     source: Source
     row_groups: list[RowGroup]
     rule: Rule | None = None
+    # the column whose values `rule` needs
     column: str | None = None
     skip_unreadable: bool = False
 
@@ -47,10 +49,11 @@ class Selection:
         return Selection(source, source.row_groups)
 
     def first_row_ids(self) -> np.ndarray:
-        """Per file, the number of its first row within the source."""
+        """Returns the number within the source of each file's first row."""
         return offsets_of(np.array([file.rows for file in self.source.files], np.int64))
 
     def mask(self, first_row_id: int, rows: pa.RecordBatch) -> np.ndarray | None:
+        """Returns which of these consecutive rows are selected, or None if all are."""
         if self.rule is None:
             return None
         try:
@@ -60,30 +63,35 @@ class Selection:
 
 
 def split(source: Source, data: DataConfig) -> tuple[Selection, Selection | None]:
-    """The training rows, and the validation rows if `data` splits some off."""
+    """Returns the training rows, and the validation rows if `data` splits some off."""
     row_groups = source.row_groups
-    skip = data.on_error == "skip"
+    skip_unreadable = data.on_error == "skip"
     ratio = 0.0 if data.valid else data.valid_ratio or 0.0
     if ratio and data.split == "tail" and len(row_groups) > 1:
         cut = len(row_groups) - max(1, int(len(row_groups) * ratio))
-        return Selection(source, _leading(row_groups[:cut], data.train_ratio), None, None, skip), Selection(
-            source, row_groups[cut:], None, None, skip
+        training = Selection(
+            source, _leading_share(row_groups[:cut], data.train_ratio), skip_unreadable=skip_unreadable
         )
-    leading = _leading(row_groups, data.train_ratio)
+        return training, Selection(source, row_groups[cut:], skip_unreadable=skip_unreadable)
+    leading = _leading_share(row_groups, data.train_ratio)
     if not ratio:
-        return Selection(source, leading, None, None, skip), None
+        return Selection(source, leading, skip_unreadable=skip_unreadable), None
     column = None if data.split in ("group", "content") else _split_column(source, data)
     if data.split in ("group", "content") or (data.split == "time" and data.split_by):
         validates = _by_keys(source, data, column, ratio)
         column = None
     elif data.split == "time":
         validates = _later_than(_last_training_time(source, data, str(column), ratio))
-    elif column is not None:  # whole users, or whole requests
-        validates = _by_user(ratio)
+    elif column is not None:  # This keeps each user, or each request, on one side.
+        validates = _by_hash_of_value(ratio)
+    elif data.split == "tail":
+        validates = _by_position(source.rows, ratio)
     else:
-        validates = (_by_position if data.split == "tail" else _at_random)(source.rows, ratio)
-    training = Selection(source, leading, lambda first, rows, values: ~validates(first, rows, values), column, skip)
-    return training, Selection(source, row_groups, validates, column, skip)
+        validates = _at_random(source.rows, ratio)
+    training = Selection(
+        source, leading, lambda first, rows, values: ~validates(first, rows, values), column, skip_unreadable
+    )
+    return training, Selection(source, row_groups, validates, column, skip_unreadable)
 
 
 def _split_column(source: Source, data: DataConfig) -> str | None:
@@ -95,25 +103,27 @@ def _split_column(source: Source, data: DataConfig) -> str | None:
     return source.require(column)
 
 
-def _leading(row_groups: list[RowGroup], ratio: float) -> list[RowGroup]:
+def _leading_share(row_groups: list[RowGroup], ratio: float) -> list[RowGroup]:
     return row_groups[: max(1, int(len(row_groups) * ratio))]
 
 
-def _held_out(total: int, ratio: float) -> int:
+def _held_out_count(total: int, ratio: float) -> int:
     return min(round(total * ratio), max(total - 1, 0))
 
 
 def _at_random(total: int, ratio: float) -> Rule:
-    """One row from each of as many equal stretches as there are rows to pick: exact in count, and even in spread."""
-    picks = _held_out(total, ratio)
+    """Cuts the source into as many equal stretches as there are rows to hold out, and picks one row from each.
+
+    The count is therefore exact, and the rows are spread evenly.
+    """
+    picks = _held_out_count(total, ratio)
 
     def rule(first: int, rows: int, _: pa.Array | None) -> np.ndarray:
         mask = np.zeros(rows, bool)
         if picks:
             stretches = np.arange(max(first * picks // total - 1, 0), min((first + rows) * picks // total + 2, picks))
-            starts, stops = (
-                np.minimum(((stretches + end) * (total / picks)).astype(np.int64), total) for end in (0, 1)
-            )
+            starts = np.minimum((stretches * (total / picks)).astype(np.int64), total)
+            stops = np.minimum(((stretches + 1) * (total / picks)).astype(np.int64), total)
             chosen = starts + (salted(stretches, _SALT) % (stops - starts).astype(np.uint64)).astype(np.int64) - first
             mask[chosen[(chosen >= 0) & (chosen < rows)]] = True
         return mask
@@ -122,11 +132,11 @@ def _at_random(total: int, ratio: float) -> Rule:
 
 
 def _by_position(total: int, ratio: float) -> Rule:
-    """The tail of a source with a single row group, which cannot give up a whole one."""
-    return lambda first, rows, _: np.arange(first, first + rows) >= total - _held_out(total, ratio)
+    """Picks the last rows. This is the tail split for a source with a single row group."""
+    return lambda first, rows, _: np.arange(first, first + rows) >= total - _held_out_count(total, ratio)
 
 
-def _by_user(ratio: float) -> Rule:
+def _by_hash_of_value(ratio: float) -> Rule:
     def rule(first: int, rows: int, values: pa.Array | None) -> np.ndarray:
         keys, present = canonical_keys(values)
         validates = uniform(keys, _SALT) < ratio
@@ -136,7 +146,7 @@ def _by_user(ratio: float) -> Rule:
 
 
 def _later_than(last_training: int) -> Rule:
-    """Equal times stay on one side, and rows without a time train."""
+    """Picks the rows after this time. Equal times stay on one side, and rows without a time train."""
 
     def rule(first: int, rows: int, values: pa.Array | None) -> np.ndarray:
         times, present = seconds(values)
@@ -151,20 +161,23 @@ def _last_training_time(source: Source, data: DataConfig, column: str, ratio: fl
     ordered = ordered_times(source, column, data.split_by, data.on_error == "skip")
     if not len(ordered) or ordered[0] == ordered[-1]:
         raise UserError(f"Cannot split {source.name} by time: column {column!r} has fewer than two different times.")
-    return int(min(ordered[len(ordered) - max(_held_out(len(ordered), ratio), 1) - 1], ordered[-1] - 1))
+    return int(min(ordered[len(ordered) - max(_held_out_count(len(ordered), ratio), 1) - 1], ordered[-1] - 1))
 
 
-def ordered_times(source: Source, column: str, tied: Sequence[str] | None, skip: bool) -> np.ndarray:
-    """Returns an even sample of the rows' times, sorted. Rows that agree in `tied` count with their earliest."""
+def ordered_times(source: Source, column: str, tied: Sequence[str] | None, skip_unreadable: bool) -> np.ndarray:
+    """Returns an even sample of the rows' times, sorted.
+
+    Rows that agree in the `tied` columns all count as having the earliest time among them.
+    """
     stride = -(-source.rows // _TIME_SAMPLE)
     if tied:
-        times = _first_times(source, column, tied, skip)[::stride]
+        times = _first_times(source, column, tied, skip_unreadable)[::stride]
     else:
         parts = [np.zeros(0, np.int64)]
-        seen = 0
-        for _, chunk in readable_chunks(source, [column], skip):
-            parts.append(row_times(source, chunk, column)[-seen % stride :: stride].copy())
-            seen += len(chunk)
+        rows_read = 0
+        for _, chunk in readable_chunks(source, [column], skip_unreadable):
+            parts.append(row_times(source, chunk, column)[-rows_read % stride :: stride].copy())
+            rows_read += len(chunk)
         times = np.concatenate(parts)
     return np.sort(times[times != NO_TIME])
 
@@ -178,13 +191,13 @@ def row_times(source: Source, chunk: pa.RecordBatch, column: str) -> np.ndarray:
     return times if present is None else np.where(present, times, NO_TIME)
 
 
-def _first_times(source: Source, column: str, tied: Sequence[str], skip: bool) -> np.ndarray:
-    """For each row, the earliest time among the rows that agree with it in `tied`."""
+def _first_times(source: Source, column: str, tied: Sequence[str], skip_unreadable: bool) -> np.ndarray:
+    """Returns, for each row, the earliest time among the rows that agree with it in the `tied` columns."""
     columns = [source.require(name) for name in tied]
     keys = np.arange(source.rows, dtype=np.uint64)
     times = np.full(source.rows, NO_TIME)
-    for first, chunk in readable_chunks(source, [*columns, column], skip):
-        keys[first : first + len(chunk)] = _tie_keys(first, chunk, columns)
+    for first, chunk in readable_chunks(source, [*columns, column], skip_unreadable):
+        keys[first : first + len(chunk)] = _group_keys(first, chunk, columns)
         times[first : first + len(chunk)] = row_times(source, chunk, column)
     order = np.argsort(keys)
     starts = run_starts(keys[order])
@@ -192,8 +205,11 @@ def _first_times(source: Source, column: str, tied: Sequence[str], skip: bool) -
     return times
 
 
-def _tie_keys(first: int, chunk: pa.RecordBatch, columns: Sequence[str]) -> np.ndarray:
-    """Rows that lack their session are not one session: each is on its own."""
+def _group_keys(first: int, chunk: pa.RecordBatch, columns: Sequence[str]) -> np.ndarray:
+    """Returns equal keys for rows that agree in `columns`.
+
+    With a single column, each row that lacks a value gets its own key: rows without a session are not one session.
+    """
     keys = row_keys(chunk, columns)
     if len(columns) > 1 or is_list(chunk[columns[0]].type):
         return keys
@@ -203,34 +219,42 @@ def _tie_keys(first: int, chunk: pa.RecordBatch, columns: Sequence[str]) -> np.n
 
 def _by_keys(source: Source, data: DataConfig, time: str | None, ratio: float) -> Rule:
     """Keeps the rows that agree in `data.split_by` on one side."""
-    skip = data.on_error == "skip"
+    skip_unreadable = data.on_error == "skip"
     columns = [source.require(name) for name in data.split_by or ()]
     if not columns:
         raise UserError(f"data.split={data.split} needs columns to split by. Set data.split_by.")
-    marked = _MARKED.setdefault(source, {})
-    if (key := (*columns, time, ratio, data.split_after, skip)) not in marked:
+    rules = _CACHED_RULES.setdefault(source, {})
+    key = (*columns, time, ratio, data.split_after, skip_unreadable)
+    if key not in rules:
         if time:
-            validates = _first_times(source, time, columns, skip) > _last_training_time(source, data, time, ratio)
+            validates = _first_times(source, time, columns, skip_unreadable) > _last_training_time(
+                source, data, time, ratio
+            )
         else:
-            validates = _lowest_hashes(source, columns, ratio, skip)
-        marked[key] = marked_rows(validates)
-    return marked[key]
+            validates = _lowest_hashes(source, columns, ratio, skip_unreadable)
+        rules[key] = marked_rows(validates)
+    return rules[key]
 
 
-def _lowest_hashes(source: Source, columns: Sequence[str], ratio: float, skip: bool) -> np.ndarray:
-    """A row keeps its side when others are added or removed, but for the few nearest to the threshold."""
+def _lowest_hashes(source: Source, columns: Sequence[str], ratio: float, skip_unreadable: bool) -> np.ndarray:
+    """Marks the rows whose `columns` hash to the lowest values.
+
+    When other rows are added or removed, a row stays on its side, unless it is among the few nearest to the threshold.
+    """
     exact = source.rows <= _EXACT_COUNT_ROWS
     draws = np.ones(source.rows if exact else 0)
     validates = np.zeros(source.rows, bool)
-    for first, chunk in readable_chunks(source, columns, skip):
-        drawn = uniform(_tie_keys(first, chunk, columns), _SALT)
+    for first, chunk in readable_chunks(source, columns, skip_unreadable):
+        drawn = uniform(_group_keys(first, chunk, columns), _SALT)
         if exact:
             draws[first : first + len(chunk)] = drawn
         else:
             validates[first : first + len(chunk)] = drawn < ratio
-    if not exact or not (picks := _held_out(source.rows, ratio)):
+    picks = _held_out_count(source.rows, ratio)
+    if not exact or not picks:
         return validates
-    # A small table gets its share whatever the luck of its hashes, and keeps rows to train on.
+    # In a small table the threshold is a quantile of the hashes, so that chance cannot skew the share. The rows with
+    # the highest hash always train.
     return np.asarray((draws <= np.partition(draws, picks - 1)[picks - 1]) & (draws < draws.max()))
 
 
@@ -245,17 +269,19 @@ def marked_rows(marks: np.ndarray) -> Rule:
     return rule
 
 
-def readable_chunks(source: Source, columns: Sequence[str], skip: bool) -> Iterator[tuple[int, pa.RecordBatch]]:
+def readable_chunks(
+    source: Source, columns: Sequence[str], skip_unreadable: bool
+) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Yields the rows of `source`, each chunk with the number of its first row."""
-    return _chunks(Selection(source, source.row_groups, skip_unreadable=skip), columns)
+    return _chunks(Selection(source, source.row_groups, skip_unreadable=skip_unreadable), columns)
 
 
 def selected_chunks(selection: Selection, columns: Sequence[str]) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
     """Yields the selected rows, each chunk with its rows' numbers in the source."""
-    for first, chunk in _chunks(selection, [*columns, *filter(None, [selection.column])]):
-        numbers = np.arange(first, first + len(chunk))
-        mask = selection.mask(first, chunk)
-        yield (numbers, chunk) if mask is None else (numbers[mask], chunk.filter(mask))
+    for first_row_id, chunk in _chunks(selection, [*columns, *filter(None, [selection.column])]):
+        row_ids = np.arange(first_row_id, first_row_id + len(chunk))
+        mask = selection.mask(first_row_id, chunk)
+        yield (row_ids, chunk) if mask is None else (row_ids[mask], chunk.filter(mask))
 
 
 def _chunks(selection: Selection, columns: Sequence[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
