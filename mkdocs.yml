@@ -44,6 +44,8 @@ plugins:
 nav:
   - index.md
   - install.md
+  - Tutorials:
+      - tutorial-log.md
   - Guides to data:
       - formats.md
       - tables.md

@@ -1,34 +1,25 @@
 """Runs the manual's examples: `sh` blocks of jagline commands, `python` blocks, and `yaml` blocks."""
 
 import ast
-import json
 import pkgutil
 import re
-import shlex
 import shutil
 import subprocess
 import sys
 
 import pyarrow.parquet as pq
 import pytest
-import typer
 
-from jagline.configs import load_config
 from jagline.configs.reference import reference
-from jagline.configs.yaml_text import parse_yaml
-from jagline.trainer.cli.app import app
-from jagline.trainer.cli.options import spread_values
 from jagline.trainer.cli.training import _DEMO_DATA
 
-from support import TESTS, finish, free_port, jagline_command, jobs, start
+from support import TESTS
+from support.manual import blocks, follow, run_command
 
 ROOT = TESTS.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+# The tutorials bring their own data, and have test_tutorials.py.
+GUIDES = [page for page in PAGES if blocks(page) and not page.name.startswith("tutorial")]
 
 
 @pytest.fixture(scope="module")
@@ -41,64 +32,20 @@ def folder(tmp_path_factory):
     pq.write_table(pq.read_table(folder / "log.parquet", filters=[("user_id", "<", 40)]), folder / "log.parquet")
     script = [sys.executable, ROOT / "examples" / "make_pcvr.py", folder / "pcvr", "--rows=400", "--group-rows=100"]
     subprocess.run([*script, "--length-scale=0.02", "--max-vocab=50"], check=True, capture_output=True, timeout=120)
-    run(["train", "--data", str(folder / "train.parquet"), "--label", "label", "--out", str(folder / "runs" / "demo")])
+    run_command(
+        ["train", "--data", str(folder / "train.parquet"), "--label", "label", "--out", str(folder / "runs" / "demo")]
+    )
     return folder
 
 
-def run(arguments):
-    assert not typer.main.get_command(app).main(spread_values(arguments), "jagline", standalone_mode=False)
-
-
-def ask_the_server(arguments, curls):
-    import httpx
-
-    port = free_port()
-    server = start(jagline_command(*arguments, "--port", port))
-
-    def answers():
-        try:
-            return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
-        except httpx.TransportError:
-            return False
-
-    try:
-        jobs.wait_for(answers, server)
-        for curl in curls:
-            request, path = json.loads(shlex.split(curl)[-1]), re.search(r":8000(/\w+)", curl)[1]
-            response = httpx.post(f"http://127.0.0.1:{port}{path}", json=request, trust_env=False)
-            assert response.is_success, response.text
-            if path == "/predict":
-                scores = response.json()["scores"]
-                assert len(scores) == len(request["rows"]) and all(0 < score < 1 for score in scores)
-    finally:
-        server.terminate()
-        finish(server)
-
-
-@every_page
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
 def test_the_examples_run(page, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "work"))
     monkeypatch.setattr(sys, "path", [*sys.path])
-    names = {}
-    for language, code in blocks(page):
-        if language == "yaml":
-            assert load_config(parse_yaml(code, page.name)) != load_config()
-        elif language == "python" and (saved := re.match(r"# (\w+\.py)\n", code)):
-            (tmp_path / "work" / saved[1]).write_text(code)
-        elif language == "python":
-            exec(compile(code, str(page), "exec"), names)
-        elif language == "sh":
-            for line in code.replace("\\\n", "").splitlines():
-                command, *arguments = shlex.split(line, comments=True) if "jagline " in line else [""]
-                if command.endswith("jagline") and arguments[0] != "serve":
-                    run(arguments)
-                elif command.endswith("jagline") and (
-                    curls := re.findall(r"^curl .*?'$", page.read_text(), re.M | re.S)
-                ):
-                    ask_the_server(arguments, curls)
+    follow(page)
 
 
-@every_page
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
