@@ -1,4 +1,7 @@
-"""What is known of a column's values in each file or row group, without reading them."""
+"""What is known about a column's values in each part of a source, without reading them.
+
+A part is a file or a row group.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +13,7 @@ import pyarrow.compute as pc
 
 @dataclass(frozen=True)
 class Bounds:
-    """No value of a part lies below `low` or above `high`. Either is null where it is unknown."""
+    """For each part, no value lies below `low` or above `high`. A bound that is unknown is null."""
 
     low: pa.Array
     high: pa.Array
@@ -18,12 +21,12 @@ class Bounds:
 
     @staticmethod
     def of_constants(values: pa.Array) -> "Bounds":
-        """For parts that each hold one value, as the folders of a partition do."""
+        """Returns the bounds of parts that each hold a single value, as the folders of a partition do."""
         return Bounds(values, values, values.is_valid().to_numpy(zero_copy_only=False))
 
     @property
     def constant(self) -> np.ndarray:
-        """Whether all rows of the part hold `low`."""
+        """For each part, whether all its rows are known to hold the value `low`."""
         return np.asarray(self.complete & pc.equal(self.low, self.high).fill_null(False).to_numpy(zero_copy_only=False))
 
     def take(self, parts: Sequence[int]) -> "Bounds":

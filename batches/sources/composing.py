@@ -1,4 +1,7 @@
-"""Text in Unicode's composed form, NFC. An `é` is one character or two, by the program that wrote it."""
+"""Brings text into Unicode's composed form, NFC.
+
+Depending on the program that wrote it, `é` is one character or two.
+"""
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +12,7 @@ from jagline.batches.sources.plain import with_values
 
 # Text below U+0300 is always composed, and in UTF-8 all of its bytes lie below this one.
 _FIRST_MARK_BYTE = 0xCC
-# RFC 3629. Bytes that are no UTF-8, as those of a UUID, stay as they are.
+# This matches valid UTF-8, as RFC 3629 defines it. Other bytes, such as those of a UUID, are left as they are.
 _UTF8 = (
     r"^(?:[\x00-\x7f]|[\xc2-\xdf][\x80-\xbf]|(?:\xe0[\xa0-\xbf]|[\xe1-\xec\xee\xef][\x80-\xbf]|\xed[\x80-\x9f])[\x80-\xbf]"
     r"|(?:\xf0[\x90-\xbf]|[\xf1-\xf3][\x80-\xbf]|\xf4[\x80-\x8f])[\x80-\xbf]{2})*$"
@@ -17,12 +20,14 @@ _UTF8 = (
 
 
 def composed(values: pa.Array) -> pa.Array:
-    """Text, lists of text and dictionaries of text, in the same type. Anything else is returned as it is."""
+    """Returns text, lists of text or dictionaries of text in NFC, with the same type. Other arrays are unchanged."""
     if isinstance(values, pa.DictionaryArray):
-        entries = composed(dictionary := values.dictionary)
+        dictionary = values.dictionary
+        entries = composed(dictionary)
         return values if entries is dictionary else pa.DictionaryArray.from_arrays(values.indices, entries, safe=False)
     if is_list(values.type) and is_text(values.type.value_type):
-        items = composed(flat := values.flatten())
+        flat = values.flatten()
+        items = composed(flat)
         return values if items is flat else with_values(values, items).cast(values.type)
     if not is_text(values.type) or not len(values) or _bytes(values).max(initial=0) < _FIRST_MARK_BYTE:
         return values
@@ -33,7 +38,6 @@ def composed(values: pa.Array) -> pa.Array:
 
 def _bytes(text: pa.Array) -> np.ndarray:
     _, offset_buffer, data = text.buffers()
-    offsets = np.frombuffer(
-        offset_buffer, np.int32 if text.type in (pa.string(), pa.binary()) else np.int64, text.offset + len(text) + 1
-    )
+    offset_type = np.int32 if text.type in (pa.string(), pa.binary()) else np.int64
+    offsets = np.frombuffer(offset_buffer, offset_type, text.offset + len(text) + 1)
     return np.frombuffer(data or b"", np.uint8)[offsets[text.offset] : offsets[-1]]

@@ -1,4 +1,4 @@
-"""The seam for a kind of data location, such as files, frames or a table format."""
+"""The extension point for a kind of data location, such as files, frames or a table format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -12,45 +12,82 @@ from jagline.configs.text import TextConfig
 if TYPE_CHECKING:
     from jagline.batches.sources.condition import Condition
 
-# What names one state of a table, such as {"version": 12}.
+# A snapshot names one state of a table, such as {"version": 12}.
 Snapshot = dict[str, int]
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """A connector that has snapshots must follow `snapshot`. It may use the others, or leave them."""
+    """What `Connector.open` is given. A connector that has snapshots must obey `snapshot`, and may ignore the rest.
 
-    snapshot: Snapshot | None = None  # None: the newest
-    condition: "Condition | None" = None  # to leave out files early. The rows are filtered afterwards in any case
+    Attributes:
+        snapshot: An earlier result of `Connector.newest` to read the data at, or None for the newest.
+        condition: The condition of `data.where`, for leaving out files early. Rows are filtered afterwards in any case.
+        text: The settings of `data.text`.
+        text_columns: The columns that must stay strings, even if every value looks like a number.
+        contract: The rules by which a trained model reads its columns.
+        every_row: Whether a row of text whose cells are all empty counts as a row.
+    """
+
+    snapshot: Snapshot | None = None
+    condition: "Condition | None" = None
     text: TextConfig = field(default_factory=TextConfig)
-    text_columns: Collection[str] = ()  # these stay strings, even where every value looks like a number
+    text_columns: Collection[str] = ()
     contract: Contract = field(default_factory=Contract)
-    every_row: bool = False  # whether a text row of empty cells counts
+    every_row: bool = False
 
 
 class Connector(ABC):
-    """Opens one location. Each rank makes its own, and all must give the same rows in the same order."""
+    """Opens one data location. Subclass it to read from a new kind of place.
+
+    Only `open` is required. Each rank makes a connector for itself, and all must get the same rows in the same order. A
+    location names its connector as `module:Class://...`, or as `NAME://...` after `SOURCES.register(NAME)`.
+
+    Args:
+        location: The location as the user gave it, with its scheme.
+
+    Example:
+        ```python
+        from jagline.batches import Connector, ReadOptions
+
+
+        class Counting(Connector):
+            def open(self, options):
+                rows = int(self.location.partition("://")[2])
+                return [{"item_id": number, "label": number % 2} for number in range(rows)]
+
+
+        assert len(Counting("counting://100").open(ReadOptions())) == 100
+        ```
+    """
 
     def __init__(self, location: Any) -> None:
         self.location = location
 
     @classmethod
     def claims(cls, location: Any) -> bool:
-        """Whether a location is this connector's, although it does not start with the connector's name and `://`."""
+        """Returns whether this connector should open a location that does not start with its name and `://`."""
         return False
 
     @property
     def identity(self) -> str:
-        """What a run stores the snapshot under. A table's own ID is best, as it lasts when the table moves."""
+        """The name under which a run stores its snapshot. A table's ID is best, since it survives moving the table."""
         return redact(self.location)
 
     def newest(self) -> Snapshot | None:
-        """The snapshot for a new run to pin, or None if there is nothing to pin."""
+        """Returns the data's current snapshot for a new run to pin, or None if the data has no snapshots."""
         return None
 
     def check_exists(self) -> None:  # noqa: B027 (`open` finds out in any case)
-        """Raises `UserError` early for a wrong location, if that is far cheaper than opening it."""
+        """Raises `UserError` early for a wrong location. Implement it only if that is far cheaper than `open`."""
 
     @abstractmethod
     def open(self, options: ReadOptions) -> Any:
-        """Returns a `Source`, or rows to hold in memory: Arrow data, a DataFrame or a list of dicts."""
+        """Opens the location.
+
+        Args:
+            options: The snapshot to read, and hints on how to read it.
+
+        Returns:
+            A `Source`, or rows to hold in memory: Arrow data, a DataFrame or a list of dicts.
+        """

@@ -1,4 +1,7 @@
-"""Decimals as plain types. Warehouses store prices and long IDs alike as wide decimals, so the values decide."""
+"""Converts decimals to plain types.
+
+Warehouses store both prices and long IDs as wide decimals, so the values decide.
+"""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -10,7 +13,7 @@ _EXACT_FLOATS = 2**53
 
 
 def declared_type(kind: pa.DataType) -> pa.DataType | None:
-    """The plain type of a decimal that is narrow enough for its values not to matter."""
+    """Returns the plain type for a decimal type, or None if it is so wide that the values must decide."""
     digits = kind.precision - kind.scale
     if kind.scale <= 0:
         return pa.int64() if digits <= 18 else None
@@ -19,7 +22,7 @@ def declared_type(kind: pa.DataType) -> pa.DataType | None:
 
 @dataclass
 class DecimalSurvey:
-    """What a decimal column holds, gathered over any number of arrays."""
+    """Gathers the range of a decimal column over any number of arrays, and whether all its values are whole."""
 
     scale: int = 0
     low: Decimal = Decimal(0)
@@ -27,7 +30,9 @@ class DecimalSurvey:
     whole: bool = True
 
     def add_range(self, scale: int, low: Decimal, high: Decimal) -> None:
-        self.scale, self.low, self.high = max(self.scale, scale), min(self.low, low), max(self.high, high)
+        self.scale = max(self.scale, scale)
+        self.low = min(self.low, low)
+        self.high = max(self.high, high)
 
     def add(self, array: pa.Array) -> None:
         array = _widened(array)
@@ -41,7 +46,7 @@ class DecimalSurvey:
 
     @property
     def small(self) -> bool:
-        """Whether float64 tells all whole values in the range apart."""
+        """Whether float64 can hold every whole number in the range exactly."""
         return self.low >= -_EXACT_FLOATS and self.high <= _EXACT_FLOATS
 
     @property
@@ -54,7 +59,7 @@ class DecimalSurvey:
 
 
 def plain_decimals(array: pa.Array, target: pa.DataType | None) -> pa.Array:
-    """`array` as `target`, or as the type that its own values call for."""
+    """Casts decimals to `target` or, if that is None, to the type that their values call for."""
     target = target or declared_type(array.type)
     if target is None:
         survey = DecimalSurvey()

@@ -1,4 +1,4 @@
-"""Finds a column in rows that are dicts, as those of a request or of a JSON message are."""
+"""Finds a column in rows that are dicts, such as those of a request or a JSON message."""
 
 import difflib
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Row = Mapping[str, Any]
 
+# At most this many unknown keys are checked for being a misspelled column.
 _SUSPECTED_KEYS = 256
 
 
@@ -21,52 +22,62 @@ def key_names(rows: Sequence[Row]) -> list[str]:
 
 
 def column_values(rows: Sequence[Row], name: str, columns: Sequence["InputColumn"]) -> list[Any] | None:
-    """None if no row has the column, in any case of its letters, or as a member of an object."""
+    """Returns each row's value of the column `name`, or None if no row has it.
+
+    A key may differ in case, and a dotted name may lead into nested objects. `columns` are all that the model reads.
+    """
     with suppress(KeyError):
         return [row[name] for row in rows]
     needed = {folded(column.name) for column in columns}
     names = key_names(rows)
+    # A key can hold the column if it is the column's name, or the part of it before some dot.
     keys = [key for key in names if f"{folded(name)}.".startswith(f"{folded(key)}.")]
     keys = [key for key in keys if key == name or all(key != column.name for column in columns)]
     if not keys:
         return None
     values = []
-    lacking = []
+    rows_lacking = []
     for number, row in enumerate(rows):
-        held = [name] if name in row else [key for key in keys if key in row]
+        row_keys = [name] if name in row else [key for key in keys if key in row]
         try:
-            if len(held) > 1:
-                raise BadValueError(f"it is given twice, as {held[0]!r} and {held[1]!r}.", number, name)
-            values.append(_member(row[held[0]], name.split(".")[held[0].count(".") + 1 :]))
+            if len(row_keys) > 1:
+                raise BadValueError(f"it is given twice, as {row_keys[0]!r} and {row_keys[1]!r}.", number, name)
+            values.append(_member(row[row_keys[0]], name.split(".")[row_keys[0].count(".") + 1 :]))
         except LookupError:
             values.append(None)
-            lacking.append(number)
-    if len(lacking) == len(rows):
+            rows_lacking.append(number)
+    if len(rows_lacking) == len(rows):
         return None
-    if lacking:
-        # A key that looks like the column, and never stands beside it, is a slip rather than another column.
-        beside = set().union(*(row for row in rows if any(key in row for key in keys)))
-        suspects = [key for key in names if key not in beside and folded(key) not in needed][:_SUSPECTED_KEYS]
-        for slip in difflib.get_close_matches(name, suspects, 1, 0.75):
-            first = next(number for number in lacking if slip in rows[number])
-            raise BadValueError(f"it is absent, and the unknown {slip!r} is there. Correct the name.", first, name)
+    if rows_lacking:
+        # A key that resembles the column and never appears together with it is a misspelling, not another column.
+        keys_beside = set().union(*(row for row in rows if any(key in row for key in keys)))
+        suspects = [key for key in names if key not in keys_beside and folded(key) not in needed][:_SUSPECTED_KEYS]
+        for misspelling in difflib.get_close_matches(name, suspects, n=1, cutoff=0.75):
+            first = next(number for number in rows_lacking if misspelling in rows[number])
+            raise BadValueError(
+                f"it is absent, and the unknown {misspelling!r} is there. Correct the name.", first, name
+            )
     return values
 
 
 def _member(value: Any, path: list[str]) -> Any:
-    """As Parquet's nested columns are named: `user.age`, `events.item` for a list of objects, `tags.keys`."""
+    """Follows `path` into a nested value, and raises `KeyError` if it leads nowhere.
+
+    Paths work like Parquet's nested columns: `user.age`, `events.item` for a list of objects, and `tags.keys` for a
+    map.
+    """
     if not path or value is None:
         return value
     if isinstance(value, list):
         members = []
-        found = not value
+        has_member = not value
         for item in value:
             try:
                 members.append(_member(item, path))
-                found = True
+                has_member = True
             except LookupError:
                 members.append(None)
-        if found:
+        if has_member:
             return members
     elif isinstance(value, Mapping):
         for key in (path[0], *(key for key in value if str(key).casefold() == path[0].casefold())):

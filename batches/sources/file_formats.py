@@ -1,4 +1,4 @@
-"""Plain files: which of those at a location hold rows, and in what format."""
+"""The connector for plain files. It works out which files at a location hold rows, and in what format."""
 
 import os
 import re
@@ -18,6 +18,7 @@ _TEXT = re.compile(
     r"([-._]\d[-_\d]*)?"  # as logrotate numbers or dates its files
     r"(\.(gz|bz2|xz|zst|zstd|lz4|zip))?$"
 )
+# These files lie beside data, and hold no rows.
 _COMPANION = re.compile(
     r"^(readme|licen[cs]e|notice|changelog|copying|manifest|makefile|(md5|sha\d+)sums)(\.\w+)?$|_\$folder\$$"
     r"|^(notes?|todo|about|description|info|version|requirements|success|done)(\.txt)?$"
@@ -29,7 +30,7 @@ _PART = re.compile(r"(part[-_.]|\d)[^.]*$")
 
 
 class Files(Connector):
-    """A file, folder, glob or URI, or a list of those."""
+    """Opens a file, folder, glob or URI, or a list of those."""
 
     def check_exists(self) -> None:
         for location in self._locations():
@@ -39,36 +40,40 @@ class Files(Connector):
         locations = self._locations()
         more = f" and {len(locations) - 3} more" if len(locations) > 3 else ""
         name = ", ".join(map(redact, locations[:3])) + more
-        found = [pair for location in locations for pair in _data_files(location)]
-        files = [file for file, _ in found]
-        formats = {form: file for file, form in reversed(found)}
+        files_with_formats = [pair for location in locations for pair in _data_files(location)]
+        files = [file for file, _ in files_with_formats]
+        formats = {file_format: file for file, file_format in reversed(files_with_formats)}
         if len(formats) > 1:
-            kinds = " and ".join(f"{form} ({formats[form].name})" for form in _FORMATS if form in formats)
+            kinds = " and ".join(
+                f"{file_format} ({formats[file_format].name})" for file_format in _FORMATS if file_format in formats
+            )
             raise UserError(f"{name} mixes {kinds}. Choose one kind with a glob such as '*.parquet'.")
-        (form,) = formats
+        (file_format,) = formats
         if options.condition:
-            chosen, asked, texts = files_that_may_match(files, options.condition, options.text_columns)
-            if len(chosen) < len(files):
-                source = _open(name, form, chosen, replace(options, text_columns=[*options.text_columns, *texts]))
-                if asked <= source.folder_columns:  # a column that the files store wins over a folder's name
+            pruned = files_that_may_match(files, options.condition, options.text_columns)
+            if len(pruned.files) < len(files):
+                text_columns = [*options.text_columns, *pruned.text_columns]
+                source = _open(name, file_format, pruned.files, replace(options, text_columns=text_columns))
+                # A column stored in the files overrides a folder's name. Pruning by that name would then be wrong.
+                if pruned.condition_columns <= source.folder_columns:
                     return source
-        return _open(name, form, files, options)
+        return _open(name, file_format, files, options)
 
     def _locations(self) -> list[str]:
-        given = self.location
-        locations = list(given) if isinstance(given, list | tuple) else [given]
+        location = self.location
+        locations = list(location) if isinstance(location, list | tuple) else [location]
         if not locations or not all(isinstance(item, str | os.PathLike) for item in locations):
             raise UserError(
                 "Data must be a file, folder, glob or URI, a list of those, Arrow data, a DataFrame or a list of "
-                f"dicts, not {'a ' + type(given).__name__ if locations else 'an empty list'}."
+                f"dicts, not {'a ' + type(location).__name__ if locations else 'an empty list'}."
             )
         return [os.fsdecode(item) for item in locations]
 
 
-def _open(name: str, form: str, files: list[DataFile], options: ReadOptions) -> Source:
-    if form == "Parquet":
+def _open(name: str, file_format: str, files: list[DataFile], options: ReadOptions) -> Source:
+    if file_format == "Parquet":
         return ParquetSource(name, files, options.text_columns)
-    if form == "ORC":
+    if file_format == "ORC":
         from jagline.batches.sources.orc import OrcSource
 
         return OrcSource(name, files, options.text_columns)
@@ -78,21 +83,21 @@ def _open(name: str, form: str, files: list[DataFile], options: ReadOptions) -> 
 
 
 def _data_files(location: str) -> list[tuple[DataFile, str]]:
-    """The location's data files, each with one of `_FORMATS`."""
+    """Returns the location's data files, each with one of `_FORMATS`."""
     files = [file for file in list_files(location) if file.named or not _is_companion(_base_name(file))]
     if not files:
         raise UserError(
             f"{redact(location)} holds no data file. jagline reads Parquet, ORC, CSV, JSON Lines and libsvm."
         )
     formats = for_each(_format, files)
-    evident = next((form for form in _FORMATS if form in formats), None)
-    for file, form in zip(files, formats, strict=True):
-        if evident and not form and not _PART.match(_base_name(file)):
+    known_format = next((file_format for file_format in _FORMATS if file_format in formats), None)
+    for file, file_format in zip(files, formats, strict=True):
+        if known_format and not file_format and not _PART.match(_base_name(file)):
             raise UserError(
                 f"{file.name} is not named like the data files beside it, so it may or may not hold rows. Move it "
                 "away, or choose the files with a glob or a list."
             )
-    return [(file, form or evident or "text") for file, form in zip(files, formats, strict=True)]
+    return [(file, file_format or known_format or "text") for file, file_format in zip(files, formats, strict=True)]
 
 
 def _is_companion(name: str) -> bool:
@@ -105,8 +110,12 @@ def _base_name(file: DataFile) -> str:
 
 def _format(file: DataFile) -> str | None:
     name = _base_name(file)
-    if _PARQUET.search(name) or (start := file.head(64))[:4] in (b"PAR1", b"PARE"):
+    if _PARQUET.search(name):
         return "Parquet"
-    if name.endswith(".orc") or re.match(rb"(?s)ORC.*[\0-\x08]", start):  # a header may start with ORCID
+    start = file.head(64)
+    if start[:4] in (b"PAR1", b"PARE"):
+        return "Parquet"
+    # ORC's magic alone is not enough, since a CSV header may start with ORCID.
+    if name.endswith(".orc") or re.match(rb"(?s)ORC.*[\0-\x08]", start):
         return "ORC"
     return "text" if _TEXT.search(name) else None

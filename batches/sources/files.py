@@ -1,4 +1,4 @@
-"""One file on a local disk or in an object store, and whether it still holds what it held when it was opened."""
+"""A data file on a local disk or in an object store, with a check that it has not changed since it was opened."""
 
 import hashlib
 import io
@@ -18,17 +18,18 @@ from jagline.configs.common.errors import UserError
 _SAMPLES = 4
 _SAMPLE_BYTES = 16 << 10
 _REMOTE_THREADS = 16
-# A secret key may hold a raw slash. HDFS has a port after its colon, and Azure a container before its @.
+# This matches `scheme://user:secret@`, and captures the three parts. A secret key may contain a raw slash. HDFS has a
+# port after its colon, and Azure a container before its @.
 CREDENTIALS = re.compile(r"^([\w+.-]+://)(?!(?<=hdfs://)[^/@]*:\d+/)(?:([^/@:]*):([^@]*(?:@[^/@?]*)*)|[^/@:]*)@")
 _SECRET_OPTION = re.compile(r"(?i)[^=]*(secret|token|passw|key|credential)[^=]*=|sig(nature)?=|x-amz-")
-# Hive leaves a file of no bytes for an empty bucket, and Spark and Hadoop for an empty part of text.
+# Hive leaves a file of no bytes for an empty bucket. Spark and Hadoop do so for an empty part of text data.
 _EMPTY_PART = re.compile(r"\d{6}_\d+(_copy_\d+)?|part-(?!.*\.(parquet|orc)$).*")
 
 Result = TypeVar("Result")
 
 
 def redact(uri: str) -> str:
-    """`uri` without its user name, password and secret options. Anything that is not a URI is returned as it is."""
+    """Returns `uri` without its user name, password and secret options. Anything that is not a URI is unchanged."""
     if "://" not in uri:
         return uri
     if re.match(r"abfss?://[^:/@]*@", uri) is None:
@@ -39,13 +40,13 @@ def redact(uri: str) -> str:
 
 
 def brief(error: BaseException) -> str:
-    """A library's message as one short printable line."""
+    """Returns a library's error message as one short, printable line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return "".join(char if char.isprintable() else "?" for char in text[:240]).rstrip(".")
 
 
 class _WatchedStream(io.RawIOBase):
-    """Notes whether a read itself failed, which a decoder reports just as it does bad bytes."""
+    """Records whether a read failed. A decoder reports a failed read in the same way as damaged bytes."""
 
     def __init__(self, stream: pa.NativeFile) -> None:
         self._stream = stream
@@ -67,13 +68,14 @@ class _WatchedStream(io.RawIOBase):
 
 @dataclass
 class DataFile:
-    name: str  # for messages: free of credentials
+    name: str  # for messages, so it has no credentials
     path: str
-    filesystem: pyarrow.fs.FileSystem | None = None  # None: the local disk
+    filesystem: pyarrow.fs.FileSystem | None = None  # None for the local disk
     partition: dict[str, str | None] = field(default_factory=dict)  # from `key=value` folders
     named: bool = True  # whether the user named this very file, rather than a folder or pattern that holds it
     size: int = 0
     fingerprint: str = ""
+    # the size and times of change, which are cheaper to compare than the fingerprint
     _stamp: tuple[int, ...] = ()
     _tail_bytes: int = 0
 
@@ -89,7 +91,7 @@ class DataFile:
         return bool(self._current_stamp())
 
     def check_may_be_empty(self) -> None:
-        """For a file with nothing in it, which is a failed write unless it is named as an empty part."""
+        """Raises for a file that is empty, unless it is named like the empty parts that Hive and Spark leave."""
         if self.named or not _EMPTY_PART.fullmatch(os.path.basename(self.name)):
             raise UserError(f"{self.name} is empty, as a failed write leaves a file. Write it again, or leave it out.")
 
@@ -98,7 +100,10 @@ class DataFile:
             return stream.read(count)
 
     def rule_out_outage(self, error: BaseException, decode: Callable[[pa.NativeFile], Iterable[object]]) -> None:
-        """Raises unless a remote file's `error` was damage: `decode` must fail again, on reads that all succeed."""
+        """Raises `UserError` if `error` came from an outage of the store, and returns if the file is damaged.
+
+        The file counts as damaged only if `decode` fails again although every read succeeds.
+        """
         if self.filesystem is None:
             return
         with self.open() as stream:
@@ -113,8 +118,12 @@ class DataFile:
             ) from None
 
     def remember(self, stream: pa.NativeFile, tail_bytes: int = 0) -> None:
-        """Takes the fingerprint: the size, evenly spread samples, and the last `tail_bytes`."""
-        self._stamp, self._tail_bytes, self.size = self._current_stamp(), tail_bytes, stream.size()
+        """Records the file's fingerprint, a hash of its size, a few evenly spread samples, and
+        its last `tail_bytes`.
+        """
+        self._stamp = self._current_stamp()
+        self._tail_bytes = tail_bytes
+        self.size = stream.size()
         self.fingerprint = self._digest(stream)
 
     def check_unchanged(self) -> None:
@@ -132,6 +141,7 @@ class DataFile:
         )
 
     def _current_stamp(self) -> tuple[int, ...]:
+        """Returns the file's size and times of change, or an empty tuple if it does not exist."""
         try:
             if self.filesystem is None:
                 status = os.stat(self.path)
@@ -157,7 +167,7 @@ class DataFile:
 
 
 def for_each(action: Callable[[DataFile], Result], files: Iterable[DataFile]) -> list[Result]:
-    """`action` on every file, in order. Requests to an object store overlap, since each one mostly waits."""
+    """Applies `action` to every file, and returns the results in order. Requests to an object store run in parallel."""
     files = list(files)
     if len(files) < 2 or all(file.filesystem is None for file in files):
         return [action(file) for file in files]

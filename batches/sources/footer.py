@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,9 +11,18 @@ from jagline.batches.sources.files import DataFile, brief
 from jagline.batches.sources.limits import MAX_FOOTER_BYTES, check_columns
 from jagline.configs.common.errors import UserError
 
-# Spark writes dates that overflow nanoseconds. Extension types would only be unwrapped again.
+# Spark writes dates that overflow nanoseconds. Extension types are off because only their storage is used.
 READER_OPTIONS = {"coerce_int96_timestamp_unit": "us", "arrow_extensions_enabled": False}
 DECODE_ERRORS = (OSError, pa.ArrowException, UnicodeError, OverflowError)
+
+
+class ValueRange(NamedTuple):
+    low: Any  # None if unknown, as is `high`
+    high: Any
+    complete: bool  # whether it is known that no value is missing
+
+
+_UNKNOWN_RANGE = ValueRange(None, None, False)
 
 
 @dataclass(frozen=True)
@@ -23,24 +32,28 @@ class Footer:
     group_rows: list[int]
 
     def chunk(self, group: int, leaf: int) -> pq.ColumnChunkMetaData:
-        """Arrow aborts the process here if the entry is damaged, but raises when decoding. So decode first."""
+        """Returns a column chunk's metadata. Start to decode the chunk before calling this.
+
+        If the entry is damaged, Arrow raises when decoding, but here it aborts the process.
+        """
         return self.metadata.row_group(group).column(leaf)
 
-    def value_range(self, group: int, leaf: int, kind: pa.DataType) -> tuple[Any, Any, bool]:
-        """The least and greatest value, as Arrow takes them for `kind`, and whether none is null. None if unknown."""
+    def value_range(self, group: int, leaf: int, kind: pa.DataType) -> ValueRange:
+        """Returns a column chunk's least and greatest value, in a form that Arrow accepts for the type `kind`."""
         chunk = self.chunk(group, leaf)
         if chunk.physical_type != self.metadata.schema.column(leaf).physical_type:
-            return None, None, False
+            return _UNKNOWN_RANGE
         stats = chunk.statistics
         if stats is None or not stats.has_min_max:
-            return None, None, False
-        complete = stats.has_null_count and stats.null_count == 0 and not pa.types.is_floating(kind)  # NaN is uncounted
+            return _UNKNOWN_RANGE
+        # Parquet's statistics do not count NaN as missing.
+        complete = stats.has_null_count and stats.null_count == 0 and not pa.types.is_floating(kind)
         if pa.types.is_temporal(kind):
-            return stats.min_raw, stats.max_raw, complete
+            return ValueRange(stats.min_raw, stats.max_raw, complete)
         try:
-            return stats.min, stats.max, complete
-        except UnicodeError:  # cut short in the middle of a character
-            return None, None, False
+            return ValueRange(stats.min, stats.max, complete)
+        except UnicodeError:  # The writer has truncated the statistic in the middle of a character.
+            return _UNKNOWN_RANGE
 
     def decimal_range(self, group: int, leaf: int) -> tuple[Decimal, Decimal] | None:
         chunk = self.chunk(group, leaf)

@@ -1,4 +1,4 @@
-"""The stated limits on input. Each lies far above real use and turns a hang or an exhausted memory into a message."""
+"""The stated limits on input. Each is far above real use, and turns a hang or running out of memory into a message."""
 
 import pyarrow as pa
 import pyarrow.compute as pc

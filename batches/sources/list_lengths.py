@@ -1,6 +1,6 @@
-"""The longest list of a Parquet column chunk, from its repetition levels alone.
+"""Finds the longest list of a Parquet column chunk from its repetition levels alone.
 
-Arrow decodes a row whole, and a few hundred bytes can stand for a list that fills the memory.
+Arrow decodes a row whole, and a few hundred stored bytes can expand to a list that fills the memory.
 """
 
 import io
@@ -12,19 +12,20 @@ import pyarrow.parquet as pq
 from jagline.batches.sources import pages
 from jagline.batches.sources.limits import MAX_LIST_LENGTH
 
-# From parquet.thrift: the fields of DataPageHeader and DataPageHeaderV2.
+# These are field numbers from parquet.thrift, of DataPageHeader and of DataPageHeaderV2.
 _LEVEL_ENCODING = 4
 _LEVEL_BYTES = 6
-_CODECS = {"SNAPPY": "snappy", "LZ4": "lz4_raw", "LZ4_RAW": "lz4_raw"}  # those that cannot be read as a stream
+# These codecs cannot be read as a stream.
+_CODECS = {"SNAPPY": "snappy", "LZ4": "lz4_raw", "LZ4_RAW": "lz4_raw"}
 
 
 def may_explode(chunk: pq.ColumnChunkMetaData, rows: int) -> bool:
-    """Whether it holds very many values, at under a bit each."""
+    """Returns whether the chunk holds very many values, stored at less than one bit each."""
     return bool(chunk.num_values - rows > max(4 * MAX_LIST_LENGTH, 8 * chunk.total_compressed_size))
 
 
 def longest_list(stream: pa.NativeFile, chunk: pq.ColumnChunkMetaData, max_level: int) -> int:
-    """A lower bound, short by a few values at most."""
+    """Returns the length of the chunk's longest list. The result may be too low by a few values."""
     width = max_level.bit_length()
     longest = 0
     length = 0
@@ -34,8 +35,13 @@ def longest_list(stream: pa.NativeFile, chunk: pq.ColumnChunkMetaData, max_level
             while runs.tell() < len(levels):
                 count, packed = divmod(pages.varint(runs), 2)
                 values = runs.read(count * width if packed else 1)
-                goes_on = width == 1 and not values.strip(b"\xff") if packed else any(values)  # level 0 starts a row
-                length = length + count * (8 if packed else 1) if goes_on else 0
+                # Level 0 starts a new row, so a list continues only through runs that have no such level.
+                if packed:
+                    continues = width == 1 and not values.strip(b"\xff")
+                    count *= 8
+                else:
+                    continues = any(values)
+                length = length + count if continues else 0
                 longest = max(longest, length)
     except pages.PARSE_ERRORS:
         pass

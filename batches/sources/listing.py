@@ -1,4 +1,4 @@
-"""From a file, folder, glob or URI to the files that it means, in natural order."""
+"""Lists the files that a path, folder, glob or URI stands for, in natural order."""
 
 import fnmatch
 import os
@@ -28,12 +28,12 @@ def list_files(location: str) -> list[DataFile]:
 
 def has_folder(location: str, name: str) -> bool:
     with _listing(location) as store:
-        # Whoever may read one object of a store may have no right to ask for anything below it.
+        # A user who may read one object of a store may have no right to ask for anything below it.
         return store.is_folder(store.path) and store.is_folder(os.path.join(store.path, name))
 
 
 def iceberg_metadata(location: str) -> list[str]:
-    """The names of the metadata files, if the location is the folder of an Iceberg table."""
+    """Returns the names of the metadata files if the location is an Iceberg table's folder, and else nothing."""
     with _listing(location) as store:
         return _iceberg_metadata(store, store.path) if store.is_folder(store.path) else []
 
@@ -54,6 +54,8 @@ def _listing(location: str) -> Iterator["Store"]:
 
 
 class _Local:
+    """A location on the local disk. `_Remote` has the same methods."""
+
     filesystem = None
 
     def __init__(self, location: str) -> None:
@@ -71,13 +73,15 @@ class _Local:
         return "file" if os.path.lexists(path) else None
 
     def children(self, path: str) -> list[tuple[str, bool]]:
+        """Returns the name of each entry of a folder, and whether it is a folder too."""
         with os.scandir(path or ".") as entries:
-            found = [entry for entry in entries if entry.is_dir() or entry.is_file() or entry.is_symlink()]
-        here = os.path.join(os.path.realpath(path), "")
+            usable = [entry for entry in entries if entry.is_dir() or entry.is_file() or entry.is_symlink()]
+        real_folder = os.path.join(os.path.realpath(path), "")
         return [
             (entry.name, entry.is_dir())
-            for entry in found
-            if not (entry.is_symlink() and here.startswith(os.path.join(os.path.realpath(entry), "")))  # a loop
+            for entry in usable
+            # A link to this folder or one above it would make the walk endless.
+            if not (entry.is_symlink() and real_folder.startswith(os.path.join(os.path.realpath(entry), "")))
         ]
 
     def file(self, path: str, partition: dict[str, str | None], named: bool) -> DataFile:
@@ -87,13 +91,15 @@ class _Local:
         return os.path.isdir(path)
 
     def file_at(self, uri: str) -> DataFile:
-        """A file that a table's metadata names, by a path or by a URI without escapes."""
+        """Returns the file that a table's metadata names, by a path or by a URI that is not percent-encoded."""
         if _URI.match(uri) and not uri.startswith("file://"):
             return _store_at("/".join(uri.split("/")[:3])).file_at(uri)
         return self.file(re.sub(r"^file:(//(localhost)?(?=/))?", "", uri), {}, named=True)
 
 
 class _Remote:
+    """A location in an object store or HDFS, reached through one of Arrow's file systems."""
+
     def __init__(self, location: str) -> None:
         self.name = redact(location)
         self._scheme = location.partition("://")[0]
@@ -114,11 +120,11 @@ class _Remote:
             raise UserError(f"Cannot open {self.name}: {reason}.") from None
 
     def kind(self, path: str) -> str | None:
-        found = self.filesystem.get_file_info(path).type
-        return {pyarrow.fs.FileType.File: "file", pyarrow.fs.FileType.Directory: "folder"}.get(found)
+        file_type = self.filesystem.get_file_info(path).type
+        return {pyarrow.fs.FileType.File: "file", pyarrow.fs.FileType.Directory: "folder"}.get(file_type)
 
     def children(self, path: str) -> list[tuple[str, bool]]:
-        # Asked for one level of GCS, Arrow leaves out each folder that has no marker object, as most have none.
+        # When it lists one level of GCS, Arrow leaves out folders without a marker object, and most have none.
         selector = pyarrow.fs.FileSelector(path, recursive=self.filesystem.type_name == "gcs")
         is_folder = {}
         for info in self.filesystem.get_file_info(selector):
@@ -134,9 +140,12 @@ class _Remote:
         return self.kind(path) == "folder"
 
     def file_at(self, uri: str) -> DataFile:
-        """A file that a table's metadata names, by a URI without escapes. It must lie in the same kind of store."""
+        """Returns the file that a table's metadata names, by a URI that is not percent-encoded.
+
+        It must be in the same kind of store as the table.
+        """
         scheme, _, rest = uri.partition("://")
-        if scheme[:2] != self._scheme[:2]:  # s3a is s3, and abfss is abfs
+        if scheme[:2] != self._scheme[:2]:  # s3a is the same store as s3, and abfss the same as abfs.
             raise UserError(f"The table {self.name} has a file in another store: {redact(uri)}.")
         host, _, path = rest.partition("/")
         root = "" if scheme in ("hdfs", "viewfs") else host.partition("@")[0]  # a bucket, or Azure's container
@@ -155,12 +164,12 @@ def _find(store: Store) -> Iterator[DataFile]:
         return
     if kind == "folder":
         root = path
-        found = list(_walk(store, path))
+        paths = list(_walk(store, path))
     elif wildcard := _WILDCARD.search(path):
         root = os.path.dirname(path[: wildcard.start()])
         steps = [step for step in path[len(root) :].split("/") if step]
-        found = list(dict.fromkeys(_match(store, root, steps))) if store.kind(root) == "folder" else []
-        if not found:
+        paths = list(dict.fromkeys(_match(store, root, steps))) if store.kind(root) == "folder" else []
+        if not paths:
             raise UserError(f"No file matches {store.name}. Check the pattern and the working directory.")
     else:
         folder, name = os.path.split(path.rstrip("/"))
@@ -168,12 +177,12 @@ def _find(store: Store) -> Iterator[DataFile]:
         hint = suggestion(name, sorted(child for child, _ in store.children(folder))) if local else ""
         raise UserError(f"{store.name} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
     _check_outside_tables(store, root)
-    for file in found:
+    for file in paths:
         yield store.file(file, _partition(root, file), named=False)
 
 
 def _check_outside_tables(store: Store, folder: str) -> None:
-    """A partition's folder, or a glob, must not bring back the rows that its table has deleted."""
+    """Refuses a folder inside a Delta or Iceberg table, since its files may hold rows that the table has deleted."""
     folder = folder.rstrip("/") if store.filesystem else os.path.abspath(folder)
     while "=" in os.path.basename(folder):
         folder = os.path.dirname(folder)
@@ -182,9 +191,8 @@ def _check_outside_tables(store: Store, folder: str) -> None:
         in_delta = store.is_folder(log_folder)
         in_iceberg = os.path.basename(folder) == "data" and _iceberg_metadata(store, os.path.dirname(folder))
     except OSError as error:
-        if isinstance(error, PermissionError) or "ACCESS_DENIED" in str(
-            error
-        ):  # the rights may end at the folder given
+        # The user's rights may end at the folder that they gave.
+        if isinstance(error, PermissionError) or "ACCESS_DENIED" in str(error):
             return
         raise
     if in_delta and _has_removals(store, log_folder):
@@ -227,7 +235,7 @@ def _walk(store: Store, folder: str) -> Iterator[str]:
 
 
 def _has_removals(store: Store, log_folder: str) -> bool:
-    """Whether a Delta table may be anything else than all of its Parquet files."""
+    """Returns whether a Delta table may have removed files, so that it differs from all the Parquet in its folder."""
     for name, is_folder in store.children(log_folder):
         if ".checkpoint." in name:
             return True
@@ -239,6 +247,7 @@ def _has_removals(store: Store, log_folder: str) -> bool:
 
 
 def _match(store: Store, folder: str, steps: list[str]) -> Iterator[str]:
+    """Yields the files below `folder` that match a glob, which is given as its parts between slashes."""
     if not steps:
         yield from _walk(store, folder)
         return
@@ -257,7 +266,10 @@ def _match(store: Store, folder: str, steps: list[str]) -> Iterator[str]:
 
 
 def _partition(root: str, path: str) -> dict[str, str | None]:
-    """The `key=value` folders below `root`, and those that `root` itself ends in, so that one day reads like many."""
+    """Returns the values of the `key=value` folders above a file.
+
+    Those that `root` itself ends in count too, so that one day's folder has the same columns as the folder of all days.
+    """
     above = root.rstrip("/").split("/")
     start = len(above)
     while start and "=" in above[start - 1]:
@@ -267,6 +279,7 @@ def _partition(root: str, path: str) -> dict[str, str | None]:
 
 
 def natural_order(path: str) -> list[list[str | int]]:
+    """Returns a sort key under which `part-2` comes before `part-10`."""
     return [
         [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", step))]
         for step in path.split("/")

@@ -21,7 +21,7 @@ _RUN_ROWS = 256
 
 
 class Frames(Connector):
-    """Anything with Arrow's stream interface, a DataFrame, or a list of dicts."""
+    """Opens a DataFrame, a list of dicts, or anything with Arrow's stream interface."""
 
     @classmethod
     def claims(cls, location: Any) -> bool:
@@ -32,7 +32,10 @@ class Frames(Connector):
 
 
 class MemorySource(Source):
-    """Arrow data, a DataFrame or a list of dicts. Columns become plain as they are read, so none is copied."""
+    """A source over Arrow data, a DataFrame or a list of dicts.
+
+    Columns are converted to plain types as they are read, so that an Arrow table is never copied whole.
+    """
 
     def __init__(self, table: Any, name: str = "the in-memory table", contract: Contract | None = None) -> None:
         self.name = name
@@ -40,10 +43,10 @@ class MemorySource(Source):
         self._table = as_table(table, contract or Contract(), self.skipped)
         check_columns(self._table.num_columns, name)
         self.categorical = frozenset(field.name for field in self._table.schema if pa.types.is_dictionary(field.type))
-        found = layout(self._table.schema)
-        self.skipped |= found.skipped
-        self._columns = found.columns
-        self._types = {key: column.value_type or self._open_type(key) for key, column in self._columns.items()}
+        plain_layout = layout(self._table.schema)
+        self.skipped |= plain_layout.skipped
+        self._columns = plain_layout.columns
+        self._types = {key: column.value_type or self._type_from_values(key) for key, column in self._columns.items()}
         self.schema = pa.schema(
             (key, pa.list_(kind) if self._columns[key].listed else kind) for key, kind in self._types.items()
         )
@@ -80,7 +83,7 @@ class MemorySource(Source):
         column = self._columns[key]
         return column.extract(one_array(self._table.column(column.field).slice(start, rows)), self._types[key])
 
-    def _open_type(self, key: str) -> pa.DataType:
+    def _type_from_values(self, key: str) -> pa.DataType:
         column = self._columns[key]
         if pa.types.is_null(column.stored):
             return UNTYPED
@@ -90,7 +93,7 @@ class MemorySource(Source):
         return survey.type
 
     def _fingerprint(self) -> str:
-        """A digest of the shape and of evenly spread runs of rows, however the table is chunked."""
+        """Returns a hash of the table's shape and of evenly spread runs of rows, whatever its chunks."""
         digest = hashlib.sha256(f"{self.rows} {self.schema}".encode())
         step = max(_RUN_ROWS, self.rows // _SAMPLED_RUNS)
         starts = [*range(0, self.rows, step), max(0, self.rows - _RUN_ROWS)]

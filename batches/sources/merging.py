@@ -1,4 +1,4 @@
-"""One schema for files that differ in column order, case, nullability or width."""
+"""Finds one schema for files whose columns differ in order, case, nullability or width."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ _BYTES = (pa.binary(), pa.large_binary())
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
-    """The plain type that holds the values of both, if there is one."""
+    """Returns the plain type that can hold the values of both types, or None if there is none."""
     pair = (first, second)
     if first == second:
         return first
@@ -27,7 +27,10 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
 
 
 def spellings(names: Iterable[str], known: dict[str, str]) -> dict[str, str]:
-    """Maps each of a file's column names to the first file's spelling of it, which `known` gathers by folded case."""
+    """Maps each of a file's column names to the spelling that the first file with that column has.
+
+    `known` collects these spellings by their case-folded form, and is passed again for each file.
+    """
     names = list(names)
     folded: dict[str, list[str]] = {}
     for name in names:

@@ -1,4 +1,4 @@
-"""Python's values, from dicts, JSON or a DataFrame, as an Arrow array that the converter reads exactly."""
+"""Turns Python values from dicts, JSON or a DataFrame into Arrow arrays, which the converter reads without loss."""
 
 import datetime
 import decimal
@@ -15,30 +15,40 @@ from jagline.batches.sources.convert import as_lists
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import ColumnRule, Contract
 
-_NOT_ONE_TYPE = (pa.ArrowException, OverflowError, TypeError, ValueError)
-_USUAL = (pa.null(), pa.bool_(), pa.int64(), pa.float64(), pa.string())
+_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_USUAL_TYPES = (pa.null(), pa.bool_(), pa.int64(), pa.float64(), pa.string())
 _EXACT_FLOATS = 2.0**53
 _LISTS = (list, tuple, np.ndarray)
 
 
 def from_objects(values: Sequence[Any], rule: ColumnRule) -> pa.Array:
-    """Values of one type keep it. A mix is spelt out as text, so that no value changes what another means."""
+    """Returns the values as an array. If they all have one type, they keep it.
+
+    Mixed values are all written as text, so that no value changes what another means.
+    """
     try:
         array = pa.array(values)
         items = array.values if rule.listed and pa.types.is_list(array.type) else array
-        rounded = items.type == pa.float64() and _is_exact(rule) and pc.greater_equal(pc.abs(items), _EXACT_FLOATS)
-        if isinstance(array, pa.Array) and items.type in _USUAL and not (rounded and rounded.true_count):
+        # Among floats, Arrow would round a long integer ID.
+        may_be_rounded = (
+            items.type == pa.float64()
+            and _needs_exact_ids(rule)
+            and pc.greater_equal(pc.abs(items), _EXACT_FLOATS).true_count
+        )
+        if isinstance(array, pa.Array) and items.type in _USUAL_TYPES and not may_be_rounded:
             return array
-    except _NOT_ONE_TYPE:
+    except _CONVERSION_ERRORS:
         pass
     if not rule.listed:
-        return _spelt_out(values, rule)
-    cells = _spelt_out([None if isinstance(value, _LISTS) else value for value in values], rule)
+        return _as_text_cells(values, rule)
+    cells = _as_text_cells([None if isinstance(value, _LISTS) else value for value in values], rule)
     split = as_lists(cells, rule).to_pylist()
     rows = [value if isinstance(value, _LISTS) else items for value, items in zip(values, split, strict=True)]
     lengths = np.array([0 if row is None else len(row) for row in rows], np.int64)
     try:
-        entries = _spelt_out([entry for row in rows if row is not None for entry in row], rule.replace(decimal=None))
+        entries = _as_text_cells(
+            [entry for row in rows if row is not None for entry in row], rule.replace(decimal=None)
+        )
     except BadValueError as error:
         error.row = row_of_entry(error.row, lengths)
         raise
@@ -47,25 +57,25 @@ def from_objects(values: Sequence[Any], rule: ColumnRule) -> pa.Array:
 
 
 def is_table(data: Any) -> bool:
-    """Whether `as_table` takes it."""
+    """Returns whether `as_table` accepts `data`."""
     if isinstance(data, list | tuple):
         return bool(data) and isinstance(data[0], Mapping)
     return hasattr(data, "__arrow_c_stream__") or _library(data) in ("pandas", "polars", "duckdb")
 
 
 def materialised(data: Any) -> Any:
-    """`data` in a form that can be read twice: a query's result or a stream is run to its end."""
+    """Returns `data` in a form that can be read twice. A lazy query or a stream is run to its end."""
     if _library(data) == "pandas" or isinstance(data, list | tuple | pa.Table):
         return data
     try:
         data = data.collect() if _library(data) == "polars" and hasattr(data, "collect") else data
         return pa.table(data if hasattr(data, "__arrow_c_stream__") else data.to_arrow_table())
-    except (*_NOT_ONE_TYPE, AttributeError) as error:
+    except (*_CONVERSION_ERRORS, AttributeError) as error:
         raise UserError(f"The {type(data).__name__} cannot be read as a table of rows: {error}.") from None
 
 
 def as_table(data: Any, contract: Contract, skipped: dict[str, str]) -> pa.Table:
-    """`skipped` gains the columns that Arrow has no type for."""
+    """Returns `data` as an Arrow table. Columns that cannot be converted are added to `skipped`, with the reason."""
     data = materialised(data)
     if isinstance(data, pa.Table):
         return data
@@ -95,10 +105,12 @@ def _column(values: Any, rule: ColumnRule | None) -> pa.Array:
     if rule is None or getattr(values, "dtype", object) != np.dtype(object):
         try:
             return pa.array(values, from_pandas=True)
-        except _NOT_ONE_TYPE:
+        except _CONVERSION_ERRORS:
             pass
     values = list(values)
-    return from_objects(values, rule or ColumnRule(type="text", listed=any(isinstance(v, _LISTS) for v in values)))
+    if rule is None:
+        rule = ColumnRule(type="text", listed=any(isinstance(value, _LISTS) for value in values))
+    return from_objects(values, rule)
 
 
 def _library(data: Any) -> str:
@@ -106,23 +118,24 @@ def _library(data: Any) -> str:
     return next((name for name in libraries if name in ("pandas", "polars", "duckdb")), "")
 
 
-def _is_exact(rule: ColumnRule) -> bool:
+def _needs_exact_ids(rule: ColumnRule) -> bool:
     return rule.use == "id" and rule.type != "float" and not rule.float32
 
 
-def _spelt_out(values: Sequence[Any], rule: ColumnRule) -> pa.Array:
+def _as_text_cells(values: Sequence[Any], rule: ColumnRule) -> pa.Array:
     cells = []
     for number, value in enumerate(values):
         try:
-            cell = _spelling(value, rule)
-            cells.append(cell.encode() if isinstance(cell, str) else cell)  # half of a surrogate pair is no character
+            cell = _as_text_cell(value, rule)
+            # Encoding here makes a lone surrogate fail in its own row.
+            cells.append(cell.encode() if isinstance(cell, str) else cell)
         except (ValueError, ArithmeticError) as error:
             problem = str(error) if type(error) is ValueError else "is not a value that this column can take"
             raise BadValueError(f"{value!r:.60} {problem}.", number) from None
     return pa.array(cells, pa.binary() if any(isinstance(value, bytes) for value in values) else pa.string())
 
 
-def _spelling(value: Any, rule: ColumnRule) -> str | bytes | None:
+def _as_text_cell(value: Any, rule: ColumnRule) -> str | bytes | None:
     if isinstance(value, np.generic):
         value = (value.astype("datetime64[us]") if isinstance(value, np.datetime64) else value).item()
     if isinstance(value, decimal.Decimal):
@@ -138,10 +151,12 @@ def _spelling(value: Any, rule: ColumnRule) -> str | bytes | None:
             return str(value).removesuffix(" 00:00:00")
         return str(pa.array([value]).cast(pa.timestamp("us"))[0].value)
     if isinstance(value, float):
-        if not abs(value) < _EXACT_FLOATS and _is_exact(rule):
+        if not abs(value) < _EXACT_FLOATS and _needs_exact_ids(rule):
             raise ValueError("has lost digits as a floating-point number. Send such an ID as a string")
         text = str(int(value)) if value.is_integer() else repr(value)
-        return text + "0" * (rule.decimal == "comma" and text[-4:-3] == "." and "e" not in text)  # not thousands
+        if rule.decimal == "comma" and text[-4:-3] == "." and "e" not in text:
+            return text + "0"  # With a decimal comma, 1.125 would be read as 1125, but 1.1250 is not.
+        return text
     if not isinstance(value, str | bytes | int):
         raise ValueError(f"is not a single {'ID' if rule.use == 'id' else rule.use}")
     return value if isinstance(value, bytes) else str(value)

@@ -1,4 +1,4 @@
-"""From whatever the user calls their data to a `Source`."""
+"""Opens whatever a user gives as data, and returns a `Source`."""
 
 import logging
 import time
@@ -24,16 +24,20 @@ log = logging.getLogger("jagline")
 
 @dataclass(frozen=True)
 class Scoped:
-    """A location as a run reads it: at the snapshot that it has pinned, and only the rows that match `where`."""
+    """A location as a run reads it: at the snapshot that the run has pinned, and only the rows that match `where`."""
 
     location: Any
     pinned: Pinned = field(default_factory=Pinned)
     where: str | None = None
+    # the config key that `where` came from, for messages
     key: str = "data.where"
 
 
 def scoped(location: Any, data: DataConfig, split: str | None = "train") -> Scoped:
-    """`split` is `train`, `valid` or `test`, or None for a table beside them, which no condition applies to."""
+    """Returns the location with the run's snapshots, and the condition that applies to `split`.
+
+    `split` is `train`, `valid` or `test`. It is None for a side table, to which no condition applies.
+    """
     if split not in WHERE_KEYS:
         return Scoped(location, data.pinned)
     return Scoped(location, data.pinned, getattr(data, WHERE_KEYS[split]), f"data.{WHERE_KEYS[split]}")
@@ -48,13 +52,14 @@ def open_source(
 ) -> Source:
     """Opens a file, folder, glob or URI, a list of those, a table, Arrow data, a DataFrame or a list of dicts.
 
-    `text_columns` stay strings in text files and folder names, even where every value looks like a number.
-    Text is parsed as `contract` says, and `with_contract` does the rest. A row of empty cells counts with `every_row`.
+    `text_columns` stay strings in text files and folder names, even if every value looks like a number. Text is parsed
+    as `contract` says; call `with_contract` on the result to apply the rest of it. With `every_row`, a row of text
+    whose cells are all empty counts as a row.
     """
     scope = location if isinstance(location, Scoped) else Scoped(location)
     condition = None
     if scope.where:
-        from jagline.batches.sources.condition import Condition  # imports DuckDB
+        from jagline.batches.sources.condition import Condition  # This import is late because it loads DuckDB.
 
         condition = Condition(scope.where, scope.key, scope.pinned.now)
     source = scope.location
@@ -71,7 +76,7 @@ def open_source(
 
 
 def pinned(config: RunConfig) -> RunConfig:
-    """The config with the present moment, and the newest snapshot of each table that it has not pinned yet."""
+    """Returns the config with the current time pinned, and the newest snapshot of each table that has none pinned."""
     data = config.data
     rows = data.stream.sample if data.is_stream else data.train
     locations = [rows, data.valid, data.test, config.events.items, *(join.path for join in data.joins)]
@@ -80,7 +85,7 @@ def pinned(config: RunConfig) -> RunConfig:
 
 
 def pins_for(locations: Iterable[Any], has_condition: bool, earlier: Pinned | None = None) -> Pinned:
-    """What all ranks must agree on, to read the same rows at these locations while the tables and the clock move on."""
+    """Returns the snapshots and the time that all ranks must share, to read the same rows while the tables change."""
     earlier = earlier or Pinned()
     tables = dict(earlier.tables)
     for connector in map(connector_for, locations):

@@ -1,4 +1,4 @@
-"""ORC files, which are copied to temporary Parquet stripe by stripe and then read as any Parquet is."""
+"""Reads ORC files by copying them, stripe by stripe, to temporary Parquet files."""
 
 import os
 import shutil
@@ -23,7 +23,10 @@ class OrcSource(ParquetSource):
         self._originals = list(files)
         copies = [_copy(file, os.path.join(folder, str(number))) for number, file in enumerate(files)]
         super().__init__(name, copies, text_columns)
-        self.files = [SourceFile(a.name, b.rows, a.fingerprint) for a, b in zip(files, self.files, strict=True)]
+        self.files = [
+            SourceFile(original.name, copy.rows, original.fingerprint)
+            for original, copy in zip(files, self.files, strict=True)
+        ]
 
     def check_unchanged(self) -> None:
         for_each(DataFile.check_unchanged, self._originals)

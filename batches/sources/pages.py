@@ -1,4 +1,4 @@
-"""The pages of a Parquet column chunk, for the two jobs that Arrow has no call for."""
+"""Reads the raw pages of a Parquet column chunk, for `dictionary_pages.py` and `list_lengths.py`. Arrow cannot."""
 
 import io
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-# From parquet.thrift: the fields of PageHeader, and the encoding of levels.
+# These come from parquet.thrift: the field numbers of PageHeader, and the code of the encoding of levels.
 PLAIN_SIZE = 2
 STORED_SIZE = 3
 CHECKSUM = 4
@@ -15,14 +15,20 @@ VERSION_1 = 5
 DICTIONARY = 7
 VERSION_2 = 8
 RLE = 3
-# What cannot be parsed is left to Arrow's decoder to report.
+# Callers catch these and leave the chunk to Arrow's decoder, which reports the damage.
 PARSE_ERRORS = (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError, pa.ArrowException)
+# These are type codes of Thrift's compact protocol. A boolean's value is part of its code.
+_TRUE = 1
+_FALSE = 2
+_INTEGERS = (4, 5, 6)
+_BINARY = 8
+_STRUCT = 12
 
 Header = dict[int, Any]
 
 
 def pages(stream: pa.NativeFile, chunk: pq.ColumnChunkMetaData) -> Iterator[tuple[Header, bytes]]:
-    """Each page's header, by the numbers of its fields, and its bytes as they are stored."""
+    """Yields each page's header, keyed by field number, and its bytes as they are stored."""
     start = min(filter(None, [chunk.data_page_offset, chunk.dictionary_page_offset]), default=0)
     content = io.BytesIO(stream.read_at(chunk.total_compressed_size, start))
     while content.tell() < chunk.total_compressed_size:
@@ -31,20 +37,20 @@ def pages(stream: pa.NativeFile, chunk: pq.ColumnChunkMetaData) -> Iterator[tupl
 
 
 def _struct(stream: io.BytesIO) -> dict[int, Any]:
-    """Thrift's compact protocol, as far as page headers use it."""
+    """Reads a struct in Thrift's compact protocol. Only the types that page headers use are supported."""
     fields: dict[int, Any] = {}
     number = 0
     while byte := stream.read(1)[0]:
         step, kind = divmod(byte, 16)
         number = number + step if step else _signed(stream)
-        if kind in (4, 5, 6):
+        if kind in _INTEGERS:
             fields[number] = _signed(stream)
-        elif kind == 8:
+        elif kind == _BINARY:
             stream.read(varint(stream))
-        elif kind == 12:
+        elif kind == _STRUCT:
             fields[number] = _struct(stream)
-        elif kind in (1, 2):  # a boolean lies in the kind itself
-            fields[number] = kind == 1
+        elif kind in (_TRUE, _FALSE):
+            fields[number] = kind == _TRUE
         else:
             raise ValueError(kind)
     return fields
@@ -58,7 +64,8 @@ def _signed(stream: io.BytesIO) -> int:
 def varint(stream: io.BytesIO) -> int:
     value = 0
     for shift in range(0, 70, 7):
-        value |= ((byte := stream.read(1)[0]) & 127) << shift
+        byte = stream.read(1)[0]
+        value |= (byte & 127) << shift
         if byte < 128:
             return value
     raise ValueError(value)

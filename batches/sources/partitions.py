@@ -1,7 +1,7 @@
 """The columns that Hive and Spark keep in folder names: `day=2024-05-01/country=de/part-0.parquet`."""
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 def partition_columns(
     files: Sequence[DataFile], filled: Sequence[int], stored: Collection[str], text_columns: Collection[str]
 ) -> tuple[dict[str, pa.Array], dict[str, str]]:
-    """Each folder column with one value per file, and the reasons for those that only some `filled` files have.
+    """Returns each folder column with one value per file, and the reason for each one that is unusable.
 
-    A column that the files themselves hold (`stored`) wins over a folder name.
+    A folder column is unusable if some of the `filled` files, those with rows, lack it. A column that the files
+    themselves hold (`stored`) overrides a folder's name.
     """
     taken = {name.casefold() for name in stored}
     as_text = {name.casefold() for name in text_columns}
@@ -37,28 +38,39 @@ def partition_columns(
     return columns, skipped
 
 
+class PrunedFiles(NamedTuple):
+    files: list[DataFile]  # never empty, so that there is always a schema
+    condition_columns: set[str]  # the folder columns that the condition uses
+    # These folder columns are text over all files. They must stay so, even if the files left spell only numbers.
+    text_columns: list[str]
+
+
 def files_that_may_match(
     files: Sequence[DataFile], condition: "Condition", text_columns: Collection[str]
-) -> tuple[list[DataFile], set[str], list[str]]:
-    """Returns at least one file, the folder columns that the condition asks about, and those that are text.
-
-    Fewer files might spell only numbers where all of them together spell text.
-    """
+) -> PrunedFiles:
+    """Leaves out the files whose folder names show that none of their rows matches."""
     columns, _ = partition_columns(files, range(len(files)), (), text_columns)
     spellings = Spellings(columns)
-    asked = {name: key for name in condition.columns if (key := spellings.find(name))}
-    verdict = condition.judge({name: Bounds.of_constants(columns[key]) for name, key in asked.items()}, len(files))
+    folder_keys = {name: key for name in condition.columns if (key := spellings.find(name))}
+    verdict = condition.judge(
+        {name: Bounds.of_constants(columns[key]) for name, key in folder_keys.items()}, len(files)
+    )
     chosen = [file for file, may_match in zip(files, verdict.some, strict=True) if may_match]
     texts = [key for key, values in columns.items() if values.type == pa.string()]
-    return chosen or list(files[:1]), set(asked.values()), texts
+    return PrunedFiles(chosen or list(files[:1]), set(folder_keys.values()), texts)
 
 
 def _typed(values: pa.Array) -> pa.Array:
+    """Converts folder values to integers, floats, booleans or dates if all of them are such.
+
+    Otherwise they stay text.
+    """
+
     def all_fit(pattern: str) -> bool:
         return not cells.fits(values, pattern).false_count
 
     try:
-        if all_fit(r"-?(?:0|[1-9]\d*)|0\d"):  # month=01 and hour=07 are numbers, as they are for Spark; 007 is an ID
+        if all_fit(r"-?(?:0|[1-9]\d*)|0\d"):  # As in Spark, month=01 and hour=07 are numbers, but 007 is an ID.
             return values.cast(pa.int64())
         if all_fit(cells.POINT.pattern):
             return cells.POINT(values)

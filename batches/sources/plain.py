@@ -1,4 +1,4 @@
-"""The one place that turns Arrow's many types into the few plain ones that `Source` promises."""
+"""Converts Arrow's many types into the few plain ones that `Source` promises."""
 
 import functools
 from collections import Counter
@@ -13,35 +13,35 @@ from jagline.batches.sources.decimals import declared_type, plain_decimals
 from jagline.batches.sources.limits import MAX_NESTING, check_columns, check_list_lengths
 
 TIMESTAMP = pa.timestamp("us")
-# What a column of nothing but nulls becomes.
+# A column of nothing but nulls gets this type.
 UNTYPED = pa.int64()
 
 _LIST_TYPES = (pa.MapType, pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-_UNCHANGED = frozenset(
+_PLAIN_TYPES = frozenset(
     pa.type_for_alias(name)
     for name in "i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 bool string large_string binary large_binary timestamp[us]".split()  # noqa: SIM905
 )
-_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 @dataclass(frozen=True)
 class Column:
-    """Where a plain column lies within a stored one."""
+    """Says where a plain column lies within a stored one, which may be nested."""
 
     field: str  # the stored top-level column
-    members: tuple[str, ...]  # the way down through structs and maps
+    members: tuple[str, ...]  # the path down through structs and maps
     leaves: range  # the stored leaf columns that it needs, counted depth first as Parquet does
-    stored: pa.DataType  # of one value
+    stored: pa.DataType  # the stored type of one value
     listed: bool
-    ready: bool  # whether the stored column is plain as it is
+    ready: bool  # whether the stored column is already plain
 
     @property
     def value_type(self) -> pa.DataType | None:
-        """The plain type of one value. None where the stored type leaves it open: nulls and wide decimals."""
+        """The plain type of one value. It is None for nulls and wide decimals, whose stored type does not decide it."""
         return None if pa.types.is_null(self.stored) else _value_type(self.stored)
 
     def extract(self, stored: pa.Array, value_type: pa.DataType | None = None) -> pa.Array:
-        """This column out of its top-level one. `value_type` overrides the type of its values."""
+        """Extracts this column from its stored top-level column. `value_type` overrides the type of its values."""
         if self.ready and (value_type is None or value_type == self.stored):
             return stored
         return _descend(stored, self.members, value_type)
@@ -50,11 +50,12 @@ class Column:
 @dataclass(frozen=True)
 class Layout:
     columns: dict[str, Column]
+    # the reason for each column that is left out
     skipped: dict[str, str]
 
 
 def plain_table(data: pa.Table | pa.RecordBatch, name: str = "the table") -> pa.RecordBatch:
-    """The same rows in plain types. Columns that cannot be features are left out; `layout` says why."""
+    """Returns the same rows in plain types. Columns that cannot be features are left out, and `layout` says why."""
     check_columns(data.num_columns, name)
     columns = layout(data.schema).columns
     if not columns:
@@ -67,7 +68,7 @@ def plain_table(data: pa.Table | pa.RecordBatch, name: str = "the table") -> pa.
 
 
 def layout(schema: pa.Schema) -> Layout:
-    """The plain columns of a stored schema, and the reason for each one that is left out. Do not change the result."""
+    """Returns the plain columns of a stored schema. The result is cached, so do not change it."""
     return _layout(tuple(zip(schema.names, schema.types, strict=True)))
 
 
@@ -80,12 +81,12 @@ def one_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def rows_only(rows: int) -> pa.RecordBatch:
-    """A batch that has a length but no columns."""
+    """Returns a batch that has a length but no columns."""
     return pa.RecordBatch.from_arrays([pa.nulls(rows)], names=["none"]).select([])
 
 
 def stored_values(array: pa.Array, members: tuple[str, ...]) -> pa.Array:
-    """All the values of a `Column`, still in their stored type."""
+    """Returns all the values of a `Column`, flattened and still in their stored type."""
     array = _decoded(array)
     if isinstance(array.type, _LIST_TYPES):
         return stored_values(array.flatten(), members)
@@ -93,7 +94,7 @@ def stored_values(array: pa.Array, members: tuple[str, ...]) -> pa.Array:
 
 
 def with_values(lists: pa.Array, values: pa.Array) -> pa.Array:
-    """Lists shaped like `lists`, holding `values` in place of `lists.flatten()`."""
+    """Returns lists with the lengths and nulls of `lists`, which hold `values` in place of `lists.flatten()`."""
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     large = len(values) >= 2**31
     offsets = np.zeros(len(lists) + 1, np.int64 if large else np.int32)
@@ -104,22 +105,22 @@ def with_values(lists: pa.Array, values: pa.Array) -> pa.Array:
 
 @functools.lru_cache(maxsize=32)
 def _layout(fields: tuple[tuple[str, pa.DataType], ...]) -> Layout:
-    found: list[tuple[str, Column | str]] = []
+    entries: list[tuple[str, Column | str]] = []
     first_leaf = 0
     repeats = Counter(name for name, _ in fields)
     for name, kind in fields:
         if repeats[name] > 1:
-            found.append((name, "several columns have this name; rename them"))
+            entries.append((name, "several columns have this name; rename them"))
         elif name.startswith("__index_level_"):
-            found.append((name, "it is the index of the DataFrame that was saved"))
+            entries.append((name, "it is the index of the DataFrame that was saved"))
         else:
-            found.extend(_walk(name, (), kind, first_leaf, _is_ready(kind)))
+            entries.extend(_walk(name, (), kind, first_leaf, _is_plain(kind)))
         first_leaf += _leaf_count(kind)
-    repeats = Counter(name for name, _ in found)
-    columns = {name: item for name, item in found if isinstance(item, Column) and repeats[name] == 1}
+    repeats = Counter(name for name, _ in entries)
+    columns = {name: item for name, item in entries if isinstance(item, Column) and repeats[name] == 1}
     skipped = {
         name: item if isinstance(item, str) else "several columns have this name; rename them"
-        for name, item in found
+        for name, item in entries
         if name not in columns
     }
     return Layout(columns, skipped)
@@ -134,8 +135,10 @@ def _walk(
     listed: bool = False,
     leaves: range | None = None,
 ) -> Iterator[tuple[str, Column | str]]:
+    """Yields each plain column within a stored type by its dotted name, or the reason why it cannot be used."""
     name = ".".join((field, *members))
-    if isinstance(kind, pa.MapType | pa.BaseExtensionType):  # Parquet cannot read these in part
+    # Parquet can only read all the leaves of these types together.
+    if isinstance(kind, pa.MapType | pa.BaseExtensionType):
         leaves = leaves or range(first_leaf, first_leaf + _leaf_count(kind))
     kind = _storage_type(kind)
     if len(members) > MAX_NESTING:
@@ -144,10 +147,12 @@ def _walk(
         yield name, "it holds lists within lists; flatten it to one list per row"
     elif isinstance(kind, _LIST_TYPES):
         item = _entry_type(kind) if isinstance(kind, pa.MapType) else kind.value_type
-        yield from _walk(field, members, item, first_leaf, ready, True, leaves)
+        yield from _walk(field, members, item, first_leaf, ready, listed=True, leaves=leaves)
     elif isinstance(kind, pa.StructType) and kind.num_fields:
         for member in kind:
-            yield from _walk(field, (*members, member.name), member.type, first_leaf, False, listed, leaves)
+            yield from _walk(
+                field, (*members, member.name), member.type, first_leaf, ready=False, listed=listed, leaves=leaves
+            )
             first_leaf += _leaf_count(member.type)
     elif pa.types.is_null(kind) or pa.types.is_decimal(kind) or _value_type(kind):
         yield name, Column(field, members, leaves or range(first_leaf, first_leaf + 1), kind, listed, ready)
@@ -155,9 +160,9 @@ def _walk(
         yield name, f"its type, {kind}, cannot be a feature"
 
 
-def _is_ready(kind: pa.DataType) -> bool:
+def _is_plain(kind: pa.DataType) -> bool:
     item = kind.value_type if pa.types.is_list(kind) and kind.value_field.nullable else kind
-    return not isinstance(item, pa.BaseExtensionType) and item in _UNCHANGED
+    return not isinstance(item, pa.BaseExtensionType) and item in _PLAIN_TYPES
 
 
 def _storage_type(kind: pa.DataType) -> pa.DataType:
@@ -175,13 +180,14 @@ def _leaf_count(kind: pa.DataType) -> int:
     pending = [kind]
     while pending:
         kind = _storage_type(pending.pop())
-        count += not kind.num_fields
+        if not kind.num_fields:
+            count += 1
         pending.extend(kind.field(index).type for index in range(kind.num_fields))
     return count
 
 
 def _value_type(kind: pa.DataType) -> pa.DataType | None:
-    if kind in _UNCHANGED:
+    if kind in _PLAIN_TYPES:
         return kind
     if pa.types.is_decimal(kind):
         return declared_type(kind)
@@ -197,12 +203,14 @@ def _value_type(kind: pa.DataType) -> pa.DataType | None:
 
 
 def _decoded(array: pa.Array) -> pa.Array:
+    """Removes extension, dictionary and run-end encodings, and turns a map into a list of structs."""
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
         return _decoded(array.storage)
     if isinstance(kind, pa.DictionaryType):
         values = array.dictionary
-        if pa.types.is_string_view(values.type) or pa.types.is_binary_view(values.type):  # views have no `take`
+        # Arrow has no `take` for views.
+        if pa.types.is_string_view(values.type) or pa.types.is_binary_view(values.type):
             values = values.cast(_value_type(values.type))
         return _decoded(values.take(array.indices))
     if isinstance(kind, pa.RunEndEncodedType):
@@ -211,7 +219,8 @@ def _decoded(array: pa.Array) -> pa.Array:
 
 
 def _member(array: pa.StructArray, name: str) -> pa.Array:
-    return pc.struct_field(array, [array.type.get_field_index(name)])  # unlike `.field`, this keeps the struct's nulls
+    # Unlike `.field`, this keeps the struct's nulls.
+    return pc.struct_field(array, [array.type.get_field_index(name)])
 
 
 def _descend(array: pa.Array, members: tuple[str, ...], target: pa.DataType | None) -> pa.Array:
@@ -227,7 +236,7 @@ def _descend(array: pa.Array, members: tuple[str, ...], target: pa.DataType | No
         return plain_decimals(array, target)
     if pa.types.is_duration(kind) or pa.types.is_time(kind):
         ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
-        array = pc.divide(ticks.cast(pa.float64(), safe=False), _PER_SECOND[kind.unit])
-    elif kind not in _UNCHANGED:
-        array = array.cast(_value_type(kind), safe=False)  # unsafe only in that nanoseconds are cut off
+        array = pc.divide(ticks.cast(pa.float64(), safe=False), _TICKS_PER_SECOND[kind.unit])
+    elif kind not in _PLAIN_TYPES:
+        array = array.cast(_value_type(kind), safe=False)  # The only loss is that nanoseconds are cut off.
     return array if target is None or array.type == target else array.cast(target)

@@ -1,4 +1,4 @@
-"""The connectors, and which of them a location belongs to."""
+"""The registry of connectors, and the choice of one for a location."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from jagline.batches.sources.connector import Connector
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.registry import Registry
 
-# The first that claims a location opens it, and files take whatever is left.
+# The first connector that claims a location opens it. Plain files take whatever is left.
 SOURCES: Registry[Connector] = Registry(
     "source",
     {
@@ -23,7 +23,10 @@ _SCHEME = re.compile(r"([\w.]+(?::\w+)?)://")
 
 
 def connector_for(location: Any) -> Connector:
-    """`NAME://...` and `module:Class://...` name their connector. Any other location is known by its marks."""
+    """Returns the connector for a location.
+
+    `NAME://...` and `module:Class://...` name theirs; others must be claimed.
+    """
     if isinstance(location, list | tuple) and len(location) == 1 and isinstance(location[0], str | os.PathLike):
         location = location[0]
     if isinstance(location, os.PathLike):

@@ -22,7 +22,7 @@ _CHUNK_BYTES = 32 << 20
 
 
 class Kept:
-    """The rows that stay of one row group, at one bit a row. Without `marks`, all of them."""
+    """The rows to keep of one row group, at one bit a row. Without `marks`, all are kept."""
 
     def __init__(self, row_group: RowGroup, marks: np.ndarray | None = None) -> None:
         self.row_group = row_group
@@ -34,9 +34,9 @@ class Kept:
 
 
 class SubsetSource(Source):
-    """Its files and row groups count only the kept rows, so that no reader needs to know of the others.
+    """A source of only the kept rows. Its files and row groups count no others, so no reader needs to know of them.
 
-    The row groups in `unreadable` fail with their error, since nobody knows which of their rows to keep.
+    Reading a row group in `unreadable` raises its error, since it is unknown which of its rows to keep.
     """
 
     def __init__(
@@ -56,7 +56,8 @@ class SubsetSource(Source):
             digest = hashlib.sha256(file.fingerprint.encode())
             first_row = 0
             for part in parts:
-                self._kept[replace(part.row_group, file=len(self.files), first_row=first_row, rows=part.rows)] = part
+                shortened = replace(part.row_group, file=len(self.files), first_row=first_row, rows=part.rows)
+                self._kept[shortened] = part
                 digest.update(b"%d:" % part.row_group.index + (b"" if part.bits is None else part.bits.tobytes()))
                 first_row += part.rows
             whole = first_row == file.rows
@@ -87,9 +88,9 @@ class SubsetSource(Source):
         self._source.check_unchanged()
 
     def bounds(self, column: str) -> Bounds | None:
-        known = self._source.bounds(column)
-        places = {row_group: place for place, row_group in enumerate(self._source.row_groups)}
-        return known and known.take([places[kept.row_group] for kept in self._kept.values()])
+        all_bounds = self._source.bounds(column)
+        indices = {row_group: index for index, row_group in enumerate(self._source.row_groups)}
+        return all_bounds and all_bounds.take([indices[kept.row_group] for kept in self._kept.values()])
 
     def row_in_file(self, row_group: RowGroup, row: int) -> int:
         kept = self._kept[row_group]
@@ -105,9 +106,10 @@ class SubsetSource(Source):
 
 
 def matching_rows(source: Source, condition: "Condition") -> Source:
-    """Reads the condition's columns once, and only in the row groups that their bounds leave in doubt."""
+    """Returns the rows that match the condition. It reads only the row groups whose bounds leave that in doubt."""
     spellings = {name: _required(source, name, condition) for name in condition.columns}
     columns = list(dict.fromkeys(spellings.values()))
+    # Evaluating on no rows reports a condition that does not fit the columns' types, before any bounds are used.
     condition.matches({name: pa.nulls(0, source.schema.field(column).type) for name, column in spellings.items()}, 0)
     verdict = condition.judge(
         {name: source.bounds(column) for name, column in spellings.items()}, len(source.row_groups)
@@ -125,7 +127,8 @@ def matching_rows(source: Source, condition: "Condition") -> Source:
                     for chunk in source.read(row_group, columns, chunk_rows)
                 ]
                 kept.append(Kept(row_group, np.concatenate(marks)))
-            except UnreadableRowGroupError as error:  # reported, or skipped, when its rows are read
+            # The error is reported, or skipped, when the loader reads these rows.
+            except UnreadableRowGroupError as error:
                 unreadable[row_group] = error
                 kept.append(Kept(row_group))
     subset = SubsetSource(source, kept, unreadable)
@@ -150,17 +153,17 @@ def _filtered(chunks: Iterator[pa.RecordBatch], kept: Kept) -> Iterator[pa.Recor
 
 
 def _in_full_chunks(pieces: Iterator[pa.RecordBatch], chunk_rows: int) -> Iterator[pa.RecordBatch]:
-    """Each chunk costs the encoders a fixed time, however few rows a condition has left in it."""
-    held: list[pa.RecordBatch] = []
+    """Joins filtered pieces into chunks of `chunk_rows`, since the encoders have a fixed cost for each chunk."""
+    pending: list[pa.RecordBatch] = []
     rows = 0
     for piece in filter(len, pieces):
         if rows + len(piece) >= chunk_rows:
-            yield pa.concat_batches([*held, piece[: chunk_rows - rows]]) if held else piece
+            yield pa.concat_batches([*pending, piece[: chunk_rows - rows]]) if pending else piece
             piece = piece[chunk_rows - rows :]
-            held = []
+            pending = []
             rows = 0
         if len(piece):
-            held.append(piece)
+            pending.append(piece)
             rows += len(piece)
-    if held:
-        yield pa.concat_batches(held)
+    if pending:
+        yield pa.concat_batches(pending)

@@ -1,1 +1,1 @@
-"""Delta and Iceberg tables. Their own clients say which files and rows are live, and jagline reads the Parquet."""
+"""Delta and Iceberg tables. Their client libraries say which files and rows are live, and jagline reads the Parquet."""

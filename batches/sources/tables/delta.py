@@ -15,6 +15,7 @@ from jagline.batches.sources.connector import Connector, ReadOptions, Snapshot
 from jagline.batches.sources.files import CREDENTIALS, DataFile, redact
 from jagline.batches.sources.listing import DELTA_LOG, has_folder, natural_order, store_of
 from jagline.batches.sources.plain import one_array
+from jagline.batches.sources.tables.projection import FieldIdentity
 from jagline.batches.sources.tables.source import TableFile, client_errors, may_match, open_table, split_choice
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.extras import require_extra
@@ -22,7 +23,7 @@ from jagline.configs.common.extras import require_extra
 if TYPE_CHECKING:
     from deltalake import DeltaTable
 
-# Any other feature may change what a file's bytes mean, or where the newest commits are.
+# A table with any other feature is refused. It might change what a file's bytes mean, or where the newest commits are.
 _READER_FEATURES = {
     *("columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"),
     *("typeWidening", "typeWidening-preview", "variantType", "variantType-preview"),
@@ -32,7 +33,7 @@ _COLUMN_ID = b"delta.columnMapping.id"
 
 
 class Delta(Connector):
-    """A folder that holds `_delta_log`. `TABLE#version=N` chooses a version."""
+    """Opens a folder that holds `_delta_log`. `TABLE#version=N` chooses a version."""
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
@@ -69,13 +70,18 @@ class Delta(Connector):
             actions = pa.table(table.get_add_actions())
             partitions = {name: _member(actions, "partition", name) for name in table.metadata().partition_columns}
             actions, partitions = _in_order(actions, partitions)
-            numbers = may_match(options.condition, schema, len(actions), partial(_bounds, actions, partitions, mode))
-            files = self._files(table, actions, partitions, numbers)
+            file_numbers = may_match(
+                options.condition, schema, len(actions), partial(_bounds, actions, partitions, mode)
+            )
+            files = self._files(table, actions, partitions, file_numbers)
 
-        def naming(field: pa.Field) -> tuple[bytes | None, list[str] | None]:
+        def naming(field: pa.Field) -> FieldIdentity:
             if field.name in partitions and schema.field(field.name).equals(field, check_metadata=True):
-                return None, []  # the log's value holds, even if the file has such a column
-            return ((field.metadata or {})[_COLUMN_ID], None) if mode == "id" else (None, [_stored_name(field, mode)])
+                # A partition's value comes from the log, even if the file has such a column.
+                return FieldIdentity(None, [])
+            if mode == "id":
+                return FieldIdentity((field.metadata or {})[_COLUMN_ID], None)
+            return FieldIdentity(None, [_stored_name(field, mode)])
 
         return open_table(self._name, schema, naming, files)
 
@@ -86,54 +92,63 @@ class Delta(Connector):
     def _load(self, version: int | None) -> "DeltaTable":
         from deltalake import DeltaTable
 
-        uri, options = (
-            (os.path.abspath(self._store.path), {}) if self._store.filesystem is None else _client_uri(self._root)
-        )
+        if self._store.filesystem is None:
+            uri = os.path.abspath(self._store.path)
+            options: dict[str, str] = {}
+        else:
+            uri, options = _client_uri(self._root)
         with client_errors(f"read {'' if version is None else f'version {version} of '}the Delta table {self._name}"):
             return DeltaTable(uri, version, options)
 
     def _files(
-        self, table: "DeltaTable", actions: pa.Table, partitions: dict[str, pa.Array], numbers: list[int]
+        self, table: "DeltaTable", actions: pa.Table, partitions: dict[str, pa.Array], file_numbers: list[int]
     ) -> list[TableFile]:
         paths = [unquote(path) for path in actions["path"].to_pylist()]
-        counts = [0] * len(paths)
+        deleted_counts = [0] * len(paths)
         if "deletion_vector" in actions.schema.names:
-            counts = _member(actions, "deletion_vector", "cardinality").fill_null(0).to_pylist()
-        deleted = _deleted_rows(table) if any(counts[number] for number in numbers) else {}
+            deleted_counts = _member(actions, "deletion_vector", "cardinality").fill_null(0).to_pylist()
+        deleted = _deleted_rows(table) if any(deleted_counts[number] for number in file_numbers) else {}
         files = []
-        for number in numbers:
+        for number in file_numbers:
             constants = {name: values[number] for name, values in partitions.items()}
             entry = TableFile(self._data_file(paths[number]), constants)
             entry.file.partition = {name: str(value) for name, value in constants.items()}
-            if counts[number]:
-                entry.deleted = partial(_positions, deleted, paths[number], counts[number])
+            if deleted_counts[number]:
+                entry.deleted = partial(_positions, deleted, paths[number], deleted_counts[number])
             files.append(entry)
         return files
 
     def _data_file(self, path: str) -> DataFile:
-        """A shallow clone names the files of another table by their URIs."""
+        """Returns the file at a path in the log.
+
+        It is relative to the table, except in a shallow clone of another table.
+        """
         if ":/" in path or path.startswith("/"):
             return self._store.file_at(path)
         return self._store.file(os.path.join(self._store.path, path), {}, named=True)
 
 
 def _client_uri(location: str) -> tuple[str, dict[str, str]]:
-    """The client has file systems of its own, and takes as options what Arrow's take from the URI."""
+    """Returns the URI and the storage options for `deltalake`, which cannot take credentials or an endpoint
+    from a URI.
+    """
     login = CREDENTIALS.match(location)
     address, _, query = redact(location).partition("?")
     if not address.startswith(("s3://", "s3a://", "s3n://")):
         return address, {}
-    given = dict(parse_qsl(query))
+    query_options = dict(parse_qsl(query))
     options: dict[str, str] = {}
     if login and login[3]:
         options |= {"aws_access_key_id": unquote(login[2]), "aws_secret_access_key": unquote(login[3])}
-    if region := given.get("region"):
+    if region := query_options.get("region"):
         options["aws_region"] = region
     endpoint = (
-        given.get("endpoint_override") or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        query_options.get("endpoint_override")
+        or os.environ.get("AWS_ENDPOINT_URL_S3")
+        or os.environ.get("AWS_ENDPOINT_URL")
     )
     if endpoint:
-        url = endpoint if "://" in endpoint else f"{given.get('scheme', 'https')}://{endpoint}"
+        url = endpoint if "://" in endpoint else f"{query_options.get('scheme', 'https')}://{endpoint}"
         options |= {"aws_endpoint_url": url, "aws_allow_http": str(urlsplit(url).scheme == "http").lower()}
     return "s3://" + address.partition("://")[2], options
 
@@ -148,7 +163,7 @@ def _stored_name(field: pa.Field, mode: str) -> str:
 
 
 def _in_order(actions: pa.Table, partitions: dict[str, pa.Array]) -> tuple[pa.Table, dict[str, pa.Array]]:
-    """By partition and then by age, since the client's order changes when the log is checkpointed."""
+    """Sorts the files by partition and then by age, since the client's order changes when the log is checkpointed."""
     paths = actions["path"].to_pylist()
     by_name = pa.array(sorted(range(len(paths)), key=lambda number: natural_order(paths[number])), pa.int64())
     keys = [*partitions.values(), actions["modification_time"]]
@@ -158,7 +173,10 @@ def _in_order(actions: pa.Table, partitions: dict[str, pa.Array]) -> tuple[pa.Ta
 
 
 def _bounds(actions: pa.Table, partitions: dict[str, pa.Array], mode: str, field: pa.Field) -> Bounds | None:
-    """Writers cut the statistics of text short, each in its own way, so those are left to the footers."""
+    """Returns a column's bounds in each file, from the log.
+
+    Text columns are left to the Parquet footers, because each writer truncates their statistics in the log differently.
+    """
     if field.name in partitions:
         return Bounds.of_constants(partitions[field.name])
     name = _stored_name(field, mode)
@@ -167,24 +185,26 @@ def _bounds(actions: pa.Table, partitions: dict[str, pa.Array], mode: str, field
     if not is_ordered or len(ends) < 2:
         return None
     low, high = (_member(actions, end, name) for end in ends)
-    if pa.types.is_timestamp(high.type):  # the log cuts times off at milliseconds
+    if pa.types.is_timestamp(high.type):  # The log truncates times to milliseconds.
         high = pc.add(high, pa.scalar(1, pa.duration("ms")))
     return Bounds(low, high, np.zeros(len(actions), bool))
 
 
 def _deleted_rows(table: "DeltaTable") -> dict[str, list[tuple[str, np.ndarray]]]:
-    """By a file's base name, its URI and the positions that its deletion vector holds."""
-    found: dict[str, list[tuple[str, np.ndarray]]] = {}
+    """Returns the URI and the deleted positions of each file with a deletion vector, grouped by the
+    file's base name.
+    """
+    by_base_name: dict[str, list[tuple[str, np.ndarray]]] = {}
     for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
         for uri, marks in zip(map(unquote, batch["filepath"].to_pylist()), batch["selection_vector"], strict=True):
             positions = np.flatnonzero(~marks.values.to_numpy(zero_copy_only=False))
-            found.setdefault(os.path.basename(uri), []).append((uri, positions))
-    return found
+            by_base_name.setdefault(os.path.basename(uri), []).append((uri, positions))
+    return by_base_name
 
 
 def _positions(deleted: dict[str, list[tuple[str, np.ndarray]]], path: str, count: int) -> np.ndarray:
     ending = "/" + path.rpartition(":/")[2].lstrip("/")
-    found = [positions for uri, positions in deleted.get(os.path.basename(path), ()) if uri.endswith(ending)]
-    if [len(positions) for positions in found] != [count]:
+    matches = [positions for uri, positions in deleted.get(os.path.basename(path), ()) if uri.endswith(ending)]
+    if [len(positions) for positions in matches] != [count]:
         raise ValueError(f"its deletion vector does not hold the {count:,} rows that the log says")
-    return found[0]
+    return matches[0]

@@ -15,7 +15,7 @@ from jagline.batches.sources.bounds import Bounds
 from jagline.batches.sources.connector import Connector, ReadOptions, Snapshot
 from jagline.batches.sources.files import DataFile, redact
 from jagline.batches.sources.listing import ICEBERG_METADATA, iceberg_metadata, natural_order, store_of
-from jagline.batches.sources.tables.projection import FIELD_ID
+from jagline.batches.sources.tables.projection import FIELD_ID, FieldIdentity
 from jagline.batches.sources.tables.source import TableFile, client_errors, may_match, open_table, split_choice
 from jagline.configs.common.errors import UserError
 from jagline.configs.common.extras import require_extra
@@ -25,21 +25,23 @@ if TYPE_CHECKING:
     from pyiceberg.schema import Schema
     from pyiceberg.table import FileScanTask, Table
 
+    from jagline.batches.sources.tables.iceberg_io import OpenedTable
+
 _SCHEME = "iceberg://"
-_NO_SNAPSHOT = -1  # of a table that nothing has been written to
+_NO_SNAPSHOT = -1  # stands for the snapshot of a table that nothing has been written to
 
 
 class Iceberg(Connector):
-    """A table's folder, one of its metadata files, or `iceberg://CATALOG/NAMESPACE.TABLE`.
+    """Opens a table's folder, one of its metadata files, or `iceberg://CATALOG/NAMESPACE.TABLE`.
 
-    `TABLE#snapshot=ID` chooses a snapshot, and so does the name of a tag or a branch.
+    `TABLE#snapshot=ID` chooses a snapshot. The name of a tag or a branch may stand in place of the ID.
     """
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
         self._root, self._choice = split_choice(location)
         self._name = redact(self._root)
-        self._reading = f"read the Iceberg table {self._name}"
+        self._action = f"read the Iceberg table {self._name}"
         require_extra("iceberg", f"{self._name} is an Iceberg table, and reading it", "pyiceberg")
         if "version" in self._choice:
             raise UserError(f"An Iceberg table has snapshots, not versions. Write {self._name}#snapshot=ID.")
@@ -53,11 +55,14 @@ class Iceberg(Connector):
 
     @property
     def identity(self) -> str:
-        return str(self._opened[0].metadata.table_uuid)
+        return str(self._opened.table.metadata.table_uuid)
 
     def newest(self) -> Snapshot | None:
-        """A column is added or renamed without a new snapshot, so the schema is pinned too."""
-        metadata = self._opened[0].metadata
+        """Returns the current snapshot and schema.
+
+        Both are pinned, as a column can be added or renamed without a snapshot.
+        """
+        metadata = self._opened.table.metadata
         snapshot = _NO_SNAPSHOT if metadata.current_snapshot_id is None else metadata.current_snapshot_id
         return None if self._choice else {"snapshot": snapshot, "schema": metadata.current_schema_id}
 
@@ -65,14 +70,14 @@ class Iceberg(Connector):
         from pyiceberg.io.pyarrow import schema_to_pyarrow
 
         table, data_file = self._opened
-        snapshot_id, schema = self._chosen(options.snapshot)
-        with client_errors(self._reading):
+        snapshot_id, schema = self._snapshot_and_schema(options.snapshot)
+        with client_errors(self._action):
             arrow_schema = schema_to_pyarrow(schema)
             tasks = [] if snapshot_id == _NO_SNAPSHOT else self._tasks(snapshot_id)
             partitions = [_partition_values(table, task.file) for task in tasks]
             bounds = partial(_bounds, schema, [task.file for task in tasks], partitions)
             defaults = {column.field_id: column.initial_default for column in schema.fields}
-            deletes = cache(lambda path, form: _deleted_positions(data_file(path), form))
+            deletes = cache(lambda path, file_format: _deleted_positions(data_file(path), file_format))
             files = []
             for number in may_match(options.condition, arrow_schema, len(tasks), bounds):
                 task = tasks[number]
@@ -86,18 +91,17 @@ class Iceberg(Connector):
                 files.append(TableFile(data_file(task.file.file_path), constants, deleted))
             names = _mapped_names(table)
 
-        def naming(field: pa.Field) -> tuple[bytes, list[str] | None]:
+        def naming(field: pa.Field) -> FieldIdentity:
             field_id = field.metadata[FIELD_ID]
-            return field_id, None if names is None else names.get(int(field_id), [])
+            return FieldIdentity(field_id, None if names is None else names.get(int(field_id), []))
 
         return open_table(self._name, arrow_schema, naming, files)
 
     @cached_property
-    def _opened(self) -> tuple["Table", Callable[[str], DataFile]]:
-        """The table, and the function that gives the file behind each URI in it."""
+    def _opened(self) -> "OpenedTable":
         from jagline.batches.sources.tables import iceberg_io
 
-        with client_errors(self._reading):
+        with client_errors(self._action):
             if self._root.startswith(_SCHEME):
                 catalog, _, identifier = self._root.removeprefix(_SCHEME).partition("/")
                 if not catalog or not identifier:
@@ -109,7 +113,9 @@ class Iceberg(Connector):
             return iceberg_io.from_metadata(store, self._newest_metadata())
 
     def _newest_metadata(self) -> str:
-        """Without the catalog, the highest number is the best sign of the last commit."""
+        """Returns the metadata file with the highest number, which is the best guess at the last commit without a
+        catalog.
+        """
         from jagline.batches.sources.tables.iceberg_io import read_metadata
 
         store = store_of(self._root)
@@ -118,18 +124,18 @@ class Iceberg(Connector):
             number = re.match(r"v?(\d+)[-.]", name)
             numbered.setdefault(int(number[1]) if number else -1, []).append(os.path.join(store.path, "metadata", name))
         newest = numbered[max(numbered)]
-        # A table that was dropped and made anew leaves a second line of files with the same numbers.
-        twins = next((paths for _, paths in sorted(numbered.items()) if len(paths) > 1), [])
-        if len(newest) > 1 or len({read_metadata(store, path).table_uuid for path in twins}) > 1:
-            rivals = " and ".join(map(os.path.basename, (newest if len(newest) > 1 else twins)[:2]))
+        # A table that was dropped and created again leaves a second series of files with the same numbers.
+        same_number = next((paths for _, paths in sorted(numbered.items()) if len(paths) > 1), [])
+        if len(newest) > 1 or len({read_metadata(store, path).table_uuid for path in same_number}) > 1:
+            rivals = " and ".join(map(os.path.basename, (newest if len(newest) > 1 else same_number)[:2]))
             raise UserError(
                 f"Only the catalog knows which metadata of {self._name} is current, as it has both {rivals}. "
                 "Name the table as iceberg://CATALOG/NAMESPACE.TABLE, or give the metadata file itself."
             )
         return newest[0]
 
-    def _chosen(self, pinned: Snapshot | None) -> tuple[int, "Schema"]:
-        table = self._opened[0]
+    def _snapshot_and_schema(self, pinned: Snapshot | None) -> tuple[int, "Schema"]:
+        table = self._opened.table
         schemas = table.schemas()
         if name := self._choice.get("snapshot"):
             snapshot = table.snapshot_by_name(name) or (table.snapshot_by_id(int(name)) if name.isdecimal() else None)
@@ -148,10 +154,10 @@ class Iceberg(Connector):
         return pinned["snapshot"], schemas[pinned["schema"]]
 
     def _tasks(self, snapshot_id: int) -> list["FileScanTask"]:
-        """The live files with their delete files, in the order of their commits."""
+        """Returns the live files with their delete files, in the order of their commits."""
         from pyiceberg.manifest import DataFileContent, FileFormat
 
-        table = self._opened[0]
+        table = self._opened.table
         snapshot = table.snapshot_by_id(snapshot_id)
         assert snapshot is not None
         commits = {}
@@ -171,19 +177,19 @@ class Iceberg(Connector):
 
 
 def _partition_values(table: "Table", file: "Entry") -> dict[int, Any]:
-    """By field ID, the columns whose value is the file's partition."""
+    """Returns, by field ID, the value of each column that the file is partitioned by as it is."""
     from pyiceberg.transforms import IdentityTransform
 
     fields = enumerate(table.metadata.specs()[file.spec_id].fields)
     return {
-        field.source_id: file.partition[place]
-        for place, field in fields
+        field.source_id: file.partition[index]
+        for index, field in fields
         if isinstance(field.transform, IdentityTransform)
     }
 
 
 def _scalars(values: list[Any], kind: pa.DataType) -> pa.Array:
-    """Iceberg gives days and microseconds as integers, which Arrow takes as they are, and a UUID as an object."""
+    """Converts Iceberg's values to an array. Arrow takes its days and microseconds as they are, but not its UUIDs."""
     if isinstance(kind, pa.BaseExtensionType):
         storage = pa.array([getattr(value, "bytes", value) for value in values], kind.storage_type)
         return pa.ExtensionArray.from_storage(kind, storage)
@@ -191,7 +197,10 @@ def _scalars(values: list[Any], kind: pa.DataType) -> pa.Array:
 
 
 def _bounds(schema: "Schema", files: list["Entry"], partitions: list[dict[int, Any]], field: pa.Field) -> Bounds | None:
-    """A manifest has the bounds of the column itself, so they serve hidden partitions such as `day(time)` too."""
+    """Returns a column's bounds in each file, from the manifests.
+
+    These are bounds of the column itself, so they also prune hidden partitions such as `day(time)`.
+    """
     from pyiceberg.conversions import from_bytes
 
     column = schema.find_field(int(field.metadata[FIELD_ID]))
@@ -202,20 +211,20 @@ def _bounds(schema: "Schema", files: list["Entry"], partitions: list[dict[int, A
     if not (is_text or pa.types.is_integer(kind) or pa.types.is_date(kind) or pa.types.is_timestamp(kind)):
         return None
 
-    def end(stored: dict[int, bytes] | None, partition: dict[int, Any]) -> Any:
+    def bound(stored: dict[int, bytes] | None, partition: dict[int, Any]) -> Any:
         if key in partition:
             return partition[key]
         raw = (stored or {}).get(key)
-        # A column that was promoted since has bounds of its earlier type.
+        # If the column was widened after the file was written, its bounds have the earlier type and are ignored.
         return from_bytes(stored_type, raw) if raw and (is_text or 8 * len(raw) == kind.bit_width) else None
 
-    low = _scalars([end(file.lower_bounds, values) for file, values in zip(files, partitions, strict=True)], kind)
-    high = _scalars([end(file.upper_bounds, values) for file, values in zip(files, partitions, strict=True)], kind)
+    low = _scalars([bound(file.lower_bounds, values) for file, values in zip(files, partitions, strict=True)], kind)
+    high = _scalars([bound(file.upper_bounds, values) for file, values in zip(files, partitions, strict=True)], kind)
     return Bounds(low, high, np.array([values.get(key) is not None for values in partitions], bool))
 
 
 def _mapped_names(table: "Table") -> dict[int, list[str]] | None:
-    """By field ID, the names in files that were added to the table without IDs."""
+    """Returns, by field ID, the names that a column may have in files that were added to the table without IDs."""
     mapping = table.name_mapping()
     if mapping is None:
         return None
@@ -229,17 +238,20 @@ def _mapped_names(table: "Table") -> dict[int, list[str]] | None:
     return names
 
 
-def _deleted_positions(file: DataFile, form: str) -> dict[str, np.ndarray]:
-    """By the URI of each data file that a position delete file or a file of deletion vectors names."""
+def _deleted_positions(file: DataFile, file_format: str) -> dict[str, np.ndarray]:
+    """Reads a position delete file or a file of deletion vectors.
+
+    Returns the deleted rows by the URI of their data file.
+    """
     with file.open() as stream:
-        if form == "PUFFIN":
+        if file_format == "PUFFIN":
             from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
             from pyiceberg.table.puffin import PuffinFile
 
-            found: dict[str, list[np.ndarray]] = {}
+            by_uri: dict[str, list[np.ndarray]] = {}
             for vector in deletion_vectors_from_puffin_file(PuffinFile(stream.read())):
-                found.setdefault(vector.referenced_data_file, []).append(vector.to_vector().to_numpy())
-            return {uri: np.concatenate(parts).astype(np.int64) for uri, parts in found.items()}
+                by_uri.setdefault(vector.referenced_data_file, []).append(vector.to_vector().to_numpy())
+            return {uri: np.concatenate(parts).astype(np.int64) for uri, parts in by_uri.items()}
         rows = pq.ParquetFile(stream, read_dictionary=["file_path"]).read(["file_path", "pos"])
     grouped = rows.unify_dictionaries().group_by("file_path").aggregate([("pos", "list")])
     return {

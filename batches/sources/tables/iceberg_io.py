@@ -1,7 +1,8 @@
-"""Loads an Iceberg table, and reaches the files that its metadata names. Imports pyiceberg."""
+"""Loads an Iceberg table, and finds the files that its metadata names. This module imports pyiceberg."""
 
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 import pyarrow.fs
 from pyiceberg.catalog import load_catalog
@@ -17,8 +18,16 @@ from jagline.batches.sources.listing import Store
 FileAt = Callable[[str], DataFile]
 
 
+class OpenedTable(NamedTuple):
+    table: Table
+    file_at: FileAt  # returns the file behind a URI in the table's metadata
+
+
 class _FileIO(PyArrowFileIO):
-    """pyiceberg's own would take its endpoint, and even a class to import, from the properties of the table."""
+    """Reads through our file systems.
+
+    pyiceberg's default takes its endpoint, and even a class to import, from the table's properties.
+    """
 
     def __init__(self, file_at: FileAt) -> None:
         super().__init__()
@@ -34,8 +43,12 @@ def read_metadata(store: Store, path: str) -> TableMetadata:
     return FromInputFile.table_metadata(io.new_input(path))
 
 
-def from_metadata(store: Store, path: str) -> tuple[Table, FileAt]:
-    """Metadata names files by their URIs. A table whose folder was copied or moved is read where it is now."""
+def from_metadata(store: Store, path: str) -> OpenedTable:
+    """Opens a table from a metadata file.
+
+    Metadata names files by absolute URIs. If the table's folder was copied or moved, they are read from where it is
+    now.
+    """
     metadata = read_metadata(store, path)
     origin = metadata.location.rstrip("/") + "/"
     folder = os.path.dirname(os.path.dirname(path if store.filesystem else os.path.abspath(path)))
@@ -49,11 +62,13 @@ def from_metadata(store: Store, path: str) -> tuple[Table, FileAt]:
             return store.file(os.path.join(folder, uri.removeprefix(origin)), {}, named=True)
         return store.file_at(uri)
 
-    return StaticTable(("table",), metadata, path, _FileIO(file_at), NoopCatalog("none")), file_at
+    return OpenedTable(StaticTable(("table",), metadata, path, _FileIO(file_at), NoopCatalog("none")), file_at)
 
 
-def from_catalog(catalog: str, identifier: str) -> tuple[Table, FileAt]:
-    """The catalog is one of pyiceberg's configuration, and it may hand out the credentials for the files."""
+def from_catalog(catalog: str, identifier: str) -> OpenedTable:
+    """Opens a table through a catalog from pyiceberg's configuration, which may also supply credentials
+    for the files.
+    """
     table = load_catalog(catalog).load_table(identifier)
     io = table.io if isinstance(table.io, PyArrowFileIO) else PyArrowFileIO(table.io.properties)
 
@@ -61,4 +76,4 @@ def from_catalog(catalog: str, identifier: str) -> tuple[Table, FileAt]:
         scheme, host, path = io.parse_location(uri, io.properties)
         return DataFile(path, path) if scheme == "file" else DataFile(uri, path, io.fs_by_scheme(scheme, host))
 
-    return table, file_at
+    return OpenedTable(table, file_at)

@@ -1,7 +1,10 @@
-"""Finds a table's columns in a file that was written under an earlier schema, where names may have been others."""
+"""Finds a table's columns in a file that was written under an earlier schema, in which they may have
+had other names.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -10,15 +13,25 @@ from jagline.configs.common.errors import UserError
 
 FIELD_ID = b"PARQUET:field_id"
 
-# From a field of the table's schema to its ID, if it goes by one, and to its names in files that have no IDs.
-Naming = Callable[[pa.Field], tuple[bytes | None, Sequence[str] | None]]
+
+class FieldIdentity(NamedTuple):
+    """How to recognise a field of the table's schema in a file."""
+
+    field_id: bytes | None  # None if the table does not go by IDs
+    names: Sequence[str] | None  # its names in files that have no IDs, or None if the table has no such mapping
+
+
+Naming = Callable[[pa.Field], FieldIdentity]
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 @dataclass(frozen=True)
 class _AddedMember(Column):
-    """A member that a list of structs gained later. It is missing in each entry, and as long as this sibling."""
+    """A member that a list of structs gained after the file was written.
+
+    It reads a sibling member for the lengths of the lists, and fills these with nulls.
+    """
 
     def extract(self, stored: pa.Array, value_type: pa.DataType | None = None) -> pa.Array:
         lists = super().extract(stored)
@@ -26,21 +39,25 @@ class _AddedMember(Column):
 
 
 def stored_columns(table: pa.Schema, file: pa.Schema, naming: Naming, file_name: str) -> dict[str, Column]:
-    """The table's plain columns that the file holds, each with its place there."""
+    """Returns those of the table's plain columns that the file holds, each with its location in the file."""
     by_path = {(column.field, *column.members): column for column in layout(file).columns.values()}
-    found: dict[str, Column] = {}
+    columns: dict[str, Column] = {}
     top = _Level(list(file), naming, file_name)
     for key, column in layout(table).columns.items():
-        path, whole, list_depth = _stored_path(table.field(column.field), column.members, top)
-        if whole and (path not in by_path or by_path[path].listed != column.listed):
+        path, is_stored, list_depth = _stored_path(table.field(column.field), column.members, top)
+        if is_stored and (path not in by_path or by_path[path].listed != column.listed):
             raise UserError(f"Column {key!r} of {file_name} has another shape than its table gives it.")
-        if whole:
-            found[key] = by_path[path]
+        if is_stored:
+            columns[key] = by_path[path]
         elif list_depth:
-            sibling = next((other for at, other in by_path.items() if at[:list_depth] == path[:list_depth]), None)
+            sibling = next(
+                (other for other_path, other in by_path.items() if other_path[:list_depth] == path[:list_depth]), None
+            )
             if sibling:
-                found[key] = _AddedMember(sibling.field, sibling.members, sibling.leaves, pa.null(), True, False)
-    return found
+                columns[key] = _AddedMember(
+                    sibling.field, sibling.members, sibling.leaves, pa.null(), listed=True, ready=False
+                )
+    return columns
 
 
 class _Level:
@@ -66,8 +83,13 @@ class _Level:
         return _Level(list(kind) if pa.types.is_struct(kind) else [], self._naming, self._file_name)
 
 
-def _stored_path(wanted: pa.Field, members: tuple[str, ...], level: _Level) -> tuple[tuple[str, ...], bool, int]:
-    """The stored names down to a column, whether the file has them all, and how many of them lead to a list."""
+class _StoredPath(NamedTuple):
+    names: tuple[str, ...]  # the file's names on the way down to a column, as far as it has them
+    is_complete: bool  # whether the file has the column itself
+    list_depth: int  # how many of the names lead to a list, or 0 if there is none
+
+
+def _stored_path(wanted: pa.Field, members: tuple[str, ...], level: _Level) -> _StoredPath:
     path: list[str] = []
     list_depth = 0
     stored = level.find(wanted)
@@ -87,7 +109,9 @@ def _stored_path(wanted: pa.Field, members: tuple[str, ...], level: _Level) -> t
             kind = kind.value_type
             stored_kind = stored_kind.value_type
         if not pa.types.is_struct(kind):
-            return tuple(path), True, list_depth
+            return _StoredPath(tuple(path), True, list_depth)
         wanted = kind.field(member)
         stored = level.inside(stored_kind).find(wanted)
-    return (*path, *([stored.name] if stored is not None else [])), stored is not None, list_depth
+    if stored is not None:
+        path.append(stored.name)
+    return _StoredPath(tuple(path), stored is not None, list_depth)

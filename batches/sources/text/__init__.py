@@ -1,1 +1,1 @@
-"""CSV, TSV and JSON Lines."""
+"""Text files: CSV, TSV, JSON Lines, libsvm and libffm."""

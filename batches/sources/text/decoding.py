@@ -1,4 +1,4 @@
-"""A text file, however compressed and encoded, as blocks of whole lines that end in a line feed."""
+"""Reads a text file, however it is compressed and encoded, as blocks of whole lines that end in a line feed."""
 
 import io
 import logging
@@ -39,29 +39,32 @@ _OTHER_FORMATS = {
 _UNPACK_ERRORS = (OSError, EOFError, ValueError, RuntimeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
-def line_blocks(file: DataFile, encoding: str | None, other: str | None = None) -> Iterator[str]:
-    """With no `encoding`, the file is Unicode or else in `other`."""
+def line_blocks(file: DataFile, encoding: str | None, fallback: str | None = None) -> Iterator[str]:
+    """Yields the file's text in blocks. Without `encoding`, a file that is not Unicode is read in `fallback`."""
     line = 1
     with file.open() as raw:
         try:
             file.remember(raw)
             stream = io.BufferedReader(_decompressed(file, raw), SAMPLE_BYTES)
             sample = stream.peek(1)
-            for what in (what for magic, what in _OTHER_FORMATS.items() if re.match(magic, sample)):
-                raise UserError(f"{file.name} is {what}.")
-            if len(sample) == SAMPLE_BYTES:  # it must not end within a character
-                sample = sample[: next((at for at in range(len(sample), 0, -4) if sample[at - 2 : at].isascii()), 0)]
-            chosen = encoding is None
-            encoding = encoding or encoding_of(sample, other or "cp1252")
+            for magic, description in _OTHER_FORMATS.items():
+                if re.match(magic, sample):
+                    raise UserError(f"{file.name} is {description}.")
+            if len(sample) == SAMPLE_BYTES:  # The sample must not end within a character.
+                sample = sample[
+                    : next((end for end in range(len(sample), 0, -4) if sample[end - 2 : end].isascii()), 0)
+                ]
+            is_detected = encoding is None
+            encoding = encoding or encoding_of(sample, fallback or "cp1252")
             del sample
             text = io.TextIOWrapper(stream, encoding)
             while block := text.read(BLOCK_BYTES) + text.readline(MAX_LINE_BYTES):
                 if "\0" in block:
                     line += block.count("\n", 0, block.index("\0"))
                     raise UserError(f"{file.name} is neither Parquet nor text: line {line} holds a zero byte.")
-                if chosen:
+                if is_detected:
                     check_not_mixed(block, encoding, file.name, line)
-                if chosen and encoding == "cp1252" != other and line == 1:
+                if is_detected and encoding == "cp1252" and fallback != "cp1252" and line == 1:
                     message = "%s is not UTF-8, so it is read as Windows-1252. If not, set data.text.encoding."
                     log.warning(message, file.name)
                 line += block.count("\n")
@@ -75,9 +78,10 @@ def line_blocks(file: DataFile, encoding: str | None, other: str | None = None) 
         except UserError:
             raise
         except UnicodeError as error:
-            if b"\0" in (seen := getattr(error, "object", b"")) and not str(encoding).startswith("utf"):
+            undecoded = getattr(error, "object", b"")
+            if b"\0" in undecoded and not str(encoding).startswith("utf"):
                 raise UserError(f"{file.name} is neither Parquet nor text. Save it as Parquet or CSV.") from None
-            line += seen.count(b"\n", 0, getattr(error, "start", 0))
+            line += undecoded.count(b"\n", 0, getattr(error, "start", 0))
             raise UserError(
                 f"{file.name} is not valid {encoding} near line {line}. Set data.text.encoding, or save it as UTF-8."
             ) from None
@@ -89,8 +93,9 @@ def line_blocks(file: DataFile, encoding: str | None, other: str | None = None) 
 def _decompressed(file: DataFile, raw: pa.NativeFile) -> Any:
     magic = raw.read_at(8, 0) if file.size else b""
     raw.seek(0)
-    for codec in (codec for start, codec in _CODECS.items() if re.match(start, magic)):
-        return pa.CompressedInputStream(raw, codec)
+    for start, codec in _CODECS.items():
+        if re.match(start, magic):
+            return pa.CompressedInputStream(raw, codec)
     if not magic.startswith(b"PK\x03\x04"):
         return lzma.open(raw) if magic.startswith(b"\xfd7zXZ") else raw
     archive = zipfile.ZipFile(raw)

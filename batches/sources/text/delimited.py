@@ -1,4 +1,4 @@
-"""Delimited text to cells: by Arrow's parser where lines are plain, and by Python's stricter one elsewhere."""
+"""Splits delimited text into cells. Arrow's parser reads plain lines, and Python's stricter one reads the rest."""
 
 import csv
 import io
@@ -18,8 +18,9 @@ from jagline.configs.common.errors import UserError
 COMMENT_MARKS = ("#", "//")
 # Unlike `# a note`, a cell such as `#ff0000` or `//cdn.example.com` is a value.
 _NOTE = re.compile(r"(#+|//+)(\s|$)")
-SPACES = "  "  # as a separator: any number of spaces, as in aligned columns
-_STAND_IN = "\x1f"  # for a separator of several bytes, which neither parser takes
+SPACES = "  "  # As a separator, this stands for any number of spaces, as in aligned columns.
+_STAND_IN = "\x1f"  # Neither parser takes a separator of several characters, so this replaces it.
+# Database clients end their output with a count of rows, and Markdown ends a block with a fence.
 _FOOTER = re.compile(r"\(\d+ rows?( affected)?\)|```")
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
@@ -32,20 +33,24 @@ class QuotingError(UserError):
 
 @dataclass(frozen=True)
 class Dialect:
+    """The layout of one delimited file."""
+
     separator: str
-    skip: int  # the lines above the first row
-    names: list[str]  # one per cell of a row; empty where nothing gives one
-    header: list[str] | None = None  # as written
+    skip: int  # the number of lines above the first row
+    names: list[str]  # a name for each cell of a row, which is empty if nothing names that column
+    header: list[str] | None = None  # the header's cells as they are written, if there is a header
+    # the cells of a line of units below the header, if there is one
     units: list[str] | None = None
 
 
 def tokenise(text: str, separator: str, quoting: str, strict: bool = True) -> Any:
-    """A `csv.reader` of the rows."""
+    """Returns a `csv.reader` over the rows of `text`."""
     if separator == SPACES:
         text = re.sub(r"(?m)^ +| +$", "", text)
     elif separator != " " and '" ' in text:
         text = re.sub(rf'(?<!")" +(?=\n|{re.escape(separator)})', '"', text)
-    if quoting == "backslash":  # only a quote or a backslash is escaped: \N is a null
+    # Only a quote or a backslash is escaped. Any other backslash must stay, as in the null \N.
+    if quoting == "backslash":
         text = re.sub(r'\\(["\\])?', lambda match: match[0] if match[1] else "\\\\", text)
     return csv.reader(
         io.StringIO(text.replace(separator, _STAND_IN) if _is_long(separator) else text),
@@ -58,7 +63,7 @@ def tokenise(text: str, separator: str, quoting: str, strict: bool = True) -> An
 
 
 def split_cells(blocks: Iterable[str], name: str, dialect: Dialect, quoting: str, every_row: bool) -> Iterator[Columns]:
-    """Each block's columns, less repeated headers and, unless `every_row`, the rows whose cells are all empty."""
+    """Yields each block's columns, without repeated headers. Rows of empty cells are dropped unless `every_row`."""
     line = dialect.skip + 1
     pending = ""
     for block in blocks:
@@ -68,9 +73,11 @@ def split_cells(blocks: Iterable[str], name: str, dialect: Dialect, quoting: str
         if columns is None:
             columns, pending = _columns(text, name, line, dialect, quoting)
         line += text.count("\n") - pending.count("\n")
-        header = None if every_row and len(columns) == 1 else dialect.header  # a lone word may be a value too
-        for cells in filter(None, [header, [""] * len(columns) * (not every_row)]):
-            columns = _without(columns, cells)
+        # In a table of one column, a row that equals the header may be a real value.
+        if dialect.header and not (every_row and len(columns) == 1):
+            columns = _without(columns, dialect.header)
+        if not every_row:
+            columns = _without(columns, [""] * len(columns))
         if len(columns[0]):
             yield columns
     if pending:
@@ -78,12 +85,14 @@ def split_cells(blocks: Iterable[str], name: str, dialect: Dialect, quoting: str
 
 
 def _plain_columns(text: str, dialect: Dialect) -> Columns | None:
+    """Parses text without quotes by Arrow's fast parser. Returns None if that cannot read it."""
     names = [str(index) for index in range(len(dialect.names))]
     if len(dialect.separator.encode()) > 1 or len(names) == 1:
         return None
+    data = text.encode()
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(data := text.encode()),
+            pa.BufferReader(data),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
             pyarrow.csv.ParseOptions(delimiter=dialect.separator, quote_char=False),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.dictionary(pa.int32(), pa.string()))),
@@ -94,36 +103,38 @@ def _plain_columns(text: str, dialect: Dialect) -> Columns | None:
 
 
 def _columns(text: str, name: str, line: int, dialect: Dialect, quoting: str) -> tuple[Columns, str]:
-    """Also gives the lines of a last row whose quote is still open."""
+    """Parses text by Python's parser. Returns its columns, and the lines of a last row whose quote is still open."""
     reader = tokenise(text, dialect.separator, quoting)
     width = len(dialect.names)
     rows = []
-    done = 0
+    lines_read = 0
     pending = ""
     lines = text.split("\n") if width == 1 else []
     try:
         for row in reader:
-            if len(row) == width and (width > 1 or lines[done].strip()):
+            if len(row) == width and (width > 1 or lines[lines_read].strip()):
                 rows.append(row)
             elif (
-                (whole := dialect.separator.join(row).strip(" "))
+                (joined := dialect.separator.join(row).strip(" "))
                 and row != dialect.header
-                and not _is_remark(whole, dialect)
+                and not _is_remark(joined, dialect)
             ):
                 # An editor trims the tabs that end a line, and a spreadsheet pads an empty row as it likes.
                 if (len(row) < width and dialect.separator == "\t") or not "".join(row).strip():
-                    rows += [[*row[:width], *[""] * (width - len(row))]] * (len(row) > 1 or bool(whole.strip()))
+                    if len(row) > 1 or joined.strip():
+                        padding = [""] * (width - len(row))
+                        rows.append([*row[:width], *padding])
                 else:
                     raise UserError(
-                        f"Line {line + done} of {name} has {len(row)} cells where the others have {width}: "
-                        f"{whole[:60]!r}. Correct or remove it; a cell that holds {dialect.separator!r} needs quotes. "
+                        f"Line {line + lines_read} of {name} has {len(row)} cells where the others have {width}: "
+                        f"{joined[:60]!r}. Correct or remove it; a cell that holds {dialect.separator!r} needs quotes. "
                         "If that is not the separator, set data.text.separator."
                     )
-            done = reader.line_num
+            lines_read = reader.line_num
     except csv.Error as error:
         if "end of data" not in str(error):
-            raise _quoting_error(name, line + done) from None
-        pending = text.split("\n", done)[-1]
+            raise _quoting_error(name, line + lines_read) from None
+        pending = text.split("\n", lines_read)[-1]
     arrays = [pa.array(cells, pa.string()) for cells in (zip(*rows, strict=True) if rows else [()] * width)]
     if _is_long(dialect.separator):
         arrays = [pc.replace_substring(array, _STAND_IN, dialect.separator) for array in arrays]
@@ -135,15 +146,15 @@ def _is_long(separator: str) -> bool:
 
 
 def is_comment(cells: Sequence[str]) -> bool:
-    """Whether a line reads as a comment rather than as a record that starts with `#`."""
+    """Returns whether a line is a comment, as opposed to a record that happens to start with `#`."""
     return cells[0].startswith(COMMENT_MARKS) and bool(
         _NOTE.match(cells[0]) or (len(cells) == 1 and " " in cells[0].strip())
     )
 
 
 def _is_remark(line: str, dialect: Dialect) -> bool:
-    """For a line that has another number of cells than the rows."""
-    if dialect.separator == "\t":  # its rows may be short
+    """Returns whether a line with the wrong number of cells is a comment or a footer, which can be passed over."""
+    if dialect.separator == "\t":  # Rows of tab-separated files may be short.
         return ("\t" not in line and is_comment([line])) or bool(_FOOTER.fullmatch(line))
     lone_word = line.startswith(COMMENT_MARKS) and dialect.separator not in line
     return lone_word or is_comment([line]) or bool(_FOOTER.fullmatch(line))
@@ -157,10 +168,11 @@ def _quoting_error(name: str, line: int) -> QuotingError:
 
 
 def _without(columns: Columns, cells: list[str]) -> Columns:
-    """The columns without the rows that equal `cells`."""
+    """Returns the columns without the rows that equal `cells`."""
     equal = np.ones(len(columns[0]), bool)
     for column, cell in zip(columns, cells, strict=False):
         same = pc.equal(pc.utf8_trim_whitespace(column.dictionary), cell).to_numpy(zero_copy_only=False)
-        if not (equal := equal & same[column.indices.to_numpy()]).any():
+        equal &= same[column.indices.to_numpy()]
+        if not equal.any():
             return columns
     return [column.filter(~equal).dictionary_decode().dictionary_encode() for column in columns]

@@ -1,9 +1,12 @@
-"""Formats whose every line names its own columns: JSON Lines, libsvm and libffm. Their values become cells of text."""
+"""Reads formats in which every line names its columns: JSON Lines, libsvm and libffm.
+
+Their values become text cells.
+"""
 
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +23,7 @@ _PYTHON_DICT = re.compile(_COMMENTS + r"(\[\s*+)?\{\s*+u?'[^'\n]*+'\s*+:")
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _PAIR = rf"(?:\d+:)?(?:0|[1-9]\d*):{_NUMBER}"
 _SVM_LINE = re.compile(rf"\s*(?:({_NUMBER})(?!\S))?(?:\s*qid:(\d+))?((?:\s*{_PAIR}(?!\S))*+)\s*(?:#.*)?")
+# A batch ends once its rows times its columns exceed this, which bounds the memory for sparse records.
 _BATCH_CELLS = 64_000_000
 
 Record = dict[str, str]
@@ -32,53 +36,59 @@ class _Number(str):
 _DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=_Number)
 
 
-def record_format(
-    start: str, name: str, contract: Contract, delimited: bool
-) -> tuple[str, Callable[[str], Record]] | None:
-    """The format's name and its reader of a line, if a file that starts so has one. Keys may say `delimited`."""
+class RecordFormat(NamedTuple):
+    name: str
+    read_line: Callable[[str], Record]
+
+
+def record_format(start: str, name: str, contract: Contract, delimited: bool) -> RecordFormat | None:
+    """Returns the format of a file that begins with `start`, or None if it is delimited text.
+
+    `delimited` says that the config names a separator or columns, which rules out libsvm.
+    """
     if _JSON.match(start):
-        return "JSON Lines", lambda line: _json_record(line, contract)
+        return RecordFormat("JSON Lines", lambda line: _json_record(line, contract))
     if _PYTHON_DICT.match(start):
         raise UserError(
             f"{name} holds Python dicts in single quotes, which are not JSON. Write one JSON object per line, "
             "as json.dumps(ast.literal_eval(line)) does."
         )
     lines = [line for line in start.split("\n", 200)[:-1] if line.strip() and not line.startswith(COMMENT_MARKS)]
-    trained = any(contract.rule(name) for name in ("features.keys", "field_0.keys", "field_1.keys"))
-    trained = trained or any(rule.absent == "zero" for rule in contract.columns.values())
+    trained_on_libsvm = any(contract.rule(name) for name in ("features.keys", "field_0.keys", "field_1.keys"))
+    trained_on_libsvm = trained_on_libsvm or any(rule.absent == "zero" for rule in contract.columns.values())
     matches = [_SVM_LINE.fullmatch(line) for line in lines[:100]]
     if (
         delimited
         or contract.lists is not None
         or not (matches and all(matches))
-        or not (trained or any(m and m[1] and m[3] for m in matches))
+        or not (trained_on_libsvm or any(match and match[1] and match[3] for match in matches))
     ):
         return None
-    # Indices below 1,000 are each a column of numbers. More of them are one weighted list of IDs.
-    dense = not contract.rule("features.keys") if trained else not re.search(r"\s[1-9]\d{3,}:", start)
-    return "libsvm or libffm", lambda line: _svm_record(line, dense)
+    # If all indices are below 1,000, each is a column of numbers. Otherwise they form one weighted list of IDs.
+    dense = not contract.rule("features.keys") if trained_on_libsvm else not re.search(r"\s[1-9]\d{3,}:", start)
+    return RecordFormat("libsvm or libffm", lambda line: _svm_record(line, dense))
 
 
 def record_cells(
-    blocks: Iterable[str], name: str, form: str, read: Callable[[str], Record]
+    blocks: Iterable[str], name: str, form: RecordFormat
 ) -> Iterator[tuple[int, Iterator[tuple[str, pa.DictionaryArray]]]]:
-    """Batches: their number of rows, and the columns that some row has. A row that lacks one is null there."""
+    """Yields batches, each as its number of rows and its columns. A row that lacks a column is null there."""
     line = 0
     for block in blocks:
         count = 0
-        columns = dict[str, tuple[list[int], list[str]]]()
+        columns: dict[str, tuple[list[int], list[str]]] = {}  # the rows that have each column, and their cells
         lines = block.split("\n")[:-1]
         for number, text in enumerate(lines, 1):
             if text.strip() and not text.lstrip().startswith((*COMMENT_MARKS, "```")):
                 try:
-                    for key, cell in read(text).items():
+                    for key, cell in form.read_line(text).items():
                         rows, cells = columns.get(key) or columns.setdefault(key, ([], []))
                         rows.append(count)
                         cells.append(cell)
                 except (ValueError, RecursionError) as error:
                     deep = f"it is nested more than {MAX_NESTING} levels deep, which is the limit"
                     problem = brief(error) if isinstance(error, ValueError) else deep
-                    raise UserError(f"Line {line + number} of {name} is not {form}: {problem}.") from None
+                    raise UserError(f"Line {line + number} of {name} is not {form.name}: {problem}.") from None
                 check_columns(len(columns), name)
                 count += 1
             if count and (number == len(lines) or count * len(columns) > _BATCH_CELLS):
@@ -91,7 +101,9 @@ def record_cells(
 def _column(key: str, count: int, rows: list[int], cells: list[str], name: str) -> tuple[str, pa.DictionaryArray]:
     try:
         key.encode()
-        coded = pa.array(cells + [None] * (len(rows) < count), pa.string()).dictionary_encode("encode")
+        # If some rows lack the column, a last entry of null stands for them.
+        entries = [*cells, None] if len(rows) < count else cells
+        coded = pa.array(entries, pa.string()).dictionary_encode("encode")
     except UnicodeError:
         raise UserError(f"{name} has a \\u escape that is half of a character. Write the file again.") from None
     indices = np.full(count, len(coded.dictionary) - 1, np.int32)
@@ -113,7 +125,9 @@ def _json_record(line: str, contract: Contract) -> Record:
             raise RecursionError
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             items = [item if isinstance(item, dict) else {} for item in value]
-            value = {member: [item.get(member) for item in items] for member in {k: 0 for i in items for k in i}}
+            # A list of objects becomes an object of parallel lists.
+            members = dict.fromkeys(member for item in items for member in item)
+            value = {member: [item.get(member) for item in items] for member in members}
         if isinstance(value, dict):
             for member, inner in value.items():
                 add(f"{key}.{member}", inner, depth + 1)
@@ -121,7 +135,8 @@ def _json_record(line: str, contract: Contract) -> Record:
             texts = [item if isinstance(item, _Number) else json.dumps(item, ensure_ascii=False) for item in value]
             cells[key] = f"[{','.join(texts)}]"
         elif isinstance(value, _Number) and value[-4:-3] == "." and (rule := contract.rule(key)):
-            cells[key] = value + "0" * (rule.decimal == "comma" and value[-3:].isdigit())  # 1.125 is never 1125
+            # With a decimal comma, 1.125 would be read as 1125, but 1.1250 is not.
+            cells[key] = value + "0" if rule.decimal == "comma" and value[-3:].isdigit() else str(value)
         else:
             cells[key] = "" if value is None else str(value)
 

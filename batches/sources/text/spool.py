@@ -1,4 +1,4 @@
-"""Parsed cells on disk, by column, so that a text file is parsed once and then read in any order."""
+"""Keeps parsed cells on disk by column, so that a text file is parsed once and can then be read in any order."""
 
 import contextlib
 import fcntl
@@ -7,7 +7,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -16,18 +16,28 @@ from jagline.configs.common.errors import UserError
 
 _OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 
-# One block of one column: where it starts, the bytes of its distinct values, of each row's index, and of its text.
-Stored = list[int]
+
+class Stored(NamedTuple):
+    """Where one block of one column is in the spool. Its distinct values come first, and then each row's index."""
+
+    start: int
+    value_bytes: int
+    index_bytes: int
+    text_bytes: int  # an estimate of the size of all its rows' text
 
 
 class Spool:
-    """The file has no name, so the system frees it however the processes that hold it end."""
+    """A temporary file of column blocks. It has no name, so the system frees it however its processes end."""
 
     def __init__(self) -> None:
         self._size = 0
 
     def fill(self, parse: Callable[[], Any], key: str | None) -> Any:
-        """What `parse` returns, as JSON. Of this machine's processes that give one `key`, the first runs it."""
+        """Calls `parse`, which writes to the spool, and returns its result after a round trip through JSON.
+
+        Of the processes on this machine that give the same `key`, only the first calls `parse`. It leaves the result in
+        a note, from which the others also learn how to open its spool.
+        """
         try:
             if key is None:
                 self._hold(tempfile.TemporaryFile())  # noqa: SIM115
@@ -38,7 +48,8 @@ class Spool:
                     return self.fill(parse, None)
                 fcntl.flock(note, fcntl.LOCK_EX)
                 weakref.finalize(self, _remove, path)
-                with contextlib.suppress(OSError, ValueError):  # the first has not come yet, or has gone
+                # These arise if no process has parsed yet, or if the one that did has ended.
+                with contextlib.suppress(OSError, ValueError):
                     link, identity, parsed = json.load(note)
                     if self._hold(open(link, "rb")) == identity:  # noqa: SIM115
                         return parsed
@@ -52,20 +63,25 @@ class Spool:
 
     def write(self, column: pa.DictionaryArray) -> Stored:
         distinct = len(column.dictionary)
-        narrow = pa.uint8() if distinct <= 1 << 8 else pa.uint16() if distinct <= 1 << 16 else pa.int32()
+        if distinct <= 1 << 8:
+            index_type = pa.uint8()
+        elif distinct <= 1 << 16:
+            index_type = pa.uint16()
+        else:
+            index_type = pa.int32()
         values = _packed(column.dictionary)
-        indices = _packed(column.indices.cast(narrow))
+        indices = _packed(column.indices.cast(index_type))
         self._file.writelines((values, indices))
         self._file.flush()
         start = self._size
-        self._size = self._size + len(values) + len(indices)
-        return [start, len(values), len(indices), column.dictionary.nbytes * len(column) // distinct]
+        self._size += len(values) + len(indices)
+        return Stored(start, len(values), len(indices), column.dictionary.nbytes * len(column) // distinct)
 
     def values(self, stored: Stored) -> pa.Array:
-        return self._read(stored[0], stored[1])
+        return self._read(stored.start, stored.value_bytes)
 
     def indices(self, stored: Stored) -> pa.Array:
-        return self._read(stored[0] + stored[1], stored[2])
+        return self._read(stored.start + stored.value_bytes, stored.index_bytes)
 
     def _hold(self, file: Any) -> list[int]:
         self._file = file

@@ -1,4 +1,4 @@
-"""Tells the row of totals that ends a spreadsheet's table from a record."""
+"""Recognises the row of totals that ends a spreadsheet's table."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -13,25 +13,28 @@ from jagline.batches.sources.cells import MARKS
 _LABEL = re.compile(
     r"(?i)((grand |overall )?totals?|sum|summe|gesamt|gesamtsumme|totale|totaal|合計|合计|总计|итого)\s*:?"
 )
-_FEWEST_ROWS = 3  # with fewer, a sum, a count or an empty cell may well be chance
+_FEWEST_ROWS = 3  # With fewer rows, a matching sum, a matching count or an empty cell may well be chance.
 
 
 @dataclass
 class _Summary:
-    """Of one column's cells above the last row."""
+    """Counts the cells of one column that are above the last row."""
 
     rows: int = 0
     empty: int = 0
-    numeric: int = 0  # cells that start as a number or a date does
-    repeats: int = 0  # of the last row's cell
+    numeric: int = 0  # cells that start like a number or a date
+    repeats: int = 0  # cells that equal the last row's cell
+    # cells with a digit other than 0
     addends: int = 0
+    # whether the last row's cell is the sum of the others
     adds_up: bool = False
 
 
 def is_total(cells: Sequence[str], above: Callable[[int], Iterable[pa.DictionaryArray]]) -> bool:
-    """Whether the last row, `cells`, is a word such as `Total` and numbers, and shows that it is no record.
+    """Returns whether the last row, `cells`, holds totals. `above` returns a column's other rows, by its index.
 
-    `above` gives the other rows of a column, by its index. A shop or a user may well be called Total.
+    The row must be a word such as `Total` followed by numbers. A shop or a user may be called Total too, so something
+    else must show that it is no record, such as sums that match.
     """
     cells = [cell.strip() for cell in cells]
     filled = [index for index, cell in enumerate(cells) if cell]
@@ -45,12 +48,12 @@ def is_total(cells: Sequence[str], above: Callable[[int], Iterable[pa.Dictionary
         return False
     if label.numeric == label.rows - label.empty > 0:
         return True
-    gaps = sum(not cell and not column.empty for cell, column in zip(cells, columns, strict=True))
+    unusual_gaps = sum(not cell and not column.empty for cell, column in zip(cells, columns, strict=True))
     addends = [column.addends for column in columns if column.adds_up and column.addends > 1]
-    if addends and sum(addends) + gaps >= _FEWEST_ROWS:
+    if addends and sum(addends) + unusual_gaps >= _FEWEST_ROWS:
         return True
-    counts = any(cells[index] == str(label.rows) and not columns[index].repeats for index in filled[1:])
-    return label.rows >= _FEWEST_ROWS and (2 * gaps >= len(cells) - 1 or (counts and gaps > 0))
+    has_row_count = any(cells[index] == str(label.rows) and not columns[index].repeats for index in filled[1:])
+    return label.rows >= _FEWEST_ROWS and (2 * unusual_gaps >= len(cells) - 1 or (has_row_count and unusual_gaps > 0))
 
 
 def _summary(cell: str, blocks: Iterable[pa.DictionaryArray]) -> _Summary:
