@@ -45,12 +45,18 @@ def test_the_examples_run(page, folder, tmp_path, monkeypatch):
     follow(page)
 
 
+def anchors(page):
+    """Returns the anchors that a git host gives the page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
-        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
-        assert path.exists() and (not anchor or anchor in [re.sub(r"\W+", "-", text.lower()) for text in headings])
+        assert path.exists()
+        assert not anchor or anchor in anchors(path)
 
 
 def test_the_config_reference_is_current():
