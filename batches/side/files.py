@@ -1,4 +1,4 @@
-"""Side tables from files: Parquet or text tables, and `.npy` matrices."""
+"""Opens side tables from files: Parquet or text tables, and `.npy` matrices."""
 
 import hashlib
 import os
@@ -29,7 +29,31 @@ _DIGESTED_BLOCKS = 2048
 
 
 class ParquetStorage(SideTable):
-    """A keyed table in a file, folder, glob or URI, read into memory. `columns` are names or patterns."""
+    """A table of features with one row per key, read into memory. `fetch` looks rows up by key, not by position.
+
+    Args:
+        path: A file, folder, glob or URI. It may be in any format that jagline reads.
+        key: The column that holds each row's key.
+        columns: The names or patterns of the columns to read. By default all are read.
+        on: For `join`, the column of the other rows that holds the key. By default it is named like `key`.
+        prefix: Text to put before each column's name.
+
+    Raises:
+        UserError: If a column does not exist, or a key is missing or repeated.
+
+    Example:
+        ```python
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+        import torch
+
+        from jagline.batches import ParquetStorage
+
+        pq.write_table(pa.table({"item_id": [10, 20], "price": [1.5, 4.0]}), "prices.parquet")
+        storage = ParquetStorage("prices.parquet", key="item_id")
+        assert storage.fetch(torch.tensor([20]), "cpu")["price"].tolist() == [4.0]
+        ```
+    """
 
     def __init__(
         self,
@@ -44,7 +68,10 @@ class ParquetStorage(SideTable):
         chosen = [key]
         for pattern in columns or ["*"]:
             fitting = [name for name in source.schema.names if matches(pattern, name)]
-            chosen += [pattern] if pattern in fitting else fitting or [source.require(pattern)]
+            if pattern in fitting:  # A column's exact name is not treated as a pattern.
+                chosen.append(pattern)
+            else:
+                chosen += fitting or [source.require(pattern)]
         table = _read_all(source, list(dict.fromkeys(chosen)))
         if table.num_columns == 1:
             raise UserError(f"{source.name} would add no column beside its key {key!r}. Check the join's `columns`.")
@@ -63,19 +90,23 @@ def open_side_table(
     contract: Contract | None = None,
     pinned: Pinned | None = None,
 ) -> SideTable:
-    """`text`, `text_columns` and `contract` are as the joined rows have them; the join's own `text` comes first."""
-    # Options that name the columns describe one particular file.
+    """Opens the table of a join.
+
+    `text`, `text_columns` and `contract` are those of the rows to be joined. The join's own `text` overrides `text`.
+    """
+    # Text settings that name the columns describe one particular file, so they do not carry over.
     text = join.text or (text if text and not text.columns else None)
     side_key = join.side_key or join.key
     pinned = pinned or Pinned()
     composes = contract is None or contract.composes
     texts = [name.removeprefix(join.prefix) for name in text_columns if name.startswith(join.prefix)]
-    texts += [side_key] if join.key in text_columns else []
+    if join.key in text_columns:
+        texts.append(side_key)
     if not _is_npy(join.path):
         if join.keys or join.name:
             raise UserError(f"The join of {redact(join.path)} sets `keys` or `name`, which only a .npy matrix takes.")
         source = open_source(
-            Scoped(join.path, pinned), text, texts, contract=contract and _own_contract(contract, join)
+            Scoped(join.path, pinned), text, texts, contract=contract and _side_contract(contract, join)
         )
         source = with_contract(source, Contract()) if composes else source
         storage = ParquetStorage(source, side_key, join.columns, join.key, join.prefix)
@@ -96,11 +127,15 @@ def open_side_table(
     return table
 
 
-def _own_contract(contract: Contract, join: JoinConfig) -> Contract:
-    """The rules of the columns that the join may add, under their names in its file. That file's shape is its own."""
+def _side_contract(contract: Contract, join: JoinConfig) -> Contract:
+    """Returns the rules of the columns that the join may add, under their names in the side table.
+
+    The contract's settings for the layout of the training file are left out, since the side table is another file.
+    """
     names = (name for name in contract.columns if name.startswith(join.prefix) and name != join.key)
-    # Joined by a list of keys, a column is a list though its cells are not.
-    by_list = (key := contract.rule(join.key)) and key.listed
+    # With a list of keys, a joined column is a list although the side table's cells are not.
+    key_rule = contract.rule(join.key)
+    by_list = key_rule and key_rule.listed
     rules = {name.removeprefix(join.prefix): contract.columns[name] for name in names}
     rules = {name: rule.replace(listed=None) if by_list else rule for name, rule in rules.items()}
     return Contract(nulls=contract.nulls, columns=rules)
@@ -111,7 +146,7 @@ def _is_npy(path: str) -> bool:
 
 
 def _read_keys(
-    path: str, named: str | None, usual: str, text: TextConfig | None, texts: Collection[str]
+    path: str, side_key: str | None, key_column: str, text: TextConfig | None, texts: Collection[str]
 ) -> tuple[pa.Array | pa.ChunkedArray, list[SourceFile]]:
     if _is_npy(path):
         keys, file = _map_npy(path)
@@ -119,7 +154,7 @@ def _read_keys(
             raise UserError(f"{path} holds {keys.dtype} in the shape {keys.shape}. Save one number or string per row.")
         return pa.array(np.array(keys, keys.dtype.newbyteorder("="))), [file]
     source = open_source(path, text, texts)
-    column = source.schema.names[0] if len(source.schema) == 1 and not named else source.require(usual)
+    column = source.schema.names[0] if len(source.schema) == 1 and not side_key else source.require(key_column)
     return _read_all(source, [column]).column(0), list(source.files)
 
 
@@ -128,8 +163,9 @@ def _map_npy(path: str) -> tuple[np.ndarray, SourceFile]:
         raise UserError(f"{redact(path)} cannot be memory-mapped. Copy it to a local disk.")
     local = os.path.expanduser(path)
     try:
-        array = np.lib.format.open_memmap(local, mode="r")  # unlike np.load, this never turns to pickle
-        size, digest = os.path.getsize(local), hashlib.sha256()
+        array = np.lib.format.open_memmap(local, mode="r")  # Unlike np.load, this never falls back on pickle.
+        size = os.path.getsize(local)
+        digest = hashlib.sha256()
         with open(local, "rb") as stream:
             for start in range(0, size, max(_BLOCK_BYTES, size // _DIGESTED_BLOCKS)):
                 stream.seek(start)
@@ -145,14 +181,15 @@ def _read_all(source: Source, columns: list[str]) -> pa.Table:
     try:
         batches = [batch for part in source.row_groups for batch in source.read(part, columns, _CHUNK_ROWS)]
     except UnreadableRowGroupError as error:
-        raise UserError(str(error)) from None  # a side table is never skipped
+        # `data.on_error=skip` never passes over the rows of a side table.
+        raise UserError(str(error)) from None
     arrays = []
     for name in columns:
         chunks = [batch[name] for batch in batches]
         kind = source.schema.field(name).type
         if sum(chunk.nbytes for chunk in chunks) >= 2**31:
             kind = _large(kind)
-        # Unsafe only in that uint64 parts of an int64 column wrap around, which keeps them the same IDs.
+        # The only unsafe cast is of uint64 chunks in an int64 column. They wrap around, and stay the same IDs.
         arrays.append(pa.chunked_array([chunk.cast(kind, safe=False) for chunk in chunks], kind))
     return pa.table(arrays, names=columns)
 

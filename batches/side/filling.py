@@ -1,4 +1,4 @@
-"""Values that rows bring for keys that a side table lacks, such as the brand of a new item."""
+"""Fills in the values that rows bring themselves for keys that a side table lacks, such as the brand of a new item."""
 
 import numpy as np
 import pyarrow as pa
@@ -9,36 +9,37 @@ from jagline.batches.sources.plain import TIMESTAMP, with_values
 
 
 def filled(stored: pa.Array, given: pa.Array, unknown: np.ndarray) -> pa.Array:
-    """`stored`, with the values of `given` where the key is `unknown`."""
-    index = np.arange(len(stored)) + len(stored) * unknown
-    return pa.concat_arrays(_alike(stored, given)).take(index)
+    """Returns `stored`, with the values of `given` wherever the key is `unknown`."""
+    index = np.arange(len(stored)) + np.where(unknown, len(stored), 0)
+    return pa.concat_arrays(_in_common_type(stored, given)).take(index)
 
 
 def per_key(given: pa.Array, keys: pa.Array) -> pa.Array:
-    """For lists of keys: an entry of the parallel list `given` for each, or null where a row has no such list."""
+    """Returns one entry of `given` for each key, where both are lists that run parallel. An empty list gives nulls."""
     entries, starts, lengths = list_parts(given)
-    wanted = list_parts(keys)[2]
-    if (differs := (lengths > 0) & (lengths != wanted)).any():
+    _, _, key_counts = list_parts(keys)
+    differs = (lengths > 0) & (lengths != key_counts)
+    if differs.any():
         row = int(differs.argmax())
-        raise BadValueError(f"the list has {lengths[row]} entries, but its keys have {wanted[row]}.", row)
-    index = np.full(wanted.sum(), -1)
-    index[ranges(offsets_of(wanted)[:-1], lengths)] = ranges(starts, lengths)
+        raise BadValueError(f"the list has {lengths[row]} entries, but its keys have {key_counts[row]}.", row)
+    index = np.full(key_counts.sum(), -1)
+    index[ranges(offsets_of(key_counts)[:-1], lengths)] = ranges(starts, lengths)
     return entries.take(pa.array(index, mask=index < 0))
 
 
-def _alike(stored: pa.Array, given: pa.Array) -> list[pa.Array]:
+def _in_common_type(stored: pa.Array, given: pa.Array) -> list[pa.Array]:
     if stored.type == given.type or pa.types.is_null(given.type):
         return [stored, given.cast(stored.type)]
     if is_list(stored.type) != is_list(given.type):
         raise BadValueError(f"expected {stored.type}, as in the side table, but found {given.type}.")
     if is_list(stored.type):
-        return list(map(with_values, (stored, given), _alike(stored.flatten(), given.flatten())))
+        return list(map(with_values, (stored, given), _in_common_type(stored.flatten(), given.flatten())))
     if TIMESTAMP in (stored.type, given.type):
         times = map(seconds, (stored, given))
         return [pa.array(at * 10**6, TIMESTAMP, mask=None if known is None else ~known) for at, known in times]
     if kind := common_type(stored.type, given.type):
         return [array.cast(kind, safe=False) for array in (stored, given)]
-    # An integer and its digits are one ID.
+    # Integers are compared with text as their digits, since both are the same ID.
     arrays = (array.cast(pa.int8()) if array.type == pa.bool_() else array for array in (stored, given))
     return [
         (array if array.type in ("binary", "large_binary") else array.cast(pa.string())).cast(pa.large_binary())

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jagline.batches.side.table import SideTable
 
 _SAMPLED_GROUPS = 4
-_SAMPLED_ROWS = 4096  # of each
+_SAMPLED_ROWS = 4096  # from each sampled row group
 
 
 def with_joins(
@@ -30,19 +30,21 @@ def with_joins(
     contract: Contract | None = None,
     pinned: Pinned | None = None,
 ) -> Source:
-    """Joins in order, so a join's key may be a column that an earlier one added.
+    """Returns the source with the columns of side tables. Joins apply in order, so a key may come from an earlier one.
 
-    Pass another JoinedSource's `side_tables` as `joins` to read the files only once. `contract` is a trained
+    To read the tables only once, pass another `JoinedSource`'s `side_tables` as `joins`. `contract` is a trained
     model's, as in `SideTable.join`.
     """
     for join in joins:
         if isinstance(join, JoinConfig):
-            from jagline.batches.side.files import open_side_table  # imports torch
+            # This import is late because it loads torch.
+            from jagline.batches.side.files import open_side_table
 
             kind = source.schema.field(source.require(join.key)).type
             rule = contract.rule(join.key) if contract else None
-            textual = rule.type == "text" if rule else is_text(kind.value_type if is_list(kind) else kind)
-            join = open_side_table(join, text, [*text_columns, *[join.key] * textual], contract, pinned)
+            key_is_text = rule.type == "text" if rule else is_text(kind.value_type if is_list(kind) else kind)
+            join_text_columns = [*text_columns, join.key] if key_is_text else text_columns
+            join = open_side_table(join, text, join_text_columns, contract, pinned)
         join.check_matches(_sampled_keys(source, source.require(join.on)), source.name)
         source = JoinedSource(source, join, contract)
     return source
@@ -51,14 +53,24 @@ def with_joins(
 def _sampled_keys(source: Source, column: str) -> pa.Array:
     kind = source.schema.field(column).type
     parts = [pa.nulls(0, kind)]
-    for group in source.row_groups[:: -(-len(source.row_groups) // _SAMPLED_GROUPS) or 1]:
-        with suppress(UserError):  # reported, or skipped, when its rows are read
+    stride = -(-len(source.row_groups) // _SAMPLED_GROUPS) or 1
+    for group in source.row_groups[::stride]:
+        with suppress(UserError):  # The error is reported, or skipped, when the loader reads these rows.
             parts.append(next(source.read(group, [column], _SAMPLED_ROWS))[0].cast(kind, safe=False))
     return pa.concat_arrays(parts)
 
 
+class _ColumnPlan(NamedTuple):
+    wanted: list[str]  # the requested columns, as the schema spells them
+    from_source: list[str]  # the columns to read, which include the key
+    from_table: list[str]  # the columns to join
+
+
 class JoinedSource(Source):
-    """The side table's files follow the source's in `files`, with no rows, so that a change to them shows."""
+    """A source joined with one side table.
+
+    The table's files are listed after the source's in `files`, with no rows, so that a change to them is noticed.
+    """
 
     def __init__(self, source: Source, table: "SideTable", contract: Contract | None = None) -> None:
         self._source = source
@@ -70,7 +82,9 @@ class JoinedSource(Source):
         self.files = [*source.files, *(replace(file, rows=0) for file in table.files)]
         self._key = source.require(table.on)
         table.check_clashes([] if contract else [*source.schema.names, *source.skipped], table.schema.names)
-        self.skipped = {name: why for name, why in table.skipped.items() if not source.find(name)} | source.skipped
+        self.skipped = {
+            name: reason for name, reason in table.skipped.items() if not source.find(name)
+        } | source.skipped
         added = list(table.schema)
         if is_list(source.schema.field(self._key).type):
             self.skipped |= {field.name: table.nested_lists for field in added if is_list(field.type)}
@@ -80,8 +94,10 @@ class JoinedSource(Source):
                     f"Column {table.schema[0].name!r} of {table.name} cannot be joined: {table.nested_lists}."
                 )
         self._added = {field.name for field in added}
-        # The rows' own values, for keys that the table lacks.
-        self._given = {field.name: own for field in added if contract and (own := source.find(field.name))}
+        # For a trained model, the rows may have these columns too. Their values are used for keys that the table lacks.
+        self._fallback_columns = {
+            field.name: spelling for field in added if contract and (spelling := source.find(field.name))
+        }
         self.reading = source.reading.replace(columns=table.rules | source.reading.columns)
         self.categorical = source.categorical | table.categorical
         self.schema = pa.schema([*source.schema, *added])
@@ -90,16 +106,16 @@ class JoinedSource(Source):
             self.schema = table.join(no_rows, [field.name for field in added], contract).schema
 
     def read(self, row_group: RowGroup, columns: Sequence[str], chunk_rows: int) -> Iterator[pa.RecordBatch]:
-        names, own, added = self._split(columns)
-        for batch in self._source.read(row_group, own, chunk_rows):
+        names, from_source, added = self._plan_columns(columns)
+        for batch in self._source.read(row_group, from_source, chunk_rows):
             joined = self._table.join(batch, added, self._contract)
             yield pa.RecordBatch.from_arrays([joined[name] for name in names], names=list(columns)) if names else batch
 
     def row_bytes(self, columns: Sequence[str]) -> float:
-        _, own, added = self._split(columns)
+        _, from_source, added = self._plan_columns(columns)
         listed = added and is_list(self._source.schema.field(self._key).type)
         keys_per_row = self._source.row_bytes([self._key]) / 8 if listed else 1
-        return self._source.row_bytes(own) + keys_per_row * self._table.row_bytes(added)
+        return self._source.row_bytes(from_source) + keys_per_row * self._table.row_bytes(added)
 
     def check_unchanged(self) -> None:
         self._source.check_unchanged()
@@ -108,15 +124,16 @@ class JoinedSource(Source):
         return self._source.row_in_file(row_group, row)
 
     def as_given(self) -> Source:
-        given = self._source.as_given()
-        clashes = any(map(given.find, self._added))
-        return self if clashes or not given.find(self._key) else JoinedSource(given, self._table)
+        original = self._source.as_given()
+        clashes = any(map(original.find, self._added))
+        return self if clashes or not original.find(self._key) else JoinedSource(original, self._table)
 
-    def _split(self, columns: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
-        """The columns as `schema` spells them, those to read from the source, and those to add."""
+    def _plan_columns(self, columns: Sequence[str]) -> _ColumnPlan:
         known = set(self.schema.names)
         names = [name if name in known else self.require(name) for name in columns]
         added = [name for name in dict.fromkeys(names) if name in self._added]
-        own = [name for name in names if name not in self._added] + ([self._key] if added else [])
-        own += [self._given[name] for name in added if name in self._given]
-        return names, list(dict.fromkeys(own)), added
+        from_source = [name for name in names if name not in self._added]
+        if added:
+            from_source.append(self._key)
+        from_source += [self._fallback_columns[name] for name in added if name in self._fallback_columns]
+        return _ColumnPlan(names, list(dict.fromkeys(from_source)), added)

@@ -18,7 +18,20 @@ _WRAPPERS: dict[type, Callable[[Any], "FeatureStorage"]] = {}
 
 
 class ThreadedFuture:
-    """Runs `target(*args)` on a thread of its own, starting at once."""
+    """Calls a function on a new thread, which starts at once.
+
+    Args:
+        target: The function to call.
+        args: Its arguments.
+
+    Example:
+        ```python
+        from jagline.batches import ThreadedFuture
+
+        pending = ThreadedFuture(pow, (2, 10))
+        assert pending.wait() == 1024
+        ```
+    """
 
     def __init__(self, target: Callable[..., Any], args: Iterable[Any] = ()) -> None:
         self._result: Any = None
@@ -27,7 +40,7 @@ class ThreadedFuture:
         self._thread.start()
 
     def wait(self) -> Any:
-        """The target's result; or raises its exception."""
+        """Waits for the function and returns its result. If it raised an exception, that is raised here."""
         self._thread.join()
         if self._error is not None:
             raise self._error
@@ -41,19 +54,55 @@ class ThreadedFuture:
 
 
 class FeatureStorage(ABC):
-    """Rows of features by index. To fetch in the background: `ThreadedFuture(storage.fetch, (indices, device))`."""
+    """The base class of anything that returns rows of features by index. A subclass implements `fetch`.
+
+    To fetch in the background, use `ThreadedFuture(storage.fetch, (indices, device))`.
+    """
 
     @abstractmethod
     def fetch(self, indices: Any, device: Device, pin_memory: bool = False, **kwargs: Any) -> Any:
-        """The rows at `indices`, on `device`. `pin_memory` stages them in pinned memory, where there is a GPU."""
+        """Returns the rows at `indices`.
+
+        Args:
+            indices: Which rows to fetch, usually as a tensor of integers.
+            device: The device to put the result on.
+            pin_memory: Whether to copy through pinned memory. It has no effect without a GPU.
+            **kwargs: Any options of the particular storage.
+        """
 
     def requires_ddp(self) -> bool:
-        """Whether `fetch` talks to other ranks, so that it needs a process group and every rank must call it."""
+        """Returns whether `fetch` talks to other ranks.
+
+        If so, it needs a process group, and every rank must call it.
+        """
         return False
 
 
 def register_storage_wrapper(kind: type) -> Callable[[Wrapper], Wrapper]:
-    """A class decorator: `wrap_storage` then passes objects of `kind`, or of a subclass, to that class."""
+    """Returns a class decorator that teaches `wrap_storage` a new type.
+
+    Args:
+        kind: The type whose objects, and those of its subclasses, are passed to the decorated class.
+
+    Raises:
+        TypeError: If `kind` is not a type.
+
+    Example:
+        ```python
+        import torch
+
+        from jagline.batches import TensorStorage, register_storage_wrapper, wrap_storage
+
+
+        @register_storage_wrapper(range)
+        class RangeStorage(TensorStorage):
+            def __init__(self, numbers):
+                super().__init__(torch.tensor(numbers))
+
+
+        assert wrap_storage(range(5, 9)).fetch(torch.tensor([1]), "cpu").tolist() == [6]
+        ```
+    """
     if not isinstance(kind, type):
         raise TypeError(f"register_storage_wrapper takes the type to wrap, not {kind!r}.")
 
@@ -65,9 +114,27 @@ def register_storage_wrapper(kind: type) -> Callable[[Wrapper], Wrapper]:
 
 
 def wrap_storage(source: Any) -> FeatureStorage:
-    """A storage as it is, and anything else in the wrapper that is registered for its nearest type."""
+    """Returns a `FeatureStorage` for a tensor, an array, a dict of those, or an object of a registered type.
+
+    Args:
+        source: What holds the features. A `FeatureStorage` is returned as it is.
+
+    Raises:
+        UserError: If no wrapper is registered for its type.
+
+    Example:
+        ```python
+        import torch
+
+        from jagline.batches import wrap_storage
+
+        storage = wrap_storage(torch.arange(12.0).view(6, 2))
+        assert storage.fetch(torch.tensor([4, 0]), "cpu").tolist() == [[8, 9], [0, 1]]
+        ```
+    """
     if isinstance(source, FeatureStorage):
         return source
+    # The most specific class wins. Abstract classes such as Mapping are not in the MRO, so they are tried last.
     for kind in (*type(source).__mro__, *_WRAPPERS):
         if kind in _WRAPPERS and isinstance(source, kind):
             return _WRAPPERS[kind](source)
@@ -86,13 +153,16 @@ def to_device(rows: Tensor, device: Device, pin_memory: bool) -> Tensor:
 def integer_indices(indices: Any) -> np.ndarray:
     values = indices.cpu().numpy() if isinstance(indices, Tensor) else np.asarray(indices)
     if values.dtype.kind not in "iu":
-        found = values.dtype if isinstance(indices, Tensor | np.ndarray) else type(indices).__name__
-        raise UserError(f"This storage takes a tensor of integer indices, not {found}.")
+        actual_type = values.dtype if isinstance(indices, Tensor | np.ndarray) else type(indices).__name__
+        raise UserError(f"This storage takes a tensor of integer indices, not {actual_type}.")
     return values
 
 
 def _row_numbers(indices: Any, rows: int) -> np.ndarray:
-    """Checked here, as NumPy would read a negative index from the end and a GPU would stop on an assertion."""
+    """Returns the indices after checking their range.
+
+    NumPy would read a negative index from the end, and a GPU would stop on a device-side assertion.
+    """
     values = integer_indices(indices)
     if values.size and not 0 <= values.min() <= values.max() < rows:
         wrong = values.min() if values.min() < 0 else values.max()
@@ -102,18 +172,31 @@ def _row_numbers(indices: Any, rows: int) -> np.ndarray:
 
 @register_storage_wrapper(Tensor)
 class TensorStorage(FeatureStorage):
+    """Fetches rows of a tensor. `fetch` raises `IndexError` for an index that is out of range or negative.
+
+    Args:
+        tensor: The features, with one row for each index along its first dimension.
+    """
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
     def fetch(self, indices: Tensor, device: Device, pin_memory: bool = False, **kwargs: Any) -> Tensor:
         rows = torch.from_numpy(_row_numbers(indices, len(self.tensor))).to(self.tensor.device)
-        found = self.tensor.index_select(0, rows.reshape(-1)).reshape(rows.shape + self.tensor.shape[1:])
-        return to_device(found, device, pin_memory)
+        features = self.tensor.index_select(0, rows.reshape(-1)).reshape(rows.shape + self.tensor.shape[1:])
+        return to_device(features, device, pin_memory)
 
 
 @register_storage_wrapper(np.ndarray)
 class NumpyStorage(FeatureStorage):
-    """An array, or a memory map of which only the fetched rows are read."""
+    """Fetches rows of a NumPy array. `fetch` raises `IndexError` for an index that is out of range or negative.
+
+    Args:
+        array: The features, with one row for each index. Of a memory map, only the fetched rows are read.
+
+    Raises:
+        UserError: If the array does not hold numbers.
+    """
 
     def __init__(self, array: np.ndarray) -> None:
         if array.dtype.kind not in "biuf" or not array.ndim:
@@ -121,6 +204,7 @@ class NumpyStorage(FeatureStorage):
         self.array = array
 
     def take(self, indices: Any) -> np.ndarray:
+        """Returns the rows at `indices` as a NumPy array."""
         rows = np.asarray(self.array)[_row_numbers(indices, len(self.array))]
         return np.asarray(rows, self.array.dtype.newbyteorder("="), order="C")
 
@@ -130,7 +214,13 @@ class NumpyStorage(FeatureStorage):
 
 @register_storage_wrapper(Mapping)
 class DictStorage(FeatureStorage):
-    """Named storages. A dict of indices fetches from those that it names, and one tensor from all."""
+    """Fetches from several named storages at once, and returns a dict.
+
+    Given a dict of indices, `fetch` reads the storages that it names. Given one tensor, it reads all of them.
+
+    Args:
+        storages: Each storage by its name, or anything that `wrap_storage` accepts.
+    """
 
     def __init__(self, storages: Mapping[Any, Any]) -> None:
         self.storages = {name: wrap_storage(storage) for name, storage in storages.items()}

@@ -28,17 +28,20 @@ log = logging.getLogger("jagline")
 
 _VERSION = 1
 _METADATA_KEY = b"jagline.side_table"
+# The hit rate is checked once, after this many lookups.
 _JUDGED_LOOKUPS = 1000
 _FEWEST_JUDGED_KEYS = 20
 _LOW_HIT_RATE = 0.25
-_SIZED_ROWS = 256
+# `row_bytes` samples about this many rows.
+_SAMPLED_ROWS = 256
 
 
 class SideTable(FeatureStorage):
-    """An Arrow table with one row per value of its `key` column. Thread-safe.
+    """An Arrow table with one row for each value of its `key` column. It is thread-safe.
 
-    `on` is the column of the joined rows that holds the key, by default of the same name. `schema` has the columns
-    that a join adds, each with `prefix`. A list of keys gives a parallel list of values.
+    `on` is the column of the joined rows that holds the key; by default it is named like `key`. `schema` has the
+    columns that a join adds, each with `prefix` before its name. Joining by a list of keys gives a parallel list of
+    values.
     """
 
     def __init__(
@@ -48,13 +51,14 @@ class SideTable(FeatureStorage):
         self.key = key
         self.on = on or key
         self.prefix = prefix
-        self.files: list[SourceFile] = []  # what it was read from
-        self.rules: dict[str, ColumnRule] = {}  # how those of its columns that were text there were read
+        self.files: list[SourceFile] = []  # the files that it was read from
+        self.rules: dict[str, ColumnRule] = {}  # how its columns were parsed, if they came from text
         self.categorical: frozenset[str] = frozenset()
-        self.composes = False  # whether its keys are in Unicode's form NFC, which those of the rows then take too
+        # If its keys are in Unicode's form NFC, the keys to look up are brought into that form too.
+        self.composes = False
         self._warned = False
         self.counters = {"lookups": 0, "hits": 0}
-        self._counting = threading.Lock()
+        self._counter_lock = threading.Lock()
         self._widths: dict[str, int] = {}
         self._table = plain_table(table, name)
         self.skipped = {prefix + column: reason for column, reason in layout(table.schema).skipped.items()}
@@ -65,14 +69,14 @@ class SideTable(FeatureStorage):
 
     @staticmethod
     def from_arrow(table: pa.Table, name: str = "the side table") -> "SideTable":
-        """The inverse of `to_arrow`."""
+        """Rebuilds a side table from the result of `to_arrow`."""
         stored = json.loads((table.schema.metadata or {}).get(_METADATA_KEY, b"{}"))
         if stored.get("version") != _VERSION:
             raise UserError(f"{name} is not a side table of version {_VERSION}. Export it again with this jagline.")
         return SideTable(table, stored["key"], stored["on"], stored["prefix"], name)
 
     def to_arrow(self, columns: Sequence[str] | None = None) -> pa.Table:
-        """The key and these columns of `schema` (default: all), with the join's options in the schema's metadata."""
+        """Returns the key and these columns of `schema`, by default all. The join's options go into the metadata."""
         names = [self._stored_name(column) for column in (self.schema.names if columns is None else columns)]
         rows = np.arange(len(self))
         arrays = [self._table[self.key], *(self._take(name, rows) for name in names)]
@@ -83,11 +87,11 @@ class SideTable(FeatureStorage):
         return self._table.num_rows
 
     def row_bytes(self, columns: Sequence[str]) -> float:
-        rows = np.arange(0, len(self), max(1, len(self) // _SIZED_ROWS))
+        rows = np.arange(0, len(self), max(1, len(self) // _SAMPLED_ROWS))
         return sum(self._take(self._stored_name(column), rows).nbytes for column in columns) / max(1, len(rows))
 
     def find(self, keys: pa.Array) -> np.ndarray:
-        """Each key's row, or -1."""
+        """Returns the row of each key, or -1 if the table lacks it."""
         rows, lookups = self._find(keys)
         self._count(lookups, int((rows >= 0).sum()))
         return rows
@@ -96,19 +100,21 @@ class SideTable(FeatureStorage):
         """Warns if the table has few of `keys`, a sample of the rows of `source`."""
         rows, lookups = self._find(keys.flatten() if is_list(keys.type) else keys)
         if lookups >= _FEWEST_JUDGED_KEYS:
-            self._judge(lookups, int((rows >= 0).sum()), f"in {source}")
+            self._warn_if_few_hits(lookups, int((rows >= 0).sum()), f"in {source}")
 
     def join(
         self, batch: pa.RecordBatch, columns: Sequence[str] | None = None, contract: Contract | None = None
     ) -> pa.RecordBatch:
-        """`batch` and these columns of `schema` (default: all), which are null where the key is missing or unknown.
+        """Returns `batch` with these columns of `schema` added, by default all. They are null for a missing or unknown
+        key.
 
-        With a trained model's `contract` they are read by it, and the batch may bring its own values for those keys.
+        With a trained model's `contract`, the columns are converted by its rules. The batch may then have such a column
+        itself, whose values are used for the keys that the table lacks.
         """
         columns = self.schema.names if columns is None else columns
         if not columns:
             return batch
-        own = {folded(name): name for name in batch.schema.names} if contract else {}
+        batch_spellings = {folded(name): name for name in batch.schema.names} if contract else {}
         self.check_clashes([] if contract else batch.schema.names, columns)
         keys = self._key_column(batch)
         listed = is_list(keys.type)
@@ -119,7 +125,7 @@ class SideTable(FeatureStorage):
                 raise UserError(f"Column {column!r} of {self.name} cannot be joined: {self.nested_lists}.")
             if contract and (rule := contract.rule(column)):
                 values = converted(values, column, rule.replace(listed=None) if listed else rule)
-            if name := own.get(folded(column)):
+            if name := batch_spellings.get(folded(column)):
                 try:
                     values = filled(values, per_key(batch[name], keys) if listed else batch[name], rows < 0)
                 except BadValueError as error:
@@ -131,6 +137,7 @@ class SideTable(FeatureStorage):
 
     @property
     def nested_lists(self) -> str:
+        """The reason why a column of lists cannot be joined by a list of keys, for messages."""
         return f"it holds lists, and so does the key {self.on!r}; join it by a column with one key per row"
 
     def check_clashes(self, names: Sequence[str], columns: Sequence[str]) -> None:
@@ -151,9 +158,20 @@ class SideTable(FeatureStorage):
         fill: int = -1,
         **kwargs: Any,
     ) -> dict[str, Tensor]:
-        """A tensor per column for these integer keys. A missing value is NaN, or `fill` where the column is integer.
+        """Looks up integer keys, and returns a tensor for each column.
 
-        The columns must hold numbers, or lists of numbers that are all of one length; `join` serves any column.
+        The columns must hold numbers, or lists of numbers that all have the same length. For any others, use `join`.
+
+        Args:
+            indices: The keys.
+            device: The device to put the tensors on.
+            pin_memory: Whether to copy through pinned memory. It has no effect without a GPU.
+            columns: The columns to fetch. By default all are fetched.
+            fill: The value for a missing cell or an unknown key in an integer column. In a float column it is NaN.
+            **kwargs: Ignored.
+
+        Raises:
+            UserError: If a column does not exist, holds text, or has lists of several lengths.
         """
         keys = integer_indices(indices)
         rows = self.find(pa.array(keys.reshape(-1)))
@@ -166,7 +184,7 @@ class SideTable(FeatureStorage):
         return fetched
 
     def _find(self, keys: pa.Array) -> tuple[np.ndarray, int]:
-        """Also gives the number of keys that are not missing."""
+        """Returns the row of each key or -1, and the number of keys that are not null."""
         values, present = canonical_keys(composed(keys) if self.composes else keys)
         rows = self._index.lookup(values).astype(np.int64) - 1
         if present is not None:
@@ -208,10 +226,10 @@ class SideTable(FeatureStorage):
 
     def _key_column(self, batch: pa.RecordBatch) -> pa.Array:
         columns = layout(batch.schema).columns
-        alike = [self.on] if self.on in columns else [name for name in columns if folded(name) == folded(self.on)]
-        if len(alike) != 1:
+        candidates = [self.on] if self.on in columns else [name for name in columns if folded(name) == folded(self.on)]
+        if len(candidates) != 1:
             raise UserError(f"The rows have no column {self.on!r}, the key into {self.name}. Add it.")
-        return columns[alike[0]].extract(batch.column(columns[alike[0]].field))
+        return columns[candidates[0]].extract(batch.column(columns[candidates[0]].field))
 
     def _build_index(self) -> Vocabulary:
         if is_list(self._table[self.key].type):
@@ -223,7 +241,8 @@ class SideTable(FeatureStorage):
                 "Drop the rows without a key."
             )
         ordered = np.sort(keys)
-        if (repeats := ordered[1:][ordered[1:] == ordered[:-1]]).size:
+        repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+        if repeats.size:
             first, second = np.flatnonzero(keys == repeats[0])[:2]
             raise UserError(
                 f"{self.name} has the duplicate key {self._table[self.key][first].as_py()!r:.60} in column "
@@ -232,15 +251,15 @@ class SideTable(FeatureStorage):
         return Vocabulary(keys)
 
     def _count(self, lookups: int, hits: int) -> None:
-        with self._counting:
+        with self._counter_lock:
             before = self.counters["lookups"]
             self.counters["lookups"] += lookups
             self.counters["hits"] += hits
             if before < _JUDGED_LOOKUPS <= before + lookups:
-                self._judge(self.counters["lookups"], self.counters["hits"], "so far")
+                self._warn_if_few_hits(self.counters["lookups"], self.counters["hits"], "so far")
 
-    def _judge(self, lookups: int, hits: int, where: str) -> None:
-        """A table may be meant for a few of the rows, which only its owner knows."""
+    def _warn_if_few_hits(self, lookups: int, hits: int, where: str) -> None:
+        """Warns once of a low hit rate. It is no error, since a table may be meant for only a few of the rows."""
         if hits < _LOW_HIT_RATE * lookups and not self._warned:
             self._warned = True
             message = "Only %.1f%% of the values of %r %s are keys of %s. Check that both spell their keys alike."
@@ -248,7 +267,10 @@ class SideTable(FeatureStorage):
 
 
 class VectorTable(SideTable):
-    """One vector column over a matrix, which may be a memory map. Without `keys`, the row numbers are the keys."""
+    """A side table of one vector column, over a matrix that may be a memory map.
+
+    Without `keys`, the row numbers are the keys.
+    """
 
     def __init__(
         self,
@@ -272,12 +294,15 @@ class VectorTable(SideTable):
         self.schema = pa.schema([(prefix + column, pa.list_(pa.from_numpy_dtype(self._dtype)))])
 
     def _take(self, name: str, rows: np.ndarray) -> pa.Array:
-        self._check_unchanged()  # a map shows whatever is written to its file, and reading past a new end is fatal
-        found = rows >= 0
-        values = self._storage.take(rows[found]).astype(self._dtype, copy=False).reshape(-1)
-        offsets = offsets_of(found * self._width(name))
-        build, kind = (pa.LargeListArray, pa.int64()) if len(values) >= 2**31 else (pa.ListArray, pa.int32())
-        return build.from_arrays(pa.array(offsets, kind), values, mask=None if found.all() else pa.array(~found))
+        # A memory map shows whatever is written to its file, and reading past a new end kills the process.
+        self._check_unchanged()
+        has_row = rows >= 0
+        values = self._storage.take(rows[has_row]).astype(self._dtype, copy=False).reshape(-1)
+        offsets = offsets_of(np.where(has_row, self._width(name), 0))
+        mask = None if has_row.all() else pa.array(~has_row)
+        if len(values) >= 2**31:
+            return pa.LargeListArray.from_arrays(pa.array(offsets, pa.int64()), values, mask=mask)
+        return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, mask=mask)
 
     def _width(self, name: str) -> int:
         return self._storage.array.shape[1]

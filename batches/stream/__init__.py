@@ -1,1 +1,1 @@
-"""Rows that producers send over Arrow Flight."""
+"""Streams of rows, which producers send over Arrow Flight or which come from Kafka."""

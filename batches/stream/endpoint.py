@@ -1,7 +1,7 @@
-"""The trainer's end of a stream: one endpoint per rank.
+"""The trainer's end of a Flight stream. Each rank has one endpoint.
 
-Rank 0 alone hears heartbeats and decides when the stream ends, and then tells the other ranks. So ranks cannot disagree
-about a producer, and one that happens to get no batches does not time out while the others are busy.
+Only rank 0 receives heartbeats and decides when the stream ends, and it then tells the other ranks. Ranks therefore
+cannot disagree about a producer, and a rank that happens to get no batches does not time out while the others are busy.
 """
 
 import atexit
@@ -25,32 +25,34 @@ log = logging.getLogger("jagline")
 
 Validate = Callable[[pa.RecordBatch, bytes], Any]
 
-_PATIENCE = 0.5  # seconds that a send waits at a full queue before its producer may try another rank
-_TICK = 0.1
+_FULL_QUEUE_SECONDS = 0.5  # A send waits this long at a full queue, and then its producer may try another rank.
+_TICK_SECONDS = 0.1
 _PEER_TIMEOUT = 10.0
 
 
 class StreamEndpoint:
-    """Listens at once. Every rank passes the stream's one `address`; `self.address` is where this rank listens.
+    """Receives batches for one rank. It starts to listen at once, but producers wait until `announce`.
 
-    Producers wait until `announce`. `validate(batch, metadata)` runs on the server's threads, several at a time: its
-    result becomes the item's payload, and its exception refuses the batch to the sender.
+    Every rank passes the same `address`, the stream's; `self.address` is where this rank listens. `validate(batch,
+    metadata)` runs on the server's threads, several at a time. Its result becomes the item's payload, and if it raises,
+    the batch is refused.
     """
 
     def __init__(
         self, address: str, config: StreamConfig | None = None, rank: int = 0, validate: Validate | None = None
     ) -> None:
         self.validate = validate
-        self._config = config = config or StreamConfig()
+        config = config or StreamConfig()
+        self._config = config
         self._rank = rank
         self._journal: Journal | None = None
         self._queue = BatchQueue(config.queue_batches, config.queue_bytes)
         self._roster = Roster(config.producers, config.producer_timeout)
         self._heartbeat = min(1.0, config.producer_timeout / 5)
-        self._run = uuid.uuid4().hex  # tells this trainer from an earlier one at the same address
+        self._run_id = uuid.uuid4().hex  # This distinguishes this trainer from an earlier one at the same address.
         self._addresses: list[str] = []
         self._peers: list[Connection] = []
-        self._told: set[str] = set()  # producers that have heard of the end
+        self._told: set[str] = set()  # the producers that have been told that the stream has ended
         self._closed = False
         self._wake = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="jagline-stream", daemon=True)
@@ -60,7 +62,10 @@ class StreamEndpoint:
         atexit.register(self.close)
 
     def store_in(self, journal: Journal, sequences: Mapping[str, int]) -> None:
-        """Before `announce`: acknowledge a batch only once `journal` has it, and none up to `sequences` again."""
+        """Makes the endpoint write each batch to `journal` before it acknowledges it. Call it before `announce`.
+
+        `sequences` has each producer's latest batch that is already stored, so that a repeat is not queued again.
+        """
         self._journal = journal
         self._queue.remember(sequences)
 
@@ -73,7 +78,7 @@ class StreamEndpoint:
         self._peers = [self._listener.connect(Address.parse(address)) for address in addresses[1:]]
         for rank, peer in enumerate(self._peers, 1):
             try:
-                peer.call("sync", pack({"run": self._run, "end": ""}), _PEER_TIMEOUT)
+                peer.call("sync", pack({"run": self._run_id, "end": ""}), _PEER_TIMEOUT)
             except Unreachable as error:
                 raise UserError(
                     f"Rank 0 cannot reach the stream endpoint of rank {rank} at {peer.address} ({error}). Check the "
@@ -84,12 +89,15 @@ class StreamEndpoint:
         self._watcher.start()
 
     def take(self, timeout: float | None = None) -> StreamItem | None:
-        """The oldest queued batch; None after `timeout` seconds, or at once when the stream has ended."""
+        """Returns the oldest queued batch.
+
+        It returns None after `timeout` seconds, or at once if the stream has ended.
+        """
         return self._queue.take(timeout)
 
     @property
     def ended(self) -> bool:
-        """Whether the queue is empty and will stay so. Ranks get there at slightly different times."""
+        """Whether the queue is empty and will stay so. This becomes true at slightly different times on each rank."""
         return self._queue.ended
 
     @property
@@ -112,12 +120,12 @@ class StreamEndpoint:
         return self._roster.states()
 
     def stop(self, reason: str = "the trainer stopped consuming") -> None:
-        """Accepts no more batches, on every rank if this is rank 0. Queued ones can still be taken."""
+        """Stops accepting batches, on every rank if this is rank 0. Queued batches can still be taken."""
         self._queue.seal(reason)
         self._wake.set()
 
     def close(self) -> None:
-        """Stops, lets living producers hear of it, and frees the port."""
+        """Stops the stream, gives live producers a moment to learn of that, and frees the port."""
         if self._closed:
             return
         self.stop()
@@ -145,18 +153,19 @@ class StreamEndpoint:
         header, rest = unpack(body, run=str, producer=str, sequence=int, metadata=int)
         producer = header["producer"]
         sequence = header["sequence"]
-        split = header["metadata"]
-        if header["run"] != self._run:
+        metadata_bytes = header["metadata"]
+        if header["run"] != self._run_id:
             return {"status": "stale"}
-        if reply := self._queue.settled(producer, sequence):
+        if reply := self._queue.known_reply(producer, sequence):
             return reply
         try:
             check_size(len(rest), self._config.max_batch_bytes)
-            if not 0 <= split <= len(rest):
+            if not 0 <= metadata_bytes <= len(rest):
                 raise UserError("The batch is cut short. Send batches with jagline's StreamProducer.")
-            metadata, batch = rest[:split].to_pybytes(), read_batch(rest[split:])
+            metadata = rest[:metadata_bytes].to_pybytes()
+            batch = read_batch(rest[metadata_bytes:])
             self._queue.mark_active()
-            # Compressed buffers, and columns that need no buffer, hold more than they took on the wire.
+            # A batch can be larger than it was on the wire, if it was compressed or has columns that need no buffer.
             size = max(len(rest), batch.get_total_buffer_size(), batch.num_rows)
             check_size(size, self._config.max_batch_bytes)
             validate = self.validate
@@ -168,7 +177,9 @@ class StreamEndpoint:
             return self._queue.refuse(producer, sequence, f"The trainer could not decode the batch: {error!r}")
         item = StreamItem(batch, metadata, producer, sequence, payload)
         journal = self._journal
-        return self._queue.offer(item, size, _PATIENCE, lambda: journal.append(item, rest[split:]) if journal else None)
+        return self._queue.offer(
+            item, size, _FULL_QUEUE_SECONDS, lambda: journal.append(item, rest[metadata_bytes:]) if journal else None
+        )
 
     def _on_hello(self, body: pa.Buffer) -> Reply:
         producer = unpack(body, producer=str)[0]["producer"]
@@ -179,7 +190,7 @@ class StreamEndpoint:
             return {"status": "starting"}
         return {
             "status": "open",
-            "run": self._run,
+            "run": self._run_id,
             "ranks": self._addresses,
             "first_rank": (self._roster.heard(producer) - 1) % len(self._addresses),
             "heartbeat": self._heartbeat,
@@ -194,27 +205,31 @@ class StreamEndpoint:
 
     def _on_sync(self, body: pa.Buffer) -> Reply:
         header, _ = unpack(body, run=str, end=str)
-        self._run = header["run"]
+        self._run_id = header["run"]
         if header["end"]:
             self._queue.seal(header["end"])
         return {"idle": self._queue.idle_seconds()}
 
     def _watch(self) -> None:
-        checked = time.monotonic()
+        """Runs on rank 0: waits until the stream should end, and then tells the other ranks."""
+        checked_at = time.monotonic()
         while self.reason is None:
             self._pause()
             now = time.monotonic()
-            # While this process stood still it could hear no heartbeat, so that time is not held against producers.
-            self._roster.age(min(now - checked, 2 * _TICK))
-            checked = now
+            # If this process was paused, it could receive no heartbeats, so that time does not count against producers.
+            self._roster.age(min(now - checked_at, 2 * _TICK_SECONDS))
+            checked_at = now
             if reason := self._roster.end_reason() or self._idle_reason():
                 self._queue.seal(reason)
         untold = self._peers
-        while (untold := [peer for peer in untold if self._sync(peer) is None]) and not self._closed:
+        while True:
+            untold = [peer for peer in untold if self._sync(peer) is None]
+            if not untold or self._closed:
+                return
             self._pause()
 
     def _pause(self) -> None:
-        self._wake.wait(_TICK)
+        self._wake.wait(_TICK_SECONDS)
         self._wake.clear()
 
     def _idle_reason(self) -> str | None:
@@ -227,6 +242,6 @@ class StreamEndpoint:
 
     def _sync(self, peer: Connection) -> Reply | None:
         try:
-            return peer.call("sync", pack({"run": self._run, "end": self.reason or ""}), _PEER_TIMEOUT)
+            return peer.call("sync", pack({"run": self._run_id, "end": self.reason or ""}), _PEER_TIMEOUT)
         except (Unreachable, UserError):
             return None

@@ -1,9 +1,11 @@
-"""Acknowledged batches on a disk or in a store, until a checkpoint covers them.
+"""Keeps acknowledged batches on a disk or in an object store, until a checkpoint covers them.
 
-Each rank of each start of the trainer writes one journal, in segments named `JOURNAL-FIRST.batches`, where `FIRST`
-numbers the segment's first batch. A segment is a line with the format, and then records: a length, its complement, a
-checksum, a line of JSON, and an Arrow IPC stream. One rank trains a journal from start to end, so a position says
-what is trained. An object in a store cannot be appended to, so there each batch is a segment of its own.
+Each time the trainer starts, each rank writes a new journal. A journal consists of segment files named
+`JOURNAL-FIRST.batches`, where `FIRST` is the number of the segment's first batch. A segment has a line with the format,
+and then a record for each batch: a length, its complement, a checksum, a line of JSON, and an Arrow IPC stream. An
+object in a store cannot be appended to, so there each batch is a separate segment.
+
+One rank trains a journal from start to end, so a single position says how much of it is trained.
 """
 
 import errno
@@ -32,7 +34,7 @@ from jagline.configs.common.store_path import Location, StorePath, delete_files
 log = logging.getLogger("jagline")
 
 FORMAT = 1
-# By journal: how many of its batches are trained, and how many rows of the next one.
+# For each journal, this holds how many of its batches are trained, and how many rows of the next batch.
 Positions = Mapping[str, Sequence[int]]
 
 _FIRST_LINE = b"jagline stream journal %d\n"
@@ -50,10 +52,12 @@ class _Segment:
 
 
 class Journal:
-    """One rank's part: the journal that it writes, and its share of those that earlier starts left."""
+    """One rank's journal, together with its share of the journals that earlier starts of the trainer left.
+
+    All ranks must have created their `Journal` before any of them appends.
+    """
 
     def __init__(self, folder: Location, trained: Positions, rank: int = 0, ranks: int = 1) -> None:
-        """All ranks must have opened theirs before any of them appends."""
         self._folder = folder
         self._name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
         self._appended = 0
@@ -61,12 +65,12 @@ class Journal:
         self._lock = threading.Lock()
         self.sequences: dict[str, int] = {}  # each producer's latest batch
         matches = filter(None, map(_SEGMENT.fullmatch, sorted(path.name for path in folder.glob("*.batches"))))
-        found = [_Segment(folder / match[0], match[1], int(match[2])) for match in matches]
-        names = sorted({segment.journal for segment in found})[rank::ranks]
+        all_segments = [_Segment(folder / match[0], match[1], int(match[2])) for match in matches]
+        names = sorted({segment.journal for segment in all_segments})[rank::ranks]
         self._positions = {name: tuple(trained.get(name, (0, 0))) for name in names}
-        self._segments = [segment for segment in found if segment.journal in self._positions]
-        self._left = list(self._segments)
-        for segment in self._left:
+        self._segments = [segment for segment in all_segments if segment.journal in self._positions]
+        self._inherited = list(self._segments)
+        for segment in self._inherited:
             for header, _ in _records(segment.path):
                 segment.batches += 1
                 latest = self.sequences.get(header["producer"], -1)
@@ -74,27 +78,35 @@ class Journal:
 
     @property
     def backlog(self) -> int:
-        """How many batches of earlier starts are still to train."""
-        return sum(min(max(s.first + s.batches - self._positions[s.journal][0], 0), s.batches) for s in self._left)
+        """The number of batches from earlier starts that are still to be trained."""
+        untrained = 0
+        for segment in self._inherited:
+            trained_batches, _ = self._positions[segment.journal]
+            untrained += min(max(segment.first + segment.batches - trained_batches, 0), segment.batches)
+        return untrained
 
     def replay(self) -> Iterator[StreamItem]:
-        """Those batches in their order, read as they are asked for."""
+        """Yields the backlog in order. Batches are read only as they are asked for."""
         starts = dict(self._positions)
-        expected = {name: done for name, (done, _) in starts.items()}
-        for segment in self._left:
-            done, rows = starts[segment.journal]
-            if (lost := segment.first - expected[segment.journal]) > 0:
+        expected = {name: trained_batches for name, (trained_batches, _) in starts.items()}
+        for segment in self._inherited:
+            trained_batches, trained_rows = starts[segment.journal]
+            lost = segment.first - expected[segment.journal]
+            if lost > 0:
                 log.warning("%d acknowledged batches before %s are gone, with their checkpoint.", lost, segment.path)
-            expected[segment.journal] = max(segment.first + segment.batches, done)
-            if segment.first + segment.batches <= done:
+            expected[segment.journal] = max(segment.first + segment.batches, trained_batches)
+            if segment.first + segment.batches <= trained_batches:
                 continue
             for number, (header, data) in enumerate(_records(segment.path), segment.first):
-                if number >= done:
-                    place = Place(segment.journal, number, rows if number == done else 0)
+                if number >= trained_batches:
+                    place = Place(segment.journal, number, trained_rows if number == trained_batches else 0)
                     yield StreamItem(read_batch(data), b"", header["producer"], header["sequence"], place=place)
 
     def append(self, item: StreamItem, data: pa.Buffer) -> Place:
-        """Returns once the batch, whose IPC stream is `data`, is on the disk. After an OSError, none of it is."""
+        """Stores a batch, whose IPC stream is `data`, and returns once it is durable.
+
+        After an OSError, none of it is stored.
+        """
         header = json.dumps({"producer": item.producer, "sequence": item.sequence}).encode() + b"\n"
         digest = xxhash.xxh3_64(header)
         digest.update(data)
@@ -126,16 +138,19 @@ class Journal:
         try:
             with segment.path.open("wb") as file:
                 _write(file, _FIRST_LINE % FORMAT, *record)
-        except StoreError as error:  # the producer is told to send the batch again, as on a full disk
+        except StoreError as error:  # As with a full disk, the producer is told to send the batch again.
             raise OSError(errno.EIO, str(error).rstrip(".")) from None
         self._segments.append(segment)
 
     def advance(self, place: Place, stop: int, rows: int) -> None:
-        """Notes that the batch at `place`, of `rows` rows, is trained up to the row `stop`."""
+        """Records that the batch at `place`, which has `rows` rows, is trained up to the row `stop`."""
         self._positions[place.journal] = (place.number + 1, 0) if stop == rows else (place.number, stop)
 
     def positions(self) -> Positions:
-        """For a checkpoint. Later batches go to a new segment, so that the earlier ones can be deleted."""
+        """Returns the positions for a checkpoint.
+
+        Later batches go to a new segment, so the earlier ones can be deleted.
+        """
         with self._lock:
             self._end_segment()
             kept = {self._name, *(segment.journal for segment in self._segments)}
@@ -144,9 +159,10 @@ class Journal:
     def prune(self, committed: Positions) -> None:
         """Deletes the segments that a committed checkpoint covers."""
         with self._lock:
+            finished = self._segments[:-1] if self._file else self._segments
             covered = {
                 segment.path
-                for segment in self._segments[: -1 if self._file else None]
+                for segment in finished
                 if segment.first + segment.batches <= committed.get(segment.journal, (0, 0))[0]
             }
             delete_files(covered)
@@ -176,13 +192,17 @@ class Journal:
 
     def _end_segment(self) -> None:
         if self._file is not None:
-            with suppress(OSError):  # all that was acknowledged is synced already
+            with suppress(OSError):  # Everything that was acknowledged has already been synced.
                 self._file.close()
             self._file = None
 
 
 def _records(path: Location) -> Iterator[tuple[dict, pa.Buffer]]:
-    """A last record that a crash cut short was never acknowledged, so it is left out."""
+    """Yields the header and the IPC stream of each record in a segment.
+
+    A last record that a crash cut short was never acknowledged, so it is left out. A crash may also leave zeros at the
+    end of the file.
+    """
     with path.open("rb") as file:
         line = file.readline(64)
         if line != _FIRST_LINE % FORMAT:
@@ -193,7 +213,8 @@ def _records(path: Location) -> Iterator[tuple[dict, pa.Buffer]]:
             raise _damaged(path)
         while len(frame := file.read(_FRAME.size)) == _FRAME.size:
             length, complement, checksum = _FRAME.unpack(frame)
-            record = file.read(length) if length == ~complement >= 0 else b""
+            length_is_intact = length >= 0 and length == ~complement
+            record = file.read(length) if length_is_intact else b""
             if xxhash.xxh3_64_intdigest(record) != checksum:
                 if file.read().strip(b"\0"):
                     raise _damaged(path)

@@ -1,4 +1,4 @@
-"""The producer's end of a stream. Imports no torch."""
+"""The producer's end of a Flight stream. It does not import torch."""
 
 import atexit
 import logging
@@ -36,33 +36,58 @@ _HELLO_TIMEOUT = 5.0
 
 
 class StreamClosed(Exception):
-    """The trainer has stopped consuming. The batch was not acknowledged, and no later one will be."""
+    """Raised by `StreamProducer.send` when the trainer has stopped consuming.
+
+    This batch and all later ones are not sent.
+    """
 
 
 class StreamLost(StreamClosed):
-    """The trainer vanished without a word. The batch in flight may or may not have been queued."""
+    """Raised by `StreamProducer.send` when the trainer no longer answers. It may or may not have queued the batch."""
 
 
 class BatchRefused(UserError):
-    """The trainer will not take this batch. The producer may go on with others."""
+    """Raised by `StreamProducer.send` when the trainer will not take this batch. Other batches can still be sent."""
 
 
 @dataclass
 class _Trainer:
     run: str
     ranks: list[Connection]
+    # the rank that gets the next batch
     turn: int
     heartbeat: float
     max_batch_bytes: int
 
 
 class StreamProducer:
-    """Sends batches to a trainer's ranks in turn. A background thread finds the trainer and sends heartbeats.
+    """Sends batches to a trainer's ranks in turn. A background thread finds the trainer and sends it heartbeats.
 
-    `address` is rank 0's, by default from JAGLINE_STREAM; `token` is by default from JAGLINE_STREAM_TOKEN. `tls_roots`
-    is a PEM file to trust in place of the system's roots. The timeouts, in seconds, bound the wait for a trainer that
-    is not up yet (`connect_timeout`), for one that no longer answers or is restarting (`retry_timeout`), and for one
-    reply before the request is repeated (`request_timeout`). Back-pressure may block `send` for any length of time.
+    Use it as a context manager, or call `close`, so that the trainer learns that this producer is done.
+
+    Args:
+        address: The address of the trainer's rank 0. By default it is read from `JAGLINE_STREAM`.
+        token: The stream's secret. By default it is read from `JAGLINE_STREAM_TOKEN`.
+        tls_roots: A PEM file of certificates to trust in place of the system's.
+        connect_timeout: The seconds to wait for a trainer that is not up yet.
+        retry_timeout: The seconds to wait for a trainer that has stopped answering, as when it restarts.
+        request_timeout: The seconds to wait for one reply before the request is repeated.
+
+    Raises:
+        UserError: If the address is missing or malformed, or `tls_roots` cannot be used.
+
+    Example:
+        ```python
+        import pyarrow.parquet as pq
+
+        from jagline.batches import StreamProducer
+
+
+        def produce(path):
+            with StreamProducer("flight://127.0.0.1:8815") as producer:
+                for rows in pq.ParquetFile(path).iter_batches(4096):
+                    producer.send(rows)
+        ```
     """
 
     def __init__(
@@ -88,22 +113,33 @@ class StreamProducer:
         self._connect_timeout = connect_timeout
         self._retry_timeout = retry_timeout
         self._request_timeout = request_timeout
-        self._first = self._connect(self._address)
+        self._rank_zero = self._connect(self._address)
         self._trainer: _Trainer | None = None
-        self._end: str | None = None  # the trainer's reason for closing the stream
+        self._end_reason: str | None = None  # the trainer's reason for closing the stream
         self._sequence = 0
         self._pid = os.getpid()
         self._sending = threading.Lock()
         self._greeting = threading.Lock()
         self._closed = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="jagline-heartbeat", daemon=True)
-        self._heart.start()
+        self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, name="jagline-heartbeat", daemon=True)
+        self._heartbeat_thread.start()
         atexit.register(self._close_at_exit)
 
     def send(self, rows: Any, metadata: bytes = b"") -> None:
-        """Sends an Arrow table, a record batch or a DataFrame as one batch, and returns once a rank has accepted it.
+        """Sends one batch, and returns once a rank has accepted it.
 
-        Raises BatchRefused or StreamClosed otherwise. With no rows and no metadata there is nothing to send.
+        While the trainer's queues are full, this blocks for any length of time. A batch with no rows and no metadata is
+        not sent.
+
+        Args:
+            rows: An Arrow table, a record batch or a pandas DataFrame.
+            metadata: Bytes that travel with the batch.
+
+        Raises:
+            BatchRefused: If the batch is too large, or its columns or values do not fit the model.
+            StreamClosed: If the trainer has stopped consuming, or this producer is closed.
+            StreamLost: If the trainer has not answered for `retry_timeout` seconds.
+            UserError: If no trainer came up within `connect_timeout` seconds, or it refused the token.
         """
         if os.getpid() != self._pid:
             raise UserError("A StreamProducer cannot cross a fork. Create one in each process.")
@@ -120,54 +156,61 @@ class StreamProducer:
             self._deliver(self._sequence - 1, metadata, data)
 
     def close(self) -> None:
-        """Tells the trainer that this producer is done, waiting for one that is not up yet."""
-        self._leave(failed=False, patient=True)
+        """Tells the trainer that this producer is done.
+
+        If nothing was sent yet, it first waits for the trainer to come up.
+        """
+        self._leave(failed=False, wait_for_trainer=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._leave(failed=kind is not None and not issubclass(kind, StreamClosed), patient=kind is None)
+        self._leave(failed=kind is not None and not issubclass(kind, StreamClosed), wait_for_trainer=kind is None)
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:
-            self._leave(failed=hasattr(sys, "last_value"), patient=False)
+            # Python sets `sys.last_value` when an exception ends the program.
+            self._leave(failed=hasattr(sys, "last_value"), wait_for_trainer=False)
 
     def _connect(self, address: Address) -> Connection:
         # All ranks present one certificate, which names the host that the user gave.
         return Connection(address, self._token, self._roots, self._address.host)
 
     def _hello(self) -> str | None:
-        """One heartbeat, which also brings news of the trainer. Returns what went wrong, if anything."""
+        """Sends one heartbeat, and takes in the trainer's state from the reply.
+
+        Returns what went wrong, if anything.
+        """
         with self._greeting:
             try:
-                reply = self._first.call("hello", pack({"producer": self.id}), _HELLO_TIMEOUT)
+                reply = self._rank_zero.call("hello", pack({"producer": self.id}), _HELLO_TIMEOUT)
             except Unreachable as error:
                 return str(error)
             if reply["status"] == "starting":
                 return "it listens, but has not opened the stream"
             if reply["status"] == "closed":
-                self._end = reply["reason"]
+                self._end_reason = reply["reason"]
             elif self._trainer is None or self._trainer.run != reply["run"]:
-                ranks = [self._first, *(self._connect(Address.parse(other)) for other in reply["ranks"][1:])]
+                ranks = [self._rank_zero, *(self._connect(Address.parse(other)) for other in reply["ranks"][1:])]
                 self._trainer = _Trainer(
                     reply["run"], ranks, reply["first_rank"], reply["heartbeat"], reply["max_batch_bytes"]
                 )
             return None
 
-    def _beat(self) -> None:
-        while self._end is None:
+    def _send_heartbeats(self) -> None:
+        while self._end_reason is None:
             try:
                 self._hello()
             except UserError:
-                return  # `send` meets the same error and raises it
+                return  # `send` will meet the same error, and raise it.
             if self._closed.wait(self._trainer.heartbeat if self._trainer else _RETRY_PAUSE):
                 return
 
     def _await_trainer(self) -> None:
         started = time.monotonic()
         mentioned = False
-        while self._trainer is None and self._end is None and (problem := self._hello()):
+        while self._trainer is None and self._end_reason is None and (problem := self._hello()):
             waited = time.monotonic() - started
             if waited > self._connect_timeout or _UNTRUSTED.search(problem):
                 raise UserError(
@@ -181,11 +224,11 @@ class StreamProducer:
 
     def _deliver(self, sequence: int, metadata: bytes, data: pa.Buffer) -> None:
         self._await_trainer()
-        # After a request with no reply, only that rank can say whether it has the batch. A new trainer knows
-        # from its journal.
-        doubted: _Trainer | None = None
+        # After a request gets no reply, only that rank knows whether it has the batch, so retries must go to the same
+        # rank. A restarted trainer knows from its journal.
+        may_have_batch: _Trainer | None = None
         give_up_at: float | None = None
-        while (trainer := self._trainer) and (self._end is None or doubted is trainer):
+        while (trainer := self._trainer) and (self._end_reason is None or may_have_batch is trainer):
             try:
                 check_size(len(metadata) + len(data), trainer.max_batch_bytes)
             except UserError as error:
@@ -197,9 +240,10 @@ class StreamProducer:
                 if reply["status"] == "stale":
                     raise Unreachable("another trainer listens there now")
             except Unreachable as error:
-                if self._end is not None:
+                if self._end_reason is not None:
                     break
-                doubted, give_up_at = trainer, give_up_at or time.monotonic() + self._retry_timeout
+                may_have_batch = trainer
+                give_up_at = give_up_at or time.monotonic() + self._retry_timeout
                 if time.monotonic() > give_up_at:
                     raise StreamLost(f"The trainer at {rank.address} no longer answers ({error}).") from None
                 time.sleep(_RETRY_PAUSE)
@@ -209,31 +253,32 @@ class StreamProducer:
             if reply["status"] == "refused":
                 raise BatchRefused(reply["reason"])
             if reply["status"] == "closed":
-                self._end = reply["reason"]
+                self._end_reason = reply["reason"]
                 break
-            if reply["status"] == "queued" or doubted is not trainer:
+            if reply["status"] == "queued" or may_have_batch is not trainer:
                 trainer.turn = (trainer.turn + 1) % len(trainer.ranks)
             if reply["status"] == "queued":
                 return
             if self._closed.is_set():
                 raise StreamClosed("This producer was closed while the batch waited for room.")
-        raise StreamClosed(f"The stream at {self._address} is closed: {self._end}.")
+        raise StreamClosed(f"The stream at {self._address} is closed: {self._end_reason}.")
 
-    def _leave(self, failed: bool, patient: bool) -> None:
+    def _leave(self, failed: bool, wait_for_trainer: bool) -> None:
         if self._closed.is_set():
             return
         self._closed.set()
         atexit.unregister(self._close_at_exit)
-        self._heart.join()
+        self._heartbeat_thread.join()
         with self._sending:
-            if patient and not self._sequence:
+            if wait_for_trainer and not self._sequence:
                 self._await_trainer()
             for _ in range(3):
                 try:
-                    self._first.call("leave", pack({"producer": self.id, "failed": failed}), _HELLO_TIMEOUT)
+                    self._rank_zero.call("leave", pack({"producer": self.id, "failed": failed}), _HELLO_TIMEOUT)
                     return
                 except (Unreachable, UserError):
-                    time.sleep(_RETRY_PAUSE)  # if it never hears, the trainer notices the missing heartbeats
+                    # If no attempt gets through, the trainer notices the missing heartbeats.
+                    time.sleep(_RETRY_PAUSE)
 
 
 def _as_batch(rows: Any) -> pa.RecordBatch:

@@ -1,4 +1,4 @@
-"""An endpoint's state: the batches that it has acknowledged, and on rank 0 the producers that it knows."""
+"""An endpoint's state: the batches that it has acknowledged and, on rank 0, the producers that it knows."""
 
 import logging
 import threading
@@ -16,11 +16,11 @@ Reply = dict[str, Any]
 
 
 class Place(NamedTuple):
-    """Where a batch lies on disk."""
+    """A batch's position in a journal."""
 
     journal: str
     number: int
-    trained_rows: int = 0  # its first rows, which the checkpoint that the run resumed from has already
+    trained_rows: int = 0  # how many of its rows were trained before the run resumed
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,16 @@ class StreamItem:
     producer: str
     sequence: int  # counts the producer's sends from 0, over all ranks
     payload: Any = None  # what the `validate` callback returned
-    place: Any = None  # where the stream keeps it, such as a `Place`. It has `trained_rows`
-    skipped: bool = False  # a bad message, or none at all: it only moves the stream's position on
+    place: Any = None  # This is a `Place` for Flight and `Messages` for Kafka. Both have `trained_rows`.
+    # A skipped item holds a bad message or none, and only advances the stream's position.
+    skipped: bool = False
 
 
 class BatchQueue:
-    """A bounded queue that settles each (producer, sequence) once.
+    """A bounded queue that accepts or refuses each (producer, sequence) once, and gives repeats the same answer.
 
-    One lock covers accepting, sealing and taking, so nothing can be accepted once `ended` has been true. It is let go
-    while a batch is stored, so that the trainer need not wait for the disk. Other verdicts do wait.
+    One lock covers accepting, sealing and taking, so nothing can be accepted once `ended` has been true. The lock is
+    released while a batch is stored, so that the trainer need not wait for the disk. Other sends do wait.
     """
 
     def __init__(self, max_batches: int, max_bytes: int) -> None:
@@ -70,17 +71,20 @@ class BatchQueue:
         self._active_at = time.monotonic()
 
     def seal(self, reason: str) -> None:
+        """Stops accepting batches. The first reason given is kept."""
         with self._changed:
             self.reason = self.reason or reason
             self._changed.notify_all()
 
     def remember(self, sequences: Mapping[str, int]) -> None:
-        """Each producer's latest batch that an earlier trainer stored. Its producer may not have heard of that."""
+        """Marks each producer's latest batch as queued by an earlier trainer, whose reply may not have reached the
+        producer.
+        """
         with self._changed:
             self._verdicts |= {producer: (sequence, {"status": "queued"}) for producer, sequence in sequences.items()}
 
-    def settled(self, producer: str, sequence: int) -> Reply | None:
-        """The reply to a send that needs no further look: a repeat, or one that comes too late."""
+    def known_reply(self, producer: str, sequence: int) -> Reply | None:
+        """Returns the reply if a send is a repeat or comes after the stream has closed, and None if it is new."""
         with self._changed:
             self._changed.wait_for(lambda: not self._storing)
             latest, verdict = self._verdicts.get(producer, (-1, {}))
@@ -91,30 +95,34 @@ class BatchQueue:
 
     def refuse(self, producer: str, sequence: int, message: str) -> Reply:
         with self._changed:
-            if reply := self.settled(producer, sequence):
+            if reply := self.known_reply(producer, sequence):
                 return reply
             self.counters["refused"] += 1
-            if self.counters["refused"].bit_count() == 1:  # ever more rarely
+            if self.counters["refused"].bit_count() == 1:  # This warns at 1, 2, 4, 8 refusals and so on.
                 log.warning("Refused a batch from %r (%d so far): %s", producer, self.counters["refused"], message)
-            return self._settle(producer, sequence, {"status": "refused", "reason": message})
+            return self._record_verdict(producer, sequence, {"status": "refused", "reason": message})
 
     def offer(self, item: StreamItem, size: int, patience: float, store: Callable[[], Place | None]) -> Reply:
-        """`store` makes the batch durable. Its calls come one at a time, in the queue's order."""
+        """Queues the batch, waiting up to `patience` seconds for room, and returns the reply for its producer.
+
+        `store` makes the batch durable. It is called for one batch at a time, in the queue's order.
+        """
         deadline = time.monotonic() + patience
         with self._changed:
-            while not (reply := self.settled(item.producer, item.sequence)):
+            while not (reply := self.known_reply(item.producer, item.sequence)):
                 # An empty queue takes any batch, or one above the byte bound would wait forever.
                 if not self._items or (len(self._items) < self._max_batches and self._bytes + size <= self._max_bytes):
                     try:
-                        place = self._unlocked(store)
+                        place = self._store_unlocked(store)
                     except OSError as error:
                         problem = f"The trainer cannot store the batch: {error.strerror}. Send it again later."
                         return self.refuse(item.producer, item.sequence, problem)
                     self._items.append((replace(item, place=place), size))
                     self._bytes += size
-                    for name, amount in (("batches", 1), ("rows", item.batch.num_rows), ("bytes", size)):
-                        self.counters[name] += amount
-                    return self._settle(item.producer, item.sequence, {"status": "queued"})
+                    self.counters["batches"] += 1
+                    self.counters["rows"] += item.batch.num_rows
+                    self.counters["bytes"] += size
+                    return self._record_verdict(item.producer, item.sequence, {"status": "queued"})
                 if (left := deadline - time.monotonic()) <= 0:
                     return {"status": "full"}
                 self._changed.wait(left)
@@ -131,7 +139,7 @@ class BatchQueue:
             self._changed.notify_all()
             return item
 
-    def _unlocked(self, store: Callable[[], Place | None]) -> Place | None:
+    def _store_unlocked(self, store: Callable[[], Place | None]) -> Place | None:
         self._storing = True
         self._changed.release()
         try:
@@ -141,20 +149,20 @@ class BatchQueue:
             self._storing = False
             self._changed.notify_all()
 
-    def _settle(self, producer: str, sequence: int, verdict: Reply) -> Reply:
+    def _record_verdict(self, producer: str, sequence: int, verdict: Reply) -> Reply:
         self._verdicts[producer] = (sequence, verdict)
         self._changed.notify_all()
         return verdict
 
 
 class Roster:
-    """The producers that have come, each "alive", "closed" or "died". One that was only silent may come back."""
+    """The producers that have connected, each "alive", "closed" or "died". One that only fell silent may come back."""
 
     def __init__(self, expected: int | None, timeout: float) -> None:
         self._expected = expected
         self._timeout = timeout
         self._states: dict[str, str] = {}
-        self._silence: dict[str, float] = {}  # of those alive
+        self._silence: dict[str, float] = {}  # for each live producer, the seconds since its last heartbeat
         self._left: set[str] = set()
         self._lock = threading.Lock()
 
@@ -163,7 +171,7 @@ class Roster:
             return dict(self._states)
 
     def heard(self, producer: str) -> int:
-        """Notes a sign of life, and returns how many producers have come."""
+        """Records a heartbeat, and returns how many producers have connected so far."""
         with self._lock:
             if producer not in self._left:
                 self._states[producer] = "alive"
@@ -179,6 +187,7 @@ class Roster:
             log.warning("Producer %r stopped with an error.", producer)
 
     def age(self, seconds: float) -> None:
+        """Adds `seconds` to each live producer's silence, and marks those past the timeout as dead."""
         with self._lock:
             for producer in list(self._silence):
                 self._silence[producer] += seconds

@@ -1,4 +1,4 @@
-"""Batches that producers send, checked and encoded as they arrive, and cut to the size of a step."""
+"""Checks and encodes the batches of a stream as they arrive, and cuts them to the size of a step."""
 
 import logging
 import time
@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,7 @@ from jagline.configs.section import Patterns, matching
 
 log = logging.getLogger("jagline")
 
-# From a stream's first row, the longest wait for the rows that features are inferred from.
+# Sampling the rows to infer features from ends at most this long after the stream's first row.
 SAMPLING_SECONDS = 60.0
 
 
@@ -60,18 +60,30 @@ class Portion:
     skipped: bool = False
 
 
+class TakenRows(NamedTuple):
+    block: Block
+    portions: list[Portion]  # the sent batches that the rows came from, and any that were skipped
+    counts: dict[str, IdCounts]
+
+
 class StreamReader:
-    """One rank's end of a stream. Until it has an encoder, it can only check that batches are finite and alike."""
+    """Reads one rank's part of a stream.
+
+    Until `start` gives it an encoder, it can only check that batches have no infinity and match the first one.
+    """
 
     def __init__(self, endpoint: Inlet, config: RunConfig | None = None) -> None:
         self.endpoint = endpoint
         self.config = config or RunConfig()
         endpoint.validate = self._check_like_first
+        # This is a dict so that `setdefault` lets exactly one of the server's threads set it.
         self._first_schema: dict[str, pa.Schema] = {}
-        self._early: deque[StreamItem] = deque()
+        # items that were taken off the queue ahead of training
+        self._read_ahead: deque[StreamItem] = deque()
         self._backlog: Iterator[StreamItem] | None = None
-        self._pieces: deque[tuple[Block | None, Portion]] = deque()  # of the batch in hand; a bad row has no block
-        self._in_hand: pa.RecordBatch | None = None
+        # These are the remaining pieces of `_current_batch`. A piece that is skipped has no block.
+        self._pieces: deque[tuple[Block | None, Portion]] = deque()
+        self._current_batch: pa.RecordBatch | None = None
 
     @property
     def has_received_all(self) -> bool:
@@ -79,35 +91,40 @@ class StreamReader:
 
     @property
     def ended(self) -> bool:
-        return not self._pieces and not self._early and self.has_received_all
+        return not self._pieces and not self._read_ahead and self.has_received_all
 
     def replay(self, backlog: Iterator[StreamItem] | None) -> None:
-        """These batches, which an earlier trainer acknowledged, come before those of the queue."""
+        """Puts these batches, which an earlier trainer acknowledged, ahead of those in the queue."""
         self._backlog = backlog
 
     def peek(self, seconds: float) -> list[pa.RecordBatch]:
-        """Takes what arrives within `seconds` off the queue, and keeps it for training. Returns all that is kept."""
+        """Reads ahead for `seconds`, and returns all the batches read ahead so far. They are still trained later."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0 and (item := self._next_item(left)) is not None:
-            self._early.append(item)
+            self._read_ahead.append(item)
             self._first_schema.setdefault("first", plain_table(item.batch[:0]).schema)
-        return [plain_table(item.batch) for item in self._early]
+        return [plain_table(item.batch) for item in self._read_ahead]
 
     def look_ahead(self, rows: int, seconds: float) -> int:
-        """Waits up to `seconds` until `rows` rows are at hand, and returns how many are. It keeps them for training."""
+        """Reads ahead until `rows` rows are available or `seconds` have passed, and returns how many are available."""
         deadline = time.monotonic() + seconds
-        found = sum(piece.stop - piece.start for _, piece in self._pieces) + sum(map(_untrained_rows, self._early))
-        while found < rows and (item := self._next_item(max(deadline - time.monotonic(), 0))) is not None:
-            self._early.append(item)
-            found += _untrained_rows(item)
-        return found
+        available = sum(piece.stop - piece.start for _, piece in self._pieces) + sum(
+            map(_untrained_rows, self._read_ahead)
+        )
+        while available < rows and (item := self._next_item(max(deadline - time.monotonic(), 0))) is not None:
+            self._read_ahead.append(item)
+            available += _untrained_rows(item)
+        return available
 
     def upcoming(self) -> list[pa.RecordBatch]:
-        """The rows at hand that `take` has yet to give, as they were sent. A batch with a bad value is left out."""
+        """Returns the rows that are available but not yet taken, as they were sent.
+
+        A batch with a bad value is left out.
+        """
         batches = []
-        if self._in_hand is not None:
-            batches = [self._in_hand[piece.start : piece.stop] for _, piece in self._pieces if not piece.skipped]
-        for item in (item for item in self._early if not item.skipped):
+        if self._current_batch is not None:
+            batches = [self._current_batch[piece.start : piece.stop] for _, piece in self._pieces if not piece.skipped]
+        for item in (item for item in self._read_ahead if not item.skipped):
             batch = item.batch[item.batch.num_rows - _untrained_rows(item) :]
             with suppress(UserError):
                 if not isinstance(item.payload, Block):
@@ -124,27 +141,35 @@ class StreamReader:
         self.endpoint.validate = lambda batch, _: self._encode(batch)
 
     def sent_columns(self) -> tuple[list[str], list[str]]:
-        """After `start`: the columns that a batch needs, and those of side tables, which it may bring."""
+        """Returns the columns that a batch must have, and the side tables' columns, which it may have.
+
+        Call `start` first.
+        """
         read = [*self._encoder.columns(labelled=True, training=True), *(table.on for table in self._side_tables)]
         joined = {name for table in self._side_tables for name in table.schema.names}
         read = list(dict.fromkeys(read))
         return [name for name in read if name not in joined], [name for name in read if name in joined]
 
-    def take(self, rows: int, seconds: float) -> tuple[Block, list[Portion], dict[str, IdCounts]]:
-        """Up to `rows` rows: as many as there are after `seconds`."""
+    def take(self, rows: int, seconds: float) -> TakenRows:
+        """Returns the next `rows` rows, or as many as have arrived after `seconds`."""
         deadline = time.monotonic() + seconds
         blocks = []
         portions = []
         counts: dict[str, IdCounts] = {}
-        while rows or (not self._pieces and self._early and self._early[0].skipped):
+        while rows or (not self._pieces and self._read_ahead and self._read_ahead[0].skipped):
             if not self._pieces:
-                item = self._early.popleft() if self._early else self._next_item(max(deadline - time.monotonic(), 0))
+                item = (
+                    self._read_ahead.popleft()
+                    if self._read_ahead
+                    else self._next_item(max(deadline - time.monotonic(), 0))
+                )
                 if item is None:
                     break
-                self._in_hand = item.batch
+                self._current_batch = item.batch
                 self._pieces.extend(self._encoded_pieces(item))
                 for block, _ in self._pieces:
-                    add_counts(counts, {} if block is None else block.counts)
+                    if block is not None:
+                        add_counts(counts, block.counts)
             block, piece = self._pieces.popleft()
             if block is None:
                 portions.append(piece)
@@ -156,7 +181,7 @@ class StreamReader:
             if piece.start + taken < piece.stop:
                 self._pieces.appendleft((block, replace(piece, start=piece.start + taken)))
             rows -= taken
-        return concatenate(blocks or [self._empty]), portions, counts
+        return TakenRows(concatenate(blocks or [self._empty]), portions, counts)
 
     def _next_item(self, seconds: float) -> StreamItem | None:
         if self._backlog is not None and (item := next(self._backlog, None)) is not None:
@@ -165,11 +190,14 @@ class StreamReader:
         return self.endpoint.take(seconds)
 
     def _encoded_pieces(self, item: StreamItem) -> list[tuple[Block | None, Portion]]:
-        """The batch in order. One that was acknowledged before the features were known loses only its bad rows."""
+        """Returns the batch as encoded pieces, in order.
+
+        A batch that was acknowledged before the features were known may have bad rows. It is split until each of these
+        is alone, so that only they are skipped.
+        """
         rows = item.batch.num_rows
-        whole = Portion(
-            item.producer, item.sequence, rows, item.place.trained_rows if item.place else 0, rows, item.place
-        )
+        trained_rows = item.place.trained_rows if item.place else 0
+        whole = Portion(item.producer, item.sequence, rows, start=trained_rows, stop=rows, place=item.place)
         if item.skipped:
             return [(None, replace(whole, skipped=True))]
         if isinstance(item.payload, Block):
@@ -215,7 +243,7 @@ class StreamReader:
                 and not matching(data.ignore, name)
             ):
                 with reading(name, lengths):
-                    floats(entries)  # refuses infinity
+                    floats(entries)  # This raises for infinity.
         first = self._first_schema.setdefault("first", schema)
         if missing := set(first.names) - set(schema.names):
             raise UserError(f"The batch lacks the column {min(missing)!r}, which earlier batches have.")

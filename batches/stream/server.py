@@ -1,4 +1,4 @@
-"""The listening socket of a stream endpoint: where it binds, whom it lets in, and TLS."""
+"""The listening socket of a stream endpoint: where it binds, how it checks the token, and TLS."""
 
 import hmac
 import json
@@ -23,10 +23,11 @@ from jagline.configs.stream import StreamConfig
 
 log = logging.getLogger("jagline")
 
-HOST_VARIABLE = "JAGLINE_STREAM_HOST"  # how producers reach this machine, where that cannot be worked out
+# This names the host at which producers reach this machine, if that cannot be worked out.
+HOST_VARIABLE = "JAGLINE_STREAM_HOST"
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 _DO_ACTION = "/arrow.flight.protocol.FlightService/DoAction"
-_HEADER_ROOM = 1 << 20  # in a request, beside its batch
+_HEADER_ROOM = 1 << 20  # A request may be this much larger than its batch.
 _MOST_THREADS = 256
 _CLOSING_SECONDS = 5.0
 
@@ -34,14 +35,17 @@ Handlers = Mapping[str, Callable[[pa.Buffer], dict[str, Any]]]
 
 
 class _Actions(grpc.GenericRpcHandler):
-    """Flight's DoAction, served by grpcio. Arrow's own server receives a request whole before it looks at the token."""
+    """Serves Flight's DoAction through grpcio.
+
+    Arrow's own server would receive a whole request before checking the token.
+    """
 
     def __init__(self, handlers: Handlers, token: str | None) -> None:
         self._handlers = handlers
         self._expected = credential(token).encode() if token else None
 
     def service(self, handler_call_details: Any) -> Any:
-        # As a stream of requests, which looks the same on the wire, none is read until `_serve` asks for it.
+        # A streaming handler looks the same on the wire, but reads no request until `_serve` asks for it.
         return grpc.stream_stream_rpc_method_handler(self._serve) if handler_call_details.method == _DO_ACTION else None
 
     def _serve(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
@@ -59,7 +63,9 @@ class _Actions(grpc.GenericRpcHandler):
 
 
 class _Threads(Executor):
-    """A pool that still serves while Python exits, which is when a script's endpoint tells producers of the end."""
+    """A thread pool that keeps working while Python exits, which is when an endpoint may have to tell producers of the
+    end.
+    """
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -77,7 +83,8 @@ class _Threads(Executor):
 
         self._calls.put(call)
         if not self._idle.acquire(blocking=False) and self._count < _MOST_THREADS:
-            with suppress(RuntimeError):  # no thread can start during the exit, so the call waits for a running one
+            # No thread can start during the exit, so the call then waits for an existing one.
+            with suppress(RuntimeError):
                 threading.Thread(target=self._work, name="jagline-request", daemon=True).start()
                 self._count += 1
         return future
@@ -93,7 +100,7 @@ class _Threads(Executor):
 
 
 class Listener:
-    """Serves `handlers` on one rank's address. `address` is the stream's, which is rank 0's."""
+    """Serves `handlers` for one rank. The argument `address` is the stream's, at which rank 0 listens."""
 
     def __init__(self, address: Address, config: StreamConfig, rank: int, handlers: Handlers) -> None:
         self._token = os.environ.get(config.token_variable) or None
@@ -108,7 +115,7 @@ class Listener:
             self._roots = read_pem(config.tls_roots, "data.stream.tls_roots")
         if not address.loopback and not address.tls and rank == 0:
             log.warning("The stream's token and rows travel unencrypted. Use flight+tls:// on an untrusted network.")
-        bound = _own_address(address, config, rank)
+        bound = _address_of_rank(address, config, rank)
         self._threads = _Threads()
         options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": config.max_batch_bytes + _HEADER_ROOM}
         self._server = grpc.server(self._threads, [_Actions(handlers, self._token)], options=[*options.items()])
@@ -131,7 +138,7 @@ class Listener:
         self._tls_name = config.tls_name or (host if address.host in _EVERY_INTERFACE else address.host)
 
     def connect(self, peer: Address) -> Connection:
-        """A connection to another rank, which has the same token and certificate."""
+        """Returns a connection to another rank, which has the same token and certificate."""
         return Connection(peer, self._token, self._roots, self._tls_name)
 
     def close(self) -> None:
@@ -151,7 +158,7 @@ def _certificates(address: Address, config: StreamConfig) -> list[tuple[bytes, b
     return []
 
 
-def _own_address(address: Address, config: StreamConfig, rank: int) -> Address:
+def _address_of_rank(address: Address, config: StreamConfig, rank: int) -> Address:
     if rank == 0:
         return address
     port = address.port + rank if config.consecutive_ports and address.port else 0
@@ -160,7 +167,8 @@ def _own_address(address: Address, config: StreamConfig, rank: int) -> Address:
     if address.loopback or address.host in _EVERY_INTERFACE:
         return replace(address, port=port)
     try:
-        # This rank may be on another machine. A datagram socket names the interface towards rank 0 and sends nothing.
+        # This rank may be on another machine. Connecting a datagram socket sends nothing, but reveals the interface
+        # that leads to rank 0.
         family, kind, _, _, target = socket.getaddrinfo(address.host, address.port or 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(target)

@@ -85,7 +85,7 @@ def read_pem(path: str | Path, option: str) -> bytes:
 
 
 def credential(token: str) -> str:
-    # In hexadecimal, because a header cannot carry every character.
+    # The token is written in hexadecimal, because a header cannot carry every character.
     return "Bearer " + token.encode(errors="surrogateescape").hex()
 
 
@@ -95,7 +95,7 @@ def pack(header: dict[str, Any], *parts: bytes | pa.Buffer) -> bytes:
 
 
 def unpack(body: pa.Buffer, **fields: type) -> tuple[dict[str, Any], pa.Buffer]:
-    """A request's header, which must have these fields, and the bytes after it."""
+    """Returns a request's header and the bytes after it. The header must have `fields`, of these types."""
     length = int.from_bytes(body[:4].to_pybytes(), "little")
     try:
         header = json.loads(body[4 : 4 + length].to_pybytes()) if length <= min(_MAX_HEADER, len(body) - 4) else None
@@ -122,7 +122,7 @@ def write_batch(batch: pa.RecordBatch) -> pa.Buffer:
 
 
 def read_batch(data: pa.Buffer) -> pa.RecordBatch:
-    """The one batch in `data`, with every offset, dictionary code and string checked."""
+    """Returns the single batch in `data`, after validating every offset, dictionary index and string."""
     with _reading_arrow() as options:
         reader = iter(pa.ipc.open_stream(data, options=options))
         batch = next(reader, None)
@@ -132,7 +132,7 @@ def read_batch(data: pa.Buffer) -> pa.RecordBatch:
 
 
 def read_batches(data: pa.Buffer) -> pa.RecordBatch:
-    """As `read_batch`, for an IPC stream or file with any number of batches, which are joined."""
+    """Works like `read_batch`, for an IPC stream or file with any number of batches, which it concatenates."""
     with _reading_arrow() as options:
         open_reader = pa.ipc.open_file if data[:6] == b"ARROW1" else pa.ipc.open_stream
         table = open_reader(data, options=options).read_all()
@@ -150,7 +150,7 @@ def _reading_arrow() -> Iterator[pa.ipc.IpcReadOptions]:
 
 def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
     batch.validate(full=True)
-    _ = batch.schema.names  # raises unless they are UTF-8
+    _ = batch.schema.names  # This raises unless the names are UTF-8.
     return batch
 
 
@@ -163,7 +163,7 @@ def check_size(size: int, limit: int) -> None:
 
 
 class Connection:
-    """Requests to one endpoint. Thread-safe; it reconnects by itself."""
+    """Sends requests to one endpoint. It is thread-safe, and reconnects by itself."""
 
     def __init__(self, address: Address, token: str | None, roots: bytes | None, tls_name: str) -> None:
         self.address = address

@@ -1,1 +1,4 @@
-"""Object stores for runs, bundles and outputs: their clients, retries and leases. Imports no torch."""
+"""Object stores for runs, bundles and outputs: their clients, retries and leases.
+
+This package does not import torch.
+"""

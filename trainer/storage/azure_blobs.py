@@ -1,5 +1,6 @@
-"""Azure Blob Storage and Data Lake Storage, written to with their own client."""
+"""Azure Blob Storage and Data Lake Storage. Arrow reads, and Azure's client writes."""
 
+import os
 from functools import cached_property
 from typing import IO, Any
 
@@ -52,7 +53,7 @@ class AzureStore(ArrowStore):
         return int(getattr(error, "status_code", None) or (403 if is_refused else 503))
 
     def _put(self, key: str, content: IO[bytes]) -> None:
-        size = content.seek(0, 2)
+        size = content.seek(0, os.SEEK_END)
         content.seek(0)
         self._blob(key).upload_blob(content, length=size, overwrite=True)
 
@@ -61,7 +62,7 @@ class AzureStore(ArrowStore):
 
     def _read_versioned(self, key: str) -> Versioned:
         download = self._blob(key).download_blob()
-        return Versioned(download.readall(), download.properties.etag, 0)
+        return Versioned(download.readall(), download.properties.etag, age=0)
 
     def _write_if(self, key: str, content: bytes, version: Any) -> Any:
         blob = self._blob(key)

@@ -1,5 +1,6 @@
-"""Google Cloud Storage, written to with its own client."""
+"""Google Cloud Storage. Arrow reads, and Google's client writes."""
 
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cached_property
@@ -12,7 +13,7 @@ from jagline.configs.common.store_path import ObjectInfo
 from jagline.trainer.storage.store import ArrowStore, Versioned, options_of
 
 _CHUNK_BYTES = 32 << 20
-# Left alone, Arrow would try for 15 minutes before we saw a failure. This is also how long a transfer may stall.
+# By default Arrow retries for 15 minutes before it reports a failure. This limit is also how long a transfer may stall.
 _ATTEMPT_TIME = timedelta(seconds=15)
 
 
@@ -27,15 +28,17 @@ class GcsStore(ArrowStore):
         super().__init__(uri, pyarrow.fs.GcsFileSystem(**settings), root)
 
     def list(self, key: str, recursive: bool) -> Sequence[ObjectInfo]:
-        """Asked for one level, Arrow leaves out every folder that has no marker object, as ours have none."""
-        found = super().list(key, recursive=True)
+        """Always lists recursively, since Arrow's listing of one level omits folders without a marker object, such as
+        ours.
+        """
+        objects = super().list(key, recursive=True)
         if recursive:
-            return found
-        start = len(key) + bool(key)
+            return objects
+        prefix_length = len(key) + 1 if key else 0
         children = {}
-        for info in found:
-            name, slash, _ = info.key[start:].partition("/")
-            child = info.key[:start] + name
+        for info in objects:
+            name, slash, _ = info.key[prefix_length:].partition("/")
+            child = info.key[:prefix_length] + name
             children[child] = ObjectInfo(child, False, 0, 0) if slash else info
         return [*children.values()]
 
@@ -63,16 +66,17 @@ class GcsStore(ArrowStore):
         return super()._status_of(error)
 
     def _put(self, key: str, content: IO[bytes]) -> None:
-        size = content.seek(0, 2)
+        size = content.seek(0, os.SEEK_END)
         self._bucket.blob(key, _CHUNK_BYTES).upload_from_file(content, rewind=True, size=size, retry=None)
 
     def _delete(self, key: str) -> None:
         self._bucket.blob(key).delete(retry=None)
 
     def _read_versioned(self, key: str) -> Versioned:
-        # The version comes first. Should the object change in between, a write on that version only fails.
-        (blob := self._bucket.blob(key)).reload(retry=None)
-        return Versioned(self._bucket.blob(key).download_as_bytes(retry=None), blob.generation, 0)
+        # The version is read first. If the object then changes, a write that is conditional on it merely fails.
+        blob = self._bucket.blob(key)
+        blob.reload(retry=None)
+        return Versioned(self._bucket.blob(key).download_as_bytes(retry=None), blob.generation, age=0)
 
     def _write_if(self, key: str, content: bytes, version: Any) -> Any:
         blob = self._bucket.blob(key)

@@ -13,13 +13,16 @@ _UPLOAD_SECONDS = 30
 
 
 def growing_file(path: Location) -> Any:
-    """A new, unbuffered binary file that others can read while it is open."""
+    """Opens a new, unbuffered binary file that others can read while it is still being written."""
     path.parent.mkdir(exist_ok=True)
     return _GrowingObject(path) if isinstance(path, StorePath) else path.open("wb", buffering=0)
 
 
 class _GrowingObject(io.RawIOBase):
-    """An object cannot be appended to, so all of it is sent again from time to time. No outage holds up its writer."""
+    """A file in a store. An object cannot be appended to, so a thread uploads all of it again from time to time.
+
+    An outage therefore never blocks the writer.
+    """
 
     def __init__(self, path: StorePath) -> None:
         self._path = path

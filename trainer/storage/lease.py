@@ -1,7 +1,8 @@
-"""Keeps a second job out of a folder in a store, where no kernel holds a lock.
+"""Keeps a second job out of a folder in an object store, which has no file locks.
 
-The lease is the object `.lock`, which changes only by conditional writes. Its holder renews it in the background, and
-another job takes it over once it has stayed the same for its whole length. No two machines' clocks are compared.
+The lease is the object `.lock`, which changes only by conditional writes. Its holder renews it in the background.
+Another job may take it over once it has stayed unchanged for its whole duration. The clocks of two machines are never
+compared. These leases have nothing to do with those of the data plan.
 """
 
 import atexit
@@ -30,7 +31,8 @@ FORMAT = 1
 LOCK = ".lock"
 _LEASE_SECONDS = 60
 _RENEWALS_PER_LEASE = 6
-# The holder trusts its lease for this share of its length. The rest is for a request that is already on its way.
+# The holder trusts its lease for this share of its duration. The rest leaves time for a request that is already on its
+# way.
 _TRUSTED_SHARE = 0.5
 
 
@@ -48,19 +50,22 @@ class Lease:
         self._released = threading.Event()
 
     def __call__(self) -> None:
-        """Raises unless this job may write. After a long silence it first asks the store."""
+        """Raises unless this job may write. If the last renewal is too long ago, it renews first."""
         if time.monotonic() > self._trusted_until:
             self._renew()
         if self.is_lost:
             raise lost(self._folder)
 
     def acquire(self, option: str) -> None:
-        """Waits for a dead job's lease to run out, and raises UserError as soon as a live one renews it."""
+        """Takes the lease. It waits for a dead job's lease to run out, and raises `UserError` if a live job renews it.
+
+        `option` is the setting that named the folder, for messages.
+        """
         while True:
-            found = self._store.read_versioned(self._key)
-            if found and not self._runs_out(found, option):
+            stored_lock = self._store.read_versioned(self._key)
+            if stored_lock and not self._runs_out(stored_lock, option):
                 continue
-            self._version = found.version if found else None
+            self._version = stored_lock.version if stored_lock else None
             if self._write():
                 break
         self._check_conditions_hold(option)
@@ -69,7 +74,8 @@ class Lease:
     def release(self) -> None:
         """Lets the next job start at once. If the store is down, the lease runs out instead.
 
-        The object stays. MinIO lets any condition pass on one that is gone, which would revive a frozen job's lease.
+        The object is emptied and not deleted. MinIO lets any condition pass on a deleted object, so a job that was
+        frozen could otherwise renew its old lease.
         """
         self._released.set()
         if not self._renewing.acquire(timeout=self._seconds / _RENEWALS_PER_LEASE):
@@ -83,27 +89,33 @@ class Lease:
             self.is_lost = True
             self._renewing.release()
 
-    def _runs_out(self, found: "Versioned", option: str) -> bool:
-        """Returns False if its holder gives it up meanwhile."""
-        record = _record(found.content)
+    def _runs_out(self, stored_lock: "Versioned", option: str) -> bool:
+        """Waits out the lease, and returns True if it expired or False if it was released. Raises if it is renewed."""
+        record = _parse_lock(stored_lock.content)
         holder = record.get("holder", "unknown")
         seconds = record.get("seconds", 0)
-        deadline = time.monotonic() + seconds - found.age
-        if seconds > found.age:
-            log.info("Waiting up to %.0f s to see whether %s still uses %s.", seconds - found.age, holder, self._folder)
+        deadline = time.monotonic() + seconds - stored_lock.age
+        if seconds > stored_lock.age:
+            log.info(
+                "Waiting up to %.0f s to see whether %s still uses %s.", seconds - stored_lock.age, holder, self._folder
+            )
         while (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, seconds / _RENEWALS_PER_LEASE / 4))
-            if (now := self._store.read_versioned(self._key)) is None:
+            latest = self._store.read_versioned(self._key)
+            if latest is None:
                 return False
-            if now.version != found.version:
-                if "job" not in _record(now.content):
+            if latest.version != stored_lock.version:
+                if "job" not in _parse_lock(latest.content):
                     return False
-                holder = _record(now.content).get("holder", holder)
+                holder = _parse_lock(latest.content).get("holder", holder)
                 raise UserError(f"Another job ({holder}) is using {self._folder}. Stop it, or choose another {option}.")
         return True
 
     def _check_conditions_hold(self, option: str) -> None:
-        """Some servers accept a condition and then ignore it. A version that has just been replaced must be refused."""
+        """Checks that the store refuses a write on an outdated version.
+
+        Some servers accept a condition and ignore it.
+        """
         replaced = self._version
         self._renew()
         if self._store.write_if(self._key, self._content(), replaced) is not None:
@@ -120,20 +132,20 @@ class Lease:
             self.is_lost = self.is_lost or not self._write()
 
     def _write(self) -> bool:
-        """Returns whether the lease is now ours."""
+        """Writes the lock, and returns whether this job now holds the lease."""
         began = time.monotonic()
         while (version := self._store.write_if(self._key, self._content(), self._version)) is None:
-            # It may be an attempt of our own that got there first, and whose answer was lost.
-            found = self._store.read_versioned(self._key)
-            if found is None or _record(found.content).get("job") != self.job:
+            # The conflict may be with an earlier attempt of this job, whose answer was lost.
+            stored_lock = self._store.read_versioned(self._key)
+            if stored_lock is None or _parse_lock(stored_lock.content).get("job") != self.job:
                 return False
-            self._version = found.version
+            self._version = stored_lock.version
         self._version = version
         self._trusted_until = began + _TRUSTED_SHARE * self._seconds
         return True
 
     def _content(self) -> bytes:
-        """It differs every time, since a store may derive the version from the content."""
+        """Returns the lock's content. It differs every time, since a store may derive the version from the content."""
         holder = f"process {os.getpid()} on {socket.gethostname()}"
         record = {"format": FORMAT, "job": self.job, "holder": holder, "seconds": self._seconds}
         return json.dumps(record | {"renewal": uuid.uuid4().hex}).encode()
@@ -141,12 +153,12 @@ class Lease:
 
 @contextmanager
 def leased(folder: StorePath, option: str) -> Iterator[None]:
-    """Every write of this process below `folder` first checks the lease."""
+    """Holds the lease on `folder`. Meanwhile each write of this process below that folder first checks it."""
     if not cast("ArrowStore", folder.store).has_conditional_writes:
         raise without_leases(folder, option)
     lease = Lease(folder)
     lease.acquire(option)
-    atexit.register(lease.release)  # another rank's failure ends this one without leaving the block
+    atexit.register(lease.release)  # If another rank fails, this process exits without leaving the block.
     with _guarded(folder, lease):
         try:
             yield
@@ -157,30 +169,34 @@ def leased(folder: StorePath, option: str) -> Iterator[None]:
 
 @contextmanager
 def following(folder: StorePath, job: str) -> Iterator[None]:
-    """For the other ranks of the `job` that holds the lease: each of their writes first checks that it still does."""
+    """Makes each write below `folder` first check that `job` still holds the lease.
+
+    It is for that job's other ranks.
+    """
     trusted_until = -math.inf
 
     def check() -> None:
         nonlocal trusted_until
-        if (began := time.monotonic()) > trusted_until:
-            found = cast("ArrowStore", folder.store).read_versioned((folder / LOCK).key)
-            if found is None or _record(found.content).get("job") != job:
+        began = time.monotonic()
+        if began > trusted_until:
+            stored_lock = cast("ArrowStore", folder.store).read_versioned((folder / LOCK).key)
+            if stored_lock is None or _parse_lock(stored_lock.content).get("job") != job:
                 raise lost(folder)
-            trusted_until = began + _record(found.content)["seconds"] / _RENEWALS_PER_LEASE / 10
+            trusted_until = began + _parse_lock(stored_lock.content)["seconds"] / _RENEWALS_PER_LEASE / 10
 
     with _guarded(folder, check):
         yield
 
 
 def is_leased(folder: StorePath) -> bool:
-    """Whether some job has taken the lease, and has not given it up."""
+    """Returns whether some job has taken the lease and has not released it."""
     with suppress(FileNotFoundError):
-        return "job" in _record((folder / LOCK).read_bytes())
+        return "job" in _parse_lock((folder / LOCK).read_bytes())
     return False
 
 
 def lease_on(path: Location) -> Lease | None:
-    """The lease that this process holds on `path`, or on a folder above it."""
+    """Returns the lease that this process holds on `path` or on a folder above it, if any."""
     if not isinstance(path, StorePath):
         return None
     guards = (cast("ArrowStore", path.store).guards.get(folder.key) for folder in (path, *path.parents))
@@ -205,6 +221,7 @@ def _guarded(folder: StorePath, guard: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     except BaseException:
+        # Threads of the failed job may still write, so the store keeps its guard and is not handed out again.
         store.is_retired = len(store.guards) == 1
         raise
     finally:
@@ -212,8 +229,8 @@ def _guarded(folder: StorePath, guard: Callable[[], None]) -> Iterator[None]:
             del store.guards[folder.key]
 
 
-def _record(content: bytes) -> dict[str, Any]:
-    """Empty for the `.lock` of a folder that was copied from a disk."""
+def _parse_lock(content: bytes) -> dict[str, Any]:
+    """Returns the lock's fields. There are none in the `.lock` of a folder that was copied from a disk."""
     with suppress(ValueError, TypeError):
         return dict(json.loads(content))
     return {}

@@ -1,4 +1,4 @@
-"""From what a user names to a local path, or to one in a store."""
+"""Turns a location that a user names into a local path or a path in an object store."""
 
 import os
 import re
@@ -17,31 +17,35 @@ _opened: dict[object, StorePath] = {}
 
 
 def location(given: LocationLike) -> Location:
-    """A `Path`, or a `StorePath` for a URI. The same URI gives the same store, with its connections and leases."""
+    """Returns a `Path`, or a `StorePath` for a URI.
+
+    The same URI gives the same store, with its connections and leases.
+    """
     if isinstance(given, StorePath):
         return given
     text = os.fspath(given)
-    if (uri := _URI.match(text)) is None:
+    uri = _URI.match(text)
+    if uri is None:
         return Path(text)
     if uri[1] == "file":
         return Path(unquote(text[uri.end() :].removeprefix("localhost")))
     if uri[1] not in _SCHEMES:
         raise UserError(f"Runs, bundles and outputs cannot lie at {uri[0]}. Name a folder, or s3, gs, abfs or hdfs.")
-    identity = text, *sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "JAGLINE_")))
-    if identity not in _opened or getattr(_opened[identity].store, "is_retired", False):
-        _opened[identity] = _open(text)
-    return _opened[identity]
+    cache_key = text, *sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "JAGLINE_")))
+    if cache_key not in _opened or getattr(_opened[cache_key].store, "is_retired", False):
+        _opened[cache_key] = _open(text)
+    return _opened[cache_key]
 
 
 def shown(given: LocationLike) -> str:
-    """As the user wrote it, but without any credentials."""
+    """Returns a location as the user wrote it, but without any credentials."""
     from jagline.batches.sources.files import redact
 
     return redact(str(given))
 
 
 def address_of(path: Location, beside: LocationLike) -> str:
-    """What to write into a config or a hint for `path`, with the options of the URI `beside` but no credentials."""
+    """Returns the text for `path` in a config or a hint. It has the options of the URI `beside`, but no credentials."""
     _, mark, options = shown(beside).partition("?")
     return f"{path}{mark}{options}" if isinstance(path, StorePath) else str(path)
 
@@ -82,7 +86,8 @@ def _open(uri: str) -> StorePath:
                 raise StoreError(f"Cannot open {name}, as the store does not answer.") from None
     kind = {"s3": S3Store, "gcs": GcsStore, "abfs": AzureStore}.get(filesystem.type_name, ArrowStore)
     root = path.rstrip("/").removesuffix(key)
-    if not root and kind is AzureStore and steps:  # the container is the first step of the path
+    # In this form of URI, the container is the first part of the path.
+    if not root and kind is AzureStore and steps:
         root, _, key = key.partition("/")
         root_uri = f"{root_uri}/{root}"
     return StorePath(kind(root_uri, filesystem, root.rstrip("/") or root), key)

@@ -1,4 +1,4 @@
-"""Rides out a store's short outages, and gives up on a long one."""
+"""Retries through a store's short outages, and gives up on a long one."""
 
 import logging
 import math
@@ -19,16 +19,17 @@ _FIRST_CONTACT_SECONDS = 20
 _WARN_AFTER_SECONDS = 2
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 5
-# Two failures that lie further apart, with no request between them, are two outages.
+# Two failures further apart than this count as separate outages, even if no request succeeded between them.
 _FORGOTTEN_SECONDS = 120
 
 _thread = threading.local()
 
 
 def seconds_from(variable: str, default: float) -> float:
-    """The value of an environment variable that holds a length of time."""
+    """Returns the number of seconds in an environment variable, or `default` if it is unset."""
     try:
-        if 0 < (seconds := float(os.environ.get(variable, default))) < math.inf:
+        seconds = float(os.environ.get(variable, default))
+        if 0 < seconds < math.inf:
             return seconds
     except ValueError:
         pass
@@ -37,7 +38,7 @@ def seconds_from(variable: str, default: float) -> float:
 
 @contextmanager
 def without_retries() -> Iterator[None]:
-    """For a thread that will come back by itself, or whose request is not worth waiting for."""
+    """Makes this thread's requests fail at once. Use it where the caller tries again later, or need not succeed."""
     before = getattr(_thread, "impatient", False)
     _thread.impatient = True
     try:
@@ -47,7 +48,10 @@ def without_retries() -> Iterator[None]:
 
 
 class Outage:
-    """How long one store has been failing. All threads share it, so that a job waits out its patience only once."""
+    """Tracks how long one store has been failing.
+
+    All threads share it, so that a job waits out the time limit only once.
+    """
 
     def __init__(self, uri: str) -> None:
         self._uri = uri
@@ -65,11 +69,12 @@ class Outage:
         self._warned = False
 
     def wait_to_retry(self, cause: str) -> bool:
-        """Notes a failure. Returns True after a pause, or False if the caller is to give up."""
+        """Records a failure. Returns True after a pause, or False if the caller should give up."""
         now = time.monotonic()
         began = self._began
         if began is None or now - self._last_failure > _FORGOTTEN_SECONDS:
-            began = self._began = now
+            began = now
+            self._began = now
         self._last_failure = now
         lasted = now - began
         patience = self._patience if self._has_answered else min(self._patience, _FIRST_CONTACT_SECONDS)

@@ -1,4 +1,4 @@
-"""S3 and the stores that speak its protocol, written to with boto3."""
+"""S3 and the stores that speak its protocol. Arrow reads, and boto3 writes."""
 
 import io
 import re
@@ -23,7 +23,7 @@ from jagline.trainer.storage.streams import Upload
 _CONNECT_SECONDS = 10
 _SILENT_SECONDS = 60
 _PART_BYTES = 8 << 20
-_PARTS_OF_ONE_SIZE = 500  # an upload has at most 10,000 parts, so they grow as it does
+_PARTS_OF_ONE_SIZE = 500  # An upload may have at most 10,000 parts, so they get larger after each this many.
 _PARTS_IN_FLIGHT = 4
 _KEYS_PER_DELETE = 1000
 _STATUS_OF_CODE = {"RequestTimeout": 408, "ConditionalRequestConflict": 429, "NoSuchBucket": 400, "NotImplemented": 400}
@@ -37,8 +37,8 @@ class S3Store(ArrowStore):
         self._options = options_of(filesystem)
         settings = {key: value for key, value in self._options.items() if value and key != "proxy_options"}
         settings |= {"connect_timeout": _CONNECT_SECONDS, "request_timeout": _SILENT_SECONDS}
-        once = pyarrow.fs.AwsStandardS3RetryStrategy(max_attempts=1)
-        super().__init__(uri, pyarrow.fs.S3FileSystem(**settings, retry_strategy=once), root)
+        no_retries = pyarrow.fs.AwsStandardS3RetryStrategy(max_attempts=1)
+        super().__init__(uri, pyarrow.fs.S3FileSystem(**settings, retry_strategy=no_retries), root)
         self._client: Any = None
         self._making_client = threading.Lock()
 
@@ -51,26 +51,27 @@ class S3Store(ArrowStore):
         for start in range(0, len(keys), _KEYS_PER_DELETE):
             objects = {"Objects": [{"Key": key} for key in keys[start : start + _KEYS_PER_DELETE]], "Quiet": True}
             answer = self.change(keys[start], partial(self.call, "delete_objects", Delete=objects))
-            for failure in answer.get("Errors", []):  # alone, it is tried again or gives its cause
+            # Deleting a key by itself retries it, or raises with the cause.
+            for failure in answer.get("Errors", []):
                 self.delete([failure["Key"]])
 
     def abort_uploads(self, key: str) -> None:
         prefix = f"{key}/".lstrip("/")
-        # Not every role may list them. The bucket's lifecycle rule is then left to do it.
+        # Not every role may list uploads. Cleaning up is then left to the bucket's lifecycle rule.
         with suppress(StoreError, FileNotFoundError):
-            found = self._request("list", key, partial(self.call, "list_multipart_uploads", Prefix=prefix))
-            for upload in found.get("Uploads", []):
+            response = self._request("list", key, partial(self.call, "list_multipart_uploads", Prefix=prefix))
+            for upload in response.get("Uploads", []):
                 names = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
                 self.change(upload["Key"], partial(self.call, "abort_multipart_upload", **names))
 
     def call(self, operation: str, **arguments: Any) -> Any:
-        """One attempt at an operation on the bucket."""
+        """Makes one attempt at an operation on the bucket."""
         with self._making_client:
             self._client = self._client or self._new_client()
         return getattr(self._client, operation)(Bucket=self._root, **arguments)
 
     def _new_client(self) -> Any:
-        """It writes to the very endpoint that Arrow reads from."""
+        """Returns a boto3 client for the same endpoint and credentials that Arrow reads with."""
         require_extra("s3", f"Writing to {self.uri}", "boto3")
         import boto3
         from botocore.config import Config
@@ -82,7 +83,7 @@ class S3Store(ArrowStore):
             read_timeout=_SILENT_SECONDS,
             retries={"total_max_attempts": 1},
             ignore_configured_endpoint_urls=True,
-            request_checksum_calculation="when_required",  # the signature already covers the content
+            request_checksum_calculation="when_required",  # The signature already covers the content.
             s3={"addressing_style": "path" if endpoint and not options["force_virtual_addressing"] else "auto"},
         )
         return boto3.Session().client(
@@ -97,7 +98,7 @@ class S3Store(ArrowStore):
         )
 
     def _cause_of(self, error: Exception) -> str:
-        """Both clients wrap the store's few words in many of their own."""
+        """Extracts the store's own short message from the long one that Arrow or boto3 wraps around it."""
         cause = super()._cause_of(error)
         if arrow := re.search(r"AWS Error (.*?) during", str(error)):
             return arrow[1].replace("NETWORK_CONNECTION", "no connection").replace("ACCESS_DENIED", "access denied")
@@ -117,11 +118,11 @@ class S3Store(ArrowStore):
         self.call("delete_object", Key=key)
 
     def _read_versioned(self, key: str) -> Versioned:
-        found = self.call("get_object", Key=key)
-        now = found["ResponseMetadata"]["HTTPHeaders"].get("date")
-        # Both times are in whole seconds.
-        age = (parsedate_to_datetime(now) - found["LastModified"]).total_seconds() - 1 if now else 0
-        return Versioned(found["Body"].read(), found["ETag"], max(age, 0))
+        response = self.call("get_object", Key=key)
+        now = response["ResponseMetadata"]["HTTPHeaders"].get("date")
+        # Both times are in whole seconds, so a second is taken off to be sure.
+        age = (parsedate_to_datetime(now) - response["LastModified"]).total_seconds() - 1 if now else 0
+        return Versioned(response["Body"].read(), response["ETag"], max(age, 0))
 
     def _write_if(self, key: str, content: bytes, version: Any) -> Any:
         condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
@@ -134,14 +135,14 @@ class S3Store(ArrowStore):
 
 
 class _MultipartUpload(Upload):
-    """Holds only the few parts that are under way. Each is tried again by itself."""
+    """Uploads an object in parts. Only the few parts under way are in memory, and each is retried separately."""
 
     def __init__(self, store: S3Store, key: str) -> None:
         super().__init__()
         self._store = store
         self._key = key
         self._part = bytearray()
-        self._id: str | None = None  # while the store holds parts that are not committed
+        self._id: str | None = None  # the upload's ID, while the store holds parts that are not committed
         self._senders = ThreadPoolExecutor(_PARTS_IN_FLIGHT, "jagline-upload")
         self._under_way: deque[Future[dict[str, Any]]] = deque()
         self._sent: list[dict[str, Any]] = []
@@ -178,8 +179,9 @@ class _MultipartUpload(Upload):
         try:
             self._change("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
         except FileNotFoundError:
-            # An attempt whose answer was lost has completed it, or else someone has aborted it.
-            if (found := self._store.info(self._key)) is None or found.st_size != self.tell():
+            # Either an earlier attempt completed the upload and its answer was lost, or someone has aborted it.
+            info = self._store.info(self._key)
+            if info is None or info.st_size != self.tell():
                 raise
         self._id = None
 

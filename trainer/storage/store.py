@@ -1,6 +1,7 @@
-"""A store as Arrow's file system gives it. Reading needs no more; the subclasses write with the store's own client.
+"""The base class of object stores, which works through Arrow's file systems.
 
-Arrow has no conditional write, and cannot abort an upload: closing a stream after an error commits a part of it.
+That is enough for reading. Subclasses write with the store's own client, because Arrow has no conditional write and
+cannot abort an upload: closing a stream after an error commits what was written so far.
 """
 
 import errno
@@ -37,34 +38,38 @@ _REFUSED = re.compile(
 
 class Versioned(NamedTuple):
     content: bytes
-    version: Any  # what a conditional write names it by
-    age: float  # the seconds since it was written, at the least, by the store's own clock
+    version: Any  # what a conditional write names this content by
+    age: float  # a lower bound on the seconds since it was written, by the store's clock
 
 
 class ArrowStore:
-    """One for each location that a user names. It also keeps what this process holds there."""
+    """The store behind one location that a user names. It also tracks this process's leases and working folder there.
+
+    `root` is the path in `filesystem` that `uri` stands for.
+    """
 
     has_conditional_writes = False
-    has_folders = True  # whether one may stay when its last file has gone
+    has_folders = True  # whether a folder can remain after its last file is deleted
 
     def __init__(self, uri: str, filesystem: pyarrow.fs.FileSystem, root: str) -> None:
-        """`root` is the path in `filesystem` that `uri` stands for."""
         self.uri = uri
-        self.guards: dict[str, Callable[[], None]] = {}  # by a leased folder's key; each raises once its lease is lost
-        self.is_retired = False  # whether a failed job has left its guard here, for threads that may still write
+        # For the key of each leased folder, this holds a function that raises once the lease is lost.
+        self.guards: dict[str, Callable[[], None]] = {}
+        # This is set when a job fails. Its guard then stays, since its threads may still write.
+        self.is_retired = False
         self.working_root: Path | None = None
         self._filesystem = filesystem
         self._root = root
         self._outage = Outage(uri)
 
     def info(self, key: str) -> ObjectInfo | None:
-        found = self._request("read", key, partial(self._filesystem.get_file_info, self._path(key)))
-        return None if found.type == pyarrow.fs.FileType.NotFound else self._described(found)
+        file_info = self._request("read", key, partial(self._filesystem.get_file_info, self._path(key)))
+        return None if file_info.type == pyarrow.fs.FileType.NotFound else self._object_info(file_info)
 
     def list(self, key: str, recursive: bool) -> Sequence[ObjectInfo]:
         selector = pyarrow.fs.FileSelector(self._path(key), allow_not_found=True, recursive=recursive)
-        found = self._request("list", key, partial(self._filesystem.get_file_info, selector))
-        return [self._described(entry) for entry in found]
+        file_info = self._request("list", key, partial(self._filesystem.get_file_info, selector))
+        return [self._object_info(entry) for entry in file_info]
 
     def read(self, key: str) -> bytes:
         def whole() -> bytes:
@@ -99,7 +104,7 @@ class ArrowStore:
             self.change(key, partial(self._filesystem.delete_dir, self._path(key)))
 
     def abort_uploads(self, key: str) -> None:
-        """Frees what unfinished uploads below this folder take up, in a store that does not do so by itself."""
+        """Frees the space of unfinished uploads below this folder, in a store that does not do so by itself."""
 
     def read_versioned(self, key: str) -> Versioned | None:
         try:
@@ -108,7 +113,10 @@ class ArrowStore:
             return None
 
     def write_if(self, key: str, content: bytes, version: Any) -> Any:
-        """Writes if the object is at `version`, or with None if there is none. Returns the new version, or None."""
+        """Writes the object only if it is at `version`, or only if it does not exist when `version` is None.
+
+        Returns the new version, or None if the condition did not hold.
+        """
         return self._request("write", key, partial(self._write_if, key, content, version))
 
     def change(self, key: str, action: Callable[[], Result]) -> Result:
@@ -123,12 +131,14 @@ class ArrowStore:
         return self._request("write", key, guarded)
 
     def _request(self, verb: str, key: str, action: Callable[[], Result]) -> Result:
+        """Runs `action`, retrying through outages. A store's error becomes `FileNotFoundError` or `StoreError`."""
         name = f"{self.uri}/{key}".rstrip("/")
         while True:
             try:
                 result = action()
             except Exception as error:
-                if (status := self._status_of(error)) is None:
+                status = self._status_of(error)
+                if status is None:
                     raise
                 cause = self._cause_of(error)
                 if status == 404:
@@ -143,10 +153,13 @@ class ArrowStore:
                 return result
 
     def _cause_of(self, error: Exception) -> str:
-        return re.sub(r"\?\S+", "", brief(error))  # an address may hold a signature
+        return re.sub(r"\?\S+", "", brief(error))  # A URL's query may hold a signature.
 
     def _status_of(self, error: Exception) -> int | None:
-        """The HTTP status that the error amounts to, with 503 for no answer. None if it is not the store's."""
+        """Returns the HTTP status that an error amounts to, with 503 for no answer.
+
+        It is None if the store is not the cause.
+        """
         if not isinstance(error, OSError | pa.ArrowException):
             return None
         if isinstance(error, FileNotFoundError | IsADirectoryError) or _MISSING.search(str(error)):
@@ -154,7 +167,7 @@ class ArrowStore:
         return 403 if _REFUSED.search(str(error)) or not isinstance(error, OSError) else 503
 
     def _put(self, key: str, content: IO[bytes]) -> None:
-        """For a file system such as HDFS, which has folders and an atomic rename."""
+        """Writes to a temporary name and renames. This suits file systems such as HDFS, whose rename is atomic."""
         folder, _, name = self._path(key).rpartition("/")
         temporary = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}.partial"
         self._filesystem.create_dir(folder)
@@ -174,11 +187,13 @@ class ArrowStore:
     def _path(self, key: str) -> str:
         return posixpath.join(self._root, key) if key else self._root
 
-    def _described(self, found: pyarrow.fs.FileInfo) -> ObjectInfo:
-        key = found.path.removeprefix(self._root).strip("/")
-        return ObjectInfo(key, found.is_file, found.size or 0, (found.mtime_ns or 0) / 1e9)
+    def _object_info(self, file_info: pyarrow.fs.FileInfo) -> ObjectInfo:
+        key = file_info.path.removeprefix(self._root).strip("/")
+        return ObjectInfo(key, file_info.is_file, file_info.size or 0, (file_info.mtime_ns or 0) / 1e9)
 
 
 def options_of(filesystem: pyarrow.fs.FileSystem) -> dict[str, Any]:
-    """The keywords that would make this file system: all that Arrow took from the URI and the environment."""
+    """Returns the arguments that would rebuild this file system, which hold all that Arrow took from the URI and
+    environment.
+    """
     return dict(filesystem.__reduce__()[1][0])

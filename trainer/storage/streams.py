@@ -1,4 +1,4 @@
-"""Objects as Python files."""
+"""Python file objects that read and write objects in a store."""
 
 import io
 import tempfile
@@ -12,10 +12,12 @@ _SPOOLED_IN_MEMORY = 8 << 20
 
 
 class Download(io.RawIOBase):
-    """Reads by ranges. Small reads share a few cached blocks, as torch jumps to and fro within each stored tensor."""
+    """Reads an object through `read_range(offset, length)`.
+
+    Small reads share a few cached blocks, because torch seeks back and forth within each stored tensor.
+    """
 
     def __init__(self, size: int, read_range: Callable[[int, int], memoryview]) -> None:
-        """`read_range` takes an offset and a length."""
         self._size = size
         self._read_range = read_range
         self._position = 0
@@ -44,7 +46,7 @@ class Download(io.RawIOBase):
             else:
                 offset = self._position % _BLOCK_BYTES
                 part = self._block(self._position - offset)[offset : offset + wanted - done]
-            if not part:  # the object has been replaced by a shorter one
+            if not part:  # The object has been replaced by a shorter one.
                 break
             target[done : done + len(part)] = part
             done += len(part)
@@ -53,7 +55,10 @@ class Download(io.RawIOBase):
 
 
 class Upload(io.RawIOBase):
-    """The object appears when this is closed, but not after a failed write or at the end of a block that raised."""
+    """Writes an object, which appears when this is closed.
+
+    It does not appear if a write failed or the `with` block raised.
+    """
 
     def __init__(self) -> None:
         self._size = 0
@@ -66,7 +71,7 @@ class Upload(io.RawIOBase):
         raise NotImplementedError
 
     def _clean_up(self) -> None:
-        """Called last, whether or not the object was committed."""
+        """Frees resources. It is called last, whether or not the object was committed."""
 
     def writable(self) -> bool:
         return True

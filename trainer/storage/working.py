@@ -14,7 +14,11 @@ _stores: dict[Path, str] = {}  # the URI that each working root stands for
 
 
 def working_folder(folder: Location) -> Path:
-    """A folder on a disk is its own. One in a store has its own on each machine, for as long as the job runs."""
+    """Returns the local folder for the working files of `folder`.
+
+    For a folder on a disk, that is the folder itself. For one in a store, it is a temporary folder on each machine,
+    which lasts while the job runs.
+    """
     if isinstance(folder, Path):
         return folder
     store: Any = folder.store
@@ -22,7 +26,8 @@ def working_folder(folder: Location) -> Path:
         store.working_root = Path(tempfile.mkdtemp(prefix="jagline-"))
         weakref.finalize(store, rmtree, store.working_root, ignore_errors=True)
     _stores[store.working_root] = store.uri
-    (path := Path(store.working_root, folder.key)).mkdir(parents=True, exist_ok=True)
+    path = Path(store.working_root, folder.key)
+    path.mkdir(parents=True, exist_ok=True)
     return path
 
 
@@ -40,7 +45,7 @@ def working_in(folder: StorePath, root: Path) -> Iterator[None]:
 
 
 def lasting_name(name: str) -> str:
-    """For a file in a working folder, a name that is the same on every machine and in every job."""
+    """Returns a name for a file in a working folder that is the same on every machine and in every job."""
     for root, uri in _stores.items():
         if inside := relative_name(Path(name), root):
             return f"{uri}/{inside}"

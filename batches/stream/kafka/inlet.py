@@ -1,4 +1,4 @@
-"""One rank's partitions, read and encoded on a thread, as a queue of batches."""
+"""Reads and encodes one rank's Kafka partitions on a thread, and queues the batches."""
 
 import logging
 import threading
@@ -25,7 +25,8 @@ from jagline.configs.data import DataConfig
 log = logging.getLogger("jagline")
 
 _NEW_PARTITIONS_SECONDS = 30.0
-_NAMED_BAD_MESSAGES = 20  # later ones are named ever more rarely, and all have receipts
+# After this many warnings, they are logged ever more rarely. Every bad message still gets a receipt.
+_NAMED_BAD_MESSAGES = 20
 
 
 class _Message(NamedTuple):
@@ -35,8 +36,10 @@ class _Message(NamedTuple):
 
     @property
     def kind(self) -> Any:
-        """Equal for messages whose rows can share a batch."""
-        return self.rows.schema if isinstance(self.rows, pa.RecordBatch) else self.problem and self.offset + 1
+        """A value that is equal for messages whose rows can share a batch. A bad message shares with none."""
+        if isinstance(self.rows, pa.RecordBatch):
+            return self.rows.schema
+        return self.offset if self.problem else "JSON"
 
 
 def bad_message(topic: Topic, partition: int, offset: int, problem: str) -> UserError:
@@ -47,18 +50,19 @@ def bad_message(topic: Topic, partition: int, offset: int, problem: str) -> User
 
 
 class KafkaInlet:
-    """Partition `p` belongs to rank `p % ranks`. The queue holds nothing that the broker cannot give again.
+    """The queue of one rank's batches. Partition `p` belongs to rank `p % ranks`.
 
-    It has `ended` while its partitions are idle, and goes on if more arrives, since another rank may still be busy.
+    The queue needs no journal, since the broker can deliver its messages again. `ended` is true while its partitions
+    are idle. It becomes false again if more arrives, since another rank may still be busy.
     """
 
     def __init__(self, topic: Topic, data: DataConfig, rank: int, ranks: int) -> None:
         self.validate: Callable[[pa.RecordBatch, bytes], Any] | None = None
-        self.reason: str | None = None  # why no batch is expected
-        self.failure: str | None = None  # why the job cannot go on after the queued batches
+        self.reason: str | None = None  # why no more batches are expected
+        self.failure: str | None = None  # the error that ends the job once the queued batches are trained
         self._topic = topic
         self._config = data.stream
-        self._skips = data.on_error == "skip"
+        self._skips_bad_messages = data.on_error == "skip"
         self._rank = rank
         self._ranks = ranks
         self._items: deque[tuple[StreamItem, int]] = deque()
@@ -69,10 +73,13 @@ class KafkaInlet:
         self._thread = threading.Thread(target=self._run, name="jagline-kafka", daemon=True)
 
     def start(self, positions: Mapping[int, Position], ends: Mapping[int, int], json_columns: JsonColumns) -> None:
-        """`positions` are those of all partitions. `ends`, unless empty, are the offsets to stop before."""
+        """Starts to read.
+
+        `positions` covers all partitions. `ends`, unless it is empty, has the offsets to stop before.
+        """
         self._json_columns = json_columns
-        self._resumed = {partition: at for partition, at in positions.items() if self._is_ours(partition)}
-        self._topic.assign({partition: at.offset for partition, at in self._resumed.items()}, ends)
+        self._resumed = {partition: position for partition, position in positions.items() if self._is_ours(partition)}
+        self._topic.assign({partition: position.offset for partition, position in self._resumed.items()}, ends)
         self._thread.start()
 
     def take(self, timeout: float | None = None) -> StreamItem | None:
@@ -120,7 +127,9 @@ class KafkaInlet:
 
     def _consume(self) -> None:
         topic = self._topic
-        active_at = looked_at = time.monotonic()
+        active_at = time.monotonic()
+        partitions_checked_at = active_at
+        idle_limit = self._config.idle_timeout or float("inf")
         while not self._stopped:
             news = topic.poll()
             self._is_idle = topic.is_caught_up and not news
@@ -135,15 +144,15 @@ class KafkaInlet:
                     self.reason = self.reason or "it reached the topic's end (data.stream.kafka.stop_at_end)"
                     self._stopped = True
                     self._changed.notify_all()
-            elif self.reason is None and now - active_at > (limit := self._config.idle_timeout or float("inf")):
-                self._add_new_partitions()  # raises if the silence is that of a broker that is down
+            elif self.reason is None and now - active_at > idle_limit:
+                self._add_new_partitions()  # This also raises if the silence is because the broker is down.
                 active_at = now
                 if topic.is_caught_up:
-                    self.reason = f"no message came for {limit:g} s (data.stream.idle_timeout)"
-            elif now - looked_at > _NEW_PARTITIONS_SECONDS and not self._config.kafka.stop_at_end:
-                with suppress(UserError):  # an outage may pass
+                    self.reason = f"no message came for {idle_limit:g} s (data.stream.idle_timeout)"
+            elif now - partitions_checked_at > _NEW_PARTITIONS_SECONDS and not self._config.kafka.stop_at_end:
+                with suppress(UserError):  # An outage may pass.
                     self._add_new_partitions()
-                looked_at = time.monotonic()
+                partitions_checked_at = time.monotonic()
 
     def _add_new_partitions(self) -> None:
         known = set(self._topic.partitions)
@@ -166,11 +175,15 @@ class KafkaInlet:
                 self._changed.notify_all()
 
     def _items_of(self, partition: int, polled: Polled) -> Iterator[StreamItem]:
-        """In the order of the offsets. A part that fails is cut at the message to blame, until that one is alone."""
+        """Yields the polled messages as batches, in the order of their offsets.
+
+        If a run of messages cannot be encoded, it is split around the likely cause, until the bad message is alone.
+        """
         messages = [self._parsed(*message) for message in zip(polled.offsets, polled.values, strict=True)]
         messages = [message for message in messages if message.rows is None or len(message.rows)]
+        # This is a stack, with the earliest messages on top.
         pending = [list(alike) for _, alike in groupby(messages, lambda message: message.kind)][::-1]
-        if not pending:  # tombstones, or the markers of transactions
+        if not pending:  # Only tombstones or transaction markers came, but the position must still advance.
             yield self._item(partition, [], polled.next_offset, rows_only(0))
         while pending and not self._stopped:
             part = pending.pop()
@@ -182,12 +195,12 @@ class KafkaInlet:
                     continue
                 except (ValueError, TypeError, RecursionError, pa.ArrowException) as error:
                     if len(part) > 1:
-                        suspect = _suspect(part, error)
+                        suspect = _suspect_index(part, error)
                         pending += filter(None, [part[suspect + 1 :], part[suspect : suspect + 1], part[:suspect]])
                         continue
                     problem = _problem(error, part[0])
             self._refuse(partition, part[0].offset, problem)
-            yield self._item(partition, part, next_offset, rows_only(_sizes(part)[0]))
+            yield self._item(partition, part, next_offset, rows_only(_row_counts(part)[0]))
 
     def _parsed(self, offset: int, value: bytes | None) -> _Message:
         try:
@@ -210,11 +223,11 @@ class KafkaInlet:
         offsets = np.array([message.offset for message in part], np.int64)
         resumed = self._resumed.get(partition)
         trained_rows = resumed.trained_rows if resumed and part and part[0].offset == resumed.offset else 0
-        place = Messages(partition, offsets, offsets_of(_sizes(part)), next_offset, trained_rows)
+        place = Messages(partition, offsets, offsets_of(_row_counts(part)), next_offset, trained_rows)
         return StreamItem(batch, b"", f"{self._topic.name}/{partition}", 0, encoded, place, skipped=encoded is None)
 
     def _refuse(self, partition: int, offset: int, problem: str) -> None:
-        if not self._skips:
+        if not self._skips_bad_messages:
             raise bad_message(self._topic, partition, offset, problem)
         self._bad_messages += 1
         if self._bad_messages <= _NAMED_BAD_MESSAGES or self._bad_messages.bit_count() == 1:
@@ -222,18 +235,19 @@ class KafkaInlet:
             log.warning(message, partition, offset, self._bad_messages, problem)
 
 
-def _sizes(part: Sequence[_Message]) -> np.ndarray:
-    """A message that cannot be parsed counts as one row."""
+def _row_counts(part: Sequence[_Message]) -> np.ndarray:
+    """Returns each message's number of rows. A message that cannot be parsed counts as one row."""
     return np.array([1 if message.rows is None else len(message.rows) for message in part], np.int64)
 
 
-def _suspect(part: Sequence[_Message], error: Exception) -> int:
+def _suspect_index(part: Sequence[_Message], error: Exception) -> int:
+    """Returns the index of the message that has the row which the error names, or else of the middle one."""
     if not isinstance(error, BadValueError) or error.row is None:
         return len(part) // 2
-    return min(int(np.searchsorted(np.cumsum(_sizes(part)), error.row, "right")), len(part) - 1)
+    return min(int(np.searchsorted(np.cumsum(_row_counts(part)), error.row, "right")), len(part) - 1)
 
 
 def _problem(error: Exception, message: _Message) -> str:
-    if isinstance(error, BadValueError) and _sizes([message])[0] == 1:
+    if isinstance(error, BadValueError) and _row_counts([message])[0] == 1:
         error.row = None
     return str(error) if isinstance(error, UserError) else f"Its values cannot be read: {brief(error)}."

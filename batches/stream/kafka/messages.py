@@ -1,4 +1,4 @@
-"""A message's rows, from JSON or Arrow, and the rows of several messages as one batch."""
+"""Reads the rows of a Kafka message from JSON or Arrow, and turns the rows of several messages into one batch."""
 
 import json
 import logging
@@ -24,11 +24,12 @@ log = logging.getLogger("jagline")
 Rows: TypeAlias = list[dict[str, Any]] | pa.RecordBatch
 
 _ARROW_STARTS = (b"\xff\xff\xff\xff", b"ARROW1")
-_ABSENT_ROWS = 10_000  # in a row, after which a column has more likely been dropped than left out
+# If this many rows in succession lack a column, the producer has probably stopped sending it.
+_ABSENT_ROWS = 10_000
 
 
 def read_message(value: bytes, max_bytes: int) -> Rows:
-    """A JSON object, an array or lines of those, or Arrow IPC data. Raises `UserError` for anything else."""
+    """Reads a JSON object, an array or lines of those, or Arrow IPC data. Raises `UserError` for anything else."""
     check_size(len(value), max_bytes)
     if value.startswith(_ARROW_STARTS):
         batch = read_batches(pa.py_buffer(value))
@@ -58,9 +59,9 @@ def _json_value(value: bytes) -> Any:
 
 
 class JsonColumns:
-    """Reads objects as the server reads a request's. A key that an object lacks is missing there.
+    """Turns JSON objects into batches, as the server does for a request. A key that an object lacks is a missing value.
 
-    `optional` columns are those of side tables, and `ignored` ones are known not to be slips for a needed one.
+    `optional` columns come from side tables. `ignored` columns are known not to be misspellings of a needed one.
     """
 
     def __init__(
@@ -71,18 +72,19 @@ class JsonColumns:
         self._contract = contract
         self._known = [InputColumn(name, "id") for name in dict.fromkeys([*needed, *contract.columns, *ignored])]
         self._absent_rows: Counter[str] = Counter()
+        self._warned_absent: set[str] = set()
 
     def batch(self, rows: list[dict[str, Any]]) -> pa.RecordBatch:
-        """Whether a row is refused does not depend on the rows that come with it."""
-        found = {name: column_values(rows, name, self._known) for name in [*self._needed, *self._optional]}
-        self._check_not_foreign(rows, [values for values in found.values() if values])
+        """Returns the rows as a batch. Whether a row is refused does not depend on the rows that come with it."""
+        columns = {name: column_values(rows, name, self._known) for name in [*self._needed, *self._optional]}
+        self._check_not_foreign(rows, [values for values in columns.values() if values])
         arrays = {}
-        for name, values in found.items():
+        for name, values in columns.items():
             if values is None and name in self._needed:
                 self._check_absence(rows, name)
                 values = [None] * len(rows)
             elif values is not None:
-                self._absent_rows[name] = min(self._absent_rows[name], 0)
+                self._absent_rows[name] = 0
             if values is not None:
                 arrays[name] = self._array(values, name)
         return pa.RecordBatch.from_pydict(arrays)
@@ -98,6 +100,7 @@ class JsonColumns:
             raise
 
     def _check_not_foreign(self, rows: list[dict[str, Any]], columns: list[list[Any]]) -> None:
+        """Refuses a row that has a value for none of the model's columns."""
         empty = list(range(len(rows)))
         for values in columns:
             empty = [number for number in empty if values[number] is None]
@@ -107,11 +110,13 @@ class JsonColumns:
             raise BadValueError(problem, empty[0], self._needed[0])
 
     def _check_absence(self, rows: list[dict[str, Any]], name: str) -> None:
-        if "." not in name:  # with a row that has the column, `column_values` looks for a slip in the others
+        """Refuses rows that misspell the column `name`, and warns once if many in succession lack it."""
+        # `column_values` looks for misspellings only if some row has the column, so one is added.
+        if "." not in name:
             column_values([*rows, {name: None}], name, self._known)
         rule = self._contract.rule(name)
-        if (rule is None or rule.absent is None) and self._absent_rows[name] >= 0:
+        if (rule is None or rule.absent is None) and name not in self._warned_absent:
             self._absent_rows[name] += len(rows)
             if self._absent_rows[name] >= _ABSENT_ROWS:
-                self._absent_rows[name] = -1  # warned
+                self._warned_absent.add(name)
                 log.warning("The last %s messages lack the key %r, which is missing there.", f"{_ABSENT_ROWS:,}", name)

@@ -1,4 +1,4 @@
-"""Where training stands in a topic, and where a batch's rows lie in it."""
+"""Records how far training has come in a topic, and which messages a batch's rows came from."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,13 +13,13 @@ FORMAT = 1
 
 
 class Position(NamedTuple):
-    offset: int  # of the first message that is not wholly trained
-    trained_rows: int = 0  # of that message
+    offset: int  # the offset of the first message that is not wholly trained
+    trained_rows: int = 0  # how many rows of that message are trained
 
 
 @dataclass
 class Offsets:
-    """What a checkpoint stores. It knows nothing of ranks, so any number of them can go on from it."""
+    """The positions that a checkpoint stores. They are by partition, so any number of ranks can resume from them."""
 
     cluster: str | None = None
     topics: dict[str, dict[int, Position]] = field(default_factory=dict)
@@ -43,6 +43,15 @@ class Offsets:
         return {"format": FORMAT, "cluster": self.cluster, "topics": topics}
 
 
+class Stretch(NamedTuple):
+    """Rows that share a receipt: part of one message of several rows, or consecutive messages of one row each."""
+
+    offset: int | None  # the one message's offset, or None for consecutive messages
+    size: int  # the number of that message's rows, or of messages
+    start: int  # `start:stop` is a range of that message's rows, or of offsets
+    stop: int
+
+
 @dataclass(frozen=True, eq=False)
 class Messages:
     """The messages of one partition whose rows make up a batch."""
@@ -51,20 +60,19 @@ class Messages:
     offsets: np.ndarray
     starts: np.ndarray  # each message's first row in the batch, and then the batch's length
     next_offset: int
-    trained_rows: int = 0  # of the first message, which the checkpoint that the run resumed from has already
+    trained_rows: int = 0  # how many rows of the first message were trained before the run resumed
 
     def position(self, stop: int) -> Position:
-        """Where the partition stands once the batch's rows up to `stop` are trained."""
+        """Returns the partition's position once the batch's rows up to `stop` are trained."""
         number = int(np.searchsorted(self.starts, stop, "right")) - 1
         if number == len(self.offsets):
             return Position(self.next_offset)
         return Position(int(self.offsets[number]), stop - int(self.starts[number]))
 
-    def stretches(self, start: int, stop: int) -> Iterator[tuple[int | None, int, int, int]]:
-        """The batch's rows `start:stop` as receipts name them, each time as an offset, a size and a range.
+    def stretches(self, start: int, stop: int) -> Iterator[Stretch]:
+        """Divides the batch's rows `start:stop` for receipts.
 
-        A message of several rows gives its offset, its size and a range of its rows. Messages of one row each are too
-        many for a receipt each, so those that follow each other give None, their number and a range of offsets.
+        Messages of one row are too many to get a receipt each.
         """
         first, last = np.searchsorted(self.starts, [start, stop - 1], "right") - 1
         offsets = self.offsets[first : last + 1]
@@ -77,6 +85,6 @@ class Messages:
             row = int(starts[begin])
             size = int(sizes[begin])
             if size == 1:
-                yield None, end - begin, offset, offset + end - begin
+                yield Stretch(None, end - begin, offset, offset + end - begin)
             else:
-                yield offset, size, max(start - row, 0), min(stop - row, size)
+                yield Stretch(offset, size, max(start - row, 0), min(stop - row, size))

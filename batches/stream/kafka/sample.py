@@ -1,4 +1,4 @@
-"""A topic's first rows, to infer the features from. Training reads them again."""
+"""Samples a topic's first rows, to infer the features from. Training reads these rows again."""
 
 import json
 import time
@@ -25,7 +25,10 @@ _ODD_SHARE = 0.05
 
 
 class JsonLines:
-    """Objects that are inferred from as a file of JSON Lines is. `slice` writes that file into `folder`."""
+    """JSON objects whose types are to be inferred as a file's are.
+
+    `slice` writes some of them to a file in `folder`.
+    """
 
     def __init__(self, rows: list[dict[str, Any]], folder: Path) -> None:
         self._rows = rows
@@ -43,7 +46,7 @@ class JsonLines:
 def first_rows(
     topic: Topic, positions: Mapping[int, Position], ends: Mapping[int, int], data: DataConfig, folder: Path
 ) -> pa.Table | JsonLines:
-    """A stray message must not decide a column's type, so the sample keeps to the commonest form."""
+    """Returns the topic's first rows that are in its most common form, so that no stray message decides a type."""
     contents = _first_messages(topic, positions, ends, data)
     objects = [row for rows in contents if isinstance(rows, list) for row in rows]
     batches = [rows for rows in contents if not isinstance(rows, list)]
@@ -63,7 +66,7 @@ def _first_messages(
     contents: list[Rows] = []
     errors: list[UserError] = []
     rows = 0
-    first_at = None
+    first_row_at = None
     active_at = time.monotonic()
     while rows < config.sample_rows and len(errors) < max(config.sample_rows, _ENOUGH_ROWS):
         for partition, polled in topic.poll().items():
@@ -77,13 +80,13 @@ def _first_messages(
         if errors and data.on_error == "fail":
             raise errors[0]
         now = time.monotonic()
-        first_at = first_at or (now if rows else None)
+        first_row_at = first_row_at or (now if rows else None)
         patience = min(config.idle_timeout or float("inf"), _PAUSE_SECONDS if rows >= _ENOUGH_ROWS else float("inf"))
         is_quiet = now - active_at > patience
-        if (topic.is_caught_up and (ends or is_quiet)) or (first_at and now - first_at > SAMPLING_SECONDS):
+        if (topic.is_caught_up and (ends or is_quiet)) or (first_row_at and now - first_row_at > SAMPLING_SECONDS):
             break
         if is_quiet:
-            topic.describe()  # raises if the broker is down
+            topic.describe()  # This raises if the broker is down.
             active_at = now
     if not rows:
         cause = f"None of its {len(errors):,} first messages can be read. {errors[0]}" if errors else ""

@@ -1,4 +1,4 @@
-"""A topic, and the client that reads its partitions from given offsets."""
+"""A client that reads a Kafka topic's partitions from given offsets."""
 
 import logging
 import re
@@ -25,12 +25,13 @@ _MOST_POLLED = 4096
 _WARNING_SECONDS = 60.0
 _DEFAULTS = {
     "client.id": "jagline",
-    "group.id": "jagline",  # the client needs one, but no group is joined and nothing is committed
+    "group.id": "jagline",  # The client needs a group ID, but it joins no group and commits nothing.
     "enable.metrics.push": False,
     "check.crcs": True,
-    "fetch.queue.backoff.ms": 20,  # the usual second would starve training each time the client's queue has been full
+    # The default of a second would starve training each time the client's queue has been full.
+    "fetch.queue.backoff.ms": 20,
 }
-# Each message trains once only if the client never chooses an offset by itself.
+# Each message is trained exactly once only if the client never chooses an offset by itself.
 _REQUIRED = {
     "auto.offset.reset": "error",
     "enable.auto.commit": False,
@@ -44,15 +45,15 @@ _OUTAGES = (KafkaError._TRANSPORT, KafkaError._ALL_BROKERS_DOWN, KafkaError._TIM
 
 @dataclass
 class Polled:
-    """Messages that follow each other in one partition. A tombstone's value is None."""
+    """Consecutive messages of one partition. A tombstone's value is None."""
 
     offsets: list[int] = field(default_factory=list)
     values: list[bytes | None] = field(default_factory=list)
-    next_offset: int = 0  # past the last one, and past any markers of transactions after it
+    next_offset: int = 0  # the offset after the last message, and after any transaction markers that follow it
 
 
 class Topic:
-    """One client. Partitions are assigned to it by hand, so no pause in training can make it lose them."""
+    """A client of one topic. It is assigned partitions directly, so no pause in training can make it lose them."""
 
     def __init__(self, address: str, config: KafkaConfig) -> None:
         if not (match := _ADDRESS.fullmatch(address)):
@@ -62,17 +63,17 @@ class Topic:
             )
         self.address = address
         self.name = match[2]
-        self._next: dict[int, int] = {}
+        self._next_offsets: dict[int, int] = {}
         self._ends: Mapping[int, int] = {}
         self._at_end: set[int] = set()
-        self._polled_count = 1
-        self._trouble = ""
+        self._messages_per_poll = 1
+        self._last_error = ""
         self._warned_at = time.monotonic()
         settings = _DEFAULTS | _read_properties(config.properties) | _REQUIRED | {"bootstrap.servers": match[1]}
         client_log = logging.getLogger("librdkafka")
         client_log.addHandler(logging.NullHandler())
         try:
-            self._client = Consumer(settings | {"error_cb": self._note_trouble, "logger": client_log})
+            self._client = Consumer(settings | {"error_cb": self._note_error, "logger": client_log})
         except KafkaException as error:
             raise UserError(f"data.stream.kafka.properties: {error.args[0].str()}.") from None
 
@@ -89,12 +90,14 @@ class Topic:
         return cluster.cluster_id, sorted(topic.partitions)
 
     def offset_range(self, partition: int) -> tuple[int, int]:
-        """The first offset that the broker still has, and the one after its last."""
+        """Returns the first offset that the broker still has, and the offset after its last."""
         try:
-            found = self._client.get_watermark_offsets(TopicPartition(self.name, partition), timeout=_REPLY_SECONDS)
+            watermarks = self._client.get_watermark_offsets(
+                TopicPartition(self.name, partition), timeout=_REPLY_SECONDS
+            )
         except KafkaException as error:
             raise self._unreachable(error) from None
-        return found[0], found[1]
+        return watermarks[0], watermarks[1]
 
     def missing_offset(self, partition: int, offset: int) -> UserError:
         first, end = self.offset_range(partition)
@@ -107,32 +110,34 @@ class Topic:
 
     def assign(self, offsets: Mapping[int, int], ends: Mapping[int, int] | None = None) -> None:
         """Adds partitions, each to be read from its offset, and up to its end if `ends` gives one."""
-        self._next |= offsets
+        self._next_offsets |= offsets
         self._ends = {**self._ends, **(ends or {})}
-        self._client.incremental_assign([TopicPartition(self.name, *place) for place in offsets.items()])
+        self._client.incremental_assign(
+            [TopicPartition(self.name, *partition_and_offset) for partition_and_offset in offsets.items()]
+        )
 
     @property
     def partitions(self) -> list[int]:
-        return list(self._next)
+        return list(self._next_offsets)
 
     @property
     def is_caught_up(self) -> bool:
-        return len(self._at_end) == len(self._next)
+        return len(self._at_end) == len(self._next_offsets)
 
     def poll(self) -> dict[int, Polled]:
-        """By partition, what arrives within a moment: a few megabytes, or a few thousand small messages."""
-        found: dict[int, Polled] = {}
-        messages: list[Any] = self._client.consume(self._polled_count, _POLL_SECONDS)
+        """Returns what arrives within a moment, by partition: a few megabytes, or a few thousand small messages."""
+        by_partition: dict[int, Polled] = {}
+        messages: list[Any] = self._client.consume(self._messages_per_poll, _POLL_SECONDS)
         size = 0
         for message in messages:
             error = message.error()
             partition = message.partition()
             if error and error.code() != KafkaError._PARTITION_EOF:
-                self._raise_unless_passing(error, partition, found)
+                self._raise_unless_outage(error, partition, by_partition)
                 continue
             offset = message.offset()
             end = self._ends.get(partition)
-            polled = found.get(partition) or found.setdefault(partition, Polled())
+            polled = by_partition.get(partition) or by_partition.setdefault(partition, Polled())
             if error or (end is not None and offset >= end):
                 self._at_end.add(partition)
                 polled.next_offset = offset if end is None else min(offset, end)
@@ -143,41 +148,50 @@ class Topic:
             polled.next_offset = offset + 1
             size += len(message)
         if size:
-            self._polled_count = min(max(_POLL_BYTES * len(messages) // size, 1), 8 * self._polled_count, _MOST_POLLED)
-        news = {partition: polled for partition, polled in found.items() if polled.next_offset > self._next[partition]}
-        self._next |= {partition: polled.next_offset for partition, polled in news.items()}
+            # The next poll aims at `_POLL_BYTES`, but grows at most eightfold.
+            self._messages_per_poll = min(
+                max(_POLL_BYTES * len(messages) // size, 1), 8 * self._messages_per_poll, _MOST_POLLED
+            )
+        news = {
+            partition: polled
+            for partition, polled in by_partition.items()
+            if polled.next_offset > self._next_offsets[partition]
+        }
+        self._next_offsets |= {partition: polled.next_offset for partition, polled in news.items()}
         return news
 
     def close(self) -> None:
         self._client.close()
 
-    def _raise_unless_passing(self, error: KafkaError, partition: int, found: Mapping[int, Polled]) -> None:
-        if error.code() in _LOST_OFFSET and partition in self._next:
-            offset = found[partition].next_offset if partition in found else self._next[partition]
+    def _raise_unless_outage(self, error: KafkaError, partition: int, polled: Mapping[int, Polled]) -> None:
+        if error.code() in _LOST_OFFSET and partition in self._next_offsets:
+            offset = polled[partition].next_offset if partition in polled else self._next_offsets[partition]
             raise self.missing_offset(partition, offset)
-        if error.code() not in _OUTAGES:  # after a bad checksum, for one, the client would pass over the messages
-            place = f"partition {partition} of " if partition in self._next else ""
+        # Other errors must stop the job. After a bad checksum, for example, the client would skip the messages.
+        if error.code() not in _OUTAGES:
+            place = f"partition {partition} of " if partition in self._next_offsets else ""
             raise UserError(f"Cannot read {place}{self.address}: {error.str()}.")
-        self._note_trouble(error)
+        self._note_error(error)
 
-    def _note_trouble(self, error: KafkaError) -> None:
+    def _note_error(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
-            self._trouble = error.str()
-        elif self._next and time.monotonic() - self._warned_at > _WARNING_SECONDS:
+            self._last_error = error.str()
+        elif self._next_offsets and time.monotonic() - self._warned_at > _WARNING_SECONDS:
             self._warned_at = time.monotonic()
-            log.warning("No broker of %s answers, and the job waits: %s", self.address, self._trouble)
+            log.warning("No broker of %s answers, and the job waits: %s", self.address, self._last_error)
 
     def _unreachable(self, error: KafkaException) -> UserError:
-        if not self._next:
-            self._client.poll(0)  # delivers the errors that say why, and can take no message away
-        reason = self._trouble or error.args[0].str()
+        if not self._next_offsets:
+            # This delivers the errors that give the cause. With no partition assigned, it cannot consume a message.
+            self._client.poll(0)
+        reason = self._last_error or error.args[0].str()
         return UserError(
             f"Cannot reach {self.address}: {reason}. Once the broker is there, run the same command again."
         )
 
 
 def _read_properties(path: str | None) -> dict[str, Any]:
-    """librdkafka's settings as `key=value` lines, which is the file that kcat takes."""
+    """Reads librdkafka's settings from a file of `key=value` lines, as kcat does."""
     settings = {}
     for number, line in enumerate(read_text(Path(path).expanduser()).splitlines() if path else (), 1):
         if line.strip() and not line.lstrip().startswith("#"):
