@@ -1,1 +1,1 @@
-"""Arrow arrays to NumPy values and lengths. No torch here, so serving runs the very code that training does."""
+"""Turns Arrow arrays into NumPy values and lengths. It needs no torch, so serving runs the same code as training."""

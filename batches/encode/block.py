@@ -11,13 +11,15 @@ from jagline.batches.encode.counts import IdCounts
 from jagline.batches.encode.ids import MISSING
 from jagline.batches.keys import compiled
 
+# What a padding row holds in each column. Any other column holds 0.
 _PADDING = {"one_hot": MISSING, "row_ids": -1, "labels": np.nan}
-_LONG_ROW = 64  # entries, from which copying row by row beats copying entry by entry
+# From this many entries a row, copying whole rows is faster than copying entry by entry.
+_LONG_ROW = 64
 
 
 @dataclass
 class Ragged:
-    """Row `i` owns the entries `offsets[i]:offsets[i + 1]` of every array."""
+    """Lists of varying length. Row `i` has the entries `offsets[i]:offsets[i + 1]` of every array."""
 
     offsets: np.ndarray
     arrays: dict[str, np.ndarray]
@@ -35,15 +37,27 @@ class Ragged:
         arrays = {name: _copy_runs(array, self.offsets, rows, int(offsets[-1])) for name, array in self.arrays.items()}
         return Ragged(offsets, arrays)
 
+    def with_empty_rows(self, count: int) -> "Ragged":
+        return Ragged(np.pad(self.offsets, (0, count), "edge"), self.arrays)
+
 
 @dataclass
 class Block:
-    """`columns` has one entry per row: singles, dense, and where known labels, weights, groups and row_ids."""
+    """Some encoded rows.
+
+    Attributes:
+        columns: Arrays with one entry for each row: `one_hot`, `dense`, `row_ids` and, where they were asked for,
+            `labels`, `weights` and `groups`.
+        multi_hot: For each multi-hot field, its `ids` and perhaps `weights`. A missing ID keeps its position, as
+            `MISSING`.
+        sequences: For each sequence, its `ids`, `numbers` and `time_buckets`, with the newest event first.
+        counts: By column, what the encoder counted in these rows. A block that is derived from this one has none.
+    """
 
     columns: dict[str, np.ndarray]
-    multi_hot: list[Ragged]  # ids and maybe weights, per field that holds a list; MISSING entries keep their positions
-    sequences: list[Ragged]  # ids, numbers and time_buckets, newest first
-    counts: dict[str, IdCounts] = field(default_factory=dict)  # by column; not carried on by the methods below
+    multi_hot: list[Ragged]
+    sequences: list[Ragged]
+    counts: dict[str, IdCounts] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.columns["dense"])
@@ -55,11 +69,12 @@ class Block:
         return sum(array.nbytes for array in arrays)
 
     def take(self, rows: np.ndarray) -> "Block":
-        multi_hot, sequences = ([part.take(rows) for part in parts] for parts in (self.multi_hot, self.sequences))
+        multi_hot = [part.take(rows) for part in self.multi_hot]
+        sequences = [part.take(rows) for part in self.sequences]
         return Block(_take(self.columns, rows), multi_hot, sequences)
 
     def padded(self, rows: int) -> "Block":
-        """This block, filled up to `rows` with rows that have no ID, no label and weight 0."""
+        """Returns this block, filled up to `rows` with rows that have no ID, no label and a weight of 0."""
         extra = rows - len(self)
         if not extra:
             return self
@@ -67,14 +82,12 @@ class Block:
             name: np.concatenate([array, np.full((extra, *array.shape[1:]), _PADDING.get(name, 0), array.dtype)])
             for name, array in self.columns.items()
         }
-        multi_hot, sequences = (
-            [Ragged(np.pad(part.offsets, (0, extra), "edge"), part.arrays) for part in parts]
-            for parts in (self.multi_hot, self.sequences)
-        )
+        multi_hot = [part.with_empty_rows(extra) for part in self.multi_hot]
+        sequences = [part.with_empty_rows(extra) for part in self.sequences]
         return Block(columns, multi_hot, sequences)
 
     def count_ids(self) -> int:
-        """How many IDs these rows look up."""
+        """Returns how many IDs these rows look up."""
         arrays = [self.columns["one_hot"], *(part.arrays["ids"] for part in (*self.multi_hot, *self.sequences))]
         if compiled.active():
             from jagline.batches.encode import kernels
@@ -98,11 +111,15 @@ def _take(arrays: dict[str, np.ndarray], index: np.ndarray) -> dict[str, np.ndar
 
 
 def _copy_runs(array: np.ndarray, offsets: np.ndarray, rows: np.ndarray, entries: int) -> np.ndarray:
-    """Seen as one Arrow string per row, a row's entries move in a single copy."""
+    """Returns the entries of these rows, end to end.
+
+    The array is viewed as one Arrow binary value for each row, so that Arrow moves a row's entries in a single copy.
+    """
     shape = (entries, *array.shape[1:])
     if not array.size:
         return np.empty(shape, array.dtype)
-    buffers = [None, pa.py_buffer(offsets * (array.nbytes // len(array))), pa.py_buffer(np.ascontiguousarray(array))]
+    entry_bytes = array.nbytes // len(array)
+    buffers = [None, pa.py_buffer(offsets * entry_bytes), pa.py_buffer(np.ascontiguousarray(array))]
     taken = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).take(rows)
     return np.ndarray(shape, array.dtype, taken.buffers()[2])
 

@@ -1,12 +1,14 @@
-"""A block of encoded rows as the flat arrays that the tables and the embedder read."""
+"""Collates a block of encoded rows into the flat arrays that the tables and the embedder read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.encode.block import Block, Ragged
-from jagline.batches.encode.distinct import DistinctRows, Matrix
+from jagline.batches.encode.distinct import DistinctRows, IdMatrix
 from jagline.batches.encode.ids import MISSING
 from jagline.batches.keys import compiled
 from jagline.batches.keys.grouping import factorize
@@ -23,33 +25,51 @@ class Jagged:
     weights: np.ndarray | None = None
 
 
-class Collator:
-    """Makes one `Jagged` per collection and, for all but the pooled ones, inverse indices into the distinct IDs.
+class _Bags(NamedTuple):
+    """A multi-hot field without its missing IDs."""
 
-    Those count from 1 through the collections in order; 0 means missing. They come as `one_hot_inverse` [rows, fields],
-    `multi_hot_inverse` with its offsets and weights (field after field), and `sequence_N_inverse` [events, columns].
+    ids: np.ndarray
+    lengths: np.ndarray
+    weights: np.ndarray
+
+
+class Collator:
+    """Makes one `Jagged` for each collection of tables.
+
+    A pooled collection gets every ID of the batch. Any other collection gets each distinct ID once, and the batch then
+    also holds inverse indices, which say where each original ID is among the distinct ones. They count from 1 through
+    all such collections in order, and 0 means that the ID is missing. There are three kinds:
+
+    - `one_hot_inverse` has the shape [rows, fields].
+    - `multi_hot_inverse` holds one field after another, and comes with its offsets and weights.
+    - `sequence_N_inverse` has the shape [events, columns].
     """
 
     def __init__(self, layout: Layout, collections: list[Collection]) -> None:
         self._layout = layout
         self._pooled = [collection for collection in collections if collection.kind == "pooled"]
-        self._distinct = [collection for collection in collections if collection.kind != "pooled"]
-        tables = [table for collection in self._distinct for table in collection.tables]
-        self._order = {table.name: place for place, table in enumerate(tables)}
-        self._dynamic = np.array([table.dynamic for table in tables], bool)
-        self._static = DistinctRows([None if table.dynamic else table.rows for table in tables])
-        self._one_hot = [place for place, field in enumerate(layout.one_hot) if field.table in self._order]
-        self._multi_hot = [place for place, field in enumerate(layout.multi_hot) if field.table in self._order]
-        self._one_hot_index = {field.name: place for place, field in enumerate(layout.one_hot)}
-        self._multi_hot_index = {field.name: place for place, field in enumerate(layout.multi_hot)}
+        self._deduplicated = [collection for collection in collections if collection.kind != "pooled"]
+        tables = [table for collection in self._deduplicated for table in collection.tables]
+        self._table_index = {table.name: index for index, table in enumerate(tables)}
+        self._is_dynamic = np.array([table.dynamic for table in tables], bool)
+        self._static_rows = DistinctRows([None if table.dynamic else table.rows for table in tables])
+        self._deduplicated_one_hot = [
+            index for index, field in enumerate(layout.one_hot) if field.table in self._table_index
+        ]
+        self._deduplicated_multi_hot = [
+            index for index, field in enumerate(layout.multi_hot) if field.table in self._table_index
+        ]
+        self._one_hot_index = {field.name: index for index, field in enumerate(layout.one_hot)}
+        self._multi_hot_index = {field.name: index for index, field in enumerate(layout.multi_hot)}
 
     def outputs(self) -> dict[str, type]:
-        """What `collate` gives beyond the block's own columns."""
-        names = ["one_hot_inverse"] if self._distinct or self._layout.sequences else []
-        names += [f"multi_hot_{part}" for part in ("inverse", "offsets", "weights") if self._multi_hot]
+        """Returns the type of each entry that `collate` gives besides the block's own columns."""
+        names = ["one_hot_inverse"] if self._deduplicated or self._layout.sequences else []
+        if self._deduplicated_multi_hot:
+            names += ["multi_hot_inverse", "multi_hot_offsets", "multi_hot_weights"]
         for number in range(len(self._layout.sequences)):
             names += [f"sequence_{number}_{part}" for part in ("inverse", "lengths", "numbers", "time_buckets")]
-        collections = [collection.name for collection in (*self._pooled, *self._distinct)]
+        collections = [collection.name for collection in (*self._pooled, *self._deduplicated)]
         return {**dict.fromkeys(collections, Jagged), **dict.fromkeys(names, np.ndarray)}
 
     def collate(self, block: Block) -> dict[str, np.ndarray | Jagged]:
@@ -58,7 +78,7 @@ class Collator:
         }
         for collection in self._pooled:
             result[collection.name] = self._pool(collection, block)
-        if self._distinct or block.sequences:
+        if self._deduplicated or block.sequences:
             result |= self._deduplicate(block)
         for number, sequence in enumerate(block.sequences):
             result[f"sequence_{number}_lengths"] = sequence.lengths
@@ -73,10 +93,10 @@ class Collator:
         lengths = [counts]
         weights = [np.ones(len(values[0]) if collection.weighted else 0, np.float32)]
         for field in collection.fields[len(columns) :]:
-            ids, counts, scales = _present(block.multi_hot[self._multi_hot_index[field.name]])
-            values.append(ids)
-            lengths.append(counts[None])
-            weights.append(scales)
+            bags = _present_bags(block.multi_hot[self._multi_hot_index[field.name]])
+            values.append(bags.ids)
+            lengths.append(bags.lengths[None])
+            weights.append(bags.weights)
         return Jagged(
             [field.name for field in collection.fields],
             np.concatenate(values, dtype=np.int64) if len(values) > 1 else values[0],
@@ -85,71 +105,82 @@ class Collator:
         )
 
     def _deduplicate(self, block: Block) -> dict[str, np.ndarray | Jagged]:
-        layout = self._layout
-        lists = [_present(block.multi_hot[place]) for place in self._multi_hot]
-        groups = [
-            (block.columns["one_hot"][:, self._one_hot], [layout.one_hot[place].table for place in self._one_hot])
-        ]
-        groups += [
-            (bag[0][:, None], [layout.multi_hot[place].table])
-            for place, bag in zip(self._multi_hot, lists, strict=True)
-        ]
-        groups += [
-            (part.arrays["ids"], list(spec.tables))
-            for part, spec in zip(block.sequences, layout.sequences, strict=True)
-        ]
-        matrices = [(ids, np.array([self._order[table] for table in tables], np.int64)) for ids, tables in groups]
-        values, counts, inverse = self._static.find(matrices)
-        if self._dynamic.any():
+        """Returns the distinct IDs of each collection that is not pooled, and the inverse indices into them."""
+        multi_hot = [_present_bags(block.multi_hot[index]) for index in self._deduplicated_multi_hot]
+        matrices = self._id_matrices(block, multi_hot)
+        values, counts, inverse = self._static_rows.find(matrices)
+        if self._is_dynamic.any():
             values = self._add_dynamic(matrices, values, counts, inverse)
 
         result: dict[str, np.ndarray | Jagged] = {"one_hot_inverse": inverse[0]}
-        if lists:
-            result["multi_hot_inverse"] = np.concatenate(inverse[1 : 1 + len(lists)]).ravel()
-            result["multi_hot_offsets"] = offsets_of(np.concatenate([bag[1] for bag in lists])).astype(np.int32)
-            result["multi_hot_weights"] = np.concatenate([bag[2] for bag in lists])
-        for number, sequence_inverse in enumerate(inverse[1 + len(lists) :]):
+        if multi_hot:
+            result["multi_hot_inverse"] = np.concatenate(inverse[1 : 1 + len(multi_hot)]).ravel()
+            result["multi_hot_offsets"] = offsets_of(np.concatenate([bags.lengths for bags in multi_hot])).astype(
+                np.int32
+            )
+            result["multi_hot_weights"] = np.concatenate([bags.weights for bags in multi_hot])
+        for number, sequence_inverse in enumerate(inverse[1 + len(multi_hot) :]):
             result[f"sequence_{number}_inverse"] = sequence_inverse
-        bounds = offsets_of(counts)
-        first = 0
-        for collection in self._distinct:
-            last = first + len(collection.tables)
+        table_offsets = offsets_of(counts)
+        first_table = 0
+        for collection in self._deduplicated:
+            end_table = first_table + len(collection.tables)
             names = [table.name for table in collection.tables]
             result[collection.name] = Jagged(
-                names, values[bounds[first] : bounds[last]], counts[first:last, None].astype(np.int32)
+                names,
+                values[table_offsets[first_table] : table_offsets[end_table]],
+                counts[first_table:end_table, None].astype(np.int32),
             )
-            first = last
+            first_table = end_table
         return result
+
+    def _id_matrices(self, block: Block, multi_hot: list[_Bags]) -> list[IdMatrix]:
+        """Returns the IDs to deduplicate: the one-hot fields, then each multi-hot field, and then each sequence."""
+        layout = self._layout
+
+        def id_matrix(ids: np.ndarray, tables: Sequence[str]) -> IdMatrix:
+            return IdMatrix(ids, np.array([self._table_index[table] for table in tables], np.int64))
+
+        one_hot_tables = [layout.one_hot[index].table for index in self._deduplicated_one_hot]
+        matrices = [id_matrix(block.columns["one_hot"][:, self._deduplicated_one_hot], one_hot_tables)]
+        for index, bags in zip(self._deduplicated_multi_hot, multi_hot, strict=True):
+            matrices.append(id_matrix(bags.ids[:, None], [layout.multi_hot[index].table]))
+        for sequence, spec in zip(block.sequences, layout.sequences, strict=True):
+            matrices.append(id_matrix(sequence.arrays["ids"], spec.tables))
+        return matrices
 
     def _add_dynamic(
         self,
-        matrices: list[Matrix],
+        matrices: list[IdMatrix],
         values: np.ndarray,
         counts: np.ndarray,
         inverse: list[np.ndarray],
     ) -> np.ndarray:
-        """Dynamic tables come last. Their keys take all 64 bits, so each table is hashed on its own."""
-        found = [values]
-        for table in np.flatnonzero(self._dynamic):
-            uses = [
-                (ids[:, column], target[:, column])
-                for (ids, tables), target in zip(matrices, inverse, strict=True)
-                for column in np.flatnonzero(tables == table)
-            ]
-            distinct, codes = factorize(np.concatenate([keys for keys, _ in uses]))
-            real = distinct != MISSING
-            numbered = ((np.cumsum(real) + counts.sum()) * real).take(codes)
-            for (_, target), part in zip(
-                uses, np.split(numbered, np.cumsum([len(keys) for keys, _ in uses])), strict=False
-            ):
-                target[:] = part
-            found.append(distinct[real])
-            counts[table] = len(found[-1])
-        return np.concatenate(found)
+        """Returns `values` followed by the dynamic tables' distinct keys, and fills in their `counts` and `inverse`.
+
+        Their keys use all 64 bits, so they cannot share one numbering as static tables do, and each is done alone.
+        """
+        distinct_by_table = [values]
+        for table in np.flatnonzero(self._is_dynamic):
+            key_columns = []
+            inverse_columns = []
+            for matrix, matrix_inverse in zip(matrices, inverse, strict=True):
+                for column in np.flatnonzero(matrix.tables == table):
+                    key_columns.append(matrix.ids[:, column])
+                    inverse_columns.append(matrix_inverse[:, column])
+            distinct, codes = factorize(np.concatenate(key_columns))
+            is_real = distinct != MISSING
+            indices = np.where(is_real, np.cumsum(is_real) + counts.sum(), 0).take(codes)
+            column_ends = np.cumsum([len(keys) for keys in key_columns])
+            for inverse_column, column_indices in zip(inverse_columns, np.split(indices, column_ends), strict=False):
+                inverse_column[:] = column_indices
+            distinct_by_table.append(distinct[is_real])
+            counts[table] = len(distinct_by_table[-1])
+        return np.concatenate(distinct_by_table)
 
 
 def _present_by_column(matrix: np.ndarray, columns: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """These columns' IDs end to end without the missing ones, and as [columns, rows] whether each row has one."""
+    """Returns the present IDs of these columns end to end, and their lengths, 0 or 1, as [columns, rows]."""
     if compiled.active():
         from jagline.batches.encode import kernels
 
@@ -162,11 +193,10 @@ def _present_by_column(matrix: np.ndarray, columns: list[int]) -> tuple[np.ndarr
     return ids.ravel() if present.all() else ids[present], present.astype(np.int32)
 
 
-def _present(bag: Ragged) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A bag's IDs without the missing ones, how many each row has, and their weights."""
-    ids = bag.arrays["ids"]
-    weights = bag.arrays["weights"] if "weights" in bag.arrays else np.ones(len(ids), np.float32)
+def _present_bags(field: Ragged) -> _Bags:
+    ids = field.arrays["ids"]
+    weights = field.arrays["weights"] if "weights" in field.arrays else np.ones(len(ids), np.float32)
     present = ids != MISSING
     if present.all():
-        return ids, bag.lengths, weights
-    return ids[present], np.diff(offsets_of(present)[bag.offsets]), weights[present]
+        return _Bags(ids, field.lengths, weights)
+    return _Bags(ids[present], np.diff(offsets_of(present)[field.offsets]), weights[present])

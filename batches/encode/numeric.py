@@ -1,4 +1,4 @@
-"""Numbers and float vectors: scaling and quantile buckets."""
+"""Encodes numbers and vectors of floats: scaling, quantile buckets and linear pieces."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +7,7 @@ from jagline.batches.encode.arrays import BadValueError, ListCutter, floats, ran
 from jagline.batches.encode.ids import MISSING
 from jagline.batches.keys import compiled
 
-# In deviations. One wild value must not wreck a step, or a served score.
+# Standardised values are clipped to this many deviations, so that one wild value cannot wreck a step or a served score.
 _CLIP = 10.0
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -17,7 +17,7 @@ def signed_log(values: np.ndarray) -> np.ndarray:
 
 
 def scaled(values: np.ndarray, scale: str | None, moments: np.ndarray | None) -> np.ndarray:
-    """Model input: standardised unless there are no moments, and 0 where a value is missing."""
+    """Returns the values as dense inputs, standardised if there are `moments`, and with 0 where one is missing."""
     if compiled.active() and values.ndim == 1 and moments is not None:
         from jagline.batches.encode import kernels
 
@@ -40,6 +40,7 @@ def scaled(values: np.ndarray, scale: str | None, moments: np.ndarray | None) ->
 
 
 def bucketed(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Returns each value's bucket, or `MISSING` for NaN."""
     if compiled.active():
         from jagline.batches.encode import kernels
 
@@ -50,14 +51,18 @@ def bucketed(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 
 def piecewise_linear(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """A ramp from -0.5 to 0.5 between each two knots (Gorishniy et al. 2022). 0 if missing, or if the knots are one."""
+    """Returns one input for each pair of adjacent knots, which rises from -0.5 to 0.5 between them.
+
+    This is the encoding of Gorishniy et al. (2022). An input is 0 if the value is missing, or if its two knots are
+    equal.
+    """
     widths = np.diff(knots)
     ramps = (values[:, None].clip(knots[:-1], knots[1:]) - knots[:-1]) / np.where(widths > 0, widths, np.nan)
     return np.nan_to_num(ramps - 0.5).astype(np.float32)
 
 
 def vectors(array: pa.Array, length: int) -> np.ndarray:
-    """A list column as a matrix: cut to `length`, and NaN past a row's end."""
+    """Returns a list column as a [rows, length] matrix. Longer lists are cut, and shorter ones are padded with NaN."""
     entries, kept, _ = ListCutter(length).cut(array)
     try:
         values = floats(entries)

@@ -1,4 +1,4 @@
-"""Rows picked from several blocks at once."""
+"""Picks rows from several blocks at once, for the shuffle."""
 
 from collections.abc import Sequence
 
@@ -9,25 +9,28 @@ from jagline.batches.encode.block import Block, Ragged, concatenate
 from jagline.batches.keys import compiled
 
 BLOCK_SHIFT = 32
+_ROW_MASK = (1 << BLOCK_SHIFT) - 1
 
 
 class RowPool:
-    """A row's address is its block's number, shifted left by `BLOCK_SHIFT`, plus its index in that block.
+    """The rows of several blocks, from which any can be taken by address.
 
-    NumPy must join the blocks first. The kernels read them where they lie, which spares a copy of every row.
+    A row's address is its block's number, shifted left by `BLOCK_SHIFT`, plus its index in that block. The Numba
+    kernels
+    read rows where they lie. Without them, the blocks are joined first, which costs a copy of every row.
     """
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         self._joined = None if compiled.active() else concatenate(blocks)
         self._starts = offsets_of(np.array([len(block) for block in blocks]))
         if self._joined is None:
-            self._columns = _scattered([block.columns for block in blocks])
+            self._columns = _block_arrays([block.columns for block in blocks])
             lists = zip(*([*block.multi_hot, *block.sequences] for block in blocks), strict=True)
             self._lists = [
-                (_Scattered([part.offsets for part in parts]), _scattered([part.arrays for part in parts]))
+                (_BlockArrays([part.offsets for part in parts]), _block_arrays([part.arrays for part in parts]))
                 for parts in lists
             ]
-            self._multi_hot = len(blocks[0].multi_hot)
+            self._multi_hot_count = len(blocks[0].multi_hot)
 
     def take(self, addresses: np.ndarray) -> Block:
         if self._joined is not None:
@@ -35,7 +38,7 @@ class RowPool:
         from jagline.batches.encode import kernels
 
         blocks = addresses >> BLOCK_SHIFT
-        rows = addresses & (1 << BLOCK_SHIFT) - 1
+        rows = addresses & _ROW_MASK
         columns = {
             name: column.take_rows(blocks, rows)
             if column.objects is None
@@ -43,19 +46,21 @@ class RowPool:
             for name, column in self._columns.items()
         }
         lists = []
-        for bounds, arrays in self._lists:
+        for block_offsets, arrays in self._lists:
             starts = np.empty(len(rows), np.int64)
             offsets = np.empty(len(rows) + 1, np.int64)
-            kernels.find_runs(bounds.pointers, blocks, rows, starts, offsets)
-            lists.append(Ragged(offsets, {name: a.take_runs(blocks, starts, offsets) for name, a in arrays.items()}))
-        return Block(columns, lists[: self._multi_hot], lists[self._multi_hot :])
+            kernels.find_runs(block_offsets.pointers, blocks, rows, starts, offsets)
+            entries = {name: array.take_runs(blocks, starts, offsets) for name, array in arrays.items()}
+            lists.append(Ragged(offsets, entries))
+        return Block(columns, lists[: self._multi_hot_count], lists[self._multi_hot_count :])
 
     def _positions(self, addresses: np.ndarray) -> np.ndarray:
-        return np.asarray(self._starts[addresses >> BLOCK_SHIFT] + (addresses & (1 << BLOCK_SHIFT) - 1))
+        """Returns the rows' indices in the blocks joined end to end."""
+        return np.asarray(self._starts[addresses >> BLOCK_SHIFT] + (addresses & _ROW_MASK))
 
 
-class _Scattered:
-    """One array of each block. The kernels get their pointers, which are good for as long as this holds them."""
+class _BlockArrays:
+    """The same array of each block. The kernels read them by pointers, which stay valid while this object lives."""
 
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
         self._dtype = np.result_type(*{array.dtype for array in arrays})
@@ -65,7 +70,8 @@ class _Scattered:
         self._arrays = [np.ascontiguousarray(array, self._dtype) for array in arrays]
         self._row_bytes = self._dtype.itemsize * int(np.prod(self._shape))
         self.pointers = np.array([array.ctypes.data for array in self._arrays], np.uint64)
-        self.objects = np.concatenate(arrays) if self._dtype.hasobject else None  # these need their references counted
+        # Python objects cannot be copied as bytes, since their references must be counted.
+        self.objects = np.concatenate(arrays) if self._dtype.hasobject else None
 
     def take_rows(self, blocks: np.ndarray, rows: np.ndarray) -> np.ndarray:
         from jagline.batches.encode import kernels
@@ -82,5 +88,5 @@ class _Scattered:
         return out
 
 
-def _scattered(groups: Sequence[dict[str, np.ndarray]]) -> dict[str, _Scattered]:
-    return {name: _Scattered([group[name] for group in groups]) for name in groups[0]}
+def _block_arrays(groups: Sequence[dict[str, np.ndarray]]) -> dict[str, _BlockArrays]:
+    return {name: _BlockArrays([group[name] for group in groups]) for name in groups[0]}

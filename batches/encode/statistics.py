@@ -12,30 +12,40 @@ from jagline.batches.encode.vocabulary import Vocabulary
 from jagline.configs.common.versions import check_format
 
 FORMAT = 1
-# In `arrays`, by table: the IDs that are still too rare for a row. A warm start goes on counting them.
+# Under these names, `Statistics.arrays` holds each table's IDs that are still too rare for a row, so that a warm start
+# can go on counting them.
 RARE_KEYS = "rare_keys"
 RARE_COUNTS = "rare_counts"
 
 
 @dataclass
 class Statistics:
-    vocabularies: dict[str, Vocabulary] = field(default_factory=dict)  # by table
-    # The vocabulary tables whose out-of-vocabulary row no rare ID trains.
+    """Everything that the encoders learned from the training rows.
+
+    Attributes:
+        vocabularies: The vocabulary of each table that has one.
+        complete: The tables whose vocabulary holds nearly every ID, so that rare IDs hardly train the
+            out-of-vocabulary row.
+        arrays: What the features and transforms fitted, by the array's name and then by column. For example,
+            `arrays["edges"]["price"]` holds the bucket edges of the column `price`.
+        distinct: The number of distinct IDs that each table saw, if they were counted.
+    """
+
+    vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     complete: list[str] = field(default_factory=list)
-    # What the features fitted, by name and then by column: "moments" ([mean, deviation] x length), bucket "edges", ...
     arrays: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
-    distinct: dict[str, int] = field(default_factory=dict)  # by table: the IDs met, where they were counted
+    distinct: dict[str, int] = field(default_factory=dict)
 
     def vocabulary_rows(self) -> dict[str, int]:
         return {table: vocabulary.rows for table, vocabulary in self.vocabularies.items()}
 
     def for_scoring(self) -> Self:
-        return replace(
-            self, arrays={name: own for name, own in self.arrays.items() if name not in (RARE_KEYS, RARE_COUNTS)}
-        )
+        """Returns these statistics without the counts of rare IDs, which only a warm start needs."""
+        kept = {name: by_column for name, by_column in self.arrays.items() if name not in (RARE_KEYS, RARE_COUNTS)}
+        return replace(self, arrays=kept)
 
     def to_bytes(self) -> bytes:
-        """One safetensors file."""
+        """Returns the content of one safetensors file."""
         header = {
             "format": FORMAT,
             "hash": HASH_VERSION,

@@ -1,4 +1,4 @@
-"""Times as IDs: calendar features of a row's time, and the age of an event in buckets."""
+"""Turns times into IDs: the calendar parts of a row's time, and the bucket of an event's age."""
 
 import numpy as np
 
@@ -15,30 +15,37 @@ BUCKET_BOUNDARIES = np.array(
     ],
     np.int64,
 )
+"""The boundaries between the buckets of an event's age, in seconds, from 5 seconds to a year."""
 NUM_TIME_BUCKETS = len(BUCKET_BOUNDARIES) + 1
+"""The rows of a table that embeds the buckets of an event's age. Row 0 is for an event without a time."""
 
-# Every boundary is a multiple of 5 seconds and, from the second minute on, of 60: two small arrays replace a search.
-_LAST_GAP = int(BUCKET_BOUNDARIES[-1])
+# Every boundary after the first minute is a whole number of minutes. So a look-up table can replace the search: it has
+# an entry for each second of the first minute, and then one for each minute.
+_OLDEST_AGE = int(BUCKET_BOUNDARIES[-1])
 _BY_SECOND = np.searchsorted(BUCKET_BOUNDARIES, np.arange(61)) + 1
-_BY_MINUTE = np.minimum(np.searchsorted(BUCKET_BOUNDARIES, np.arange(2, _LAST_GAP // 60 + 1) * 60), 62) + 1
+_BY_MINUTE = np.searchsorted(BUCKET_BOUNDARIES, np.arange(2, _OLDEST_AGE // 60 + 1) * 60) + 1
 _BUCKETS = np.concatenate([_BY_SECOND, _BY_MINUTE]).astype(np.uint8)
 
 
 def time_buckets(row_times: np.ndarray, event_times: np.ndarray) -> np.ndarray:
-    """1 plus the boundaries strictly below each event's age, at most 63; 0 where the event has no positive time."""
-    gaps = np.clip(row_times - event_times, 0, _LAST_GAP).astype(np.int32)
-    buckets = _BUCKETS.take(np.minimum(gaps, (gaps + 59) // 60 + 59))
+    """Returns the bucket of each event's age, which is 1 plus the number of boundaries that are below it.
+
+    An age of over a year counts as a year. An event whose time is not positive gets bucket 0.
+    """
+    ages = np.clip(row_times - event_times, 0, _OLDEST_AGE).astype(np.int32)
+    # The age in minutes is rounded up, and minute 2 has the entry 61. Within the first minute, `ages` is the smaller.
+    buckets = _BUCKETS.take(np.minimum(ages, (ages + 59) // 60 + 59))
     buckets *= event_times > 0
     return buckets
 
 
 def calendar(seconds: np.ndarray) -> dict[str, np.ndarray]:
-    """The parts named in `CALENDAR_ROWS`, in UTC and counted from 0."""
+    """Returns the calendar parts that `CALENDAR_ROWS` names, in UTC and counted from 0."""
     days = seconds // 86400
     months = days.astype("datetime64[D]").astype("datetime64[M]")
     return {
         "hour": seconds // 3600 % 24,
-        "weekday": (days + 3) % 7,
+        "weekday": (days + 3) % 7,  # Monday is 0, and 1970 began on a Thursday.
         "day": days - months.astype("datetime64[D]").astype(np.int64),
         "month": months.astype(np.int64) % 12,
     }

@@ -8,11 +8,12 @@ from jagline.batches.keys import compiled
 from jagline.batches.keys.grouping import empty_slots
 
 OOV_ROW = 0
+# A vocabulary of integers up to this size may be an array that is indexed by key.
 _DIRECT_KEYS = 1 << 22
 
 
 class Vocabulary:
-    """`keys[i]` has row `i + 1`; every other key has `OOV_ROW`."""
+    """Maps `keys[i]` to row `i + 1`, and every other key to `OOV_ROW`, the out-of-vocabulary row."""
 
     def __init__(self, keys: np.ndarray) -> None:
         self.keys = keys
@@ -22,34 +23,37 @@ class Vocabulary:
         return len(self.keys) + 1
 
     def lookup(self, keys: np.ndarray) -> np.ndarray:
-        if self._direct is not None:
-            return self._direct.take(np.minimum(keys, np.uint64(len(self._direct) - 1)).view(np.int64))
+        if self._row_by_key is not None:
+            return self._row_by_key.take(np.minimum(keys, np.uint64(len(self._row_by_key) - 1)).view(np.int64))
         if compiled.active():
             from jagline.batches.keys import kernels
 
-            found = np.empty(len(keys), np.int32)
-            kernels.find_keys(np.ascontiguousarray(keys), self.keys, self._slots, found)
-            return found
-        ordered, rows = self._sorted
-        nearest = np.minimum(np.searchsorted(ordered, keys), len(ordered) - 1)
-        return np.where(ordered[nearest] == keys, rows[nearest], np.int32(OOV_ROW))
+            table_rows = np.empty(len(keys), np.int32)
+            kernels.find_keys(np.ascontiguousarray(keys), self.keys, self._hash_slots, table_rows)
+            return table_rows
+        sorted_keys, rows = self._sorted
+        nearest = np.minimum(np.searchsorted(sorted_keys, keys), len(sorted_keys) - 1)
+        return np.where(sorted_keys[nearest] == keys, rows[nearest], np.int32(OOV_ROW))
 
     def grown(self, keys: np.ndarray) -> "Vocabulary":
-        """This vocabulary with the new ones among `keys` at its end, so that every known key keeps its row."""
+        """Returns this vocabulary with the new ones among `keys` at its end, so that every known key keeps its row."""
         return Vocabulary(np.concatenate([self.keys, keys[self.lookup(keys) == OOV_ROW]]))
 
     @cached_property
-    def _direct(self) -> np.ndarray | None:
-        """Small integer keys index an array, which is many times faster than a search."""
+    def _row_by_key(self) -> np.ndarray | None:
+        """An array that is indexed by key, if all keys are small integers. That is many times faster than a search.
+
+        Its last entry is `OOV_ROW`, and stands for every larger key.
+        """
         largest = int(self.keys.max(initial=0))
         if largest > min(_DIRECT_KEYS, 4096 + 64 * len(self.keys)):
             return None
-        direct = np.full(largest + 2, OOV_ROW, np.int32)
-        direct[self.keys] = np.arange(1, self.rows)
-        return direct
+        row_by_key = np.full(largest + 2, OOV_ROW, np.int32)
+        row_by_key[self.keys] = np.arange(1, self.rows)
+        return row_by_key
 
     @cached_property
-    def _slots(self) -> np.ndarray:
+    def _hash_slots(self) -> np.ndarray:
         from jagline.batches.keys import kernels
 
         slots = empty_slots(len(self.keys))

@@ -1,4 +1,4 @@
-"""`type: number`: a scaled dense input, with embedded quantile buckets and, on request, its values as IDs."""
+"""The feature type `number`: a scaled dense input, with embedded quantile buckets and optionally its values as IDs."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from jagline.batches.schema.profile import ColumnProfile
 
 _ROWS_PER_BUCKET = 500
+_FEWEST_BUCKETS = 4
+_MOST_BUCKETS = 64
 
 
 class Numeric(Feature):
@@ -32,18 +34,20 @@ class Numeric(Feature):
 
     @property
     def dense_width(self) -> int:
-        return 1 + (self.config.pieces or 0) + bool(self.config.flag_missing)
+        missing_flags = 1 if self.config.flag_missing else 0
+        return 1 + (self.config.pieces or 0) + missing_flags
 
     def fields(self, embedding: EmbeddingConfig) -> list[FieldSpec]:
         fields = self._as_id.fields(embedding) if self.config.as_id else []
-        buckets = self.config.buckets
-        return fields + ([FieldSpec.with_own_table(self.column, "bucket", buckets)] if buckets else [])
+        if self.config.buckets:
+            fields.append(FieldSpec.with_own_table(self.column, "bucket", self.config.buckets))
+        return fields
 
     def sized(self, rows: int) -> FeatureConfig:
         if self.in_sequence or self.config.buckets is not None:
             return self.config
         power_of_two = 1 << max((rows // _ROWS_PER_BUCKET).bit_length() - 1, 0)
-        return self.config.replace(buckets=min(max(power_of_two, 4), 64))
+        return self.config.replace(buckets=min(max(power_of_two, _FEWEST_BUCKETS), _MOST_BUCKETS))
 
     def fit(self, kind: pa.DataType, profile: "ColumnProfile") -> Fit:
         values = profile.sampled_values()
@@ -55,8 +59,8 @@ class Numeric(Feature):
             fitted["edges"] = bucket_edges(values, config.buckets)
         if config.pieces:
             fitted["knots"] = knots(values, config.pieces)
-        flag = profile.missing > 0 if config.flag_missing is None else config.flag_missing
-        return Fit(config.replace(flag_missing=flag, as_id=bool(config.as_id)), fitted)
+        flag_missing = profile.missing > 0 if config.flag_missing is None else config.flag_missing
+        return Fit(config.replace(flag_missing=flag_missing, as_id=bool(config.as_id)), fitted)
 
     def encode(self, rows: Rows) -> Encoded:
         fields: list[np.ndarray | Ragged] = list(self._as_id.encode(rows).fields) if self.config.as_id else []
@@ -66,16 +70,23 @@ class Numeric(Feature):
         dense = [self._scaled(values, rows)]
         if self.config.pieces:
             dense.append(numeric.piecewise_linear(values, rows.statistics.arrays["knots"][self.column]))
-        return Encoded(fields, [*dense, np.isnan(values)] if self.config.flag_missing else dense)
+        if self.config.flag_missing:
+            dense.append(np.isnan(values))
+        return Encoded(fields, dense)
 
     def encode_events(self, entries: pa.Array, lengths: np.ndarray, rows: Rows) -> np.ndarray:
         return self._scaled(arrays.floats(entries), rows)
 
     def describe(self, embedding: EmbeddingConfig) -> str:
         config = self.config
-        ways = [f"in {config.buckets} buckets"] * bool(config.buckets) + ["also as an ID"] * bool(config.as_id)
-        ways += [f"in {config.pieces} linear pieces"] * bool(config.pieces)
-        return ", ".join(["number", SCALE_WORDS[str(config.scale)], *ways])
+        parts = ["number", SCALE_WORDS[str(config.scale)]]
+        if config.buckets:
+            parts.append(f"in {config.buckets} buckets")
+        if config.as_id:
+            parts.append("also as an ID")
+        if config.pieces:
+            parts.append(f"in {config.pieces} linear pieces")
+        return ", ".join(parts)
 
     @cached_property
     def _as_id(self) -> Categorical:

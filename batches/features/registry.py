@@ -1,4 +1,4 @@
-"""The feature types by their config words, and a config's features as instances of them."""
+"""The registry of feature types, and the functions that build a config's features from it."""
 
 from jagline.batches.features.base import Feature
 from jagline.batches.features.columns import InputColumn
@@ -19,38 +19,42 @@ FEATURE_TYPES = Registry[Feature](
         "text": "jagline.batches.features.text:Text",
     },
 )
+"""The feature types by name. `@FEATURE_TYPES.register("name")` adds a `Feature` for the process that imports it."""
 
 
 def feature_of(column: str, config: FeatureConfig, in_sequence: bool = False) -> Feature:
-    """`config.type` must be set."""
-    return FEATURE_TYPES.get(str(config.type), f"features.{column}.type")(column, config, in_sequence)
+    """Creates the feature that `config.type` names, which must be set."""
+    feature_class = FEATURE_TYPES.get(str(config.type), f"features.{column}.type")
+    return feature_class(column, config, in_sequence)
 
 
 def feature_configs(config: RunConfig) -> dict[str, FeatureConfig]:
-    """Those of the columns, and those of the transforms' results."""
+    """Returns the feature configs of the raw columns and of the transforms' results."""
     return config.features | {name: transform.feature for name, transform in config.transforms.items()}
 
 
 def features_of(config: RunConfig) -> dict[str, Feature]:
-    members = {column for sequence in config.sequences.values() for column in sequence.columns}
-    return {name: feature_of(name, feature, name in members) for name, feature in feature_configs(config).items()}
+    in_sequences = {column for sequence in config.sequences.values() for column in sequence.columns}
+    return {name: feature_of(name, feature, name in in_sequences) for name, feature in feature_configs(config).items()}
 
 
 def sequences_of(config: RunConfig) -> list[EventSequence]:
-    """In the model's order."""
+    """Returns the config's sequences, in the model's order."""
     return [_sequence(config, name) for name in natural_order(config.sequences)]
 
 
 def model_columns(config: RunConfig) -> dict[str, InputColumn]:
-    """The raw columns that the model reads: the features' own, and then those that they need beside."""
-    inputs = [feature.inputs() for feature in features_of(config).values()]
-    columns = {own.name: own for own, *_ in inputs}
-    for listed in [*inputs, *(_sequence(config, name).inputs() for name in config.sequences), transform_inputs(config)]:
-        for column in listed:
+    """Returns the raw columns that the model reads: first the features' own, and then all others that it needs."""
+    feature_inputs = [feature.inputs() for feature in features_of(config).values()]
+    sequence_inputs = [_sequence(config, name).inputs() for name in config.sequences]
+    columns = {inputs[0].name: inputs[0] for inputs in feature_inputs}
+    for inputs in [*feature_inputs, *sequence_inputs, transform_inputs(config)]:
+        for column in inputs:
             columns.setdefault(column.name, column)
     return {name: column for name, column in columns.items() if name not in config.transforms}
 
 
 def _sequence(config: RunConfig, name: str) -> EventSequence:
-    members = [feature_of(column, config.features[column], True) for column in config.sequences[name].columns]
-    return EventSequence(name, config.sequences[name], members, config.data.time)
+    sequence = config.sequences[name]
+    members = [feature_of(column, config.features[column], in_sequence=True) for column in sequence.columns]
+    return EventSequence(name, sequence, members, config.data.time)

@@ -1,4 +1,4 @@
-"""What a feature encodes from, and what it gives back."""
+"""The input and the result of `Feature.encode`, and helpers that say where a bad value is."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,9 +20,27 @@ _OOV_SALT = 100
 
 @dataclass
 class Encoded:
-    # For each of the feature's fields: a table row (or -1) per row, or a `Ragged` of them if the field is multi-hot.
+    """What `Feature.encode` returns.
+
+    Attributes:
+        fields: One array for each of the feature's `fields`. It holds each row's index into the field's table, or -1
+            where the value is missing. A multi-hot field has a `Ragged` of such indices instead.
+        dense: Arrays of shape `[rows]` or `[rows, n]`, with `dense_width` columns in all.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from jagline.batches import Encoded
+
+        prices = np.array([4.0, 250.0, np.nan])
+        price_band = np.where(np.isnan(prices), -1, prices > 100)
+        encoded = Encoded(fields=[price_band], dense=[np.nan_to_num(np.log1p(prices))])
+        ```
+    """
+
     fields: Sequence[np.ndarray | Ragged] = ()
-    dense: Sequence[np.ndarray] = ()  # [rows] or [rows, n] each, `dense_width` columns in all
+    dense: Sequence[np.ndarray] = ()
 
 
 @dataclass
@@ -41,23 +59,32 @@ class Rows:
         return self.columns[column]
 
     def fitted(self, column: str, name: str) -> np.ndarray | None:
-        """An array that the feature's `fit` returned."""
+        """Returns the array that the column's feature stored under `name` in `fit`, or None if it stored none."""
         return self.statistics.arrays.get(name, {}).get(column)
 
     def table_rows(self, column: str, ids: pa.Array, lengths: np.ndarray | None = None) -> np.ndarray:
-        """The rows of these IDs in the column's table. `lengths` says how many IDs each row of the data has."""
+        """Returns each ID's row in the column's table.
+
+        For a list column, `ids` holds the entries end to end, and `lengths` says how many of them each row has.
+        """
         encoder = self.id_encoders[column]
-        found = encoder.encode(ids, self.counts.setdefault(column, IdCounts()))
+        table_rows = encoder.encode(ids, self.counts.setdefault(column, IdCounts()))
         if self.training and encoder.oov_rate:
-            # The salt is the column's turn among the ID columns, so `Encoder` must keep their order.
-            chosen = uniform(self.row_ids, salt=_OOV_SALT + len(self.counts)) < encoder.oov_rate
-            found[(chosen if lengths is None else np.repeat(chosen, lengths)) & (found != MISSING)] = OOV_ROW
-        return found
+            # No rare ID trains this table's out-of-vocabulary row, so a few random rows do. The salt is the column's
+            # position among the ID columns, which is why `Encoder` must keep their order.
+            hidden = uniform(self.row_ids, salt=_OOV_SALT + len(self.counts)) < encoder.oov_rate
+            if lengths is not None:
+                hidden = np.repeat(hidden, lengths)
+            table_rows[hidden & (table_rows != MISSING)] = OOV_ROW
+        return table_rows
 
 
 @contextmanager
 def reading(column: str | None, lengths: np.ndarray | None = None) -> Iterator[None]:
-    """Names the column in an error, and turns the index of a list's entry into its row."""
+    """Adds the column's name to a `BadValueError` that is raised inside.
+
+    With `lengths`, the error's position is that of a list's entry, and is converted to that entry's row.
+    """
     try:
         yield
     except BadValueError as error:
@@ -68,6 +95,7 @@ def reading(column: str | None, lengths: np.ndarray | None = None) -> Iterator[N
 
 
 def check_parallel(lengths: np.ndarray, expected: np.ndarray, other: str) -> None:
+    """Checks that each row's list is as long as the one in the parallel column named `other`."""
     if (differs := lengths != expected).any():
         row = int(differs.argmax())
         raise BadValueError(

@@ -1,4 +1,7 @@
-"""A pretrained sentence encoder in ONNX. Its files are among a feature's fitted arrays, and so travel with a model."""
+"""Runs a pretrained sentence encoder in ONNX.
+
+The encoder's files are kept among a feature's fitted arrays, so runs and bundles carry them.
+"""
 
 import os
 import threading
@@ -25,17 +28,18 @@ _FOLDER_FILES = ("model.onnx", "tokenizer.json")
 _GRAPH = "encoder_graph"
 _TOKENIZER = "encoder_tokenizer"
 _DIGEST = "encoder_digest"
-_KNOWN_KEYS = "encoded_keys"  # ascending
+_KNOWN_KEYS = "encoded_keys"  # the keys of the texts whose vectors are stored, in ascending order
 _KNOWN_VECTORS = "encoded_vectors"
 
 _MOST_TOKENS = 128
-_REMEMBERED_TEXTS = 1 << 17
-_encoders: dict[int, "SentenceEncoder"] = {}  # by digest, since one process builds many encoders of one model
-_building = threading.Lock()
+_CACHED_TEXTS = 1 << 17
+# Encoders are cached by the digest of their files, since one process builds many `Encoder`s for the same model.
+_encoders: dict[int, "SentenceEncoder"] = {}
+_encoders_lock = threading.Lock()
 
 
 class SentenceEncoder:
-    """The mean of a text's token vectors, at length 1 and in float16. Threads may share it."""
+    """Encodes a text as the mean of its token vectors, scaled to length 1, in float16. Threads may share it."""
 
     def __init__(self, graph: bytes, tokenizer: str) -> None:
         require_extra("text", "A sentence encoder", "onnxruntime", "tokenizers")
@@ -46,32 +50,38 @@ class SentenceEncoder:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 4
-        self._remembered: dict[str, np.ndarray] = {}
+        self._cache: dict[str, np.ndarray] = {}
         try:
             self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
             self._tokenizer = tokenizers.Tokenizer.from_str(tokenizer).compile()
             self._truncation = tokenizers.Truncation(_MOST_TOKENS)
-            self._inputs = [given.name for given in self._session.get_inputs()]
+            self._inputs = [graph_input.name for graph_input in self._session.get_inputs()]
             self.width = len(self("a"))
         except Exception as error:  # ONNX Runtime's errors have no narrower base
             raise UserError(f"The sentence encoder cannot be run: {error!s:.300}") from None
 
     def __call__(self, text: str) -> np.ndarray:
-        """One text at a time, since 8-bit layers scale by their whole batch, and one row must not change another."""
-        if (vector := self._remembered.get(text)) is None:
+        """Returns the text's vector.
+
+        Texts are not batched, because 8-bit layers scale by their whole batch, and one row must not change another.
+        """
+        if (vector := self._cache.get(text)) is None:
             ids = np.array([self._tokenizer.encode(text, padding=None, truncation=self._truncation).ids], np.int64)
             inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
             output = self._session.run(None, {name: inputs[name] for name in self._inputs})[0]
             mean = output.reshape(-1, output.shape[-1]).mean(0)
             vector = (mean / max(np.linalg.norm(mean), 1e-9)).astype(np.float16)
-            if len(self._remembered) >= _REMEMBERED_TEXTS:
-                self._remembered = {}
-            self._remembered[text] = vector
+            if len(self._cache) >= _CACHED_TEXTS:
+                self._cache = {}
+            self._cache[text] = vector
         return vector
 
 
 def fetched(name: str, key: str) -> dict[str, np.ndarray]:
-    """The arrays that hold the encoder of this name, or of this folder. `key` is the config key that names it."""
+    """Returns the files of the encoder with this name, or in this folder, as arrays to store.
+
+    `key` is the config key that named the encoder, for messages.
+    """
     paths = _downloaded(key) if name == _MINILM else [Path(name, file) for file in _FOLDER_FILES]
     if not all(path.is_file() for path in paths):
         raise UserError(f"{key} must be {_MINILM}, or a folder with {' and '.join(_FOLDER_FILES)}, and is {name!r}.")
@@ -82,31 +92,37 @@ def fetched(name: str, key: str) -> dict[str, np.ndarray]:
 
 def encoder_of(fitted: Arrays) -> SentenceEncoder:
     digest = int(fitted[_DIGEST][0])
-    with _building:
+    with _encoders_lock:
         if digest not in _encoders:
             _encoders[digest] = SentenceEncoder(fitted[_GRAPH].tobytes(), fitted[_TOKENIZER].tobytes().decode())
         return _encoders[digest]
 
 
 def vectors(text: pa.Array, length: int, fitted: Arrays, width: int) -> np.ndarray:
-    """[texts, width] of the first `length` characters, or zeros for a missing text. Stored vectors are looked up."""
-    encoder = encoder_of(fitted)  # so that a missing package shows when the model loads, and not at the first new text
+    """Returns a [texts, width] matrix of the vectors of each text's first `length` characters.
+
+    A missing text gets zeros. A text whose vector is stored in `fitted` is looked up, and not encoded again.
+    """
+    # The encoder is built even if every vector is stored, so that a missing package shows when the model loads, and not
+    # at the first new text.
+    encoder = encoder_of(fitted)
     text = pc.utf8_slice_codeunits(text, 0, length)
     keys, present = canonical_keys(text)
-    found = np.zeros((len(text), width), np.float32)
-    lacking = np.ones(len(text), bool) if present is None else present.copy()
-    if len(known := fitted.get(_KNOWN_KEYS, ())):
-        places = np.minimum(np.searchsorted(known, keys), len(known) - 1)
-        is_known = lacking & (fitted[_KNOWN_KEYS][places] == keys)
-        found[is_known] = fitted[_KNOWN_VECTORS][places[is_known]]
-        lacking &= ~is_known
-    for row, cell in zip(np.flatnonzero(lacking).tolist(), text.filter(lacking).to_pylist(), strict=True):
-        found[row] = encoder(cell)
-    return found
+    matrix = np.zeros((len(text), width), np.float32)
+    to_encode = np.ones(len(text), bool) if present is None else present.copy()
+    known = fitted.get(_KNOWN_KEYS, ())
+    if len(known):
+        positions = np.minimum(np.searchsorted(known, keys), len(known) - 1)
+        is_known = to_encode & (fitted[_KNOWN_KEYS][positions] == keys)
+        matrix[is_known] = fitted[_KNOWN_VECTORS][positions[is_known]]
+        to_encode &= ~is_known
+    for row, cell in zip(np.flatnonzero(to_encode).tolist(), text.filter(to_encode).to_pylist(), strict=True):
+        matrix[row] = encoder(cell)
+    return matrix
 
 
 def stored_vectors(text: pa.Array, length: int, fitted: Arrays, width: int) -> dict[str, np.ndarray]:
-    """More fitted arrays, with which `vectors` need never encode these texts again."""
+    """Returns arrays to add to `fitted`, so that `vectors` never has to encode these texts again."""
     distinct = pc.unique(pc.utf8_slice_codeunits(text, 0, length).drop_null())
     keys, _ = canonical_keys(distinct)
     order = np.argsort(keys)

@@ -1,4 +1,4 @@
-"""`type: text`: free text, as its words and character n-grams, and if asked as a pretrained encoder's vector."""
+"""The feature type `text`: words and character n-grams, and optionally a pretrained encoder's vector."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -31,7 +31,7 @@ _MOST_TABLE_ROWS = 1 << 18
 
 
 class Text(Feature):
-    """Tokens are hashed into a table of the column's own, so a word that training never met is no special case."""
+    """Hashes a text's tokens into a table of the column's own, so a word that training never saw needs no handling."""
 
     keys = frozenset({"length", "token_rows", "encoder", "encoder_width", "as_id", "table", "text"})
     value_kind = "id"
@@ -71,13 +71,12 @@ class Text(Feature):
         fields = list(self._as_id.encode(rows).fields) if self.config.as_id else []
         values = rows[self.column]
         if self.config.token_rows:
-            keys, owners = self.tokens(values, rows.statistics)
-            counts = np.bincount(owners, minlength=len(values))
+            keys, text_of_token = self.tokens(values, rows.statistics)
+            counts = np.bincount(text_of_token, minlength=len(values))
             ids = (keys % np.uint64(self.config.token_rows)).astype(rows.id_type)
-            # A sum over the root of the count has one size for a title and for a page.
-            fields.append(
-                Ragged(offsets_of(counts), {"ids": ids, "weights": (counts[owners] ** -0.5).astype(np.float32)})
-            )
+            # Dividing by the root of the count gives a title and a whole page vectors of similar length.
+            weights = (counts[text_of_token] ** -0.5).astype(np.float32)
+            fields.append(Ragged(offsets_of(counts), {"ids": ids, "weights": weights}))
         if not self.config.encoder:
             return Encoded(fields)
         return Encoded(fields, [self.vectors(values, rows.statistics) * self.dense_width**0.25])
@@ -87,21 +86,21 @@ class Text(Feature):
         return tokens.tokens(values, self._length)
 
     def vectors(self, values: pa.Array, statistics: Statistics) -> np.ndarray:
-        """[rows, `dense_width`], each of length 1, or zeros for a missing text."""
+        """Returns a [rows, `dense_width`] matrix of vectors of length 1, with zeros for a missing text."""
         return sentences.vectors(tokens.as_text(values), self._length, self._fitted(statistics), self.dense_width)
 
     def stored_vectors(self, values: pa.ChunkedArray, statistics: Statistics) -> dict[str, np.ndarray]:
-        """Fitted arrays that spare a model from encoding these texts whenever it is loaded."""
+        """Returns arrays to store with the model, so that it need not encode these texts each time it is loaded."""
         text = tokens.as_text(values.combine_chunks())
         return sentences.stored_vectors(text, self._length, self._fitted(statistics), self.dense_width)
 
     def describe(self, embedding: EmbeddingConfig) -> str:
-        ways = ["text, as words and n-grams"]
+        parts = ["text, as words and n-grams"]
         if self.config.encoder:
-            ways.append(f"by {self.config.encoder}")
+            parts.append(f"by {self.config.encoder}")
         if self.config.as_id:
-            ways.append("also as an ID")
-        return ", ".join(ways)
+            parts.append("also as an ID")
+        return ", ".join(parts)
 
     @cached_property
     def _as_id(self) -> Categorical:

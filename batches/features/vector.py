@@ -1,4 +1,4 @@
-"""`type: vector`: a list of floats of one length, as dense inputs."""
+"""The feature type `vector`: lists of floats of one length, as dense inputs."""
 
 from typing import TYPE_CHECKING
 

@@ -1,1 +1,1 @@
-"""The half of a task that needs no model: what its label column holds, and its encoding."""
+"""Labels are the part of a task that needs no model: they check the label column and encode it as numbers."""

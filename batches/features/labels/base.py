@@ -13,29 +13,70 @@ from jagline.configs.tasks import TaskConfig
 
 
 class LabelError(Exception):
-    """What is wrong with the training labels, as the rest of a sentence that begins "The label ..."."""
+    """Raised by a task's `fit` to refuse the training labels.
+
+    The user sees the message after the words "The label 'NAME' in the training rows of FILE", so write it as the rest
+    of that sentence.
+
+    Example:
+        ```python
+        from jagline.batches import LabelError
+
+
+        def fit(self, profile):  # a method of your Task
+            if not profile.is_numeric:
+                raise LabelError("holds text, and a percentile needs numbers.")
+            return self.config, "the 90th percentile"
+        ```
+    """
 
 
 class Label(ABC):
-    """Instances hold no state beyond their config, and are shared between threads."""
+    """Checks and encodes one task's label column.
 
-    keys: ClassVar[frozenset[str]] = frozenset({"options"})  # those of `tasks.NAME` that apply, besides the common ones
+    Threads share one instance, so it must hold no state beyond its config.
+
+    Attributes:
+        keys: The keys of `tasks.NAME` that apply to this type, besides `label`, `type` and `weight`.
+    """
+
+    keys: ClassVar[frozenset[str]] = frozenset({"options"})
 
     def __init__(self, name: str, config: TaskConfig) -> None:
         self.name = name
         self.config = config
 
     def fit(self, profile: LabelProfile) -> tuple[TaskConfig, str]:
-        """The config with its gaps filled, and a clause for the log. Raise `LabelError` to refuse the labels."""
+        """Checks the training labels, and fills in the keys that the config leaves unset.
+
+        Args:
+            profile: The counts of the label's values in the training rows.
+
+        Returns:
+            The completed config, and a few words for the log on how the label is read.
+
+        Raises:
+            LabelError: If the task cannot be learned from these labels.
+        """
         return self.config, str(self.config.type)
 
     @abstractmethod
     def encode(self, array: pa.Array) -> np.ndarray:
-        """One float per row, NaN where the task leaves the row out. Raise `BadValueError` for a wrong value."""
+        """Encodes labels as numbers.
+
+        Args:
+            array: The label column of some rows.
+
+        Returns:
+            One float for each row, or NaN where the task leaves the row out.
+
+        Raises:
+            BadValueError: If a label is not valid.
+        """
 
 
 def encode_values(array: pa.Array, number_of: Callable[[Value, Any], float]) -> np.ndarray:
-    """Calls `number_of` once per distinct value, with its `label_value` and the value as written."""
+    """Encodes labels by calling `number_of(label_value(raw), raw)` once for each distinct value."""
     if is_list(array.type):
         raise BadValueError("a label must be a single value, not a list.")
     if array.null_count == len(array):
@@ -53,6 +94,7 @@ def encode_values(array: pa.Array, number_of: Callable[[Value, Any], float]) -> 
 
 
 def refuse_rows(wrong: np.ndarray, values: np.ndarray, problem: str) -> None:
+    """Raises a `BadValueError` for the first row that is marked `wrong`, if there is one."""
     if wrong.any():
         row = int(wrong.argmax())
         raise BadValueError(

@@ -1,4 +1,4 @@
-"""One of several classes."""
+"""Multi-class labels, which name one of several classes."""
 
 from collections import Counter
 from typing import Any
@@ -13,35 +13,36 @@ from jagline.configs.tasks import TaskConfig
 
 
 class MulticlassLabel(Label):
-    """A row's label is the index of its class."""
+    """Encodes a label as the index of its class."""
 
     keys = frozenset({"classes"})
 
     def fit(self, profile: LabelProfile) -> tuple[TaskConfig, str]:
         task = self.config
-        ordered = sorted(profile.present, key=lambda value: (isinstance(value, str), value))
-        met: list[Any] = []
-        for value in ordered:
+        sorted_values = sorted(profile.present, key=lambda value: (isinstance(value, str), value))
+        seen_classes: list[Any] = []
+        for value in sorted_values:
+            # Texts that spell the same number in different ways, such as "4.1" and "4.10", are different classes.
             numerals = sorted(profile.numerals.get(value, ()))
-            met += numerals if len(numerals) > 1 else [profile.spellings[value]]
+            seen_classes += numerals if len(numerals) > 1 else [profile.spellings[value]]
         if task.classes is None:
             if not profile.complete:
                 raise LabelError(
                     f"has over {COUNTED_VALUES:,} values. If they are amounts, set tasks.{self.name}.type=regression; "
                     f"if classes, list them in tasks.{self.name}.classes."
                 )
-            task = task.replace(classes=met)
+            task = task.replace(classes=seen_classes)
         classes = task.classes or []
         if len({numeral(name) or label_value(name) for name in classes}) < len(classes):
             raise LabelError(f"has a class twice in tasks.{self.name}.classes, where case does not count.")
-        if len(met) == 1:
+        if len(seen_classes) == 1:
             raise LabelError(f"has only one class, {profile.listed()}. Training needs at least two.")
         return task, f"{len(classes)} classes ({profile.listed()})"
 
     def encode(self, array: pa.Array) -> np.ndarray:
         classes = self.config.classes or []
         by_numeral = {numeral(name): index for index, name in enumerate(classes) if numeral(name)}
-        # A number stands for a class only where no other class spells that number too.
+        # A number matches a class by its value only if no other class has the same value.
         spellings = Counter(map(label_value, classes))
         by_value = {label_value(name): index for index, name in enumerate(classes) if spellings[label_value(name)] == 1}
 

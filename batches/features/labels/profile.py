@@ -1,4 +1,4 @@
-"""What the training rows hold in a label column."""
+"""Counts and samples the values of a label column in the training rows."""
 
 import math
 from collections import Counter
@@ -13,30 +13,43 @@ from jagline.batches.encode.arrays import BadValueError, is_list
 from jagline.batches.keys.hashing import uniform
 
 COUNTED_VALUES = 2048
-_SAMPLED_ROWS = 2048  # of each microshard
+_SAMPLED_ROWS = 2048  # from each microshard
 _SAMPLE_SALT = 13
+_LISTED_VALUES = 5
 _BOOLEANS = {"true": 1, "false": 0}
 
 Value = int | float | str | None
 
 
 def label_value(value: Any) -> Value:
-    """One spelling per label: True, 1.0 and "1" are 1, and text loses its case, its spaces and a final full stop."""
+    """Returns a label in its canonical form, or None if it is missing.
+
+    True, 1.0 and "1" all become 1. Text loses its case, the spaces around it and a final full stop.
+    """
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(value, str):
         text = value.strip().removesuffix(".").casefold()
+        if text in _BOOLEANS:
+            return _BOOLEANS[text]
         try:
-            value = _BOOLEANS[text] if text in _BOOLEANS else int(text) if text.isdecimal() else float(text)
+            value = int(text) if text.isdecimal() else float(text)
         except ValueError:
             return text or None
+    if value is None:
+        return None
     if isinstance(value, float):
-        return None if math.isnan(value) else int(value) if value.is_integer() else value
-    return value if value is None else int(value) if isinstance(value, int) else str(value)
+        if math.isnan(value):
+            return None
+        return int(value) if value.is_integer() else value
+    return int(value) if isinstance(value, int) else str(value)
 
 
 def numeral(value: Any) -> str | None:
-    """Text that reads as a number, as it is written. As names of classes, "4.1" and "4.10" differ."""
+    """Returns text that reads as a number in its original spelling, and None for any other value.
+
+    The spelling matters because "4.1" and "4.10" may name different classes.
+    """
     text = value.decode(errors="replace") if isinstance(value, bytes) else value
     if not isinstance(text, str) or not isinstance(label_value(text), int | float):
         return None
@@ -46,20 +59,30 @@ def numeral(value: Any) -> str | None:
 
 @dataclass
 class LabelProfile:
-    counts: Counter[Value] = field(default_factory=Counter)  # by `label_value`, for up to COUNTED_VALUES of them
-    spellings: dict[Value, Any] = field(default_factory=dict)  # each value as it was first written
-    numerals: dict[Value, set[str]] = field(default_factory=dict)  # every text that spells a number
-    samples: list[tuple[int, list[Value]]] = field(default_factory=list)  # each microshard's rows, and some values
-    complete: bool = True  # whether every value is counted
+    """What the training rows hold in a label column. Every value here is in the form that `label_value` gives.
+
+    Attributes:
+        counts: The rows of each value, for up to `COUNTED_VALUES` values. Nulls are counted under None.
+        spellings: Each value as it was first written.
+        numerals: For each number, every text that spelled it.
+        samples: For each microshard, its number of rows and a sample of its values.
+        complete: Whether `counts` has every value.
+    """
+
+    counts: Counter[Value] = field(default_factory=Counter)
+    spellings: dict[Value, Any] = field(default_factory=dict)
+    numerals: dict[Value, set[str]] = field(default_factory=dict)
+    samples: list[tuple[int, list[Value]]] = field(default_factory=list)
+    complete: bool = True
 
     def add(self, array: pa.Array) -> None:
-        """One microshard's labels."""
+        """Adds the labels of one microshard."""
         if is_list(array.type):
             raise BadValueError("a label must be a single value, not a list.")
-        coded = array.dictionary_encode(null_encoding="encode") if array.null_count < len(array) else None
-        if coded is None:
+        if array.null_count == len(array):
             self.counts[None] += len(array)
             return
+        coded = array.dictionary_encode(null_encoding="encode")
         codes = coded.indices.to_numpy()
         counts = np.bincount(codes)
         frequent = np.argsort(-counts, kind="stable")[:COUNTED_VALUES]
@@ -77,9 +100,10 @@ class LabelProfile:
             self.counts[value] += count
             if text := numeral(raw):
                 self.numerals.setdefault(value, set()).add(text)
-            self.spellings.setdefault(
-                value, raw.strip() if isinstance(raw, str) else raw if type(raw) is bool else value
-            )
+            if isinstance(raw, str):
+                self.spellings.setdefault(value, raw.strip())
+            else:
+                self.spellings.setdefault(value, raw if type(raw) is bool else value)
         else:
             self.complete = False
 
@@ -93,7 +117,7 @@ class LabelProfile:
         return not any(isinstance(value, str) for value in self.counts)
 
     def numbers(self) -> tuple[np.ndarray, np.ndarray]:
-        """Numbers that stand for the column, and how many rows each stands for."""
+        """Returns the column's numbers and the rows of each. If not all were counted, it estimates from the samples."""
         pairs: list[tuple[Value, float]] = list(self.present.items())
         if not self.complete:
             pairs = [(value, rows / len(values)) for rows, values in self.samples for value in values]
@@ -101,6 +125,7 @@ class LabelProfile:
         return numbers[:, 0], numbers[:, 1]
 
     def listed(self, values: Sequence[Value] | None = None) -> str:
-        """For a message: these values, or the most frequent ones."""
+        """Returns the first few of these values, or of the most frequent ones, as text for a message."""
         values = list(self.present) if values is None else values
-        return ", ".join(repr(self.spellings[value])[:40] for value in values[:5]) + ", ..." * (len(values) > 5)
+        text = ", ".join(repr(self.spellings[value])[:40] for value in values[:_LISTED_VALUES])
+        return f"{text}, ..." if len(values) > _LISTED_VALUES else text

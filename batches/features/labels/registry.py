@@ -1,4 +1,4 @@
-"""The labels by task type."""
+"""The registry of labels, by the name that `tasks.NAME.type` gives."""
 
 from jagline.batches.features.labels.base import Label
 from jagline.configs.common.errors import UserError
@@ -17,8 +17,8 @@ LABELS = Registry[Label](
 
 
 def label_of(name: str, task: TaskConfig) -> Label:
-    """Tasks stored without a type are binary."""
-    kind = LABELS.get(task.type or "binary", f"tasks.{name}.type")
-    if not (isinstance(kind, type) and issubclass(kind, Label)):
+    """Creates the task's label. A task that was stored without a type is binary."""
+    label_class = LABELS.get(task.type or "binary", f"tasks.{name}.type")
+    if not (isinstance(label_class, type) and issubclass(label_class, Label)):
         raise UserError(f"tasks.{name}.type: {task.type!r} must be a subclass of jagline.trainer.Task.")
-    return kind(name, task)
+    return label_class(name, task)

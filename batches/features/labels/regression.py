@@ -1,4 +1,4 @@
-"""An amount, such as a rating, a price or a watch time."""
+"""Regression labels: amounts such as a rating, a price or a watch time."""
 
 import numpy as np
 import pyarrow as pa
@@ -10,11 +10,15 @@ from jagline.batches.features.labels.profile import LabelProfile
 from jagline.configs.tasks import TaskConfig
 
 LOG_LINK_LOSSES = ("poisson", "tweedie", "softmax")
-_SKEWED = 2.0  # that of the exponential distribution
+_SKEWED = 2.0  # the skewness of the exponential distribution
 
 
 class RegressionLabel(Label):
-    """The head works on (label - offset) / unit, after `scale`. Labels stay in their own units until the loss."""
+    """Encodes a label as the amount itself.
+
+    The head predicts (label - offset) / unit, where the label is first scaled as `scale` says. The loss applies that
+    conversion, so encoded labels keep their own units.
+    """
 
     keys = frozenset({"loss", "scale", "offset", "unit", "huber_delta", "tweedie_power"})
 
@@ -30,11 +34,9 @@ class RegressionLabel(Label):
             raise LabelError(f"is {profile.listed()} in every row, so there is nothing to learn.")
         mean, deviation = _moments(values, rows)
         if task.loss is None:
-            # A log link tames the tail and still predicts the mean, which the logarithm of the label would not.
-            skew = np.average(((values - mean) / deviation) ** 3, weights=rows)
-            skewed = skew > _SKEWED and values.min() >= 0 and min(profile.present) >= 0 and task.scale is None
-            implied = "huber" if task.huber_delta else "tweedie" if task.tweedie_power or skewed else "squared"
-            task = task.replace(loss=implied)
+            skewness = np.average(((values - mean) / deviation) ** 3, weights=rows)
+            is_skewed = skewness > _SKEWED and values.min() >= 0 and min(profile.present) >= 0
+            task = task.replace(loss=_default_loss(task, is_skewed))
         if task.loss in LOG_LINK_LOSSES:
             if task.scale == "log":
                 raise LabelError(f"has the {task.loss} loss, whose link is a logarithm already. Remove {key}.scale.")
@@ -42,8 +44,11 @@ class RegressionLabel(Label):
                 raise LabelError(f"goes down to {values.min():g}, below the 0 that {key}.loss={task.loss} needs.")
             offset = 0.0
             unit = mean
+        elif task.scale == "log":
+            offset, unit = _moments(signed_log(values), rows)
         else:
-            offset, unit = _moments(signed_log(values), rows) if task.scale == "log" else (mean, deviation)
+            offset = mean
+            unit = deviation
         if task.scale == "none":
             offset = 0.0
             unit = 1.0
@@ -62,6 +67,20 @@ class RegressionLabel(Label):
         return values
 
 
+def _default_loss(task: TaskConfig, is_skewed: bool) -> str:
+    """Returns the loss that the task's other keys imply, or else the one that suits the label."""
+    if task.huber_delta:
+        return "huber"
+    # Tweedie's log link tames a long tail and still predicts the mean, which the logarithm of the label would not.
+    if task.tweedie_power or (is_skewed and task.scale is None):
+        return "tweedie"
+    return "squared"
+
+
 def _moments(values: np.ndarray, rows: np.ndarray) -> tuple[float, float]:
+    """Returns the mean and the standard deviation of values that each stand for some rows.
+
+    A deviation of 0 becomes 1.
+    """
     mean = np.average(values, weights=rows)
     return float(mean), float(np.sqrt(np.average(np.square(values - mean), weights=rows))) or 1.0

@@ -1,4 +1,4 @@
-"""The next item of a history, which comes from a log and from no label column."""
+"""The label of a retrieval task. Its target is a history's next item, so there is no label column to encode."""
 
 import numpy as np
 import pyarrow as pa
