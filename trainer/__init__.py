@@ -18,6 +18,7 @@ __all__, __getattr__ = lazy_exports(
         "tasks.base": ("Task",),
         "tasks.metrics.base": ("Metric", "Outcomes", "RowMetric", "SumMetric"),
         "training.callbacks": ("Callback", "TrainingState"),
+        "serving.scoring.explain": ("explain",),
         "serving.scoring.recommend": ("recommend",),
         "tuning.api": ("tune",),
         "serving": ("Predictor", "Recommender", "dump", "export"),

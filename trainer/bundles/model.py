@@ -52,8 +52,8 @@ class LoadedModel:
         self.tasks = Tasks(self.encoder.config)
         self.columns = [InputColumn(**column) for column in manifest["columns"]]
         self.contract = config.data.contract.under(config.data.text)
-        self._side_tables = [restore_side_table(side, bundle.arrays(side["file"])) for side in manifest["side_tables"]]
-        self.reader = RowReader(self.columns, self.contract, side_columns(config, self._side_tables))
+        self.side_tables = [restore_side_table(side, bundle.arrays(side["file"])) for side in manifest["side_tables"]]
+        self.reader = RowReader(self.columns, self.contract, side_columns(config, self.side_tables))
         self._lock = threading.RLock()
         self._take_manifest(manifest)
 

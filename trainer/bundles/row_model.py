@@ -27,7 +27,7 @@ class RowModel(LoadedModel):
         layout = self.encoder.layout
         self.weights = Weights(bundle, layout, partial(DenseModel, layout, config=config), loading.device)
         self._encoded_columns = self.encoder.columns()
-        self._chunk_rows = max(scoring_rows(layout), config.train.batch_size if config.sequences else 0)
+        self.chunk_rows = max(scoring_rows(layout), config.train.batch_size if config.sequences else 0)
 
     def read(self, data: Any) -> Columns:
         """Returns the model's `columns` as plain arrays, from an Arrow table, a DataFrame or a list of dicts."""
@@ -52,9 +52,9 @@ class RowModel(LoadedModel):
         IDs are tallied in `counts` by table, and in `by_column` by column.
         """
         rows = len(next(iter(columns.values())))
-        chunk_rows = self._chunk_rows
+        chunk_rows = self.chunk_rows
         parts = []
-        with self._lock, torch.no_grad():
+        with self._lock:
             for start in range(0, rows, chunk_rows):
                 chunk = (
                     columns
@@ -66,20 +66,29 @@ class RowModel(LoadedModel):
                 except BadValueError as error:
                     error.row = None if error.row is None else error.row + start
                     raise
-                head_inputs, _ = self.weights.embed(block, counts)
-                logits = self.weights.dense.head(head_inputs)
-                parts.append(self.weights.dense.calibration(logits.reshape(len(block), -1)))
+                parts.append(self.block_outputs(block, counts))
                 if by_column is not None:
                     add_counts(by_column, block.counts)
         if not parts:
             return torch.zeros(0, self.tasks.width)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
+    def block_outputs(self, block: Block, counts: dict[str, IdCounts] | None = None) -> torch.Tensor:
+        """Returns `outputs` for rows that are encoded already."""
+        with self._lock, torch.no_grad():
+            head_inputs, _ = self.weights.embed(block, counts)
+            logits = self.weights.dense.head(head_inputs)
+            return self.weights.dense.calibration(logits.reshape(len(block), -1))
+
+    def with_side_columns(self, columns: Columns) -> Columns:
+        """Returns the columns that the encoder reads, which include those of the side tables."""
+        if not self.side_tables:
+            return columns
+        return joined(columns, self.side_tables, self._encoded_columns, self.contract)
+
     def encode(self, columns: Columns) -> Block:
         """Joins on the side tables, and encodes the rows."""
-        if self._side_tables:
-            columns = joined(columns, self._side_tables, self._encoded_columns, self.contract)
-        return self.encoder.encode(columns)
+        return self.encoder.encode(self.with_side_columns(columns))
 
     def onnx_inputs(self, data: Any) -> dict[str, np.ndarray]:
         """Returns the inputs of the bundle's `model.onnx` for these rows, by name."""

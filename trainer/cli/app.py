@@ -23,6 +23,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     ranking.prepare,
     runs.evaluate,
     runs.predict,
+    runs.explain,
     retrieval.recommend,
     runs.audit,
     *insight.COMMANDS,

@@ -1,4 +1,4 @@
-"""`jagline evaluate`, `predict` and `audit`."""
+"""`jagline evaluate`, `predict`, `explain` and `audit`."""
 
 from typing import Annotated
 
@@ -56,6 +56,28 @@ def predict(
 
     options.start_ranks(1 if is_bundle(run) else nproc)
     api.predict(run, data, out, keep or (), overrides or (), allow_custom_head)
+    show(f"Wrote {shown(out)}")
+
+
+def explain(
+    model: _Model,
+    data: options.Data,
+    out: Annotated[
+        str, typer.Option("--out", metavar="F", help="The file to write, in the format that its name says.")
+    ],
+    overrides: options.Overrides = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COL", help="Input columns to copy beside the results.")
+    ] = None,
+    allow_custom_head: _AllowCustomHead = False,
+) -> None:
+    """Write each row's score, with each input column's contribution to it.
+
+    The column `base` plus a row's contributions is the logit of its score, or a regression's value.
+    """
+    from jagline.trainer.serving.scoring.explain import explain as write_explanations
+
+    write_explanations(model, data, out, keep or (), overrides or (), allow_custom_head)
     show(f"Wrote {shown(out)}")
 
 

@@ -96,6 +96,9 @@ def serve(
     max_history: Annotated[
         int, typer.Option(min=1, metavar="N", help="The newest events that the state keeps of a user.")
     ] = Limits.history,
+    max_explain_rows: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The most rows of a request to /explain. 0 turns that route off.")
+    ] = Limits.explained_rows,
 ) -> None:
     """Score requests over HTTP. With JAGLINE_SERVE_TOKEN set, they need it as a bearer token."""
     from jagline.configs.section import parse_bytes
@@ -125,7 +128,14 @@ def serve(
     follower = follow(bundle, allow_custom_head, device)
     server.allow_more_files()
     limits = Limits(
-        max_rows, limit, max_pending, batch_rows, max_connections, max_history, keep_alive_seconds=keep_alive
+        rows=max_rows,
+        body_bytes=limit,
+        pending=max_pending,
+        batch_rows=batch_rows,
+        connections=max_connections,
+        history=max_history,
+        keep_alive_seconds=keep_alive,
+        explained_rows=max_explain_rows,
     )
     model = follower.model
     if (events or state) and not isinstance(model, ItemModel):

@@ -21,17 +21,34 @@ _JSON_KEY = "user_id"
 def kept_columns(
     source: Source, tasks: Tasks, keep: Sequence[str], out: Location | None, inputs: Sequence[Input] = ()
 ) -> list[str]:
-    """The input columns that go beside the scores. Call it before scoring: it refuses what could not be written."""
-    source = source.as_given()
+    """Returns the input columns that go beside the scores. Call it first: it refuses what could not be written."""
     if out is not None:
-        ours = "|".join([r"score(_.*)?", "predictions", *map(re.escape, tasks.column_names)])
-        check_table(out, [source, *inputs], ours, "a file of scores")
+        score_columns = "|".join([r"score(_.*)?", "predictions", *map(re.escape, tasks.column_names)])
+        check_table(out, [source.as_given(), *inputs], score_columns, "a file of scores")
         if format_of(out)[0] == ".json":
-            keep = [_json_key(source, tasks, keep, out)]
-    columns = list(dict.fromkeys(map(source.require, keep)))
-    for column in set(columns) & set(tasks.column_names):
-        raise UserError(f"Cannot keep the column {column!r}, because the scores have that name.")
-    return columns
+            keep = [_json_key(source.as_given(), tasks, keep, out)]
+    return KeptColumns(source, keep, tasks.column_names).names
+
+
+class KeptColumns:
+    """Puts input columns in front of tables of results, which come in the order of the source's rows."""
+
+    def __init__(self, source: Source, keep: Sequence[str], result_names: Sequence[str]) -> None:
+        source = source.as_given()
+        self.names = list(dict.fromkeys(map(source.require, keep)))
+        for column in set(self.names) & set(result_names):
+            raise UserError(f"Cannot keep the column {column!r}, because the scores have that name.")
+        self._schema = pa.schema([source.schema.field(column).with_nullable(True) for column in self.names])
+        self._chunks = (chunk for part in source.row_groups for chunk in source.read(part, self.names, _CHUNK_ROWS))
+        self._waiting = self._schema.empty_table()
+
+    def beside(self, results: pa.Table) -> pa.Table:
+        """Returns the next rows' kept columns, followed by their `results`."""
+        while self.names and len(self._waiting) < len(results):
+            self._waiting = pa.concat_tables([self._waiting, pa.table(next(self._chunks)).cast(self._schema)])
+        kept = self._waiting[: len(results)]
+        self._waiting = self._waiting[len(results) :]
+        return pa.table([*kept.columns, *results.columns], [*self.names, *results.column_names])
 
 
 def _json_key(source: Source, tasks: Tasks, keep: Sequence[str], out: Location) -> str:
@@ -56,27 +73,15 @@ def _json_key(source: Source, tasks: Tasks, keep: Sequence[str], out: Location) 
 def beside_scores(
     source: Source, keep: Sequence[str], tasks: Tasks, scores: Iterable[np.ndarray]
 ) -> Iterator[pa.Table]:
-    """The kept columns with their rows' scores, which come as [rows, scores] in the source's order. Never nothing."""
-    source = source.as_given()
-    schema = pa.schema([source.schema.field(column).with_nullable(True) for column in keep])
-    chunks = (chunk for part in source.row_groups for chunk in source.read(part, keep, _CHUNK_ROWS))
-    waiting = schema.empty_table()
+    """Yields at least one table of the kept columns and the scores, which come as [rows, scores] in order."""
+    kept = KeptColumns(source, keep, tasks.column_names)
     empty = True
-
-    def table(values: np.ndarray) -> pa.Table:
-        nonlocal waiting
-        while keep and waiting.num_rows < len(values):
-            waiting = pa.concat_tables([waiting, pa.table(next(chunks)).cast(schema)])
-        columns = waiting[: len(values)].columns
-        waiting = waiting[len(values) :]
-        return pa.table([*columns, *tasks.columns(values).values()], [*keep, *tasks.column_names])
-
     for values in scores:
         for start in range(0, len(values), _CHUNK_ROWS):
             empty = False
-            yield table(np.asarray(values[start : start + _CHUNK_ROWS]))
+            yield kept.beside(pa.table(tasks.columns(np.asarray(values[start : start + _CHUNK_ROWS]))))
     if empty:
-        yield table(np.zeros((0, tasks.width)))
+        yield kept.beside(pa.table(tasks.columns(np.zeros((0, tasks.width)))))
 
 
 def write_scores(out: Location, tables: Iterator[pa.Table]) -> None:

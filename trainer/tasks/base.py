@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ScoreKind = Literal["probability", "amount", "classes", "list"]
+_SMALLEST_PROBABILITY = 1e-15
 
 
 class Task(Label):
@@ -61,6 +62,11 @@ class Task(Label):
     def link(self, outputs: "Tensor") -> "Tensor":
         """Outputs to scores, both [rows, width]. It becomes part of the ONNX graph."""
         return outputs
+
+    def explained_values(self, outputs: "Tensor") -> "Tensor":
+        """Returns what `explain` shares out among the columns: the logit of a probability, or else the score."""
+        scores = self.link(outputs)
+        return scores if self.score_kind == "amount" else scores.logit(eps=_SMALLEST_PROBABILITY)
 
     def columns(self, scores: np.ndarray) -> dict[str, np.ndarray | pa.Array]:
         """What `predict` writes for scores [rows, width]."""

@@ -57,6 +57,12 @@ class Tasks:
         """In float64, where different outputs stay different scores."""
         return self.link(outputs.cpu().double()).numpy()
 
+    def explained_values(self, outputs: "Tensor") -> np.ndarray:
+        """Returns each score's logit, or a regression's value, in float64."""
+        outputs = outputs.cpu().double()
+        by_task = [task.explained_values(outputs[:, span]).numpy() for task, span in zip(self, self.spans, strict=True)]
+        return np.concatenate(by_task, axis=1)
+
     def columns(self, scores: np.ndarray) -> dict[str, np.ndarray | pa.Array]:
         """What `predict` writes."""
         columns: dict[str, np.ndarray | pa.Array] = {}

@@ -111,6 +111,15 @@ class StoredModel(ABC):
         self.workload.require(LabelledRows, self.path)
         return self._open_rows(data, labelled)
 
+    @cached_property
+    def row_model(self) -> "RowModel":
+        """The whole model in this process, on the CPU, if it scores rows."""
+        import torch
+
+        from jagline.trainer.bundles.row_model import RowModel
+
+        return self.load(RowModel, torch.device("cpu"))
+
     def world(self) -> "World":
         """The ranks that torchrun has started, or else this process alone."""
         from jagline.trainer.runtime.single_process import join_if_launched
@@ -152,7 +161,9 @@ class StoredRun(StoredModel):
         from jagline.trainer.bundles.model import Loading
         from jagline.trainer.bundles.writing import write_bundle
 
-        encoder = self.workload.encoder(self.trained_config, self._statistics)
+        # The caller may have named other side tables, as it must if they have moved.
+        data = self.trained_config.data.replace(joins=self.config.data.joins)
+        encoder = self.workload.encoder(self.trained_config.replace(data=data), self._statistics)
         with scratch(Path(tempfile.gettempdir(), "model"), folder=True) as folder:
             bundle = write_bundle(self.checkpoint, encoder, folder / "bundle")
             return kind(bundle, Loading(allow_custom_head=True, device=device, exact=True))
@@ -226,20 +237,12 @@ class StoredBundle(StoredModel):
     def row_scorer(self, source: Source, labelled: bool) -> "Scorer":
         from jagline.trainer.evaluation.bundle_scoring import BundleScorer
 
-        return BundleScorer(self._row_model, source, labelled)
-
-    @cached_property
-    def _row_model(self) -> "RowModel":
-        import torch
-
-        from jagline.trainer.bundles.row_model import RowModel
-
-        return self.load(RowModel, torch.device("cpu"))
+        return BundleScorer(self.row_model, source, labelled)
 
     def _open_rows(self, data: Data, labelled: bool) -> Source:
         if self._has_overrides:
             raise UserError(f"{self.path} is a bundle, which has no config keys to set but data.where.")
-        model = self._row_model
+        model = self.row_model
         texts = [column.name for column in model.columns if column.text]
         source = open_source(data, model.config.data.text, texts, model.contract, every_row=not labelled)
         source = with_contract(source, model.contract)

@@ -26,6 +26,7 @@ from jagline.trainer.retrieval.model import ItemModel
 from jagline.trainer.serving.http.access import Access
 from jagline.trainer.serving.http.arrow_body import ARROW, read_arrow
 from jagline.trainer.serving.http.batching import Input, MicroBatcher
+from jagline.trainer.serving.http.explaining import Explanations
 from jagline.trainer.serving.http.limits import Limits, Refusal
 from jagline.trainer.serving.http.monitoring import ServerMetrics
 from jagline.trainer.serving.http.openapi import describe
@@ -41,6 +42,7 @@ from jagline.trainer.serving.http.requests import (
     SimilarRequest,
     no_rows,
 )
+from jagline.trainer.serving.scoring.explain import NOT_FOR_RECOMMENDERS
 from jagline.trainer.serving.state.opening import open_store
 from jagline.trainer.serving.state.shop import ShopState
 from jagline.trainer.serving.state.store import Store, StoreUnavailableError
@@ -69,17 +71,23 @@ class Service:
         self.state = ShopState(store or open_store(None, follower.path), limits.history)
         self._access = access or Access()
         self.batcher = MicroBatcher(limits.batch_rows, self.metrics.scored)
+        self._explanations = Explanations(limits)
         self._pending = self._pending_bytes = 0
         self._parser = ThreadPoolExecutor(1, "jagline-parser")  # a parsed body is many times its size, so one at a time
 
     def close(self) -> None:
         self._parser.shutdown()
+        self._explanations.close()
         self.batcher.close()
         self.state.close()
 
     async def predict(self, request: Request) -> Response:
         """Scores rows, given as JSON or as an Arrow IPC stream."""
         return await self._answer(request, self._predict)
+
+    async def explain(self, request: Request) -> Response:
+        """Gives each row's score with each input column's contribution to it."""
+        return await self._answer(request, lambda _, body, model: self._explanations.answer(body, model))
 
     async def rank(self, request: Request) -> Response:
         """Scores candidates in one shared context, and returns the best `top_k` by their places in the request."""
@@ -192,7 +200,8 @@ class Service:
             await self._receive(request, body)
             model = self.follower.model
             if not isinstance(model, REQUESTS[path].answered_by if path in REQUESTS else ItemModel):
-                raise UserError(f"This model {workload_of(model.config).purpose}")
+                purpose = NOT_FOR_RECOMMENDERS if path == "/explain" else workload_of(model.config).purpose
+                raise UserError(f"This model {purpose}")
             answer = await work(request, bytes(body), model)
             status = 200
         except RecursionError:
@@ -249,6 +258,7 @@ class _TokenCheck:
 def build_app(service: Service, token: str | None = None) -> FastAPI:
     app = FastAPI(title="jagline", redoc_url=None)
     app.post("/predict")(service.predict)
+    app.post("/explain")(service.explain)
     app.post("/rank")(service.rank)
     app.post("/recommend")(service.recommend)
     app.post("/similar")(service.similar)

@@ -24,6 +24,9 @@ class Limits:
     history: int = 10_000  # the newest events that the state keeps of a user
     idle_seconds: float = 10.0  # for a connection to send a request's headers, or to take its answer
     keep_alive_seconds: float = 75.0  # between two requests. Proxies commonly keep their connections for 60
+    explained_rows: int = 256  # of a request to /explain, in which a row costs about a thousand predictions
+    pending_explanations: int = 4
+    explanation_seconds: float = 30.0  # of work on one request to /explain
 
     def check_rows(self, rows: int) -> None:
         if rows > self.rows:

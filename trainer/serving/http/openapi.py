@@ -3,6 +3,7 @@
 from typing import Any
 
 from jagline.trainer.bundles.model import LoadedModel
+from jagline.trainer.explanation.explainer import explanation_names
 from jagline.trainer.retrieval.model import ItemModel
 from jagline.trainer.serving.http.arrow_body import ARROW
 from jagline.trainer.serving.http.limits import Limits
@@ -49,7 +50,7 @@ def describe(document: Schema, model: LoadedModel, limits: Limits, secured: bool
         for key, field in body["properties"].items():
             for form in field.get("anyOf", [field]):
                 if form.get("type") == "array":
-                    form["maxItems"] = limits.rows
+                    form["maxItems"] = min(limits.rows, limits.explained_rows) if path == "/explain" else limits.rows
             if key == "task":
                 field["anyOf"][0]["enum"] = model.tasks.rankings()
         arrow = {ARROW: {"schema": {"type": "string", "format": "binary"}}} if path == "/predict" else {}
@@ -109,6 +110,7 @@ def _answers(model: LoadedModel) -> dict[str, Schema]:
         predicted["classes"] = _object(classes)
     return {
         "/predict": predicted,
+        "/explain": {"rows": _list(_explained_row(model))},
         "/rank": {"indices": _list({"type": "integer"}), **predicted, "scores": scores},
         "/recommend": {"items": _list(_ID), "scores": scores, "reasons": _list(reason)},
         "/similar": {"items": _list(_ID), "scores": scores},
@@ -116,6 +118,12 @@ def _answers(model: LoadedModel) -> dict[str, Schema]:
         "/items": {"updated": _COUNT},
         _USER_PATH: {"erased": _COUNT},
     }
+
+
+def _explained_row(model: LoadedModel) -> Schema:
+    inputs = [column.name for column in model.columns]
+    numbers = [*model.tasks.score_names(), *explanation_names(model.tasks, inputs)]
+    return _object({name: {} for name in model.tasks.column_names} | {name: {"type": "number"} for name in numbers})
 
 
 def _object(properties: Schema, *required: str) -> Schema:

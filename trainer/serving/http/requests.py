@@ -28,7 +28,7 @@ from jagline.trainer.bundles.row_model import RowModel
 from jagline.trainer.bundles.rows import check_rows, column_values, key_names
 from jagline.trainer.retrieval.model import ItemModel
 from jagline.trainer.serving.http.json_body import parse_json
-from jagline.trainer.serving.http.limits import Limits
+from jagline.trainer.serving.http.limits import Limits, Refusal
 
 
 def _single_values(items: Any) -> Any:
@@ -90,6 +90,19 @@ class PredictRequest(RequestBody):
     answered_by = RowModel
 
     rows: Rows = Field(description="a list of objects, each with the columns of one row")
+
+
+class ExplainRequest(PredictRequest):
+    @classmethod
+    def parse(cls, body: bytes, limits: Limits) -> Self:
+        request = super().parse(body, limits)
+        if len(request.rows) > limits.explained_rows:
+            raise Refusal(
+                413,
+                f"The request has {len(request.rows):,} rows, and the limit for /explain is "
+                f"{limits.explained_rows:,} (--max-explain-rows). Split it, or use `jagline explain`.",
+            )
+        return request
 
 
 class ListRequest(RequestBody):
@@ -211,6 +224,7 @@ class RankRequest(RequestBody):
 
 REQUESTS: dict[str, type[RequestBody]] = {
     "/predict": PredictRequest,
+    "/explain": ExplainRequest,
     "/rank": RankRequest,
     "/recommend": RecommendRequest,
     "/similar": SimilarRequest,

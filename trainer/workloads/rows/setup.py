@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jagline.batches.encode.statistics import Statistics
+from jagline.batches.features.encoder import Encoder
 from jagline.batches.planning.seen import SeenRows
+from jagline.batches.planning.splits import Selection
 from jagline.batches.schema.contract import settled_contract
 from jagline.batches.schema.explain import summary
 from jagline.batches.schema.fit import Fitted, fit
@@ -14,6 +16,7 @@ from jagline.batches.sources.opening import pinned, scoped
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, load_config
 from jagline.configs.run import RunConfig
+from jagline.trainer.explanation.background import with_background
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Inputs, open_rows
 from jagline.trainer.runs.resume import check_same_files, resumed_config
@@ -122,7 +125,8 @@ def _start(job: Job, sample: Any, parent_rows: SeenRows | None) -> tuple[RunConf
         added = sum(rows - known.get(table, 1) for table, rows in fitted.statistics.vocabulary_rows().items())
         log.info("Warm start from %s; the vocabularies gain %s IDs.", warm.path, f"{added:,}")
         describe_changes(config, warm, source)
-    return config, fitted.statistics, inputs
+    training_rows = inputs.selections(config.data)[0] if sample is None else Selection.everything(source)
+    return config, with_background(Encoder(config, fitted.statistics), training_rows), inputs
 
 
 def _with_rows_to_judge_on(config: RunConfig) -> RunConfig:

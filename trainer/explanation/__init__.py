@@ -1,0 +1,1 @@
+"""Each input column's contribution to a row's score. Imports neither torchrec nor FBGEMM."""
