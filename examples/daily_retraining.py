@@ -31,12 +31,12 @@ ITEMS = 40
 
 
 def clicks(day: int, rows: int, seed: int = 0) -> pa.Table:
-    """Each day, ten users come and ten go, and every item's appeal moves a little."""
-    world = np.random.default_rng(0)
+    """Returns one day's rows. Each day, ten users come and ten go, and every item's appeal moves a little."""
+    market_rng = np.random.default_rng(0)
     rng = np.random.default_rng([day, seed])
-    keenness = world.normal(size=USERS + 10 * DAYS)
-    appeal = world.normal(size=ITEMS)
-    appeal += 0.3 * world.normal(size=(DAYS, ITEMS))[:day].sum(0)
+    keenness = market_rng.normal(size=USERS + 10 * DAYS)
+    appeal = market_rng.normal(size=ITEMS)
+    appeal += 0.3 * market_rng.normal(size=(DAYS, ITEMS))[:day].sum(0)
     user = rng.integers(USERS, size=rows) + 10 * day
     item = rng.integers(ITEMS, size=rows)
     price = rng.normal(size=rows)
@@ -49,20 +49,26 @@ def clicks(day: int, rows: int, seed: int = 0) -> pa.Table:
 
 
 def retrain(folder: Path, day: int) -> dict[str, Any]:
-    """What a nightly job would run. After the first day, it names only the parent and what has changed."""
+    """Does what a nightly job would. After the first day, it names only the parent and what has changed."""
     rows = clicks(day, ROWS)
     if day == BROKEN_DAY:
-        rows = rows.drop_columns("clicked").append_column(
-            "clicked", [np.random.default_rng(0).permutation(rows["clicked"])]
-        )
-    pq.write_table(rows, data := folder / f"day-{day}.parquet")
+        shuffled = np.random.default_rng(0).permutation(rows["clicked"])
+        rows = rows.drop_columns("clicked").append_column("clicked", [shuffled])
+    data = folder / f"day-{day}.parquet"
+    pq.write_table(rows, data)
+
     keys = [f"publish.to={folder / 'live'}", "train.epochs=3"]
-    keys += [f"train.warm_start={folder / f'run-{day - 1}'}"] if day > 1 else ["publish.every_steps=50"]
-    keys += ["features.device.type=id"] * (day == NEW_COLUMN_DAY)
+    if day == 1:
+        keys.append("publish.every_steps=50")
+    else:
+        keys.append(f"train.warm_start={folder / f'run-{day - 1}'}")
+    if day == NEW_COLUMN_DAY:
+        keys.append("features.device.type=id")
     return train(None, keys, data=data, label="clicked", out=folder / f"run-{day}")
 
 
 def ask(url: str, path: str, rows: list[dict[str, Any]] | None = None) -> tuple[int, Any]:
+    """Returns the status and the body of the server's answer, or 0 and None if there was no answer."""
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
     try:
         connection.request("POST" if rows else "GET", path, rows and json.dumps({"rows": rows}))
@@ -75,7 +81,7 @@ def ask(url: str, path: str, rows: list[dict[str, Any]] | None = None) -> tuple[
 
 
 class Client(threading.Thread):
-    """Sends the first day's columns, and notes every status and every model that it meets."""
+    """Keeps sending rows with the first day's columns, and notes every status and every model that it meets."""
 
     def __init__(self, url: str) -> None:
         super().__init__(daemon=True)
@@ -87,18 +93,26 @@ class Client(threading.Thread):
     def run(self) -> None:
         rows = clicks(1, 5).drop_columns("clicked").to_pylist()
         while not self.done.wait(0.02):
-            self.statuses[ask(self.url, "/predict", rows)[0]] += 1
+            status, _ = ask(self.url, "/predict", rows)
+            self.statuses[status] += 1
             self.models.add(served_model(self.url))
 
 
 def served_model(url: str) -> str:
-    return str((ask(url, "/health")[1] or {}).get("model"))
+    _, health = ask(url, "/health")
+    return str(health["model"] if health else None)
+
+
+def newest_published_model(live: Path) -> str:
+    newest = max(live.glob("0*"))  # Publications are numbered, as in 00000001-base.
+    return json.loads((newest / "bundle.json").read_text())["id"]
 
 
 def served_auc(url: str, day: int) -> float:
-    """On fresh rows of that day, with their true labels."""
+    """Returns the served model's AUC on fresh rows of that day, with their true labels."""
     rows = clicks(day, 2000, seed=1)
-    scores = np.array(ask(url, "/predict", rows.to_pylist())[1]["scores"])
+    _, answer = ask(url, "/predict", rows.to_pylist())
+    scores = np.array(answer["scores"])
     clicked = rows["clicked"].to_numpy() > 0
     return float((scores[clicked, None] > scores[~clicked]).mean())
 
@@ -110,12 +124,14 @@ def main(folder: Path) -> None:
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
         try:
             url = server.stdout.readline().split()[-1]
-            (client := Client(url)).start()
+            client = Client(url)
+            client.start()
             for day in range(1, DAYS + 1):
                 before = {served_model(url)}
                 client.models.clear()
-                metrics = retrain(folder, day) if day > 1 else metrics
-                newest = json.loads((max((folder / "live").glob("0*")) / "bundle.json").read_text())["id"]
+                if day > 1:
+                    metrics = retrain(folder, day)
+                newest = newest_published_model(folder / "live")
                 while served_model(url) != newest and server.poll() is None:
                     time.sleep(0.05)
                 statuses = client.statuses.copy()

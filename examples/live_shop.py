@@ -25,6 +25,7 @@ COLUMNS = {"user": "user_id", "item": "item_id", "time": "time"}
 RULES = {"where": {"in_stock": True}, "max_per": {"category": 3}}
 LAUNCHED = {"item_id": "sku-new", "category": "aisle-0", "title": "light red tent", "price": 19.99, "in_stock": True}
 EVENTS_PER_POST = 100
+VISITOR = 10**6  # a user who is not in the log
 
 
 def ask(address: str, path: str, body: dict[str, Any] | None = None) -> Any:
@@ -41,57 +42,53 @@ def say(step: str, **facts: Any) -> None:
 
 
 def live_day(address: str, events: pa.Table) -> None:
-    """A new visitor looks at tents, one of which sells out and one of which is launched. The others go on shopping."""
+    """Acts out a day.
+
+    A new visitor looks at tents, one sells out, a new one is launched, and the others go on shopping.
+    """
     rows = events.to_pylist()
-    visitor = {"user_id": 10**6, "top_k": 5, "reasons": True, **RULES}
+    visitor = {"user_id": VISITOR, "top_k": 5, "reasons": True, **RULES}
     say("a new visitor", **ask(address, "/recommend", visitor))
     seen = [{"user_id": visitor["user_id"], "item_id": item, "time": rows[0]["time"]} for item in ("sku-0", "sku-1")]
     ask(address, "/events", {"rows": seen})
-    say("after two tents", **(answer := ask(address, "/recommend", visitor)))
+    answer = ask(address, "/recommend", visitor)
+    say("after two tents", **answer)
     ask(address, "/items", {"rows": [{"item_id": answer["items"][0], "in_stock": False}, LAUNCHED]})
     say("after the first has sold out", **ask(address, "/recommend", visitor))
     say("like the new tent", **ask(address, "/similar", {"item": LAUNCHED["item_id"], "top_k": 5}))
     # Those who buy the best-selling tents today take the new one too.
-    rows += [row | {"item_id": LAUNCHED["item_id"]} for row in rows if row["item_id"] in {f"sku-{n}" for n in range(9)}]
+    best_sellers = {f"sku-{n}" for n in range(9)}
+    rows += [row | {"item_id": LAUNCHED["item_id"]} for row in rows if row["item_id"] in best_sellers]
     posts = [rows[start : start + EVENTS_PER_POST] for start in range(0, len(rows), EVENTS_PER_POST)]
     say("the day's events", added=len(seen) + sum(ask(address, "/events", {"rows": post})["added"] for post in posts))
 
 
 def main(folder: Path, users: int = USERS, *keys: str) -> None:
-    """`keys` are more config keys for both trainings."""
+    """Trains, serves a day and trains again. `keys` are more config keys for both trainings."""
     log, items = shop(users=users)
-    past = len(log) * 9 // 10
+    logged_events = len(log) * 9 // 10
     folder.mkdir(parents=True)
-    pq.write_table(log[:past], folder / "log.parquet")
+    pq.write_table(log[:logged_events], folder / "log.parquet")
     live = folder / "live"
     settings = [f"publish.to={live}", *keys]
     train(None, settings, events=folder / "log.parquet", items=items, out=folder / "monday", **COLUMNS)
 
-    command = [
-        sys.executable,
-        "-m",
-        "jagline.trainer",
-        "serve",
-        live,
-        "--events",
-        folder / "log.parquet",
-        "--port",
-        "0",
-    ]
+    jagline = [sys.executable, "-m", "jagline.trainer"]
+    command = [*jagline, "serve", live, "--events", folder / "log.parquet", "--port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             address = urlsplit(server.stdout.readline().split()[-1]).netloc
             first_model = ask(address, "/health")["model"]
-            live_day(address, log[past:])
+            live_day(address, log[logged_events:])
 
             collected = {"events": folder / "collected.parquet", "items": folder / "items-now.parquet"}
-            say("written out", logged=past, **dump(live, **collected))
+            say("written out", logged=logged_events, **dump(live, **collected))
             metrics = train(None, settings, out=folder / "tuesday", **collected, **COLUMNS)
             if metrics["publish"]["final_held_back"]:
                 sys.exit(f"The next model was held back: {metrics['publish']['final_held_back']}")
             while ask(address, "/health")["model"] == first_model:
                 time.sleep(0.1)
-            request = {"user_id": 10**6, "reasons": True, "allowed": [LAUNCHED["item_id"]]}
+            request = {"user_id": VISITOR, "reasons": True, "allowed": [LAUNCHED["item_id"]]}
             say("the new tent on the next day", **ask(address, "/recommend", request))
         finally:
             server.terminate()

@@ -13,6 +13,7 @@ import sys
 import zipfile
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,22 +26,35 @@ def records(wheel: zipfile.ZipFile, kind: str) -> list[list[str]]:
     return [line.split("\t") for line in text.splitlines()[1:]]
 
 
+class Rating(NamedTuple):
+    time: int
+    item: int
+    stars: int
+
+
+def split_at(share: float) -> str:
+    """Returns the split of a rating that comes after this share of its user's ratings."""
+    if share < 0.8:
+        return "train"
+    return "valid" if share < 0.9 else "test"
+
+
 def main(wheel_path: str, out: str) -> None:
     wheel = zipfile.ZipFile(wheel_path)
     users = {int(row[0]): row for row in records(wheel, "user")}
     items = {int(row[0]): row for row in records(wheel, "item")}
     events = defaultdict(list)
     for user, item, stars, time in records(wheel, "inter"):
-        events[int(user)].append((int(time), int(item), int(stars)))
+        events[int(user)].append(Rating(int(time), int(item), int(stars)))
 
     splits = defaultdict(list)
     for user, ratings in events.items():
-        ratings.sort(key=lambda event: event[0])
+        ratings.sort(key=lambda event: event.time)
         _, age, gender, occupation, _ = users[user]
         for position, (time, item, stars) in enumerate(ratings):
             past = ratings[max(0, position - HISTORY) : position][::-1]
-            share = position / len(ratings)
-            splits["train" if share < 0.8 else "valid" if share < 0.9 else "test"].append(
+            _, _, release_year, genres = items[item]
+            splits[split_at(position / len(ratings))].append(
                 {
                     "user_id": user,
                     "item_id": item,
@@ -48,11 +62,11 @@ def main(wheel_path: str, out: str) -> None:
                     "age": float(age),
                     "gender": gender,
                     "occupation": occupation,
-                    "release_year": items[item][2],
-                    "genres": items[item][3].split(),
-                    "history_time": [event[0] for event in past],
-                    "history_item_id": [event[1] for event in past],
-                    "history_stars": [event[2] for event in past],
+                    "release_year": release_year,
+                    "genres": genres.split(),
+                    "history_time": [event.time for event in past],
+                    "history_item_id": [event.item for event in past],
+                    "history_stars": [event.stars for event in past],
                     "liked": int(stars >= 4),
                     "loved": int(stars == 5),
                 }
@@ -65,4 +79,6 @@ def main(wheel_path: str, out: str) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
     main(*sys.argv[1:])

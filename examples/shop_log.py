@@ -22,23 +22,27 @@ COLOURS = ["red", "green", "blue", "black", "white", "yellow", "grey"]
 
 
 def shop(seed: int = 0, users: int = USERS) -> tuple[pa.Table, pa.Table]:
+    """Returns the log and the item table."""
     random = np.random.default_rng(seed)
     items = CATEGORIES * ITEMS_PER_CATEGORY
     accessories = random.integers(0, items, (items, 3))
     bought = [random.integers(0, items, users)]
     for _ in range(MOST_EVENTS - 1):
         last = bought[-1]
-        urge = random.random(users)
-        category = np.where(urge < 0.9, last // ITEMS_PER_CATEGORY, random.integers(0, CATEGORIES, users))
+        # Four times in ten a shopper buys an accessory, five times a popular item of the same category, and once a
+        # popular item of any category.
+        draw = random.random(users)
+        category = np.where(draw < 0.9, last // ITEMS_PER_CATEGORY, random.integers(0, CATEGORIES, users))
         popular = category * ITEMS_PER_CATEGORY + (ITEMS_PER_CATEGORY * random.random(users) ** 2).astype(int)
-        bought.append(np.where(urge < 0.4, accessories[last, random.integers(0, 3, users)], popular))
+        bought.append(np.where(draw < 0.4, accessories[last, random.integers(0, 3, users)], popular))
     seconds = random.integers(60, 86400 * 7, (MOST_EVENTS, users)).cumsum(0)
-    places, buyers = np.nonzero(np.arange(MOST_EVENTS)[:, None] < 2 + random.geometric(0.12, users))
+    history_lengths = 2 + random.geometric(0.12, users)
+    positions, buyers = np.nonzero(np.arange(MOST_EVENTS)[:, None] < history_lengths)
     names = np.char.add("sku-", np.arange(items).astype(str))
     log = {
         "user_id": buyers,
-        "item_id": names[np.stack(bought)[places, buyers]],
-        "time": START + seconds[places, buyers],
+        "item_id": names[np.stack(bought)[positions, buyers]],
+        "time": START + seconds[positions, buyers],
     }
     aisles = np.arange(items) // ITEMS_PER_CATEGORY
     table = {
@@ -55,5 +59,6 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else ".")
     folder.mkdir(parents=True, exist_ok=True)
     for name, table in zip(("log", "items"), shop(), strict=True):
-        pq.write_table(table, path := folder / f"{name}.parquet")
+        path = folder / f"{name}.parquet"
+        pq.write_table(table, path)
         print(f"Wrote {path}: {len(table):,} rows")

@@ -32,10 +32,10 @@ def _numbers(table):
 
 
 def batches(split, batch_size):
-    """No vocabulary is needed: a value's 64-bit hash is its ID."""
+    """Yields the split's rows. No vocabulary is needed, since a value's 64-bit hash is its ID."""
     table = _table(split)
-    known = _numbers(_table("train"))
-    numbers = ((_numbers(table) - known.mean(0)) / known.std(0)).astype(np.float32)
+    training_numbers = _numbers(_table("train"))
+    numbers = ((_numbers(table) - training_numbers.mean(0)) / training_numbers.std(0)).astype(np.float32)
     labels = table["label"].to_numpy().astype(np.float32)
     ids = {
         name: np.array([xxhash.xxh64_intdigest(str(value).encode()) for value in table[name].to_pylist()], np.uint64)

@@ -74,7 +74,7 @@ def serve(checkpoint):
 
 
 def auc(scores, labels):
-    """The share of pairs of a positive and a negative row that are in the right order; a tie counts half."""
+    """Returns the share of pairs of a positive and a negative row that are in the right order. A tie counts half."""
     positives = scores[labels == 1].numpy()
     negatives = scores[labels == 0].sort().values.numpy()
     below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
