@@ -13,11 +13,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
-from typing import Any
+from typing import NamedTuple
 
 import jobs
-from common import REPEATS, Result, ratios, scaled
+from common import REPEATS, Result, compared, free_port, scaled
 from criteo import STEPS
 
 from jagline.trainer.runs.files import remove
@@ -27,13 +26,14 @@ _TABLE_ROWS = 100_000
 _BUCKET = "bench"
 
 
-@contextmanager
-def s3_server(folder: Path) -> Iterator[str]:
-    """Yields its name. The environment leads all clients to it, and to nothing else."""
-    import boto3
+class _Job(NamedTuple):
+    training_seconds: float
+    wall_seconds: float
+    checkpoint_bytes: int
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+
+def _point_clients_at(port: int) -> None:
+    """Sets the environment so that every S3 client reaches the local server, and nothing else."""
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     os.environ |= {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_REGION": "us-east-1", "NO_PROXY": "127.0.0.1"}
@@ -42,6 +42,20 @@ def s3_server(folder: Path) -> Iterator[str]:
     os.environ |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
     os.environ |= dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off")
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def s3_server(folder: Path) -> Iterator[str]:
+    """Runs an S3 server with an empty bucket on the last core, and yields the name of its program."""
+    import boto3
+
+    port = free_port()
+    _point_clients_at(port)
     if minio := shutil.which("minio"):
         command = [minio, "server", f"--address=127.0.0.1:{port}", f"--certs-dir={folder}/certs", f"{folder}/objects"]
     else:
@@ -54,10 +68,7 @@ def s3_server(folder: Path) -> Iterator[str]:
         preexec_fn=lambda: os.sched_setaffinity(0, last_core),
     )
     try:
-        while True:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
+        while not _is_listening(port):
             if server.poll() is not None:
                 sys.exit("The S3 server did not start.")
             time.sleep(0.1)
@@ -78,26 +89,27 @@ def measure(folder: Path) -> list[Result]:
         f"checkpoint.every_steps={steps // 2 + 1}",
     ]
 
-    def train(out: str) -> dict[str, Any]:
+    def train(out: str) -> _Job:
         began = time.perf_counter()
-        command = ["-m", "jagline.trainer", "train", jobs.CRITEO, *keys, "--data", rows, "--out", out]
-        jobs.finish(jobs.start(command, cores=1))
-        wall = time.perf_counter() - began
+        jobs.jagline("train", jobs.CRITEO, *keys, "--data", rows, "--out", out, cores=1)
+        wall_seconds = time.perf_counter() - began
         run = RunFolder(out)
-        figures = (run.metrics() or {})["train"]
+        figures = run.metrics()["train"]
         size = sum(path.stat().st_size for path in run.checkpoints()[0].path.rglob("*") if path.is_file())
         remove(run.path)
-        return {"training": figures["rows"] / figures["rows_per_second"], "wall": wall, "bytes": size}
+        return _Job(figures["rows"] / figures["rows_per_second"], wall_seconds, size)
 
+    in_store = []
+    on_disk = []
     with s3_server(folder) as server:
-        pairs = [(train(f"s3://{_BUCKET}/run"), train(str(folder / "run"))) for _ in range(REPEATS)]
+        for _ in range(REPEATS):
+            in_store.append(train(f"s3://{_BUCKET}/run"))
+            on_disk.append(train(str(folder / "run")))
 
-    def result(title: str, key: str, at_most: float | None) -> Result:
-        store, disk = ([run[key] for run in side] for side in zip(*pairs, strict=True))
-        detail = f"{median(store):.1f} and {median(disk):.1f} s; {pairs[0][0]['bytes'] / 1e6:,.0f} MB each, {server}"
-        return Result(title, ratios(store, disk), at_most=at_most, detail=detail)
-
+    unit = f"s; {in_store[0].checkpoint_bytes / 1e6:,.0f} MB each, {server}"
+    training = ([job.training_seconds for job in side] for side in (in_store, on_disk))
+    wall = ([job.wall_seconds for job in side] for side in (in_store, on_disk))
     return [
-        result("Checkpoints to a local S3 server, training time against disk", "training", 1.05),
-        result("The same, time from launch to exit", "wall", None),
+        compared("Checkpoints to a local S3 server, training time against disk", *training, unit, 1, at_most=1.05),
+        compared("The same, time from launch to exit", *wall, unit, 1),
     ]

@@ -3,13 +3,14 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import jobs
-from common import Result, interleaved, ratios, scaled
+from common import REPEATS, Result, compared, interleaved, scaled
 
 from jagline.trainer.runtime.machine import tune_allocators, usable_cores
 
@@ -20,7 +21,7 @@ _WARM_UP_STEPS = 4
 
 @dataclass(frozen=True)
 class Baseline:
-    """Plain PyTorch with the same head, and which of the settings that `jagline` makes for itself it borrows."""
+    """One way to train the same head in plain PyTorch, with or without the settings that jagline makes itself."""
 
     with_tables: bool
     allocators: bool
@@ -37,7 +38,7 @@ BASELINES = {
 
 
 def plain_pytorch(path: str, baseline: Baseline) -> float:
-    """Rows per second on batches that are ready on the device."""
+    """Returns a baseline's rows per second, on batches that are ready on the device."""
     import numpy as np
     import pyarrow.parquet as pq
     import torch
@@ -55,101 +56,99 @@ def plain_pytorch(path: str, baseline: Baseline) -> float:
         columns = [table[name].to_numpy() for name in table.column_names if name.startswith(prefix)]
         return torch.from_numpy(np.stack(columns, 1)).to(device).split(jobs.BATCH)
 
-    shapes = Shapes(tuple(map(str, range(jobs.TABLES))), 16, jobs.NUMBERS, (), ("label",))
+    shapes = Shapes(tuple(map(str, range(jobs.TABLES))), jobs.DIM, jobs.NUMBERS, (), ("label",))
     head = DeepFM(shapes, load_config(jobs.CRITEO).model).to(device)
     if baseline.onednn and device == "cpu":
         speed_up_linear_layers(head, jobs.BATCH)
     optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(head.parameters(), fused=True)]
-    fields = (torch.randn(jobs.BATCH, jobs.TABLES, 16, device=device) / 100).requires_grad_()
+    # Without tables, the head gets these in place of looked-up embeddings.
+    fixed_fields = (torch.randn(jobs.BATCH, jobs.TABLES, jobs.DIM, device=device) / 100).requires_grad_()
     if baseline.with_tables:
-        tables = torch.nn.ModuleList(torch.nn.Embedding(jobs.TABLE_ROWS, 16, sparse=True) for _ in shapes.fields).to(
-            device
-        )
+        tables = torch.nn.ModuleList(torch.nn.Embedding(jobs.TABLE_ROWS, jobs.DIM, sparse=True) for _ in shapes.fields)
+        tables.to(device)
         for weights in tables.parameters():
             torch.nn.init.uniform_(weights, -0.01, 0.01)
         optimizers.append(torch.optim.Adagrad(tables.parameters(), 0.02))
-    rows = 0
-    began = time.perf_counter()
-    for step, (ids, numbers, labels) in enumerate(zip(batches("C"), batches("I"), batches("label"), strict=True)):
+
+    def step(ids: torch.Tensor, numbers: torch.Tensor, labels: torch.Tensor) -> None:
         if baseline.with_tables:
             fields = torch.stack([lookup(column) for lookup, column in zip(tables, ids.T, strict=True)], 1)
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(
-            head(Inputs(fields[: len(ids)], numbers, [])), labels.float()
-        )
+        else:
+            fixed_fields.grad = None
+            fields = fixed_fields[: len(ids)]
+        logits = head(Inputs(fields, numbers, []))
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.float())
         loss.backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        if fields.is_leaf:
-            fields.grad = None
-        loss.item()
-        rows += len(ids)
-        if step + 1 == _WARM_UP_STEPS:
-            rows = 0
-            began = time.perf_counter()
-    return rows / (time.perf_counter() - began)
+        loss.item()  # Reading the loss waits for the device.
+
+    ready = list(zip(batches("C"), batches("I"), batches("label"), strict=True))
+    for batch in ready[:_WARM_UP_STEPS]:
+        step(*batch)
+    began = time.perf_counter()
+    for batch in ready[_WARM_UP_STEPS:]:
+        step(*batch)
+    return (len(table) - _WARM_UP_STEPS * jobs.BATCH) / (time.perf_counter() - began)
 
 
-def measure(folder: Path) -> list[Result]:
+def _compared_with_baselines(speeds: dict[str, list[float]], setting: str, cores: int | None) -> list[Result]:
+    """Returns jagline's speed against each baseline. A ratio of times is the inverse of the ratio of speeds."""
+    ours = speeds[f"ours {setting}"]
+
+    def against_sparse(variant: str, side: str, at_least: float | None = None) -> Result:
+        title = f"Criteo-shaped, speed against sparse `nn.Embedding` {variant}, {setting}"
+        return compared(title, ours, speeds[f"{side} {setting}"], "rows/s", at_least=at_least)
+
+    def against_head(variant: str, side: str, at_most: float | None = None) -> Result:
+        title = f"Criteo-shaped, time against the head alone {variant}, {setting}"
+        return compared(title, speeds[f"{side} {setting}"], ours, "rows/s", at_most=at_most)
+
+    return [
+        against_sparse("as PyTorch comes", "sparse"),
+        against_sparse("with equal allocator settings", "tuned", at_least=1.5),
+        against_sparse("with jagline's linear layers too", "tuned_onednn"),
+        against_head("as PyTorch runs it", "head"),
+        against_head("as jagline runs it", "head_onednn", at_most=1.2 if cores == 1 else 1.35),
+    ]
+
+
+def measure(folder: Path) -> Iterator[Result]:
     import torch
 
     path = jobs.criteo_file(folder, max(scaled(STEPS), 2 * _WARM_UP_STEPS) * jobs.BATCH)
-    starts = []
-
-    def ours(cores: int | None, *keys: str) -> float:
-        run = jobs.train(jobs.CRITEO, *keys, "--data", path, cores=cores)
-        if not keys:
-            starts.append(jobs.seconds_to_first_step(run))
-        return float(run["rows_per_second"])
-
-    def plain(cores: int | None, side: str) -> float:
-        return float(jobs.finish(jobs.start([__file__, path, side], cores))[0].split()[-1])
-
     gpus = torch.cuda.device_count()
-    settings = {"GPU": None} if gpus else {"1 core": 1, f"{usable_cores()} cores": usable_cores()}
+    launch_seconds = []
+
+    def one_rank(cores: int | None) -> float:
+        job = jobs.train(jobs.CRITEO, "--data", path, cores=cores)
+        launch_seconds.append(job.seconds_to_first_step)
+        return job.rows_per_second
+
+    def two_ranks() -> float:
+        return jobs.train(jobs.CRITEO, "--nproc=2", "--data", path, cores=None if gpus else 2).rows_per_second
+
+    def baseline(cores: int | None, name: str) -> float:
+        return float(jobs.finish(jobs.start([__file__, path, name], cores)).output.split()[-1])
+
+    cores_by_setting = {"GPU": None} if gpus else {"1 core": 1, f"{usable_cores()} cores": usable_cores()}
     sides = {}
-    for name, cores in settings.items():
-        sides |= {
-            f"ours {name}": partial(ours, cores),
-            **{f"{side} {name}": partial(plain, cores, side) for side in BASELINES},
-        }
+    for setting, cores in cores_by_setting.items():
+        sides[f"ours {setting}"] = partial(one_rank, cores)
+        sides |= {f"{name} {setting}": partial(baseline, cores, name) for name in BASELINES}
     if (gpus or usable_cores()) > 1:
-        sides["two ranks"] = partial(ours, None if gpus else 2, "--nproc=2")
+        sides["two ranks"] = two_ranks
     speeds = interleaved(sides)
 
-    def result(name: str, top: str, bottom: str, **target: float) -> Result:
-        detail = " and ".join(f"{median(speeds[side]):,.0f}" for side in (top, bottom))
-        return Result(name, ratios(speeds[top], speeds[bottom]), detail=f"{detail} rows/s", **target)  # type: ignore[arg-type]
-
-    results = []
-    for name in settings:
-        our_side = f"ours {name}"
-        against_sparse = "Criteo-shaped, speed against sparse `nn.Embedding`"
-        against_head = "Criteo-shaped, time against the head alone"
-        most = 1.2 if settings[name] == 1 else 1.35
-        results += [
-            result(f"{against_sparse} as PyTorch comes, {name}", our_side, f"sparse {name}"),
-            result(f"{against_sparse} with equal allocator settings, {name}", our_side, f"tuned {name}", at_least=1.5),
-            result(f"{against_sparse} with jagline's linear layers too, {name}", our_side, f"tuned_onednn {name}"),
-            result(f"{against_head} as PyTorch runs it, {name}", f"head {name}", our_side),
-            result(f"{against_head} as jagline runs it, {name}", f"head_onednn {name}", our_side, at_most=most),
-        ]
+    for setting, cores in cores_by_setting.items():
+        yield from _compared_with_baselines(speeds, setting, cores)
     if "two ranks" in speeds:
-        results.append(
-            result(
-                "Criteo-shaped, speed of 2 ranks against 1", "two ranks", f"ours {next(iter(settings))}", at_least=1.6
-            )
-        )
-    imports = interleaved({"torchrec": jobs.seconds_to_import_torchrec})["torchrec"]
-    return [
-        *results,
-        Result(
-            "Criteo-shaped, launch to the first step",
-            starts,
-            " s",
-            detail=f"importing torchrec alone takes {median(imports):.1f} s",
-        ),
-    ]
+        alone = speeds["ours GPU" if gpus else "ours 1 core"]
+        yield compared("Criteo-shaped, speed of 2 ranks against 1", speeds["two ranks"], alone, "rows/s", at_least=1.6)
+    import_seconds = median(jobs.seconds_to_import_torchrec() for _ in range(REPEATS))
+    detail = f"importing torchrec alone takes {import_seconds:.1f} s"
+    yield Result("Criteo-shaped, launch to the first step", launch_seconds, " s", detail=detail)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ ROWS = 512 * BATCH
 
 
 class Loader:
-    """What `jagline train` puts between the files and the pipeline."""
+    """The loader that `jagline train` puts between the files and TorchRec's pipeline, without the model."""
 
     def __init__(self, path: Path, *keys: str, config: Path | None = None) -> None:
         import_torchrec()
@@ -32,7 +32,7 @@ class Loader:
         from jagline.configs import load_config
 
         self._source = open_source(path)
-        self._given = load_config(config, [f"data.train={path}", "data.valid_ratio=0", *keys])
+        self._user_config = load_config(config, [f"data.train={path}", "data.valid_ratio=0", *keys])
         fitted = self.fit()
         self.encoder = Encoder(fitted.config, fitted.statistics)
         self.config = fitted.config
@@ -41,10 +41,10 @@ class Loader:
     def fit(self) -> Any:
         from jagline.batches.schema.fit import fit
 
-        return fit(self._source, self._given)
+        return fit(self._source, self._user_config)
 
     def batches(self, epoch: int, device: str = "cpu", threads: int = 1, cached: bool = True) -> Iterable[Any]:
-        """The trainer keeps encoded rows, as `cached` does, only in a job of several epochs."""
+        """Yields an epoch's batches. With `cached`, encoded rows are kept, as in a job of several epochs."""
         import torch
 
         from jagline.batches.loading.loader import assignment_for, load_steps
@@ -62,13 +62,18 @@ class Loader:
 
 
 def decoded(path: Path) -> Iterable[Any]:
+    """Yields the batches that pyarrow decodes on one thread, which is the least that any loader must do."""
     for file in sorted(path.glob("*.parquet")) if path.is_dir() else [path]:
         yield from pq.ParquetFile(file).iter_batches(use_threads=False)
 
 
-def seconds(items: Callable[[], Iterable[Any]], clock: Callable[[], float] = time.process_time) -> Callable[[], float]:
+def timer(
+    make_batches: Callable[[], Iterable[Any]], clock: Callable[[], float] = time.process_time
+) -> Callable[[], float]:
+    """Returns a side for `interleaved`, which times the iteration over what `make_batches` returns."""
+
     def run() -> float:
-        batches = items()
+        batches = make_batches()
         began = clock()
         for _ in batches:
             pass
@@ -78,7 +83,7 @@ def seconds(items: Callable[[], Iterable[Any]], clock: Callable[[], float] = tim
 
 
 def string_file(integers: Path) -> Path:
-    """The same rows, with each ID as eight hexadecimal digits, as Criteo's are."""
+    """Writes the same rows with each ID as eight hexadecimal digits, as Criteo's are, and returns their file."""
     path = integers.with_suffix(".strings.parquet")
     source = pq.ParquetFile(integers)
     if path.exists():
@@ -93,7 +98,7 @@ def string_file(integers: Path) -> Path:
 
 
 def measure(folder: Path) -> list[Result]:
-    os.environ.setdefault("JAGLINE_KERNELS", "numba")  # as in any long job
+    os.environ.setdefault("JAGLINE_KERNELS", "numba")  # Any long job would choose the kernels.
     rows = max(scaled(ROWS), 32 * BATCH)
     integers = jobs.criteo_file(folder, rows)
     strings = string_file(integers)
@@ -101,16 +106,17 @@ def measure(folder: Path) -> list[Result]:
     by_vocabulary = Loader(strings, "data.label=label", "embedding.encoding=vocabulary", batch)
     by_identity = Loader(integers, batch, config=jobs.CRITEO)
     sides = {
-        "decode strings": seconds(lambda: decoded(strings)),
-        "strings": seconds(lambda: by_vocabulary.batches(0, cached=False)),
-        "caching": seconds(lambda: by_vocabulary.batches(0)),
-        "profile": seconds(lambda: (by_vocabulary.fit() for _ in range(1))),
-        "decode integers": seconds(lambda: decoded(integers)),
-        "integers": seconds(lambda: by_identity.batches(0, cached=False)),
-        "1 thread": seconds(lambda: _on_cores(1, by_vocabulary), time.perf_counter),
-        "2 threads": seconds(lambda: _on_cores(2, by_vocabulary), time.perf_counter),
+        "decode strings": timer(lambda: decoded(strings)),
+        "strings": timer(lambda: by_vocabulary.batches(0, cached=False)),
+        "caching": timer(lambda: by_vocabulary.batches(0)),
+        "profile": timer(lambda: (by_vocabulary.fit() for _ in range(1))),
+        "decode integers": timer(lambda: decoded(integers)),
+        "integers": timer(lambda: by_identity.batches(0, cached=False)),
+        "1 thread": timer(lambda: _on_cores(1, by_vocabulary), time.perf_counter),
+        "2 threads": timer(lambda: _on_cores(2, by_vocabulary), time.perf_counter),
     }
-    for name in ("strings", "integers"):  # loads the kernels and builds the hash tables, which a job does once
+    # A job loads the kernels and builds the hash tables only once, so do that before the timing.
+    for name in ("strings", "integers"):
         sides[name]()
     times = interleaved(sides)
 
@@ -128,7 +134,11 @@ def measure(folder: Path) -> list[Result]:
 
 
 def _on_cores(cores: int, loader: Loader) -> Iterable[Any]:
-    """Pinned, since even one worker has a second thread that collates. New threads inherit this one's cores."""
+    """Yields the loader's batches while the process is pinned to this many cores.
+
+    Even one worker has a second thread that collates, and that must not get a core for free. New threads inherit the
+    pinning.
+    """
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(allowed)[:cores])
     try:

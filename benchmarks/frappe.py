@@ -1,16 +1,16 @@
 """CPU time to validation AUC 0.98 on Frappe. FRAPPE_DATA names the folder that examples/prepare_frappe.py wrote."""
 
+import logging
 import os
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import pyarrow.parquet as pq
 import torch
-from common import Result, interleaved, ratios
+from common import Result, compared, interleaved
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
@@ -21,15 +21,21 @@ GOAL = 0.98
 
 
 def bars_deepfm(data: Path) -> float:
-    """Dimension 10, three layers of 400 with batch norm and dropout 0.2, dense Adam, an L2 penalty of 0.05."""
+    """Returns the CPU seconds that DeepFM with the BARS settings takes to reach the goal.
+
+    Those are dimension 10, three layers of 400 with batch norm and dropout 0.2, dense Adam, and an L2 penalty of 0.05.
+    """
     began = time.process_time()
     torch.manual_seed(0)
+    # Each row is its label, followed by its IDs.
     rows, valid = (
         torch.from_numpy(np.stack(pq.read_table(data / f"{name}.parquet").columns, 1)) for name in ("train", "valid")
     )
-    size = int(max(rows.max(), valid.max())) + 1
+    table_rows = int(max(rows.max(), valid.max())) + 1
     fields = rows.shape[1] - 1
-    vectors, weights = (nn.Embedding.from_pretrained(torch.randn(size, dim) * 1e-4, freeze=False) for dim in (10, 1))
+    vectors, weights = (
+        nn.Embedding.from_pretrained(torch.randn(table_rows, dim) * 1e-4, freeze=False) for dim in (10, 1)
+    )
     layers = [
         (nn.Linear(width, 400), nn.BatchNorm1d(400), nn.ReLU(), nn.Dropout(0.2)) for width in (10 * fields, 400, 400)
     ]
@@ -42,7 +48,7 @@ def bars_deepfm(data: Path) -> float:
         pairs = 0.5 * (embedded.sum(1).square() - embedded.square().sum(1)).sum(1)
         return torch.as_tensor(weights(ids).sum((1, 2)) + pairs + deep(embedded.flatten(1))[:, 0])
 
-    best = 0.0
+    best_auc = 0.0
     for _ in range(100):
         deep.train()
         for batch in rows[torch.randperm(len(rows))].split(4096):
@@ -51,18 +57,18 @@ def bars_deepfm(data: Path) -> float:
             optimizer.step()
         deep.eval()
         with torch.no_grad():
-            reached = roc_auc_score(valid[:, 0] > 0, torch.cat([logits(batch[:, 1:]) for batch in valid.split(4096)]))
-        if reached >= GOAL:
+            auc = roc_auc_score(valid[:, 0] > 0, torch.cat([logits(batch[:, 1:]) for batch in valid.split(4096)]))
+        if auc >= GOAL:
             return time.process_time() - began
-        if reached <= best:
+        if auc <= best_auc:
             for group in optimizer.param_groups:
                 group["lr"] /= 10
-        best = max(best, reached)
+        best_auc = max(best_auc, auc)
     return float("inf")
 
 
 def ours(data: Path, folder: Path) -> float:
-    """The whole job: inference, every epoch of the recipe, validation and checkpoints."""
+    """Returns the CPU seconds of the whole job, with its inference, validation and checkpoints."""
     began = time.process_time()
     keys = ["train.device=cpu", "train.threads=1"]
     metrics = train(
@@ -79,19 +85,10 @@ def measure(folder: Path) -> list[Result]:
     if "FRAPPE_DATA" not in os.environ:
         print("Skipping Frappe: set FRAPPE_DATA to the folder that examples/prepare_frappe.py wrote.", file=sys.stderr)
         return []
-    import logging
-
     logging.getLogger("jagline").setLevel(logging.WARNING)
     import_torchrec()
     torch.set_num_threads(1)
     data = Path(os.environ["FRAPPE_DATA"])
     seconds = interleaved({"ours": lambda: ours(data, folder), "bars": lambda: bars_deepfm(data)})
-    detail = f"{median(seconds['ours']):.1f} and {median(seconds['bars']):.1f} CPU-seconds, without imports"
-    return [
-        Result(
-            "Frappe, CPU time to validation AUC 0.98, against the BARS DeepFM",
-            ratios(seconds["ours"], seconds["bars"]),
-            at_most=1 / 3,
-            detail=detail,
-        )
-    ]
+    title = f"Frappe, CPU time to validation AUC {GOAL}, against the BARS DeepFM"
+    return [compared(title, seconds["ours"], seconds["bars"], "CPU-seconds, without imports", 1, at_most=1 / 3)]

@@ -1,13 +1,13 @@
 """The Criteo-shaped job from a Delta table against its own Parquet files, and from Kafka against Arrow Flight."""
 
+import math
 import sys
 from contextlib import closing
 from pathlib import Path
-from statistics import median
 
 import jobs
 import pyarrow.parquet as pq
-from common import Result, interleaved, ratios, scaled
+from common import Result, compared, interleaved, scaled
 from deltalake import write_deltalake
 from streaming import from_flight
 
@@ -27,12 +27,12 @@ def measure(folder: Path) -> list[Result]:
         write_deltalake(table, rows, mode="append")
 
     def speed(*arguments: object) -> float:
-        run = jobs.train(jobs.CRITEO, *arguments)
-        assert run["rows"] == steps * jobs.BATCH
-        return float(run["rows_per_second"])
+        job = jobs.train(jobs.CRITEO, *arguments)
+        assert job.rows == steps * jobs.BATCH
+        return job.rows_per_second
 
     with closing(Cluster()) as cluster:
-        partitions = -(-steps // _MESSAGES_PER_PARTITION)
+        partitions = math.ceil(steps / _MESSAGES_PER_PARTITION)
         topic = cluster.topic("criteo", partitions)
         for number, rows in enumerate(pq.ParquetFile(path).iter_batches(jobs.BATCH)):
             cluster.send(topic, number % partitions, [rows])
@@ -45,15 +45,9 @@ def measure(folder: Path) -> list[Result]:
                 "Flight": lambda: from_flight(path),
             }
         )
-    return [
-        Result(
-            f"Training from {side}, speed against {other}",
-            ratios(speeds[side], speeds[other]),
-            at_least=target,
-            detail=f"{median(speeds[side]):,.0f} and {median(speeds[other]):,.0f} rows/s",
-        )
-        for side, other, target in [
-            ("Delta", "the same Parquet files", 0.95),
-            ("Kafka with Arrow messages", "Flight", 0.8),
-        ]
-    ]
+
+    def against(side: str, baseline: str, at_least: float) -> Result:
+        title = f"Training from {side}, speed against {baseline}"
+        return compared(title, speeds[side], speeds[baseline], "rows/s", at_least=at_least)
+
+    return [against("Delta", "the same Parquet files", 0.95), against("Kafka with Arrow messages", "Flight", 0.8)]

@@ -12,20 +12,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jobs
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 from common import Result
 from implicit.cpu.als import AlternatingLeastSquares
 from implicit.nearest_neighbours import BM25Recommender, CosineRecommender
-from jobs import finish, start
 from threadpoolctl import threadpool_limits
 
 
 class Protocol(NamedTuple):
-    k: int
-    at_least: float
-    repeats: bool = False
+    """How one log is trained and measured."""
+
+    k: int  # the length of a list
+    at_least: float  # the target for jagline's recall
+    repeats: bool = False  # whether a list may have items that the user has had
     flags: tuple[str, ...] = ("--time", "time")
 
 
@@ -37,21 +39,25 @@ LOGS = {
     "gowalla": Protocol(20, 0.18, flags=()),
     "taobao": Protocol(10, 0.36, flags=("--type", "event", "--target", "buy")),
 }
-_SPARE_ITEMS = 200  # that a list is asked for beyond its length, since some may have to be left out
+# A baseline is asked for this many items beyond the list's length, since some may have to be left out.
+_SPARE_ITEMS = 200
 
 
 class Log:
-    """Users and items by number. `history` is the training log, unless the test's users are new."""
+    """A public log as sparse matrices of users by items.
+
+    `history` is what the lists are made from: the training log, unless the test's users are new.
+    """
 
     def __init__(self, folder: Path, protocol: Protocol) -> None:
         self.protocol = protocol
         self.history_path = folder / ("history.parquet" if (folder / "history.parquet").exists() else "train.parquet")
         self.train = pd.read_parquet(folder / "train.parquet")
         self.history = pd.read_parquet(self.history_path)
-        self.wanted = pd.read_parquet(folder / "test.parquet").groupby("user_id")["item_id"].agg(set)
-        self.size = int(max(self.train["item_id"].max(), self.history["item_id"].max())) + 1
+        self.test_items = pd.read_parquet(folder / "test.parquet").groupby("user_id")["item_id"].agg(set)
+        self.item_count = int(max(self.train["item_id"].max(), self.history["item_id"].max())) + 1
         self.users = pd.Index(self.history["user_id"].unique())
-        self.had = self.matrix(self.history)
+        self.seen = self.matrix(self.history)
         self.excluded = self.matrix(self.history[:0] if protocol.repeats else self.targets(self.history))
 
     @staticmethod
@@ -60,18 +66,21 @@ class Log:
 
     def matrix(self, events: pd.DataFrame, users: pd.Index | None = None) -> sp.csr_matrix:
         users = self.users if users is None else users
-        places = users.get_indexer(events["user_id"]), events["item_id"]
-        return sp.csr_matrix((np.ones(len(events), np.float32), places), (len(users), self.size))
+        cells = users.get_indexer(events["user_id"]), events["item_id"]
+        return sp.csr_matrix((np.ones(len(events), np.float32), cells), (len(users), self.item_count))
 
     def counts(self, events: pd.DataFrame) -> np.ndarray:
-        return np.bincount(events["item_id"], minlength=self.size)
+        return np.bincount(events["item_id"], minlength=self.item_count)
 
     def recall(self, lists: Any) -> float:
-        """`lists` gives each user's items by their ID."""
-        return float(np.mean([len(items & set(lists[user])) / len(items) for user, items in self.wanted.items()]))
+        """Returns the mean test recall of `lists`, which maps each user's ID to their items."""
+        return float(np.mean([len(items & set(lists[user])) / len(items) for user, items in self.test_items.items()]))
 
     def recall_of(self, ordered: Iterator[np.ndarray]) -> float:
-        """Of longer lists, in the order of `users`. Popular items fill them up."""
+        """Returns the recall of a baseline's lists, which come in the order of `users`.
+
+        Each list loses its excluded items, is filled up with popular ones, and is cut to its length.
+        """
         popular = np.argsort(-self.counts(self.targets(self.train)))[: self.protocol.k + _SPARE_ITEMS].tolist()
         lists = {}
         for number, (user, items) in enumerate(zip(self.users, ordered, strict=True)):
@@ -82,23 +91,25 @@ class Log:
 
 
 def best_first(scores: sp.csr_matrix) -> Iterator[np.ndarray]:
+    """Yields the items of each row, ordered by their scores."""
     for begin, end in zip(scores.indptr, scores.indptr[1:], strict=False):
         yield scores.indices[begin:end][np.argsort(-scores.data[begin:end], kind="stable")[: 10 * _SPARE_ITEMS]]
 
 
 def most_popular(log: Log) -> Iterator[np.ndarray]:
-    return best_first(sp.csr_matrix(log.had.shape))
+    """Yields empty lists, which `recall_of` fills with the popular items."""
+    return best_first(sp.csr_matrix(log.seen.shape))
 
 
 def own_items(log: Log) -> Iterator[np.ndarray]:
-    """By how many events the user has of each, and then by its purchases per event or else its popularity."""
+    """Ranks a user's own items by how often they had each. Ties go by purchases per event, or else by popularity."""
     counts = log.counts(log.train)
-    ties = log.counts(log.targets(log.train)) / (counts + 1 if "event" in log.train else counts.max() + 1)
-    return best_first((log.had + log.had.sign().multiply(ties)).tocsr())
+    tie_breakers = log.counts(log.targets(log.train)) / (counts + 1 if "event" in log.train else counts.max() + 1)
+    return best_first((log.seen + log.seen.sign().multiply(tie_breakers)).tocsr())
 
 
 def what_came_next(log: Log) -> Iterator[np.ndarray]:
-    """After the user's last items, in other users' histories."""
+    """Ranks items by how often they came right after the user's last items, in all histories."""
     baskets = pd.MultiIndex.from_frame(log.train[["user_id", "time"]]).unique()
     by_basket = log.train.assign(user_id=pd.MultiIndex.from_frame(log.train[["user_id", "time"]]))
     before = log.matrix(by_basket, baskets.to_flat_index())
@@ -111,14 +122,20 @@ def what_came_next(log: Log) -> Iterator[np.ndarray]:
 
 
 def peer(model: Callable[[], Any]) -> Callable[[Log], Iterator[np.ndarray]]:
+    """Turns a model of the library `implicit` into a baseline."""
+
     def lists(log: Log) -> Iterator[np.ndarray]:
         fitted = model()
         fitted.fit(log.matrix(log.train, pd.Index(log.train["user_id"].unique())), show_progress=False)
-        excludes_all = log.excluded.nnz == log.had.nnz
-        are_new = log.history_path.stem == "history" and isinstance(fitted, AlternatingLeastSquares)
-        length = log.protocol.k + _SPARE_ITEMS * (0 < log.excluded.nnz < log.had.nnz)
-        had = log.had if isinstance(fitted, AlternatingLeastSquares) else log.had.astype(np.float64)
-        items, _ = fitted.recommend(np.arange(len(log.users)), had, length, excludes_all, recalculate_user=are_new)
+        excludes_all = log.excluded.nnz == log.seen.nnz
+        users_are_new = log.history_path.stem == "history" and isinstance(fitted, AlternatingLeastSquares)
+        length = log.protocol.k
+        if 0 < log.excluded.nnz < log.seen.nnz:  # implicit can leave out all of a user's items, or none of them
+            length += _SPARE_ITEMS
+        histories = log.seen if isinstance(fitted, AlternatingLeastSquares) else log.seen.astype(np.float64)
+        items, _ = fitted.recommend(
+            np.arange(len(log.users)), histories, length, excludes_all, recalculate_user=users_are_new
+        )
         return (row[row >= 0] for row in items)
 
     return lists
@@ -133,15 +150,17 @@ PEERS = {
 
 
 def best_of(recommenders: dict[str, Callable[[Log], Iterator[np.ndarray]]], log: Log) -> str:
+    """Describes the recommender with the best test recall: its name, its recall and its CPU seconds."""
     results = []
     for name, lists in recommenders.items():
         began = time.process_time()
         results.append((log.recall_of(lists(log)), name, time.process_time() - began))
-    return "{1} {0:.4f} in {2:.0f}".format(*max(results))
+    recall, name, seconds = max(results)
+    return f"{name} {recall:.4f} in {seconds:.0f}"
 
 
 def ours(data: Path, log: Log, folder: Path) -> tuple[float, str]:
-    """The README's two commands, each in a process of its own."""
+    """Runs the README's two commands, and returns their test recall and a description of their cost."""
     run = folder / f"logs-{data.name}"
     top = run.with_suffix(".parquet")
     columns = ["--user", "user_id", "--item", "item_id", *log.protocol.flags]
@@ -149,11 +168,11 @@ def ours(data: Path, log: Log, folder: Path) -> tuple[float, str]:
         ["train", "train.device=cpu", "--events", data / "train.parquet", *columns, "--out", run],
         ["recommend", run, "--device", "cpu", "--events", log.history_path, "--top-k", log.protocol.k, "--out", top],
     ]
-    usages = [finish(start(["-P", "-m", "jagline.trainer", *command]))[1] for command in commands]
-    training, recommending = (usage.ru_utime + usage.ru_stime for usage in usages)
-    peak = max(usage.ru_maxrss for usage in usages) * 1024 / 1e9
+    training, recommending = (jobs.jagline(*command) for command in commands)
+    peak = max(training.peak_bytes, recommending.peak_bytes) / 1e9
     recall = log.recall(pd.read_parquet(top).set_index("user_id")["items"].to_dict())
-    return recall, f"{recall:.4f} in {training:.0f} + {recommending:.0f} CPU-seconds and {peak:.1f} GB"
+    seconds = f"{training.cpu_seconds:.0f} + {recommending.cpu_seconds:.0f}"
+    return recall, f"{recall:.4f} in {seconds} CPU-seconds and {peak:.1f} GB"
 
 
 def measure(folder: Path) -> Iterator[Result]:

@@ -18,6 +18,8 @@ from jagline.trainer.models.hyformer import HyFormer
 
 MAX_LENGTHS = {"seq_a": 256, "seq_b": 256, "seq_c": 512, "seq_d": 512}
 _SHUFFLED_BATCHES = 20
+_LAST_TIME_BUCKET = 63
+_CONVERSION = 2  # the `label_type` of a positive row
 
 
 def _pad(column: pa.Array, out: np.ndarray) -> np.ndarray:
@@ -31,16 +33,18 @@ def _pad(column: pa.Array, out: np.ndarray) -> np.ndarray:
 
 
 def _padded(rows: pa.RecordBatch, schema: dict[str, Any]) -> dict[str, np.ndarray]:
-    batch = {"label": (rows["label_type"].to_numpy() == 2).astype(np.float32)}
+    """Returns these rows as a dict of padded arrays, in the layout that the competition's baseline reads."""
+    batch = {"label": (rows["label_type"].to_numpy() == _CONVERSION).astype(np.float32)}
     for group in ("user_int", "item_int"):
         for fid, vocab, dim in schema[group]:
             name = f"{group}_feats_{fid}"
-            ids = batch[name] = np.zeros((len(rows), dim), np.int64)
+            ids = np.zeros((len(rows), dim), np.int64)
             if dim == 1:
                 ids[:, 0] = rows[name].fill_null(0).to_numpy()
             else:
                 _pad(rows[name], ids)
             ids[(ids < 0) | (ids >= vocab)] = 0
+            batch[name] = ids
     dense = np.zeros((len(rows), sum(dim for _, dim in schema["user_dense"])), np.float32)
     start = 0
     for fid, dim in schema["user_dense"]:
@@ -51,17 +55,17 @@ def _padded(rows: pa.RecordBatch, schema: dict[str, Any]) -> dict[str, np.ndarra
         features = [feature for feature in domain["features"] if feature[0] != domain["ts_fid"]]
         ids = np.zeros((len(rows), len(features), MAX_LENGTHS[name]), np.int64)
         times = np.zeros((len(rows), MAX_LENGTHS[name]), np.int64)
-        lengths = [_pad(rows[f"{domain['prefix']}_{fid}"], ids[:, place]) for place, (fid, _) in enumerate(features)]
+        lengths = [_pad(rows[f"{domain['prefix']}_{fid}"], ids[:, index]) for index, (fid, _) in enumerate(features)]
         ids[(ids < 0) | (ids >= np.array([vocab for _, vocab in features])[:, None])] = 0
         _pad(rows[f"{domain['prefix']}_{domain['ts_fid']}"], times)
         gaps = np.maximum(rows["timestamp"].to_numpy()[:, None] - times, 0)
-        buckets = (np.minimum(np.searchsorted(BUCKET_BOUNDARIES, gaps), 62) + 1) * (times > 0)
+        buckets = (np.minimum(np.searchsorted(BUCKET_BOUNDARIES, gaps), _LAST_TIME_BUCKET - 1) + 1) * (times > 0)
         batch |= {name: ids, f"{name}_len": np.max(lengths, 0), f"{name}_time_bucket": buckets}
     return batch
 
 
 def padded_batches(folder: Path, batch_size: int) -> Iterator[dict[str, Tensor]]:
-    """Shuffled within a buffer of batches."""
+    """Yields padded batches, whose rows are shuffled within a buffer of several batches."""
     schema = json.loads((folder / "schema.json").read_text())
     rng = np.random.default_rng(0)
 
@@ -127,9 +131,9 @@ class PaddedHyFormer(nn.Module):
             for name, table in self.fields.items()
         ]
         lengths = torch.stack([batch[f"{name}_len"] for name in self.names], 1)
-        known = torch.cat([*fields, batch["dense"].abs().log1p() / 10, lengths.log1p() / 4], 1)
-        known = nn.functional.pad(known, (0, head.slices[0] * head.slices[1] - known.shape[1]))
-        features = head.feature_tokens(known.unflatten(1, head.slices))
+        row_features = torch.cat([*fields, batch["dense"].abs().log1p() / 10, lengths.log1p() / 4], 1)
+        row_features = nn.functional.pad(row_features, (0, head.slices[0] * head.slices[1] - row_features.shape[1]))
+        features = head.feature_tokens(row_features.unflatten(1, head.slices))
         histories = []
         paddings = []
         queries = []
@@ -144,11 +148,11 @@ class PaddedHyFormer(nn.Module):
             queries.append(make_queries(torch.cat([features.flatten(1), mean], 1)))
         layers = zip(self.encoders, self.readers, strict=True)
         for block in head.blocks:
-            for place, padding in enumerate(paddings):
+            for index, padding in enumerate(paddings):
                 encode, read = next(layers)
-                histories[place] = encode(histories[place], src_key_padding_mask=padding)
-                memory = block.readers[place].norm(histories[place])
-                query = block.readers[place].query[0](queries[place])
-                queries[place] = queries[place] + read(query, memory, memory, padding, need_weights=False)[0]
+                histories[index] = encode(histories[index], src_key_padding_mask=padding)
+                memory = block.readers[index].norm(histories[index])
+                query = block.readers[index].query[0](queries[index])
+                queries[index] = queries[index] + read(query, memory, memory, padding, need_weights=False)[0]
             *queries, features = block.mixer(torch.cat([*queries, features], 1)).split(block.sizes, 1)
         return torch.as_tensor(head.deep(torch.cat(queries, 1).flatten(1)))

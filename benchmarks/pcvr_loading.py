@@ -7,7 +7,7 @@ from typing import Any
 
 import jobs
 from common import Result, interleaved, ratios, scaled
-from feeding import Loader, decoded, seconds
+from feeding import Loader, decoded, timer
 from padded import MAX_LENGTHS, padded_batches
 
 BATCH = 256
@@ -18,33 +18,37 @@ def pcvr_loader(folder: Path, *keys: str) -> Loader:
 
 
 def _times(folder: Path, rows: int, length_scale: float) -> dict[str, list[float]]:
+    """Returns the CPU seconds of each loader's first and later passes, and of the two baselines."""
     data = jobs.pcvr_folder(folder, rows, length_scale)
     loader = pcvr_loader(data, f"train.batch_size={BATCH}")
     from jagline.batches import PCVRParquetDataset
 
-    datasets: list[Any] = []
+    dataset = None
 
     def new_dataset() -> Any:
-        datasets[:] = [PCVRParquetDataset(data, data / "schema.json", BATCH, MAX_LENGTHS)]
-        return datasets[0]
+        nonlocal dataset
+        dataset = PCVRParquetDataset(data, data / "schema.json", BATCH, MAX_LENGTHS)
+        return dataset
 
     sides = {
         "decode": lambda: decoded(data),
         "padded": lambda: padded_batches(data, BATCH),
         "dataset first": new_dataset,
-        "dataset later": lambda: datasets[0],
+        "dataset later": lambda: dataset,
         "trainer first": lambda: loader.batches(0),
         "trainer later": lambda: loader.batches(1),
     }
-    for side in sides.values():  # so that loading the kernels counts for neither
-        seconds(side)()
-    return interleaved({name: seconds(side) for name, side in sides.items()})
+    # An untimed pass loads the kernels, so that no side pays for that.
+    for side in sides.values():
+        timer(side)()
+    return interleaved({name: timer(side) for name, side in sides.items()})
 
 
 def measure(folder: Path) -> list[Result]:
-    os.environ.setdefault("JAGLINE_KERNELS", "numba")  # as in any long job
+    os.environ.setdefault("JAGLINE_KERNELS", "numba")  # Any long job would choose the kernels.
     rows = {"full lengths": scaled(6000), "length scale 0.05": scaled(20_000)}
-    times = {name: _times(folder, count, scale) for (name, count), scale in zip(rows.items(), (1.0, 0.05), strict=True)}
+    length_scales = {"full lengths": 1.0, "length scale 0.05": 0.05}
+    times = {name: _times(folder, rows[name], length_scale) for name, length_scale in length_scales.items()}
 
     def result(title: str, data: str, top: str, bottom: str, **target: Any) -> Result:
         detail = " and ".join(f"{rows[data] / median(times[data][side]):,.0f}" for side in (top, bottom))

@@ -20,6 +20,8 @@ _HYFORMER = ["model.name=hyformer", "embedding.dim=64"]
 
 
 def _seconds_per_step(run: Callable[[], object], steps: int) -> Callable[[], float]:
+    """Returns a side for `interleaved`, which calls `run` and divides its time by its steps."""
+
     def timed() -> float:
         began = time.perf_counter()
         run()
@@ -27,11 +29,12 @@ def _seconds_per_step(run: Callable[[], object], steps: int) -> Callable[[], flo
             torch.cuda.synchronize()
         return (time.perf_counter() - began) / steps
 
-    timed()  # the first steps also allocate and trace
+    timed()  # The first steps also allocate and trace, so they do not count.
     return timed
 
 
 def ours(loader: Loader, steps: int) -> Callable[[], float]:
+    """Returns a timer of jagline's training step, on batches that are ready."""
     from jagline.trainer.engine import Engine
     from jagline.trainer.runtime.distributed import join
 
@@ -47,6 +50,7 @@ def ours(loader: Loader, steps: int) -> Callable[[], float]:
 
 
 def padded(data: Path, loader: Loader, steps: int) -> Callable[[], float]:
+    """Returns a timer of the padded HyFormer's training step, on batches that are ready."""
     from jagline.trainer.network.embedder import shapes_of
     from jagline.trainer.tasks.registry import Tasks
 
@@ -83,18 +87,19 @@ def measure(folder: Path) -> list[Result]:
             sides["default 1.0"] = ours(pcvr_loader(data, *_KEYS), 8)
     seconds = interleaved(sides)
 
-    def result(title: str, side: str, target: float) -> Result:
-        baseline = seconds[f"padded {side.split()[1]}"]
-        detail = f"{BATCH / median(seconds[side]):,.1f} and {BATCH / median(baseline):,.1f} rows/s"
+    def result(title: str, model: str, length_scale: float, target: float) -> Result:
+        baseline = seconds[f"padded {length_scale}"]
+        jagged = seconds[f"{model} {length_scale}"]
+        detail = f"{BATCH / median(jagged):,.1f} and {BATCH / median(baseline):,.1f} rows/s"
         return Result(
             f"{title} step, speed against the padded HyFormer",
-            ratios(baseline, seconds[side]),
+            ratios(baseline, jagged),
             at_least=target,
             detail=detail,
         )
 
     return [
-        result("Full lengths, HyFormer's", "hyformer 1.0", 1.5),
-        result("Length scale 0.05, HyFormer's", "hyformer 0.05", 8),
-        result("Full lengths, the default model's", "default 1.0", 10),
+        result("Full lengths, HyFormer's", "hyformer", 1.0, target=1.5),
+        result("Length scale 0.05, HyFormer's", "hyformer", 0.05, target=8),
+        result("Full lengths, the default model's", "default", 1.0, target=10),
     ]

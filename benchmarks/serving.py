@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import orjson
@@ -25,12 +26,21 @@ from jagline.trainer.serving import Predictor, export
 Connect = Callable[[], http.client.HTTPConnection]
 CANDIDATES = 500
 CLIENTS = 16
-_TURN = 10
+_CALLS_PER_TURN = 10
 ITEM_COLUMNS = ["item_id", *(f"item_{number}" for number in range(7)), "price", "rating"]
 
 
+class _Case(NamedTuple):
+    """A request, and the same rows as the Predictor takes them."""
+
+    path: str
+    body: bytes
+    rows: list[dict[str, object]] | pa.Table
+    at_most: float | None  # the target for the server's time over the Predictor's
+
+
 def _rows(count: int) -> pa.Table:
-    """16 IDs, 4 numbers and a history of 20 items."""
+    """Returns random rows with 16 IDs, 4 numbers and a history of 20 items."""
     rng = np.random.default_rng(0)
     columns = {
         name: rng.zipf(1.2, count) % 50_000
@@ -55,7 +65,7 @@ def _bundle(folder: Path, rows: pa.Table) -> Path:
 
 @contextmanager
 def server_on(bundle: Path, *options: str) -> Iterator[Connect]:
-    """`jagline serve` in a process of its own."""
+    """Runs `jagline serve` in a process of its own, and yields a function that opens a connection to it."""
     command = [sys.executable, "-P", "-m", "jagline.trainer", "serve", str(bundle), "--port", "0", *options]
     environment = {name: value for name, value in os.environ.items() if name != "JAGLINE_SERVE_TOKEN"}
     with ExitStack() as stack:
@@ -69,13 +79,35 @@ def server_on(bundle: Path, *options: str) -> Iterator[Connect]:
 def post(connection: http.client.HTTPConnection, path: str, body: bytes) -> bytes:
     connection.request("POST", path, body)
     response = connection.getresponse()
-    if (content := response.read()) and response.status != 200:
+    content = response.read()
+    if response.status != 200:
         raise RuntimeError(content.decode())
     return content
 
 
+def recommend_latency(title: str, bundle: Path, histories: list[list[int]]) -> tuple[Result, list[list[int]]]:
+    """Times `POST /recommend` for each history. Returns the median latency, and the items that the server chose."""
+    bodies = [orjson.dumps({"history": history}) for history in histories]
+    medians = []
+    tails = []
+    with server_on(bundle) as connect:
+        for _ in range(REPEATS):
+            connection = connect()
+            answers = []
+            milliseconds = []
+            for body in bodies:
+                began = time.perf_counter()
+                answers.append(post(connection, "/recommend", body))
+                milliseconds.append(1e3 * (time.perf_counter() - began))
+            medians.append(statistics.median(milliseconds))
+            tails.append(np.percentile(milliseconds, 99))
+    detail = f"p99 {statistics.median(tails):.1f} ms, on one thread"
+    result = Result(f"{title}, p50", medians, " ms", at_most=20, detail=detail)
+    return result, [orjson.loads(answer)["items"] for answer in answers]
+
+
 def _timed(call: Callable[[], object], count: int) -> list[float]:
-    """The seconds of each call, after two that warm up."""
+    """Returns the seconds of each of `count` calls, after two that warm up."""
     seconds = []
     for _ in range(count + 2):
         start = time.perf_counter()
@@ -85,8 +117,11 @@ def _timed(call: Callable[[], object], count: int) -> list[float]:
 
 
 def _in_turns(calls: list[Callable[[], object]], count: int) -> list[list[float]]:
-    """The turns are short, as a machine's speed can change within a second."""
-    turns = [[_timed(call, _TURN) for call in calls] for _ in range(max(count // _TURN, 1))]
+    """Returns the seconds of about `count` calls of each function.
+
+    They take short turns, since a machine's speed can change within a second.
+    """
+    turns = [[_timed(call, _CALLS_PER_TURN) for call in calls] for _ in range(max(count // _CALLS_PER_TURN, 1))]
     return [list(chain(*side)) for side in zip(*turns, strict=True)]
 
 
@@ -96,6 +131,8 @@ def _summary(seconds: list[float]) -> str:
 
 
 def _concurrent_rate(connect: Connect, body: bytes, count: int) -> float:
+    """Returns the requests per second when each of many clients sends this body `count` times."""
+
     def client(_: int) -> None:
         connection = connect()
         for _ in range(count):
@@ -109,7 +146,7 @@ def _concurrent_rate(connect: Connect, body: bytes, count: int) -> float:
 
 
 def _throughput(connect: Connect, predictor: Predictor, row: dict[str, object]) -> dict[str, list[float]]:
-    """Single rows per second: from the server under many clients, and from the bare Predictor."""
+    """Returns single rows per second, from the server under many clients and from the bare Predictor."""
     return interleaved(
         {
             "server": partial(_concurrent_rate, connect, orjson.dumps({"rows": [row]}), scaled(100)),
@@ -118,9 +155,7 @@ def _throughput(connect: Connect, predictor: Predictor, row: dict[str, object]) 
     )
 
 
-def measure(folder: Path) -> list[Result]:
-    table = _rows(20_000)
-    bundle = _bundle(folder, table)
+def _cases(table: pa.Table) -> dict[str, _Case]:
     first, *others = table.drop(["label"])[: CANDIDATES + 1].to_pylist()
     context = {name: value for name, value in first.items() if name not in ITEM_COLUMNS}
     candidates = [{name: row[name] for name in ITEM_COLUMNS} for row in others]
@@ -131,27 +166,32 @@ def measure(folder: Path) -> list[Result]:
         writer.write_table(arrow)
     one_row = orjson.dumps({"rows": [first]})
     ranking = orjson.dumps({"context": context, "candidates": candidates, "top_k": 10})
-    # The path and body of a request, and the same rows as the Predictor takes them.
-    cases = {
-        "1 row as JSON": ("/predict", one_row, [first], None),
-        "500 candidates to rank": ("/rank", ranking, rows, 1.5),
-        "500 rows as Arrow": ("/predict", sink.getvalue().to_pybytes(), arrow, 1.5),
-        "500 rows as JSON": ("/predict", orjson.dumps({"rows": rows}), rows, 1.5),
+    return {
+        "1 row as JSON": _Case("/predict", one_row, [first], None),
+        "500 candidates to rank": _Case("/rank", ranking, rows, 1.5),
+        "500 rows as Arrow": _Case("/predict", sink.getvalue().to_pybytes(), arrow, 1.5),
+        "500 rows as JSON": _Case("/predict", orjson.dumps({"rows": rows}), rows, 1.5),
     }
+
+
+def measure(folder: Path) -> list[Result]:
+    table = _rows(20_000)
+    bundle = _bundle(folder, table)
+    cases = _cases(table)
     predictor = Predictor.load(bundle)
     results = []
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)  # as the server
+        torch.set_num_threads(1)  # The server has one thread too.
         connect = stack.enter_context(server_on(bundle))
-        for name, (path, body, data, at_most) in cases.items():
-            calls = [partial(post, connect(), path, body), partial(predictor.predict, data)]
-            repeats = [_in_turns(calls, scaled(500 if len(data) == 1 else 150)) for _ in range(REPEATS)]
+        for name, case in cases.items():
+            calls = [partial(post, connect(), case.path, case.body), partial(predictor.predict, case.rows)]
+            repeats = [_in_turns(calls, scaled(500 if len(case.rows) == 1 else 150)) for _ in range(REPEATS)]
             over_http, bare = (list(chain(*side)) for side in zip(*repeats, strict=True))
             detail = f"server {_summary(over_http)}; Predictor {_summary(bare)}"
             values = [statistics.median(served) / statistics.median(direct) for served, direct in repeats]
-            results.append(Result(f"Server over Predictor time, {name}", values, at_most=at_most, detail=detail))
-        rates = _throughput(connect, predictor, first)
+            results.append(Result(f"Server over Predictor time, {name}", values, at_most=case.at_most, detail=detail))
+        rates = _throughput(connect, predictor, cases["1 row as JSON"].rows[0])
     detail = ", ".join(f"{side} {statistics.median(values):,.0f} rows/s" for side, values in rates.items())
     name = f"Server over Predictor throughput, single rows from {CLIENTS} clients"
     return [*results, Result(name, ratios(rates["server"], rates["bare"]), at_least=1.5, detail=detail)]

@@ -1,7 +1,6 @@
 """A server with a million items and a million users in its state: lists by user under a rule, and events taken."""
 
 import shutil
-import socket
 import subprocess
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import REPEATS, Result, scaled
+from common import REPEATS, Result, free_port, scaled
 from serving import Connect, post, server_on
 
 from jagline.trainer import export, train
@@ -24,14 +23,19 @@ EVENTS_PER_USER = 3
 CATEGORIES = max(ITEMS // 5000, 6)
 START = 1_700_000_000
 EVENTS_PER_POST = 100
+_REQUESTS = 300
+_WARM_UP_REQUESTS = 5
 
 
 def _files(folder: Path) -> tuple[Path, Path]:
-    """Every item has an event. A user keeps to one category, and favours its first items."""
+    """Writes a log and an item table.
+
+    Every item has an event. A user keeps to one category, and favours its first items.
+    """
     random = np.random.default_rng(0)
     users = np.repeat(np.arange(USERS), EVENTS_PER_USER)
-    places = (random.random(len(users)) ** 4 * (ITEMS // CATEGORIES)).astype(np.int64)
-    items = places * CATEGORIES + users % CATEGORIES
+    ranks_in_category = (random.random(len(users)) ** 4 * (ITEMS // CATEGORIES)).astype(np.int64)
+    items = ranks_in_category * CATEGORIES + users % CATEGORIES
     items[::EVENTS_PER_USER] = np.arange(USERS) % ITEMS
     log = {"user": users, "item": items, "time": START + random.integers(10**7, size=len(users))}
     table = {
@@ -46,14 +50,19 @@ def _files(folder: Path) -> tuple[Path, Path]:
     return paths
 
 
-def _bundle(folder: Path, log: Path, items: Path) -> Path:
-    """The default pipeline with all of its sources. Only serving is timed, so it learns as little as will do.
+def _first_two_categories(path: Path) -> pa.Table:
+    table = pq.read_table(path)
+    return table.filter(table["item"].to_numpy() % CATEGORIES < 2)
 
-    The rankers are trained on two categories. A warm start then counts the whole log, and keeps them.
+
+def _bundle(folder: Path, log: Path, items: Path) -> Path:
+    """Exports the default pipeline with all of its sources. Only serving is timed, so it trains as little as will do.
+
+    The rankers are trained on two categories. A warm start then counts the whole log, and keeps those rankers.
     """
     keys = ["train.max_steps=5", "train.tensorboard=false", "data.valid_ratio=0"]
-    few = [table.filter(table["item"].to_numpy() % CATEGORIES < 2) for table in map(pq.read_table, (log, items))]
-    train(None, keys, events=few[0], items=few[1], user="user", item="item", time="time", out=folder / "shop-parent")
+    sample = {"events": _first_two_categories(log), "items": _first_two_categories(items)}
+    train(None, keys, **sample, user="user", item="item", time="time", out=folder / "shop-parent")
     keys.append(f"train.warm_start={folder / 'shop-parent'}")
     if not train(None, keys, events=log, items=items, out=folder / "shop-run")["pipeline"]["ranker"]:
         raise RuntimeError("The pipeline has no ranker, and would be served faster than a real one.")
@@ -63,8 +72,7 @@ def _bundle(folder: Path, log: Path, items: Path) -> Path:
 
 @contextmanager
 def _valkey(folder: Path, program: str) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     options = ["--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder), "--appendonly", "yes", "--save", ""]
     with subprocess.Popen([program, *options], stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -75,25 +83,28 @@ def _valkey(folder: Path, program: str) -> Iterator[str]:
             server.kill()
 
 
-def _list_milliseconds(connect: Connect, random: np.random.Generator, capped: bool) -> np.ndarray:
-    """Each request has another user and another price, so no answer can be kept from an earlier one."""
+def _list_milliseconds(connect: Connect, random: np.random.Generator, with_max_per: bool) -> np.ndarray:
+    """Times requests for lists. Each has another user and another price, so no earlier answer can be reused."""
     connection = connect()
     seconds = []
-    for user in random.integers(USERS, size=305).tolist():
+    for user in random.integers(USERS, size=_WARM_UP_REQUESTS + _REQUESTS).tolist():
         where = {"in_stock": True, "price": {"max": random.uniform(10, 60)}}
-        body = orjson.dumps({"user_id": user, "where": where, "max_per": {"category": 2} if capped else None})
+        body = orjson.dumps({"user_id": user, "where": where, "max_per": {"category": 2} if with_max_per else None})
         start = time.perf_counter()
         answer = post(connection, "/recommend", body)
         seconds.append(time.perf_counter() - start)
         assert len(orjson.loads(answer)["items"]) == 10
-    return 1e3 * np.array(seconds[5:])
+    return 1e3 * np.array(seconds[_WARM_UP_REQUESTS:])
 
 
 def _events_per_second(connect: Connect, random: np.random.Generator) -> float:
-    """From one client, which waits for each acknowledgement."""
+    """Returns the rate at which the server takes events from one client, which waits for each acknowledgement."""
     connection = connect()
     events = random.integers([USERS, ITEMS, 10**6], size=(100, EVENTS_PER_POST, 3)).tolist()
-    rows = [[{"user": user, "item": item, "time": START + 10**7 + at} for user, item, at in batch] for batch in events]
+    rows = [
+        [{"user": user, "item": item, "time": START + 10**7 + second} for user, item, second in batch]
+        for batch in events
+    ]
     bodies = [orjson.dumps({"rows": batch}) for batch in rows]
     start = time.perf_counter()
     added = sum(orjson.loads(post(connection, "/events", body))["added"] for body in bodies)
@@ -108,8 +119,9 @@ def _figures(bundle: Path, log: Path, state: str, name: str) -> Iterator[Result]
             f"{USERS * EVENTS_PER_USER:,} events loaded, and the server up, in {time.perf_counter() - start:.0f} s"
         )
         size = f"{ITEMS:,} items, {USERS:,} users"
-        for rule, capped in (("`where`", False), ("`where` and `max_per`", True)):
-            p50, p99 = np.percentile([_list_milliseconds(connect, random, capped) for _ in range(REPEATS)], [50, 99], 1)
+        for rule, with_max_per in (("`where`", False), ("`where` and `max_per`", True)):
+            turns = [_list_milliseconds(connect, random, with_max_per) for _ in range(REPEATS)]
+            p50, p99 = np.percentile(turns, [50, 99], axis=1)
             yield Result(f"`/recommend` by user under {rule}, {name}, p50", p50, " ms", at_most=20, detail=size)
             yield Result(f"`/recommend` by user under {rule}, {name}, p99", p99, " ms", at_most=50)
         rates = [_events_per_second(connect, random) / 1e3 for _ in range(REPEATS)]
@@ -117,7 +129,7 @@ def _figures(bundle: Path, log: Path, state: str, name: str) -> Iterator[Result]
 
 
 def measure(folder: Path) -> list[Result]:
-    """Valkey is measured too where `valkey-server` is on the PATH."""
+    """Measures the server on SQLite, and also on Valkey if `valkey-server` is on the PATH."""
     log, items = _files(folder)
     bundle = _bundle(folder, log, items)
     results = list(_figures(bundle, log, str(folder / "shop.db"), "SQLite"))

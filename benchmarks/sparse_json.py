@@ -4,9 +4,8 @@ import json
 import random
 import time
 from pathlib import Path
-from statistics import median
 
-from common import Result, interleaved, ratios, scaled
+from common import Result, compared, interleaved, scaled
 
 from jagline.batches.sources.opening import open_source
 
@@ -15,7 +14,7 @@ KEYS_PER_LINE = 10
 
 
 def measure(folder: Path) -> list[Result]:
-    def opening(keys: int) -> float:
+    def seconds_to_open(keys: int) -> float:
         path = folder / f"sparse-{keys}.jsonl"
         rng = random.Random(0)
         rows = (
@@ -27,13 +26,7 @@ def measure(folder: Path) -> list[Result]:
         open_source(path)
         return time.process_time() - start
 
-    opening(20)  # so that neither side pays for the imports
-    seconds = interleaved({"many": lambda: opening(2000), "few": lambda: opening(200)})
-    return [
-        Result(
-            "Opening sparse JSON Lines with 2,000 keys, time against 200 keys",
-            ratios(seconds["many"], seconds["few"]),
-            at_most=12,
-            detail=f"{median(seconds['many']):.2f} and {median(seconds['few']):.2f} CPU-seconds",
-        )
-    ]
+    seconds_to_open(20)  # This untimed call pays for the imports.
+    seconds = interleaved({"many": lambda: seconds_to_open(2000), "few": lambda: seconds_to_open(200)})
+    title = "Opening sparse JSON Lines with 2,000 keys, time against 200 keys"
+    return [compared(title, seconds["many"], seconds["few"], "CPU-seconds", 2, at_most=12)]

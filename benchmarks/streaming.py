@@ -1,25 +1,22 @@
 """The Criteo-shaped job from a producer process, and on dynamic tables, against Parquet and static tables."""
 
-import socket
 import sys
 from pathlib import Path
-from statistics import median
 
 import jobs
 import pyarrow.parquet as pq
-from common import Result, interleaved, ratios, scaled
+from common import Result, compared, free_port, interleaved, scaled
 from criteo import STEPS
 
 from jagline.batches import StreamProducer
 
 
 def from_flight(path: Path) -> float:
-    """Rows per second, with the file's rows sent by a producer process."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"flight://127.0.0.1:{probe.getsockname()[1]}"
+    """Returns the rows per second of a job to which a producer process sends the file's rows."""
+    address = f"flight://127.0.0.1:{free_port()}"
     producer = jobs.start([__file__, path, address])
     try:
-        return float(jobs.train(jobs.CRITEO, f"data.stream.sample={path}", "--data", address)["rows_per_second"])
+        return jobs.train(jobs.CRITEO, f"data.stream.sample={path}", "--data", address).rows_per_second
     finally:
         producer.kill()
         producer.wait()
@@ -29,7 +26,7 @@ def measure(folder: Path) -> list[Result]:
     path = jobs.criteo_file(folder, max(scaled(STEPS), 8) * jobs.BATCH)
 
     def from_file(*keys: str) -> float:
-        return float(jobs.train(jobs.CRITEO, *keys, "--data", path)["rows_per_second"])
+        return jobs.train(jobs.CRITEO, *keys, "--data", path).rows_per_second
 
     speeds = interleaved(
         {
@@ -38,18 +35,10 @@ def measure(folder: Path) -> list[Result]:
             "dynamic": lambda: from_file("embedding.encoding=dynamic"),
         }
     )
-    titles = {
-        "stream": "Training from a stream, speed against Parquet",
-        "dynamic": "Dynamic tables, speed against static ones",
-    }
+    static = speeds["file"]
     return [
-        Result(
-            title,
-            ratios(speeds[side], speeds["file"]),
-            at_least=0.8 if side == "dynamic" else 0.5,
-            detail=f"{median(speeds[side]):,.0f} and {median(speeds['file']):,.0f} rows/s",
-        )
-        for side, title in titles.items()
+        compared("Training from a stream, speed against Parquet", speeds["stream"], static, "rows/s", at_least=0.5),
+        compared("Dynamic tables, speed against static ones", speeds["dynamic"], static, "rows/s", at_least=0.8),
     ]
 
 
