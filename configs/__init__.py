@@ -1,4 +1,4 @@
-"""Typed, frozen run configuration."""
+"""The typed, frozen config of a run, and the errors that all of jagline raises."""
 
 from jagline.configs.common.lazy import lazy_exports
 

@@ -1,4 +1,4 @@
-"""`data`, `features`, `sequences` and `tasks`: where the rows are and what their columns mean."""
+"""The sections `data`, `features` and `sequences`: where the rows are, and what their columns mean."""
 
 from typing import Any, Literal
 
@@ -13,75 +13,120 @@ Split = Literal["random", "tail", "time", "user", "group", "content", "last"]
 
 
 KAFKA = "kafka://"
-# By split, the key of its condition.
+# For each of `data.train`, `data.valid` and `data.test`, this names the key of the condition that selects its rows.
 WHERE_KEYS = {"train": "where", "valid": "valid_where", "test": "test_where"}
 
 
 class Pinned(Section):
+    """What a run fixes as it starts, so that all ranks, and a job that resumes it, read the same rows."""
+
     now: int | None = Field(
         default=None,
-        description="Training writes this section. What `now()` is in `data.where`, in seconds since 1970.",
+        description="The time that `now()` stands for in `data.where`, in seconds since 1970. Training writes it.",
     )
-    tables: dict[Name, dict[str, int]] = Field(default={}, description="The snapshot that the run reads, by table ID.")
+    tables: dict[Name, dict[str, int]] = Field(
+        default={}, description="The snapshot that the run reads of each table, by the table's ID. Training writes it."
+    )
 
 
 class DataConfig(Section):
-    train: Names = Field([], description="Training rows: files, folders, globs, URIs, a table or a stream (`--data`).")
-    valid: Names = Field([], description="Validation rows (`--valid`). Split off the training rows when unset.")
-    test: Names = Field([], description="Test rows, scored once with the best model (`--test`).")
+    train: Names = Field(
+        [], description="Where the training rows are: files, folders, globs, URIs, a table or a stream (`--data`)."
+    )
+    valid: Names = Field(
+        [], description="Where the validation rows are (`--valid`). When unset, they are split off the training rows."
+    )
+    test: Names = Field(
+        [], description="Where the test rows are (`--test`). They are scored once, with the best model."
+    )
     where: str | None = Field(
         None,
-        description="A condition in SQL that keeps some rows of `data.train`, such as `day >= current_date - 30`. "
-        "Given to `evaluate`, `predict` or `recommend`, it keeps some of theirs.",
+        description="A SQL condition that selects rows of `data.train`, such as `day >= current_date - 30`. When it "
+        "is given to `evaluate`, `predict` or `recommend`, it selects among the rows that the command reads.",
     )
-    valid_where: str | None = Field(None, description="The same for `data.valid`.")
-    test_where: str | None = Field(None, description="The same for `data.test`.")
-    label: Names = Field([], description="The label column (`--label`), or one per task. Shorthand for `tasks`.")
-    weight: Name | None = Field(None, description="A column of sample weights for the loss.")
-    group: Name | None = Field(None, description="The column, usually the user, that group AUC groups by.")
+    valid_where: str | None = Field(None, description="A SQL condition that selects rows of `data.valid`.")
+    test_where: str | None = Field(None, description="A SQL condition that selects rows of `data.test`.")
+    label: Names = Field(
+        [],
+        description="The label column (`--label`), or one column for each task. This is a short way to write `tasks`.",
+    )
+    weight: Name | None = Field(None, description="The column that holds each row's weight in the loss.")
+    group: Name | None = Field(
+        None, description="The column, usually the user, within whose groups metrics such as group AUC are computed."
+    )
     request: Name | None = Field(
         None,
-        description="The column that marks rows shown together, for the `softmax` loss. A split keeps them whole.",
+        description="The column that marks rows that were shown together, which the `softmax` loss compares. A split "
+        "keeps the rows of a request together.",
     )
-    time: Name | None = Field(None, description="The column with each row's time. Event times are relative to it.")
-    ignore: Names = Field([], description="Columns or patterns that are never features.")
-    infer: Flag = Field(True, description="Whether columns that `features` does not name become features too.")
-    shuffle: Flag = Field(True, description="Whether training rows are shuffled, anew each epoch.")
+    time: Name | None = Field(
+        None, description="The column that holds each row's time. The ages of a sequence's events are counted from it."
+    )
+    ignore: Names = Field([], description="The columns, or patterns of columns, that never become features.")
+    infer: Flag = Field(True, description="Whether the columns that `features` does not name become features too.")
+    shuffle: Flag = Field(True, description="Whether the training rows are shuffled anew in each epoch.")
     valid_ratio: float | None = Field(
-        None, ge=0, lt=1, description="The share split off to validate. 0: none. Unset: 0.1, up to 2 million rows."
+        None,
+        ge=0,
+        lt=1,
+        description="The share of the rows that is split off for validation, or 0 for none. When unset it is 0.1, but "
+        "no more than about 2 million rows. In a log it is a share of the events or, if each user's last events are "
+        "held out, of the users.",
     )
     train_ratio: float = Field(
-        1.0, gt=0, le=1, description="The leading share of the remaining row groups to train on."
+        1.0, gt=0, le=1, description="The share of the training row groups to train on, counted from the first."
     )
     split: Split | None = Field(
         None,
-        description="Which rows validate: the newest by `data.time`, whole groups of `data.split_by` (`group`) or of "
-        "`data.group` (`user`), those picked by a hash of their `content`, `random` ones, or the last row groups "
-        "(`tail`); in a log, those of the latest `time`, or each user's `last` ones. Chosen from the data when unset.",
+        description="How the validation rows are chosen. `time` takes the newest by `data.time`. `group` takes whole "
+        "groups of `data.split_by`, and `user` whole groups of `data.group`. `content` picks rows by a hash of their "
+        "values, `random` picks them at random, and `tail` takes the last row groups. In a log, `time` takes the "
+        "latest events and `last` each user's last events. When unset, it is chosen from the data.",
     )
     split_by: Names | None = Field(
-        None, description="group, content, time: rows that agree in these columns stay on one side of the split."
+        None,
+        description="For the splits `group`, `content` and `time`, rows that agree in these columns stay on the same "
+        "side.",
     )
     split_after: int | None = Field(
-        None, description="time: rows later than this, in seconds since 1970, validate. Unset: by `data.valid_ratio`."
+        None,
+        description="For the split `time`, rows later than this time, in seconds since 1970, are used for validation. "
+        "When unset, the time follows from `data.valid_ratio`.",
     )
     split_inferred: Flag | None = Field(
-        None, description="Whether inference chose the split, so that a warm start chooses anew for its own rows."
+        None,
+        description="Whether jagline chose the split, in which case a warm start chooses again for its own rows. "
+        "Training writes it.",
     )
     on_error: Literal["fail", "skip"] = Field(
-        "fail", description="What an unreadable training row group, or a bad Kafka message, does."
+        "fail",
+        description="Whether an unreadable training row group or a bad Kafka message stops the job, or is skipped.",
     )
-    window_rows: int | None = Field(None, ge=1, description="Rows per shuffle window. Sized from the rows when unset.")
-    profile_rows: int = Field(20_000_000, ge=1, description="The most rows that inference reads, spread over the data.")
-    prefetch: Bytes = Field(64 << 20, ge=1, description="Bytes of ready batches that each rank keeps queued.")
-    cache: Bytes = Field(2 << 30, ge=0, description="Bytes of encoded rows that each rank keeps for later epochs.")
+    window_rows: int | None = Field(
+        None,
+        ge=1,
+        description="The number of rows that are shuffled together in memory. When unset, it follows from the size of "
+        "a row.",
+    )
+    profile_rows: int = Field(
+        20_000_000,
+        ge=1,
+        description="The most rows that are read to infer the schema. They are spread evenly over the data.",
+    )
+    prefetch: Bytes = Field(64 << 20, ge=1, description="The bytes of ready batches that each rank keeps in its queue.")
+    cache: Bytes = Field(
+        2 << 30, ge=0, description="The bytes of encoded rows that each rank keeps in memory for later epochs."
+    )
     transform_budget: Bytes = Field(
-        256 << 20, ge=1, description="Bytes that all counts and label rates store, beyond which the rarest keys go."
+        256 << 20,
+        ge=1,
+        description="The bytes that all `count` and `label_rate` transforms together may store. Beyond that, the "
+        "rarest keys are forgotten.",
     )
     text: TextConfig = TextConfig()
     contract: Contract = Contract()
     pinned: Pinned = Pinned()
-    joins: list[JoinConfig] = Field([], description="Side tables, joined onto every row by key.")
+    joins: list[JoinConfig] = Field([], description="The side tables that are joined onto every row by a key.")
     stream: StreamConfig = StreamConfig()
 
     @property
@@ -90,62 +135,115 @@ class DataConfig(Section):
 
 
 class FeatureConfig(Section):
-    """How a column becomes model input. Whatever is unset is inferred."""
+    """Says how a column becomes model input. Whatever is unset is inferred."""
 
     type: str | None = Field(
         None,
-        description="`id` (categorical: one or a list), `number`, `vector` of floats, `time` (trend and calendar), "
-        "free `text`, or your own as `module:Class`.",
+        description="How the column is read: `id` for one categorical value or a list of them, `number`, `vector` for "
+        "a list of floats, `time`, `text` for free text, or your own type as `module:Class`. When unset, it is "
+        "inferred.",
     )
-    table: Name | None = Field(None, description="id: its embedding table. Features that name the same one share it.")
-    multi: Flag | None = Field(None, description="id: whether a row holds a list of IDs.")
+    table: Name | None = Field(
+        None,
+        description="The name of the embedding table for the column's IDs. Features that name the same table share it.",
+    )
+    multi: Flag | None = Field(None, description="For an `id`, whether each row holds a list of IDs.")
     pooling: Literal["sum", "mean", "sqrt"] | None = Field(
-        None, description="id list: the sum, the mean (default), or the sum over the root of the count."
+        None,
+        description="For a list of IDs, how their embeddings are combined. `sqrt` is the sum divided by the square "
+        "root of the count. When unset it is `mean`.",
     )
-    weights: Name | None = Field(None, description="id list: a parallel list column with each ID's weight.")
+    weights: Name | None = Field(
+        None, description="For a list of IDs, the parallel list column that holds each ID's weight."
+    )
     length: int | None = Field(
         None,
         ge=1,
-        description="id list: the IDs kept. vector: cut or padded to this length. text: the characters read.",
+        description="For a list of IDs, the most IDs that are kept. For a `vector`, the length to which it is cut or "
+        "padded. For a `text`, the most characters that are read.",
     )
-    padding_below: int | None = Field(None, description="id: integers below this are padding, not IDs.")
-    limit: int | None = Field(None, ge=0, description="id: integers from this up are out of range.")
-    text: Flag | None = Field(None, description="id: whether the column is text even where it looks numeric.")
+    padding_below: int | None = Field(
+        None, description="For an `id`, integers below this value are padding, and count as missing."
+    )
+    limit: int | None = Field(
+        None,
+        ge=0,
+        description="For an `id`, integers from this value up are out of range (see `embedding.out_of_range`).",
+    )
+    text: Flag | None = Field(
+        None, description="For an `id`, whether the column is read as text even if its values look like numbers."
+    )
     scale: Literal["none", "standard", "log"] | None = Field(
-        None, description="number, vector: unchanged, standardised, or a signed logarithm and then standardised."
+        None,
+        description="For a `number` or a `vector`, how values are scaled. `standard` gives them a mean of 0 and a "
+        "deviation of 1, and `log` takes a signed logarithm before doing so.",
     )
-    buckets: int | None = Field(None, ge=0, description="number: quantile buckets, each with an embedding. 0: none.")
-    pieces: int | None = Field(None, ge=0, description="number: linear pieces between quantiles, each a dense input.")
-    as_id: Flag | None = Field(None, description="number, text: whether each frequent value also gets an embedding.")
-    flag_missing: Flag | None = Field(None, description="number: whether a 0/1 input marks missing values.")
+    buckets: int | None = Field(
+        None,
+        ge=0,
+        description="For a `number`, how many quantile buckets it is cut into, each with an embedding. 0 means none.",
+    )
+    pieces: int | None = Field(
+        None, ge=0, description="For a `number`, how many linear pieces between its quantiles become dense inputs."
+    )
+    as_id: Flag | None = Field(
+        None, description="For a `number` or a `text`, whether each frequent value also gets an embedding of its own."
+    )
+    flag_missing: Flag | None = Field(
+        None, description="For a `number`, whether an extra input of 0 or 1 marks the missing values."
+    )
     trend: int | None = Field(
-        None, ge=0, description="time: the periods that the training times are cut into, for their trend. 0: no trend."
+        None,
+        ge=0,
+        description="For a `time`, how many periods the training times are cut into, each with an embedding. With 0, "
+        "the model sees only the calendar parts.",
     )
     calendar: list[Literal["hour", "weekday", "day", "month"]] | None = Field(
-        None, description="time: the parts embedded. Unset: all, less a day or month that training never repeats."
+        None,
+        description="For a `time`, the parts of the calendar that are embedded. When unset, all are, except `day` or "
+        "`month` if the training rows span less than a month or a year.",
     )
     token_rows: int | None = Field(
-        None, ge=0, description="text: the rows of the table that its words and n-grams are hashed into. 0: no table."
+        None,
+        ge=0,
+        description="For a `text`, the rows of the table into which its words and n-grams are hashed. With 0 there is "
+        "no such table.",
     )
     encoder: str | None = Field(
         None,
-        description="text: a pretrained sentence encoder: `minilm`, or a folder with model.onnx and tokenizer.json.",
+        description="For a `text`, a pretrained sentence encoder: `minilm`, or a folder that holds `model.onnx` and "
+        "`tokenizer.json`.",
     )
-    encoder_width: int | None = Field(None, ge=1, description="text: the length of its vectors. Training writes it.")
-    options: dict[str, Any] | None = Field(None, description="Free-form settings for your own feature type.")
+    encoder_width: int | None = Field(
+        None, ge=1, description="For a `text`, the length of its encoder's vectors. Training writes it."
+    )
+    options: dict[str, Any] | None = Field(None, description="Free-form settings for a feature type of your own.")
 
 
 class SequenceConfig(Section):
-    columns: Names = Field([], description="Parallel list columns or patterns, one entry per event.")
-    times: Name | None = Field(None, description="The list column of event times. Needs `data.time`.")
-    max_length: int | None = Field(None, ge=1, description="The newest events kept. At most 256 when unset.")
+    columns: Names = Field(
+        [], description="The sequence's parallel list columns, or patterns of them. Each has one entry for each event."
+    )
+    times: Name | None = Field(None, description="The list column that holds the events' times. It needs `data.time`.")
+    max_length: int | None = Field(
+        None,
+        ge=1,
+        description="How many of the newest events are kept. When unset, it is the longest list's length, up to 256.",
+    )
     newest: Literal["first", "last", "unknown"] | None = Field(
-        None, description="The end that holds the newest event. Read from the event times when unset."
+        None,
+        description="The end of the lists that holds the newest event. When unset, it is read from the events' times.",
     )
     future: Literal["drop", "keep"] | None = Field(
-        None, description="What becomes of events later than their row's time. Inference sets `drop`."
+        None,
+        description="Whether events that are later than their row's time are dropped or kept. A new model drops them.",
     )
     keep_padding: Flag | None = Field(
-        None, description="Whether padded events stay in place, as a model stored without an input contract learned."
+        None,
+        description="Whether padding at the ends of the lists stays in place. It is set for older models, which were "
+        "stored without an input contract and learned that way.",
     )
-    ragged: Flag | None = Field(None, description="Whether columns may differ in length; short ones are then padded.")
+    ragged: Flag | None = Field(
+        None,
+        description="Whether the columns' lists may differ in length within a row. The shorter ones are then padded.",
+    )

@@ -1,4 +1,4 @@
-"""`embedding`: the tables, their optimizers and their sharding."""
+"""The section `embedding`: the tables, their optimizers and their sharding."""
 
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -17,53 +17,116 @@ DEFAULT_LEARNING_RATES = {"sgd": 1.0, "adagrad": 0.1, "rowwise_adagrad": 0.1, "a
 
 
 class TableOptimizerConfig(Section):
-    name: OptimizerName | None = Field(None, description="The tables' optimizer. `adagrad` when unset.")
-    lr: float | None = Field(None, ge=0, description="Its learning rate; 0 freezes a table. Unset: one that suits it.")
-    eps: float | None = Field(None, gt=0, description="Added to the denominator of Adagrad and Adam. 1e-8 when unset.")
-    beta1: float | None = Field(None, ge=0, lt=1, description="Adam's first decay. 0.9 when unset.")
-    beta2: float | None = Field(None, ge=0, lt=1, description="Adam's second decay. 0.999 when unset.")
+    name: OptimizerName | None = Field(
+        None, description="The optimizer of the embedding tables. When unset it is `adagrad`."
+    )
+    lr: float | None = Field(
+        None,
+        ge=0,
+        description="The tables' learning rate, where 0 freezes a table. When unset, it is chosen to suit the "
+        "optimizer.",
+    )
+    eps: float | None = Field(
+        None, gt=0, description="The constant that Adagrad and Adam add to their denominator. When unset it is 1e-8."
+    )
+    beta1: float | None = Field(
+        None, ge=0, lt=1, description="Adam's decay rate for the mean of the gradients. When unset it is 0.9."
+    )
+    beta2: float | None = Field(
+        None, ge=0, lt=1, description="Adam's decay rate for the mean of the squared gradients. When unset it is 0.999."
+    )
     initial_accumulator: float | None = Field(
-        None, ge=0, description="Adagrad's starting sum of squares. 0 when unset."
+        None, ge=0, description="The value at which Adagrad's sum of squared gradients starts. When unset it is 0."
     )
 
 
 class TableConfig(Section):
-    dim: int | None = Field(None, ge=1, le=2048, description="Values per row. Chosen from the data's size when unset.")
+    dim: int | None = Field(
+        None,
+        ge=1,
+        le=2048,
+        description="The length of each embedding. When unset, it is chosen from the size of the data.",
+    )
     dtype: TableDtype | None = Field(
-        None, description="`fp16` halves the weights' memory, except a data-parallel table's. `fp32` when unset."
+        None,
+        description="The precision of the weights. `fp16` halves their memory, except in a data-parallel table. When "
+        "unset it is `fp32`.",
     )
     encoding: Encoding | None = Field(
-        None, description="How an ID finds its row. Unset: `vocabulary`, or `hash` for very many IDs."
+        None,
+        description="How an ID is mapped to its row. When unset it is `vocabulary`, or `hash` if there are very many "
+        "IDs.",
     )
     size: int | None = Field(
-        None, ge=1, description="Rows (hash, identity), or the most rows (vocabulary, dynamic). Inferred when unset."
+        None,
+        ge=1,
+        description="The rows of a `hash` or `identity` table, or the most rows of a `vocabulary` or `dynamic` one. "
+        "When unset, it is inferred.",
     )
-    min_count: int | None = Field(None, ge=1, description="vocabulary: rarer IDs share the row for unseen values.")
+    min_count: int | None = Field(
+        None,
+        ge=1,
+        description="In a `vocabulary` table, IDs that occur less often than this share the row for unseen IDs.",
+    )
     unseen_rate: float | None = Field(
-        None, ge=0, lt=1, description="vocabulary: the share of rows that train the unseen row when no ID is rare."
+        None,
+        ge=0,
+        lt=1,
+        description="In a `vocabulary` table with hardly any rare IDs, the share of training rows that use the row "
+        "for unseen IDs, so that it is trained. When unset it is 0.005.",
     )
     out_of_range: Literal["count", "fail"] | None = Field(
-        None, description="An ID out of range is counted and treated as missing (the default), or stops the job."
+        None,
+        description="Whether an ID that is out of range is counted and treated as missing, or stops the job. When "
+        "unset it is `count`.",
     )
-    hash_rounds: int | None = Field(None, ge=1, le=16, description="hash: sum one row from each of this many stacks.")
+    hash_rounds: int | None = Field(
+        None,
+        ge=1,
+        le=16,
+        description="In a `hash` table, each ID is hashed this many times, into separate stacks of `size` rows, and "
+        "its rows are summed. When unset it is 1.",
+    )
     admit_probability: float | None = Field(
-        None, ge=0, le=1, description="dynamic: the chance that a lookup gives an unseen ID a row. 1 when unset."
+        None,
+        ge=0,
+        le=1,
+        description="In a `dynamic` table, the chance that a lookup gives a new ID a row. When unset it is 1.",
     )
-    weight_bound: float | None = Field(None, gt=0, description="dynamic: clamp weights to this after each update.")
+    weight_bound: float | None = Field(
+        None,
+        gt=0,
+        description="In a `dynamic` table, the weights are clamped to plus or minus this value after each update.",
+    )
     init_range: list[float] | None = Field(
-        None, min_length=2, max_length=2, description="Rows start uniform in this range. [-0.01, 0.01] when unset."
+        None,
+        min_length=2,
+        max_length=2,
+        description="The range from which the initial weights are drawn uniformly. When unset it is [-0.01, 0.01].",
     )
-    l2: float | None = Field(None, ge=0, description="Adds `l2 / 2` times the squared embeddings to the loss.")
+    l2: float | None = Field(
+        None,
+        ge=0,
+        description="The strength of an L2 penalty: the loss gains `l2 / 2` times the sum of the squared embeddings.",
+    )
     l2_scope: Literal["batch", "table"] | None = Field(
         None,
-        description="Penalise the vectors that each row looks up (the default), or the whole, data-parallel, table.",
+        description="What `l2` penalises: the embeddings that the batch looks up, or the whole table, which is then "
+        "data-parallel. When unset it is `batch`.",
     )
-    reinitialize: Flag | None = Field(None, description="Reset the rows and their optimizer state after each epoch.")
-    sharding: Sharding | None = Field(None, description="How the table is laid over the ranks. `auto` when unset.")
+    reinitialize: Flag | None = Field(
+        None, description="Whether the table's rows and their optimizer state are reset after each epoch."
+    )
+    sharding: Sharding | None = Field(
+        None,
+        description="How the table is divided among the ranks. When unset it is `auto`, which lets the planner choose.",
+    )
     optimizer: TableOptimizerConfig = TableOptimizerConfig()
 
 
 class OptimizerOptions(TableOptimizerConfig):
+    """One table's optimizer settings, with their defaults filled in."""
+
     name: OptimizerName = "adagrad"
     eps: float = 1e-8
     beta1: float = 0.9
@@ -72,7 +135,7 @@ class OptimizerOptions(TableOptimizerConfig):
 
 
 class TableOptions(TableConfig):
-    """One table's settings with their defaults. Those that schema inference fills may still be unset."""
+    """One table's settings, with their defaults filled in. Those that are inferred may still be unset."""
 
     dim: int = DEFAULT_DIM
     dtype: TableDtype = "fp32"
@@ -92,23 +155,38 @@ _DEFAULTS = TableOptions.model_construct()
 
 
 class EmbeddingConfig(TableConfig):
-    tables: dict[Name, TableConfig] = Field({}, description="Any of the keys above, per table name or pattern.")
+    tables: dict[Name, TableConfig] = Field(
+        {}, description="Settings for single tables, by table name or pattern. Each entry takes any of the keys above."
+    )
     budget: Bytes = Field(
         2 << 30,
         ge=1,
-        description="Bytes of weights and optimizer state that tables of inferred size are hashed down to.",
+        description="The bytes that tables of inferred size may take, with their optimizer state. If they need more, "
+        "the largest are hashed into fewer rows.",
     )
     gpu_memory: Bytes | None = Field(
-        None, ge=1, description="The most memory of each GPU that the planner counts on. Unset: all that is free."
+        None,
+        ge=1,
+        description="The most memory of each GPU that the sharding planner may count on. When unset, it is all that "
+        "is free.",
     )
-    reinitialize_above: int | None = Field(None, ge=0, description="`reinitialize` every table with more rows.")
+    reinitialize_above: int | None = Field(
+        None,
+        ge=0,
+        description="Every table with more rows than this is reset after each epoch, as with `reinitialize`.",
+    )
     cpu_update: Literal["vectorized", "fbgemm"] = Field(
-        "vectorized", description="Who updates rows on a CPU: jagline's faster routine, or FBGEMM's fused backward."
+        "vectorized",
+        description="The code that updates table rows on a CPU: jagline's own faster routine, or FBGEMM's fused "
+        "backward pass.",
     )
-    all_to_all: Literal["fp32", "fp16"] = Field("fp32", description="The precision of embeddings between ranks.")
+    all_to_all: Literal["fp32", "fp16"] = Field(
+        "fp32", description="The precision in which embeddings are sent between ranks."
+    )
 
     def replace(self, **changes: Any) -> Self:
         changed = super().replace(**changes)
+        # The copy must not keep the patterns that were cached for the old `tables`.
         vars(changed).pop("_patterns", None)
         return changed
 
@@ -117,7 +195,7 @@ class EmbeddingConfig(TableConfig):
         return Patterns(self.tables)
 
     def table(self, name: str) -> TableOptions:
-        """One table's options: the defaults, then `embedding.*`, then the entries of `tables` that match."""
+        """Returns one table's options: the defaults, then `embedding.*`, then the matching entries of `tables`."""
         options = _DEFAULTS.overlay(self)
         for pattern in self._patterns.matching(name):
             options = options.overlay(self.tables[pattern])

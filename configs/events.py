@@ -1,4 +1,4 @@
-"""`events`: the training data is a raw log of (user, item, time), and the model retrieves items."""
+"""The section `events`, for training a recommender on a raw log of (user, item, time)."""
 
 from typing import Literal
 
@@ -8,56 +8,73 @@ from jagline.configs.section import Bytes, Flag, Name, Names, Section
 
 
 class EventsConfig(Section):
-    user: Name | None = Field(None, description="The log's user column (`--user`). With it, `data.train` is a log.")
-    item: Name | None = Field(None, description="Its item column (`--item`).")
+    user: Name | None = Field(
+        None, description="The log's user column (`--user`). Setting it makes `data.train` a log of events."
+    )
+    item: Name | None = Field(None, description="The log's item column (`--item`).")
     time: Name | None = Field(
-        None, description="Its time column (`--time`): times, or any numbers that give the order. Unset: no order."
+        None,
+        description="The log's time column (`--time`), which may hold times or any numbers that give the order. "
+        "Without it, the events have no order.",
     )
-    type: Name | None = Field(None, description="Its column of event types, such as view and purchase (`--type`).")
+    type: Name | None = Field(
+        None, description="The log's column of event types, such as view and purchase (`--type`)."
+    )
     target: Names | None = Field(
-        None, description="The types that are predicted and measured (`--target`). All types are history."
+        None,
+        description="The event types that are predicted and measured (`--target`). Events of every type count as "
+        "history.",
     )
-    weight: Name | None = Field(None, description="Its column of ratings, quantities or watch time (`--weight`).")
+    weight: Name | None = Field(
+        None, description="The log's column of event weights, such as ratings, quantities or watch time (`--weight`)."
+    )
     sources: Names | None = Field(
         None,
-        description="The counted sources that join the head under a ranker. `auto` chooses them from the log, and is "
-        "the default unless `model.name` is set. `[]`: that model alone.",
+        description="The candidate sources that join the neural head in a pipeline, under a ranker. `auto` chooses "
+        "them from the log. With `[]`, the model that `model.name` names is used alone.",
     )
     items: Names | None = Field(
-        None, description="A table of item attributes and vectors, with the item column (`--items`)."
+        None,
+        description="Where the table of item attributes and vectors is (`--items`). It must have the log's item "
+        "column.",
     )
     user_features: Names | None = Field(
-        None, description="Columns of the log that describe the user. Unset: for two_tower, those fixed for each user."
+        None,
+        description="The log's columns that describe the user. When unset, `two_tower` takes those that are constant "
+        "for each user.",
     )
     max_length: int | None = Field(
         None,
         ge=1,
         le=1 << 16,
-        description="The newest events that the head reads. Unset: 50, or 100 for long histories.",
+        description="How many of a user's newest events the head reads.",
     )
     negatives: int | None = Field(
-        None, ge=0, le=1 << 20, description="Uniform negatives per rank and step. 512 when unset."
+        None, ge=0, le=1 << 20, description="How many negative items each rank draws uniformly in each step."
     )
     in_batch_negatives: int | None = Field(
-        None, ge=0, le=1 << 20, description="Negatives drawn from the rank's own targets of the step. 128 when unset."
+        None, ge=0, le=1 << 20, description="How many negative items each rank draws from its own targets in each step."
     )
     exclude_seen: Flag | None = Field(
         None,
-        description="Whether lists leave out what the user has had, in validation and after it. Unset: unless at least "
-        "2% of the log's target events are repeats.",
+        description="Whether lists leave out the items that the user has already had, both in validation and "
+        "afterwards. When unset they do, unless at least 2% of the log's target events are repeats.",
     )
     same_time: Literal["basket", "hash"] | None = Field(
         None,
-        description="A user's events of one time. `basket` (when unset): held out together, and read in the order of "
-        "their item IDs. `hash`: each on its own, in the order of a hash, as in models stored without this key.",
+        description="How a user's events with the same time are treated. With `basket` they are held out together, "
+        "and read in the order of their item IDs. With `hash` each stands alone, in the order of a hash, as in older "
+        "models that were stored without this key.",
     )
-    valid_users: int | None = Field(
-        None, ge=1, description="About the most users who validate. Unset: 50,000, or 10,000 for a pipeline."
-    )
+    valid_users: int | None = Field(None, ge=1, description="The most users, roughly, on whom the model is validated.")
     memory: Bytes | None = Field(
-        None, ge=32 << 20, description="What each rank may use to sort the log, and to fit a source. 1 GiB when unset."
+        None,
+        ge=32 << 20,
+        description="The bytes that each rank may use to sort the log, and to fit a candidate source. When unset it "
+        "is 1 GiB.",
     )
 
     @property
     def enabled(self) -> bool:
+        """Whether the training data is a log of events."""
         return any(name is not None for name in (self.user, self.item, self.time))

@@ -1,4 +1,4 @@
-"""The code outside jagline that a config names, which reading a stored run or bundle must not import unasked."""
+"""Finds the user's own classes that a config names. Opening a run or a bundle must not import them unasked."""
 
 import re
 
@@ -6,7 +6,7 @@ from jagline.configs.run import RunConfig
 
 
 def own_classes(config: RunConfig, scoring: bool = False) -> dict[str, str]:
-    """Each `module:Class` by its key. With `scoring`, only those that a bundle needs."""
+    """Returns each `module:Class` in the config, by its key. With `scoring`, only those that a bundle needs."""
     names = {"model.name": config.model.name}
     names |= {f"events.sources[{index}]": name for index, name in enumerate(config.events.sources or [])}
     names |= {f"features.{column}.type": feature.type or "" for column, feature in config.features.items()}
@@ -19,8 +19,8 @@ def own_classes(config: RunConfig, scoring: bool = False) -> dict[str, str]:
         names["train.monitor"] = (config.train.monitor or "").rpartition("/")[2]
         names |= {f"train.callbacks[{index}]": name for index, (name, _) in enumerate(config.train.callback_options())}
         data = config.data
-        places = [*data.train, *data.valid, *data.test, *data.stream.sample, *(config.events.items or ())]
-        for place in [*places, *(join.path for join in data.joins)]:
-            if scheme := re.match(r"([\w.]+:\w+)://", place):
+        locations = [*data.train, *data.valid, *data.test, *data.stream.sample, *(config.events.items or ())]
+        for location in [*locations, *(join.path for join in data.joins)]:
+            if scheme := re.match(r"([\w.]+:\w+)://", location):
                 names[f"The source {scheme[1]}"] = scheme[1]
     return {key: name for key, name in names.items() if ":" in name}

@@ -1,4 +1,4 @@
-"""`publish`: a base bundle and deltas, written while training."""
+"""The section `publish`: a base bundle and deltas, which are written while the model trains."""
 
 from typing import Literal
 
@@ -10,13 +10,18 @@ TableDtype = Literal["fp32", "fp16", "int8"]
 
 
 class PublishConfig(Section):
-    to: str | None = Field(None, description="The folder that receives a base bundle and then deltas.")
-    every_steps: int = Field(1000, ge=1, description="Steps between deltas.")
-    dtype: TableDtype = Field("fp32", description="How the published tables are stored.")
+    to: str | None = Field(
+        None, description="The folder to which training publishes a base bundle, and then deltas to it."
+    )
+    every_steps: int = Field(1000, ge=1, description="A delta is published after every this many steps.")
+    dtype: TableDtype = Field("fp32", description="The precision in which the published tables are stored.")
     hold_back: Flag = Field(
         True,
-        description="With validation rows, whether a model that is clearly worse than the served one is held back.",
+        description="Whether a model that is clearly worse than the served one is left unpublished. This needs "
+        "validation rows.",
     )
     deltas_per_base: int = Field(
-        100, ge=0, description="A new base follows this many deltas. The last two bases are kept, with their deltas."
+        100,
+        ge=0,
+        description="A new base is published after this many deltas. The last two bases are kept, with their deltas.",
     )

@@ -1,4 +1,8 @@
-"""A config whose gaps are filled: what encoders, the trainer and bundles run on."""
+"""A config whose gaps are filled, which is what encoders, the trainer and bundles run on.
+
+These classes narrow the types of the keys that schema inference always sets. Their defaults are for configs that were
+written whole by hand, and for older runs.
+"""
 
 from typing import Any, Self, TypeVar, cast
 
@@ -10,8 +14,6 @@ from jagline.configs.section import Section
 from jagline.configs.tasks import TaskConfig
 
 Resolved = TypeVar("Resolved", bound=Section)
-
-# Schema inference sets all of these. The defaults serve configs that are written whole by hand, and older runs.
 
 
 class ResolvedData(DataConfig):
@@ -37,7 +39,7 @@ class ResolvedEvents(EventsConfig):
 
     @staticmethod
     def of(config: RunConfig) -> "ResolvedEvents":
-        """Retrieval's defaults are set before its log is read, and so before the rest is resolved."""
+        """Returns `config.events` with its narrower type. A log's defaults are set before the rest is resolved."""
         return cast(ResolvedEvents, config.events)
 
 
@@ -59,28 +61,31 @@ class ResolvedConfig(RunConfig):
     tasks: dict[str, ResolvedTask]  # type: ignore[assignment]
     features: dict[str, ResolvedFeature]  # type: ignore[assignment]
     sequences: dict[str, ResolvedSequence]  # type: ignore[assignment]
-    events: ResolvedEvents  # with none of its keys unless `enabled`
+    events: ResolvedEvents  # Its keys are set only if `events.enabled`.
     embedding: ResolvedEmbedding = ResolvedEmbedding()
     train: ResolvedTrain = ResolvedTrain()
 
     @classmethod
     def of(cls, config: RunConfig) -> Self:
-        """Every feature of `config` must have its type."""
+        """Returns the config with the remaining defaults filled in. Every feature must already have its type."""
         tasks = {name: task.replace(label=task.label or name) for name, task in config.tasks.items()}
         sections: dict[str, Any] = {
-            "data": _as(ResolvedData, config.data),
-            "tasks": {name: _as(ResolvedTask, task) for name, task in tasks.items()},
-            "features": {column: _as(ResolvedFeature, feature) for column, feature in config.features.items()},
-            "sequences": {name: _as(ResolvedSequence, sequence) for name, sequence in config.sequences.items()},
-            "embedding": _as(ResolvedEmbedding, config.embedding),
+            "data": _narrowed(ResolvedData, config.data),
+            "tasks": {name: _narrowed(ResolvedTask, task) for name, task in tasks.items()},
+            "features": {column: _narrowed(ResolvedFeature, feature) for column, feature in config.features.items()},
+            "sequences": {name: _narrowed(ResolvedSequence, sequence) for name, sequence in config.sequences.items()},
+            "embedding": _narrowed(ResolvedEmbedding, config.embedding),
             "events": ResolvedEvents.of(config),
-            "train": _as(ResolvedTrain, config.train),
+            "train": _narrowed(ResolvedTrain, config.train),
         }
         return cast(Self, cls.model_construct(**dict(config) | sections))
 
 
-def _as(kind: type[Resolved], section: Section) -> Resolved:
-    """None stays where it has a meaning of its own, as for `train.patience`."""
-    narrowed = kind.__annotations__
-    values = {key: value for key, value in section if value is not None or key not in narrowed}
-    return cast(Resolved, kind.model_construct(**values))
+def _narrowed(resolved_class: type[Resolved], section: Section) -> Resolved:
+    """Returns the section as its resolved class, whose defaults replace None in the keys that the class narrows.
+
+    In any other key None stays, as it may have a meaning of its own: `train.patience` is one.
+    """
+    narrowed_keys = resolved_class.__annotations__
+    values = {key: value for key, value in section if value is not None or key not in narrowed_keys}
+    return cast(Resolved, resolved_class.model_construct(**values))

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-# RecBole's headers are `name:type`.
+# RecBole's files give each column's type in its header, as `name:type`.
 TYPED_NAME = re.compile(r":(token|token_seq|float|float_seq)$")
 _FLAG_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 _BYTE_UNITS = {
@@ -23,20 +23,24 @@ _BYTE_UNITS = {
 }
 
 
-def _flag(value: Any) -> Any:
+def _parse_flag(value: Any) -> Any:
     return _FLAG_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
-def _name(value: Any) -> Any:
+def _parse_name(value: Any) -> Any:
+    """Lets a column be called 2020, which YAML reads as an integer."""
     return str(value) if type(value) is int else value
 
 
-def _listed(value: Any) -> Any:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+def as_list(value: Any) -> list[Any]:
+    """Returns a setting as a list. None is an empty list, and any other single value is a list of one."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def parse_bytes(value: Any) -> Any:
-    """Turns `80GB` or `1.5 GiB` into a number of bytes; anything but text passes through."""
+    """Turns text such as `80GB` or `1.5 GiB` into a number of bytes. Any other value is returned as it is."""
     if not isinstance(value, str):
         return value
     match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?)\s*([kmgt]i?)?b?", value.strip().lower())
@@ -45,77 +49,89 @@ def parse_bytes(value: Any) -> Any:
     return int(float(match[1]) * _BYTE_UNITS[match[2] or ""])
 
 
-Flag = Annotated[bool, BeforeValidator(_flag)]
-Name = Annotated[str, BeforeValidator(_name)]
-Names = Annotated[list[Name], Field(fail_fast=True), BeforeValidator(_listed)]
+Flag = Annotated[bool, BeforeValidator(_parse_flag)]
+Name = Annotated[str, BeforeValidator(_parse_name)]
+Names = Annotated[list[Name], Field(fail_fast=True), BeforeValidator(as_list)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 
 
 class Section(BaseModel):
+    """A frozen part of the config, which refuses unknown keys and values of the wrong type."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
     def replace(self, **changes: Any) -> Self:
+        """Returns a copy with these keys changed. The new values are not validated."""
         return self.model_copy(update=changes)
 
     def overlay(self, other: "Section") -> Self:
-        """This section, with every value that `other` sets (is not None) on top."""
+        """Returns a copy in which every key that is not None in `other` has its value from there."""
         changes = {}
         for key in type(self).model_fields:
-            ours = getattr(self, key)
-            theirs = getattr(other, key, None)
-            if theirs is not None:
-                changes[key] = ours.overlay(theirs) if isinstance(ours, Section) else theirs
+            current = getattr(self, key)
+            override = getattr(other, key, None)
+            if override is not None:
+                changes[key] = current.overlay(override) if isinstance(current, Section) else override
         return self.replace(**changes)
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Whether `name` fits a column pattern: `*` is any text, `?` one character, and case does not count."""
+    """Returns whether `name` matches a pattern, in which `*` is any text and `?` one character. Case is ignored."""
 
     pattern = pattern.casefold()
     name = name.casefold()
-    if ":" in name and ":" not in pattern and (typed := TYPED_NAME.search(name)):
-        name = name[: typed.start()] if matches(pattern, name[: typed.start()]) else name
+    # A pattern without a type also matches a column whose name ends in one.
+    type_suffix = TYPED_NAME.search(name) if ":" in name and ":" not in pattern else None
+    if type_suffix and matches(pattern, name[: type_suffix.start()]):
+        return True
     if "*" not in pattern and "?" not in pattern:
         return pattern == name
     return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))
 
 
 class Patterns:
-    """For matching many names: a resolved config has a pattern for each of thousands of columns."""
+    """Matches many names quickly. A resolved config may have an exact name for each of thousands of columns."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._plain: dict[str, list[tuple[int, str]]] = {}
-        self._wild: list[tuple[int, str]] = []
-        for entry in enumerate(patterns):
-            wild = "*" in entry[1] or "?" in entry[1]
-            (self._wild if wild else self._plain.setdefault(folded(entry[1]), [])).append(entry)
+        # Each pattern is kept with its position, since a later one takes precedence.
+        self._exact: dict[str, list[tuple[int, str]]] = {}
+        self._wildcards: list[tuple[int, str]] = []
+        for position, pattern in enumerate(patterns):
+            if "*" in pattern or "?" in pattern:
+                self._wildcards.append((position, pattern))
+            else:
+                self._exact.setdefault(folded(pattern), []).append((position, pattern))
 
     def matching(self, name: str) -> list[str]:
-        return matching([pattern for _, pattern in sorted([*self._wild, *self._plain.get(folded(name), ())])], name)
+        """Returns what the function `matching` would for all of these patterns."""
+        candidates = sorted([*self._wildcards, *self._exact.get(folded(name), ())])
+        return matching([pattern for _, pattern in candidates], name)
 
 
 class Spellings:
-    """Column names, to be found in any case and with or without a `:type` ending."""
+    """Finds a column by its name in any case, and with or without a `:type` ending."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self._alike: dict[str, list[str]] = {}
+        self._by_folded_name: dict[str, list[str]] = {}
         for name in names:
-            self._alike.setdefault(folded(name), []).append(name)
+            self._by_folded_name.setdefault(folded(name), []).append(name)
 
     def find(self, name: str) -> str | None:
-        """`name` itself, or else the only one like it."""
-        alike = self._alike.get(folded(name), [])
-        return name if name in alike else alike[0] if len(alike) == 1 else None
+        """Returns `name` if a column is spelled exactly so, or else the only column that is spelled alike, if any."""
+        alike = self._by_folded_name.get(folded(name), [])
+        if name in alike:
+            return name
+        return alike[0] if len(alike) == 1 else None
 
 
 def folded(name: str) -> str:
-    """Equal for two spellings of one column's name."""
+    """Returns the name without its case and its `:type` ending, so that two spellings of one column are equal."""
     name = name.casefold()
     return TYPED_NAME.sub("", name) if ":" in name else name
 
 
 def matching(patterns: Iterable[str], name: str) -> list[str]:
-    """The patterns that fit `name`, weakest first: wildcards in their written order, then the exact name."""
+    """Returns the patterns that match `name`, weakest first: wildcards in their written order, then exact names."""
     return sorted(
         (pattern for pattern in patterns if matches(pattern, name)),
         key=lambda pattern: (pattern.casefold() == name.casefold(), pattern == name),

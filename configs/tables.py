@@ -1,4 +1,4 @@
-"""A table's settled options, as the tables, the checkpoints and the bundles all read them."""
+"""A table's resolved options, in the form that the tables, the checkpoints and the bundles all read."""
 
 from dataclasses import dataclass, replace
 
@@ -6,6 +6,7 @@ from jagline.configs.embedding import OptimizerName, Sharding, TableDtype
 
 
 def _padded(dim: int) -> int:
+    """Rounds `dim` up to a multiple of 4."""
     return -(-dim // 4) * 4
 
 
@@ -19,7 +20,11 @@ class OptimizerSpec:
     initial_accumulator: float = 0.0
 
     def for_dim(self, dim: int) -> "OptimizerSpec":
-        """Row-wise Adagrad averages over a row's padding too. These settings undo that exactly."""
+        """Returns the settings to use for a table of this dimension.
+
+        Row-wise Adagrad averages the squared gradient over a row's padding too, and the returned settings undo that
+        exactly.
+        """
         share = dim / _padded(dim)
         if self.name != "rowwise_adagrad" or share == 1:
             return self
@@ -43,11 +48,11 @@ class TableSpec:
     dynamic: bool = False
     admit_probability: float = 1.0
     weight_bound: float | None = None
-    dtype: TableDtype = "fp32"  # of the weights; optimizer state is always fp32
+    dtype: TableDtype = "fp32"  # This is the weights' type. Optimizer state is always fp32.
 
     @property
     def width(self) -> int:
-        """Stored values per row. FBGEMM needs a multiple of 4; the values past `dim` are zero and never read."""
+        """The values stored for each row. FBGEMM needs a multiple of 4, so any past `dim` are zero and never read."""
         return _padded(self.dim)
 
     @property
@@ -56,6 +61,6 @@ class TableSpec:
 
     @property
     def row_bytes(self) -> int:
-        """One row with its optimizer state."""
-        state = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": self.width, "adam": 2 * self.width}
-        return self.weight_bytes + 4 * state[self.optimizer.name]
+        """The bytes of one row, with its optimizer state."""
+        state_values = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": self.width, "adam": 2 * self.width}
+        return self.weight_bytes + 4 * state_values[self.optimizer.name]

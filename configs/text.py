@@ -1,11 +1,11 @@
-"""`data.text`: what the CSV and TSV reader cannot or should not guess."""
+"""The section `data.text`: what the reader of CSV and TSV files cannot or should not guess."""
 
 import codecs
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from jagline.configs.section import Flag, Name, Names, Section
+from jagline.configs.section import Flag, Name, Names, Section, as_list
 
 _SEPARATOR_WORDS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 
@@ -19,6 +19,7 @@ def _separator(value: str) -> str:
 
 def _encoding(value: str) -> str:
     try:
+        # This refuses codecs such as base64, which exist but do not encode text.
         "a".encode(value)
         codecs.getincrementaldecoder(value)
     except (LookupError, ValueError):
@@ -27,10 +28,16 @@ def _encoding(value: str) -> str:
 
 
 def _spellings(value: Any) -> Any:
+    """Returns the spellings of a missing value as texts, even those that YAML has read as null or as numbers."""
     if value is None:
         return None
-    values = value if isinstance(value, list | tuple) else [value]
-    return ["null" if item is None else str(item) if type(item) in (int, float) else item for item in values]
+    return [_spelling(item) for item in as_list(value)]
+
+
+def _spelling(item: Any) -> Any:
+    if item is None:
+        return "null"
+    return str(item) if type(item) in (int, float) else item
 
 
 Separator = Annotated[str, AfterValidator(_separator)]
@@ -38,27 +45,41 @@ Separator = Annotated[str, AfterValidator(_separator)]
 
 class TextConfig(Section):
     separator: Separator | None = Field(
-        None, description="What stands between cells, such as `;` or `tab`. Detected when unset."
+        None, description="The text that separates cells, such as `;` or `tab`. When unset, it is detected."
     )
-    header: Flag | None = Field(None, description="Whether a line of column names comes first. Detected when unset.")
-    columns: Names = Field([], description="Column names, for a file without a header.")
-    skip_lines: int | None = Field(None, ge=0, description="Lines above the header or first row. Detected when unset.")
+    header: Flag | None = Field(
+        None, description="Whether the file starts with a line of column names. When unset, that is detected."
+    )
+    columns: Names = Field([], description="The column names of a file that has no header.")
+    skip_lines: int | None = Field(
+        None, ge=0, description="How many lines come before the header or the first row. When unset, that is detected."
+    )
     encoding: Annotated[str, AfterValidator(_encoding)] | None = Field(
-        None, description="The text encoding. When unset: UTF-8, UTF-16 or UTF-32, or else Windows-1252."
+        None,
+        description="The file's text encoding. When unset it is UTF-8, UTF-16 or UTF-32 if the file is valid in it, "
+        "and otherwise Windows-1252.",
     )
     quoting: Literal["double", "backslash", "none"] | None = Field(
         None,
-        description="How a quote is written inside a quoted cell; `none` if quotes are ordinary characters. "
-        "Detected when unset.",
+        description="How a quote is written inside a quoted cell, or `none` if quotes are ordinary characters. When "
+        "unset, it is detected.",
     )
     nulls: Annotated[list[str] | None, BeforeValidator(_spellings)] = Field(
-        None, description="The spellings of a missing value, besides an empty cell. The usual ones when unset."
+        None,
+        description="The spellings of a missing value, besides an empty cell. When unset, the usual ones such as `NA` "
+        "apply.",
     )
-    decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark. Detected when unset.")
+    decimal: Literal["point", "comma"] | None = Field(
+        None, description="The decimal mark of numbers. When unset, it is detected."
+    )
     day_first: Flag | None = Field(
-        None, description="Whether 01/02/2024 is the first of February. Read from the other dates when unset."
+        None, description="Whether 01/02/2024 means the first of February. When unset, the file's other dates decide."
     )
     lists: dict[Name, Separator] = Field(
-        {}, description="Columns or patterns whose cells are lists, each with what stands between the items."
+        {},
+        description="The columns, or patterns of columns, whose cells hold lists, each with the text that separates "
+        "its entries.",
     )
-    strings: Names = Field([], description="Columns or patterns whose cells are text, whatever they look like.")
+    strings: Names = Field(
+        [], description="The columns, or patterns of columns, whose cells are read as text whatever they look like."
+    )

@@ -1,4 +1,4 @@
-"""YAML as a config needs it: nothing read as another value than was meant, and a limit on size."""
+"""Reads and writes a config's YAML, without YAML 1.1's surprising conversions, and within limits on its size."""
 
 import gc
 import re
@@ -18,8 +18,8 @@ MAX_VALUES = 1_000_000
 _TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels"
 _TOO_LARGE = f"with its aliases expanded, it has over {MAX_VALUES:,} values or {MAX_BYTES >> 20} MiB of text"
 
-# YAML 1.1 reads `no` as false, `010` as 8, `1:30` as 90 and `1e-3` as text. These are YAML 1.2's rules instead.
-# Each has the characters that it can start with, which spares most text all of these patterns.
+# YAML 1.1 reads `no` as false, `010` as 8, `1:30` as 90 and `1e-3` as text. These patterns follow YAML 1.2 instead.
+# Each comes with the characters that a match can start with, so that most text is never tested against it.
 _SCALARS = {
     "null": (r"~|null|Null|NULL|", [*"~nN", ""]),
     "bool": (r"true|True|TRUE|false|False|FALSE", "tTfF"),
@@ -27,7 +27,7 @@ _SCALARS = {
     "float": (r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)", "-+.0123456789"),
     "merge": (r"<<", "<"),
 }
-# By the character at which the parser stopped.
+# Advice for an error, by the character at which the parser stopped.
 _HINTS = {
     "?": " Quote a pattern that holds a ?.",
     "\t": " Indent with spaces, not tabs.",
@@ -54,8 +54,8 @@ for _tag, (_pattern, _first) in _SCALARS.items():
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
-    """Python's collector would walk the growing tree again and again, for half of a large file's time."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Pauses the garbage collector, which would spend half of a large file's time walking its growing tree."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -66,13 +66,14 @@ def _without_collections() -> Iterator[None]:
 
 
 def _check_size(text: str) -> None:
-    """Goes through the parser's events, so nothing is built for a text past the limits.
+    """Refuses a text that is past the limits, from the parser's events alone and so without building anything.
 
-    Aliases let a few lines stand for endlessly many values, so each counts as all that it stands for.
+    Aliases let a few lines stand for any number of values, so each alias counts as everything that it stands for.
     """
     anchored: dict[str | None, tuple[int, int]] = {}  # the values and characters of each anchor's node
-    open_nodes: list[tuple[str | None, int, int]] = []  # each one's anchor, and the counts before it
-    values = characters = 0
+    open_nodes: list[tuple[str | None, int, int]] = []  # each unfinished node's anchor, and the counts before it
+    values = 0
+    characters = 0
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.ScalarEvent):
             anchored[event.anchor] = 1, len(event.value)
@@ -84,7 +85,8 @@ def _check_size(text: str) -> None:
             characters += more_characters
         elif isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, values, characters))
-            anchored[event.anchor] = MAX_VALUES, 0  # an alias inside its own node never ends
+            # An alias inside its own node would expand without end.
+            anchored[event.anchor] = MAX_VALUES, 0
             values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, values_before, characters_before = open_nodes.pop()
@@ -97,7 +99,7 @@ def _check_size(text: str) -> None:
 
 
 def _make_keys_text(root: yaml.Node) -> None:
-    """Refuses keys that are repeated or not plain, and aliases that nest too deep."""
+    """Marks every key as text. It refuses keys that are repeated or not scalars, and aliases that nest too deep."""
     pending = [(root, 0)]
     while pending:
         node, depth = pending.pop()
@@ -115,12 +117,13 @@ def _make_keys_text(root: yaml.Node) -> None:
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
                 if key.value != "<<":
-                    key.tag = "tag:yaml.org,2002:str"  # a column may be called 2020, true or null
+                    key.tag = "tag:yaml.org,2002:str"  # A column may be called 2020, true or null.
                 pending.append((value, depth + 1))
 
 
-@_without_collections()
+@_without_garbage_collection()
 def parse_yaml(text: str, origin: str) -> Any:
+    """Returns the value of a YAML text. `origin` names the text in messages."""
     try:
         _check_size(text)
         loader = _Loader(text)
@@ -131,7 +134,8 @@ def parse_yaml(text: str, origin: str) -> Any:
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = _TOO_DEEP if "nesting depth" in str(error.problem) else error.problem  # libyaml may say it first
+        # libyaml has a limit of its own on the depth, which may be reached first.
+        problem = _TOO_DEEP if "nesting depth" in str(error.problem) else error.problem
         raise UserError(f"{origin}{line} is not valid YAML: {problem!s:.200}.{_hint(text, error)}") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         raise UserError(f"{origin} is not valid YAML: {str(error).splitlines()[0]:.200}.") from None
@@ -146,7 +150,7 @@ def _hint(text: str, error: yaml.MarkedYAMLError) -> str:
 
 
 def read_text(path: Path) -> str:
-    """A small text file in any of the encodings that editors write."""
+    """Reads a small text file, in any of the encodings that editors write."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -156,7 +160,8 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is Parquet, not a config. Pass data with --data.")
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config. Pass data with --data.")
-    text = content.decode(encoding := encoding_of(content), errors="replace")
+    encoding = encoding_of(content)
+    text = content.decode(encoding, errors="replace")
     check_not_mixed(text, encoding, str(path))
     return text.removeprefix("\ufeff")
 

@@ -18,88 +18,57 @@ from jagline.batches.features.text import Text
 from jagline.batches.schema.contract import settled_contract
 from jagline.batches.schema.fit import Fitted, fit
 from jagline.batches.sources.memory import MemorySource
+from jagline.configs import log_defaults
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import ColumnRule
-from jagline.configs.data import FeatureConfig
+from jagline.configs.data import DataConfig, FeatureConfig
 from jagline.configs.embedding import TableConfig
+from jagline.configs.events import EventsConfig
 from jagline.configs.loading import flatten, load_config
 from jagline.configs.run import RunConfig, TrainConfig
 from jagline.configs.section import matching
 from jagline.configs.tasks import TaskConfig
 
 TASK = "next_item"
-AUTO = "auto"  # in `events.sources`
-ALWAYS_FITTED = "recent_popularity"  # the source that every pipeline has, for users of whom nothing is known
-_DEFAULTS = {
-    "events.negatives": 512,
-    "events.in_batch_negatives": 128,
-    "events.same_time": "basket",
-    "embedding.dim": 64,
-    "embedding.init_range": [-0.03, 0.03],
-    "model.temperature": 0.07,
-    "train.decay": "cosine",
-    "train.decay_to": 0.05,
-    "train.patience": 4,
-}
-_PIPELINE = {"events.sources": [AUTO]}
-_SHORT_HISTORIES = {
-    "model.name": "sasrec",
-    "events.max_length": 50,
-    "model.blocks": 1,
-    "model.dropout": 0.4,
-    "train.optimizer.lr": 0.003,
-}
-_LONG_HISTORIES = {
-    "model.name": "esasrec",
-    "events.max_length": 100,
-    "model.blocks": 2,
-    "model.dropout": 0.1,
-    "train.optimizer.lr": 0.005,
-}
-_LONG_HISTORY = 40  # baskets, on average
-_LARGE_BASKETS = 4  # events. A window holds few of those, and their inner order means nothing
-_DENSE_LOG = 100_000  # events, below which the larger head would learn them by heart
-ATTENDING_HEADS = ("sasrec", "esasrec", "hstu")
-_ATTENTION = {"model.attention_heads": 2}
-_BY_HEAD: dict[str, dict[str, Any]] = {
-    "sasrec": _ATTENTION | {"model.expansion": 2, "events.user_features": []},
-    "esasrec": _ATTENTION | {"model.expansion": 2, "events.user_features": []},
-    "hstu": _ATTENTION | {"events.user_features": []},
-    "two_tower": {"model.hidden": [128]},
-}
-_RANKING_KEYS = (
-    *("tasks", "sequences", "transforms"),
-    *(f"data.{key}" for key in ("label", "weight", "joins", "group", "time")),
-    *(f"train.{key}" for key in ("search", "calibrate", "compile")),
-)
+AUTO = log_defaults.AUTO
+ALWAYS_FITTED = "recent_popularity"  # Every pipeline has this source, for users about whom nothing is known.
+# The number of epochs is chosen so that the head trains on about this many events in all.
 _TRAINED_EVENTS = 4.5e6
 _TRAINED_EVENTS_OF_LONG_HISTORIES = 6e6
-_TRAINED_EVENTS_WITHOUT_ORDER = 2e6  # in a pipeline, whose counted sources do better there
+_TRAINED_EVENTS_WITHOUT_ORDER = 2e6  # This applies in a pipeline, whose counted sources do better on such a log.
+_FEWEST_EPOCHS = 3
 _MOST_EPOCHS = 60
-_VALIDATIONS = 12
-_WINDOW_ROWS = 1 << 18
+_VALIDATIONS = 12  # in a whole run, roughly
+_MOST_TARGETS_PER_STEP = 16384
 _MOST_STEP_SCORES = 1 << 33
+_LARGE_CATALOGUE = 1 << 20
 
 
 def with_event_defaults(config: RunConfig) -> RunConfig:
-    """Retrieval's own defaults, for the keys that the user has not set and that do not depend on the log."""
-    named = "name" in config.model.model_fields_set
-    head = config.model.name if named else "sasrec"  # or esasrec, once the log is known, which has the same defaults
-    return _with_unset(config, _DEFAULTS | _BY_HEAD.get(head, {}) | ({} if named else _PIPELINE))
+    """Applies the defaults for logs that are known before the log is read, to the keys that the user has not set."""
+    if "name" in config.model.model_fields_set:
+        return _with_defaults(config, log_defaults.EVERY_LOG | log_defaults.BY_HEAD.get(config.model.name, {}))
+    # The head becomes sasrec or esasrec once the log is known, and those two have the same defaults.
+    return _with_defaults(config, log_defaults.EVERY_LOG | log_defaults.BY_HEAD["sasrec"] | log_defaults.UNNAMED_MODEL)
 
 
 def with_log_defaults(config: RunConfig, traits: LogTraits, events: int) -> RunConfig:
-    """The defaults that follow from what kind of log it is."""
-    defaults: dict[str, Any] = dict(_LONG_HISTORIES if _is_long(traits, events) else _SHORT_HISTORIES)
-    if "name" in config.model.model_fields_set and config.model.name not in ATTENDING_HEADS:
-        del defaults["model.blocks"]
+    """Applies the defaults that depend on what kind of log it is, and replaces `auto` in `events.sources`."""
+    has_long_histories = _has_long_histories(traits, events)
+    defaults = dict(log_defaults.LONG_HISTORIES if has_long_histories else log_defaults.SHORT_HISTORIES)
+    if "name" in config.model.model_fields_set and config.model.name not in log_defaults.ATTENDING_HEADS:
+        for key in log_defaults.ATTENTION_KEYS:
+            del defaults[key]
+    is_pipeline = bool(config.events.sources)
     defaults["events.exclude_seen"] = not traits.repeats
-    defaults["events.valid_users"] = 10_000 if config.events.sources else 50_000
-    config = _with_unset(config, defaults)
-    if not (given := config.events.sources):
+    defaults["events.valid_users"] = log_defaults.VALID_USERS_IN_PIPELINE if is_pipeline else log_defaults.VALID_USERS
+    config = _with_defaults(config, defaults)
+    if not config.events.sources:
         return config
-    names = [name for entry in given for name in (_suitable_sources(config, traits) if entry == AUTO else [entry])]
-    return config.replace(events=config.events.replace(sources=list(dict.fromkeys([ALWAYS_FITTED, *names]))))
+    names = [ALWAYS_FITTED]
+    for name in config.events.sources:
+        names += _suitable_sources(config, traits) if name == log_defaults.AUTO else [name]
+    return config.replace(events=config.events.replace(sources=list(dict.fromkeys(names))))
 
 
 def _suitable_sources(config: RunConfig, traits: LogTraits) -> list[str]:
@@ -111,20 +80,31 @@ def _suitable_sources(config: RunConfig, traits: LogTraits) -> list[str]:
     return names
 
 
-def _is_long(traits: LogTraits, events: int) -> bool:
-    is_a_sequence = traits.ordered and traits.basket_size < _LARGE_BASKETS
-    return is_a_sequence and traits.mean_history / traits.basket_size >= _LONG_HISTORY and events >= _DENSE_LOG
+def _has_long_histories(traits: LogTraits, events: int) -> bool:
+    return (
+        traits.ordered
+        and traits.basket_size < log_defaults.LARGE_BASKET_EVENTS
+        and traits.mean_history / traits.basket_size >= log_defaults.LONG_HISTORY_BASKETS
+        and events >= log_defaults.LONG_HISTORY_EVENTS
+    )
 
 
-def _with_unset(config: RunConfig, defaults: Mapping[str, Any]) -> RunConfig:
-    given = flatten(config.model_dump(exclude_unset=True))
-    unset = {key for key in defaults if key not in given or (given[key] is None and key.startswith("events."))}
-    return load_config(config, {key: value for key, value in defaults.items() if key in unset})
+def _with_defaults(config: RunConfig, defaults: Mapping[str, Any]) -> RunConfig:
+    """Sets those of `defaults` that the user has not set. Under `events`, a key that is None counts as unset too."""
+    user_values = flatten(config.model_dump(exclude_unset=True))
+
+    def is_unset(key: str) -> bool:
+        return key not in user_values or (user_values[key] is None and key.startswith("events."))
+
+    return load_config(config, {key: value for key, value in defaults.items() if is_unset(key)})
 
 
 def check_event_config(config: RunConfig) -> None:
-    for key in _RANKING_KEYS:
-        if (value := attrgetter(key)(config)) and not (key == "tasks" and list(value) == [TASK]):
+    """Refuses settings that make no sense for a log."""
+    for key in log_defaults.REFUSED_KEYS:
+        value = attrgetter(key)(config)
+        is_resolved_task = key == "tasks" and list(value) == [TASK]
+        if value and not is_resolved_task:
             raise UserError(f"{key} does not apply to retrieval from a log. For a ranker, see `jagline prepare`.")
     if config.events.target and not config.events.type:
         raise UserError("--target is a value of the log's column of event types. Name that column with --type.")
@@ -143,28 +123,42 @@ def fit_retrieval(
     time_rule: ColumnRule | None,
     known: Statistics | None,
 ) -> Fitted:
-    """`users` is a sample of their features, and `counts` has the training rows and their targets."""
+    """Fits the features of the items and users, and fills every remaining gap in the config.
+
+    Args:
+        config: The config, with the defaults for its log already applied.
+        catalogue: The items, with their attributes.
+        users: A sample of the users' features.
+        counts: How many `events` the log has, how many windows there are to `train` on, and how many `targets` those
+            hold.
+        traits: What kind of log it is.
+        time_rule: How the log's times are read from text, if they are.
+        known: In a warm start, the earlier run's statistics.
+    """
     item = str(config.events.item)
     table = catalogue.features()
-    if both := {name.casefold() for name in users.column_names} & {name.casefold() for name in table.column_names}:
-        raise UserError(f"Both the users and the items have a column {min(both)!r}. Rename it in one.")
-    # One profile pass reads both: the items' rows, and then the users'.
+    if shared_names := {name.casefold() for name in users.column_names} & {
+        name.casefold() for name in table.column_names
+    }:
+        raise UserError(f"Both the users and the items have a column {min(shared_names)!r}. Rename it in one.")
+    # The users' rows go below the items' rows, so that one profile pass reads both.
     table = pa.concat_tables([table, users], promote_options="default") if users.num_columns else table
     source = MemorySource(table, "the items and users")
-    draft = _draft(config, table, len(catalogue))
+    draft = _config_for_features(config, table, len(catalogue))
     fitted = fit(source, draft, known, needs_label=False)
     if fitted.config.sequences:
         raise UserError("Items and users cannot have sequences. Set features.NAME.pooling for each of their lists.")
     contract = settled_contract(source, fitted.config, fitted.statistics)
     if time_rule and config.events.time:
         contract = contract.replace(columns=contract.columns | {str(config.events.time): time_rule})
+    window_rows = config.data.window_rows or log_defaults.WINDOW_ROWS
     resolved = config.replace(
-        data=config.data.replace(infer=False, contract=contract, window_rows=config.data.window_rows or _WINDOW_ROWS),
+        data=config.data.replace(infer=False, contract=contract, window_rows=window_rows),
         events=config.events.replace(user_features=users.column_names),
         tasks={TASK: TaskConfig(label=item, type="retrieval")},
-        features=_for_the_head(fitted.config.features, config),
+        features=_without_token_tables(fitted.config.features, config),
         embedding=fitted.config.embedding,
-        train=_with_lengths(config, counts, traits),
+        train=_with_training_length(config, counts, traits),
     )
     _check_step_size(resolved, catalogue, counts)
     windows = {"counts": np.array([counts["train"], counts["targets"]])}
@@ -177,18 +171,22 @@ def fit_retrieval(
     return replace(fitted, config=resolved, statistics=replace(fitted.statistics, arrays=arrays))
 
 
-def _for_the_head(features: Mapping[str, FeatureConfig], given: RunConfig) -> dict[str, FeatureConfig]:
-    """In a pipeline the content source reads the items' words. The head would look all of them up at every step."""
-    found = dict(features)
+def _without_token_tables(features: Mapping[str, FeatureConfig], user_config: RunConfig) -> dict[str, FeatureConfig]:
+    """Turns off the token tables of a pipeline's text features, unless the user has sized them.
+
+    The pipeline's content source already reads the items' words, and the head would look them all up at every step.
+    """
+    head_features = dict(features)
     for column, feature in features.items():
-        is_set = any(given.features[pattern].token_rows is not None for pattern in matching(given.features, column))
-        if feature.type == "text" and given.events.sources and not is_set:
-            found[column] = feature.replace(token_rows=0)
-    return found
+        patterns = matching(user_config.features, column)
+        is_set = any(user_config.features[pattern].token_rows is not None for pattern in patterns)
+        if feature.type == "text" and user_config.events.sources and not is_set:
+            head_features[column] = feature.replace(token_rows=0)
+    return head_features
 
 
 def _check_step_size(config: RunConfig, catalogue: Catalogue, counts: Mapping[str, Any]) -> None:
-    """A step scores each of its events against each distinct negative."""
+    """Refuses a step that is too large for any device. It scores each of its events against each distinct negative."""
     events = min(config.train.batch_size or 1, counts["train"]) * counts["targets"] / counts["train"]
     negatives = min((config.events.negatives or 0) + (config.events.in_batch_negatives or 0), catalogue.trained)
     if events * negatives > _MOST_STEP_SCORES:
@@ -198,45 +196,56 @@ def _check_step_size(config: RunConfig, catalogue: Catalogue, counts: Mapping[st
         )
 
 
-def _draft(config: RunConfig, table: pa.Table, items: int) -> RunConfig:
-    """Every item with an event gets a row, and a list is a set of tags or a vector."""
+def _config_for_features(config: RunConfig, table: pa.Table, items: int) -> RunConfig:
+    """Returns the config under which the table of items and users is fitted like any labelled rows.
+
+    Every item with an event gets its own table row, and a list column is a set of tags or a vector, never a sequence.
+    """
     item = str(config.events.item)
     features = dict(config.features)
     features[item] = FeatureConfig(type="id").overlay(features.get(item, FeatureConfig()))
     for field in table.schema:
         if is_list(field.type) and not matching([*config.features, *config.data.ignore], field.name):
-            vector = pa.types.is_floating(field.type.value_type)
-            features[field.name] = FeatureConfig(type="vector") if vector else FeatureConfig(type="id", pooling="mean")
+            is_vector = pa.types.is_floating(field.type.value_type)
+            features[field.name] = (
+                FeatureConfig(type="vector") if is_vector else FeatureConfig(type="id", pooling="mean")
+            )
     embedding = config.embedding
-    own = TableConfig(min_count=1, unseen_rate=0.0)
+    item_table = TableConfig(**log_defaults.ITEM_TABLE)
     if embedding.table(item).encoding is None:
-        own = own.replace(encoding="vocabulary", size=2 * items + 1 if items > 1 << 20 else None)
-    tables = embedding.tables | {item: own.overlay(embedding.tables.get(item, TableConfig()))}
+        # The size makes the profile pass count every item of a large catalogue.
+        size = 2 * items + 1 if items > _LARGE_CATALOGUE else None
+        item_table = item_table.replace(encoding="vocabulary", size=size)
+    tables = embedding.tables | {item: item_table.overlay(embedding.tables.get(item, TableConfig()))}
     ignore = [
         pattern for pattern in config.data.ignore if any(matching([pattern], name) for name in table.column_names)
     ]
-    data = type(config.data)(valid_ratio=0, ignore=ignore, infer=config.data.infer, contract=config.data.contract)
+    data = DataConfig(valid_ratio=0, ignore=ignore, infer=config.data.infer, contract=config.data.contract)
     return config.replace(
         data=data.replace(profile_rows=max(len(table), 1)),
-        events=type(config.events)(),
+        events=EventsConfig(),
         tasks={},
         features=features,
         embedding=embedding.replace(tables=tables),
     )
 
 
-def _with_lengths(config: RunConfig, counts: Mapping[str, Any], traits: LogTraits) -> TrainConfig:
+def _with_training_length(config: RunConfig, counts: Mapping[str, Any], traits: LogTraits) -> TrainConfig:
+    """Returns `config.train` with the batch size, the epochs and the validation interval that suit the log."""
     train = config.train
     targets = counts["targets"]
-    rows = counts["train"]
-    trained_events = _TRAINED_EVENTS_OF_LONG_HISTORIES if _is_long(traits, counts["events"]) else _TRAINED_EVENTS
+    windows = counts["train"]
+    trained_events = (
+        _TRAINED_EVENTS_OF_LONG_HISTORIES if _has_long_histories(traits, counts["events"]) else _TRAINED_EVENTS
+    )
     if config.events.sources and not traits.ordered:
         trained_events = _TRAINED_EVENTS_WITHOUT_ORDER
-    per_step = min(4 * math.sqrt(targets), 16384)
-    batch_size = train.batch_size or 1 << max(round(math.log2(per_step * rows / targets)), 3)
-    epochs = min(max(round(trained_events / targets), 3), _MOST_EPOCHS)
+    targets_per_step = min(4 * math.sqrt(targets), _MOST_TARGETS_PER_STEP)
+    # The default is the nearest power of two, and at least 8 windows.
+    batch_size = train.batch_size or 1 << max(round(math.log2(targets_per_step * windows / targets)), 3)
+    epochs = min(max(round(trained_events / targets), _FEWEST_EPOCHS), _MOST_EPOCHS)
     if train.max_steps is not None:
-        epochs = math.ceil(train.max_steps / math.ceil(rows / batch_size))
+        epochs = math.ceil(train.max_steps / math.ceil(windows / batch_size))
     epochs = train.epochs or epochs
-    every = train.eval_every_epochs or max(epochs // _VALIDATIONS, 1)
-    return train.replace(batch_size=batch_size, epochs=epochs, eval_every_epochs=every, search=False)
+    epochs_per_validation = train.eval_every_epochs or max(epochs // _VALIDATIONS, 1)
+    return train.replace(batch_size=batch_size, epochs=epochs, eval_every_epochs=epochs_per_validation, search=False)

@@ -1,1 +1,1 @@
-"""What all four packages use: errors, registries, format versions and paths."""
+"""What all four packages share: errors, registries, format versions and paths."""

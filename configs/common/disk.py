@@ -1,4 +1,4 @@
-"""Makes what has been written outlast a crash."""
+"""Flushes what has been written, so that it survives a crash."""
 
 import os
 
@@ -6,7 +6,7 @@ from jagline.configs.common.store_path import Location, StorePath
 
 
 def sync(path: Location) -> None:
-    """Flushes a file, or a folder's list of names, to the disk. A store has done that before it answered."""
+    """Flushes a file, or a folder's list of names, to the disk. An object store's writes are already durable."""
     if isinstance(path, StorePath):
         return
     descriptor = os.open(path, os.O_RDONLY)

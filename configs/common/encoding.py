@@ -1,4 +1,4 @@
-"""Which encoding turns a file's bytes into text."""
+"""Detects the encoding of a text file."""
 
 import json
 
@@ -8,8 +8,8 @@ from jagline.configs.common.errors import UserError
 
 
 def encoding_of(content: bytes, other: str = "cp1252") -> str:
-    """UTF-8, UTF-16 or UTF-32 if the bytes are valid in it, and otherwise `other`."""
-    # IDs and numbers are no language, so the library is told to judge by validity and not by how the text reads.
+    """Returns UTF-8, UTF-16 or UTF-32 if the bytes are valid in that encoding, and otherwise `other`."""
+    # IDs and numbers do not read like any language, so the library is told to judge only whether the bytes are valid.
     match = charset_normalizer.from_bytes(
         content,
         cp_isolation=[json.detect_encoding(content).removesuffix("-sig"), other],
@@ -22,7 +22,7 @@ def encoding_of(content: bytes, other: str = "cp1252") -> str:
 
 
 def check_not_mixed(text: str, encoding: str, name: str, first_line: int = 1) -> None:
-    """Refuses text in a legacy encoding that has lines in UTF-8, since its other lines would decide how those read."""
+    """Refuses text in a legacy encoding that also has lines in UTF-8, since those lines would be garbled."""
     if encoding.startswith("utf") or text.isascii():
         return
     import ftfy

@@ -6,12 +6,12 @@ from typing import Any
 
 
 def lazy_exports(package: str, modules: Mapping[str, tuple[str, ...]]) -> tuple[list[str], Callable[[str], Any]]:
-    """The `__all__` and `__getattr__` of a package, from the names that each of its modules exports."""
-    homes = {name: module for module, names in modules.items() for name in names}
+    """Returns the `__all__` and `__getattr__` of a package, given the names that each of its modules exports."""
+    module_of = {name: module for module, names in modules.items() for name in names}
 
     def load(name: str) -> Any:
-        if name not in homes:
+        if name not in module_of:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        return getattr(importlib.import_module(f"{package}.{module_of[name]}"), name)
 
-    return sorted(homes), load
+    return sorted(module_of), load

@@ -14,7 +14,7 @@ COPY_BYTES = 8 << 20
 
 
 class ObjectInfo(NamedTuple):
-    """An object, or a folder, which is there for as long as an object lies below it."""
+    """Describes an object or a folder. A folder exists for as long as there is an object below it."""
 
     key: str
     is_file: bool
@@ -23,9 +23,12 @@ class ObjectInfo(NamedTuple):
 
 
 class Store(Protocol):
-    """An object appears whole or not at all. A missing one raises FileNotFoundError, and any other fault StoreError."""
+    """The operations of an object store.
 
-    uri: str  # of its root, without credentials
+    An object appears whole or not at all. A missing object raises FileNotFoundError, and any other fault StoreError.
+    """
+
+    uri: str  # the URI of its root, without credentials
 
     def info(self, key: str) -> ObjectInfo | None: ...
     def list(self, key: str, recursive: bool) -> Sequence[ObjectInfo]: ...
@@ -39,7 +42,7 @@ class Store(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class StorePath:
-    """It is no `os.PathLike`, so that it can never be taken for a local folder named `s3:`."""
+    """A path in a store. It is deliberately not an `os.PathLike`, which could be taken for a local folder `s3:`."""
 
     store: Store
     key: str  # empty for the root
@@ -112,15 +115,15 @@ class StorePath:
                 yield from path.glob(rest) if rest else [path]
 
     def rglob(self, pattern: str) -> Iterator["StorePath"]:
-        """The files of such a name, at any depth."""
+        """Yields the files at any depth whose names match the pattern."""
         paths = (StorePath(self.store, info.key) for info in self.store.list(self.key, recursive=True) if info.is_file)
         return (path for path in paths if fnmatch.fnmatchcase(path.name, pattern))
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
-        """Does nothing, as a folder comes with its first object."""
+        """Does nothing, since a folder comes into being with its first object."""
 
     def open(self, mode: str = "r", buffering: int = -1, encoding: str = "utf-8") -> IO[Any]:
-        """What is written appears when the file is closed. An object cannot be changed or appended to."""
+        """Opens the object. What is written appears when the file is closed, and nothing can be appended later."""
         if mode not in ("r", "rb", "w", "wb"):
             raise io.UnsupportedOperation(f"{self} is in an object store, which cannot open it with mode {mode!r}.")
         raw: Any = self.store.open_for_reading(self.key) if "r" in mode else self.store.open_for_writing(self.key)
@@ -141,7 +144,7 @@ class StorePath:
         return self.write_bytes(text.encode(encoding))
 
     def unlink(self, missing_ok: bool = False) -> None:
-        """A store does not tell whether the object was there, so a missing one is never an error."""
+        """Deletes the object. A store does not say whether it was there, so a missing one is never an error."""
         self.store.delete([self.key])
 
 
@@ -149,7 +152,7 @@ Location = Path | StorePath
 
 
 def relative_name(path: Location, folder: Location) -> str | None:
-    """`a/b` for `folder/a/b`, `.` for the folder itself, and None for a path outside it."""
+    """Returns `a/b` for `folder/a/b`, `.` for the folder itself, and None for a path outside it."""
     if isinstance(path, Path) != isinstance(folder, Path):
         return None
     inner = PurePosixPath(str(path))
@@ -157,7 +160,7 @@ def relative_name(path: Location, folder: Location) -> str | None:
 
 
 def delete_files(paths: Collection[Location]) -> None:
-    """Files of one folder, which a store deletes in few requests."""
+    """Deletes files that are all in one folder. A store deletes many of them with each request."""
     if objects := [path for path in paths if isinstance(path, StorePath)]:
         objects[0].store.delete([path.key for path in objects])
     else:

@@ -8,9 +8,9 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from jagline.batches.events.fit import ATTENDING_HEADS
 from jagline.configs.common.errors import UserError
 from jagline.configs.loading import config_values, flatten, load_config
+from jagline.configs.log_defaults import ATTENDING_HEADS
 from jagline.configs.run import RunConfig
 from jagline.configs.section import matching
 from jagline.configs.yaml_text import parse_yaml, read_text
