@@ -23,7 +23,7 @@ from jagline.batches.schema.profiling import Profile, Ranks, read_profile, train
 from jagline.batches.schema.splitting import describe_split, with_split
 from jagline.batches.schema.tables import needs_counts, resolve_tables
 from jagline.batches.schema.tasks import declared_tasks, is_clustered, resolve_split_task
-from jagline.batches.schema.transforms import resolve_transforms
+from jagline.batches.schema.transforms import learn_from_held_out, resolve_transforms
 from jagline.batches.sources.base import Source
 from jagline.configs.common.errors import UserError
 from jagline.configs.data import FeatureConfig
@@ -141,9 +141,10 @@ def _transforms_as_columns(config: RunConfig) -> RunConfig:
 
 
 def extended(config: RunConfig, known: Statistics, rows: Selection) -> Statistics:
-    """Returns a run's statistics with the IDs of more rows in its vocabularies.
+    """Returns a run's statistics with its held-out rows added to the vocabularies, the counts and the label rates.
 
-    Counts and label rates stay, since a few steps are too few for the model to follow a change in all of them.
+    After a split by time, counts and label rates stay. The newest rows would shift them, and the few steps of a final
+    pass are too few for the model to follow that.
     """
     plan = DataPlan(rows, config.data.window_rows or _DEFAULT_WINDOW_ROWS)
     wanted = _wanted_profiles(rows.source, config, declare(rows.source, config, declared_tasks(config)))
@@ -152,7 +153,11 @@ def extended(config: RunConfig, known: Statistics, rows: Selection) -> Statistic
     profiles = profiles | derived.profiles
     statistics = resolve_tables(_transforms_as_columns(config), profiles, known, 1.0, plan.rows).statistics
     distinct = {table: max(count, known.distinct.get(table, 0)) for table, count in statistics.distinct.items()}
-    return replace(statistics, distinct=distinct, complete=known.complete)
+    arrays = dict(statistics.arrays)
+    if config.data.split != "time":
+        for name, by_transform in learn_from_held_out(plan, config, known).items():
+            arrays[name] = arrays[name] | by_transform
+    return replace(statistics, arrays=arrays, distinct=distinct, complete=known.complete)
 
 
 def _longest_request(plan: DataPlan, config: RunConfig) -> int:

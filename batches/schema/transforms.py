@@ -107,10 +107,21 @@ def _checked_result(name: str, result: pa.Array, config: FeatureConfig, rows: in
     return result.type
 
 
-def _learn(plan: DataPlan, config: RunConfig, transforms: Sequence[Transform]) -> dict[str, dict[str, np.ndarray]]:
+def learn_from_held_out(plan: DataPlan, config: RunConfig, known: Statistics) -> dict[str, dict[str, np.ndarray]]:
+    """Returns the arrays that change when the transforms learn from the plan's rows, on top of what they know."""
+    return _learn(plan, config, transforms_of(config, known), final=True)
+
+
+def _learn(
+    plan: DataPlan, config: RunConfig, transforms: Sequence[Transform], final: bool = False
+) -> dict[str, dict[str, np.ndarray]]:
     learning = [transform for transform in transforms if type(transform).learner is not Transform.learner]
     budget = config.data.transform_budget // max(len(learning), 1)
-    learners = [(transform, own) for transform in learning if (own := transform.learner(config, budget))]
+    learners = []
+    for transform in learning:
+        learner = transform.final_learner(config, budget) if final else transform.learner(config, budget)
+        if learner:
+            learners.append((transform, learner))
     if not learners:
         return {}
     for transform, _ in learners:

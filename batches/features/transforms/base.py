@@ -41,7 +41,7 @@ class Operands:
 
 
 class Learner(Protocol):
-    """Gathers what a transform learns. It sees each training row once, in order, and never a validation row."""
+    """Gathers what a transform learns. It sees each training row once, in order."""
 
     def add(self, rows: Operands, labels: Arrays) -> None:
         """Takes in some training rows.
@@ -148,6 +148,20 @@ class Transform(ABC):
         Returns:
             An object with the methods `add(rows, labels)` and `result()`, or `None` if there is nothing to learn. Its
                 result is stored with the run, and becomes `self.fitted`.
+        """
+        return None
+
+    def final_learner(self, run: RunConfig, budget: int) -> Learner | None:
+        """Creates the object that adds the held-out rows of a final pass to `self.fitted`.
+
+        It is not called after a split by time.
+
+        Args:
+            run: The whole config.
+            budget: The bytes that the learned arrays may take.
+
+        Returns:
+            An object like that of `learner`, or `None` to keep `self.fitted` as it is.
         """
         return None
 

@@ -48,6 +48,12 @@ class _Tallied(Transform):
             builder.add(cells_of(keys, INHERITED), sums)
         return builder
 
+    def _continued_builder(self, budget: int, width: int) -> TallyBuilder:
+        """Returns a builder that begins with this run's cells, each in its own fold."""
+        builder = TallyBuilder(self.config.size or cells_within(budget, width), width)
+        builder.add(self._tally.cells, self._tally.sums.astype(np.float64))
+        return builder
+
 
 class Count(_Tallied):
     """Gives the number of training rows that have the row's key.
@@ -60,6 +66,9 @@ class Count(_Tallied):
 
     def learner(self, run: RunConfig, budget: int) -> Learner:
         return _CountLearner(self._builder(budget, 1))
+
+    def final_learner(self, run: RunConfig, budget: int) -> Learner:
+        return _CountLearner(self._continued_builder(budget, 1))
 
     def apply(self, rows: Operands) -> pa.Array:
         counts = self._tally.of_keys(joint_keys(rows.columns))[:, 0]
@@ -107,6 +116,12 @@ class LabelRate(_Tallied):
         task = run.tasks[task_name]
         return _RateLearner(self._builder(budget, _rate_width(task)), task_name, task)
 
+    def final_learner(self, run: RunConfig, budget: int) -> Learner:
+        task_name = str(self.config.task)
+        task = run.tasks[task_name]
+        builder = self._continued_builder(budget, _rate_width(task))
+        return _RateLearner(builder, task_name, task, self.fitted["overall"])
+
     def apply(self, rows: Operands) -> pa.Array:
         keys = joint_keys(rows.columns)
         smoothing = self.config.smoothing
@@ -121,8 +136,13 @@ class LabelRate(_Tallied):
 
 
 class _RateLearner:
-    def __init__(self, builder: TallyBuilder, task_name: str, task: TaskConfig) -> None:
+    """Adds up labels by key and fold. The overall rates are those of the added rows, unless they are given."""
+
+    def __init__(
+        self, builder: TallyBuilder, task_name: str, task: TaskConfig, overall_rates: np.ndarray | None = None
+    ) -> None:
         self._builder = builder
+        self._overall_rates = overall_rates
         self._task_name = task_name
         self._classes = task.classes
         self._overall_sums = np.zeros(_rate_width(task))
@@ -136,5 +156,7 @@ class _RateLearner:
         self._overall_sums += sums.sum(0)
 
     def result(self) -> dict[str, np.ndarray]:
-        rows = max(self._overall_sums[0], 1)
-        return self._builder.result() | {"overall": self._overall_sums[1:] / rows}
+        overall_rates = self._overall_rates
+        if overall_rates is None:
+            overall_rates = self._overall_sums[1:] / max(self._overall_sums[0], 1)
+        return self._builder.result() | {"overall": overall_rates}
