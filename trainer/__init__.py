@@ -12,6 +12,8 @@ __all__, __getattr__ = lazy_exports(
     __name__,
     {
         "api": ("evaluate", "predict", "train"),
+        "insight.importance": ("feature_importance",),
+        "insight.page": ("Report", "report"),
         "retrieval.candidates.base": ("CountedSource", "SourceOptions", "SparseSource"),
         "retrieval.lists": ("Candidates",),
         "retrieval.prepare": ("prepare",),

@@ -65,13 +65,11 @@ def report(
     run: options.Run,
     data: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="P", help="Labelled rows for slices and importance. The run's held-out rows if not given."
-        ),
+        typer.Option(metavar="P", help="Labelled rows, or a log, to report on. The run's held-out rows if not given."),
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="F", help="The page. RUN/report.html if not given.")] = None,
 ) -> None:
-    """Write one HTML page about a run: curves, slices, importance, table health and time."""
+    """Write one HTML page about a run: curves, importance, explained rows, slices, table health and time."""
     from jagline.trainer.insight.page import write_report
 
     show(f"Wrote {write_report(run, data or None, out)}")

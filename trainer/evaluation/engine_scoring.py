@@ -15,6 +15,7 @@ from jagline.batches.features.encoder import NO_GROUP
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.schema.splitting import cuts_groups
 from jagline.trainer.engine import Engine
+from jagline.trainer.evaluation.kept_inputs import KeptInputs
 from jagline.trainer.evaluation.reading import scoring_steps
 from jagline.trainer.evaluation.scorer import ScoredBatch, Scorer
 from jagline.trainer.retrieval.candidates.neural import NeuralSource
@@ -35,6 +36,7 @@ class EngineScorer(Scorer):
         self.has_weights = bool(data.weight and reader.plan.selection.source.find(data.weight))
         self.has_groups = bool(data.group)
         self.cuts_groups = reader.plan.selection.rule is not None and cuts_groups(engine.config)
+        self.kept_inputs = KeptInputs.if_needed(reader.plan.selection.source, reader.encoder)
 
     def batches(self, counts: dict[str, IdCounts]) -> Iterator[ScoredBatch]:
         steps = scoring_steps(self._reader, self.world)

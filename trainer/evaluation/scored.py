@@ -1,11 +1,13 @@
 """A model's scores for held-out examples, beside their labels: what metrics, the gate and `compare` all read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
+from jagline.trainer.evaluation import kept_inputs
+from jagline.trainer.evaluation.kept_inputs import KeptInputs
 from jagline.trainer.tasks.metrics.base import Outcomes
 from jagline.trainer.tasks.registry import Tasks
 
@@ -23,6 +25,7 @@ class Scored:
     outputs: np.ndarray | None = None
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
+    inputs: KeptInputs | None = field(default=None, kw_only=True)  # what a run stores of rows that were in memory
 
     def known(self, index: int) -> np.ndarray:
         """Which rows have a label for the task."""
@@ -40,9 +43,11 @@ class Scored:
         return rows if known.all() else rows.take(known)
 
     def to_table(self) -> pa.Table:
-        """As a run stores it."""
+        """Returns the table that a run stores as `scores/SPLIT.parquet`."""
         labels = dict(zip(_label_names(self.tasks), self.labels.astype(np.float64).T, strict=True))
-        return pa.table({"row": self.rows, **labels, **dict(zip(self.tasks.score_names(), self.scores.T, strict=True))})
+        scores = dict(zip(self.tasks.score_names(), self.scores.T, strict=True))
+        table = pa.table({"row": self.rows, **labels, **scores})
+        return table if self.inputs is None else table.append_column(kept_inputs.COLUMN, self.inputs.sample(self.rows))
 
     @classmethod
     def from_table(cls, table: pa.Table, tasks: Tasks) -> Self:

@@ -12,6 +12,7 @@ from torch import Tensor
 from jagline.batches.encode.counts import IdCounts, add_counts
 from jagline.configs.common.errors import UserError
 from jagline.configs.resolved import ResolvedConfig
+from jagline.trainer.evaluation.kept_inputs import KeptInputs
 from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.network.calibration import Calibration
 from jagline.trainer.runtime.distributed import World
@@ -35,6 +36,7 @@ class Scorer(ABC):
     has_weights = False  # whether the examples have the column `data.weight`
     has_groups = False  # whether they have the column `data.group`
     cuts_groups = False  # whether they are a few rows drawn at random from each such group
+    kept_inputs: KeptInputs | None = None  # what a run is to store of them, if they cannot be read again
 
     def __init__(self, config: ResolvedConfig, tasks: Tasks, world: World, examples: int) -> None:
         """`examples` is the most that there can be, over all ranks."""
@@ -59,7 +61,7 @@ class Scorer(ABC):
                 "The model's scores are not finite. Train again with a lower learning rate, or with scaled inputs."
             )
         outputs, labels, weights, row_ids, groups = (column.numpy() for column in batch)
-        return Scored(row_ids, labels, scores, self.tasks, outputs, weights, groups)
+        return Scored(row_ids, labels, scores, self.tasks, outputs, weights, groups, inputs=self.kept_inputs)
 
     def joined(self, batches: Iterable[ScoredBatch]) -> ScoredBatch:
         """These batches as one, on the host and in the same types on every rank."""

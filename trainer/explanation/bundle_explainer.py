@@ -18,7 +18,7 @@ _ROWS_PER_CALL = 1024
 
 
 class BundleExplainer(Explainer):
-    """It keeps no reference to the model, which a server may replace."""
+    """An explainer for one loaded bundle. It keeps no reference to the model, which a server may replace."""
 
     def __init__(self, model: RowModel) -> None:
         super().__init__(model.encoder, [column.name for column in model.columns], model.side_tables)
@@ -40,6 +40,16 @@ class BundleExplainer(Explainer):
         `counts` gains the tallies of IDs, by column. `before_call` runs before each call of the model, and may raise
         an error to stop the work.
         """
+        return self.table(self.explanation_of(model, columns, counts, before_call))
+
+    def explanation_of(
+        self,
+        model: RowModel,
+        columns: Columns,
+        counts: dict[str, IdCounts] | None = None,
+        before_call: Callable[[], None] | None = None,
+    ) -> Explanation:
+        """Returns what `table_of` does, as arrays."""
 
         def forward(rows: Columns) -> Tensor:
             if before_call:
@@ -48,9 +58,9 @@ class BundleExplainer(Explainer):
 
         # This refuses a bad value under its own row's number, which an error in a mixed row would not give.
         if not len(model.scores_of(model.outputs(columns, by_column=counts))):
-            return self.empty_table()
+            return self.joined([])
         parts = self.parts(model.with_side_columns(columns))
-        return self.table(self.joined([self._explain_one_version(model, part, forward) for part in parts]))
+        return self.joined([self._explain_one_version(model, part, forward) for part in parts])
 
     def _explain_one_version(self, model: RowModel, rows: Columns, forward: Callable[[Columns], Tensor]) -> Explanation:
         """Starts again if the model takes a delta meanwhile, so that no row mixes the outputs of two models."""

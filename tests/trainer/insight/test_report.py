@@ -13,17 +13,19 @@ from jagline.batches import StreamProducer
 from jagline.batches.encode.ids import hashed_rows
 from jagline.batches.sources.opening import open_source
 from jagline.configs.common.errors import UserError
-from jagline.trainer import predict, train
+from jagline.trainer import Predictor, evaluate, explain, export, feature_importance, predict, report, train
 from jagline.trainer.diagnosis.survey import Values
 from jagline.trainer.evaluation.delong import auc_difference
 from jagline.trainer.insight import charts, comparison, page
-from jagline.trainer.insight.health import collision_share, time_spent
-from jagline.trainer.insight.importance import Permuted, feature_groups
+from jagline.trainer.insight.content import report_content
+from jagline.trainer.insight.health import collision_share, table_health, time_spent
+from jagline.trainer.insight.importance import feature_groups, shuffled_columns
 from jagline.trainer.insight.planning import plan
 from jagline.trainer.insight.record import RunRecord
+from jagline.trainer.insight.sample import sample_of_given_rows, sample_of_held_out_rows
 from jagline.trainer.insight.slices import slices_of
 
-from support import click_rows, free_port, jagline
+from support import FIXTURES, click_rows, free_port, jagline
 
 QUICK = [
     "train.epochs=2",
@@ -64,6 +66,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def given_content(folder):
+    return report_content(RunRecord(folder / "a"), folder / "test.parquet")
+
+
+@pytest.fixture(scope="module")
 def marked(tmp_path_factory):
     """Two tasks, trained in memory, with markup in every name and value."""
     rng = np.random.default_rng(0)
@@ -79,18 +86,55 @@ def marked(tmp_path_factory):
 def test_the_page_is_whole_and_self_contained(folder):
     found = Page(page.write_report(folder / "a"))
     metrics = json.loads((folder / "a" / "metrics.json").read_text())
-    assert found.tags.count("svg") == 4
-    for part in ("Feature importance", "history (sequence)", "Metrics by slice", "Table health", "The bottleneck is"):
+    assert found.tags.count("svg") > 4
+    for part in (
+        "How the score moves",
+        "A few rows explained",
+        "Feature importance",
+        "history (sequence)",
+        "Metrics by slice",
+        "Table health",
+        "The bottleneck is",
+    ):
         assert part in found.text
     assert f"{metrics['test']['auc']:.4f}" in found.text
     assert all(value.startswith("#") for key, value in found.attributes if key.endswith(("href", "src")))
     assert "://" not in (folder / "a" / "report.html").read_text()
 
 
-def test_slices_and_importance_agree_with_predict(folder):
+def test_a_report_on_other_rows_headlines_their_figures(folder, given_content):
+    results = given_content["tasks"][0]["results"]
+    assert list(results) == ["given"]
+    assert results["given"] == pytest.approx(evaluate(folder / "a", folder / "test.parquet"), abs=1e-5)
+
+
+def test_dependence_and_explained_rows_agree_with_predict_and_explain(folder, given_content):
     rows = pq.read_table(folder / "test.parquet")
-    content = page.report_content(record := RunRecord(folder / "a"), folder / "test.parquet")
-    task = content["tasks"][0]
+    predictor = Predictor.load(folder / "a")
+    task = given_content["tasks"][0]
+    (card,) = (card for card in task["dependence"]["cards"] if card["column"] == "user_id")
+    assert len(card["categories"]) == 8
+    averaged = pa.table(given_content["sample"].inputs)[: task["dependence"]["rows"]].to_pandas()
+    for name, share, (mean,) in card["categories"]:
+        assert share == pytest.approx((rows["user_id"].to_numpy() == int(name)).mean())
+        assert mean == pytest.approx(predictor.predict(averaged.assign(user_id=int(name))).mean(), abs=1e-5)
+
+    scores = predictor.predict(rows)
+    high, middling, low = task["explained"]
+    assert [high.score, middling.score, low.score] == pytest.approx(np.quantile(scores, [0.98, 0.5, 0.02]), abs=0.01)
+    row = rows.slice(np.abs(scores - high.score).argmin(), 1)
+    (expected,) = explain(folder / "a", row).to_pylist()
+    shown = {column: value for column, value, _ in high.contributions}
+    assert shown["user_id"] == str(row["user_id"][0])
+    for column, _, amount in high.contributions[:5]:
+        assert amount == pytest.approx(expected[f"contribution_{column}"], abs=1e-4)
+    assert 1 / (1 + np.exp(-high.total)) == pytest.approx(high.score, abs=1e-4)
+
+
+def test_slices_and_importance_agree_with_predict(folder, given_content):
+    rows = pq.read_table(folder / "test.parquet")
+    record = RunRecord(folder / "a")
+    task = given_content["tasks"][0]
     labels = rows["clicked"].to_numpy()
     scores = predict(folder / "a", rows)["score"].to_numpy()
     cities = np.array([city or "(missing)" for city in rows["city"].to_pylist()])
@@ -106,11 +150,13 @@ def test_slices_and_importance_agree_with_predict(folder):
     shuffled = rows.drop_columns("price").append_column("price", rows["price"].take(order))
     drop = roc_auc_score(labels, scores) - roc_auc_score(labels, record.score(open_source(shuffled)).scores[:, 0])
     assert drops["price"] == pytest.approx(drop, abs=0.05)
+    table = feature_importance(folder / "a", folder / "test.parquet").to_pydict()
+    assert dict(zip(table["feature"], table["importance"], strict=True)) == drops
 
 
 def test_the_sample_is_the_runs_own_validation_rows(folder):
     record = RunRecord(folder / "a")
-    sample = page.report_content(record)["sample"]
+    sample = sample_of_held_out_rows(record)
     assert np.sort(sample.scored.scores[:, 0]) == pytest.approx(
         np.sort(record.stored_scores("valid").scores[:, 0]), abs=1e-5
     )
@@ -118,16 +164,20 @@ def test_the_sample_is_the_runs_own_validation_rows(folder):
 
 def test_a_sequence_moves_as_one_and_its_events_keep_their_ages(folder):
     rows = click_rows(50)
-    config = RunRecord(folder / "a").config
-    groups = dict(feature_groups(config))
-    source = Permuted(rows, [groups["history (sequence)"], groups["timestamp"]], config)
+    stored = RunRecord(folder / "a").stored
+    sample = sample_of_given_rows(stored, stored.open_rows(rows, labelled=True))
+    rows = pa.table(sample.columns)
+    groups = feature_groups(stored.config)
 
     def histories(table):
         return [
             (row["history_item_id"], [row["timestamp"] - t for t in row["history_time"]]) for row in table.to_pylist()
         ]
 
-    moved, retimed = (next(source.read(part, rows.column_names, 50)) for part in source.row_groups)
+    moved, retimed = (
+        pa.table(sample.changed_columns(50, shuffled_columns(sample, 50, groups[name])))
+        for name in ("history (sequence)", "timestamp")
+    )
     assert histories(moved) != histories(rows) and sorted(histories(moved)) == sorted(histories(rows))
     assert histories(retimed) == histories(rows) and retimed["timestamp"].to_pylist() != rows["timestamp"].to_pylist()
 
@@ -139,13 +189,41 @@ def test_markup_stays_text_and_each_task_has_its_part(marked, tmp_path):
     assert "\x1b" not in found.text
     for name in [*MARKUP, "Task <b>first", "Task $second$", "<img src=x>"]:
         assert name.replace("\x1b", "\\x1b") in found.text
-    tasks = page.report_content(RunRecord(run), rows)["tasks"]
+    tasks = report_content(RunRecord(run), rows)["tasks"]
     assert [task["importances"][0].name for task in tasks] == MARKUP[:2]
     assert {row["name"] for row in tasks[0]["slices"][MARKUP[0]]} == set(MARKUP)
 
 
-def test_without_its_data_the_rest_is_written(marked, folder, tmp_path):
-    found = Page(page.write_report(marked[0]))
+def test_a_run_from_a_frame_keeps_its_held_out_rows_and_its_bundle_does_not(marked, folder, tmp_path):
+    run, rows = marked
+    stored = pq.read_table(run / "scores" / "valid.parquet")
+    held_out = rows.take(stored["row"])
+    assert stored["inputs"].to_pylist() == held_out.to_pylist()
+    assert "inputs" not in pq.read_schema(folder / "a" / "scores" / "valid.parquet").names
+    table = feature_importance(run).to_pandas()
+    assert table.groupby("task", sort=False)["feature"].first().tolist() == MARKUP[:2]
+
+    export(run, tmp_path / "bundle")
+    assert not list((tmp_path / "bundle").rglob("*.parquet"))
+    assert feature_importance(tmp_path / "bundle", rows) == feature_importance(run, rows)
+    with pytest.raises(UserError, match="holds no rows"):
+        feature_importance(tmp_path / "bundle")
+
+
+def test_a_notebook_gets_the_page_in_a_frame_and_nothing_is_written(marked, tmp_path):
+    shown = report(marked[0])
+    assert "A few rows explained" in shown.html and not (marked[0] / "report.html").exists()
+    assert shown.save(tmp_path / "page.html").read_text() == shown.html
+    (tmp_path / "cell.html").write_text(shown._repr_html_())
+    cell = Page(tmp_path / "cell.html")
+    assert cell.tags == ["iframe"] and {("srcdoc", shown.html), ("sandbox", None)} < set(cell.attributes)
+
+
+def test_without_its_data_the_rest_is_written(marked, tmp_path):
+    run = shutil.copytree(marked[0], tmp_path / "frame")
+    scores = run / "scores" / "valid.parquet"
+    pq.write_table(pq.read_table(scores).drop_columns("inputs"), scores)  # as earlier releases stored it
+    found = Page(page.write_report(run))
     assert "data was in memory" in found.text and "--data P" in found.text and "ROC" in found.text
 
     pq.write_table(click_rows(400), path := tmp_path / "rows.parquet")
@@ -180,7 +258,7 @@ def test_an_unfinished_run_is_reported_and_compared(folder, tmp_path):
     shutil.rmtree(run / "scores")
     (run / "metrics.json").unlink()
     found = Page(page.write_report(run))
-    assert "not finished" in found.text and "Feature importance" in found.text and found.tags.count("svg") == 4
+    assert "not finished" in found.text and "Feature importance" in found.text and "ROC" in found.text
     assert "is not finished" in " ".join(comparison.describe(comparison.compare([folder / "a", run])).split())
 
 
@@ -189,6 +267,8 @@ def test_mistakes_are_refused(folder, monkeypatch):
         page.write_report(folder / "a", out=folder / "test.parquet")
     with pytest.raises(UserError, match="has no column 'clicked'"):
         page.write_report(folder / "a", click_rows(10).drop_columns("clicked"))
+    with pytest.raises(UserError, match="recommends items"):
+        feature_importance(FIXTURES / "source_format_1" / "bundle")
     with pytest.raises(UserError, match="at least two"):
         comparison.compare([folder / "a"])
     monkeypatch.setattr(page, "find_spec", lambda name: None)
@@ -227,7 +307,7 @@ def test_curves_match_scikit_learn():
 def test_expected_collisions_match_the_real_hash(folder):
     rows = hashed_rows(np.arange(20_000, dtype=np.uint64), 30_000)
     assert collision_share(20_000, 30_000) == pytest.approx((np.bincount(rows)[rows] > 1).mean(), abs=0.015)
-    worst = page.health.table_health(RunRecord(folder / "b"))[0]
+    worst = table_health(RunRecord(folder / "b"))[0]
     assert (worst["name"], worst["collisions"]) == ("user_id", pytest.approx(1 - (7 / 8) ** 39, abs=0.06))
     assert "raise its size" in worst["warnings"][0]
 
