@@ -61,5 +61,5 @@ $(BASE): setup.cfg | .venv/bin/python
 	touch $@
 
 .venv/.extras: setup.cfg | $(BASE)
-	$(PIP) --editable ".[serve,s3,gcs,azure,delta,iceberg,kafka,valkey,faiss,onnx,text,report,tune,mlflow,persia,docs,dev]"
+	$(PIP) --editable ".[serve,s3,gcs,azure,delta,iceberg,kafka,valkey,faiss,onnx,text,report,tune,mlflow,sklearn,persia,docs,dev]"
 	touch $@

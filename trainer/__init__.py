@@ -14,6 +14,8 @@ __all__, __getattr__ = lazy_exports(
         "api": ("evaluate", "predict", "train"),
         "insight.importance": ("feature_importance",),
         "insight.page": ("Report", "report"),
+        "estimators.classifier": ("JaglineClassifier",),
+        "estimators.regressor": ("JaglineRegressor",),
         "retrieval.candidates.base": ("CountedSource", "SourceOptions", "SparseSource"),
         "retrieval.lists": ("Candidates",),
         "retrieval.prepare": ("prepare",),

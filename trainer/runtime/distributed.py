@@ -165,10 +165,10 @@ def _start_group(device: torch.device, timeout_seconds: float | None) -> None:
     if timeout_seconds is not None:
         timeout = timedelta(seconds=timeout_seconds)
     start_process_group(backend, store, rank, size, on_one_machine, timeout)
-    failures.at_normal_exit(_end_group)
+    failures.at_normal_exit(end_group)
 
 
-def _end_group() -> None:
+def end_group() -> None:
     _control_groups.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
