@@ -19,6 +19,7 @@ from jagline.trainer.runtime.console import configure_logging
 from jagline.trainer.runtime.environment import check_environment
 from jagline.trainer.runtime.slurm import take_rank_from_slurm
 from jagline.trainer.storage.locations import LocationLike, location
+from jagline.trainer.summary import Metrics, RunMetrics
 from jagline.trainer.tasks.registry import Tasks
 from jagline.trainer.training.callbacks import Callback
 from jagline.trainer.workloads.stored import is_bundle, open_model
@@ -51,7 +52,7 @@ def train(
     target: str | Sequence[str] | None = None,
     weight: str | None = None,
     items: Data = None,
-) -> dict[str, Any]:
+) -> RunMetrics:
     """Trains into the folder or URI `out`, or resumes what is there. Returns the content of its `metrics.json`.
 
     With `events`, a log with the columns `user` and `item`, the model recommends items. `time` gives the events an
@@ -92,7 +93,7 @@ def train(
         metrics = run_prepared(prepared, run, world, callbacks)
         if world.is_rank_zero:
             discard_candidates(run)
-        return metrics
+        return RunMetrics(metrics)
 
 
 def run_prepared(
@@ -133,7 +134,7 @@ def _is_finished(prepared: "Prepared", run: RunFolder, world: "World") -> bool:
     return bool(world.broadcast(has_results))
 
 
-def evaluate(run: PathLike, data: Data, overrides: Overrides = (), allow_custom_head: bool = False) -> dict[str, Any]:
+def evaluate(run: PathLike, data: Data, overrides: Overrides = (), allow_custom_head: bool = False) -> Metrics:
     """The metrics of the run's best model on labelled rows, or on each user's last event in a log.
 
     `run` may be a bundle, as in `predict`.
@@ -145,7 +146,7 @@ def evaluate(run: PathLike, data: Data, overrides: Overrides = (), allow_custom_
         result = evaluator.evaluate(scorer)
     report_out_of_range(result.counts, name)
     warn_of_shift(model.shares, result.counts, name)
-    return result.metrics
+    return Metrics(result.metrics)
 
 
 def predict(

@@ -1,5 +1,8 @@
 """Runs, bundles and classes, as a notebook passes them around."""
 
+import json
+from xml.etree import ElementTree
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,7 +11,7 @@ from torch import nn
 
 from jagline.trainer import Predictor, evaluate, export, train
 
-from support import click_rows
+from support import TESTS, TIMEOUT, click_rows
 from support.serving import CONFIG, run_scores, train_small
 
 
@@ -40,3 +43,61 @@ def test_model_name_takes_a_class(tmp_path):
         and "test_notebook:Linear" in (tmp_path / "config.yaml").read_text()
     )
     np.testing.assert_allclose(predictor.predict(rows), run_scores(tmp_path, rows)[:, 0], atol=1e-5)
+
+
+def test_results_show_as_tables_in_which_names_stay_text(tmp_path):
+    rows = click_rows(256).rename_columns({"bought": "<b>"})
+    metrics = train(CONFIG, out=tmp_path, data=rows, test=rows, label=["clicked", "<b>"])
+    assert metrics == json.loads((tmp_path / "metrics.json").read_text())
+
+    def table_of(result):
+        page = ElementTree.fromstring(f"<div>{result._repr_html_()}</div>")
+        header, *lines = ([cell.text for cell in line] for line in page.iter("tr"))
+        return {line[0]: dict(zip(header, line, strict=True)) for line in lines}
+
+    auc = f"{metrics['test']['tasks']['<b>']['auc']:.4f}"
+    assert table_of(metrics)["Test: <b>"]["AUC"] == table_of(evaluate(tmp_path, rows))["<b>"]["AUC"] == auc
+
+
+CELL = """
+from jagline.trainer import train
+from support import click_rows
+
+train(None, ["train.epochs=3", "train.patience=null"], data=click_rows(256), label="clicked", out="run")
+"""
+QUIET_CELL = """
+import logging
+from jagline.trainer.training.progress_bars import open_bar, titled_bars
+
+with titled_bars("<i>"):
+    logging.getLogger("jagline").setLevel(logging.ERROR)
+    open_bar(4).update("half", 2)
+assert open_bar(4) is None
+"""
+
+
+@pytest.mark.slow
+def test_a_kernel_shows_bars_and_then_a_table(tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    for variable in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    updates = []
+
+    class Client(nbclient.NotebookClient):
+        def process_message(self, message, cell, index):
+            if message["msg_type"] == "update_display_data":
+                updates.append(message["content"]["data"]["text/html"])
+            return super().process_message(message, cell, index)
+
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in (CELL, QUIET_CELL)])
+    Client(notebook, timeout=TIMEOUT, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    trained, quiet = (cell.outputs for cell in notebook.cells)
+    assert any("<progress value=" in update and "Epoch 3" in update and "AUC" in update for update in updates)
+    *bars, result = (output.data["text/html"] for output in trained if output.output_type != "stream")
+    assert bars == ["", ""] and "<th>Validation</th>" in result  # the second bar is the final pass's
+    log = "".join(output.text for output in trained if output.output_type == "stream")
+    assert "Training ended" in log and "Epoch" not in log
+    assert [output.data["text/html"] for output in quiet] == ['<progress value="2" max="4"></progress> &lt;i&gt;. half']

@@ -43,23 +43,17 @@ def train(
 
 def _train(config: Any, out: str, **inputs: Any) -> None:
     from jagline.trainer import api
-    from jagline.trainer.evaluation.verdicts import BASELINES
     from jagline.trainer.insight.pipeline import as_text
-    from jagline.trainer.tasks.metrics.registry import describe
+    from jagline.trainer.summary import SPLIT_TITLES
 
     try:
         metrics = api.train(config, out=out, **inputs)
     except KeyboardInterrupt as interrupt:
         raise typer.Exit(getattr(interrupt, "exit_code", 130)) from None
-    trained = metrics["train"]
-    show(f"Run: {shown(out)} ({trained['steps']:,} steps, {trained['rows_per_second']:,.0f} rows/s)")
-    for split, title in (("valid", "Validation"), ("test", "Test")):
-        if split in metrics:
-            caveats = "; ".join(metrics.get("caveats", {}).get(split, ()))
-            show(f"{title}: {describe(metrics[split])}" + (f" ({caveats})" if caveats else ""))
-        for name, figures in metrics.get("baselines", {}).get(split, {}).items():
-            if name not in metrics.get("pipeline", {}).get("sources", ()):
-                show(f"  {BASELINES[name]}: {describe(figures)}")
+    show(f"Run: {shown(out)} ({metrics.effort()})")
+    for split in SPLIT_TITLES:
+        for row in metrics.summary_rows(split):
+            show(row.as_text())
         if split in metrics.get("pipeline", {}):
             show(as_text(metrics["pipeline"], split))
 

@@ -1,8 +1,7 @@
-"""Shows training as it goes: a bar on a terminal, plain lines in a log, TensorBoard scalars and a profiler trace."""
+"""Shows training as it goes: a progress bar or log lines, TensorBoard scalars and a profiler trace."""
 
 import logging
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ from jagline.trainer.runs.files import replacing
 from jagline.trainer.storage.growing import growing_file
 from jagline.trainer.tasks.metrics.registry import describe
 from jagline.trainer.training.callbacks import Callback, TrainingState
+from jagline.trainer.training.progress_bars import Bar, NotebookBar, open_bar
 
 log = logging.getLogger("jagline")
 
@@ -24,29 +24,28 @@ _STEPS_BEFORE_TRACE = 3
 
 
 def logging_callbacks(train: TrainConfig) -> list[Callback]:
-    return [Console(), *[TensorBoard()] * train.tensorboard, *[ProfilerTrace()] * bool(train.trace_steps)]
+    """Returns the built-in callbacks that the config asks for."""
+    callbacks: list[Callback] = [Console()]
+    if train.tensorboard:
+        callbacks.append(TensorBoard())
+    if train.trace_steps:
+        callbacks.append(ProfilerTrace())
+    return callbacks
 
 
 class Console(Callback):
-    _bar: Any = None
+    """Shows the loss and the speed in a bar or, where there can be none, in a log line now and then.
+
+    Each validation gets a log line too. In a notebook it goes into the bar instead, so that the cell stays short.
+    """
+
+    _bar: Bar | None = None
 
     def before_training(self, state: TrainingState) -> None:
         self._shown_at = time.monotonic()
         self._shown_rows = state.progress.rows
-        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
-            from rich import console, progress
-
-            columns = [
-                progress.TextColumn("{task.description}"),
-                progress.BarColumn(),
-                progress.MofNCompleteColumn(),
-                progress.TimeRemainingColumn(),
-            ]
-            self._bar = progress.Progress(
-                *columns, console=console.Console(stderr=True), transient=True, refresh_per_second=4
-            )
-            self._bar.start()
-            self._task = self._bar.add_task("", total=state.steps_per_epoch)
+        self._last_validation = ""
+        self._bar = open_bar(state.steps_per_epoch)
 
     def after_step(self, state: TrainingState) -> None:
         progress = state.progress
@@ -57,22 +56,27 @@ class Console(Callback):
         text = f"Epoch {progress.epoch + 1}, step {progress.step:,}: loss {state.loss:.4f}, {speed:,.0f} rows/s"
         self._shown_at = time.monotonic()
         self._shown_rows = progress.rows
-        if not self._bar:
-            return log.info("%s", text)
-        if progress.epoch_step < self._bar.tasks[0].completed:
-            self._bar.reset(self._task)
-        self._bar.update(self._task, description=text, completed=progress.epoch_step)
+        if self._bar:
+            self._bar.update(text + self._last_validation, progress.epoch_step)
+        else:
+            log.info("%s", text)
 
     def after_validation(self, state: TrainingState, metrics: dict[str, Any], best: bool) -> None:
-        epoch = state.progress.epoch + 1
-        step = f"{state.progress.step:,}"
-        if not state.progress.step:
-            return log.info("The parent: validation %s", describe(metrics))
-        log.info("Epoch %d, step %s: validation %s%s", epoch, step, describe(metrics), " (best)" * best)
+        progress = state.progress
+        if not progress.step:  # A warm start measures its parent before the first step.
+            log.info("The parent: validation %s", describe(metrics))
+            return
+        figures = describe(metrics) + (" (best)" if best else "")
+        text = f"Epoch {progress.epoch + 1}, step {progress.step:,}: validation {figures}"
+        if isinstance(self._bar, NotebookBar):
+            self._last_validation = f". Last validation: {figures}"
+            self._bar.update(text, progress.epoch_step)
+        else:
+            log.info("%s", text)
 
     def close(self) -> None:
         if self._bar:
-            self._bar.stop()
+            self._bar.close()
 
 
 class Curves(Callback):
@@ -99,13 +103,20 @@ class Curves(Callback):
 
     def _catch_up(self) -> None:
         for point in self._progress.history[self._recorded :]:
-            if (valid := point.get("valid")) is None:
-                scalars = {"train/loss": point["loss"], "train/lr": point["lr"]}
-            else:
-                by_task = {f"{task}/": found for task, found in valid.get("tasks", {}).items()} or {"": valid}
-                scalars = {f"valid/{task}{key}": found[key] for task, found in by_task.items() for key in found}
-            self.record(point["step"], {tag: value for tag, value in scalars.items() if value is not None})
+            self.record(point["step"], _scalars_of(point))
             self._recorded += 1
+
+
+def _scalars_of(point: dict[str, Any]) -> dict[str, float]:
+    """Returns the defined figures of a point of the history, by tag. A point is of training or of a validation."""
+    validation = point.get("valid")
+    if validation is None:
+        scalars = {"train/loss": point["loss"], "train/lr": point["lr"]}
+    elif tasks := validation.get("tasks"):
+        scalars = {f"valid/{task}/{key}": value for task, metrics in tasks.items() for key, value in metrics.items()}
+    else:
+        scalars = {f"valid/{key}": value for key, value in validation.items()}
+    return {tag: value for tag, value in scalars.items() if value is not None}
 
 
 class TensorBoard(Curves):
@@ -156,6 +167,8 @@ class TensorBoard(Curves):
 
 
 class ProfilerTrace(Callback):
+    """Records `train.trace_steps` steps of each rank as a Chrome trace, once the slow first steps are over."""
+
     on_all_ranks = True
     _profiler: Any = None
 

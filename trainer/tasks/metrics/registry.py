@@ -121,14 +121,20 @@ def title(key: str) -> str:
     return key if ":" in key or key == "rows" else MetricSpec.parse(key).title
 
 
-def describe(metrics: Mapping[str, Any]) -> str:
-    """One line for a person."""
-    if "tasks" in metrics:
-        return "; ".join(f"{task}: {describe(values)}" for task, values in metrics["tasks"].items())
-    keys = [*_HEADLINE, *["accuracy"] * ("auc" not in metrics)]
+def headline(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """Returns one task's main figures as text, by title. The last one counts the rows or the users."""
+    keys = list(_HEADLINE) if "auc" in metrics else [*_HEADLINE, "accuracy"]
     unit = "rows"
     if "hit_rate@10" in metrics:
         keys = ["hit_rate@10", "ndcg@10", "coverage@10"]
         unit = "users"
-    figures = [f"{title(key)} {metrics[key]:.4f}" for key in keys if metrics.get(key) is not None]
-    return ", ".join([*figures, f"{metrics['rows']:,} {unit}"])
+    figures = {title(key): f"{metrics[key]:.4f}" for key in keys if metrics.get(key) is not None}
+    return figures | {unit: f"{metrics['rows']:,}"}
+
+
+def describe(metrics: Mapping[str, Any]) -> str:
+    """Returns the main figures in one line, for a person to read."""
+    if "tasks" in metrics:
+        return "; ".join(f"{task}: {describe(values)}" for task, values in metrics["tasks"].items())
+    *figures, (unit, count) = headline(metrics).items()
+    return ", ".join([*(f"{name} {value}" for name, value in figures), f"{count} {unit}"])
