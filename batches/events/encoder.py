@@ -87,10 +87,10 @@ class EventEncoder(Encoder):
         """
         users = len(columns[HISTORY])
         block = self._encode_side({name: columns[name] for name in self.user_columns}, users, row_ids, training)
-        entries, owners = _entries(columns[HISTORY])
+        entries, owners = list_entries(columns[HISTORY])
         keys, present = numbers(entries)
         items = self.catalogue.rows_of(keys)
-        given = {name: _entries(columns[name])[0] for name in (MOMENTS, *self.event_columns) if name in columns}
+        given = {name: list_entries(columns[name])[0] for name in (MOMENTS, *self.event_columns) if name in columns}
         types = self.encoded_types(numbers(given[TYPES])[0] if TYPES in given else None, len(keys))
         known = np.flatnonzero(items >= 0 if present is None else (items >= 0) & present)
         if not training and self.config.events.same_time == "basket" and (MOMENTS in given or not self.traits.ordered):
@@ -137,14 +137,14 @@ class EventEncoder(Encoder):
 
     def _held_out_items(self, columns: Columns, seen: np.ndarray) -> Ragged:
         """Each user's held-out items, once each. `seen` are the pairs of user and item that a rule may leave out."""
-        entries, askers = _entries(columns[TARGETS])
+        entries, askers = list_entries(columns[TARGETS])
         targets, _ = numbers(entries)
         pairs, kept = np.unique(_pairs(askers, targets), return_index=True)
         if self.config.events.exclude_seen:
             kept = kept[~np.isin(pairs, seen)]
         kept.sort()
         encoded = _ragged(self.catalogue.rows_of(targets[kept]), askers[kept], len(columns[TARGETS]))
-        weights = floats(_entries(columns[TARGET_WEIGHTS])[0])[kept] if TARGET_WEIGHTS in columns else None
+        weights = floats(list_entries(columns[TARGET_WEIGHTS])[0])[kept] if TARGET_WEIGHTS in columns else None
         encoded.arrays["weights"] = self.encoded_weights(weights, len(kept))
         return encoded
 
@@ -170,8 +170,8 @@ class EventEncoder(Encoder):
         return block
 
 
-def _entries(lists: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The lists' entries end to end, and each one's row."""
+def list_entries(lists: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """Returns the entries of all the lists end to end, and the row that each entry comes from."""
     entries, lengths, _ = ListCutter(None).cut(lists)
     return entries, np.repeat(np.arange(len(lengths)), lengths)
 
