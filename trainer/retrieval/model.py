@@ -1,4 +1,4 @@
-"""A bundle that recommends items. Imports neither torchrec nor FBGEMM."""
+"""A loaded bundle that recommends items. This module imports neither torchrec nor FBGEMM."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ from jagline.trainer.retrieval.content.added_events import added_events
 from jagline.trainer.retrieval.content.new_items import NewItems, Placement
 from jagline.trainer.retrieval.inventory import Inventory, UnknownItemError, Update
 from jagline.trainer.retrieval.item_index import ItemIndex
-from jagline.trainer.retrieval.lists import Candidates, Queries
+from jagline.trainer.retrieval.lists import NO_ITEM, Candidates, Queries
 from jagline.trainer.retrieval.pipeline import RecommendationPipeline, Rules
 from jagline.trainer.retrieval.ranked import RankedSources
 from jagline.trainer.retrieval.reasons import Reasons, reasons_for
@@ -40,12 +40,16 @@ from jagline.trainer.retrieval.stored import counted_class, stored_blend, stored
 
 log = logging.getLogger("jagline")
 
+# How many items, and how many users, the head embeds at once.
 _CATALOGUE_ROWS = 1 << 15
 _USER_ROWS = 1024
 
 
 class ItemModel(LoadedModel):
-    """`pipeline` makes the lists. `index` has the item vectors of a trained head, and is None for a counted source."""
+    """Answers requests in the log's own IDs, by way of the rows that `pipeline` works with.
+
+    `index` holds the item vectors of a trained head, and is None for a counted source.
+    """
 
     encoder_class = EventEncoder
     encoder: EventEncoder
@@ -59,9 +63,11 @@ class ItemModel(LoadedModel):
         self._item_column = next(column for column in self.columns if column.name == events.item)
         source = self._source(bundle, loading)
         self.inventory = Inventory(self.catalogue, self.contract, self.item_ids)
-        # A source that is alone answers for its whole catalogue, as it did in validation.
-        added = NewItems(self.encoder, len(self.catalogue), source, Placement(), loading.device)
-        self._new_items = source.new_items if isinstance(source, RankedSources) else added
+        if isinstance(source, RankedSources):
+            self._new_items = source.new_items
+        else:
+            # A single source scores its whole catalogue, as in validation. Only items that are added later are new.
+            self._new_items = NewItems(self.encoder, len(self.catalogue), source, Placement(), loading.device)
         self._new_items.follow(self.inventory)
         self.pipeline = RecommendationPipeline(source, self.catalogue, bool(events.exclude_seen), None, self._new_items)
         self.catalogue.rows_of(np.zeros(1, np.uint64))  # builds the lookup before the first request
@@ -87,25 +93,32 @@ class ItemModel(LoadedModel):
         reasons: bool = False,
         counts: dict[str, IdCounts] | None = None,
     ) -> tuple[list[Any], ...]:
-        """The best items for one user, their scores and, if asked for, their reasons.
+        """Returns the best items for one user.
 
         Args:
-            history: The user's items, oldest first. Those of one time go in the order of their IDs.
-            top_k: How many items to give.
+            history: The user's items, oldest first. Items of the same time go in the order of their IDs.
+            top_k: How many items to return.
             times: Each event's time, by which the history is then put in order.
             types: Each event's type, if the model was trained with `--type`. Without them, all are of the target type.
             weights: Each event's weight, if the model was trained with `--weight`.
             user: The user's features by column, if the model has any.
             keep_seen: Whether items of the history may be recommended. None follows `events.exclude_seen`.
             allowed: The only items to recommend.
-            where: By column of the items: a value, a list of values, or a mapping with `min`, `max` or `not`.
+            where: Maps a column of the items to the value that it must have, to a list of such values, or to a
+                mapping with `min`, `max` or `not`.
             exclude: Items not to recommend.
-            max_per: By column of the items, how many of the list may share a value.
-            reasons: Whether to give a third list, with the `source` and the past `item` that did most for each.
-            counts: Gains the tally of the history's items.
+            max_per: Maps a column of the items to how many items of the list may share a value in it.
+            reasons: Whether to return a third list too. For each item, it has a dict with the `source` and the user's
+                past `item` that did most for it.
+            counts: A dict that receives, under the item column's name, how many items the history had and how many
+                of them the model does not know. The server's monitoring uses it.
+
+        Returns:
+            The items, best first, and their scores, as two lists. They are shorter than `top_k` only if the rules
+            leave too few items.
 
         Raises:
-            UserError: For a `top_k` below 1, a value that is no item, or an unknown user feature.
+            UserError: For a `top_k` below 1, a value that cannot be an item, an unknown user feature or a wrong rule.
         """
         if top_k < 1 or isinstance(history, str | bytes):
             raise UserError("recommend takes a list of items, and a top_k of 1 or more.")
@@ -121,31 +134,26 @@ class ItemModel(LoadedModel):
                 counts[self._item_column.name] = IdCounts(events, unseen=events - len(queries.histories.items))
             allowed_rows = None if allowed is None else self.inventory.known_rows(allowed)
             rules = ItemRules.of(self.inventory, allowed_rows, where, exclude, max_per)
-            found = self.lists(queries, top_k, rules, keep_seen)
-            if not reasons:
-                return self._first_list(found)
-            sources, past = (part[0, : found.lengths[0]] for part in self.reasons(queries, found))
-            why = zip(sources, past.tolist(), self.inventory.ids(np.maximum(past, 0)), strict=True)
-            return *self._first_list(found), [
-                {"source": name, "item": None if row < 0 else item} for name, row, item in why
-            ]
+            lists = self.lists(queries, top_k, rules, keep_seen)
+            items, scores = self._first_list(lists)
+            return (items, scores, self._first_reasons(queries, lists)) if reasons else (items, scores)
 
     def queries(self, columns: Mapping[str, pa.Array]) -> Queries:
-        """Users, from the columns that `history_columns` or `Examples.queries` make."""
+        """Encodes users from the columns that `history_columns` or `Examples.queries` make."""
         encoded = self.encoder.encode(columns)
         if len(self.inventory) == len(self.catalogue):
             return Queries(encoded)
         return Queries(encoded, added_events(self.encoder, self.inventory, columns))
 
-    def reasons(self, queries: Queries, found: Candidates) -> Reasons:
-        return reasons_for(self.pipeline, self.config.model.name, queries, found.items)
+    def reasons(self, queries: Queries, lists: Candidates) -> Reasons:
+        return reasons_for(self.pipeline, self.config.model.name, queries, lists.items)
 
     def lists(self, queries: Queries, k: int, rules: ItemRules, keep_seen: bool | None = None) -> Candidates:
-        """Each user's best `k` rows of the inventory."""
+        """Returns each user's best `k` items under the rules, as rows of the inventory."""
 
         def find(users: np.ndarray, k: int, allowed: np.ndarray | None) -> Candidates:
-            asked = queries if len(users) == len(queries) else queries.take(users)
-            return self.pipeline.recommend(asked, k, Rules(keep_seen, allowed, rules.is_listed))
+            batch = queries if len(users) == len(queries) else queries.take(users)
+            return self.pipeline.recommend(batch, k, Rules(keep_seen, allowed, rules.is_listed))
 
         return rules.lists(find, len(queries), k)
 
@@ -159,7 +167,18 @@ class ItemModel(LoadedModel):
         exclude: Sequence[Any] | None = None,
         max_per: Mapping[str, int] | None = None,
     ) -> tuple[list[Any], list[float]]:
-        """The other items that are most like `item`, and their scores. The rules are those of `recommend`.
+        """Returns the other items that are most like `item`.
+
+        Args:
+            item: An item of the catalogue, or one that `update_items` has added.
+            top_k: How many items to return.
+            allowed: The only items to return.
+            where: Conditions on the items' columns, as in `recommend`.
+            exclude: Items not to return.
+            max_per: Limits on how many items may share a value, as in `recommend`.
+
+        Returns:
+            The items, most similar first, and their scores, as two lists.
 
         Raises:
             UserError: For an unknown item, a `top_k` below 1, or a wrong rule.
@@ -174,10 +193,10 @@ class ItemModel(LoadedModel):
             return self._first_list(self.similar_lists(rows, top_k, rules))
 
     def similar_lists(self, items: np.ndarray, k: int, rules: ItemRules) -> Candidates:
-        """For each of these rows of the inventory, the `k` others that are most like it."""
+        """Returns the `k` other items that are most like each of these rows of the inventory."""
 
-        def find(asked: np.ndarray, k: int, allowed: np.ndarray | None) -> Candidates:
-            return self.pipeline.similar(items[asked], k, Rules(None, allowed, rules.is_listed))
+        def find(indices: np.ndarray, k: int, allowed: np.ndarray | None) -> Candidates:
+            return self.pipeline.similar(items[indices], k, Rules(None, allowed, rules.is_listed))
 
         return rules.lists(find, len(items), k)
 
@@ -185,40 +204,53 @@ class ItemModel(LoadedModel):
         """Adds items, or changes their columns, in memory. A refused call changes nothing.
 
         Args:
-            rows: Each has the item column, and only the other columns that are to change.
-            strict: If false, a value that its column cannot hold reads as missing.
+            rows: One dict for each item, with the item column and the other columns that are to change.
+            strict: If false, a value that its column cannot hold reads as missing, and any new column is accepted.
 
         Raises:
-            UserError: For such a value, a row without an item, or a new column whose name looks like a slip.
+            UserError: For such a value, a row without an item, or a new column whose name looks like a typo.
         """
         with self._lock:
             update = self.inventory.read(rows, strict)
             updated = self.inventory.apply(update)
             for change in update.changes:
-                self._new_items.changed(change.column, updated[change.places])
+                self._new_items.changed(change.column, updated[change.item_indices])
 
     def check_items(self, rows: Sequence[Mapping[str, Any]]) -> Update:
-        """What `update_items` would make of these rows."""
+        """Checks the rows as `update_items` would, and returns the update without applying it."""
         with self._lock:
             return self.inventory.read(rows)
 
-    def _first_list(self, found: Candidates) -> tuple[list[Any], list[float]]:
-        length = found.lengths[0]
-        return self.inventory.ids(found.items[0, :length]), found.scores[0, :length].tolist()
+    def _first_list(self, lists: Candidates) -> tuple[list[Any], list[float]]:
+        """Returns the first user's items, named as in the log, and their scores."""
+        length = lists.lengths[0]
+        return self.inventory.ids(lists.items[0, :length]), lists.scores[0, :length].tolist()
+
+    def _first_reasons(self, queries: Queries, lists: Candidates) -> list[dict[str, Any]]:
+        """Returns the reasons for the first user's list, with the past items named as in the log."""
+        reasons = self.reasons(queries, lists)
+        sources = reasons.sources[0, : lists.lengths[0]]
+        past_rows = reasons.items[0, : lists.lengths[0]]
+        past_items = self.inventory.ids(np.maximum(past_rows, 0))
+        return [
+            {"source": source, "item": None if row == NO_ITEM else item}
+            for source, row, item in zip(sources, past_rows.tolist(), past_items, strict=True)
+        ]
 
     def item_ids(self, items: Sequence[Any]) -> pa.Array:
-        """A caller's items, read by the input contract."""
+        """Returns a caller's items as an array, read by the input contract."""
         values = list(items)
         if is_binary(self.catalogue.items.type):
             values = list(map(from_hex, values))
         return self.reader.array(values, self._item_column)
 
     def item_keys(self, items: Sequence[Any]) -> np.ndarray:
-        """The keys of a caller's items. Missing values are dropped."""
+        """Returns the canonical keys of a caller's items, without the missing values."""
         keys, present = canonical_keys(self.item_ids(items))
         return keys if present is None else keys[present]
 
     def _source(self, bundle: Bundle, loading: Loading) -> CandidateSource:
+        """Loads the bundle's sources, and returns the one that makes the lists."""
         config = self.encoder.config
         sources: dict[str, CandidateSource] = dict(stored_sources(self.catalogue, config, self.encoder.statistics))
         if not counted_class(config):

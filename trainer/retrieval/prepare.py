@@ -1,7 +1,8 @@
-"""`jagline prepare`: a raw log becomes a folder of ranking rows, with the config that trains on them."""
+"""`jagline prepare`: turns a raw log into a folder of ranking rows, with the config that trains on them."""
 
 import json
 import logging
+import math
 import os
 import shutil
 import sys
@@ -49,9 +50,9 @@ logger = logging.getLogger("jagline")
 
 MANIFEST = "prepared.json"
 CONFIG = "config.yaml"
-# The keys of `data` that describe the log. All others go into the folder's config.
+# The keys of `data` that describe the log. The user's other keys are copied into the folder's config.
 _LOG_KEYS = {"train", "valid", "test", "label", "split", "valid_ratio", "text", "contract", "pinned", "where"}
-_SMALLEST_SHARE = 128 << 20
+_SMALLEST_DATABASE_BYTES = 128 << 20
 
 
 def prepare(
@@ -66,59 +67,110 @@ def prepare(
     label: str | None = None,
     items: Data = None,
 ) -> dict[str, Any]:
-    """Writes `train`, `valid`, `test` and `config.yaml` into the folder `out`. Returns counts of events and rows."""
+    """Turns a log of events into labelled rows for a ranker, with history and count features.
+
+    Without `label`, each event becomes a positive row with sampled negatives. With it, the rows are the log's own
+    impressions. Every feature of a row comes from strictly earlier events.
+
+    Args:
+        config: A YAML file, a dict or a `RunConfig`. The keys under `prepare` and `events` steer this function, and
+            most others are copied into the config that it writes.
+        overrides: Settings that override `config`, such as `["prepare.negatives=4"]`.
+        out: The folder or URI to write `train`, `valid`, `test` and `config.yaml` to. It must be new, empty or an
+            earlier output of this function.
+        events: The log: a file, folder, glob or URI, a list of those, a DataFrame or an Arrow table.
+        user: The log's user column.
+        item: The log's item column.
+        time: The log's time column.
+        label: A column of the log to predict, such as a click or a rating.
+        items: A table of item attributes, which is copied into the folder and joined on the item.
+
+    Returns:
+        The counts of `events`, `users` and `events_without_rows`, and under `rows` the rows of each split.
+
+    Raises:
+        UserError: If a column is missing, if the log leaves no rows to train or test on, or if `out` holds something
+            else.
+
+    Example:
+        ```python
+        import pandas as pd
+
+        from jagline.trainer import prepare
+
+        events = [(user, (user + step) % 20, step) for user in range(100) for step in range(8)]
+        log = pd.DataFrame(events, columns=["user", "item", "time"])
+        counts = prepare(events=log, user="user", item="item", time="time", out="rows")
+        print(counts["rows"])  # train on them with train("rows/config.yaml", out="runs/ranker")
+        ```
+    """
     take_rank_from_slurm()
     configure_logging()
     given = read_config(config, overrides)
     path = location(out).resolve()
     check_folder(location(out), lambda folder: bool(_manifest(folder) or unfinished_upload(folder)))
     columns = {role: name for role, name in {"user": user, "item": item, "time": time}.items() if name is not None}
-    settled = given.replace(events=given.events.replace(**columns))
-    _check_split(settled)
-    if (events := given.data.train or None if events is None else events) is None:
+    with_columns = given.replace(events=given.events.replace(**columns))
+    _check_split(with_columns)
+    if events is None:
+        events = given.data.train or None
+    if events is None:
         raise UserError("No log is set. Name it with --events.")
-    items = given.events.items or None if items is None else items
+    if items is None:
+        items = given.events.items or None
+
     events = on_all_ranks(events, given, [items])
-    items = None if items is None else Scoped(items, events.pinned)
-    plain = open_log(events, settled, LogRules())
-    log, settings, task = ranking_settings(plain, settled, label)
-    item_source = None if items is None else open_item_table(items, settled, LogRules().filled_from(plain))
-    read = [log.source, item_source, config if isinstance(config, str | os.PathLike) else None]
-    replaced = _replaced(path, [source for source in read if source is not None], item_source is not None)
-    settings = settings.replace(
-        parts=settings.parts or -(-log.source.rows * (1 + (settings.negatives or 0)) // PART_ROWS)
-    )
-    # A config object no longer knows which of its keys were set on purpose.
-    chosen = given.model_dump(**{"exclude_defaults" if isinstance(config, RunConfig) else "exclude_unset": True})  # type: ignore[arg-type]
-    chosen["data"] = {key: value for key, value in chosen.get("data", {}).items() if key not in _LOG_KEYS}
-    chosen = {key: value for key, value in chosen.items() if key not in ("events", "prepare")}
+    plain_log = open_log(events, with_columns, LogRules())
+    log, settings, task = ranking_settings(plain_log, with_columns, label)
+    item_source = None
+    if items is not None:
+        item_source = open_item_table(Scoped(items, events.pinned), with_columns, LogRules().filled_from(plain_log))
+    inputs = [log.source, item_source, config if isinstance(config, str | os.PathLike) else None]
+    replaced = _replaced_files(path, [source for source in inputs if source is not None], item_source is not None)
+    if not settings.parts:
+        rows = log.source.rows * (1 + (settings.negatives or 0))
+        settings = settings.replace(parts=math.ceil(rows / PART_ROWS))
 
     world = _world(given)
     with ExitStack() as stack:
         folder = stack.enter_context(appearing(path, replaced)) if world.rank == 0 else None
-        # On a disk it lies where the draft does, so that the rows can be moved there.
+        # The working folder lies on the draft's disk, so that the rows can be moved there without a copy.
         work = stack.enter_context(shared_scratch(world, on_the_same_disk(path)))
         (work / "rows").mkdir(exist_ok=True)
-        counts, latest = _write_rows(log, item_source, settings, given, world, work / "rows", work)
+        counts, latest_time = _write_rows(log, item_source, settings, given, world, work / "rows", work)
         if folder is not None:
-            rows = folder.path
             for entry in (work / "rows").iterdir():
-                entry.rename(rows / entry.name)
-            settings = settings.replace(clock_rate=None if settings.timestamps else unix_clock_rate(latest))
+                entry.rename(folder.path / entry.name)
+            settings = settings.replace(clock_rate=None if settings.timestamps else unix_clock_rate(latest_time))
             unused = [name for name in log.extras if name not in (log.label, *(settings.context or []))]
-            values = training_config(settings, task, Path(), [entry.name for entry in rows.iterdir()], unused)
-            data = values["data"]
-            data |= {split: [address_of(path / split, out)] for split in SPLITS if split in data}
-            for join in data.get("joins", ()):
-                join["path"] = address_of(path / join["path"], out)
-            (rows / CONFIG).write_text(dump_yaml(overlaid(values, chosen)), encoding="utf-8")
+            values = training_config(settings, task, Path(), [entry.name for entry in folder.path.iterdir()], unused)
+            _set_locations(values["data"], path, out)
+            values = overlaid(values, _keys_to_copy(given, isinstance(config, RunConfig)))
+            (folder.path / CONFIG).write_text(dump_yaml(values), encoding="utf-8")
             _seal(folder, counts)
     world.barrier()
     return counts
 
 
+def _keys_to_copy(given: RunConfig, is_config_object: bool) -> dict[str, Any]:
+    """Returns the user's settings that go into the folder's config, which are all that do not describe the log."""
+    # A config object may no longer know which of its keys were set on purpose.
+    values = given.model_dump(exclude_defaults=True) if is_config_object else given.model_dump(exclude_unset=True)
+    values["data"] = {key: value for key, value in values.get("data", {}).items() if key not in _LOG_KEYS}
+    return {key: value for key, value in values.items() if key not in ("events", "prepare")}
+
+
+def _set_locations(data: dict[str, Any], path: Location, out: PathLike) -> None:
+    """Points the `data` section's splits and side tables at where they will be once the folder is committed."""
+    data |= {split: [address_of(path / split, out)] for split in SPLITS if split in data}
+    for join in data.get("joins", ()):
+        join["path"] = address_of(path / join["path"], out)
+
+
 def _world(config: RunConfig) -> "World | Alone":
-    joined = (distributed := sys.modules.get("torch.distributed")) is not None and distributed.is_initialized()
+    """Returns the job's ranks. A single process gets a stand-in, so that it need not import torch."""
+    distributed = sys.modules.get("torch.distributed")
+    joined = distributed is not None and distributed.is_initialized()
     if not joined and os.environ.get("WORLD_SIZE", "1") == "1":
         return Alone()
     from jagline.trainer.runtime.distributed import join
@@ -135,16 +187,20 @@ def _write_rows(
     folder: Path,
     work: Path,
 ) -> tuple[dict[str, Any], float]:
-    """Returns the counts of events and rows, and the log's latest time."""
+    """Writes this rank's share of the rows to `folder`.
+
+    Returns the counts of events and rows, and the log's latest time.
+    """
     parts = settings.parts or 1
-    our_parts = range(parts * world.rank // world.size, parts * (world.rank + 1) // world.size)
+    rank_parts = range(parts * world.rank // world.size, parts * (world.rank + 1) // world.size)
     timelines = [work / "timelines" / f"{rank}.parquet" for rank in range(world.size)]
-    our_scratch = work / f"rank-{world.rank}"
-    our_scratch.mkdir()
+    rank_scratch = work / f"rank-{world.rank}"
+    rank_scratch.mkdir()
     (work / "timelines").mkdir(exist_ok=True)
-    limit = config.events.memory or DEFAULT_MEMORY
-    limit = max(limit // 2, min(limit, _SMALLEST_SHARE))  # the rest is for the part in memory
-    with read_interactions([log], work, world, limit) as interactions:
+    # DuckDB gets half of the memory. The rest is for the part of the rows that is being built.
+    memory = config.events.memory or DEFAULT_MEMORY
+    database_memory = max(memory // 2, min(memory, _SMALLEST_DATABASE_BYTES))
+    with read_interactions([log], work, world, database_memory) as interactions:
         connection = interactions.connection
         connection.execute("SET preserve_insertion_order = false")
         # Impressions of one time are one request, which is never split.
@@ -156,16 +212,17 @@ def _write_rows(
         logged = interactions.items()
         latest = interactions.latest_time()
         if items is not None and world.rank == 0:
-            item_attributes(items, log.item, logged["item"].combine_chunks())  # refuses what training would
+            # Refuses a table that training would refuse.
+            item_attributes(items, log.item, logged["item"].combine_chunks())
             pq.write_table(renamed_attributes(items, log, settings), folder / ITEMS)
-        builder = RowBuilder(connection, log, ItemsByAge(logged), settings, our_scratch, our_parts)
+        builder = RowBuilder(connection, log, ItemsByAge(logged), settings, rank_scratch, rank_parts)
         counts = sum(map(Counter, world.all_gather(builder.choose_rows(config.train.seed, split))), Counter[str]())
         _check_counts(counts, log, bool(split.cuts))
         write_timeline(connection, timelines[world.rank], settings.task is not None, world.rank, world.size)
         world.share(work / "timelines")
         view(connection, "timeline", timelines)
         builder.write_rows(folder)
-    shutil.rmtree(our_scratch)
+    shutil.rmtree(rank_scratch)
     world.share(folder)
     totals = {name: counts[name] for name in ("events", "users", "events_without_rows")}
     return totals | {"rows": {split: counts[split] for split in SPLITS}}, latest
@@ -182,6 +239,7 @@ def _check_split(config: RunConfig) -> None:
 
 
 def _check_counts(counts: Counter[str], log: RankingLog, by_time: bool) -> None:
+    """Refuses a log that leaves nothing to train or test on."""
     name = log.source.name
     if counts["users"] == counts["events"] and not by_time:
         raise UserError(
@@ -203,6 +261,7 @@ def _check_counts(counts: Counter[str], log: RankingLog, by_time: bool) -> None:
 
 
 def _manifest(folder: Location) -> dict[str, Any] | None:
+    """Returns the list of files of an earlier output in this folder, or None if there is none."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         version = int(manifest["format"])
@@ -213,15 +272,15 @@ def _manifest(folder: Location) -> dict[str, Any] | None:
     return {"files": files}
 
 
-def _replaced(path: Location, inputs: list[Source | PathLike], writes_items: bool) -> list[str]:
-    """The files of an earlier preparation, which must hold no input and nothing of the user's."""
+def _replaced_files(path: Location, inputs: list[Source | PathLike], writes_items: bool) -> list[str]:
+    """Returns the files of an earlier output, once it has checked that no input or file of the user's is in the way."""
     if (manifest := _manifest(path)) is None:
         return []
-    ours = {path / name for name in (*manifest["files"], MANIFEST)}
+    earlier_files = {path / name for name in (*manifest["files"], MANIFEST)}
     for entry in (path / name for name in (*SPLITS, CONFIG, ITEMS, MANIFEST)):
-        if entry.name != ITEMS or writes_items or entry in ours:
+        if entry.name != ITEMS or writes_items or entry in earlier_files:
             for file in entry.iterdir() if entry.is_dir() else [entry]:
-                check_file(file, inputs, ours.__contains__, "a file of prepared rows")
+                check_file(file, inputs, lambda existing: existing in earlier_files, "a file of prepared rows")
     return [*manifest["files"], MANIFEST]
 
 

@@ -1,4 +1,4 @@
-"""The ranker of a pipeline: a model on labelled rows, whose bundle travels inside the pipeline's own."""
+"""The ranker of a pipeline. It is an ordinary model on labelled rows, whose bundle is stored inside the pipeline's."""
 
 import json
 from collections.abc import Mapping
@@ -12,27 +12,27 @@ from jagline.trainer.bundles.bundle import MANIFEST, Bundle
 from jagline.trainer.bundles.model import Loading
 from jagline.trainer.bundles.row_model import RowModel
 
-FEATURES = "features"  # the one column that it reads
+FEATURES = "features"  # the ranker's only input column, which holds a vector
 
 
 class Ranker:
-    """`files` are those of its bundle, by name."""
+    """Scores candidates from their features. `files` holds the bytes of its bundle's files, by name."""
 
     def __init__(self, files: Mapping[str, np.ndarray], device: torch.device) -> None:
         self._model = RowModel(_InnerBundle(files), Loading(device=device))
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        """The logits [users, candidates] for the features [users, candidates, width]."""
+        """Returns logits of [users, candidates] for features of [users, candidates, width]."""
         return self._model.outputs({FEATURES: as_column(features)}).cpu().numpy().reshape(features.shape[:2])
 
 
 def as_column(features: np.ndarray) -> pa.Array:
-    """A row for each candidate."""
+    """Returns the features as a list column, with a row for each candidate."""
     return pa.LargeListArray.from_arrays(np.arange(0, features.size + 1, features.shape[-1]), features.ravel())
 
 
 class _InnerBundle(Bundle):
-    """Its files were checked as part of the one that holds them."""
+    """A bundle whose files are in memory. They were checked as part of the bundle that holds them."""
 
     def __init__(self, files: Mapping[str, np.ndarray]) -> None:
         self.path = Path("the ranker")

@@ -1,4 +1,4 @@
-"""Counted sources and their blend among a model's fitted arrays, by which they reach checkpoints and bundles."""
+"""Stores counted sources and their blend among a model's `Statistics`, which every checkpoint and bundle includes."""
 
 import json
 from collections.abc import Mapping
@@ -21,31 +21,36 @@ from jagline.trainer.retrieval.lists import EventLists
 from jagline.trainer.retrieval.ranked import Blend
 
 FORMAT = 2  # format 1 held one source, and no blend
-_HEADER = "source"  # groups of `Statistics.arrays`
+# The names of our groups in `Statistics.arrays`.
+_HEADER = "source"
 _ARRAYS = "source_arrays"
 _RANKER = "ranker"
 _NEW_ITEM_RANKER = "new_item_ranker"
 
 
 def counted_class(config: RunConfig) -> type[CountedSource] | None:
-    """The source that `model.name` names, or None if it names a head. This imports a class of the user's."""
-    named = HEADS.get(config.model.name, "model.name")
-    return named if isinstance(named, type) and issubclass(named, CountedSource) else None
+    """Returns the counted source that `model.name` names, or None for a head. It may import a user's class."""
+    cls = HEADS.get(config.model.name, "model.name")
+    return cls if isinstance(cls, type) and issubclass(cls, CountedSource) else None
 
 
 def source_class(name: str, config: RunConfig) -> tuple[type[CountedSource], SourceOptions]:
-    """A counted source with its options: `model.options` for the model itself, and else those under its name there."""
+    """Returns a counted source's class and its checked options.
+
+    The options are `model.options` if the source is the whole model, and otherwise `model.options.NAME`.
+    """
     is_the_model = name == config.model.name
-    kind = HEADS.get(name, "model.name" if is_the_model else "events.sources")
-    if not (isinstance(kind, type) and issubclass(kind, CountedSource)):
+    cls = HEADS.get(name, "model.name" if is_the_model else "events.sources")
+    if not (isinstance(cls, type) and issubclass(cls, CountedSource)):
         raise UserError(
             f"events.sources: {name} is no counted source. Choose among {', '.join(SOURCES)}, or name a subclass of "
             "CountedSource. The head is model.name."
         )
-    return kind, kind.checked_options(config.model.options if is_the_model else config.model.options.get(name, {}))
+    return cls, cls.checked_options(config.model.options if is_the_model else config.model.options.get(name, {}))
 
 
 def with_sources(statistics: Statistics, sources: Mapping[str, Arrays], blend: Blend | None = None) -> Statistics:
+    """Returns `statistics` with the fitted arrays of these sources, and with their blend if there is one."""
     header: dict[str, Any] = {"sources": list(sources)}
     if blend:
         header["blend"] = _settings(blend) | {"placement": _settings(blend.placement)}
@@ -59,28 +64,28 @@ def with_sources(statistics: Statistics, sources: Mapping[str, Arrays], blend: B
 
 
 def stored_sources(catalogue: Catalogue, config: RunConfig, statistics: Statistics) -> dict[str, CountedSource]:
-    """By name. A head that is alone has none."""
+    """Returns the counted sources that `statistics` holds, by name. A model that is only a head has none."""
     groups = statistics.arrays
     if _HEADER not in groups:
         return {}
     check_format(groups[_HEADER]["format"][0], FORMAT, "The candidate source")
     arrays = groups.get(_ARRAYS, {})
     if groups[_HEADER]["format"][0] == 1:
-        kind, options = source_class(config.model.name, config)
-        return {config.model.name: (_Format1Knn if kind is ItemKnn else kind)(arrays, catalogue, options)}
+        cls, options = source_class(config.model.name, config)
+        return {config.model.name: (_Format1Knn if cls is ItemKnn else cls)(arrays, catalogue, options)}
     sources = {}
     # Only the classes that the config names have been checked for trust.
-    named = [config.model.name, *(config.events.sources or [])]
-    for name in [name for name in _header(groups)["sources"] if name in named]:
-        kind, options = source_class(name, config)
+    trusted_names = [config.model.name, *(config.events.sources or [])]
+    for name in [name for name in _header(groups)["sources"] if name in trusted_names]:
+        cls, options = source_class(name, config)
         prefix = f"{name}/"
         fitted = {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
-        sources[name] = kind(fitted, catalogue, options)
+        sources[name] = cls(fitted, catalogue, options)
     return sources
 
 
 def stored_blend(statistics: Statistics) -> Blend | None:
-    """None unless the model is a finished pipeline."""
+    """Returns the blend that `statistics` holds, or None unless the model is a finished pipeline."""
     groups = statistics.arrays
     if "json" not in groups.get(_HEADER, {}):
         return None
@@ -92,6 +97,7 @@ def stored_blend(statistics: Statistics) -> Blend | None:
 
 
 def _settings(part: Blend | Placement) -> dict[str, Any]:
+    """Returns the fields that go into the JSON header. The ranker's files are stored as arrays instead."""
     return {field.name: getattr(part, field.name) for field in fields(part) if field.name != "ranker"}
 
 
@@ -100,7 +106,7 @@ def _header(groups: Mapping[str, Arrays]) -> Any:
 
 
 class _Format1Knn(ItemKnn):
-    """In format 1, each item of a history counted once, however old it was."""
+    """Scores as the release that wrote format 1 did: each item of a history counts once, however old it is."""
 
     def scores(self, histories: EventLists) -> scipy.sparse.csr_array:
         return histories.matrix(len(self.catalogue)) @ self.matrix

@@ -1,4 +1,4 @@
-"""What every candidate source answers, and the two bases from which a source without gradients is written."""
+"""The interface of every candidate source, and two base classes for sources that learn without gradients."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -19,38 +19,69 @@ if TYPE_CHECKING:
 
 Arrays = Mapping[str, np.ndarray]
 
-_EVENTS_PER_BLOCK = 1 << 13  # of the histories that a sparse source scores at once
+_EVENTS_PER_BLOCK = 1 << 13  # about how many events of histories a sparse source scores at once
 
 
 class CandidateSource(ABC):
-    """A fitted model that turns queries into candidates, whatever trained it."""
+    """A fitted model that proposes items for users, however it was trained. Items are rows of the catalogue."""
 
     @abstractmethod
     def top_k(self, queries: Queries, k: int, allowed: Allowed) -> Candidates:
-        """Each user's best `k` of the `allowed` items. A list may be shorter."""
+        """Returns each user's best `k` items.
+
+        Args:
+            queries: The users. `queries.histories` holds their events, oldest first.
+            k: How many items to return for each user. A list may be shorter.
+            allowed: The items that may be returned. `allowed.permits(candidates)` tests an array of them.
+        """
 
     @abstractmethod
     def score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
-        """The score of each of `candidates`, which is [users, items per user]. `NO_ITEM` scores -inf."""
+        """Returns the score of each of the `candidates`, in an array of their shape.
+
+        Args:
+            queries: The users.
+            candidates: An array of [users, items per user]. Padding is -1, and must score -inf.
+        """
 
     @abstractmethod
     def similar(self, items: np.ndarray, k: int, allowed: Allowed) -> Candidates:
-        """For each of `items`, the `k` of the `allowed` ones that are most like it."""
+        """Returns the `k` items that are most like each of `items`.
+
+        Args:
+            items: One item for each list to return.
+            k: How many items to return for each. A list may be shorter.
+            allowed: The items that may be returned.
+        """
 
     def features(self, queries: Queries, candidates: np.ndarray) -> list[np.ndarray]:
-        """What the ranker is told of `candidates`: a fixed number of finite arrays, each of their shape.
+        """Describes the candidates to a pipeline's ranker. By default, the features come from `score`.
 
-        The first `CANDIDATES` columns are always those that the user gets under no rule.
+        Args:
+            queries: The users.
+            candidates: An array of [users, items per user]. The first 100 columns are always the candidates that the
+                user gets when a request sets no rule, so a feature may compare an item with the best of those.
+
+        Returns:
+            A fixed number of features, each a finite array of the candidates' shape.
         """
         scores = np.where(candidates == NO_ITEM, 0, self.score(queries, candidates))
         return [np.arcsinh(scores), share_of_best(scores)]
 
     def user_vectors(self, queries: Queries) -> "Tensor":
-        """[users, dim], whose products with the item vectors are the scores."""
+        """Returns a [users, dim] tensor, whose dot products with the item vectors are the scores.
+
+        Raises:
+            UserError: If the source has no vectors, which is the default.
+        """
         raise self._no_vectors()
 
     def item_vectors(self) -> "Tensor":
-        """[items, dim]."""
+        """Returns an [items, dim] tensor.
+
+        Raises:
+            UserError: If the source has no vectors, which is the default.
+        """
         raise self._no_vectors()
 
     def _no_vectors(self) -> UserError:
@@ -58,7 +89,10 @@ class CandidateSource(ABC):
 
 
 def share_of_best(scores: np.ndarray) -> np.ndarray:
-    """Each score over its user's largest under no rule, which makes short and long histories comparable."""
+    """Divides each score by the largest magnitude among its user's default candidates.
+
+    That makes the scores of short and long histories comparable.
+    """
     best = np.abs(scores[:, :CANDIDATES]).max(1, keepdims=True, initial=0)
     return np.asarray(np.clip(scores / np.maximum(best, 1e-9), -1, 1))
 
@@ -68,19 +102,76 @@ class TrainingEvents:
     """What a counted source is fitted on."""
 
     catalogue: Catalogue
-    memory: int  # the bytes that fitting may work in, beside its input and its result
-    histories: EventLists  # each user's events. Their `ages` count baskets exactly
-    lateness: np.ndarray | None  # for each event, the share of all that came later; None without a shared clock
+    memory: int  # the bytes of working memory that fitting may use, beyond its input and its result
+    histories: EventLists  # each user's events; here, `ages` are exact counts of later baskets
+    # For each event, the share of the whole log that came after it. None if users' times cannot be compared.
+    lateness: np.ndarray | None
 
 
 class SourceOptions(BaseModel):
-    """The base of a source's config class, whose fields are the keys under `model.options`."""
+    """The base class of a candidate source's options.
+
+    It is a Pydantic model, whose fields are the config keys under `model.options`. Unknown keys are refused. Define a
+    subclass named `Options` inside the source's class.
+
+    Example:
+        ```python
+        from pydantic import Field
+
+        from jagline.trainer import SourceOptions
+
+
+        class Options(SourceOptions):
+            recent: int = Field(2, ge=1, description="How many of a user's newest events count.")
+
+
+        assert Options(recent=5).recent == 5
+        ```
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class CountedSource(CandidateSource):
-    """A source that is counted or solved in one go. All that it learns is the arrays that `fit` returns."""
+    """The base class of a candidate source that is counted or solved in one pass, with no gradients.
+
+    A subclass writes `fit`, `top_k`, `score` and `similar`. If it scores only a few items for each user, `SparseSource`
+    is less work. Train it with `model.name=module:Class`, or add it to a pipeline with `events.sources`.
+
+    Attributes:
+        Options: The class of the source's options.
+        arrays: What `fit` returned, which is all that the source has learned.
+        catalogue: The items. An item is identified by its row there, and the most popular comes first.
+        options: An instance of `Options`.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from jagline.trainer import Candidates, CountedSource
+
+
+        class LastSeen(CountedSource):
+            # Recommends the items that most often end a history.
+            @classmethod
+            def fit(cls, events, options):
+                last_items = events.histories.last(1).items
+                return {"counts": np.bincount(last_items, minlength=len(events.catalogue))}
+
+            def score(self, queries, candidates):
+                return np.where(candidates < 0, -np.inf, self.arrays["counts"][candidates])
+
+            def top_k(self, queries, k, allowed):
+                items = np.tile(np.arange(len(self.catalogue)), (len(queries), 1))
+                scores = np.where(allowed.permits(items), self.score(queries, items), -np.inf)
+                best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+                scores = np.take_along_axis(scores, best, axis=1)
+                return Candidates(np.where(scores == -np.inf, -1, best), scores)
+
+            def similar(self, items, k, allowed):
+                return Candidates.empty(len(items), k)
+        ```
+    """
 
     Options: ClassVar[type[SourceOptions]] = SourceOptions
 
@@ -92,18 +183,36 @@ class CountedSource(CandidateSource):
     @classmethod
     @abstractmethod
     def fit(cls, events: TrainingEvents, options: Any) -> Arrays:
-        """The numeric arrays that runs and bundles store, and that the constructor is then given."""
+        """Learns from the training events. It runs on rank 0 only.
+
+        Args:
+            events: `events.histories` holds each user's events, oldest first. `events.catalogue` holds the items, and
+                `events.memory` is the bytes of working memory that fitting may use.
+            options: An instance of `Options`.
+
+        Returns:
+            NumPy arrays of numbers, by name. Runs and bundles store them, and they become `self.arrays`.
+        """
 
     def carried_into(self, arrays: Arrays, rows: np.ndarray) -> Arrays:
-        """For a warm start: the newly fitted `arrays`, with what this source knows beyond them.
+        """Carries what this source knows into a warm start's new source. By default, nothing is carried.
 
-        `rows` has each of this source's items as a row of the new catalogue, or -1.
+        Args:
+            arrays: What `fit` returned for the new log.
+            rows: For each of this source's items, its row in the new catalogue, or -1.
+
+        Returns:
+            The arrays of the new source.
         """
         return arrays
 
     @classmethod
     def checked_options(cls, given: Mapping[str, Any]) -> SourceOptions:
-        """`model.options` as an instance of `Options`. Raises `UserError` for a key or value that it does not take."""
+        """Returns `model.options` as an instance of `Options`.
+
+        Raises:
+            UserError: For a key or a value that `Options` does not accept.
+        """
         try:
             return cls.Options.model_validate(given)
         except ValidationError as error:
@@ -114,11 +223,46 @@ class CountedSource(CandidateSource):
 
 
 class SparseSource(CountedSource):
-    """A counted source that scores a few items for each history. Subclasses write `fit` and `scores`."""
+    """The base class of a counted source that scores only a few items for each history.
+
+    A subclass writes `fit` and `scores`. Finding the top k, applying rules and finding similar items follow from those.
+
+    Example:
+        ```python
+        import numpy as np
+        import scipy.sparse
+
+        from jagline.trainer import SparseSource
+
+
+        class Followers(SparseSource):
+            # Recommends the items that came right after the user's last item in other histories.
+
+            @classmethod
+            def fit(cls, events, options):
+                items = events.histories.items
+                users = events.histories.owners
+                same_user = users[:-1] == users[1:]
+                return {"before": items[:-1][same_user], "after": items[1:][same_user]}
+
+            def scores(self, histories):
+                size = len(self.catalogue)
+                pairs = self.arrays["before"], self.arrays["after"]
+                followers = scipy.sparse.csr_array((np.ones(len(pairs[0])), pairs), (size, size))
+                return histories.last(1).matrix(size) @ followers
+        ```
+    """
 
     @abstractmethod
     def scores(self, histories: EventLists) -> scipy.sparse.csr_array:
-        """[histories, items]. Only the stored entries are candidates."""
+        """Scores items for a batch of histories.
+
+        Args:
+            histories: Each user's events, oldest first.
+
+        Returns:
+            A sparse matrix of [histories, items]. Only its stored entries are candidates.
+        """
 
     def top_k(self, queries: Queries, k: int, allowed: Allowed) -> Candidates:
         return self._top(queries.histories, k, allowed)
@@ -127,28 +271,31 @@ class SparseSource(CountedSource):
         return self._top(EventLists.of_one_each(items), k, allowed)
 
     def score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
-        found = np.zeros(candidates.shape, np.float32)
-        for users, histories in blocks_of(queries.histories):
-            found[users] = values_at(self._summed_scores(histories), candidates[users])
-        return np.where(candidates == NO_ITEM, -np.inf, found)
+        scores = np.zeros(candidates.shape, np.float32)
+        for users, histories in history_blocks(queries.histories):
+            scores[users] = values_at(self._summed_scores(histories), candidates[users])
+        return np.where(candidates == NO_ITEM, -np.inf, scores)
 
     def _top(self, histories: EventLists, k: int, allowed: Allowed) -> Candidates:
-        found = Candidates.empty(len(histories), k)
-        for users, block in blocks_of(histories):
+        candidates = Candidates.empty(len(histories), k)
+        for users, block in history_blocks(histories):
             best = top_of_sparse(self._summed_scores(block), k, allowed.of_users(users))
-            found.items[users] = best.items
-            found.scores[users] = best.scores
-        return found
+            candidates.items[users] = best.items
+            candidates.scores[users] = best.scores
+        return candidates
 
     def _summed_scores(self, histories: EventLists) -> scipy.sparse.csr_array:
-        """With one entry for each user and item."""
+        """Returns `scores` as a CSR matrix with at most one entry for each user and item."""
         scores = scipy.sparse.csr_array(self.scores(histories))
         scores.sum_duplicates()
         return scores
 
 
-def blocks_of(histories: EventLists) -> Iterator[tuple[np.ndarray, EventLists]]:
-    """A few users at a time, by their numbers. Scores grow with the events, so each block has about as many."""
+def history_blocks(histories: EventLists) -> Iterator[tuple[np.ndarray, EventLists]]:
+    """Yields the indices and the histories of a few users at a time.
+
+    The size of the scores grows with the number of events, so each block has about the same number.
+    """
     blocks = histories.offsets[:-1] // _EVENTS_PER_BLOCK
     for users in np.split(np.arange(len(histories)), np.flatnonzero(np.diff(blocks)) + 1):
         if len(users):

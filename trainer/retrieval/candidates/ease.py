@@ -11,27 +11,32 @@ from jagline.trainer.retrieval.candidates.base import Arrays, TrainingEvents
 from jagline.trainer.retrieval.candidates.item_to_item import (
     ItemToItem,
     item_blocks,
-    pruned,
+    pruned_matrix,
     stored_matrix,
     user_item_matrix,
 )
 
 _MOST_SOLVED_ITEMS = 8192  # solving takes time in the cube of the items
 _MOST_FACTORED_ITEMS = 50_000  # finding the factors' best products takes time in their square
-_RANK = 256
-_RANK_WITHOUT_ORDER = 512  # where no transitions or head can help, it is worth twice the time
+_RANK = 256  # of the approximation that is used for a larger catalogue
+# In a log without order, neither transitions nor a sequence model can help, so a better approximation is worth its
+# time.
+_RANK_WITHOUT_ORDER = 512
 _POWER_ITERATIONS = 3
-_BYTES_PER_FACTOR = 24  # in the copies that finding them takes
-_SAMPLED_ABOVE_BAR = 20
+_BYTES_PER_FACTOR = 24  # for each item and rank, counting the copies that the factorisation makes
+_SAMPLED_ABOVE_THRESHOLD = 20  # about how many of a row's wanted entries the sample that sets its threshold holds
 _SMALLEST_WEIGHT = 1e-7
 _USERS_AT_ONCE = 1 << 16
 
-# Gives these rows of the weights, as a dense array.
-Rows = Callable[[slice], np.ndarray]
+# Computes a slice of the rows of the item-to-item weight matrix, as a dense array.
+WeightRows = Callable[[slice], np.ndarray]
 
 
 class Ease(ItemToItem):
-    """Exact where the items' Gram matrix fits. Beyond that it has a low rank, and covers the most popular items."""
+    """The solution is exact if the items' Gram matrix fits in memory.
+
+    Otherwise it is a low-rank approximation, which covers the most popular items.
+    """
 
     forgetting = 0.5
 
@@ -47,31 +52,39 @@ class Ease(ItemToItem):
         covered = size if is_exact else min(size, _MOST_FACTORED_ITEMS, events.memory // (_BYTES_PER_FACTOR * rank))
         matrix, norms = _normalised(user_item_matrix(events)[:, :covered])
         if is_exact:
-            rows_of = _solved(matrix, norms, options.penalty, events.memory)
+            rows_of = _exact_weights(matrix, norms, options.penalty, events.memory)
         else:
-            rows_of = _factored(matrix, norms, options.penalty, events.memory, rank)
+            rows_of = _low_rank_weights(matrix, norms, options.penalty, events.memory, rank)
 
         def best_weights(block: slice) -> scipy.sparse.csr_array:
             if block.start >= covered:
                 return scipy.sparse.csr_array((size - covered, size), dtype=np.float32)
-            return _large_entries(rows_of(block), options.neighbours + 1, size)  # an item's own weight is among them
+            # One more is kept, since an item's weight for itself is among the largest, and is dropped afterwards.
+            return _large_entries(rows_of(block), options.neighbours + 1, size)
 
         blocks = [*item_blocks(np.full(covered, covered // 4), events.memory), slice(covered, size)]
-        return stored_matrix(pruned(blocks, best_weights, options.neighbours), events)
+        return stored_matrix(pruned_matrix(blocks, best_weights, options.neighbours), events)
 
 
 def _large_entries(rows: np.ndarray, wanted: int, width: int) -> scipy.sparse.csr_array:
-    """About twice as many as are `wanted` of each row's largest, by a bar that a sample of the columns sets."""
-    stride = max(min(wanted // _SAMPLED_ABOVE_BAR, rows.shape[1] // wanted), 1)
+    """Returns about the `2 * wanted` largest entries of each row, as a sparse matrix of this `width`.
+
+    The threshold comes from a sample of the columns, which is cheaper than partitioning whole rows.
+    """
+    stride = max(min(wanted // _SAMPLED_ABOVE_THRESHOLD, rows.shape[1] // wanted), 1)
     sample = rows[:, ::stride]
-    place = max(sample.shape[1] - 2 * wanted // stride, 0)
-    entries = np.flatnonzero(rows >= np.maximum(np.partition(sample, place, axis=1)[:, place, None], _SMALLEST_WEIGHT))
+    kth = max(sample.shape[1] - 2 * wanted // stride, 0)
+    thresholds = np.maximum(np.partition(sample, kth, axis=1)[:, kth, None], _SMALLEST_WEIGHT)
+    entries = np.flatnonzero(rows >= thresholds)
     offsets = np.searchsorted(entries, np.arange(len(rows) + 1) * rows.shape[1])
     return scipy.sparse.csr_array((rows.ravel()[entries], entries % rows.shape[1], offsets), (len(rows), width))
 
 
 def _normalised(matrix: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_array, np.ndarray]:
-    """Long histories count less, and each item's column is divided by its norm, so that one penalty suits any log."""
+    """Scales the [users, items] matrix in place, and returns it with the norm that each column was divided by.
+
+    Long histories count less, and columns have similar norms, so that one penalty suits any log.
+    """
     lengths = np.diff(matrix.indptr)
     matrix.data *= np.repeat(np.maximum(lengths, 1) ** -0.25, lengths)
     squares = np.bincount(matrix.indices, matrix.data**2, matrix.shape[1])
@@ -81,7 +94,8 @@ def _normalised(matrix: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_array,
     return matrix, norms
 
 
-def _solved(matrix: scipy.sparse.csr_array, norms: np.ndarray, penalty: float, memory: int) -> Rows:
+def _exact_weights(matrix: scipy.sparse.csr_array, norms: np.ndarray, penalty: float, memory: int) -> WeightRows:
+    """Inverts the regularised Gram matrix by its Cholesky factor."""
     size = matrix.shape[1]
     by_item = matrix.T.tocsr()
     gram = np.empty((size, size), np.float32)
@@ -95,8 +109,10 @@ def _solved(matrix: scipy.sparse.csr_array, norms: np.ndarray, penalty: float, m
     return lambda block: np.ascontiguousarray((triangle[block] + triangle.T[block]) * scale / norms[block, None])
 
 
-def _factored(matrix: scipy.sparse.csr_array, norms: np.ndarray, penalty: float, memory: int, rank: int) -> Rows:
-    """From the Gram matrix's leading eigenvectors, which subspace iteration finds."""
+def _low_rank_weights(
+    matrix: scipy.sparse.csr_array, norms: np.ndarray, penalty: float, memory: int, rank: int
+) -> WeightRows:
+    """Approximates the weights from the Gram matrix's leading eigenvectors, which subspace iteration finds."""
 
     def times_gram(vectors: np.ndarray) -> np.ndarray:
         product = np.zeros_like(vectors)

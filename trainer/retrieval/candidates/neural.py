@@ -1,4 +1,4 @@
-"""A trained head as a source: users and items are vectors, and their product is the score."""
+"""A trained head as a candidate source: users and items are vectors, and their dot product is the score."""
 
 from collections.abc import Callable
 from typing import cast
@@ -14,7 +14,10 @@ from jagline.trainer.retrieval.lists import CANDIDATES, NO_ITEM, Allowed, Candid
 
 
 class NeuralSource(CandidateSource):
-    """`embed_users` reads a bundle's tables or, while the head trains, the Engine's sharded ones."""
+    """Searches `index` with the users' vectors.
+
+    `embed_users` makes those from a bundle's tables or, while the head trains, from the Engine's sharded ones.
+    """
 
     def __init__(self, index: ItemIndex, embed_users: Callable[[Block], Tensor]) -> None:
         self.index = index

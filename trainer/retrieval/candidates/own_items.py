@@ -1,4 +1,4 @@
-"""The user's own items, by how often and how lately they came."""
+"""Proposes the items that the user has had before, by how often and how recently they had them."""
 
 import numpy as np
 import scipy.sparse
@@ -7,15 +7,16 @@ from jagline.trainer.retrieval.candidates.base import Arrays, SourceOptions, Spa
 from jagline.trainer.retrieval.lists import Allowed, Candidates, EventLists, Queries
 from jagline.trainer.retrieval.top_k import values_at
 
-_FORGETTING = 0.5
-_DECAYS = (0.95, 0.8, 0.55, 0.01)
-_PRIOR_USERS = 10  # how strongly an item's rate of returns is drawn toward that of all items
+_FORGETTING = 0.5  # an event with `age` later baskets counts `(1 + age) ** -_FORGETTING`
+_DECAYS = (0.95, 0.8, 0.55, 0.01)  # rates of decay per later basket, each of which gives the ranker a feature
+_PRIOR_USERS = 10  # an item's return rate is smoothed with this many imaginary users, who have the overall rate
 
 
 class OwnItems(SparseSource):
-    """An item's score is the sum of its events' decayed weights, times the root of its rate of returns.
+    """Scores an item by the sum of its events' decayed weights, times the square root of its return rate.
 
-    That rate is the share of the item's users who bought it again or, with event types, after a view.
+    That rate is the share of the item's users who came back to it: who bought it again or, with event types, after a
+    view.
     """
 
     @classmethod
@@ -26,8 +27,8 @@ class OwnItems(SparseSource):
         counts.sum_duplicates()
         users = np.bincount(counts.indices, minlength=size)
         returned = (counts > 1).multiply(histories.targets.matrix(size)).sum(0)
-        overall = (returned.sum() + 1) / (users.sum() + 2)
-        return {"return_rates": ((returned + _PRIOR_USERS * overall) / (users + _PRIOR_USERS)).astype(np.float32)}
+        overall_rate = (returned.sum() + 1) / (users.sum() + 2)
+        return {"return_rates": ((returned + _PRIOR_USERS * overall_rate) / (users + _PRIOR_USERS)).astype(np.float32)}
 
     def scores(self, histories: EventLists) -> scipy.sparse.csr_array:
         weights = histories.weights * (1 + histories.ages) ** -_FORGETTING
@@ -44,12 +45,17 @@ class OwnItems(SparseSource):
             return values_at(histories.weighted(values, len(self.catalogue)), candidates)
 
         counts = summed(np.ones(len(histories.items)))
-        had = counts > 0
-        found = [had, np.log1p(counts), share_of_best(counts), summed(histories.weights) / np.maximum(counts, 1)]
+        is_in_history = counts > 0
+        features = [
+            is_in_history,
+            np.log1p(counts),
+            share_of_best(counts),
+            summed(histories.weights) / np.maximum(counts, 1),
+        ]
         scores = values_at(self.scores(histories), candidates)
-        found += [np.log1p(scores), share_of_best(scores)]
-        found += [np.sqrt(summed(decay**histories.ages)) for decay in _DECAYS]
+        features += [np.log1p(scores), share_of_best(scores)]
+        features += [np.sqrt(summed(decay**histories.ages)) for decay in _DECAYS]
         if histories.types.shape[1] > 1:
-            found += [np.log1p(summed(is_of_type)) for is_of_type in histories.types.T]
+            features += [np.log1p(summed(is_of_type)) for is_of_type in histories.types.T]
         log_rates = np.log(self.arrays["return_rates"][candidates])
-        return [*found, log_rates, had * log_rates]
+        return [*features, log_rates, is_in_history * log_rates]

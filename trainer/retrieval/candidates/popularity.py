@@ -1,21 +1,23 @@
-"""The same items for everyone: those with the most training events, or with the most of late."""
+"""Proposes the same items to everyone: those with the most training events, overall or recently."""
 
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse
 
 from jagline.trainer.retrieval.candidates.base import Arrays, CountedSource, SourceOptions, TrainingEvents
-from jagline.trainer.retrieval.lists import NO_ITEM, Allowed, Candidates, ItemLists, Queries, among
+from jagline.trainer.retrieval.lists import NO_ITEM, Allowed, Candidates, ItemLists, Queries, isin_sorted
 
-# An event's weight halves with each such share of the log that comes after it.
+# An event's weight halves each time this share of the log has come after it. The first gives the score, and the others
+# further features for the ranker.
 _HALF_LIVES = (0.03, 0.005, 0.2)
-_DECAY = 0.55  # with each later basket of the same user
-_HEAD = 8
-_FLOOR = 0.1  # of an even share. Below it, shares are all alike to the ranker
+_DECAY = 0.55  # an event's weight is multiplied by this for each later basket of the same user
+_LOOKAHEAD = 8  # allowed items are first looked for among this many times as many top items as are needed
+_FLOOR = 0.1  # added to a share, in units of an even share, before its logarithm is taken for the ranker
 
 
 class Popularity(CountedSource):
-    """An item's score is its share of all training events. The catalogue has those counts."""
+    """Scores an item by its share of all training events. The catalogue has those counts, so nothing is fitted."""
 
     @classmethod
     def fit(cls, events: TrainingEvents, options: SourceOptions) -> Arrays:
@@ -35,35 +37,30 @@ class Popularity(CountedSource):
         return self.most_popular(len(items), k, allowed)
 
     def most_popular(self, users: int, k: int, allowed: Allowed) -> Candidates:
-        """The best `k` allowed items for each of so many users."""
+        """Returns the `k` most popular allowed items for each of `users` users."""
         excluded = allowed.excluded
-        ranks = self._best_ranks(k + (0 if excluded is None else int(excluded.lengths.max(initial=0))), allowed.items)
-        order = self._order[ranks]
-        if not len(order):
+        most_excluded = 0 if excluded is None else int(excluded.lengths.max(initial=0))
+        ranks = self._best_ranks(k + most_excluded, allowed.items)
+        shortlist = self._order[ranks]
+        if not len(shortlist):
             return Candidates.empty(users, k)
-        places = np.tile(np.arange(k), (users, 1))
+        positions = np.tile(np.arange(k), (users, 1))  # in the shortlist
         if excluded is not None:
-            left_out = Allowed(ranks, ItemLists(excluded.offsets, self._ranks[excluded.items])).excluded_places()
-            assert left_out is not None
-            # An excluded place pushes back every entry from the number of free places before it onwards.
-            gaps = left_out.matrix(len(order))
-            owners = np.repeat(np.arange(users), np.diff(gaps.indptr))
-            free_before = gaps.indices - (np.arange(gaps.nnz) - gaps.indptr[owners])
-            pushes = np.zeros((users, k + 1), np.int64)
-            np.add.at(pushes, (owners, np.minimum(free_before, k)), 1)
-            places += pushes.cumsum(1)[:, :k]
-        inside = places < len(order)
-        items = np.where(inside, order[np.where(inside, places, 0)], NO_ITEM)
+            skipped = Allowed(ranks, ItemLists(excluded.offsets, self._ranks[excluded.items])).excluded_indices()
+            assert skipped is not None
+            positions += _shifts_past(skipped.matrix(len(shortlist)), k)
+        is_item = positions < len(shortlist)
+        items = np.where(is_item, shortlist[np.where(is_item, positions, 0)], NO_ITEM)
         return Candidates(items, self._scores(items))
 
     def _best_ranks(self, count: int, items: np.ndarray | None) -> np.ndarray:
-        """The places in the whole order of the best `count` of these items, or of all items."""
+        """Returns the popularity ranks of the `count` most popular of `items`, or of all items."""
         size = len(self.catalogue)
         if items is None:
             return np.arange(min(count, size))
-        # Where most items are allowed, the head of the order holds enough of them, and the rest need not be read.
-        head = np.flatnonzero(among(self._order[: _HEAD * count], items))
-        return head[:count] if len(head) >= count else np.sort(self._ranks[items])[:count]
+        # If most items are allowed, enough of them are near the top, and the ranks of the rest need not be sorted.
+        top_ranks = np.flatnonzero(isin_sorted(self._order[: _LOOKAHEAD * count], items))
+        return top_ranks[:count] if len(top_ranks) >= count else np.sort(self._ranks[items])[:count]
 
     @cached_property
     def _order(self) -> np.ndarray:
@@ -77,26 +74,44 @@ class Popularity(CountedSource):
         return np.where(items == NO_ITEM, -np.inf, self.shares[items]).astype(np.float32)
 
 
+def _shifts_past(skipped: scipy.sparse.csr_array, k: int) -> np.ndarray:
+    """Returns how far each of a user's first `k` entries must move along a list to pass the `skipped` positions.
+
+    A skipped position that has n usable positions before it moves the entries from n onwards by one.
+    """
+    users = skipped.shape[0]
+    owners = np.repeat(np.arange(users), np.diff(skipped.indptr))
+    usable_before = skipped.indices - (np.arange(skipped.nnz) - skipped.indptr[owners])
+    steps = np.zeros((users, k + 1), np.int64)
+    np.add.at(steps, (owners, np.minimum(usable_before, k)), 1)
+    return steps.cumsum(1)[:, :k]
+
+
 class RecentPopularity(Popularity):
-    """An item's score is its share of the latest target events: by the log's clock, or else in each user's history."""
+    """Scores an item by its share of the recent target events.
+
+    Recency goes by the log's clock or, without one, by the position in each user's history.
+    """
 
     @classmethod
     def fit(cls, events: TrainingEvents, options: SourceOptions) -> Arrays:
         histories = events.histories
-        targets = histories.types[:, 0] * np.minimum(histories.weights, 1)
+        target_weights = histories.types[:, 0] * np.minimum(histories.weights, 1)
 
         def shares(weights: np.ndarray) -> np.ndarray:
             counts = np.bincount(histories.items, weights, len(events.catalogue))
             return np.asarray(counts / max(counts.sum(), 1e-9), np.float32)
 
-        late_for_user = shares(targets * _DECAY**histories.ages)
-        lateness = events.lateness
-        found = [] if lateness is None else [shares(targets * 0.5 ** (lateness / life)) for life in _HALF_LIVES]
-        found += [late_for_user, shares(targets)]
-        if histories.types.shape[1] > 1:
-            found += [shares(np.ones(len(targets))), shares(~histories.types[:, 0] * _DECAY**histories.ages)]
-            found += [] if lateness is None else [shares(0.5 ** (lateness / _HALF_LIVES[1]))]
-        return {"shares": np.stack(found, 1)}
+        # The first column is the score. The others are features for the ranker.
+        columns = []
+        if events.lateness is not None:
+            columns += [shares(target_weights * 0.5 ** (events.lateness / half_life)) for half_life in _HALF_LIVES]
+        columns += [shares(target_weights * _DECAY**histories.ages), shares(target_weights)]
+        if histories.types.shape[1] > 1:  # events of other types, such as views, show what is in demand too
+            columns += [shares(np.ones(len(target_weights))), shares(~histories.types[:, 0] * _DECAY**histories.ages)]
+            if events.lateness is not None:
+                columns.append(shares(0.5 ** (events.lateness / _HALF_LIVES[1])))
+        return {"shares": np.stack(columns, 1)}
 
     @cached_property
     def shares(self) -> np.ndarray:
@@ -104,5 +119,5 @@ class RecentPopularity(Popularity):
 
     def features(self, queries: Queries, candidates: np.ndarray) -> list[np.ndarray]:
         logs = np.log(self.arrays["shares"][candidates] * len(self.catalogue) + _FLOOR)
-        # The differences are the trends, which the ranker would be slow to find among such similar columns.
+        # The ranker gets differences, which are trends. It would be slow to learn them from such similar columns.
         return [logs[..., 0], *(logs[..., column] - logs[..., 0] for column in range(1, logs.shape[2]))]

@@ -1,13 +1,13 @@
-"""The neighbours of the history's neighbours, which reach items that have never met in a sparse log."""
+"""Proposes the neighbours of the history's neighbours. In a sparse log, they reach items that share no user."""
 
 import numpy as np
 
 from jagline.trainer.retrieval.candidates.base import Arrays, TrainingEvents
 from jagline.trainer.retrieval.candidates.item_knn import similarity_matrix
-from jagline.trainer.retrieval.candidates.item_to_item import ItemToItem, item_blocks, pruned, stored_matrix
+from jagline.trainer.retrieval.candidates.item_to_item import ItemToItem, item_blocks, pruned_matrix, stored_matrix
 from jagline.trainer.retrieval.candidates.transitions import transition_matrix
 
-_HOP_NEIGHBOURS = 30
+_HOP_NEIGHBOURS = 30  # how many neighbours each of the two hops follows
 
 
 class TwoHops(ItemToItem):
@@ -17,6 +17,7 @@ class TwoHops(ItemToItem):
 
     @classmethod
     def fit(cls, events: TrainingEvents, options: ItemToItem.Options) -> Arrays:
-        hop = (transition_matrix if events.histories.ages.any() else similarity_matrix)(events, _HOP_NEIGHBOURS)
+        has_order = events.histories.ages.any()
+        hop = transition_matrix(events, _HOP_NEIGHBOURS) if has_order else similarity_matrix(events, _HOP_NEIGHBOURS)
         blocks = item_blocks(np.diff(hop.indptr) * _HOP_NEIGHBOURS, events.memory)
-        return stored_matrix(pruned(blocks, lambda block: hop[block] @ hop, options.neighbours), events)
+        return stored_matrix(pruned_matrix(blocks, lambda block: hop[block] @ hop, options.neighbours), events)

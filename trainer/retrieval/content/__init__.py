@@ -1,1 +1,1 @@
-"""Items that have no events, placed by their text and attributes."""
+"""Recommends items that have no events yet, by their text and attributes."""

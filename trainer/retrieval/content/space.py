@@ -1,4 +1,4 @@
-"""Every item's content, as the vectors of a few views."""
+"""Holds every item's content as vectors, one for each of a few views of the item table."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -10,11 +10,12 @@ import pyarrow as pa
 from jagline.batches.events.encoder import EventEncoder
 from jagline.trainer.retrieval.candidates.base import CandidateSource
 from jagline.trainer.retrieval.content.views import Vectors, View, dense, products, stacked, transposed, views_of
-from jagline.trainer.retrieval.lists import Allowed, ItemLists
+from jagline.trainer.retrieval.lists import Allowed, ItemLists, find_sorted
 
 _MOST_VIEWS = 8
-_HELD_ITEMS = 100_000
-_REFERENCE_ITEMS = 1 << 14
+_HELD_ITEMS = 100_000  # the vectors of this many of the most popular known items are cached
+_REFERENCE_ITEMS = 1 << 14  # hubness is measured against a sample of at most this many known items
+# The views' weights are found from a sample of this many popular items, with this many neighbours each.
 _WEIGHING_ITEMS = 200
 _NEIGHBOURS = 5
 _SMALLEST_WEIGHT = 0.05
@@ -23,10 +24,13 @@ _VECTORS_AT_ONCE = 1 << 15
 
 
 class ContentSpace:
-    """Rows before `first_new` are known items. Of those, it holds the most popular, and works the others out if asked.
+    """Gives the vectors of known and new items in each view, and a weight for each view.
 
-    The new items' vectors follow their values, which `values_of` gives by column and rows. A view is weighted by
-    how alike it finds the neighbours of `by_events`, so a column that says nothing of taste counts little.
+    The rows before `first_new` are known items. The most popular of them are cached, and the others are computed on
+    demand. New items' vectors come from `values_of(column, rows)`, when `refresh` is called.
+
+    A view's weight is how alike it finds items that `by_events` calls neighbours. So a column that says nothing about
+    users' taste counts little.
     """
 
     def __init__(
@@ -38,15 +42,18 @@ class ContentSpace:
     ) -> None:
         self.catalogue = encoder.catalogue
         self.first_new = first_new
-        self.held = min(first_new, _HELD_ITEMS)
+        self.cached_items = min(first_new, _HELD_ITEMS)
         self.views: list[View] = list(islice(views_of(encoder), _MOST_VIEWS))
         self._values_of = values_of or self._stored_values
-        self._known = [view.fit(self._stored_values(view.column, np.arange(self.held))) for view in self.views]
+        self._known = [view.fit(self._stored_values(view.column, np.arange(self.cached_items))) for view in self.views]
         self._new = [known[:0] for known in self._known]
         self.weights = self._weights(by_events) if len(self.views) > 1 else np.ones(len(self.views))
 
     def refresh(self, view: int, rows: np.ndarray) -> None:
-        """Takes the present values of these new items. They ascend, and leave no gap after those that it has."""
+        """Computes the vectors of these new items from their current values.
+
+        `rows` must ascend, and any beyond the items that it has already must follow them without a gap.
+        """
         old = self._new[view]
         chunks = np.split(rows, range(_VECTORS_AT_ONCE, len(rows), _VECTORS_AT_ONCE))
         fresh = [self.views[view](self._values_of(self.views[view].column, chunk)) for chunk in chunks]
@@ -55,53 +62,59 @@ class ContentSpace:
         self._new[view] = stacked([old, *fresh])[order]
 
     def vectors(self, view: int, rows: np.ndarray) -> Vectors:
-        """For rows in ascending order."""
-        held, other, new = np.split(rows, np.searchsorted(rows, [self.held, self.first_new]))
-        parts = [self._known[view][held]] if len(held) or not len(rows) else []
-        if len(other):
-            parts.append(self.views[view](self._stored_values(self.views[view].column, other)))
+        """Returns the vectors of these rows, which must ascend."""
+        cached, uncached, new = np.split(rows, np.searchsorted(rows, [self.cached_items, self.first_new]))
+        parts = [self._known[view][cached]] if len(cached) or not len(rows) else []
+        if len(uncached):
+            parts.append(self.views[view](self._stored_values(self.views[view].column, uncached)))
         if len(new):
             parts.append(self._new[view][new - self.first_new])
         return parts[0] if len(parts) == 1 else stacked(parts)
 
     def mean(self, view: int) -> np.ndarray:
-        """The known items' mean vector."""
+        """Returns the mean vector of the cached known items."""
         return np.asarray(self._known[view].mean(0))
 
-    def crowding(self, view: int, rows: np.ndarray) -> np.ndarray:
-        """[rows, 2]: an item's root mean square similarity to the other known items, and that by their events.
+    def hubness(self, view: int, rows: np.ndarray) -> np.ndarray:
+        """Returns [rows, 2]: each item's root mean square similarity to other known items, plain and by popularity.
 
-        An item that resembles everything resembles every history too, and the ranker discounts it by the first.
+        A hub, an item that resembles every other, resembles every history too. The ranker uses these to discount it.
         """
         reference = self._reference_rows
-        vectors = self._reference_vectors[view]
+        reference_vectors = self._reference_vectors[view]
         events = self.catalogue.events[reference]
         weights = np.stack([np.full(len(reference), 1 / len(reference)), events / max(events.sum(), 1)], 1)
-        found = []
+        parts = []
         for chunk in np.split(rows, range(_ITEMS_AT_ONCE, len(rows), _ITEMS_AT_ONCE)):
-            similarities = dense(self.vectors(view, chunk) @ vectors)
-            places = np.minimum(np.searchsorted(reference, chunk), len(reference) - 1)
-            similarities[np.flatnonzero(reference[places] == chunk), places[reference[places] == chunk]] = 0
-            found.append(np.sqrt(np.square(np.maximum(similarities, 0)) @ weights.astype(np.float32)))
-        return np.concatenate(found)
+            similarities = dense(self.vectors(view, chunk) @ reference_vectors)
+            indices, is_reference = find_sorted(chunk, reference)
+            similarities[np.flatnonzero(is_reference), indices[is_reference]] = 0  # an item's similarity to itself
+            parts.append(np.sqrt(np.square(np.maximum(similarities, 0)) @ weights.astype(np.float32)))
+        return np.concatenate(parts)
 
     def _weights(self, by_events: CandidateSource) -> np.ndarray:
-        """How many deviations more alike neighbours are than any two items, as a share of the best view's."""
-        popular = min(self.held, max(self.catalogue.trained // 2, 1))
+        """Returns each view's weight, relative to the best view's.
+
+        It is by how many standard deviations the view finds neighbours more alike than other pairs of items.
+        """
+        popular = min(self.cached_items, max(self.catalogue.trained // 2, 1))
         items = np.arange(0, popular, -(-popular // _WEIGHING_ITEMS))
         lists = by_events.similar(items, _NEIGHBOURS, Allowed(None, ItemLists.of_one_each(items))).lists()
         lists = lists.filtered(lists.items < self.first_new)
-        neighbours, places = np.unique(lists.items, return_inverse=True)
+        neighbours, inverse = np.unique(lists.items, return_inverse=True)
+        if not len(neighbours):
+            return np.ones(len(self.views))
+
         excess = np.zeros(len(self.views))
-        for view in range(len(self.views) if len(neighbours) else 0):
+        for view in range(len(self.views)):
             similarities = products(self.vectors(view, items), self.vectors(view, neighbours))
-            others = similarities[items[:, None] != neighbours]
-            excess[view] = (similarities[lists.owners, places].mean() - others.mean()) / max(others.std(), 1e-6)
+            all_pairs = similarities[items[:, None] != neighbours]
+            excess[view] = (similarities[lists.owners, inverse].mean() - all_pairs.mean()) / max(all_pairs.std(), 1e-6)
         return np.maximum(excess / excess.max(), _SMALLEST_WEIGHT) if excess.max() > 0 else np.ones(len(self.views))
 
     @cached_property
     def _reference_rows(self) -> np.ndarray:
-        return np.arange(0, self.held, -(-self.held // _REFERENCE_ITEMS))
+        return np.arange(0, self.cached_items, -(-self.cached_items // _REFERENCE_ITEMS))
 
     @cached_property
     def _reference_vectors(self) -> list[Vectors]:

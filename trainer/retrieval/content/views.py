@@ -1,4 +1,4 @@
-"""One column of the item table as vectors of length 1, whose products say how alike two items are in it."""
+"""A view turns one column of the item table into unit vectors, whose dot products say how alike items are in it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -19,29 +19,32 @@ from jagline.batches.keys.hashing import mix
 
 Vectors: TypeAlias = scipy.sparse.csr_array | np.ndarray
 
-_TERMS = 1 << 20  # that tokens are hashed into
-_KNOTS = 8
-_FITTED_VECTORS = 20_000
-_SHRINKAGE = 0.5  # of the mean variance, which whitening adds to that of each direction
-_ORDER = ("text", "vector", "id", "number", "time")
+_TERMS = 1 << 20  # the number of buckets that tokens are hashed into
+_KNOTS = 8  # the number of quantiles between which a number is interpolated
+_FITTED_VECTORS = 20_000  # whitening is fitted on at most this many vectors
+_SHRINKAGE = 0.5  # whitening adds this share of the mean variance to that of each direction
+_ORDER = ("text", "vector", "id", "number", "time")  # feature types, the most informative first
 
 
 class View(ABC):
-    """A missing value is a vector of zeros."""
+    """Maps a column's values to vectors. A missing value becomes a vector of zeros."""
 
     def __init__(self, column: str) -> None:
         self.column = column
 
     @abstractmethod
     def fit(self, values: pa.Array) -> Vectors:
-        """Learns what is usual in the column from these items, and returns their vectors."""
+        """Learns the column's distribution from these items' values, and returns their vectors."""
 
     @abstractmethod
     def __call__(self, values: pa.Array) -> Vectors: ...
 
 
 class TermView(View):
-    """Words, n-grams, categories or tags. Each counts once, by its inverse document frequency."""
+    """Maps words, n-grams, categories or tags to sparse vectors.
+
+    Each term counts once, by its inverse document frequency.
+    """
 
     def __init__(self, column: str, terms_of: Callable[[pa.Array], Tokens]) -> None:
         super().__init__(column)
@@ -71,7 +74,7 @@ class TermView(View):
 
 
 class VectorView(View):
-    """Vectors are whitened. Otherwise the few directions in which most items vary would hide the telling ones."""
+    """Whitens dense vectors. Otherwise the few directions in which all items vary would hide the informative ones."""
 
     def __init__(self, column: str, vectors_of: Callable[[pa.Array], np.ndarray]) -> None:
         super().__init__(column)
@@ -91,11 +94,11 @@ class VectorView(View):
 
     def _whitened(self, vectors: np.ndarray) -> np.ndarray:
         centred = (vectors - self._mean) * vectors.any(1, keepdims=True)
-        return _of_length_one(centred.astype(np.float32) @ self._whitening)
+        return _unit_length(centred.astype(np.float32) @ self._whitening)
 
 
 class NumberView(View):
-    """A number lies between two of a few quantiles, so that near ones are alike and far ones are not."""
+    """Splits a number's weight between the two quantiles around it, so that only close numbers are alike."""
 
     def __init__(self, column: str, numbers_of: Callable[[pa.Array], np.ndarray]) -> None:
         super().__init__(column)
@@ -103,17 +106,17 @@ class NumberView(View):
 
     def fit(self, values: pa.Array) -> Vectors:
         numbers = self._numbers_of(values)
-        given = numbers[~np.isnan(numbers)]
-        self._knots = np.unique(np.quantile(given, np.linspace(0, 1, _KNOTS))) if len(given) else np.zeros(1)
+        present = numbers[~np.isnan(numbers)]
+        self._knots = np.unique(np.quantile(present, np.linspace(0, 1, _KNOTS))) if len(present) else np.zeros(1)
         return self(values)
 
     def __call__(self, values: pa.Array) -> Vectors:
-        places = np.interp(self._numbers_of(values), self._knots, np.arange(len(self._knots)))
-        return _of_length_one(np.nan_to_num(np.maximum(1 - np.abs(places[:, None] - np.arange(_KNOTS)), 0)))
+        positions = np.interp(self._numbers_of(values), self._knots, np.arange(len(self._knots)))
+        return _unit_length(np.nan_to_num(np.maximum(1 - np.abs(positions[:, None] - np.arange(_KNOTS)), 0)))
 
 
 def views_of(encoder: EventEncoder) -> Iterator[View]:
-    """Those of the columns that the model reads, the most telling kinds first. Each is still to be fitted."""
+    """Yields an unfitted view for each item column that the model reads, the most informative types first."""
     columns = encoder.catalogue.table.column_names[1:]
     features = [feature for feature in features_of(encoder.config).values() if feature.column in columns]
     for kind in _ORDER:
@@ -145,7 +148,7 @@ def _seconds(values: pa.Array) -> np.ndarray:
     return seconds.astype(np.float64) if present is None else np.where(present, seconds, np.nan)
 
 
-def _of_length_one(vectors: np.ndarray) -> np.ndarray:
+def _unit_length(vectors: np.ndarray) -> np.ndarray:
     return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12), np.float32)
 
 
@@ -154,7 +157,7 @@ def stacked(parts: list[Vectors]) -> Vectors:
 
 
 def transposed(vectors: Vectors) -> Vectors:
-    """For the right side of a product. For terms this is an inverted index."""
+    """Returns the vectors in the layout for the right side of a product. For terms, that is an inverted index."""
     return vectors.T if isinstance(vectors, np.ndarray) else vectors.T.tocsr()
 
 
@@ -163,12 +166,17 @@ def dense(product: Vectors) -> np.ndarray:
 
 
 def products(first: Vectors, second: Vectors) -> np.ndarray:
-    """[first, second] for a few of each, at a cost that does not grow with all the terms there are."""
+    """Returns the dot product of each of `first` with each of `second`, for a few of each.
+
+    Sparse vectors are first narrowed to the terms that `second` has, so the cost does not grow with the number of
+    buckets.
+    """
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
         return np.asarray(first @ second.T)
-    terms, columns = np.unique(second.indices, return_inverse=True)
-    places = np.searchsorted(terms, first.indices)
-    places[np.append(terms, -1)[places] != first.indices] = len(terms)  # a column in which `second` has nothing
-    left = scipy.sparse.csr_array((first.data, places, first.indptr), (first.shape[0], len(terms) + 1))
-    right = scipy.sparse.csr_array((second.data, columns, second.indptr), (second.shape[0], len(terms) + 1))
+    terms, second_columns = np.unique(second.indices, return_inverse=True)
+    first_columns = np.searchsorted(terms, first.indices)
+    # The terms that `second` lacks all go to one extra column, in which it has nothing.
+    first_columns[np.append(terms, -1)[first_columns] != first.indices] = len(terms)
+    left = scipy.sparse.csr_array((first.data, first_columns, first.indptr), (first.shape[0], len(terms) + 1))
+    right = scipy.sparse.csr_array((second.data, second_columns, second.indptr), (second.shape[0], len(terms) + 1))
     return np.asarray((left @ right.T).toarray())

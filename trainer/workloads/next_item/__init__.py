@@ -1,1 +1,1 @@
-"""Models that recommend the next item, from a log."""
+"""The next-item workload: trains, measures and exports models that recommend items from a log of events."""

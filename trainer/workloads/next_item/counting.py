@@ -1,4 +1,4 @@
-"""Fits counted sources, on rank 0 and with no Engine: as a run's model, and as the baselines beside any model."""
+"""Fits counted sources, on rank 0 and with no Engine: as a run's whole model, or as baselines for another model."""
 
 import logging
 import time
@@ -11,7 +11,6 @@ from typing import Any
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.encoder import EventEncoder
 from jagline.batches.events.examples import HELD_OUT_FOLD, RANKER_FOLD, SOURCE_FOLD
-from jagline.batches.features.encoder import Encoder
 from jagline.batches.loading.windows import WindowReader
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection
@@ -36,106 +35,145 @@ from jagline.trainer.training.early_stopping import EarlyStopping
 from jagline.trainer.training.prepared import Prepared
 from jagline.trainer.training.publishing import Publishing
 from jagline.trainer.training.results import run_metrics, write_results
-from jagline.trainer.workloads.next_item.fitting import fitted_arrays, shared, training_events
-from jagline.trainer.workloads.next_item.inputs import inputs_of
+from jagline.trainer.workloads.next_item.fitting import broadcast_sources, fitted_arrays, training_events
+from jagline.trainer.workloads.next_item.inputs import event_encoder, inputs_of
 
 log = logging.getLogger("jagline")
 
-_BASELINE_EVENTS = 5_000_000
+_BASELINE_EVENTS = 5_000_000  # the baselines are fitted on a sample of users with about this many events
 
 
 def baseline_metrics(prepared: Prepared, readers: Mapping[str, WindowReader], world: World) -> dict[str, Any]:
-    """By split and baseline. A model is not its own baseline."""
+    """Returns the metrics of each baseline, by split and name. A model is not compared with itself."""
     results: dict[str, Any] = {split: {} for split in readers}
-    encoder = _encoder(prepared.encoder)
+    encoder = event_encoder(prepared.encoder)
     names = [name for name in BASELINES if name != encoder.config.model.name]
-    for name, source in _fitted(names if readers else [], prepared, RANKER_FOLD, world, _BASELINE_EVENTS).items():
+    for name, source in _fit_sources(names if readers else [], prepared, RANKER_FOLD, world, _BASELINE_EVENTS).items():
         for split, reader in readers.items():
+            # After a final pass, the reader has a larger catalogue than the one that the baselines were fitted with.
             if reader.encoder.statistics.arrays["catalogue"] is not encoder.statistics.arrays["catalogue"]:
-                reader = scoring_reader(reader.plan.selection, encoder, world, True)  # after a final pass
+                reader = scoring_reader(reader.plan.selection, encoder, world, True)
             results[split][name] = evaluate(ListScorer.over(source, reader, world)).metrics
     return results
 
 
 def count_source(prepared: Prepared, run: RunFolder, world: World, given: Sequence[Callback]) -> dict[str, Any]:
-    """A whole job, which has one step. Returns the content of `metrics.json`."""
+    """Runs a whole job whose model is a counted source, with the `given` callbacks. Returns its `metrics.json`."""
     config = prepared.encoder.config
-    progress = prepared.progress
     if prepared.warm:
         raise UserError(f"{config.model.name} is counted anew each time. Leave train.warm_start out.")
-    Monitor(config)  # refuses a wrong metric before the work
-    callbacks = [*named_callbacks(config), *given]
-    readers = prepared.held_out_readers(None, world, config.data.cache)
-    log.info(
-        "Fitting %s on %s training events.", config.model.name, f"{_encoder(prepared.encoder).catalogue.total_events:,}"
-    )
-    training = Selection.everything(prepared.inputs.train)
-    source = _fit_model(prepared, SOURCE_FOLD, world)
-    plan = DataPlan(training, config.data.window_rows)
-    world.broadcast(partial(prepared.write_folder, run, plan))
-    seen = prepared.workload.seen_rows(prepared, training, world)
-    final_rows = prepared.workload.final_rows(prepared)
-    publishing = None
-    if config.publish.to:
-        publisher = Publisher(prepared.encoder, world, None)
-        scorer_of = partial(ListScorer.over, source, world=world)
-        first_record = seen.to_bytes() if seen else None
-        publishing = Publishing(prepared, world, publisher, readers.get("valid"), scorer_of, lambda: first_record)
-        publishing.final_pass_follows = final_rows is not None
-        callbacks.append(publishing)
-    callbacks = [callback for callback in callbacks if callback.on_all_ranks or world.is_rank_zero]
-    state = TrainingState(config, run.path, progress, None, 1)
-    with ExitStack() as stack:
-        for callback in callbacks:
-            stack.callback(callback.close)
-            callback.before_training(state)
-        progress.step = 1
-        progress.epoch = config.train.epochs
-        progress.rows = plan.rows
-        results = {}
-        if "valid" in readers:
-            results["valid"] = evaluate(ListScorer.over(source, readers["valid"], world))
-            _record_validation(prepared, results["valid"])
-            for callback in callbacks:
-                callback.after_validation(state, results["valid"].metrics, True)
-        final = prepared
-        if final_rows is not None:
-            if publishing:
-                publishing.before_final_pass(state)
-            final, source = _counted_again(prepared, final_rows, world)
-            seen = prepared.workload.seen_rows(prepared, final_rows, world)
-        if "test" in readers:
-            readers["test"] = scoring_reader(readers["test"].plan.selection, final.encoder, world, True)
-            results["test"] = evaluate(ListScorer.over(source, readers["test"], world))
-        final.checkpoint_writer(run, world).save_without_weights(progress)
-        if seen and world.is_rank_zero:
-            write_file(run.path / SEEN_ROWS, seen.to_bytes())
-        for callback in callbacks:
-            callback.after_last_step(state)
-        if publishing and final_rows is not None:
-            record = seen.to_bytes() if seen else None
-            publishing.after_final_pass(Publisher(final.encoder, world, None), replace(progress, step=0), record)
-        metrics = run_metrics(prepared, world, 0, readers, results)
-        metrics |= {"publish": publishing.summary} if publishing else {}
-        metrics = write_results(prepared, run, world, metrics, results)
-        for callback in callbacks:
-            callback.after_training(state, metrics)
-    return metrics
+    Monitor(config)  # refuses a wrong metric before any work is done
+    return _CountingJob(prepared, run, world, [*named_callbacks(config), *given]).run()
+
+
+class _CountingJob:
+    """Goes through a training job's stages for a counted source. Callbacks see it as a job of one step."""
+
+    def __init__(self, prepared: Prepared, run: RunFolder, world: World, callbacks: list[Callback]) -> None:
+        config = prepared.encoder.config
+        self._prepared = prepared
+        self._run = run
+        self._world = world
+        self._readers = prepared.held_out_readers(None, world, config.data.cache)
+        events = event_encoder(prepared.encoder).catalogue.total_events
+        log.info("Fitting %s on %s training events.", config.model.name, f"{events:,}")
+        self._source = _fit_model(prepared, SOURCE_FOLD, world)
+        training_rows = Selection.everything(prepared.inputs.train)
+        self._plan = DataPlan(training_rows, config.data.window_rows)
+        world.broadcast(partial(prepared.write_folder, run, self._plan))
+        self._seen = prepared.workload.seen_rows(prepared, training_rows, world)
+        self._final_rows = prepared.workload.final_rows(prepared)
+        self._publishing = self._start_publishing() if config.publish.to else None
+        if self._publishing:
+            callbacks = [*callbacks, self._publishing]
+        self._callbacks = [callback for callback in callbacks if callback.on_all_ranks or world.is_rank_zero]
+        self._state = TrainingState(config, run.path, prepared.progress, None, 1)
+        self._results: dict[str, Evaluation] = {}
+
+    def run(self) -> dict[str, Any]:
+        progress = self._prepared.progress
+        with ExitStack() as stack:
+            for callback in self._callbacks:
+                stack.callback(callback.close)
+                callback.before_training(self._state)
+            progress.step = 1
+            progress.epoch = self._prepared.encoder.config.train.epochs
+            progress.rows = self._plan.rows
+            if "valid" in self._readers:
+                self._validate()
+            final = self._prepared if self._final_rows is None else self._final_pass(self._final_rows)
+            if "test" in self._readers:
+                self._test(final)
+            self._save(final)
+            return self._write_results()
+
+    def _start_publishing(self) -> Publishing:
+        publisher = Publisher(self._prepared.encoder, self._world, None)
+        scorer_of = partial(ListScorer.over, self._source, world=self._world)
+        record = self._seen_record()
+        validation = self._readers.get("valid")
+        publishing = Publishing(self._prepared, self._world, publisher, validation, scorer_of, lambda: record)
+        publishing.final_pass_follows = self._final_rows is not None
+        return publishing
+
+    def _seen_record(self) -> bytes | None:
+        return self._seen.to_bytes() if self._seen else None
+
+    def _validate(self) -> None:
+        result = evaluate(ListScorer.over(self._source, self._readers["valid"], self._world))
+        self._results["valid"] = result
+        _record_validation(self._prepared, result)
+        for callback in self._callbacks:
+            callback.after_validation(self._state, result.metrics, True)
+
+    def _final_pass(self, rows: Selection) -> Prepared:
+        if self._publishing:
+            self._publishing.before_final_pass(self._state)
+        final, self._source = _refit_for_final_pass(self._prepared, rows, self._world)
+        self._seen = self._prepared.workload.seen_rows(self._prepared, rows, self._world)
+        return final
+
+    def _test(self, final: Prepared) -> None:
+        reader = scoring_reader(self._readers["test"].plan.selection, final.encoder, self._world, True)
+        self._readers["test"] = reader
+        self._results["test"] = evaluate(ListScorer.over(self._source, reader, self._world))
+
+    def _save(self, final: Prepared) -> None:
+        """Writes the run's one checkpoint, and publishes the model if a final pass has changed it."""
+        progress = self._prepared.progress
+        final.checkpoint_writer(self._run, self._world).save_without_weights(progress)
+        if self._seen and self._world.is_rank_zero:
+            write_file(self._run.path / SEEN_ROWS, self._seen.to_bytes())
+        for callback in self._callbacks:
+            callback.after_last_step(self._state)
+        if self._publishing and self._final_rows is not None:
+            publisher = Publisher(final.encoder, self._world, None)
+            self._publishing.after_final_pass(publisher, replace(progress, step=0), self._seen_record())
+
+    def _write_results(self) -> dict[str, Any]:
+        metrics = run_metrics(self._prepared, self._world, 0, self._readers, self._results)
+        if self._publishing:
+            metrics["publish"] = self._publishing.summary
+        metrics = write_results(self._prepared, self._run, self._world, metrics, self._results)
+        for callback in self._callbacks:
+            callback.after_training(self._state, metrics)
+        return metrics
 
 
 def _fit_model(prepared: Prepared, last_fold: int, world: World) -> CountedSource:
-    """Fits the run's own source, and puts it into the encoders that `prepared` stores."""
-    encoder = _encoder(prepared.encoder)
+    """Fits the run's own source on the folds up to `last_fold`, and stores it in the encoders of `prepared`."""
+    encoder = event_encoder(prepared.encoder)
     name = encoder.config.model.name
     began = time.monotonic()
-    source = _fitted([name], prepared, last_fold, world)[name]
+    source = _fit_sources([name], prepared, last_fold, world)[name]
     prepared.progress.seconds[TRAINING] = time.monotonic() - began
     prepared.encoder = EventEncoder(encoder.config, with_sources(encoder.statistics, {name: source.arrays}))
     prepared.constants = prepared.constants | {"encoders.safetensors": prepared.encoder.statistics.to_bytes()}
     return source
 
 
-def _counted_again(prepared: Prepared, rows: Selection, world: World) -> tuple[Prepared, CountedSource]:
+def _refit_for_final_pass(prepared: Prepared, rows: Selection, world: World) -> tuple[Prepared, CountedSource]:
+    """Fits the source again on all events. Returns the job with its new encoders, and the new source."""
     log.info("Final pass: the source is now counted again, with the held-out events.")
     stored = prepared.workload.final_statistics(prepared, rows).to_bytes() if world.is_rank_zero else b""
     encoder = EventEncoder(prepared.encoder.config, Statistics.from_bytes(world.broadcast_bytes(stored)))
@@ -144,25 +182,22 @@ def _counted_again(prepared: Prepared, rows: Selection, world: World) -> tuple[P
 
 
 def _record_validation(prepared: Prepared, result: Evaluation) -> None:
+    """Records the result in the run's progress as its best, and only, validation."""
     config = prepared.encoder.config
     progress = prepared.progress
-    progress.best = None  # a job that was killed after its checkpoint has one already
+    progress.best = None  # a job that resumes after its checkpoint was saved would have one already
     skills = skills_of(Tasks(config), result.metrics)
     EarlyStopping(config.train, progress, Monitor(config)).observe(result.metrics, skills, shares_of(result.counts))
     progress.history = [{"step": progress.step, "epoch": 0, "valid": result.metrics}]
 
 
-def _fitted(
+def _fit_sources(
     names: list[str], prepared: Prepared, last_fold: int, world: World, most_events: int | None = None
 ) -> dict[str, CountedSource]:
-    encoder = _encoder(prepared.encoder)
+    """Fits the named sources on rank 0, and returns them on every rank."""
+    encoder = event_encoder(prepared.encoder)
     arrays = {}
     if names and world.is_rank_zero:
         events = training_events(inputs_of(prepared).folder, encoder, last_fold, most_events)
         arrays = fitted_arrays(names, encoder, events)
-    return shared(arrays, encoder, world)
-
-
-def _encoder(encoder: Encoder) -> EventEncoder:
-    assert isinstance(encoder, EventEncoder)
-    return encoder
+    return broadcast_sources(arrays, encoder, world)

@@ -26,14 +26,16 @@ from jagline.trainer.workloads.next_item.inputs import EVENTS_FOLDER, stored_sum
 if TYPE_CHECKING:
     from jagline.trainer.workloads.stored import StoredRun
 
+# The checks use about this many users and items.
 _USERS = 256
 _ITEMS = 4096
-_MADE_UP_EVENTS = 5
-_WANTED_RECALL = 0.97
+_MADE_UP_EVENTS = 5  # the length of each history, if the run's own are not at hand
+_WANTED_RECALL = 0.97  # the share of the exact top 10 that the index should find
 _LONGEST_SHORTLIST = 1280
 
 
 def write_checked(run: "StoredRun", writer: BundleWriter, options: ExportOptions) -> dict[str, Any]:
+    """Writes the run's model with `writer`, loads it again, and returns the results of checking it."""
     if options.onnx or options.data is not None:
         option = "--onnx" if options.onnx else "--data"
         raise UserError(f"{option} is for models that score rows, and {run.path} retrieves items.")
@@ -46,7 +48,8 @@ def write_checked(run: "StoredRun", writer: BundleWriter, options: ExportOptions
     histories, made_up = _histories(model, run)
     queries = Queries(model.encoder.encode(histories))
     result = {"rows": len(queries), "made_up_rows": made_up, "largest_gap": 0.0, "index": "exact", "index_recall": 1.0}
-    model.pipeline.recommend(queries, 10)  # the arrays of counted sources are copied as they are, and need only answer
+    # Counted sources' arrays are copied unchanged, so it is enough to check that they can answer.
+    model.pipeline.recommend(queries, 10)
     if model.index is None:
         return result
     vectors = model.pipeline.source.user_vectors(queries)
@@ -57,18 +60,21 @@ def write_checked(run: "StoredRun", writer: BundleWriter, options: ExportOptions
 
 
 def _largest_gap(run: "StoredRun", queries: Queries, vectors: torch.Tensor, index: ItemIndex) -> float:
-    """Between the bundle's scores and the Engine's, as a share of the largest score."""
+    """Returns the largest difference between the bundle's scores and the Engine's, relative to the largest score."""
     engine = run.engine(as_a_bundle=True)
     maker: Any = engine.maker
     items = np.unique(np.linspace(0, len(index.vectors) - 1, _ITEMS).astype(np.int64))
     batches = [maker.of_users(queries.encoded), maker.of_items(items)]
-    user_vectors, item_vectors = (found.cpu() for _, found in engine.score(batches))
+    user_vectors, item_vectors = (output.cpu() for _, output in engine.score(batches))
     expected = user_vectors @ item_vectors.T
     return ((vectors @ index.vectors[items].T - expected).abs().max() / expected.abs().max().clamp(min=1)).item()
 
 
 def _write_index(writer: BundleWriter, index: ItemIndex, users: torch.Tensor) -> float:
-    """Half of the users choose the shortest shortlist that finds nearly all. Returns the recall on the others."""
+    """Lengthens the index's shortlist until it finds enough of the exact top 10, and writes the index.
+
+    Half of the users choose the length. Returns the recall on the other half.
+    """
     choosing, measuring = torch.tensor_split(users, 2)
     while index.recall(choosing) < _WANTED_RECALL and index.shortlist < _LONGEST_SHORTLIST:
         index.shortlist *= 2
@@ -77,7 +83,7 @@ def _write_index(writer: BundleWriter, index: ItemIndex, users: torch.Tensor) ->
 
 
 def _histories(model: ItemModel, run: "StoredRun") -> tuple[dict[str, pa.Array], bool]:
-    """The run's own where they are at hand, and whether they had to be made up."""
+    """Returns users to check with, and whether they are made up. The run's own are used if it still has them."""
     columns = model.encoder.columns()
     folder = working_folder(run.path) / EVENTS_FOLDER
     if stored_summary(folder):

@@ -1,4 +1,4 @@
-"""Fits counted sources on a job's events: once, on rank 0, however many ranks there are."""
+"""Fits counted sources on a job's events. That happens once, on rank 0, however many ranks there are."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -23,25 +23,27 @@ from jagline.trainer.runtime.distributed import World
 
 log = logging.getLogger("jagline")
 
-_EVENTS_PER_BYTE = 20e6 / DEFAULT_MEMORY  # of `events.memory`, which a smaller one does not lower
-_TIME_QUANTILES = 10_000
+# The sources read 20 million events under the default `events.memory`. More memory raises that, but less does not lower
+# it.
+_EVENTS_PER_BYTE = 20e6 / DEFAULT_MEMORY
+_TIME_QUANTILES = 10_000  # the size of the sample of times from which `lateness` is estimated
 
 
 def training_events(
     folder: Path, encoder: EventEncoder, last_fold: int, most_events: float | None = None
 ) -> TrainingEvents:
-    """The events of the folds up to `last_fold`. Of a log with too many, those of a fair sample of the users."""
+    """Reads the events of the folds up to `last_fold`. If there are too many, it takes a random sample of the users."""
     memory = encoder.config.events.memory or DEFAULT_MEMORY
     limit = most_events or max(memory, DEFAULT_MEMORY) * _EVENTS_PER_BYTE
     parts: list[dict[str, np.ndarray]] = []
-    for path in sorted((folder / EVENTS).glob("*.parquet")):  # each has whole users, chosen by their keys
+    for path in sorted((folder / EVENTS).glob("*.parquet")):  # users are assigned to these files by hash
         if sum(len(part["items"]) for part in parts) >= limit:
             if most_events is None:
                 log.info(
                     "The counted sources read about %s of the events. Raise events.memory for more.", f"{limit:,.0f}"
                 )
             break
-        parts.append(_bucket(path, encoder, last_fold))
+        parts.append(_read_bucket(path, encoder, last_fold))
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
     times = columns.pop("times")
     lateness = None
@@ -52,7 +54,8 @@ def training_events(
     return TrainingEvents(encoder.catalogue, memory, histories, lateness)
 
 
-def _bucket(path: Path, encoder: EventEncoder, last_fold: int) -> dict[str, np.ndarray]:
+def _read_bucket(path: Path, encoder: EventEncoder, last_fold: int) -> dict[str, np.ndarray]:
+    """Returns one file's events as the arrays of `EventLists`, with their `times` and each user's `lengths`."""
     table = pq.ParquetFile(path).read()
     items = encoder.catalogue.rows_of(table["item_key"].to_numpy())
     kept = (table["fold"].to_numpy() <= last_fold) & (items >= 0)
@@ -73,23 +76,27 @@ def _bucket(path: Path, encoder: EventEncoder, last_fold: int) -> dict[str, np.n
 def fitted_arrays(
     names: Iterable[str], encoder: EventEncoder, events: TrainingEvents, parent: Statistics | None = None
 ) -> dict[str, Arrays]:
-    """By source. Each takes over what the source of its name in a warm start's `parent` knows."""
+    """Fits the named sources, and returns the arrays of each.
+
+    In a warm start, each source also carries over what the `parent`'s source of the same name knows.
+    """
     inherited = stored_sources(Catalogue.stored_in(parent), encoder.config, parent) if parent else {}
     fitted: dict[str, Arrays] = {}
     for name in names:
-        kind, options = source_class(name, encoder.config)
-        arrays = kind.fit(events, options)
+        cls, options = source_class(name, encoder.config)
+        arrays = cls.fit(events, options)
         for key, array in arrays.items():
             if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
-                raise UserError(f"{kind.__name__}.fit must return NumPy arrays of numbers, and {key!r} is none.")
+                raise UserError(f"{cls.__name__}.fit must return NumPy arrays of numbers, and {key!r} is none.")
         if earlier := inherited.get(name):
-            arrays = earlier.carried_into(arrays, encoder.catalogue.rows_of(canonical_keys(earlier.catalogue.items)[0]))
+            new_rows = encoder.catalogue.rows_of(canonical_keys(earlier.catalogue.items)[0])
+            arrays = earlier.carried_into(arrays, new_rows)
         fitted[name] = arrays
     return fitted
 
 
-def shared(arrays: Mapping[str, Arrays], encoder: EventEncoder, world: World) -> dict[str, CountedSource]:
-    """Rank 0's `arrays` as sources, on every rank."""
+def broadcast_sources(arrays: Mapping[str, Arrays], encoder: EventEncoder, world: World) -> dict[str, CountedSource]:
+    """Returns the sources that rank 0's `arrays` describe, on every rank."""
     names = world.broadcast(lambda: list(arrays))
     statistics = with_sources(Statistics(), arrays)
     if world.size > 1:

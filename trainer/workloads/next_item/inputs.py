@@ -1,4 +1,4 @@
-"""A job's logs, turned into rows on disk by all ranks together."""
+"""Turns a job's logs into training rows on disk. All ranks do that together."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from jagline.batches.encode.arrays import is_list
 from jagline.batches.events.catalogue import Catalogue
-from jagline.batches.events.encoder import examples_for
+from jagline.batches.events.encoder import EventEncoder, examples_for
 from jagline.batches.events.examples import (
     FINAL,
     HELD_OUT_FOLD,
@@ -32,6 +32,7 @@ from jagline.batches.events.log import EventLog
 from jagline.batches.events.opening import LogRules, open_item_table, open_log
 from jagline.batches.events.split import Split
 from jagline.batches.events.traits import LogTraits, find_traits
+from jagline.batches.features.encoder import Encoder
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.base import Source
@@ -51,9 +52,10 @@ if TYPE_CHECKING:
     from jagline.trainer.training.prepared import Prepared
 
 FORMAT = 3
-EVENTS_FOLDER = ".events"  # of a run. It can be made again from the log
+EVENTS_FOLDER = ".events"  # the rows' folder in a run; it can be made again from the log
 _SUMMARY = "summary.json"
-_SAMPLED_USERS = 200_000
+_SAMPLED_USERS = 200_000  # schema inference looks at the features of about this many users
+# Users are hashed into buckets, whose histories are held in memory one bucket at a time.
 _EVENTS_PER_BUCKET = 1 << 20
 _FEWEST_BUCKETS = 4
 _MOST_BUCKETS = 256
@@ -61,6 +63,8 @@ _MOST_BUCKETS = 256
 
 @dataclass
 class Logs:
+    """The opened logs of a job, with its item table and the rules by which their values are read."""
+
     train: EventLog
     valid: EventLog | None
     test: EventLog | None
@@ -69,20 +73,19 @@ class Logs:
 
     @classmethod
     def open(cls, config: RunConfig, in_memory: Mapping[str, Any], rules: LogRules) -> Self:
-        named = {split: getattr(config.data, split) for split in SPLITS} | {"items": config.events.items}
-        locations = {name: in_memory.get(name, paths or None) for name, paths in named.items()}
+        configured = {split: getattr(config.data, split) for split in SPLITS} | {"items": config.events.items}
+        locations = {name: in_memory.get(name, paths or None) for name, paths in configured.items()}
         locations = {
-            name: None if place is None else scoped(place, config.data, name) for name, place in locations.items()
+            name: None if data is None else scoped(data, config.data, name) for name, data in locations.items()
         }
-        if any(name not in in_memory and IN_MEMORY in (paths or ()) for name, paths in named.items()):
+        if any(name not in in_memory and IN_MEMORY in (paths or ()) for name, paths in configured.items()):
             raise UserError("This config comes from a run on a log in memory. Pass the log again, as --events.")
         if locations["train"] is None:
             raise UserError("No log is set. Name it with --events, or with data.train in the config.")
         train = open_log(locations["train"], config, rules, trained_on=True)
         rules = rules.filled_from(train)
-        valid, test = (
-            None if locations[name] is None else open_log(locations[name], config, rules) for name in SPLITS[1:]
-        )
+        valid = None if locations["valid"] is None else open_log(locations["valid"], config, rules)
+        test = None if locations["test"] is None else open_log(locations["test"], config, rules)
         items = None if locations["items"] is None else open_item_table(locations["items"], config, rules)
         return cls(train, valid, test, items, rules)
 
@@ -93,23 +96,23 @@ class Logs:
 
 @dataclass
 class EventInputs(Inputs):
-    """The rows that were made of `logs`. A run knows its data by the logs."""
+    """The rows that were made from `logs`. The run records the logs as its input files, and not these rows."""
 
     logs: Logs
     folder: Path
-    summary: dict[str, Any]  # `user_features`, and counts of `events`, `users`, `targets` and each split's rows
+    summary: dict[str, Any]  # what `_write_rows` found and decided, with counts of events, users and rows
 
     def files(self) -> dict[str, list[Any]]:
         return self.logs.files()
 
     def name_as_before(self, plan: DataPlan, job: Mapping[str, Any]) -> None:
-        """The windows lie in the run's own folder, so their names never change."""
+        """Does nothing, since the rows lie in the run's own folder, where their names never change."""
 
     def selections(self, data: DataConfig) -> tuple[Selection, Selection | None]:
         return Selection.everything(self.train), None
 
     def catalogue(self, item: str, parent: Catalogue | None, with_held_out: bool = False) -> Catalogue:
-        """It keeps the items of a `parent` catalogue, whether or not they have an event in this log."""
+        """Returns the log's catalogue. It keeps the items of a `parent` catalogue, even those with no event here."""
         stored = pq.ParquetFile(self.folder / "items.parquet").read()
         items = stored["item"].combine_chunks()
         events = stored["all_events" if with_held_out else "events"].to_numpy()
@@ -122,7 +125,7 @@ class EventInputs(Inputs):
         return self.rows(FINAL)
 
     def rows(self, table: str) -> Selection | None:
-        """One of the tables of `Examples`, unless it is empty."""
+        """Returns one of the tables that `write_examples` wrote, or None if it is empty."""
         return Selection.everything(open_source(self.folder / table)) if self.summary.get(table) else None
 
     @property
@@ -134,19 +137,28 @@ class EventInputs(Inputs):
 
 
 class Past(NamedTuple):
-    """What a job follows on from."""
+    """What a job must respect of the jobs before it."""
 
     resumes: bool = False
-    traits: LogTraits | None = None  # of the model whose weights it starts from
-    trained_until: int | None = None  # as `validation_split` takes it
+    traits: LogTraits | None = None  # those of the model whose weights the job starts from
+    trained_until: int | None = None  # the last second that a parent or the served model has trained on
 
 
 def inputs_of(prepared: "Prepared") -> EventInputs:
     return cast(EventInputs, prepared.inputs)
 
 
+def event_encoder(encoder: Encoder) -> EventEncoder:
+    """Narrows the type of an encoder that shared code hands to this workload."""
+    assert isinstance(encoder, EventEncoder)
+    return encoder
+
+
 def event_inputs(logs: Logs, config: RunConfig, run: RunFolder, world: "World", past: Past) -> EventInputs:
-    """A job that resumes keeps the rows in the run's folder if they are whole, and were made of these very logs."""
+    """Writes the job's rows, and opens them. All ranks must call it.
+
+    A job that resumes reuses the rows in the run's folder, if they are complete and were made from these very logs.
+    """
     folder = working_folder(run.path) / EVENTS_FOLDER
     summary = world.broadcast(lambda: stored_summary(folder) if past.resumes else None)
     if summary is None or summary["logs"] != digest_of(logs.files()):
@@ -157,7 +169,7 @@ def event_inputs(logs: Logs, config: RunConfig, run: RunFolder, world: "World", 
 
 
 def stored_summary(folder: Path) -> dict[str, Any] | None:
-    """None unless the folder holds all that was written to it, in today's format."""
+    """Returns the folder's summary, or None unless the folder is complete and in the current format."""
     try:
         summary = dict(json.loads((folder / _SUMMARY).read_bytes()))
     except (OSError, ValueError):
@@ -170,7 +182,10 @@ def _file_sizes(folder: Path) -> dict[str, int]:
 
 
 def _clear(folder: Path, run: RunFolder) -> None:
-    """The folder is ours if it lies in a run or has our summary, which is therefore the first thing written to it."""
+    """Empties the folder, which must lie in a run or hold our summary.
+
+    An empty summary is written first, so that a later job knows the folder as ours even if this one is killed.
+    """
     if folder.exists():
         if not (run.exists or (folder / _SUMMARY).is_file()):
             raise UserError(f"{folder} was not written by jagline, so it stays as it is. Choose another --out.")
@@ -179,55 +194,47 @@ def _clear(folder: Path, run: RunFolder) -> None:
     (folder / "copy").mkdir()
 
 
+class _Folds(NamedTuple):
+    """How a log's events are divided between the sources, the ranker and validation."""
+
+    split: Split | None  # holds out the validation events
+    ranker_split: Split | None  # holds out the events that a pipeline's ranker learns from
+    data: DataConfig  # the config section with the keys that give the same split again
+    final_pass: bool | None
+    final_fold: int  # the last fold that the finished model has trained on
+
+
 def _write_rows(logs: Logs, config: RunConfig, folder: Path, world: "World", past: Past) -> dict[str, Any]:
+    """Writes the rows of every split, the items and a sample of users into `folder`, and returns its summary."""
     events = config.events
     source = logs.train.source
     if not source.rows:
         raise UserError(f"{source.name} has no events.")
-    extras = events.user_features
-    if extras is None:
-        others = [name for name in logs.train.other_columns if not matching(config.data.ignore, name)]
-        extras = [name for name in others if not is_list(source.schema.field(name).type)]
+    extras = _possible_user_features(logs.train, config)
     parts = [EventLog(source, events, extras), logs.valid, logs.test]
     with read_interactions(parts, folder / "copy", world, events.memory) as interactions:
         traits = _traits(interactions, config, past.traits)
         config = with_log_defaults(config, traits, interactions.events)
-        split, data = (None, config.data) if logs.valid else validation_split(interactions, config, past.trained_until)
-        ranker_split = None
-        if config.events.sources:
-            ranker_split = interactions.ranker_split(split, data, traits.mean_history / traits.basket_size)
-        final_pass = config.train.final_pass
-        if final_pass is None and not past.resumes and split and (split.cuts or config.events.sources):
-            final_pass = True
-        final_fold = HELD_OUT_FOLD if split and final_pass else RANKER_FOLD if ranker_split else SOURCE_FOLD
-        rate = traits.clock_rate
+        folds = _choose_folds(interactions, config, traits, past, has_valid_log=logs.valid is not None)
         features = world.broadcast(lambda: _user_features(interactions, extras, events.user_features is not None))
+        examples = replace(
+            examples_for(config, traits, list(features), traits.clock_rate),
+            split=folds.split,
+            ranker_split=folds.ranker_split,
+            final_fold=folds.final_fold,
+        )
         columns = [f"{column} AS x{index}" for index, column in enumerate(features.values())]
         buckets = min(max(source.rows // _EVENTS_PER_BUCKET, _FEWEST_BUCKETS), _MOST_BUCKETS)
-        examples = replace(
-            examples_for(config, traits, list(features), rate),
-            split=split,
-            ranker_split=ranker_split,
-            final_fold=final_fold,
-        )
-        ours = write_examples(interactions.histories(columns, buckets), folder, examples)
+        rank_counts = write_examples(interactions.histories(columns, buckets), folder, examples)
         for table in TABLES:
             world.share(folder / table)
-        counts = sum(map(Counter, world.all_gather(ours)), Counter[str]())
+        counts = sum(map(Counter, world.all_gather(rank_counts)), Counter[str]())
         if world.is_rank_zero:
             _write_items(interactions, folder)
             _write_users(interactions, folder, features, counts["users"])
-        given = [part for part, held_out in enumerate(parts) if part and held_out]
-        facts = {
-            "data": data.model_dump(include={"split", "split_inferred", "split_after"}),
-            "final_pass": final_pass,
-            "final_fold": final_fold,
-            "traits": asdict(traits),
-            "split": split and split.describe(chosen=config.data.split is None or bool(data.split_inferred)),
-            "caveats": world.broadcast(lambda: caveats(interactions, split, given)),
-            "seconds": world.broadcast(lambda: _last_seconds(interactions, [ranker_split, split], rate)),
-        }
-    summary = facts | {"format": FORMAT, "logs": digest_of(logs.files()), "user_features": list(features)}
+        held_out_parts = [number for number, part in enumerate(parts) if number > 0 and part]
+        findings = _describe_folds(interactions, config, folds, traits, held_out_parts, world)
+    summary = findings | {"format": FORMAT, "logs": digest_of(logs.files()), "user_features": list(features)}
     summary |= {"events": interactions.events, **counts}
     world.on_each_disk(folder, lambda: shutil.rmtree(folder / "copy"))
     world.share(folder)  # the items and users, which rank 0 has written
@@ -236,7 +243,58 @@ def _write_rows(logs: Logs, config: RunConfig, folder: Path, world: "World", pas
     return summary
 
 
+def _possible_user_features(log: EventLog, config: RunConfig) -> list[str]:
+    """Returns `events.user_features` if it is set, and otherwise the log's other columns that hold single values."""
+    if config.events.user_features is not None:
+        return config.events.user_features
+    others = [name for name in log.other_columns if not matching(config.data.ignore, name)]
+    return [name for name in others if not is_list(log.source.schema.field(name).type)]
+
+
+def _choose_folds(
+    interactions: Interactions, config: RunConfig, traits: LogTraits, past: Past, has_valid_log: bool
+) -> _Folds:
+    split, data = (None, config.data) if has_valid_log else validation_split(interactions, config, past.trained_until)
+    ranker_split = None
+    if config.events.sources:
+        ranker_split = interactions.ranker_split(split, data, traits.mean_history / traits.basket_size)
+    final_pass = config.train.final_pass
+    # By default, a pipeline and a model that was validated by time go on to train on the held-out events.
+    if final_pass is None and not past.resumes and split and (split.cuts or config.events.sources):
+        final_pass = True
+    if split and final_pass:
+        final_fold = HELD_OUT_FOLD
+    elif ranker_split:
+        final_fold = RANKER_FOLD
+    else:
+        final_fold = SOURCE_FOLD
+    return _Folds(split, ranker_split, data, final_pass, final_fold)
+
+
+def _describe_folds(
+    interactions: Interactions,
+    config: RunConfig,
+    folds: _Folds,
+    traits: LogTraits,
+    held_out_parts: list[int],
+    world: "World",
+) -> dict[str, Any]:
+    """Returns the part of the summary that says how the log was read and split. All ranks must call it."""
+    split = folds.split
+    was_chosen_for_user = config.data.split is None or bool(folds.data.split_inferred)
+    return {
+        "data": folds.data.model_dump(include={"split", "split_inferred", "split_after"}),
+        "final_pass": folds.final_pass,
+        "final_fold": folds.final_fold,
+        "traits": asdict(traits),
+        "split": split and split.describe(chosen=was_chosen_for_user),
+        "caveats": world.broadcast(lambda: caveats(interactions, split, held_out_parts)),
+        "seconds": world.broadcast(lambda: _last_seconds(interactions, [folds.ranker_split, split], traits.clock_rate)),
+    }
+
+
 def _traits(interactions: Interactions, config: RunConfig, earlier: LogTraits | None) -> LogTraits:
+    """Returns the log's traits. A job that starts from an `earlier` model reads the log as that model did."""
     traits = find_traits(interactions)
     if earlier:
         return traits.read_as(earlier)
@@ -244,7 +302,10 @@ def _traits(interactions: Interactions, config: RunConfig, earlier: LogTraits | 
 
 
 def _last_seconds(interactions: Interactions, splits: list[Split | None], rate: int | None) -> list[int] | None:
-    """By fold, the last second of the events up to it. `splits` are those that end the folds but the last."""
+    """Returns the last second that each fold reaches, or None for a log without clock times.
+
+    `splits` are those that end each fold but the last. A fold that is not cut by time reaches as far as the next.
+    """
     if rate is None:
         return None
     times = [interactions.latest_time()]
@@ -254,28 +315,31 @@ def _last_seconds(interactions: Interactions, splits: list[Split | None], rate: 
 
 
 def _user_features(interactions: Interactions, extras: list[str], named: bool) -> dict[str, str]:
-    """The copy's column for each user feature. Unless the user `named` them, they are those fixed for each user."""
+    """Maps each user feature to its column in DuckDB's copy of the log.
+
+    Unless the user has `named` them, the features are those of the `extras` that are constant for each user.
+    """
     columns = {name: f"x{index}" for index, name in enumerate(extras)}
     return {name: column for name, column in columns.items() if named or interactions.is_constant_for_users(column)}
 
 
 def _write_items(interactions: Interactions, folder: Path) -> None:
-    """Each item as the log writes it, with its events less those held out, and with all of them."""
+    """Writes each item as the log has it, with its count of training events and its count of all events."""
     items = interactions.items()
     keys = items["item_key"].to_numpy()
     events = items["events"].to_numpy().copy()
     for path in (folder / UNTRAINED).glob("*.parquet"):
         for rows in pq.ParquetFile(path).iter_batches():
             np.subtract.at(events, np.searchsorted(keys, rows["item_key"].to_numpy()), 1)
-    kind = interactions.log.source.schema.field(interactions.log.item).type
+    item_type = interactions.log.source.schema.field(interactions.log.item).type
     pq.write_table(
-        pa.table({"item": items["item"].cast(kind), "events": events, "all_events": items["events"]}),
+        pa.table({"item": items["item"].cast(item_type), "events": events, "all_events": items["events"]}),
         folder / "items.parquet",
     )
 
 
 def _write_users(interactions: Interactions, folder: Path, features: Mapping[str, str], users: int) -> None:
-    """A sample with a row per user, for schema inference."""
+    """Writes a sample of users for schema inference, with the features of each one's first event."""
     table = pa.table({})
     if features:
         firsts = ", ".join(f"arg_min_null({column}, (time, tie))" for column in features.values())

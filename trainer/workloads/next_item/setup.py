@@ -1,4 +1,7 @@
-"""Settles a job that trains on a log. All ranks turn the log into rows, and rank 0 fits the config."""
+"""Sets up a job that trains on a log.
+
+All ranks turn the log into rows, and then rank 0 fits the config and encoders.
+"""
 
 import logging
 
@@ -31,6 +34,7 @@ log = logging.getLogger("jagline")
 
 
 def settle_events(job: Job) -> Settled:
+    """Returns the job's resolved config, its fitted encoders and its rows. All ranks must call it."""
     world = job.world
     draft = _draft_config(job)
     check_event_config(draft)
@@ -43,53 +47,65 @@ def settle_events(job: Job) -> Settled:
     check_same_view(logs.files(), world.broadcast(logs.files), world)
     if job.resumed:
         check_same_files(logs.files(), job.resumed)
+
     parent_events = events_of_parent(job)
     trained_until = None
     if not job.resumed:
-        is_guarded, served_until = world.broadcast(lambda: _served_until(draft))
-        if is_guarded and draft.data.valid_ratio == 0 and not draft.data.valid:
-            log.info(
-                "Some events are held out at first, to compare this model with the one in %s.",
-                shown(str(draft.publish.to)),
-            )
-            draft = draft.replace(data=draft.data.replace(valid_ratio=None), train=draft.train.replace(final_pass=True))
+        has_served_model, served_until = world.broadcast(lambda: _served_until(draft))
+        if has_served_model:
+            draft = _with_validation_for_gate(draft)
         times = [served_until, parent_events.newest if parent_events else None]
         trained_until = max((second for second in times if second is not None), default=None)
-    start = job.resumed or job.warm
-    past = Past(job.resumed is not None, LogTraits.stored_in(start.statistics) if start else None, trained_until)
-    if past.traits:
-        check_has_order(past.traits, logs.train)
-    inputs = event_inputs(logs, draft, job.run, world, past)
+    earlier_model = job.resumed or job.warm
+    earlier_traits = LogTraits.stored_in(earlier_model.statistics) if earlier_model else None
+    if earlier_traits:
+        check_has_order(earlier_traits, logs.train)
+    inputs = event_inputs(logs, draft, job.run, world, Past(job.resumed is not None, earlier_traits, trained_until))
     _check_rows(inputs)
     if job.resumed:
         return Settled(draft, job.resumed.statistics.to_bytes(), inputs, parent_events)
+
     draft = with_log_defaults(draft, inputs.traits, inputs.summary["events"])
     train = draft.train.replace(final_pass=inputs.summary["final_pass"])
     draft = draft.replace(data=draft.data.replace(**inputs.summary["data"]), train=train)
-    config, stored = _fit(draft, inputs, job.warm) if world.is_rank_zero else (draft, b"")
+    config, statistics = _fit(draft, inputs, job.warm) if world.is_rank_zero else (draft, b"")
     config = load_config(world.broadcast(lambda: config_values(config)))
-    return Settled(config, world.broadcast_bytes(stored), inputs, parent_events)
+    return Settled(config, world.broadcast_bytes(statistics), inputs, parent_events)
+
+
+def _with_validation_for_gate(config: RunConfig) -> RunConfig:
+    """Turns validation on, as the publishing gate needs it. A final pass then trains on the held-out events."""
+    if config.data.valid_ratio != 0 or config.data.valid:
+        return config
+    log.info(
+        "Some events are held out at first, to compare this model with the one in %s.", shown(str(config.publish.to))
+    )
+    return config.replace(data=config.data.replace(valid_ratio=None), train=config.train.replace(final_pass=True))
 
 
 def final_statistics(encoder: Encoder, inputs: EventInputs) -> Statistics:
-    """The encoders with the held-out events counted in, and with rows for the items that only those have."""
+    """Returns the final pass's encoders.
+
+    They count the held-out events too, and have rows for items that occur only there.
+    """
     config = encoder.config
-    known = encoder.statistics
+    earlier = encoder.statistics
     with_held_out = inputs.summary["final_fold"] == HELD_OUT_FOLD
-    catalogue = inputs.catalogue(str(config.events.item), Catalogue.stored_in(known), with_held_out)
-    plain = load_config(config_values(config))
+    catalogue = inputs.catalogue(str(config.events.item), Catalogue.stored_in(earlier), with_held_out)
+    unresolved = load_config(config_values(config))
     return fit_retrieval(
-        plain, catalogue, inputs.sampled_users(), inputs.summary, inputs.traits, None, known
+        unresolved, catalogue, inputs.sampled_users(), inputs.summary, inputs.traits, None, earlier
     ).statistics
 
 
 def _served_until(config: RunConfig) -> tuple[bool, int | None]:
-    """Whether there is a served model to compare with, and the last second that it is known to have trained on."""
+    """Returns whether there is a served model to compare with, and the last second that it trained on, if known."""
     served = guarded_base(config)
     return served is not None, events_of_served(served).newest if served else None
 
 
 def _draft_config(job: Job) -> RunConfig:
+    """Returns the job's config as far as it is known before the log is read."""
     if job.resumed:
         return resumed_config(job.given, job.resumed)
     if not job.warm:
@@ -99,30 +115,34 @@ def _draft_config(job: Job) -> RunConfig:
             f"train.warm_start: {shown(str(job.given.train.warm_start))} scores rows, and was not trained on a log."
         )
     config = warm_config(job.given, job.warm)
-    # The task's label is the item, which `data.label` must not name. An old parent's order of ties is not handed on.
+    # A parent from an earlier release ordered events of one time by hash. That is not inherited.
     events = config.events.replace(same_time=job.given.events.same_time or "basket")
+    # `warm_config` lists the task's label in `data.label`. Here that label is the item, which `data.label` must not
+    # name.
     return config.replace(data=config.data.replace(label=job.given.data.label), events=events)
 
 
 def _check_sources(config: RunConfig) -> None:
-    """Before the log is read."""
+    """Checks the names and options of the pipeline's sources, which needs no data."""
     names = [name for name in config.events.sources or [] if name != AUTO]
     if config.events.sources and counted_class(config):
         raise UserError(f"A pipeline is built around a head, and model.name is {config.model.name}. Leave it unset.")
     if "popularity" in names:
         raise UserError("events.sources: every pipeline has recent_popularity, which takes the place of popularity.")
-    for name in {*names, *(SOURCES.keys() & config.model.options.keys() if config.events.sources else ())}:
+    with_options = SOURCES.keys() & config.model.options.keys() if config.events.sources else set()
+    for name in {*names, *with_options}:
         source_class(name, config)
 
 
 def _check_rows(inputs: EventInputs) -> None:
+    """Refuses a log that gave no training rows, and a held-out log that gave none."""
     counts = inputs.summary
     if not counts.get("train"):
         events = counts["events"]
         users = counts["users"]
-        found = "one event per user" if events <= users else f"only {events:,} events of {users:,} users"
+        amount = "one event per user" if events <= users else f"only {events:,} events of {users:,} users"
         raise UserError(
-            f"{inputs.logs.train.source.name} has {found}, so there is no next item to learn. Retrieval needs users "
+            f"{inputs.logs.train.source.name} has {amount}, so there is no next item to learn. Retrieval needs users "
             "with two events or more, beside those that validate. Check that --user names the user, and not the event."
         )
     for name, held_out in (("valid", inputs.logs.valid), ("test", inputs.logs.test)):
@@ -131,14 +151,23 @@ def _check_rows(inputs: EventInputs) -> None:
 
 
 def _fit(draft: RunConfig, inputs: EventInputs, warm: Checkpoint | None) -> tuple[RunConfig, bytes]:
-    known = warm.statistics if warm else None
-    counts = inputs.summary
-    catalogue = inputs.catalogue(str(draft.events.item), Catalogue.stored_in(known) if known else None)
+    """Returns the resolved config and the fitted encoders' bytes, and logs what was found."""
+    parent = warm.statistics if warm else None
+    catalogue = inputs.catalogue(str(draft.events.item), Catalogue.stored_in(parent) if parent else None)
     fitted = fit_retrieval(
-        draft, catalogue, inputs.sampled_users(), counts, inputs.traits, inputs.logs.rules.time, known
+        draft, catalogue, inputs.sampled_users(), inputs.summary, inputs.traits, inputs.logs.rules.time, parent
     )
     if warm:
         describe_changes(fitted.config, warm)
+    _describe_log(inputs, catalogue, fitted.config)
+    if len(fitted.config.features) > 1:
+        for line in summary(fitted):
+            log.info("%s", line)
+    return fitted.config, fitted.statistics.to_bytes()
+
+
+def _describe_log(inputs: EventInputs, catalogue: Catalogue, config: RunConfig) -> None:
+    counts = inputs.summary
     untrained = len(catalogue) - catalogue.trained
     log.info(
         "The log has %s events of %s users. The catalogue has %s items%s.",
@@ -147,14 +176,10 @@ def _fit(draft: RunConfig, inputs: EventInputs, warm: Checkpoint | None) -> tupl
         f"{len(catalogue):,}",
         f", of which {untrained:,} have no training event" if untrained else "",
     )
-    events = fitted.config.events
+    events = config.events
     for line in inputs.traits.describe(events.target or []):
         log.info("  %s", line)
     had = f"had as {' or '.join(events.target)}" if events.target else "had"
     log.info("Lists %s the items that a user has %s.", "leave out" if events.exclude_seen else "may repeat", had)
     if counts["split"]:
         log.info("%s", counts["split"])
-    if len(fitted.config.features) > 1:
-        for line in summary(fitted):
-            log.info("%s", line)
-    return fitted.config, fitted.statistics.to_bytes()

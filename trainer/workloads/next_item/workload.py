@@ -1,8 +1,11 @@
-"""A log of users, items and times in, each user's next items out."""
+"""The workload for a log of users, items and times, whose models predict each user's next items.
+
+Methods import their modules when they are called, so that serving does not load what only training needs.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from jagline.batches.encode.statistics import Statistics
 from jagline.batches.events.encoder import EventEncoder
@@ -32,10 +35,9 @@ if TYPE_CHECKING:
     from jagline.trainer.runtime.distributed import World
     from jagline.trainer.training.callbacks import Callback
     from jagline.trainer.training.prepared import Prepared
-    from jagline.trainer.workloads.next_item.inputs import EventInputs
     from jagline.trainer.workloads.stored import StoredModel, StoredRun
 
-_SMALL_STEP_VALUES = 1 << 17  # of a step's queries
+_SMALL_STEP_VALUES = 1 << 17  # a step is small if its targets' query vectors hold fewer values than this
 
 
 class NextItem(Workload):
@@ -54,7 +56,9 @@ class NextItem(Workload):
         return settle_events(job)
 
     def examine(self, prepared: "Prepared", world: "World") -> Findings:
-        summary = _inputs(prepared).summary
+        from jagline.trainer.workloads.next_item.inputs import inputs_of
+
+        summary = inputs_of(prepared).summary
         return Findings.from_dict({"leaks": {}, "caveats": summary["caveats"]})
 
     def check_can_plan(self, from_run: bool) -> None:
@@ -100,26 +104,34 @@ class NextItem(Workload):
     def carried_head(self, stored: dict[str, "Tensor"], parent: Encoder, child: Encoder) -> dict[str, "Tensor"]:
         from jagline.trainer.training.warm_start import MisfitError
 
-        if len({(model.layout.fields, *model.layout.dense.items()) for model in (parent, child)}) > 1:
+        same_fields = parent.layout.fields == child.layout.fields
+        if not same_fields or list(parent.layout.dense.items()) != list(child.layout.dense.items()):
             raise MisfitError(True)
         return stored
 
     def final_rows(self, prepared: "Prepared") -> Selection | None:
-        return _inputs(prepared).final_rows()
+        from jagline.trainer.workloads.next_item.inputs import inputs_of
+
+        return inputs_of(prepared).final_rows()
 
     def most_final_epochs(self, config: RunConfig) -> int:
-        """The newest windows hold older events too, so less is forgotten. After a cut they also bring new items."""
+        """Returns more epochs after a cut by time, where the newest windows also bring new items.
+
+        They hold older events too, so training on them for longer forgets little.
+        """
         return 5 if config.data.split == "time" else 2
 
     def final_statistics(self, prepared: "Prepared", rows: Selection) -> Statistics:
+        from jagline.trainer.workloads.next_item.inputs import inputs_of
         from jagline.trainer.workloads.next_item.setup import final_statistics
 
-        return final_statistics(prepared.encoder, _inputs(prepared))
+        return final_statistics(prepared.encoder, inputs_of(prepared))
 
     def seen_rows(self, prepared: "Prepared", rows: Selection, world: "World") -> "SeenRows":
         from jagline.trainer.workloads.next_item.history import record_events
+        from jagline.trainer.workloads.next_item.inputs import inputs_of
 
-        inputs = _inputs(prepared)
+        inputs = inputs_of(prepared)
         return record_events(inputs, SOURCE_FOLD if rows.source is inputs.train else inputs.summary["final_fold"])
 
     def common_ground(self, prepared: "Prepared", served: Bundle, validation: Selection) -> CommonGround:
@@ -127,7 +139,8 @@ class NextItem(Workload):
 
         record = events_of_served(served)
         examples, unseen = record.enough_unseen(validation)
-        # Without a record, it was measured on each user's last event, which flatters beside a cut by time.
+        # A served model with no record of its times was measured on each user's last event. That gives higher figures
+        # than a cut by time, so its stored figures cannot be compared with such a job's.
         return CommonGround(examples, unseen, record.newest is not None or prepared.encoder.config.data.split != "time")
 
     def impersonal_scorer(self, encoder: Encoder, examples: Source) -> "Scorer":
@@ -179,7 +192,3 @@ class NextItem(Workload):
         from jagline.trainer.workloads.next_item.export import write_checked
 
         return write_checked(run, writer, options)
-
-
-def _inputs(prepared: "Prepared") -> "EventInputs":
-    return cast("EventInputs", prepared.inputs)
