@@ -122,6 +122,7 @@ def test_a_crawler_and_an_item_that_everyone_has_cost_no_more_than_the_budget(na
     items = 20_000
     budget = 8 << 20
     users = [np.arange(items), *([0, 1 + user % 50] for user in range(10_000))]
+    fitted(name)  # so that the imports of a first fit are not measured
     tracemalloc.start()
     try:
         source = fitted(name, users, items, budget, **({"neighbours": 5} if name in ("item_knn", "ease") else {}))
