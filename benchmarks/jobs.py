@@ -34,16 +34,11 @@ class Finished(NamedTuple):
 
 
 class TrainingJob(NamedTuple):
-    """The speed and cost of one `jagline train`."""
+    """The speed of one `jagline train`."""
 
     rows: int
     rows_per_second: float
     seconds_to_first_step: float  # all of its time that was neither its steps nor its last checkpoint
-    peak_bytes: int
-
-    @property
-    def training_seconds(self) -> float:
-        return self.rows / self.rows_per_second
 
 
 def criteo_file(folder: Path, rows: int) -> Path:
@@ -83,8 +78,8 @@ def pcvr_folder(folder: Path, rows: int, length_scale: float, *options: str) -> 
     return out
 
 
-def start(command: Sequence[Any], cores: int | None = None, release: Path | None = None) -> subprocess.Popen[str]:
-    """Starts Python with these arguments, on this checkout's jagline or on an earlier `release`.
+def start(command: Sequence[Any], cores: int | None = None) -> subprocess.Popen[str]:
+    """Starts Python with these arguments.
 
     With `cores`, the process is pinned to that many, so that its background threads get no core for free.
     """
@@ -94,7 +89,6 @@ def start(command: Sequence[Any], cores: int | None = None, release: Path | None
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        env={**os.environ, "PYTHONPATH": str(release)} if release else None,
         preexec_fn=lambda: os.sched_setaffinity(0, allowed),
     )
 
@@ -108,20 +102,20 @@ def finish(process: subprocess.Popen[str]) -> Finished:
     return Finished(output, usage.ru_utime + usage.ru_stime, 1024 * usage.ru_maxrss)
 
 
-def jagline(*arguments: Any, cores: int | None = None, release: Path | None = None) -> Finished:
+def jagline(*arguments: Any, cores: int | None = None) -> Finished:
     """Runs a jagline command in a process of its own."""
-    return finish(start(["-P", "-m", "jagline.trainer", *arguments], cores, release))
+    return finish(start(["-P", "-m", "jagline.trainer", *arguments], cores))
 
 
-def train(*arguments: Any, cores: int | None = None, release: Path | None = None) -> TrainingJob:
+def train(*arguments: Any, cores: int | None = None) -> TrainingJob:
     """Runs `jagline train` into a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="jagline-bench-") as out:
         began = time.perf_counter()
-        process = jagline("train", *arguments, "--out", out, cores=cores, release=release)
+        jagline("train", *arguments, "--out", out, cores=cores)
         wall_seconds = time.perf_counter() - began
         figures = json.loads(Path(out, "metrics.json").read_text())["train"]
     launch_seconds = wall_seconds - figures["seconds"]["training"] - figures["seconds"]["final_checkpoint"]
-    return TrainingJob(figures["rows"], figures["rows_per_second"], launch_seconds, process.peak_bytes)
+    return TrainingJob(figures["rows"], figures["rows_per_second"], launch_seconds)
 
 
 def seconds_to_import_torchrec() -> float:

@@ -13,13 +13,11 @@ from jagline.trainer.runtime.machine import tune_allocators, usable_cores
 
 BENCHMARKS = (
     "criteo",
-    "scale",
     "checkpoints",
     "feeding",
     "overhead",
     "pcvr_loading",
     "sequences",
-    "frappe",
     "quality",
     "sparse_json",
     "streaming",
@@ -30,7 +28,6 @@ BENCHMARKS = (
     "events_prepare",
     "serving",
     "shop",
-    "releases",
 )
 GPU_BENCHMARKS = ("dlrm",)
 

@@ -195,14 +195,3 @@ def measure(folder: Path) -> list[Result]:
     detail = ", ".join(f"{side} {statistics.median(values):,.0f} rows/s" for side, values in rates.items())
     name = f"Server over Predictor throughput, single rows from {CLIENTS} clients"
     return [*results, Result(name, ratios(rates["server"], rates["bare"]), at_least=1.5, detail=detail)]
-
-
-if __name__ == "__main__":  # the `releases` benchmark runs this under each release
-    table = _rows(20_000)
-    bundle = Path(sys.argv[1], "serving-bundle")
-    if not bundle.exists():
-        _bundle(bundle.parent, table)
-    torch.set_num_threads(1)
-    with server_on(bundle) as connect:
-        rates = _throughput(connect, Predictor.load(bundle), table.drop(["label"])[:1].to_pylist()[0])
-    print(statistics.median(rates["server"]), statistics.median(rates["bare"]))
