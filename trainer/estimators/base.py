@@ -101,8 +101,7 @@ class JaglineEstimator(BaseEstimator, metaclass=ABCMeta):
         self._remember_columns(frame)
         label_name = y.name if isinstance(getattr(y, "name", None), str) and y.name else TASK
         label = unused_name(label_name, self._columns)
-        y = column_or_1d(y, warn=True)
-        check_consistent_length(frame, y)
+        y = _labels(y, frame)
         if len(y) < 2:
             raise UserError(f"Training needs at least two rows, but X has {len(y)} sample(s).")
         keys = {f"tasks.{TASK}.{key}": value for key, value in {"label": label, **self._fit_labels(y)}.items()}
@@ -214,8 +213,7 @@ class JaglineEstimator(BaseEstimator, metaclass=ABCMeta):
     def _validation_rows(self, X: Any, y: Any, label: str) -> pa.Table:
         frame = Frame(X, self)
         self._check_columns(frame)
-        y = column_or_1d(y, warn=True)
-        check_consistent_length(frame, y)
+        y = _labels(y, frame)
         return frame.table(self._columns, {}).append_column(label, self._label_column(y))
 
     def _remember_columns(self, frame: Frame) -> None:
@@ -246,6 +244,15 @@ class JaglineEstimator(BaseEstimator, metaclass=ABCMeta):
             warnings.warn(message, stacklevel=2)
         elif frame.names and not had_names:
             warnings.warn(f"X has feature names, but {estimator} was fitted without feature names", stacklevel=2)
+
+
+def _labels(y: Any, frame: Frame) -> np.ndarray:
+    """Returns `y` as an array with one label for each row of `frame`."""
+    if hasattr(y, "to_numpy"):  # scikit-learn would turn pandas's nullable integers and booleans into floats
+        y = np.asarray(y)
+    labels = column_or_1d(y, warn=True)
+    check_consistent_length(frame, labels)
+    return labels
 
 
 def _sample_of(features: pa.Table) -> pa.Table:
