@@ -118,6 +118,15 @@ class PCVRParquetDataset(IterableDataset[PCVRBatch]):
 
     Raises:
         UserError: If the files do not match the schema, or `seq_max_lens` names an unknown domain.
+
+    Example:
+        ```python
+        from jagline.batches import PCVRParquetDataset
+
+        # examples/make_pcvr.py writes such a folder.
+        for batch in PCVRParquetDataset("pcvr", "pcvr/schema.json", batch_size=64, shuffle=False):
+            padded = batch.to_padded()
+        ```
     """
 
     def __init__(
@@ -304,6 +313,15 @@ def get_pcvr_data(
 
     Raises:
         UserError: If the files do not match the schema, or have too few row groups to split.
+
+    Example:
+        ```python
+        from jagline.batches import get_pcvr_data
+
+        # examples/make_pcvr.py writes such a folder.
+        train, valid, dataset = get_pcvr_data("pcvr", "pcvr/schema.json", batch_size=64)
+        padded = next(iter(train)).to_padded()
+        ```
     """
     source = open_source(data_dir)
     if valid_ratio and len(source.row_groups) < 2:

@@ -19,6 +19,13 @@ class Microshard:
         file: The file's name.
         first_row: The number of the first row within the file, counted from 0.
         rows: The number of rows.
+
+    Example:
+        ```python
+        from jagline.batches import Microshard
+
+        second_thousand = Microshard("day1.parquet", first_row=1000, rows=1000)
+        ```
     """
 
     file: str
@@ -38,6 +45,14 @@ class AssignmentLease:
         lease_id: The lease's name, such as `epoch-0/lease-3`.
         peer_id: The name of the rank or worker that holds the lease.
         microshards: Each is a `Microshard`, or any name or number that identifies one.
+
+    Example:
+        ```python
+        from jagline.batches import AssignmentLease, Microshard
+
+        lease = AssignmentLease("epoch-0/lease-0", "rank-0", [Microshard("day1.parquet", 0, 1000)])
+        assert lease.microshards[0].rows == 1000
+        ```
     """
 
     lease_id: str
@@ -55,6 +70,13 @@ class WorkDisposition(StrEnum):
     Attributes:
         ACCEPTED: The rows were trained on, and are part of a committed checkpoint.
         SKIPPED: The rows were unreadable, and were passed over as `data.on_error=skip` asks.
+
+    Example:
+        ```python
+        from jagline.batches import DataReceiptBuilder, WorkDisposition
+
+        assert DataReceiptBuilder.skipped(100).disposition is WorkDisposition.SKIPPED
+        ```
     """
 
     ACCEPTED = "accepted"
@@ -75,6 +97,15 @@ class DataReceipt:
         disposition: Whether the rows were trained on or skipped.
         offsets: The half-open range of the lease's rows that the receipt covers, or None for all of them.
         receipt_id: The SHA-256 of `canonical_bytes()`, in hexadecimal.
+
+    Example:
+        ```python
+        from jagline.batches import AssignmentLease, DataReceipt, DataReceiptBuilder
+
+        lease = AssignmentLease("epoch-0/lease-0", "rank-0", ["day1.parquet"])
+        stored = DataReceiptBuilder.accepted(1000, 26000).build(lease, "2025-01-01T00:00:00Z").to_dict()
+        assert DataReceipt.from_dict(stored).receipt_id == stored["receipt_id"]  # so it has not been edited
+        ```
     """
 
     lease_id: str
@@ -144,6 +175,12 @@ class DataReceipt:
 @dataclass(frozen=True)
 class DataReceiptBuilder:
     """Makes a `DataReceipt`. Start with `accepted` or `skipped`, and finish with `build`.
+
+    Attributes:
+        disposition: Whether the rows were trained on or skipped.
+        examples_processed: The number of rows.
+        tokens_processed: The number of IDs looked up.
+        offsets: The half-open range of the lease's rows that `covering` has set, or None for all of them.
 
     Example:
         ```python

@@ -25,6 +25,13 @@ class SourceFile:
         name: The name to show in messages and receipts.
         rows: The number of rows.
         fingerprint: Text that changes when the content does, and not when the file is merely copied or touched.
+
+    Example:
+        ```python
+        from jagline.batches import SourceFile
+
+        file = SourceFile("clicks of 1 May", rows=1500, fingerprint="version 12")
+        ```
     """
 
     name: str
@@ -41,6 +48,14 @@ class RowGroup:
         index: Its number within that file.
         first_row: The number of its first row within that file, counted from 0.
         rows: The number of rows.
+
+    Example:
+        ```python
+        from jagline.batches import RowGroup
+
+        # The first file has 1,500 rows, in two groups.
+        row_groups = [RowGroup(file=0, index=0, first_row=0, rows=1000), RowGroup(0, 1, 1000, 500)]
+        ```
     """
 
     file: int
@@ -69,6 +84,30 @@ class Source(ABC):
             uses each column for.
         categorical: The columns whose stored type says that they are IDs.
         folder_columns: The columns that come from the names of `key=value` folders.
+
+    Example:
+        ```python
+        import pyarrow as pa
+
+        from jagline.batches import RowGroup, Source, SourceFile
+
+
+        class Numbers(Source):
+            name = "numbers"
+            schema = pa.schema({"number": pa.int64()})
+            skipped = {}
+            files = [SourceFile("numbers", 1000, "version 1")]
+            row_groups = [RowGroup(0, 0, 0, 1000)]
+
+            def read(self, row_group, columns, chunk_rows):
+                yield from pa.table({"number": range(1000)}).select(columns).to_batches(chunk_rows)
+
+            def row_bytes(self, columns):
+                return 8.0
+
+
+        assert Numbers().rows == 1000
+        ```
     """
 
     name: str

@@ -27,6 +27,24 @@ class ReadOptions:
         text_columns: The columns that must stay strings, even if every value looks like a number.
         contract: The rules by which a trained model reads its columns.
         every_row: Whether a row of text whose cells are all empty counts as a row.
+
+    Example:
+        ```python
+        from jagline.batches import Connector, ReadOptions
+
+        VERSIONS = [[{"item_id": 1, "label": 0}], [{"item_id": 1, "label": 1}]]
+
+
+        class Versioned(Connector):
+            def newest(self):
+                return {"version": len(VERSIONS) - 1}
+
+            def open(self, options):
+                return VERSIONS[(options.snapshot or self.newest())["version"]]
+
+
+        assert Versioned("versioned://").open(ReadOptions(snapshot={"version": 0})) == VERSIONS[0]
+        ```
     """
 
     snapshot: Snapshot | None = None

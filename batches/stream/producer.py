@@ -39,15 +39,55 @@ class StreamClosed(Exception):
     """Raised by `StreamProducer.send` when the trainer has stopped consuming.
 
     This batch and all later ones are not sent.
+
+    Example:
+        ```python
+        from jagline.batches import StreamClosed
+
+
+        def send_all(producer, batches):
+            try:
+                for batch in batches:
+                    producer.send(batch)
+            except StreamClosed:
+                print("The trainer needs no more rows.")
+        ```
     """
 
 
 class StreamLost(StreamClosed):
-    """Raised by `StreamProducer.send` when the trainer no longer answers. It may or may not have queued the batch."""
+    """Raised by `StreamProducer.send` when the trainer no longer answers. It may or may not have queued the batch.
+
+    Example:
+        ```python
+        from jagline.batches import StreamLost
+
+
+        def send_or_keep(producer, batch, in_doubt):
+            try:
+                producer.send(batch)
+            except StreamLost:
+                in_doubt.append(batch)
+                raise
+        ```
+    """
 
 
 class BatchRefused(UserError):
-    """Raised by `StreamProducer.send` when the trainer will not take this batch. Other batches can still be sent."""
+    """Raised by `StreamProducer.send` when the trainer will not take this batch. Other batches can still be sent.
+
+    Example:
+        ```python
+        from jagline.batches import BatchRefused
+
+
+        def send_or_skip(producer, batch):
+            try:
+                producer.send(batch)
+            except BatchRefused as error:
+                print(f"Skipping a batch: {error}")
+        ```
+    """
 
 
 @dataclass
