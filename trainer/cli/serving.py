@@ -117,7 +117,7 @@ def serve(
     from jagline.trainer.serving.http import server
     from jagline.trainer.serving.state.histories import Histories
     from jagline.trainer.serving.state.loading import load_log
-    from jagline.trainer.serving.state.opening import open_store, refusing
+    from jagline.trainer.serving.state.opening import open_store, store_errors_as_user_errors
     from jagline.trainer.workloads.stored import follow
 
     token = os.environ.get(server.TOKEN_VARIABLE, "").strip() or None
@@ -141,14 +141,14 @@ def serve(
     if (events or state) and not isinstance(model, ItemModel):
         raise UserError(f"{shown(bundle)} scores rows. --events and --state are for a model of a log.")
     store = open_store(state, bundle)
-    with refusing():
+    with store_errors_as_user_errors():
         if isinstance(model, ItemModel):
             logging.getLogger("jagline").info("Events and changes to items are kept in %s.", store.name)
             if events:
                 load_log(events, Histories(store, max_history), model)
         del model  # which would outlast its replacement
         running = server.Server(follower, listener, limits, token, poll_seconds, store)
-    running.own_process()
+    running.take_over_process()
     print(f"Serving step {follower.model.step:,} at {running.url}", flush=True)
     running.run()
 

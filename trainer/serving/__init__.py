@@ -1,4 +1,4 @@
-"""Bundles: export, scoring without TorchRec, the server, and updates while training."""
+"""Puts a trained model to use: exports it, scores with it without TorchRec, and serves it over HTTP."""
 
 from jagline.configs.common.lazy import lazy_exports
 

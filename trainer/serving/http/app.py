@@ -1,4 +1,4 @@
-"""The HTTP interface of a model."""
+"""The server's routes, and the way of a request from its body to its answer."""
 
 import asyncio
 import hmac
@@ -56,11 +56,16 @@ Work = Callable[[Request, bytes, Any], Awaitable[Answer]]
 _BODY_SECONDS = 30
 _INLINE_BYTES = 1 << 20  # a larger body is parsed off the event loop
 _FEW_ROWS = 32
-_PENDING_BODIES = 16  # the bytes of all pending requests, in body limits
+_PENDING_BODIES = 16  # all pending requests together may hold this many times the body limit
+_ARROW_START = b"\xff" * 4  # the continuation marker, with which an IPC stream begins
 
 
 class Service:
-    """Admits, reads and scores requests. Everything here but the model runs on the event loop."""
+    """Admits, reads and scores requests. Everything here but the model runs on the event loop.
+
+    Each public coroutine is a route, whose docstring appears on the OpenAPI page. It hands its private namesake to
+    `_answer`, which does what all routes share.
+    """
 
     def __init__(
         self, follower: Follower[LoadedModel], limits: Limits, store: Store | None = None, access: Access | None = None
@@ -72,7 +77,8 @@ class Service:
         self._access = access or Access()
         self.batcher = MicroBatcher(limits.batch_rows, self.metrics.scored)
         self._explanations = Explanations(limits)
-        self._pending = self._pending_bytes = 0
+        self._pending = 0
+        self._pending_bytes = 0
         self._parser = ThreadPoolExecutor(1, "jagline-parser")  # a parsed body is many times its size, so one at a time
 
     def close(self) -> None:
@@ -87,22 +93,22 @@ class Service:
 
     async def explain(self, request: Request) -> Response:
         """Gives each row's score with each input column's contribution to it."""
-        return await self._answer(request, lambda _, body, model: self._explanations.answer(body, model))
+        return await self._answer(request, self._explain)
 
     async def rank(self, request: Request) -> Response:
-        """Scores candidates in one shared context, and returns the best `top_k` by their places in the request."""
+        """Scores candidates in one shared context, and returns the best `top_k` by their indices in the request."""
         return await self._answer(request, self._rank)
 
     async def recommend(self, request: Request) -> Response:
-        """The best `top_k` items for a user, or after a history, with a model that was trained on a log."""
+        """Returns the best `top_k` items for a user or after a history, with a model that was trained on a log."""
         return await self._answer(request, self._recommend)
 
     async def similar(self, request: Request) -> Response:
-        """The `top_k` items that are most like one."""
+        """Returns the `top_k` items that are most like one item."""
         return await self._answer(request, self._similar)
 
     async def events(self, request: Request) -> Response:
-        """Stores events, which the next request reflects. One that is stored already counts once."""
+        """Stores events, which the next request reflects. An event that is sent again counts once."""
         return await self._answer(request, self._add_events, writes=True)
 
     async def items(self, request: Request) -> Response:
@@ -114,55 +120,59 @@ class Service:
         return await self._answer(request, self._erase, writes=True)
 
     async def health(self) -> Response:
-        """Says which training step is being served, and whether the model on disk is another by now."""
+        """Says which training step is being served, and whether a newer model on disk has been refused."""
         model = self.follower.model
         state = {"model": model.id, "step": model.step, "stale": self.follower.problem is not None}
         return _json(200, {"status": "ok", **state})
 
     async def prometheus(self) -> Response:
-        """Metrics, in Prometheus' text format."""
+        """Returns the server's metrics, in Prometheus' text format."""
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _predict(self, request: Request, body: bytes, model: RowModel) -> Answer:
-        arrow = request.headers.get("content-type", "").lower().startswith(ARROW) or body.startswith(b"\xff" * 4)
-        data = await self._parse(read_arrow if arrow else _read_rows, body, model)
-        return _scores(await self.batcher.score(model, data), model)
+        is_arrow = request.headers.get("content-type", "").lower().startswith(ARROW) or body.startswith(_ARROW_START)
+        data = await self._parse(read_arrow if is_arrow else _read_rows, body, model)
+        return _scores_answer(await self.batcher.score(model, data), model)
+
+    async def _explain(self, request: Request, body: bytes, model: RowModel) -> Answer:
+        return await self._explanations.answer(body, model)
 
     async def _rank(self, request: Request, body: bytes, model: RowModel) -> Answer:
         ranking, top_k = await self._parse(_read_ranking, body, model)
         try:
             scores = await self.batcher.score(model, ranking.columns)
         except BadValueError as error:
-            if error.column not in ranking.context:
+            if error.column not in ranking.context_columns:
                 raise
             raise BadValueError(f"in the context, {error.problem}", None, error.column) from None
-        best = np.argsort(-scores[:, ranking.task], kind="stable")[:top_k]
-        return {"indices": best, **_scores(scores[best], model, ranking.task)}
+        best = np.argsort(-scores[:, ranking.score_column], kind="stable")[:top_k]
+        return {"indices": best, **_scores_answer(scores[best], model, ranking.score_column)}
 
     async def _recommend(self, request: Request, body: bytes, model: ItemModel) -> Answer:
-        asked = await self._read(RecommendRequest, body, model)
-        arguments = {key: value for key, value in asked if key != "user_id"}
-        if asked.user_id is not None:
+        parsed = await self._read(RecommendRequest, body, model)
+        arguments = {key: value for key, value in parsed if key != "user_id"}
+        if parsed.user_id is not None:
             self._access.check_read(request.headers)
-        if asked.needs_state:
-            arguments |= await self.state.read(model, asked.user_id)
-            arguments["user"] = arguments["user"] | asked.user
+        if parsed.needs_state:
+            arguments |= await self.state.read(model, parsed.user_id)
+            arguments["user"] = arguments["user"] | parsed.user
 
         def recommend() -> Answer:
             counts: dict[str, IdCounts] = {}
-            found = model.recommend(**arguments, counts=counts)
-            self.metrics.scored(1, 1, counts)
-            return _list(*found)
+            lists = model.recommend(**arguments, counts=counts)
+            self.metrics.scored(rows=1, requests=1, counts=counts)
+            return _list_answer(*lists)
 
-        return await self.batcher.alone(recommend)
+        return await self.batcher.run_alone(recommend)
 
     async def _similar(self, request: Request, body: bytes, model: ItemModel) -> Answer:
-        asked = await self._read(SimilarRequest, body, model)
+        parsed = await self._read(SimilarRequest, body, model)
         await self.state.read(model)
         try:
-            return _list(*await self.batcher.alone(lambda: model.similar(**dict(asked))))
+            items, scores = await self.batcher.run_alone(lambda: model.similar(**dict(parsed)))
         except UnknownItemError as error:
             raise Refusal(404, str(error)) from None
+        return _list_answer(items, scores)
 
     async def _add_events(self, request: Request, body: bytes, model: ItemModel) -> Answer:
         rows = (await self._read(EventsRequest, body, model)).rows
@@ -182,12 +192,14 @@ class Service:
         return await self._parse(lambda content, _, limits: kind.parse(content, limits), body, model)
 
     async def _parse(self, read: Callable[[bytes, Any, Limits], Parsed], body: bytes, model: LoadedModel) -> Parsed:
+        """Calls `read` on the body. A large one is read on another thread, so that the event loop stays free."""
         if len(body) <= _INLINE_BYTES:
             return read(body, model, self.limits)
         return await asyncio.get_running_loop().run_in_executor(self._parser, read, body, model, self.limits)
 
     async def _answer(self, request: Request, work: Work, writes: bool = False) -> Response:
-        path = request.scope["route"].path_format  # which holds no user's ID
+        """Admits a request, receives its body, runs `work` on it, and turns any refusal into a response."""
+        path = request.scope["route"].path_format  # the route's pattern, so that no user's ID gets into the metrics
         start = time.perf_counter()
         status = 500
         body = bytearray()
@@ -199,9 +211,7 @@ class Service:
                 self._access.check_write(request.headers)
             await self._receive(request, body)
             model = self.follower.model
-            if not isinstance(model, REQUESTS[path].answered_by if path in REQUESTS else ItemModel):
-                purpose = NOT_FOR_RECOMMENDERS if path == "/explain" else workload_of(model.config).purpose
-                raise UserError(f"This model {purpose}")
+            _check_model_answers(model, path)
             answer = await work(request, bytes(body), model)
             status = 200
         except RecursionError:
@@ -211,10 +221,8 @@ class Service:
             status = 503
             answer = {"error": f"{error} The request may be sent again."}
         except UserError as error:
-            status, answer = error.status if isinstance(error, Refusal) else 422, {"error": str(error)}
-            if isinstance(error, BadValueError):
-                place = {"row": error.row, "column": error.column}
-                answer |= {key: value for key, value in place.items() if value is not None}
+            status = error.status if isinstance(error, Refusal) else 422
+            answer = _error_answer(error)
         finally:
             self._pending -= 1
             self._pending_bytes -= len(body)
@@ -222,6 +230,7 @@ class Service:
         return _json(status, answer)
 
     async def _receive(self, request: Request, body: bytearray) -> None:
+        """Reads the request's body into `body`, within the limits on its size and its time."""
         limit = self.limits.body_bytes
         declared = int(request.headers.get("content-length", 0))
         if request.headers.get("content-encoding", "identity") != "identity":
@@ -240,7 +249,7 @@ class Service:
 
 
 class _TokenCheck:
-    """Guards every path but /health."""
+    """A middleware that asks for the bearer token on every path but /health."""
 
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app = app
@@ -256,6 +265,7 @@ class _TokenCheck:
 
 
 def build_app(service: Service, token: str | None = None) -> FastAPI:
+    """Returns the FastAPI application with the routes of `service`."""
     app = FastAPI(title="jagline", redoc_url=None)
     app.post("/predict")(service.predict)
     app.post("/explain")(service.explain)
@@ -278,8 +288,29 @@ def build_app(service: Service, token: str | None = None) -> FastAPI:
     return app
 
 
+def _check_model_answers(model: LoadedModel, path: str) -> None:
+    """Refuses a route that is for the other kind of model."""
+    needed = REQUESTS[path].answered_by if path in REQUESTS else ItemModel  # DELETE /users has no body
+    if not isinstance(model, needed):
+        purpose = NOT_FOR_RECOMMENDERS if path == "/explain" else workload_of(model.config).purpose
+        raise UserError(f"This model {purpose}")
+
+
+def _error_answer(error: UserError) -> Answer:
+    answer: Answer = {"error": str(error)}
+    if isinstance(error, BadValueError):
+        if error.row is not None:
+            answer["row"] = error.row
+        if error.column is not None:
+            answer["column"] = error.column
+    return answer
+
+
 def _read_rows(body: bytes, model: RowModel, limits: Limits) -> Input:
-    """A few rows with the same keys stay as they are, for the batcher to read together with other requests' rows."""
+    """Reads the rows of a JSON request to /predict.
+
+    A few rows with the same keys are left as dicts, so that the batcher reads them together with other requests' rows.
+    """
     rows = PredictRequest.parse(body, limits).rows
     if not rows:
         return no_rows(model)
@@ -293,30 +324,36 @@ def _read_ranking(body: bytes, model: RowModel, limits: Limits) -> tuple[Ranking
     return request.ranking(model, limits), request.top_k
 
 
-def _list(*columns: list[Any]) -> Answer:
-    return dict(zip(("items", "scores", "reasons"), columns, strict=False))
+def _list_answer(items: list[Any], scores: list[float], reasons: list[Any] | None = None) -> Answer:
+    answer: Answer = {"items": items, "scores": scores}
+    if reasons is not None:
+        answer["reasons"] = reasons
+    return answer
 
 
 def _overload() -> Refusal:
     return Refusal(503, "The server has too many requests pending. Try again shortly.")
 
 
-def _scores(scores: np.ndarray, model: RowModel, column: int | None = None) -> Answer:
-    """`scores` in the answer is that column, or else the first task's."""
+def _scores_answer(scores: np.ndarray, model: RowModel, column: int | None = None) -> Answer:
+    """Returns the answer for [rows, scores]. Its `scores` are the given column, or else the first task's."""
     tasks = model.tasks
     by_task = {}
-    answer = dict[str, Any]()
     for task, span in zip(tasks, tasks.spans, strict=True):
+        # orjson writes only contiguous arrays as numbers.
         by_task[task.name] = np.ascontiguousarray(scores[:, span if task.classes else span.start])
-        if task.classes:
-            answer.setdefault("classes", {})[task.name] = task.classes
-    first = by_task[tasks.names[0]] if column is None else np.ascontiguousarray(scores[:, column])
-    return {"scores": first, **({"tasks": by_task} if len(tasks) > 1 else {}), **answer}
+    answer: Answer = {"scores": by_task[tasks.names[0]] if column is None else np.ascontiguousarray(scores[:, column])}
+    if len(tasks) > 1:
+        answer["tasks"] = by_task
+    if classes := {task.name: task.classes for task in tasks if task.classes}:
+        answer["classes"] = classes
+    return answer
 
 
 def _json(status: int, content: Answer) -> Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
-    return Response(orjson.dumps(content, _as_text, orjson.OPT_SERIALIZE_NUMPY), status, headers, "application/json")
+    body = orjson.dumps(content, default=_as_text, option=orjson.OPT_SERIALIZE_NUMPY)
+    return Response(body, status, headers, media_type="application/json")
 
 
 def _as_text(value: Any) -> str:

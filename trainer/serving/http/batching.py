@@ -1,4 +1,4 @@
-"""Scores concurrent requests together. Nothing waits for company: a batch is whatever queued during the last one."""
+"""Scores concurrent requests together. No request waits for others: a batch is whatever queued during the last one."""
 
 import asyncio
 from collections import deque
@@ -15,7 +15,7 @@ from jagline.trainer.bundles.columns import Columns
 from jagline.trainer.bundles.row_model import RowModel
 
 Result = TypeVar("Result")
-# The rows and requests of one call of the model, and its tallies of IDs.
+# Is told of each call of the model: its number of rows, its number of requests, and its counts of IDs.
 Observer = Callable[[int, int, dict[str, IdCounts]], None]
 # The model's columns, or rows as they were sent, all with the same keys.
 Input = Columns | list[dict[str, Any]]
@@ -30,18 +30,20 @@ class _Request:
 
     @property
     def rows(self) -> int:
-        return len(self.data if isinstance(self.data, list) else next(iter(self.data.values())))
+        if isinstance(self.data, list):
+            return len(self.data)
+        return len(next(iter(self.data.values())))
 
     @property
-    def form(self) -> tuple[object, ...]:
-        """Requests of one form can be joined with no change to what a value means."""
+    def batch_key(self) -> tuple[object, ...]:
+        """A key that is equal for requests whose rows can be joined without changing what a value means."""
         if isinstance(self.data, list):
             return self.model, frozenset(self.data[0])
         return self.model, *((name, array.type) for name, array in self.data.items())
 
 
 class MicroBatcher:
-    """The model runs on one thread of its own, and the event loop reads the next requests meanwhile."""
+    """Runs the model on a thread of its own, while the event loop reads the next requests."""
 
     def __init__(self, batch_rows: int, observe: Observer) -> None:
         self._batch_rows = batch_rows
@@ -51,18 +53,19 @@ class MicroBatcher:
         self._busy = False  # whether a batch is being scored, or is about to start
 
     async def score(self, model: RowModel, data: Input) -> np.ndarray:
-        """Rows that are not read yet are read together with those of other requests, which costs little more."""
+        """Returns [rows, scores]. Rows that are still dicts are read together with those of other requests."""
         loop = asyncio.get_running_loop()
         future = loop.create_future()
         self._queue.append(_Request(model, data, future))
         if not self._busy:
             self._busy = True
             loop.call_soon(self._start_batch)  # so that the requests which arrived with this one join it
-        if isinstance(result := await future, Exception):
+        result = await future
+        if isinstance(result, Exception):
             raise result
         return np.asarray(result)
 
-    async def alone(self, work: Callable[[], Result]) -> Result:
+    async def run_alone(self, work: Callable[[], Result]) -> Result:
         """Runs `work` on the model's thread, between batches."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
@@ -70,7 +73,10 @@ class MicroBatcher:
         self._thread.shutdown()
 
     def _start_batch(self) -> None:
-        """Waking another thread is costly, so the event loop does it once for a batch and not for each request."""
+        """Hands the queued requests to the model's thread, up to `batch_rows`.
+
+        Waking another thread is costly, so the event loop does it once for a batch and not for each request.
+        """
         batch: list[_Request] = []
         rows = 0
         while self._queue and (not batch or rows + self._queue[0].rows <= self._batch_rows):
@@ -83,7 +89,8 @@ class MicroBatcher:
     def _run_batch(self, batch: list[_Request]) -> None:
         groups: dict[object, list[_Request]] = {}
         for request in batch:
-            groups.setdefault(request.form if len(batch) > 1 else None, []).append(request)
+            key = request.batch_key if len(batch) > 1 else None  # a lone request is spared the cost of its key
+            groups.setdefault(key, []).append(request)
         for group in groups.values():
             self._score(group)
         batch[0].future.get_loop().call_soon_threadsafe(self._deliver, batch)
@@ -95,9 +102,9 @@ class MicroBatcher:
         self._start_batch()
 
     def _score(self, group: list[_Request]) -> None:
-        """A batch that fails is halved until the requests at fault stand alone."""
+        """Sets each request's result. A group that fails is halved until the requests at fault stand alone."""
         first = group[0]
-        counts = dict[str, IdCounts]()
+        counts: dict[str, IdCounts] = {}
         try:
             scores = first.model.score(_joined(first.model, [request.data for request in group]), counts)
             self._observe(len(scores), len(group), counts)
@@ -108,8 +115,10 @@ class MicroBatcher:
                 self._score(group[: len(group) // 2])
                 self._score(group[len(group) // 2 :])
             return
+        start = 0
         for request in group:
-            request.result, scores = scores[: request.rows], scores[request.rows :]
+            request.result = scores[start : start + request.rows]
+            start += request.rows
 
 
 def _joined(model: RowModel, inputs: list[Any]) -> Columns:

@@ -10,7 +10,8 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from jagline.trainer.serving.http.limits import Limits
 
-# asyncio accepts this many in one go, before any can be turned away. A few such rounds must fit in the spare files.
+# asyncio accepts this many connections in one go, before any can be dropped. A few such rounds must fit in the files
+# that are kept spare.
 ACCEPTED_AT_ONCE = 32
 _SPARE_FILES = 256
 _RECORDS_PER_MINUTE = 10
@@ -45,12 +46,12 @@ class _GatheringTransport:
 
 
 def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
-    """uvicorn's own waits for a request without end, and its limit answers 503 to all, /health included."""
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    most = limits.connections
-    if files != resource.RLIM_INFINITY:
-        most = min(most, max(files - _SPARE_FILES, files // 4))
-    connections: dict[Any, None] = {}  # the one that has waited longest comes first
+    """Returns an HTTP protocol for uvicorn that drops stalled connections, after a timeout or to make room.
+
+    uvicorn's own protocol waits for a request forever, and at its connection limit it answers 503 to all, even /health.
+    """
+    max_connections = _max_connections(limits)
+    connections: dict[Any, None] = {}  # an ordered set, in which the one that has waited longest comes first
 
     class Guarded(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         _timer: asyncio.TimerHandle | None = None
@@ -58,8 +59,10 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
         def connection_made(self, transport: asyncio.Transport) -> None:
             super().connection_made(_GatheringTransport(transport))
             self._start_waiting(limits.idle_seconds)
-            if len(connections) > most:  # this one stalls too, so it goes if all others are being answered
-                next(connection for connection in connections if connection._stalls())._drop()
+            if len(connections) > max_connections:
+                # The new connection has sent nothing yet, so it is the one to go if all others are being answered.
+                longest_stalled = next(connection for connection in connections if connection._is_stalled())
+                longest_stalled._drop()
 
         def on_response_complete(self) -> None:
             self.transport.flush()
@@ -71,8 +74,8 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
             self._forget()
             super().connection_lost(error)
 
-        def _stalls(self) -> bool:
-            """Whether the next move is the client's: to send a request, or to take an answer."""
+        def _is_stalled(self) -> bool:
+            """Returns whether the server is waiting for the client to send a request, or to take an answer."""
             return bool(self.cycle is None or self.cycle.response_complete or self.flow.write_paused)
 
         def _start_waiting(self, seconds: float) -> None:
@@ -81,7 +84,10 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
             self._timer = self.loop.call_later(seconds, self._time_out)
 
         def _time_out(self) -> None:
-            self._drop() if self._stalls() else self._start_waiting(limits.idle_seconds)
+            if self._is_stalled():
+                self._drop()
+            else:
+                self._start_waiting(limits.idle_seconds)
 
         def _drop(self) -> None:
             self._forget()
@@ -95,8 +101,16 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
     return Guarded
 
 
+def _max_connections(limits: Limits) -> int:
+    """Returns `limits.connections`, or fewer if the process may not open that many files."""
+    max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if max_files == resource.RLIM_INFINITY:
+        return limits.connections
+    return min(limits.connections, max(max_files - _SPARE_FILES, max_files // 4))
+
+
 class LogBudget(logging.Filter):
-    """For the loggers that any client can set off."""
+    """Lets only a few records through each minute. It is for the loggers that any client can set off."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -104,7 +118,8 @@ class LogBudget(logging.Filter):
         self._records = 0
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if (minute := int(time.monotonic() // 60)) != self._minute:
+        minute = int(time.monotonic() // 60)
+        if minute != self._minute:
             self._minute = minute
             self._records = 0
         self._records += 1

@@ -1,4 +1,4 @@
-"""Answers `/explain` beside the predictions, and within limits of its own, since a row costs very many of them."""
+"""Answers `/explain` on a thread and within limits of its own, since one row costs about a thousand predictions."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ _BYTES_PER_VALUE = 100  # of the answer, while it is a list of dicts
 
 
 class Explanations:
-    """One thread explains one request at a time. It takes the model for one batch, and predictions go in between."""
+    """Explains one request at a time. It holds the model for one batch only, so predictions run in between."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits

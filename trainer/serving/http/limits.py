@@ -1,14 +1,17 @@
-"""What the server accepts. Imports nothing heavy, since the command line shows these defaults."""
+"""The limits on what the server accepts. This module imports nothing heavy, since `--help` shows the defaults."""
 
 from dataclasses import dataclass
 
 from jagline.configs.common.errors import UserError
 
-# Dictionaries, and a context repeated for each candidate, make a request grow. This is the most, in body limits.
+# A request grows when its dictionaries are expanded, or its context is repeated for each candidate. It may grow to this
+# many times the body limit.
 _GROWTH = 8
 
 
 class Refusal(UserError):
+    """A user's error with the HTTP status to answer it with. Any other `UserError` is answered with 422."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -16,17 +19,33 @@ class Refusal(UserError):
 
 @dataclass(frozen=True)
 class Limits:
+    """The server's limits.
+
+    Attributes:
+        rows: The most rows, candidates or items in a request.
+        body_bytes: The largest body of a request.
+        pending: The most requests that are being read, queued or scored at once.
+        batch_rows: The most rows in a micro-batch, unless a single request has more.
+        connections: The most open connections.
+        history: How many of a user's newest events the state keeps.
+        idle_seconds: How long a connection may take to send a request's headers, or to take its answer.
+        keep_alive_seconds: How long a connection may rest between two requests. Proxies commonly keep theirs for 60.
+        explained_rows: The most rows in a request to /explain, where a row costs about a thousand predictions.
+        pending_explanations: The most requests to /explain at once.
+        explanation_seconds: The longest time to work on one request to /explain.
+    """
+
     rows: int = 10_000
     body_bytes: int = 16 << 20
-    pending: int = 256  # requests being read, queued or scored
-    batch_rows: int = 2048  # of a micro-batch, unless one request has more
+    pending: int = 256
+    batch_rows: int = 2048
     connections: int = 1024
-    history: int = 10_000  # the newest events that the state keeps of a user
-    idle_seconds: float = 10.0  # for a connection to send a request's headers, or to take its answer
-    keep_alive_seconds: float = 75.0  # between two requests. Proxies commonly keep their connections for 60
-    explained_rows: int = 256  # of a request to /explain, in which a row costs about a thousand predictions
+    history: int = 10_000
+    idle_seconds: float = 10.0
+    keep_alive_seconds: float = 75.0
+    explained_rows: int = 256
     pending_explanations: int = 4
-    explanation_seconds: float = 30.0  # of work on one request to /explain
+    explanation_seconds: float = 30.0
 
     def check_rows(self, rows: int) -> None:
         if rows > self.rows:

@@ -1,4 +1,4 @@
-"""The OpenAPI schemas of the scoring requests, from the model's own columns."""
+"""Writes the OpenAPI schemas of requests and answers, from the served model's own columns."""
 
 from typing import Any
 
@@ -24,65 +24,84 @@ _REFUSALS = {
 
 
 def describe(document: Schema, model: LoadedModel, limits: Limits, secured: bool) -> Schema:
-    """Adds the bodies, which the server reads itself, to FastAPI's document. Paths that the model lacks go."""
+    """Completes FastAPI's document, which knows no bodies because the server reads them itself.
+
+    Paths that this kind of model does not answer are removed.
+    """
     document["components"] = {"schemas": _shared_schemas(model)}
     if secured:
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    refused = _json({"$ref": "#/components/schemas/Error"})
     answers = _answers(model)
-
-    def outcomes(path: str) -> Schema:
-        required = [key for key in answers[path] if key != "reasons"]
-        answer = {"description": "The answer.", "content": _json(_object(answers[path], *required))}
-        refusals = {status: {"description": meaning, "content": refused} for status, meaning in _REFUSALS.items()}
-        return {"responses": {"200": answer} | refusals, "security": [{"token": []}] if secured else []}
-
+    paths = document["paths"]
     if isinstance(model, ItemModel):
         user = {"name": "user_id", "in": "path", "required": True, "schema": {"type": "string"}}
-        document["paths"][_USER_PATH]["delete"] |= {"parameters": [user], **outcomes(_USER_PATH)}
+        paths[_USER_PATH]["delete"] |= {"parameters": [user], **_responses(answers[_USER_PATH], secured)}
     else:
-        del document["paths"][_USER_PATH]
+        del paths[_USER_PATH]
     for path, request in REQUESTS.items():
-        if not isinstance(model, request.answered_by):
-            del document["paths"][path]
-            continue
-        body = _with_references(request.model_json_schema())
-        for key, field in body["properties"].items():
-            for form in field.get("anyOf", [field]):
-                if form.get("type") == "array":
-                    form["maxItems"] = min(limits.rows, limits.explained_rows) if path == "/explain" else limits.rows
-            if key == "task":
-                field["anyOf"][0]["enum"] = model.tasks.rankings()
-        arrow = {ARROW: {"schema": {"type": "string", "format": "binary"}}} if path == "/predict" else {}
-        document["paths"][path]["post"] |= {
-            "requestBody": {"required": True, "content": _json(body) | arrow},
-            **outcomes(path),
-        }
+        if isinstance(model, request.answered_by):
+            body = _request_body(path, model, limits)
+            paths[path]["post"] |= {"requestBody": body, **_responses(answers[path], secured)}
+        else:
+            del paths[path]
     return document
 
 
+def _request_body(path: str, model: LoadedModel, limits: Limits) -> Schema:
+    """Returns the schema of the path's request model, with this server's limits and this model's tasks."""
+    schema = _with_references(REQUESTS[path].model_json_schema())
+    max_rows = min(limits.rows, limits.explained_rows) if path == "/explain" else limits.rows
+    for key, field in schema["properties"].items():
+        for alternative in field.get("anyOf", [field]):
+            if alternative.get("type") == "array":
+                alternative["maxItems"] = max_rows
+        if key == "task":
+            field["anyOf"][0]["enum"] = model.tasks.rankings()
+    content = _json(schema)
+    if path == "/predict":
+        content[ARROW] = {"schema": {"type": "string", "format": "binary"}}
+    return {"required": True, "content": content}
+
+
+def _responses(answer_fields: Schema, secured: bool) -> Schema:
+    """Returns an operation's `responses` and `security`."""
+    required = [key for key in answer_fields if key != "reasons"]
+    responses = {"200": {"description": "The answer.", "content": _json(_object(answer_fields, *required))}}
+    for status, meaning in _REFUSALS.items():
+        responses[status] = {"description": meaning, "content": _json({"$ref": "#/components/schemas/Error"})}
+    return {"responses": responses, "security": [{"token": []}] if secured else []}
+
+
 def _with_references(schema: Any) -> Any:
-    """A body names the served model's `Row` and `User` by `component`, as Pydantic would try to resolve a `$ref`."""
+    """Turns each `component` key into a `$ref` to the served model's schema of that name.
+
+    The request models cannot have the `$ref` themselves, since Pydantic would try to resolve it.
+    """
     if isinstance(schema, list):
         return list(map(_with_references, schema))
     if not isinstance(schema, dict):
         return schema
     resolved = {key: _with_references(value) for key, value in schema.items() if key != "component"}
-    return resolved | ({"$ref": f"#/components/schemas/{schema['component']}"} if "component" in schema else {})
+    if "component" in schema:
+        resolved["$ref"] = f"#/components/schemas/{schema['component']}"
+    return resolved
 
 
 def _shared_schemas(model: LoadedModel) -> Schema:
+    """Returns the schemas that requests and answers refer to by name."""
     row = _object({column.name: column.json_schema() for column in model.columns})
     row["description"] = "A row may leave a column out, but some row of the request must have it, if only as null."
     row["examples"] = [{column.name: column.example() for column in model.columns}]
     user = _object({name: row["properties"][name] for name in model.config.events.user_features or []})
     error = _object({"error": {"type": "string"}, "row": {"type": "integer"}, "column": {"type": "string"}}, "error")
-    return {"Row": row, "User": user, "Error": error} | (
-        _shop_schemas(model, user) if isinstance(model, ItemModel) else {}
-    )
+    schemas = {"Row": row, "User": user, "Error": error}
+    if isinstance(model, ItemModel):
+        schemas |= _shop_schemas(model, user)
+    return schemas
 
 
 def _shop_schemas(model: ItemModel, user: Schema) -> Schema:
+    """Returns the schemas of a row of /events and of /items."""
     events = model.config.events
     logged = {str(events.user): _ID, str(events.item): _ID}
     if events.time:
@@ -98,7 +117,7 @@ def _shop_schemas(model: ItemModel, user: Schema) -> Schema:
 
 
 def _answers(model: LoadedModel) -> dict[str, Schema]:
-    """The fields of each path's answer."""
+    """Returns the schemas of the fields in each path's answer."""
     scores = _list({"type": "number"})
     reason = _object({"source": {"type": "string"}, "item": {"type": ["integer", "string", "null"]}}, "source", "item")
     tasks = model.tasks

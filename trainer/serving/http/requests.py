@@ -1,4 +1,4 @@
-"""Each request's body, described once: these models check it, word its errors, and give the OpenAPI page."""
+"""The bodies of requests, as Pydantic models. They check a body, word its errors, and give the OpenAPI page."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from jagline.batches.encode.arrays import BadValueError
+from jagline.batches.features.columns import InputColumn
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.contract import folded
 from jagline.trainer.bundles.columns import Columns
@@ -31,13 +32,13 @@ from jagline.trainer.serving.http.json_body import parse_json
 from jagline.trainer.serving.http.limits import Limits, Refusal
 
 
-def _single_values(items: Any) -> Any:
+def _refuse_nested_values(items: Any) -> Any:
     if isinstance(items, list) and {list, dict} & set(map(type, items)):
         raise ValueError("an item is a list or an object")
     return items
 
 
-def _no_truth_value(value: Any) -> Any:
+def _refuse_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("true and false are no numbers")
     return value
@@ -50,20 +51,26 @@ Rows = Annotated[InstanceOf[list], WithJsonSchema({"type": "array", "items": _RO
 User = Annotated[InstanceOf[dict], WithJsonSchema({"component": "User"})]
 Items = Annotated[
     InstanceOf[list],
-    BeforeValidator(_single_values),
+    BeforeValidator(_refuse_nested_values),
     WithJsonSchema({"type": "array", "items": {"type": ["integer", "string"]}}),
 ]
-Values = Annotated[InstanceOf[list], BeforeValidator(_single_values), WithJsonSchema({"type": "array", "items": {}})]
+Values = Annotated[
+    InstanceOf[list], BeforeValidator(_refuse_nested_values), WithJsonSchema({"type": "array", "items": {}})
+]
 EventRows = Annotated[InstanceOf[list], WithJsonSchema({"type": "array", "items": {"component": "Event"}})]
 ItemRows = Annotated[InstanceOf[list], WithJsonSchema({"type": "array", "items": {"component": "Item"}})]
 Where = Annotated[InstanceOf[dict], WithJsonSchema({"type": "object"})]
 Caps = Annotated[InstanceOf[dict], WithJsonSchema({"type": "object", "additionalProperties": {"type": "integer"}})]
 Id = Annotated[StrictInt | StrictFloat | StrictStr, WithJsonSchema({"type": ["integer", "string"]})]
-Count = Annotated[int, Field(ge=1, lt=10**18), BeforeValidator(_no_truth_value)]
+Count = Annotated[int, Field(ge=1, lt=10**18), BeforeValidator(_refuse_boolean)]
 
 
 class RequestBody(BaseModel):
-    """A field's description completes the sentence "KEY must be ...". A key that is null counts as left out."""
+    """The base of all bodies.
+
+    A field's description completes the error message "KEY must be ...". A key that is null counts as left out.
+    `answered_by` is the kind of model that can answer the request.
+    """
 
     model_config = ConfigDict(extra="forbid")
     answered_by: ClassVar[type[LoadedModel]]
@@ -73,7 +80,8 @@ class RequestBody(BaseModel):
         document = parse_json(body, limits)
         if not isinstance(document, dict):
             raise UserError(f"The body must be a JSON object with {', '.join(map(repr, cls.model_fields))}.")
-        for key in document.keys() - cls.model_fields.keys():
+        if unknown_keys := document.keys() - cls.model_fields.keys():
+            key = unknown_keys.pop()
             raise UserError(f"The body has the unknown key {key!r:.60}. {suggestion(key[:200], cls.model_fields)}")
         try:
             request = cls.model_validate({key: value for key, value in document.items() if value is not None})
@@ -106,7 +114,7 @@ class ExplainRequest(PredictRequest):
 
 
 class ListRequest(RequestBody):
-    """What `/recommend` and `/similar` share."""
+    """The keys that `/recommend` and `/similar` share."""
 
     answered_by = ItemModel
 
@@ -123,7 +131,8 @@ class ListRequest(RequestBody):
         request = super().parse(body, limits)
         limits.check_rows(request.top_k)
         for rule in (request.where or {}).values():
-            for values in rule.values() if isinstance(rule, dict) else [rule]:
+            conditions = rule.values() if isinstance(rule, dict) else [rule]
+            for values in conditions:
                 limits.check_rows(len(values) if isinstance(values, list) else 1)
         return request
 
@@ -155,6 +164,7 @@ class RecommendRequest(ListRequest):
 
     @property
     def needs_state(self) -> bool:
+        """Whether the answer depends on a user's stored events, or on the latest changes to items."""
         return any(value is not None for value in (self.user_id, self.where, self.max_per))
 
 
@@ -172,9 +182,11 @@ class ItemsRequest(RequestBody):
 
 @dataclass
 class Ranking:
+    """A request to /rank, read for one model."""
+
     columns: Columns
-    task: int  # the column of the scores to rank by
-    context: set[str]  # the columns that came from the context
+    score_column: int  # the column of the scores to rank by
+    context_columns: set[str]  # the names of the input columns that came from the context
 
 
 class RankRequest(RequestBody):
@@ -186,7 +198,7 @@ class RankRequest(RequestBody):
     task: str | None = Field(None, description="the task to rank by, as TASK or TASK=CLASS; by default the first")
 
     def ranking(self, model: RowModel, limits: Limits) -> Ranking:
-        """The candidates as the model's columns, each with the context's."""
+        """Reads the candidates as the model's columns, and repeats the context's columns for each of them."""
         choices = model.tasks.rankings()
         task = model.tasks.names[0] if self.task is None else self.task
         if task not in choices:
@@ -199,14 +211,10 @@ class RankRequest(RequestBody):
         candidate_keys = {*map(folded, key_names(self.candidates))}
         repeated_bytes = 0
         for column in reader.all_columns:
-            parts = folded(column.name).split(".")
-            named = any(".".join(parts[: count + 1]) in candidate_keys for count in range(len(parts)))
-            values = column_values(self.candidates, column.name, reader.all_columns) if named else None
-            try:
-                in_context = column_values([self.context], column.name, reader.all_columns)
-                shared = None if in_context is None else reader.array(in_context, column)
-            except BadValueError as error:
-                raise BadValueError(f"in the context, {error.problem}", None, error.column) from None
+            values = None
+            if _may_hold(candidate_keys, column.name):  # saves a search of all candidates for a context column
+                values = column_values(self.candidates, column.name, reader.all_columns)
+            shared = self._context_value(column, model)
             if values is not None and shared is not None:
                 raise UserError(f"Column {column.name!r} is both in the context and in the candidates. Give it once.")
             if values is not None:
@@ -215,11 +223,25 @@ class RankRequest(RequestBody):
                 repeated_bytes += shared.nbytes * len(self.candidates)
                 limits.check_growth(repeated_bytes)
                 ranking.columns[column.name] = shared.take(np.zeros(len(self.candidates), np.int64))
-                ranking.context.add(column.name)
+                ranking.context_columns.add(column.name)
             elif column not in reader.optional:
                 given = key_names([self.context, *self.candidates])
                 ranking.columns[column.name] = reader.absent(column, len(self.candidates), given)
         return ranking
+
+    def _context_value(self, column: InputColumn, model: RowModel) -> pa.Array | None:
+        """Returns the context's value of the column as an array of one row, or None if the context lacks it."""
+        try:
+            values = column_values([self.context], column.name, model.reader.all_columns)
+            return None if values is None else model.reader.array(values, column)
+        except BadValueError as error:
+            raise BadValueError(f"in the context, {error.problem}", None, error.column) from None
+
+
+def _may_hold(folded_keys: set[str], column_name: str) -> bool:
+    """Returns whether a key is the column's name or, for a nested column such as `a.b.c`, that of a parent."""
+    parts = folded(column_name).split(".")
+    return any(".".join(parts[: count + 1]) in folded_keys for count in range(len(parts)))
 
 
 REQUESTS: dict[str, type[RequestBody]] = {
@@ -234,4 +256,5 @@ REQUESTS: dict[str, type[RequestBody]] = {
 
 
 def no_rows(model: RowModel) -> Columns:
+    """Returns the model's columns with no rows in them."""
     return dict.fromkeys((column.name for column in model.columns), pa.nulls(0))

@@ -29,7 +29,7 @@ _BACKLOG = 2048
 
 
 def listen(host: str, port: int, guarded: bool) -> socket.socket:
-    """Beyond loopback only if `guarded`: by a token, or by the user's word."""
+    """Returns a bound socket. An address beyond loopback must be `guarded`, by a token or by `--no-token`."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not (guarded or ipaddress.ip_address(address[0]).is_loopback):
@@ -48,19 +48,24 @@ def listen(host: str, port: int, guarded: bool) -> socket.socket:
 
 
 def allow_more_files() -> None:
-    """Each connection is an open file, and the usual soft limit of 1,024 is far below the hard one."""
+    """Raises the limit on open files to the hard limit. Each connection is a file, and the usual 1,024 are few."""
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 class _Uvicorn(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        for listener in sockets or ():  # asyncio has one number for the kernel's queue and for its own batches
+        # asyncio uses `backlog` both for the kernel's queue and for how many connections it accepts at once. The
+        # second must be small, so the queue is made long again here.
+        for listener in sockets or ():
             listener.listen(_BACKLOG)
 
 
 class Server:
+    """Serves a follower's model on a bound socket, and takes new models and changes to items as they appear."""
+
     def __init__(
         self,
         follower: Follower[LoadedModel],
@@ -74,12 +79,13 @@ class Server:
         self._poll_seconds = poll_seconds
         self._stopped = threading.Event()
         host, port = listener.getsockname()[:2]
-        self.service = Service(follower, limits, store, Access(bool(token), ipaddress.ip_address(host).is_loopback))
+        access = Access(has_token=bool(token), on_loopback=ipaddress.ip_address(host).is_loopback)
+        self.service = Service(follower, limits, store, access)
         self._state_problem: str | None = None
         self._prepared: str | None = None  # the ID of the latest model that has made a list
         if isinstance(follower.model, ItemModel):
             self._prepare(follower.model)
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
             build_app(self.service, token),
             log_level="warning",
@@ -95,11 +101,11 @@ class Server:
         listener.listen(_BACKLOG)
 
     def stop(self, *_: object) -> None:
-        """`run` returns once the requests under way are answered."""
+        """Makes `run` return, once the requests under way are answered."""
         self._uvicorn.should_exit = True
 
-    def own_process(self) -> None:
-        """For a process that does nothing else."""
+    def take_over_process(self) -> None:
+        """Sets signal handlers, log filters and the garbage collector up for a process that only serves."""
         # uvicorn raises the signal again after its shutdown, and these handlers make that a normal end.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.stop)
@@ -108,6 +114,7 @@ class Server:
         gc.freeze()  # a full collection would walk all of torch in the middle of a request
 
     def run(self) -> None:
+        """Serves until `stop` is called."""
         threading.Thread(target=self._watch, name="jagline-updates", daemon=True).start()
         try:
             self._uvicorn.run([self._listener])
@@ -122,19 +129,24 @@ class Server:
             follower.poll_through_outages()
             if follower.applied > applied:
                 log.info("Now serving step %s.", f"{follower.model.step:,}")
-            if isinstance(model := follower.model, ItemModel):
+            model = follower.model
+            if isinstance(model, ItemModel):
                 self._follow_items(model)
 
     def _prepare(self, model: ItemModel) -> None:
+        """Gives the model the latest changes to items and, the first time, builds its indexes."""
         self.service.state.items.bring_up_to_date(model)
         if self._prepared != model.id:
             self._prepared = model.id
-            model.recommend(
-                model.inventory.ids(np.arange(1)), 1
-            )  # the first list builds indexes, which can take seconds
+            # The first list builds indexes, which can take seconds.
+            model.recommend(model.inventory.ids(np.arange(1)), top_k=1)
 
     def _follow_items(self, model: ItemModel) -> None:
-        """For requests that never ask the state, and so that a new model catches up before a request has to wait."""
+        """Prepares the model in the background, and logs a failure once.
+
+        Most requests never read the state, so they see changes to items only through this. It also lets a new model
+        catch up before a request has to wait for it.
+        """
         problem = None
         try:
             self._prepare(model)

@@ -1,1 +1,1 @@
-"""Scores and recommendations from a stored model, in Python and for whole files."""
+"""Scores rows and recommends items with a stored model, in memory and for whole files."""

@@ -15,10 +15,19 @@ from jagline.trainer.workloads.stored import open_model
 
 
 class Predictor(RowModel):
-    """A model that scores rows, in memory. Threads may share it.
+    """A trained model in memory, which scores raw rows. Get one from `Predictor.load`. Threads may share it.
 
     Example:
-        >>> scores = Predictor.load("bundle").predict([{"age": 44, "city": "Oslo"}])
+        ```python
+        from jagline.trainer import Predictor, train
+
+        rows = [{"age": age % 60, "city": "AB"[age % 2], "bought": age % 60 > 40} for age in range(600)]
+        train(data=rows, label="bought", out="runs/bought")
+
+        predictor = Predictor.load("runs/bought")
+        print(predictor.predict([{"age": 44, "city": "A"}]))
+        print(predictor.explain([{"age": 44, "city": "A"}]).to_pylist())
+        ```
     """
 
     @staticmethod
@@ -30,6 +39,9 @@ class Predictor(RowModel):
             allow_custom_head: Whether a bundle may import the classes of yours that it names.
             device: Where the head computes: `cpu`, `cuda`, or `auto` for a GPU if there is one.
 
+        Returns:
+            The model, ready to score.
+
         Raises:
             UserError: If `path` holds no model, a damaged one, or one that recommends items.
         """
@@ -38,7 +50,14 @@ class Predictor(RowModel):
         return stored.load(Predictor, device_named(device))
 
     def predict(self, data: Any) -> np.ndarray:
-        """Scores for an Arrow table, a DataFrame or a list of dicts: [rows], or [rows, scores] with several.
+        """Scores rows.
+
+        Args:
+            data: An Arrow table, a DataFrame or a list of dicts, with the input columns under their training names.
+
+        Returns:
+            An array of [rows]: a probability, or a regression's value. With several tasks or classes it is
+            [rows, scores], and `score_names` names its columns.
 
         Raises:
             UserError: If a column is absent, or a value cannot be read. The message names the row and the column.
@@ -68,5 +87,5 @@ class Predictor(RowModel):
 
     @property
     def score_names(self) -> list[str]:
-        """What the columns of the scores are: each task's in turn, and one per class of a multi-class task."""
+        """The name of each column that `predict` returns: one for each task, or for each of a task's classes."""
         return self.tasks.score_names()

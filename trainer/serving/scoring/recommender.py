@@ -9,10 +9,26 @@ from jagline.trainer.workloads.stored import open_model
 
 
 class Recommender(ItemModel):
-    """A model that recommends items, in memory. Threads may share it.
+    """A trained model in memory, which recommends items. Get one from `Recommender.load`. Threads may share it.
+
+    `recommend` makes one user's list, `similar` finds the items that are most like one, and `update_items` adds items
+    or changes their columns.
 
     Example:
-        >>> items, scores = Recommender.load("retriever").recommend(["sku-3", "sku-17"], top_k=5)
+        ```python
+        import pandas as pd
+
+        from jagline.trainer import Recommender, train
+
+        events = [(user, (user + step) % 20, step) for user in range(100) for step in range(8)]
+        log = pd.DataFrame(events, columns=["user", "item", "time"])
+        train({"model": {"name": "item_knn"}}, events=log, user="user", item="item", time="time", out="runs/knn")
+
+        recommender = Recommender.load("runs/knn")
+        items, scores = recommender.recommend([3, 4, 5], top_k=5)
+        recommender.update_items([{"item": 6, "in_stock": True}, {"item": 7, "in_stock": False}])
+        items, scores = recommender.similar(5, top_k=3, where={"in_stock": True})
+        ```
     """
 
     @staticmethod
@@ -23,6 +39,9 @@ class Recommender(ItemModel):
             path: An exported bundle, a folder that training publishes to, or a run.
             allow_custom_head: Whether a bundle may import the classes of yours that it names.
             device: Where a trained head searches: `cpu`, `cuda`, or `auto` for a GPU if there is one.
+
+        Returns:
+            The model, ready to recommend.
 
         Raises:
             UserError: If `path` holds no model, a damaged one, or one that scores rows.

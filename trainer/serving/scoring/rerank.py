@@ -22,17 +22,19 @@ from jagline.trainer.workloads.stored import open_model
 
 _USERS_PER_SCAN = 1 << 14  # the log's copy is searched once for each such group
 _SCORED_ROWS = 1 << 15
-# A ranker on sampled negatives answers the same question as retrieval, and seldom better, but the two together do.
+# The default share of a ranker that was trained on sampled negatives. Such a ranker predicts the same thing as the
+# retriever and seldom beats it, but a blend of the two does.
 _ENSEMBLE_WEIGHT = 0.25
-_CERTAIN = 1e-15
+_SMALLEST_PROBABILITY = 1e-15  # keeps a logit finite
 
 
 def load_ranker(path: Location, device: torch.device, allow_custom_head: bool = False) -> tuple[RowModel, list[Input]]:
-    """The ranker, and what it has read."""
+    """Loads a ranker that was trained on prepared rows. Returns it, and the files that no output may replace."""
     stored = open_model(path, (), allow_custom_head)
     _check_prepared(path, stored.config)
     ranker = stored.load(RowModel, device)
-    if (first := ranker.tasks[0]).width > 1:
+    first = ranker.tasks[0]
+    if first.width > 1:
         raise UserError(f"{path} cannot rerank, as its first task, {first.name!r}, has several scores.")
     return ranker, stored.inputs
 
@@ -55,15 +57,26 @@ def rerank(
     memory: int | None = None,
     weight: float | None = None,
 ) -> Iterator[pa.Table]:
-    """Each row's best `top_k` of its `items`, with new `scores`. Items that tie keep their order.
+    """Reorders each user's list, and keeps the best `top_k`. Items that tie keep their order.
 
-    Those are the ranker's at a `weight` of 1. Below it, they are a weighted mean of its logits and the old scores.
-    `tables` have the log's user column first. `scratch` is a folder for working files.
+    Args:
+        tables: The retrieved lists: the log's user column first, and then `items` and `scores`.
+        ranker: What `load_ranker` returned.
+        log: The events from which the ranker's features are computed.
+        top_k: How many items of each list to keep.
+        scratch: A folder for working files.
+        memory: The memory limit for reading the log, in bytes.
+        weight: The ranker's share of the new score. At 1, the scores are the ranker's. Below that, they are a weighted
+            mean of its logits and the old scores.
+
+    Returns:
+        The tables with new `items` and `scores`. They are computed as they are read.
     """
     settings = ranker.encoder.config.prepare
     if weight is None:
         weight = 1.0 if settings.task else _ENSEMBLE_WEIGHT
-    checked = ranking_log(log, settings, [column.name for column in ranker.columns])  # before any work
+    # This lies outside the generator, so that a log without the ranker's columns is refused before any work is done.
+    checked = ranking_log(log, settings, [column.name for column in ranker.columns])
 
     def reranked() -> Iterator[pa.Table]:
         scratch.mkdir(exist_ok=True)
@@ -75,6 +88,7 @@ def rerank(
 
 
 def _regrouped(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Yields the same rows in tables of about `_USERS_PER_SCAN` users."""
     waiting: list[pa.Table] = []
     for table in tables:
         for start in range(0, max(len(table), 1), _USERS_PER_SCAN):
@@ -91,18 +105,20 @@ def _reordered(table: pa.Table, ranker: RowModel, latest: LatestRows, top_k: int
     if not lengths.any():
         return table
     items = entries.take(ranges(starts, lengths))
-    owners = np.repeat(np.arange(len(table)), lengths)
-    rows = latest.rows(table.column(0).combine_chunks(), owners, items, _SCORED_ROWS)
+    user_indices = np.repeat(np.arange(len(table)), lengths)
+    rows = latest.rows(table.column(0).combine_chunks(), user_indices, items, _SCORED_ROWS)
     scores = np.concatenate([ranker.score(ranker.read(chunk))[:, 0] for chunk in rows])
     if weight < 1:
         if ranker.tasks[0].score_kind == "probability":
-            chances = np.clip(scores, _CERTAIN, 1 - _CERTAIN)
-            scores = np.log(chances / (1 - chances))
-        scores = weight * scores + (1 - weight) * table["scores"].combine_chunks().flatten().to_numpy()
-    kept = np.minimum(lengths, top_k)
-    best = np.lexsort((-scores, owners))[ranges(offsets_of(lengths)[:-1], kept)]
+            probabilities = np.clip(scores, _SMALLEST_PROBABILITY, 1 - _SMALLEST_PROBABILITY)
+            scores = np.log(probabilities / (1 - probabilities))
+        retrieval_scores = table["scores"].combine_chunks().flatten().to_numpy()
+        scores = weight * scores + (1 - weight) * retrieval_scores
+    kept_lengths = np.minimum(lengths, top_k)
+    by_user_and_score = np.lexsort((-scores, user_indices))
+    best = by_user_and_score[ranges(offsets_of(lengths)[:-1], kept_lengths)]
     for name, values in (("items", items.take(best)), ("scores", pa.array(scores[best]))):
         field = table.schema.field(name)
-        lists = pa.LargeListArray.from_arrays(offsets_of(kept), values).cast(field.type)
+        lists = pa.LargeListArray.from_arrays(offsets_of(kept_lengths), values).cast(field.type)
         table = table.set_column(table.schema.get_field_index(name), field, lists)
     return table

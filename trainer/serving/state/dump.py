@@ -1,4 +1,4 @@
-"""`jagline dump`: the state as the files for the next training."""
+"""`jagline dump`: writes a server's state as files for the next training."""
 
 import os
 import re
@@ -22,7 +22,9 @@ def dump(
     state: str | os.PathLike[str] | None = None,
     allow_custom_head: bool = False,
 ) -> dict[str, int]:
-    """Writes what servers of `model` have collected, under the names of its training files. They may go on running.
+    """Writes the events and the changes to items that a model's servers have collected.
+
+    The files have the columns of the training files, so the next training can read them. The servers may go on running.
 
     Args:
         model: What `jagline serve` was given.
@@ -32,13 +34,19 @@ def dump(
         allow_custom_head: Whether a bundle may import the classes of yours that it names.
 
     Returns:
-        The rows that were written, under `events` and `items`.
+        How many rows were written, under `events` and `items`.
 
     Raises:
         UserError: If there is no such state, or an output would replace a file that jagline did not write.
 
     Example:
-        >>> dump("retriever", events="collected.parquet", items="items-now.parquet")
+        After `jagline serve runs/shop` has taken some events:
+
+        ```python
+        from jagline.trainer import dump
+
+        print(dump("runs/shop", events="collected.parquet", items="items-now.parquet"))
+        ```
     """
     if not (events or items):
         raise UserError("Name a file to write, with --events or --items.")
@@ -57,14 +65,14 @@ def dump(
     from jagline.trainer.serving.state.histories import Histories
     from jagline.trainer.serving.state.items import ItemChanges
     from jagline.trainer.serving.state.log_tables import log_tables
-    from jagline.trainer.serving.state.opening import open_store, refusing
+    from jagline.trainer.serving.state.opening import open_store, store_errors_as_user_errors
 
     written = {}
-    with refusing(), closing(open_store(state, model, must_exist=True)) as store:
+    with store_errors_as_user_errors(), closing(open_store(state, model, must_exist=True)) as store:
         loaded = stored.load(ItemModel, torch.device("cpu"))
         if events:
             with shared_scratch(Alone(), location(events)) as scratch:
-                written["events"], tables = log_tables(Histories(store, 0), loaded, scratch)
+                written["events"], tables = log_tables(Histories(store, limit=0), loaded, scratch)
                 write_table(location(events), tables)
         if items:
             ItemChanges(store).bring_up_to_date(loaded)

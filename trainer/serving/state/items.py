@@ -1,4 +1,4 @@
-"""Changes to items in a store, from which every model and every server takes them."""
+"""Keeps changes to items in a store, from which every server and every model version takes them."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,16 @@ from jagline.trainer.retrieval.model import ItemModel
 from jagline.trainer.serving.state.posted import item_names
 from jagline.trainer.serving.state.store import Cell, Store
 
-_ITEM_ALONE = ""  # the column of the cell by which an item without any attribute exists
+# An item that is posted without any attribute is stored as one cell of this column.
+_NO_COLUMN = ""
 _CELLS_PER_READ = 1 << 13
 
 
 class ItemChanges:
-    """Each item's and column's latest value counts, and overrules the model's own item table. Threads may share it."""
+    """Writes changes to the store, and applies them to models. Threads may share it.
+
+    The latest value of each item's column wins, also over the model's own item table.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -26,7 +30,7 @@ class ItemChanges:
         self._closed = False
 
     def close(self) -> None:
-        """From its return on, no thread reads the store through this."""
+        """Waits for a read that is under way. After that, no thread reads the store through this object."""
         with self._lock:
             self._closed = True
 
@@ -38,15 +42,17 @@ class ItemChanges:
         update = model.check_items(rows)
         items = item_names(update.items, model)
         cells = []
-        for name, places, values in update.changes:
+        for change in update.changes:
             # A float32 is stored as the double that equals it, and so reads back as itself.
-            for place, value in zip(places.tolist(), values.to_pylist(), strict=True):
-                cells.append(Cell(items[place], name, orjson.dumps(value, default=bytes.hex)))
+            for index, value in zip(change.item_indices.tolist(), change.values.to_pylist(), strict=True):
+                cells.append(Cell(items[index], change.column, orjson.dumps(value, default=bytes.hex)))
         described = {cell.item for cell in cells}
-        self._store.put_cells([*cells, *(Cell(item, _ITEM_ALONE, b"null") for item in items if item not in described)])
+        cells += [Cell(item, _NO_COLUMN, b"null") for item in items if item not in described]
+        self._store.put_cells(cells)
         self.bring_up_to_date(model)
 
     def bring_up_to_date(self, model: ItemModel) -> None:
+        """Gives the model the changes that it has not seen yet."""
         with self._lock:
             while not self._closed:
                 cells, version = self._store.cells_after(self._versions.get(model, 0), _CELLS_PER_READ)
@@ -57,10 +63,12 @@ class ItemChanges:
 
 
 def _rows(cells: Sequence[Cell], item_column: str) -> list[dict[str, Any]]:
+    """Groups cells into one row for each item."""
     rows: dict[str, dict[str, Any]] = {}
     spellings: dict[str, str] = {}  # two models may differ in the case of a column's name
     for item, column, value in cells:
         row = rows.setdefault(item, {item_column: item})
-        if column != _ITEM_ALONE and folded(column) != folded(item_column):
-            row[spellings.setdefault(folded(column), column)] = orjson.loads(value)
+        if column != _NO_COLUMN and folded(column) != folded(item_column):
+            spelling = spellings.setdefault(folded(column), column)
+            row[spelling] = orjson.loads(value)
     return list(rows.values())

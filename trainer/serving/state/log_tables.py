@@ -1,4 +1,4 @@
-"""The stored events as tables with the columns and the types of the model's training log."""
+"""Turns the stored events into tables with the columns and the types of the model's training log."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,20 +16,21 @@ from jagline.trainer.retrieval.model import ItemModel
 from jagline.trainer.serving.state.histories import Histories
 from jagline.trainer.serving.state.records import TYPE, USER, WEIGHT, Event, decoded
 
-_ROWS = 1 << 16
+_CHUNK_ROWS = 1 << 16
 
 
 def log_tables(histories: Histories, model: ItemModel, scratch: Path) -> tuple[int, Iterator[pa.Table]]:
-    """How many events there are, and those as one table or more, by user and time.
+    """Returns the number of stored events, and the events as one table or more, ordered by user and time.
 
-    The tables wait in the folder `scratch`, since one ID that is no integer changes the type of all.
+    The tables are first written to the folder `scratch`, since a single ID that is no integer makes its column text in
+    all of them.
     """
     types: dict[str, pa.DataType] = {}
     paths: list[Path] = []
     rows = 0
     for users, events in _chunks(histories):
         table = _table(users, events, histories, model)
-        types = {field.name: _common(types.get(field.name, field.type), field.type) for field in table.schema}
+        types = {field.name: _wider_type(types.get(field.name, field.type), field.type) for field in table.schema}
         paths.append(scratch / f"{len(paths)}.arrow")
         pyarrow.feather.write_feather(table, paths[-1])
         rows += len(table)
@@ -37,14 +38,14 @@ def log_tables(histories: Histories, model: ItemModel, scratch: Path) -> tuple[i
 
 
 def _chunks(histories: Histories) -> Iterator[tuple[list[str], list[Event]]]:
-    """The last one may be empty."""
+    """Yields events in chunks, with the user of each. The last chunk may be empty."""
     users: list[str] = []
     events: list[Event] = []
     for user, records in histories.store.users():
         history = decoded(records)
         events += history
         users += [user] * len(history)
-        if len(events) >= _ROWS:
+        if len(events) >= _CHUNK_ROWS:
             yield users, events
             users = []
             events = []
@@ -53,11 +54,9 @@ def _chunks(histories: Histories) -> Iterator[tuple[list[str], list[Event]]]:
 
 def _table(users: list[str], events: list[Event], histories: Histories, model: ItemModel) -> pa.Table:
     names = model.config.events
-    item_type = model.catalogue.items.type
-    item_kind = "binary" if is_binary(item_type) else "text" if is_text(item_type) else None
     columns = {
         str(names.user): _ids(users, histories.user_type),
-        str(names.item): _ids([event.item for event in events], item_kind),
+        str(names.item): _ids([event.item for event in events], _item_kind(model)),
     }
     if names.time:
         times = [event.time for event in events]
@@ -74,20 +73,30 @@ def _table(users: list[str], events: list[Event], histories: Histories, model: I
     return pa.table(columns)
 
 
+def _item_kind(model: ItemModel) -> str | None:
+    item_type = model.catalogue.items.type
+    if is_binary(item_type):
+        return "binary"
+    return "text" if is_text(item_type) else None
+
+
 def _ids(names: Sequence[str | None], kind: str | None) -> pa.Array:
-    """Unless they are known to be text, IDs are integers if all are spelt as those."""
+    """Returns stored IDs as a column. Unless they are text or binary, it has integers if every ID is written as one."""
     if kind == "binary":
         return pa.array([_bytes(str(name)) for name in names], pa.large_binary())
     text = pa.array(names, pa.large_string())
-    for integers in (pa.int64(), pa.uint64()) if kind != "text" else ():
+    if kind == "text":
+        return text
+    for integer_type in (pa.int64(), pa.uint64()):
         with suppress(pa.ArrowInvalid):
-            if (found := text.cast(integers)).cast(text.type).equals(text):
-                return found
+            integers = text.cast(integer_type)
+            if integers.cast(text.type).equals(text):  # "007" must stay text
+                return integers
     return text
 
 
 def _bytes(name: str) -> bytes:
-    """An ID that was stored before the state knew of binary ones may be any text."""
+    """Decodes a binary ID from hex. One that was stored before the state knew its type may be any text."""
     found = from_hex(name)
     return found if isinstance(found, bytes) else name.encode()
 
@@ -98,9 +107,10 @@ def _numbers(values: list[Any]) -> pa.Array:
     return pa.array(values, pa.int64())
 
 
-def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+def _wider_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    """Returns a type that holds the values of both."""
     if is_list(first) and is_list(second):
-        return pa.large_list(_common(first.value_type, second.value_type))
+        return pa.large_list(_wider_type(first.value_type, second.value_type))
     if {first, second} == {pa.int64(), pa.uint64()}:
         return pa.uint64()  # -1 and 2**64 - 1 are one ID
     return common_type(first, second) or pa.large_string()

@@ -1,4 +1,4 @@
-"""From `--state` to a store."""
+"""Opens the store that `--state` names."""
 
 import os
 from collections.abc import Iterator
@@ -16,16 +16,23 @@ _VALKEY_SCHEMES = ("valkey", "valkeys", "redis", "rediss")
 
 
 def default_file(model: LocationLike) -> Path:
-    """Beside the model, since its own folder is replaced as a whole. A remote model's is in the working folder."""
-    place = location(model)
-    folder = Path(os.path.abspath(place) if isinstance(place, Path) else str(place).rstrip("/").rpartition("/")[2])
+    """Returns where the state is kept without `--state`.
+
+    That is beside the model, whose own folder is replaced as a whole. For a remote model, it is the working folder.
+    """
+    path = location(model)
+    if isinstance(path, Path):
+        folder = Path(os.path.abspath(path))
+    else:
+        last_part = str(path).rstrip("/").rpartition("/")[2]
+        folder = Path(last_part)
     return folder.with_name(f"{folder.name}.state.db")
 
 
 def open_store(state: str | os.PathLike[str] | None, model: LocationLike, must_exist: bool = False) -> Store:
-    """The store at `state`, or else the `model`'s default file, which is made only once it is written to."""
+    """Opens the store at `state`, or else the model's default file, which is created only by the first write."""
     scheme, is_url, _ = str(state).partition("://")
-    with refusing():
+    with store_errors_as_user_errors():
         if is_url:
             if scheme not in _VALKEY_SCHEMES:
                 raise UserError("--state takes a file, or valkey://HOST.")
@@ -44,8 +51,8 @@ def open_store(state: str | os.PathLike[str] | None, model: LocationLike, must_e
 
 
 @contextmanager
-def refusing() -> Iterator[None]:
-    """To a command, unlike a request, a store that fails is something to correct."""
+def store_errors_as_user_errors() -> Iterator[None]:
+    """Turns a failure of the store into a `UserError`. A request can be retried, but a command should stop."""
     try:
         yield
     except StoreUnavailableError as error:

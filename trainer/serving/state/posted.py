@@ -20,17 +20,18 @@ from jagline.configs.contract import ColumnRule
 from jagline.trainer.bundles.rows import check_rows, column_values, key_names
 from jagline.trainer.retrieval.model import ItemModel
 from jagline.trainer.serving.state.clock import Clock, Time, is_packed_date
-from jagline.trainer.serving.state.ids import check_length, spelt, user_spelt
+from jagline.trainer.serving.state.ids import check_length, id_text, user_id_text
 from jagline.trainer.serving.state.records import details_of
 
-_LARGEST_DETAILS = 16 << 10
-_WEIGHT = ColumnRule(type="float", use="number")
+_MAX_DETAILS_BYTES = 16 << 10
+_WEIGHT_RULE = ColumnRule(type="float", use="number")
 
 
 class PostedEvents:
-    """Parallel lists, with an entry for each row. A guest's user is None, and without a time column `times` is empty.
+    """The events of one request, as parallel lists with an entry for each row.
 
-    Raises `UserError` for any row that a log could not have.
+    A guest's user is None. If the log has no time column, `times` is empty. The constructor raises `UserError` for any
+    row that a log could not have.
     """
 
     def __init__(self, rows: Sequence[Mapping[str, Any]], model: ItemModel, binary_users: bool) -> None:
@@ -47,18 +48,19 @@ class PostedEvents:
             features[column.name] = model.reader.array(values, column)
         self.details = details_of(len(rows), self._types(events.type), self._weights(events.weight), features)
         for row, details in enumerate(self.details):
-            if details and len(orjson.dumps(details)) > _LARGEST_DETAILS:
-                raise UserError(f"Row {row} is over the limit of {_LARGEST_DETAILS:,} bytes for an event.")
+            if details and len(orjson.dumps(details)) > _MAX_DETAILS_BYTES:
+                raise UserError(f"Row {row} is over the limit of {_MAX_DETAILS_BYTES:,} bytes for an event.")
 
     def clock(self) -> Clock:
-        """The clock for a state that has none yet."""
+        """Returns the clock for a state that has none yet."""
         traits = self._model.encoder.traits
         rule = LogRules.stored_in(self._model.config).time
         if traits.timestamps or (rule and rule.type == "time"):
             return Clock.of_timestamps()
-        # A released model does not know its log's clock, and numbers such as 20240131 have the rate of seconds.
+        # Two kinds of model cannot tell: an older one, which stored no traits of its log, and one whose times are
+        # dates such as 20240131, for which it has stored the rate of seconds.
         if traits == LogTraits() or is_packed_date(self.times[0]):
-            return Clock.shown_by(self.times[0])
+            return Clock.guessed_from(self.times[0])
         return Clock(traits.clock_rate)
 
     def times_on(self, clock: Clock) -> list[Time]:
@@ -66,7 +68,8 @@ class PostedEvents:
         return clock.read(self.times, str(config.events.time), LogRules.stored_in(config).time)
 
     def _values(self, column: str) -> list[Any]:
-        if (values := column_values(self._rows, column, self._model.columns)) is None:
+        values = column_values(self._rows, column, self._model.columns)
+        if values is None:
             raise BadValueError(f"no row has it. The rows have {', '.join(key_names(self._rows)):.200}.", None, column)
         return values
 
@@ -76,7 +79,7 @@ class PostedEvents:
             try:
                 if value is None and not column_values([self._rows[row]], column, ()):
                     raise BadValueError("the event names no user. For a guest's, write null.")
-                users.append(user_spelt(value, binary))
+                users.append(user_id_text(value, binary))
             except BadValueError as error:
                 raise BadValueError(error.problem, row, column) from None
         return users
@@ -91,24 +94,25 @@ class PostedEvents:
         return pa.array(map(type_text, types), pa.large_string())
 
     def _weights(self, column: str | None) -> np.ndarray | None:
-        """An event may leave its weight out, and then has the typical one."""
+        """Returns the events' weights. An event may leave its weight out, and then gets the typical one."""
         if column is None:
             return None
         weights = column_values(self._rows, column, self._model.columns) or [None] * len(self._rows)
         with reading(column):
-            return event_weights(converted(from_objects(weights, _WEIGHT), column, _WEIGHT), column)
+            return event_weights(converted(from_objects(weights, _WEIGHT_RULE), column, _WEIGHT_RULE), column)
 
     def _items(self, column: str) -> list[str]:
         return item_names(self._model.item_ids(self._values(column)), self._model)
 
 
 def item_names(items: pa.Array, model: ItemModel) -> list[str]:
-    """Items that the model has read, as the state spells them."""
+    """Returns the text under which the state stores each of these items, which the model has read."""
     binary = is_binary(model.catalogue.items.type)
     names = []
     for row, item in enumerate(items.to_pylist()):
         try:
-            if (name := spelt(item, binary)) is None:
+            name = id_text(item, binary)
+            if name is None:
                 raise BadValueError("the row names no item.")
             names.append(check_length(name))
         except BadValueError as error:

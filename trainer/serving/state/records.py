@@ -1,4 +1,4 @@
-"""An event as the stores keep it: JSON of `[item, time, copy]`, and then an object if it has more to tell."""
+"""Encodes an event for a store, as the JSON `[item, time, copy]` or `[item, time, copy, details]`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,52 +19,56 @@ USER = "user"  # the user's features, by column
 class Event(NamedTuple):
     item: str
     time: Time | None
-    copy: int = 0  # numbers the events that one request or log has several times, since all of those count
+    copy: int = 0  # tells apart the equal events of one request or log, all of which count
     details: dict[str, Any] = {}  # noqa: RUF012 (never changed)
 
 
 def encoded(item: str, time: Time | None, copy: int, details: dict[str, Any] | None) -> bytes:
-    """Equal events give equal bytes, by which a store knows one that it has."""
+    """Returns an event's record. Equal events give equal bytes, which is how a store recognises a repeat."""
     if details:
         return orjson.dumps([item, time, copy, details], option=orjson.OPT_SORT_KEYS)
     return orjson.dumps([item, time, copy])
 
 
 def decoded(records: Sequence[bytes]) -> list[Event]:
-    """One user's events."""
+    """Returns one user's events from that user's records."""
     events = [Event(*fields) for fields in orjson.loads(b"[" + b",".join(records) + b"]")]
-    return events if len(set(map(_keys, events))) <= 1 else _stored_once(events)
+    has_one_version = len(set(map(_detail_names, events))) <= 1
+    return events if has_one_version else _without_duplicates(events)
 
 
-def _keys(event: Event) -> tuple[str, ...]:
+def _detail_names(event: Event) -> tuple[str, ...]:
+    """Returns the names of the details and the user features that the event was stored with."""
     return (*event.details, *event.details.get(USER, ()))
 
 
-def _stored_once(events: list[Event]) -> list[Event]:
-    """A log that is loaded again for a model that reads other columns stores its events anew. The fuller ones count."""
+def _without_duplicates(events: list[Event]) -> list[Event]:
+    """Drops the duplicates that arise when a log is loaded again for a model that reads other columns.
+
+    For each item and time, it keeps the version with the most events, and among those the one with the most details.
+    """
     versions: dict[tuple[str, Time | None], Counter[tuple[str, ...]]] = defaultdict(Counter)
     for event in events:
-        versions[event.item, event.time][_keys(event)] += 1
-    fullest = {
-        place: max(counts, key=lambda keys: (counts[keys], len(keys), keys)) for place, counts in versions.items()
-    }
-    return [event for event in events if _keys(event) == fullest[event.item, event.time]]
+        versions[event.item, event.time][_detail_names(event)] += 1
+    kept_version = {}
+    for item_and_time, counts in versions.items():
+        kept_version[item_and_time] = max(counts, key=lambda keys: (counts[keys], len(keys), keys))
+    return [event for event in events if _detail_names(event) == kept_version[event.item, event.time]]
 
 
 def details_of(
     rows: int, types: pa.Array | None, weights: np.ndarray | None, features: Mapping[str, pa.Array]
 ) -> list[dict[str, Any]]:
-    """Each event's details, from columns that have been read by their rules. `weights` are float32."""
+    """Returns each event's details, from columns that the input contract has read. `weights` are float32."""
     details: list[dict[str, Any]] = [{} for _ in range(rows)]
     if types is not None:
         for event, kind in zip(details, types.to_pylist(), strict=True):
             event[TYPE] = kind
     if weights is not None:
         # By way of text, the float32 nearest to 0.1 is stored as 0.1.
-        for event, weight in zip(
-            details, pa.array(weights, from_pandas=True).cast(pa.string()).to_pylist(), strict=True
-        ):
-            event[WEIGHT] = weight and whole_as_integer(float(weight))
+        texts = pa.array(weights, from_pandas=True).cast(pa.string()).to_pylist()
+        for event, text in zip(details, texts, strict=True):
+            event[WEIGHT] = None if text is None else whole_as_integer(float(text))
     for name, values in features.items():
         for event, value in zip(details, values.to_pylist(), strict=True):
             event.setdefault(USER, {})[name] = _in_json(value)
@@ -72,7 +76,7 @@ def details_of(
 
 
 def _in_json(value: Any) -> Any:
-    """One spelling of a value, whether it came from a log or a request."""
+    """Returns the value in a form that is the same whether it came from a log or from a request."""
     if isinstance(value, list):
         return list(map(_in_json, value))
     if isinstance(value, float):

@@ -1,4 +1,4 @@
-"""The state as the server uses it."""
+"""Gives the server's event loop asynchronous access to the state."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,10 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 class ShopState:
-    """Reading and writing each have a thread, so that neither the model nor a read waits for the disk to flush."""
+    """The users' histories and the changes to items, behind coroutines.
+
+    Reading and writing each have a thread, so that neither the model nor a read waits for the disk to flush.
+    """
 
     def __init__(self, store: Store, history_limit: int) -> None:
         self.histories = Histories(store, history_limit)
@@ -31,16 +34,16 @@ class ShopState:
             self.items.bring_up_to_date(model)
             return {} if user is None else self.histories.request_for(user, model)
 
-        return await _on(self._reader, read)
+        return await _run_on(self._reader, read)
 
     async def add_events(self, rows: Rows, model: ItemModel) -> dict[str, int]:
-        return await _on(self._writer, lambda: self.histories.add(rows, model))
+        return await _run_on(self._writer, lambda: self.histories.add(rows, model))
 
     async def put_items(self, rows: Rows, model: ItemModel) -> None:
-        await _on(self._writer, lambda: self.items.put(rows, model))
+        await _run_on(self._writer, lambda: self.items.put(rows, model))
 
     async def erase(self, user: str) -> int:
-        return await _on(self._writer, lambda: self.histories.erase(user))
+        return await _run_on(self._writer, lambda: self.histories.erase(user))
 
     def close(self) -> None:
         self._reader.shutdown()
@@ -49,5 +52,5 @@ class ShopState:
         self._store.close()
 
 
-async def _on(thread: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+async def _run_on(thread: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
     return await asyncio.get_running_loop().run_in_executor(thread, work)

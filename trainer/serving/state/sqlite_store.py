@@ -1,4 +1,4 @@
-"""The state in one SQLite file."""
+"""Keeps the state in one SQLite file."""
 
 import os
 import sqlite3
@@ -31,7 +31,7 @@ _TRIM = """
 
 
 class SqliteStore(Store):
-    """The file appears with the first write. Reading has a connection of its own, and never waits for a write."""
+    """A store whose file is created by the first write. Reads have their own connection, and never wait for a write."""
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
@@ -45,18 +45,13 @@ class SqliteStore(Store):
 
     def create(self) -> None:
         """Makes the file now, or checks the one that is there."""
-        with self._write_lock, self._reporting():
+        with self._write_lock, self._translating_errors():
             self._writer = self._writer or self._open_checked()
 
     def add(self, records: Records, limit: int, skip_erased: bool = False) -> int:
         with self._transaction() as database:
             if skip_erased and database.execute("SELECT 1 FROM erased LIMIT 1").fetchone():
-                erased = "SELECT 1 FROM erased WHERE digest = ?"
-                records = {
-                    user: events
-                    for user, events in records.items()
-                    if not database.execute(erased, [digest(user)]).fetchone()
-                }
+                records = {user: events for user, events in records.items() if not _is_erased(database, user)}
             rows = ((user, record, position) for user, events in records.items() for position, record in events)
             added = database.executemany("INSERT OR IGNORE INTO events VALUES (?, ?, ?)", rows).rowcount
             for user in records:
@@ -70,15 +65,15 @@ class SqliteStore(Store):
         return [record for (record,) in rows]
 
     def users(self) -> Iterator[tuple[str, list[bytes]]]:
-        """All as they were at one moment."""
-        with self._read_lock, self._reporting():
-            if database := self._reading():
+        """Yields every user's records, all from one snapshot of the database."""
+        with self._read_lock, self._translating_errors():
+            if database := self._read_connection():
                 rows = database.execute("SELECT user, position, record FROM events ORDER BY user")
                 for user, events in groupby(rows, itemgetter(0)):
                     yield user, [record for _, _, record in sorted(events)]
 
     def erase(self, user: str) -> int:
-        with self._write_lock, self._reporting():
+        with self._write_lock, self._translating_errors():
             with self._transaction() as database:
                 database.execute("INSERT OR IGNORE INTO erased VALUES (?)", [digest(user)])
                 removed = database.execute("DELETE FROM events WHERE user = ?", [user]).rowcount
@@ -89,16 +84,18 @@ class SqliteStore(Store):
         with self._transaction() as database:
             database.executemany("INSERT OR REPLACE INTO cells (item, name, value) VALUES (?, ?, ?)", cells)
 
-    def cells_after(self, version: int, most: int) -> tuple[list[Cell], int]:
+    def cells_after(self, version: int, limit: int) -> tuple[list[Cell], int]:
         query = "SELECT version, item, name, value FROM cells WHERE version > ? ORDER BY version LIMIT ?"
-        rows = self._select(query, version, most)
-        return [Cell(*row[1:]) for row in rows], rows[-1][0] if rows else version
+        rows = self._select(query, version, limit)
+        cells = [Cell(item, column, value) for _, item, column, value in rows]
+        last_version = rows[-1][0] if rows else version
+        return cells, last_version
 
     def setting(self, name: str) -> str | None:
         rows = self._select("SELECT value FROM settings WHERE name = ?", name)
         return rows[0][0] if rows else None
 
-    def settle(self, name: str, value: str) -> str:
+    def set_once(self, name: str, value: str) -> str:
         with self._transaction() as database:
             database.execute("INSERT OR IGNORE INTO settings VALUES (?, ?)", [name, value])
             return str(database.execute("SELECT value FROM settings WHERE name = ?", [name]).fetchone()[0])
@@ -111,11 +108,12 @@ class SqliteStore(Store):
             self._writer = None
 
     def _select(self, query: str, *parameters: object) -> list[tuple]:
-        with self._read_lock, self._reporting():
-            database = self._reading()
+        with self._read_lock, self._translating_errors():
+            database = self._read_connection()
             return database.execute(query, parameters).fetchall() if database else []
 
-    def _reading(self) -> sqlite3.Connection | None:
+    def _read_connection(self) -> sqlite3.Connection | None:
+        """Returns the connection for reads, or None while the file does not exist."""
         if self._reader is None and self._path.exists():
             if self._writer is None:
                 self.create()
@@ -124,16 +122,17 @@ class SqliteStore(Store):
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._write_lock, self._reporting():
+        with self._write_lock, self._translating_errors():
             self._writer = self._writer or self._open_checked()
             with self._writer as database:
                 database.execute("BEGIN IMMEDIATE")
                 yield database
 
     def _open_checked(self) -> sqlite3.Connection:
+        """Opens the connection for writes. It creates the tables in a new file, and refuses another program's file."""
         if not self._path.exists():
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))  # it will hold what people did
+            os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))  # private, as it will hold personal data
         database = self._connect()
         try:
             with database:
@@ -159,7 +158,8 @@ class SqliteStore(Store):
         return database
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
+        """Turns the errors of SQLite and of the file system into `StoreUnavailableError`."""
         try:
             yield
         except StoreUnavailableError:
@@ -167,3 +167,7 @@ class SqliteStore(Store):
         except (sqlite3.Error, OSError) as error:
             reason = getattr(error, "strerror", None) or error
             raise StoreUnavailableError(f"Cannot use the state in {self.name}: {reason}.") from None
+
+
+def _is_erased(database: sqlite3.Connection, user: str) -> bool:
+    return database.execute("SELECT 1 FROM erased WHERE digest = ?", [digest(user)]).fetchone() is not None

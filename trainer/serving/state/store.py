@@ -1,4 +1,4 @@
-"""What the state asks of a database. A store keeps bytes, and knows nothing of what they mean."""
+"""The interface of a state's database. A store keeps bytes, and knows nothing of what they mean."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 FORMAT = 1
 
-# By user, each event's position and record. Where a user has too many, those of the lowest positions go.
+# Maps a user to each event's position in time and its record. A user with too many loses those of the lowest positions.
 Records = Mapping[str, Sequence[tuple[float, bytes]]]
 
 
@@ -24,24 +24,28 @@ class Cell(NamedTuple):
 
 
 class Store(ABC):
-    """A user's records are a set, so adding one again changes nothing.
+    """Keeps users' records, items' cells and a few settings.
 
-    Threads and processes may share a store. Each write is atomic, and has been stored when it returns.
+    A user's records are a set, so adding one again changes nothing. Threads and processes may share a store. Each write
+    is atomic, and has been stored when it returns.
     """
 
     name: str  # for messages, without any password
 
     @abstractmethod
     def add(self, records: Records, limit: int, skip_erased: bool = False) -> int:
-        """Adds the records, and keeps `limit` for each of their users. Returns how many were new."""
+        """Adds the records, and trims each of their users to the newest `limit`. Returns how many records were new.
+
+        With `skip_erased`, it leaves out the users who have ever been erased.
+        """
 
     @abstractmethod
     def records(self, user: str) -> list[bytes]:
-        """By position, and then by their bytes."""
+        """Returns the user's records, ordered by position and then by their bytes."""
 
     @abstractmethod
     def users(self) -> Iterator[tuple[str, list[bytes]]]:
-        """Every user once, with that user's records."""
+        """Yields every user once, with that user's records."""
 
     @abstractmethod
     def erase(self, user: str) -> int:
@@ -49,19 +53,19 @@ class Store(ABC):
 
     @abstractmethod
     def put_cells(self, cells: Sequence[Cell]) -> None:
-        """Each takes the place of its item's and column's earlier cell, and gets a higher version than all before."""
+        """Stores cells. Each replaces the earlier one of its item and column, and gets the highest version so far."""
 
     @abstractmethod
-    def cells_after(self, version: int, most: int) -> tuple[list[Cell], int]:
-        """The `most` cells that follow `version`, oldest first, and the version of the last."""
+    def cells_after(self, version: int, limit: int) -> tuple[list[Cell], int]:
+        """Returns up to `limit` cells that are newer than `version`, oldest first, and the version of the last."""
 
     @abstractmethod
     def setting(self, name: str) -> str | None:
-        """None if it has not been set."""
+        """Returns a setting's value, or None if it has not been set."""
 
     @abstractmethod
-    def settle(self, name: str, value: str) -> str:
-        """Sets a setting unless it is set already. Returns the value that holds."""
+    def set_once(self, name: str, value: str) -> str:
+        """Sets a setting unless it is set already, and returns the value that it then has."""
 
     @abstractmethod
     def close(self) -> None:
@@ -69,5 +73,5 @@ class Store(ABC):
 
 
 def digest(user: str) -> str:
-    """What stays of an erased user, so that loading an old log does not bring that user back."""
+    """Returns the hash that is kept of an erased user, so that loading an old log does not bring that user back."""
     return hashlib.sha256(user.encode()).hexdigest()
