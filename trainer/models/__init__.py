@@ -1,4 +1,4 @@
-"""Dense heads: embedded features in, one logit per task out. These names are for writing your own."""
+"""The dense heads, which turn embedded features into logits. The names exported here are for writing your own."""
 
 from jagline.configs.common.lazy import lazy_exports
 

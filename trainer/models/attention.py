@@ -11,7 +11,7 @@ from jagline.configs.model import ModelConfig
 from jagline.trainer.models.groups import Groups
 from jagline.trainer.models.inputs import TIME_BUCKETS, Events, SequenceShape
 
-_MOST_POSITIONS = 512  # events further from the end share one position
+_MAX_POSITIONS = 512  # all later positions share one embedding
 
 
 def _small_table(rows: int, width: int) -> nn.Embedding:
@@ -21,22 +21,25 @@ def _small_table(rows: int, width: int) -> nn.Embedding:
 
 
 def head_count(config: ModelConfig) -> int:
+    """Returns the number of attention heads, which must divide the width."""
     if config.width % config.attention_heads:
         raise UserError(f"model.attention_heads: {config.attention_heads} must divide model.width, {config.width}.")
     return config.attention_heads
 
 
 class EventTokens(nn.Module):
-    """An event's token: a projection of its columns, plus the embeddings of its time bucket and its position."""
+    """Makes each event's token: a projection of its columns, plus embeddings of its time bucket and its position."""
 
     def __init__(self, sequence: SequenceShape, dim: int, width: int, positions: bool = True) -> None:
         super().__init__()
-        self.last = min(sequence.max_length, _MOST_POSITIONS) - 1
+        self.last_position = min(sequence.max_length, _MAX_POSITIONS) - 1
         self.embedded = nn.Linear(len(sequence.columns) * dim, width, bias=False) if sequence.columns else None
         self.numbers = nn.Linear(sequence.numbers, width, bias=False) if sequence.numbers else None
         self.time = _small_table(TIME_BUCKETS, width) if sequence.timed else None
-        self.position = _small_table(self.last + 1, width) if positions else None
-        self.position_from_end = _small_table(self.last + 1, width) if positions and not sequence.ordered else None
+        self.position = _small_table(self.last_position + 1, width) if positions else None
+        self.position_from_end = (
+            _small_table(self.last_position + 1, width) if positions and not sequence.ordered else None
+        )
 
     def forward(self, events: Events) -> Tensor:
         terms = []
@@ -47,15 +50,15 @@ class EventTokens(nn.Module):
         if self.time is not None:
             terms.append(self.time(events.time_buckets.long()))
         if self.position is not None:
-            terms.append(self.position(events.positions.long().clamp(max=self.last)))
-        if self.position_from_end is not None:
+            terms.append(self.position(events.positions.long().clamp(max=self.last_position)))
+        if self.position_from_end is not None:  # with no known order, either end may be the newest
             remaining = events.lengths.long()[events.rows] - 1 - events.positions
-            terms.append(self.position_from_end(remaining.clamp(max=self.last)))
+            terms.append(self.position_from_end(remaining.clamp(max=self.last_position)))
         return sum(terms[1:], terms[0])
 
 
 class TransformerLayer(nn.Module):
-    """A pre-norm encoder layer. Dropout spares the attention weights, where it would rule out the fused kernels."""
+    """A pre-norm encoder layer. It has no dropout on the attention weights, which would rule out the fused kernels."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -115,7 +118,7 @@ class CrossAttention(nn.Module):
         heads, head_width, width = self.key.shape
         batch, count, _ = queries.shape
         by_head = self.query(queries).reshape(batch * count, heads, head_width).transpose(0, 1)
-        probes = (by_head @ self.key).transpose(0, 1).reshape(batch, count * heads, width)
-        means = groups.attend_from(probes, self.norm(tokens), head_width**-0.5)
+        projected_queries = (by_head @ self.key).transpose(0, 1).reshape(batch, count * heads, width)
+        means = groups.attend_from(projected_queries, self.norm(tokens), head_width**-0.5)
         values = means.reshape(batch * count, heads, width).transpose(0, 1) @ self.value
         return queries + self.dropout(self.merge(values.transpose(0, 1).reshape(batch, count, width)))

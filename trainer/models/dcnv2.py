@@ -20,11 +20,11 @@ class CrossNetwork(nn.Module):
             for _ in range(layers)
         )
 
-    def forward(self, first: Tensor) -> Tensor:
-        crossed = first
+    def forward(self, x0: Tensor) -> Tensor:
+        x = x0
         for layer in self.layers:
-            crossed = first * layer(crossed) + crossed
-        return crossed
+            x = x0 * layer(x) + x
+        return x
 
 
 class DCNv2(nn.Module):

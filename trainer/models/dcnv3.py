@@ -9,7 +9,7 @@ from jagline.trainer.models.layers import Pooled, flatten
 
 
 class MaskedCross(nn.Module):
-    """Half of a cross vector is a projection, and the other half is the same behind its own mask."""
+    """One cross layer. Half of its cross vector is a projection, and the other half is that times its self-mask."""
 
     def __init__(self, width: int, config: ModelConfig) -> None:
         super().__init__()
@@ -31,14 +31,15 @@ class DCNv3(nn.Module):
         super().__init__()
         self.pooled = Pooled(shapes, config)
         width = self.pooled.width
-        self.linear, self.exponential = (
-            nn.ModuleList(MaskedCross(width, config) for _ in range(config.cross_layers)) for _ in range(2)
-        )
+        self.linear = nn.ModuleList(MaskedCross(width, config) for _ in range(config.cross_layers))
+        self.exponential = nn.ModuleList(MaskedCross(width, config) for _ in range(config.cross_layers))
         self.outputs = nn.ModuleList(nn.Linear(width, shapes.outputs) for _ in range(2))
 
     def forward(self, inputs: Inputs) -> Tensor:
-        first = linear = exponential = flatten(*self.pooled(inputs))
-        for raising, doubling in zip(self.linear, self.exponential, strict=True):
-            linear = raising(first, linear)  # the order of the crosses rises by one
-            exponential = doubling(exponential, exponential)
+        features = flatten(*self.pooled(inputs))
+        linear = features
+        exponential = features
+        for linear_layer, exponential_layer in zip(self.linear, self.exponential, strict=True):
+            linear = linear_layer(features, linear)  # the order of the feature crosses rises by one
+            exponential = exponential_layer(exponential, exponential)  # here it doubles
         return (self.outputs[0](linear) + self.outputs[1](exponential)) / 2

@@ -11,12 +11,15 @@ from jagline.trainer.models.layers import Pooled, flatten, tower
 
 
 def pairwise_products(fields: Tensor) -> Tensor:
-    """The dot products of all pairs of fields, summed in linear time. One column."""
+    """Returns `[batch, 1]`: the sum of the dot products of all pairs of fields, computed in linear time."""
     return 0.5 * (fields.sum(1).square() - (fields * fields).sum(1)).sum(1, keepdim=True)
 
 
 def pair_weights(fields: int, outputs: int) -> nn.Parameter | None:
-    """Each output's factor on `pairwise_products`. At 1, many pairs would swamp the other terms from the first step."""
+    """Returns each output's learned factor on `pairwise_products`, or None if there are no pairs.
+
+    It starts small, since at 1 the many pairs would swamp the other terms from the first step.
+    """
     return nn.Parameter(torch.full((outputs,), math.comb(fields, 2) ** -0.5)) if fields > 1 else None
 
 

@@ -10,9 +10,9 @@ from jagline.trainer.models.layers import context, context_width, flatten, segme
 
 
 class Interest(nn.Module):
-    """One sequence's weighted sum. The activation unit reads an event, its age, the query, and their product.
+    """Sums one sequence's events, weighted by an activation unit that reads the event, the query and their product.
 
-    A column's query is the field that shares its table. The other columns learn theirs from the row's context.
+    A column's query is the candidate's field that shares its table. The other columns learn theirs from the context.
     """
 
     candidates: Tensor
@@ -20,35 +20,40 @@ class Interest(nn.Module):
 
     def __init__(self, sequence: SequenceShape, shapes: Shapes, config: ModelConfig) -> None:
         super().__init__()
-        matched = [field for field in sequence.candidates if field is not None]
-        learned = torch.tensor([field is None for field in sequence.candidates], dtype=torch.long)
-        self.register_buffer("candidates", torch.tensor(matched, dtype=torch.long), persistent=False)
-        self.register_buffer("column_order", learned.argsort(stable=True).argsort(), persistent=False)
-        embedded = len(sequence.columns) * shapes.dim
-        unmatched = int(learned.sum()) * shapes.dim
-        self.learned = nn.Linear(context_width(shapes), unmatched) if unmatched else None
+        matched_fields = [field for field in sequence.candidates if field is not None]
+        is_learned = torch.tensor([field is None for field in sequence.candidates], dtype=torch.long)
+        self.register_buffer("candidates", torch.tensor(matched_fields, dtype=torch.long), persistent=False)
+        # `_query` lists the matched queries before the learned ones, and this puts them back in the columns' order.
+        self.register_buffer("column_order", is_learned.argsort(stable=True).argsort(), persistent=False)
+        embedded_width = len(sequence.columns) * shapes.dim
+        learned_width = int(is_learned.sum()) * shapes.dim
+        self.learned = nn.Linear(context_width(shapes), learned_width) if learned_width else None
         self.event = EventTokens(sequence, shapes.dim, config.width)
-        self.query = nn.Linear(embedded or context_width(shapes), config.width)
-        self.product = nn.Linear(embedded, config.width, bias=False) if embedded else None
+        self.query = nn.Linear(embedded_width or context_width(shapes), config.width)
+        self.product = nn.Linear(embedded_width, config.width, bias=False) if embedded_width else None
         self.weight = nn.Sequential(nn.PReLU(), nn.Linear(config.width, 1))
-        self.outputs = embedded + sequence.numbers or 1
+        self.outputs = max(embedded_width + sequence.numbers, 1)  # with no columns, the weights themselves are summed
 
-    def _query(self, fields: Tensor, known: Tensor) -> Tensor:
+    def _query(self, fields: Tensor, row_context: Tensor) -> Tensor:
+        """Returns each embedded column's query side by side or, if the sequence has no such column, the context."""
         parts = [fields.index_select(1, self.candidates)] if len(self.candidates) else []
         if self.learned is not None:
-            parts.append(self.learned(known).unflatten(1, (-1, fields.shape[2])))
-        return torch.cat(parts, 1).index_select(1, self.column_order).flatten(1) if parts else known
+            parts.append(self.learned(row_context).unflatten(1, (-1, fields.shape[2])))
+        if not parts:
+            return row_context
+        return torch.cat(parts, 1).index_select(1, self.column_order).flatten(1)
 
-    def forward(self, events: Events, fields: Tensor, known: Tensor) -> Tensor:
-        query = self._query(fields, known)
+    def forward(self, events: Events, fields: Tensor, row_context: Tensor) -> Tensor:
+        query = self._query(fields, row_context)
         rows = events.rows.long()
         hidden = self.event(events) + self.query(query).index_select(0, rows)
         if self.product is not None:
             hidden = hidden + self.product(events.embeddings.flatten(1) * query.index_select(0, rows))
-        # No softmax, as in the paper, so that the sum keeps the strength of an interest. The root tames long histories.
+        # No softmax, as in the paper, so that the sum keeps the strength of an interest.
         weights = 1 + self.weight(hidden).float()
         values = flatten(events.embeddings, events.numbers)
-        sums = segment_sum(weights * values if values.shape[1] else weights, rows, known.shape[0])
+        sums = segment_sum(weights * values if values.shape[1] else weights, rows, row_context.shape[0])
+        # Dividing by the root of the length keeps the sums of long histories in range.
         return sums * events.lengths[:, None].float().clamp(min=1).rsqrt()
 
 
@@ -61,6 +66,8 @@ class DIN(nn.Module):
         self.deep = tower(width, config, outputs=shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        known = context(inputs)
-        pairs = zip(self.interests, inputs.sequences, strict=True)
-        return self.deep(torch.cat([known, *(interest(events, inputs.fields, known) for interest, events in pairs)], 1))
+        row_context = context(inputs)
+        parts = [row_context]
+        for interest, events in zip(self.interests, inputs.sequences, strict=True):
+            parts.append(interest(events, inputs.fields, row_context))
+        return self.deep(torch.cat(parts, 1))

@@ -15,17 +15,18 @@ class DLRM(nn.Module):
         super().__init__()
         self.pooled = Pooled(shapes, config)
         self.bottom = mlp(self.pooled.dense, config, [*config.bottom, shapes.dim]) if self.pooled.dense else None
-        vectors = self.pooled.fields + bool(self.pooled.dense)
+        vectors = self.pooled.fields if self.bottom is None else self.pooled.fields + 1
         left, right = torch.triu_indices(vectors, vectors, offset=1)
+        # The index of each pair in the flattened matrix of all dot products.
         self.register_buffer("pairs", left * vectors + right, persistent=False)
         self.top = tower(shapes.dim + len(self.pairs), config, outputs=shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
         vectors, dense = self.pooled(inputs)
         if self.bottom is None:
-            direct = vectors.mean(1)  # stands in for the dense vector, as a single field has no pairs
+            dense_vector = vectors.mean(1)  # stands in for the dense vector, as a single field has no pairs
         else:
-            direct = self.bottom(dense)
-            vectors = torch.cat([direct[:, None], vectors], 1)
+            dense_vector = self.bottom(dense)
+            vectors = torch.cat([dense_vector[:, None], vectors], 1)
         products = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
-        return self.top(torch.cat([direct, products], 1))
+        return self.top(torch.cat([dense_vector, products], 1))

@@ -26,8 +26,8 @@ class LiGRLayer(nn.Module):
     def forward(self, tokens: Tensor, groups: Groups) -> Tensor:
         attended = self.merge(groups.attend_within(self.project(tokens), self.heads))
         tokens = tokens + self.attention_gate(tokens).sigmoid() * self.dropout(attended)
-        switches, values = self.up(tokens).chunk(2, 1)
-        return tokens + self.feed_forward_gate(tokens).sigmoid() * self.dropout(self.down(silu(switches) * values))
+        gates, values = self.up(tokens).chunk(2, 1)
+        return tokens + self.feed_forward_gate(tokens).sigmoid() * self.dropout(self.down(silu(gates) * values))
 
 
 class ESASRec(Retriever):

@@ -12,7 +12,7 @@ from jagline.trainer.models.layers import Pooled, flatten, mlp, tower
 
 
 class FeatureGate(nn.Module):
-    """A factor between 0 and 2 for each input: computed from the context fields, or else the same for all rows."""
+    """Gives each input a factor between 0 and 2: from the context fields or, without any, the same for all rows."""
 
     context: Tensor
 
@@ -24,8 +24,8 @@ class FeatureGate(nn.Module):
                 raise UserError(f"model.{key}: {name!r} is not an embedded feature. {suggestion(name, shapes.fields)}")
         context = torch.tensor([shapes.fields.index(name) for name in names], dtype=torch.long)
         self.register_buffer("context", context, persistent=False)
-        plain = config.replace(dropout=0.0, batch_norm=False)
-        self.steer = tower(len(names) * shapes.dim, plain, config.gate_hidden, width) if names else None
+        gate_config = config.replace(dropout=0.0, batch_norm=False)
+        self.steer = tower(len(names) * shapes.dim, gate_config, config.gate_hidden, width) if names else None
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, fields: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class FeatureGate(nn.Module):
 
 
 class BilinearFusion(nn.Module):
-    """b + u.x + v.y + the sum over heads of x_h W_h y_h, where each head takes its own slice of x and of y."""
+    """Computes b + u.x + v.y + the sum over heads of x_h W_h y_h, where each head takes its own slice of x and y."""
 
     makes_logits = True  # so it stays in fp32 under mixed precision
 
@@ -53,8 +53,8 @@ class BilinearFusion(nn.Module):
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         heads, first_slice, outputs, second_slice = self.weight.shape
-        halves = first.unflatten(1, (heads, first_slice)).transpose(0, 1) @ self.weight.flatten(2)
-        products = halves.unflatten(2, (outputs, second_slice)).transpose(0, 1)
+        first_times_weight = first.unflatten(1, (heads, first_slice)).transpose(0, 1) @ self.weight.flatten(2)
+        products = first_times_weight.unflatten(2, (outputs, second_slice)).transpose(0, 1)
         products = products * second.unflatten(1, (heads, 1, second_slice))
         return self.linear(torch.cat([first, second], 1)) + products.sum((1, 3))
 

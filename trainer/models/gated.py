@@ -13,7 +13,7 @@ from jagline.trainer.models.deepfm import pair_weights, pairwise_products
 from jagline.trainer.models.inputs import Inputs, Shapes
 from jagline.trainer.models.layers import Pooled, flatten, tower
 
-# Gates learn this many times faster than the MLP, so that they close within a first pass.
+# Gates learn this many times faster than the MLP, so that they close within the first epoch.
 _GATE_SPEED = 30.0
 _CROSS_LAYERS = 2
 _CROSS_RANK = 64
@@ -32,7 +32,7 @@ class Gated(nn.Module):
         self.second_order = pair_weights(self.pooled.fields, outputs)
 
     def gates(self) -> Tensor:
-        """One per field, then one per dense value: 1 at first, and always between 0 and 2."""
+        """Returns a gate for each field, and then for each dense value. They start at 1, and stay between 0 and 2."""
         return 2 * torch.sigmoid(_GATE_SPEED * self.openings)
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -44,4 +44,5 @@ class Gated(nn.Module):
         return logits if self.second_order is None else logits + self.second_order * pairwise_products(fields)
 
     def penalty(self) -> Tensor:
+        """Returns the L1 penalty on the gates, which training adds to the loss."""
         return self.strength * self.gates().sum()

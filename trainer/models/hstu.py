@@ -30,19 +30,21 @@ class HSTULayer(nn.Module):
         self.merge = nn.Linear(dim, dim)
 
     def forward(self, tokens: Tensor, groups: Groups, gaps: list[Tensor]) -> Tensor:
-        """If the model is timed, `gaps` has the buckets of each group's pairs of events."""
+        """Applies the layer. With times, `gaps` has for each group the bucket of the time between any two events."""
         gates, projected = self.project(tokens).tensor_split([tokens.shape[1]], 1)
         attended = groups.attend_within(projected, self.heads, partial(self._attend, iter(gaps)))
         return tokens + self.merge(self.dropout(self.norm(attended) * gates))
 
     def _attend(self, gaps: Iterator[Tensor], queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        places = torch.arange(queries.shape[2], device=queries.device)
-        distances = places[:, None] - places
+        """Attends within one group. `attend_within` calls it for each group in turn, and so it takes the next gaps."""
+        positions = torch.arange(queries.shape[2], device=queries.device)
+        distances = positions[:, None] - positions
         bias = self.distance_bias[distances.clamp(min=0)]
         if self.time_bias is not None:
             bias = bias + embedding(next(gaps), self.time_bias)[:, None, :, :, 0]
         weights = silu(queries @ keys.transpose(2, 3) + bias)
-        return (weights * ((distances >= 0) / self.max_length)).to(values.dtype) @ values
+        is_causal = distances >= 0
+        return (weights * (is_causal / self.max_length)).to(values.dtype) @ values
 
 
 class HSTU(Retriever):
@@ -63,12 +65,14 @@ class HSTU(Retriever):
             seconds = history.numbers[:, -1]
             gaps = [_buckets(group - group.transpose(1, 2)) for group in groups.pad(seconds[:, None])]
             # The bias only weighs events against each other, so a token is also told the pause before it.
-            tokens = tokens + self.pauses(_buckets(seconds.roll(1) - seconds) * (history.positions > 0))
+            # A row's first event has none, and gets the bucket of an unknown gap.
+            pause_buckets = _buckets(seconds.roll(1) - seconds) * (history.positions > 0)
+            tokens = tokens + self.pauses(pause_buckets)
         for block in self.blocks:
             tokens = block(tokens, groups, gaps)
         return self.norm(tokens)
 
 
 def _buckets(gaps: Tensor) -> Tensor:
-    """For seconds, of which an unknown number is NaN."""
+    """Returns the bucket of each gap in seconds. An unknown gap is NaN, and gets bucket 0."""
     return (gaps.abs().add(1).log2() + 1).nan_to_num(0).long().clamp(max=_GAP_BUCKETS - 1)

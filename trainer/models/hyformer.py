@@ -43,12 +43,15 @@ class RankMixer(nn.Module):
         self.output_norm = nn.LayerNorm(width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        # Token t takes the t-th share of every token's channels. Read channel by channel, the shares need not be whole.
+        # Token t takes the t-th share of the channels of all tokens. Since they are read channel by channel, the number
+        # of tokens need not divide the width.
         tokens = self.mixed_norm(tokens + tokens.transpose(1, 2).reshape(tokens.shape))
         return self.output_norm(tokens + self.feed_forward(tokens))
 
 
 class Block(nn.Module):
+    """Encodes each sequence, lets its query tokens read it, and mixes all queries with the feature tokens."""
+
     def __init__(self, sequences: int, config: ModelConfig) -> None:
         super().__init__()
         encoder = TransformerLayer if config.encoder == "transformer" else SwiGLULayer
@@ -59,8 +62,9 @@ class Block(nn.Module):
 
     def forward(self, tokens: Tensor, histories: list[Tensor], groups: list[Groups]) -> tuple[Tensor, list[Tensor]]:
         *queries, features = tokens.split(self.sizes, 1)
-        histories = [encode(*given) for encode, *given in zip(self.encoders, histories, groups, strict=True)]
-        queries = [read(*given) for read, *given in zip(self.readers, queries, histories, groups, strict=True)]
+        sequences = range(len(histories))
+        histories = [self.encoders[i](histories[i], groups[i]) for i in sequences]
+        queries = [self.readers[i](queries[i], histories[i], groups[i]) for i in sequences]
         return self.mixer(torch.cat([*queries, features], 1)), histories
 
 
@@ -71,6 +75,7 @@ class HyFormer(nn.Module):
         inner = config.width * config.expansion
         sequences = len(shapes.sequences)
         self.self_attention = config.encoder == "transformer"
+        # The context is cut into this many slices of this width, and each becomes a token.
         self.slices = (config.field_tokens, math.ceil(context_width(shapes) / config.field_tokens))
         self.feature_tokens = nn.Sequential(PerTokenLinear(*self.slices, width), nn.LayerNorm(width), nn.SiLU())
         # Times tell recent events from old ones; without them, positions must.
@@ -88,20 +93,21 @@ class HyFormer(nn.Module):
             for _ in shapes.sequences
         )
         self.blocks = nn.ModuleList(Block(sequences, config) for _ in range(config.blocks))
-        self.final_tokens = sequences * config.queries or config.field_tokens
+        # The tower reads the query tokens or, without sequences, the feature tokens.
+        self.final_tokens = sequences * config.queries if sequences else config.field_tokens
         self.deep = tower(self.final_tokens * width, config, outputs=shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        known = context(inputs)
-        features = self.feature_tokens(
-            pad(known, (0, math.prod(self.slices) - known.shape[1])).unflatten(1, self.slices)
-        )
+        row_context = context(inputs)
+        batch = row_context.shape[0]
+        padded = pad(row_context, (0, math.prod(self.slices) - row_context.shape[1]))
+        features = self.feature_tokens(padded.unflatten(1, self.slices))
         histories = []
         groups = []
         queries = []
         for events, event_tokens, make_queries in zip(inputs.sequences, self.event_tokens, self.queries, strict=True):
             history = event_tokens(events).float()
-            mean = segment_sum(history, events.rows.long(), known.shape[0]) / events.lengths[:, None].clamp(min=1)
+            mean = segment_sum(history, events.rows.long(), batch) / events.lengths[:, None].clamp(min=1)
             histories.append(history)
             groups.append(Groups(events, self.self_attention))
             queries.append(make_queries(torch.cat([features.flatten(1), mean], 1)))

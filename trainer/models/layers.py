@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from jagline.configs.model import ModelConfig
 from jagline.trainer.models.inputs import Events, Inputs, SequenceShape, Shapes
 
-_TYPICAL_LOG_BUCKET = 2.0
+_TYPICAL_LOG_BUCKET = 2.0  # subtracted, to centre the log of a time bucket near 0
 
 
 class MLP(nn.Sequential):
@@ -16,7 +16,27 @@ class MLP(nn.Sequential):
 
 
 def mlp(inputs: int, config: ModelConfig, hidden: Sequence[int] | None = None) -> MLP:
-    """Hidden layers of the widths `hidden` (`config.hidden` unless given). The result is `.outputs` wide."""
+    """Builds an MLP of linear layers and ReLUs, with batch normalisation and dropout if `config` asks for them.
+
+    Args:
+        inputs: The width of its input.
+        config: The `model` section of the config.
+        hidden: The widths of its layers. By default they are `config.hidden`.
+
+    Returns:
+        An `nn.Sequential` whose attribute `outputs` is the width of its result. It has no output layer.
+
+    Example:
+        ```python
+        from torch import nn
+
+        from jagline.configs import ModelConfig
+        from jagline.trainer.models import mlp
+
+        deep = mlp(35, ModelConfig(dropout=0.1), [64, 32])
+        head = nn.Sequential(deep, nn.Linear(deep.outputs, 1))
+        ```
+    """
     layers = MLP()
     for width in config.hidden if hidden is None else hidden:
         layers.append(nn.Linear(inputs, width))
@@ -31,7 +51,7 @@ def mlp(inputs: int, config: ModelConfig, hidden: Sequence[int] | None = None) -
 
 
 def flatten(fields: Tensor, dense: Tensor) -> Tensor:
-    """`[n, fields, dim]` and `[n, dense]` side by side."""
+    """Puts `[n, fields, dim]` and `[n, dense]` side by side, as `[n, fields * dim + dense]`."""
     if not fields.shape[1]:
         return dense
     return torch.cat([fields.flatten(1), dense], 1) if dense.shape[1] else fields.flatten(1)
@@ -47,25 +67,48 @@ def segment_sum(values: Tensor, segments: Tensor, count: int) -> Tensor:
 
 
 class Pooled(nn.Module):
-    """The inputs with every sequence turned into more fields and dense values. Has no parameters.
+    """Turns every sequence into more fields and dense values, for a head that reads no events. It has no parameters.
 
-    Each column adds its mean over the newest `config.windows` events (and the oldest, if the order is unknown) and over
-    all events. Event times add the same means of their log bucket, and each sequence its log length.
-    `.fields` and `.dense` count the results, and `.width` is their size when flattened.
+    Each column adds its mean over all events, and over the newest N for each N in `config.windows`. If the order is
+    unknown, it adds those over the oldest N too. Event times add the same means of their log bucket, and each sequence
+    adds its log length.
+
+    Args:
+        shapes: The sizes of the head's inputs.
+        config: The `model` section of the config.
+
+    Attributes:
+        fields: The number of fields in the result.
+        dense: The number of dense values in the result.
+        width: The width of both together, when flattened.
+
+    Example:
+        ```python
+        import torch
+
+        from jagline.configs import ModelConfig
+        from jagline.trainer.models import Inputs, Pooled, Shapes
+
+        pooled = Pooled(Shapes(("user", "item"), dim=16, dense=3, sequences=(), tasks=("click",)), ModelConfig())
+        fields, dense = pooled(Inputs(torch.randn(8, 2, 16), torch.randn(8, 3), []))
+        assert torch.cat([fields.flatten(1), dense], 1).shape == (8, pooled.width)
+        ```
     """
 
     def __init__(self, shapes: Shapes, config: ModelConfig) -> None:
         super().__init__()
         windows = [WindowMeans(sequence, config.windows) for sequence in shapes.sequences]
-        pairs = list(zip(windows, shapes.sequences, strict=True))
         self.windows = nn.ModuleList(windows)
-        self.fields = len(shapes.fields) + sum(means.count * len(sequence.columns) for means, sequence in pairs)
-        self.dense = shapes.dense + sum(
-            means.count * (sequence.numbers + sequence.timed) + 1 for means, sequence in pairs
-        )
+        self.fields = len(shapes.fields)
+        self.dense = shapes.dense
+        for means, sequence in zip(windows, shapes.sequences, strict=True):
+            numbers = sequence.numbers + 1 if sequence.timed else sequence.numbers
+            self.fields += means.count * len(sequence.columns)
+            self.dense += means.count * numbers + 1  # the last is the log length
         self.width = self.fields * shapes.dim + self.dense
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Returns the fields `[batch, fields, dim]` and the dense values `[batch, dense]`."""
         if not inputs.sequences:
             return inputs.fields, inputs.dense
         fields = [inputs.fields] if inputs.fields.shape[1] else []
@@ -74,7 +117,8 @@ class Pooled(nn.Module):
             more_fields, more_dense = means(events)
             fields += more_fields
             dense += more_dense
-        return torch.cat(fields, 1) if fields else inputs.fields, torch.cat(dense, 1)
+        all_fields = torch.cat(fields, 1) if fields else inputs.fields
+        return all_fields, torch.cat(dense, 1)
 
 
 class WindowMeans(nn.Module):
@@ -93,11 +137,13 @@ class WindowMeans(nn.Module):
         self.widest = max(sizes.tolist(), default=0)
         self.timed = sequence.timed
         self.both_ends = not sequence.ordered and len(sizes) > 0
-        self.count = len(sizes) * (1 + self.both_ends) + 1  # of windows, and of segments too
+        ends = 2 if self.both_ends else 1
+        self.count = len(sizes) * ends + 1  # the number of windows, which is also that of segments
         self.register_buffer("sizes", sizes, persistent=False)
         self.register_buffer("edges_passed", (torch.arange(self.widest + 1)[:, None] >= sizes).sum(1), persistent=False)
 
     def forward(self, events: Events) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the fields and the dense values that the sequence adds, each as a list of tensors to concatenate."""
         batch = events.lengths.shape[0]
         lengths = events.lengths.long()
         row_lengths = lengths[events.rows] if self.both_ends else lengths
@@ -117,13 +163,14 @@ class WindowMeans(nn.Module):
         return fields, [*dense, log_length(events)]
 
     def _segment(self, positions: Tensor, lengths: Tensor) -> Tensor:
+        """Returns the segment of each position, which is the number of window edges before it."""
         segment = self.edges_passed[positions.clamp(0, self.widest)]
         if self.both_ends:
             segment = segment + len(self.sizes) - self.edges_passed[(lengths - 1 - positions).clamp(0, self.widest)]
         return segment
 
     def _weights(self, lengths: Tensor) -> Tensor:
-        """`[batch, windows, segments]`: one over the window's size for the segments inside it."""
+        """Returns `[batch, windows, segments]`: one over the window's size for the segments inside it, and else 0."""
         sizes = torch.cat([torch.minimum(lengths, self.sizes), lengths], 1) if self.widest else lengths
         starts = torch.zeros_like(sizes)
         if self.both_ends:
@@ -137,12 +184,12 @@ class WindowMeans(nn.Module):
 
 
 def log_length(events: Events) -> Tensor:
-    """`[batch, 1]`, scaled to stay near 1 for histories of up to thousands of events."""
+    """Returns each row's log length as `[batch, 1]`, scaled to stay near 1 for up to thousands of events."""
     return events.lengths[:, None].float().log1p() / 4
 
 
 def context(inputs: Inputs) -> Tensor:
-    """`[batch, context_width]`: all that is known of a row without reading its events."""
+    """Returns `[batch, context_width]`: all that is known of a row without reading its events."""
     return torch.cat([flatten(inputs.fields, inputs.dense), *map(log_length, inputs.sequences)], 1)
 
 
@@ -151,6 +198,6 @@ def context_width(shapes: Shapes) -> int:
 
 
 def tower(inputs: int, config: ModelConfig, hidden: Sequence[int] | None = None, outputs: int = 1) -> nn.Sequential:
-    """An MLP with a linear output layer on top."""
+    """Builds an MLP with a linear output layer on top."""
     layers = mlp(inputs, config, hidden)
     return nn.Sequential(layers, nn.Linear(layers.outputs, outputs))

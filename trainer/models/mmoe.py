@@ -21,4 +21,5 @@ class MMoE(nn.Module):
         features = flatten(*self.pooled(inputs))
         shares = self.gates(features).unflatten(1, (len(self.towers), len(self.experts))).softmax(2)
         mixtures = shares @ torch.stack([expert(features) for expert in self.experts], 1)
-        return torch.cat([task(mixture) for task, mixture in zip(self.towers, mixtures.unbind(1), strict=True)], 1)
+        logits = [task_tower(mixture) for task_tower, mixture in zip(self.towers, mixtures.unbind(1), strict=True)]
+        return torch.cat(logits, 1)

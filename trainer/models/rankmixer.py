@@ -1,5 +1,7 @@
 """RankMixer (Zhu et al. 2025): tokens exchange parts of themselves, and each has a feed-forward network of its own."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from jagline.trainer.models.layers import Pooled, flatten
 
 
 class PerTokenLinear(nn.Module):
-    """On `[tokens, rows, inputs]`."""
+    """A linear layer on `[tokens, batch, inputs]` with separate weights for each token."""
 
     def __init__(self, tokens: int, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -49,13 +51,14 @@ class RankMixer(nn.Module):
         if config.width % config.field_tokens:
             raise UserError(f"model.field_tokens ({config.field_tokens}) must divide model.width ({config.width}).")
         self.pooled = Pooled(shapes, config)
-        self.count = config.field_tokens
-        self.share = -(-self.pooled.width // config.field_tokens)
-        self.tokenize = PerTokenLinear(self.count, self.share, config.width)
+        self.token_count = config.field_tokens
+        self.inputs_per_token = math.ceil(self.pooled.width / config.field_tokens)
+        self.tokenize = PerTokenLinear(self.token_count, self.inputs_per_token, config.width)
         self.blocks = nn.Sequential(*(Block(config) for _ in range(config.blocks)))
         self.output = nn.Linear(config.width, shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        features = F.pad(flatten(*self.pooled(inputs)), (0, self.count * self.share - self.pooled.width))
-        tokens = self.tokenize(features.unflatten(1, (self.count, self.share)).transpose(0, 1))
+        padding = self.token_count * self.inputs_per_token - self.pooled.width
+        features = F.pad(flatten(*self.pooled(inputs)), (0, padding))
+        tokens = self.tokenize(features.unflatten(1, (self.token_count, self.inputs_per_token)).transpose(0, 1))
         return self.output(self.blocks(tokens).mean(0))

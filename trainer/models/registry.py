@@ -1,4 +1,4 @@
-"""From `model.name` to a head. Importing this module imports no torch."""
+"""Finds and builds the head that `model.name` names. Importing this module imports no torch."""
 
 import inspect
 from typing import TYPE_CHECKING, Any
@@ -57,7 +57,15 @@ def check_head_name(name: str) -> None:
 
 
 def build_head(shapes: "Shapes | RetrievalShapes", config: ModelConfig, read: set[str] | None = None) -> "nn.Module":
-    """`read` gains the keys of `config` that the head looks at while it is built."""
+    """Builds the head. If it is a built-in one, the keys of `config` that it reads meanwhile are added to `read`."""
+    head = _head_class(shapes, config)
+    if read is not None and is_builtin(config.name):
+        config = _recording_reads(config, read)
+    return head(shapes, config)
+
+
+def _head_class(shapes: "Shapes | RetrievalShapes", config: ModelConfig) -> "type[nn.Module]":
+    """Returns the class that `model.name` names, after checking that it is a head for this kind of data."""
     from torch import nn
 
     from jagline.trainer.models.retriever import RetrievalShapes, Retriever
@@ -80,19 +88,31 @@ def build_head(shapes: "Shapes | RetrievalShapes", config: ModelConfig, read: se
         raise UserError(
             f"model.name: {config.name!r} must have a constructor __init__(self, shapes, config)."
         ) from None
-    return head(shapes, config if read is None or not is_builtin(config.name) else _watched(config, read))
+    return head
 
 
-def _watched(config: ModelConfig, read: set[str]) -> ModelConfig:
-    class Watched(ModelConfig):
-        def __getattribute__(self, key: str) -> Any:
+def _recording_reads(config: ModelConfig, read: set[str]) -> ModelConfig:
+    """Returns a copy of `config` that adds each key to `read` when it is read.
+
+    This saves every head from listing its keys by hand, in a list that could fall out of date.
+    """
+
+    def recording_property(key: str) -> property:
+        def get(self: ModelConfig) -> Any:
             read.add(key)
-            return super().__getattribute__(key)
+            return vars(self)[key]
 
-    return Watched.model_construct(**dict(config))
+        return property(get)
+
+    class RecordingConfig(ModelConfig):
+        pass
+
+    for key in ModelConfig.model_fields:
+        setattr(RecordingConfig, key, recording_property(key))
+    return RecordingConfig.model_construct(**dict(config))
 
 
 def ignored_keys(config: ModelConfig, read: set[str]) -> list[str]:
-    """Those that are set to no effect. A user's own head may read any key later on."""
+    """Returns the keys that are set but that the head did not read. A user's own head may read any key later on."""
     given = config.model_dump(exclude_defaults=True).keys() - {"name"}
     return sorted(given - read) if is_builtin(config.name) else []

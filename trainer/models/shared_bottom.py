@@ -17,4 +17,4 @@ class SharedBottom(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         shared = self.bottom(flatten(*self.pooled(inputs)))
-        return torch.cat([task(shared) for task in self.towers], 1)
+        return torch.cat([task_tower(shared) for task_tower in self.towers], 1)

@@ -11,6 +11,8 @@ from jagline.trainer.models.layers import context, context_width, tower
 
 
 class HistoryReader(nn.Module):
+    """Encodes one sequence, and reads it out as `[batch, width]` with a query made from the row's context."""
+
     def __init__(self, sequence: SequenceShape, shapes: Shapes, config: ModelConfig) -> None:
         super().__init__()
         self.tokens = EventTokens(sequence, shapes.dim, config.width)
@@ -18,12 +20,12 @@ class HistoryReader(nn.Module):
         self.query = nn.Linear(context_width(shapes), config.width)
         self.read = CrossAttention(config)
 
-    def forward(self, events: Events, known: Tensor) -> Tensor:
+    def forward(self, events: Events, row_context: Tensor) -> Tensor:
         tokens = self.tokens(events)
         groups = Groups(events, self_attention=True)
         for layer in self.layers:
             tokens = layer(tokens, groups)
-        return self.read(self.query(known)[:, None], tokens, groups).squeeze(1)
+        return self.read(self.query(row_context)[:, None], tokens, groups).squeeze(1)
 
 
 class Transformer(nn.Module):
@@ -33,6 +35,6 @@ class Transformer(nn.Module):
         self.deep = tower(context_width(shapes) + len(self.readers) * config.width, config, outputs=shapes.outputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        known = context(inputs)
-        histories = [reader(events, known) for reader, events in zip(self.readers, inputs.sequences, strict=True)]
-        return self.deep(torch.cat([known, *histories], 1))
+        row_context = context(inputs)
+        histories = [reader(events, row_context) for reader, events in zip(self.readers, inputs.sequences, strict=True)]
+        return self.deep(torch.cat([row_context, *histories], 1))

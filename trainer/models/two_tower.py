@@ -15,12 +15,15 @@ class TwoTower(Retriever):
         super().__init__(shapes, config)
         self.norm = nn.LayerNorm(shapes.dim)
         self.dropout = nn.Dropout(config.dropout)
-        width = shapes.dim * (2 + bool(shapes.user_width))
+        width = shapes.dim * (3 if shapes.user_width else 2)
         self.deep = tower(width, config, outputs=shapes.dim)
         self.linear = nn.Linear(width, shapes.dim, bias=False)
 
     def read(self, history: Events, users: Tensor | None) -> Tensor:
         last = self.dropout(self.norm(history.embeddings[:, 0]))
         mean = Groups(history, self_attention=False).running_sums(last) / (history.positions[:, None] + 1)
-        features = torch.cat([last, mean, *([] if users is None else [users[history.rows]])], 1)
+        parts = [last, mean]
+        if users is not None:
+            parts.append(users[history.rows])
+        features = torch.cat(parts, 1)
         return self.linear(features) + self.deep(features)
