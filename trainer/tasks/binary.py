@@ -1,4 +1,4 @@
-"""The probability of a click, a conversion or any other yes."""
+"""The task of predicting a probability, such as that of a click or a conversion."""
 
 from typing import TYPE_CHECKING
 
@@ -28,9 +28,12 @@ class Binary(BinaryLabel, Task):
             return F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
         alpha = self.train.focal_alpha
         gamma = self.train.focal_gamma
-        yes = F.logsigmoid(logits)
-        no = F.logsigmoid(-logits)
-        return -alpha * labels * (gamma * no).exp() * yes - (1 - alpha) * (1 - labels) * (gamma * yes).exp() * no
+        log_p = F.logsigmoid(logits)
+        log_not_p = F.logsigmoid(-logits)
+        # The focal loss (Lin et al. 2017), with (1 - p) ** gamma and p ** gamma computed from the logs.
+        positive_loss = -alpha * labels * (gamma * log_not_p).exp() * log_p
+        negative_loss = -(1 - alpha) * (1 - labels) * (gamma * log_p).exp() * log_not_p
+        return positive_loss + negative_loss
 
     def link(self, outputs: "Tensor") -> "Tensor":
         return outputs.sigmoid()

@@ -1,4 +1,4 @@
-"""A probability for each of several classes."""
+"""The task of predicting a probability for each of several classes."""
 
 from typing import TYPE_CHECKING
 
@@ -31,7 +31,8 @@ class Multiclass(MulticlassLabel, Task):
         return outputs.softmax(1)
 
     def columns(self, scores: np.ndarray) -> dict[str, np.ndarray | pa.Array]:
-        """The likeliest class comes first, as the label writes it."""
+        """Returns `prediction`, which is the likeliest class as the label writes it, and then each class's score."""
         values = self.config.classes or []
-        names = pa.array(values if len(set(map(type, values))) == 1 else self.classes)
+        have_one_type = len(set(map(type, values))) == 1
+        names = pa.array(values if have_one_type else self.classes)
         return {"prediction": names.take(scores.argmax(1)), **super().columns(scores)}

@@ -1,4 +1,4 @@
-"""The tasks by type, and a model's tasks side by side."""
+"""Finds a task's class by its type, and holds a model's tasks side by side."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -10,7 +10,7 @@ import pyarrow as pa
 from jagline.configs.common.errors import UserError, suggestion
 from jagline.configs.common.registry import Registry
 from jagline.configs.run import RunConfig
-from jagline.trainer.tasks.base import Task
+from jagline.trainer.tasks.base import Task, score_names
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +27,11 @@ TASKS = Registry[Task](
 
 
 class Tasks:
-    """The head's outputs, and the scores, are one matrix with each task's columns in turn."""
+    """A model's tasks, in the config's order.
+
+    The head's outputs are one matrix with each task's columns in turn, and so are the scores. `spans` has each task's
+    slice of those columns.
+    """
 
     def __init__(self, config: RunConfig) -> None:
         self._tasks = [_task(name, config) for name in config.tasks]
@@ -47,6 +51,7 @@ class Tasks:
         return self._tasks[index]
 
     def link(self, outputs: "Tensor") -> "Tensor":
+        """Turns the head's outputs into scores, by each task's link function."""
         import torch
 
         if len(self._tasks) == 1:
@@ -54,7 +59,7 @@ class Tasks:
         return torch.cat([task.link(outputs[:, span]) for task, span in zip(self, self.spans, strict=True)], 1)
 
     def scores(self, outputs: "Tensor") -> np.ndarray:
-        """In float64, where different outputs stay different scores."""
+        """Returns the scores in float64, in which different outputs do not round to the same score."""
         return self.link(outputs.cpu().double()).numpy()
 
     def explained_values(self, outputs: "Tensor") -> np.ndarray:
@@ -64,31 +69,38 @@ class Tasks:
         return np.concatenate(by_task, axis=1)
 
     def columns(self, scores: np.ndarray) -> dict[str, np.ndarray | pa.Array]:
-        """What `predict` writes."""
+        """Returns the columns that `predict` writes for these scores."""
         columns: dict[str, np.ndarray | pa.Array] = {}
         for task, span in zip(self, self.spans, strict=True):
-            for name, values in task.columns(scores[:, span]).items():
-                if (name := self.column_name(name, task)) in columns:
+            for plain_name, values in task.columns(scores[:, span]).items():
+                name = self.column_name(plain_name, task)
+                if name in columns:
                     raise UserError(f"Two scores would both be written as {name!r}. Rename the task {task.name!r}.")
                 columns[name] = values
         return columns
 
     def score_names(self) -> list[str]:
-        """A column name for each score."""
-        own = [(task, [f"score_{name}" for name in task.classes] or ["score"]) for task in self]
-        return [self.column_name(name, task) for task, names in own for name in names]
+        """Returns a column name for each score."""
+        return [self.column_name(name, task) for task in self for name in score_names(task)]
 
     def rankings(self) -> list[str]:
-        """What a request calls each score to rank by it: `TASK`, or `TASK=CLASS`."""
-        return [name for task in self for name in [f"{task.name}={own}" for own in task.classes] or [task.name]]
+        """Returns the name by which a request ranks on each score: `TASK`, or `TASK=CLASS`."""
+        names = []
+        for task in self:
+            names += [f"{task.name}={class_name}" for class_name in task.classes] or [task.name]
+        return names
 
     def column_name(self, name: str, task: Task) -> str:
-        """With several tasks, the task's name follows the first word: `score_clicked`, `score_genre_drama`."""
+        """Returns a column's name. With several tasks, the task's follows the first word: `score_genre_drama`."""
         first, *rest = name.split("_", 1)
         return name if len(self._tasks) == 1 else "_".join([first, task.name, *rest])
 
     def largest_gap(self, scores: np.ndarray, expected: np.ndarray) -> float:
-        """As a share of each task's unit or, for larger scores, of the score. For probabilities, the plain gap."""
+        """Returns the largest difference between two sets of scores.
+
+        It is relative to the task's unit, or to the expected score where that is larger. For probabilities, it is
+        therefore the plain difference.
+        """
         units = np.repeat([task.unit for task in self], self.widths)
         return float((np.abs(scores - expected) / np.maximum(np.abs(expected), units)).max())
 

@@ -1,4 +1,4 @@
-"""An amount, in the label's own units."""
+"""The task of predicting an amount, in the label's own units."""
 
 from typing import TYPE_CHECKING
 
@@ -32,13 +32,12 @@ class Regression(RegressionLabel, Task):
             return F.huber_loss(output, target, reduction="none", delta=task.huber_delta or 1.0)
         if task.loss not in LOG_LINK_LOSSES:
             return (output - target).square()
-        # Half the deviance, which is 0 for a perfect score, so that the curve can be read.
+        # The output is clamped, but its gradient passes as if it were not.
         output = output - (output - output.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)).detach()
-        if task.loss != "tweedie":  # the softmax is the Poisson loss, given a request's total
-            return output.exp() - target * output + target.xlogy(target) - target
-        low = 1 - (power := task.tweedie_power or 1.5)
-        high = 2 - power
-        return (high * output).exp() / high - target * (low * output).exp() / low + target.pow(high) / (low * high)
+        if task.loss == "tweedie":
+            return _tweedie_loss(output, target, task.tweedie_power or 1.5)
+        # This measures a softmax task too, since given a request's total, the softmax loss is the Poisson loss.
+        return _poisson_loss(output, target)
 
     def link(self, outputs: "Tensor") -> "Tensor":
         task = self.config
@@ -48,3 +47,15 @@ class Regression(RegressionLabel, Task):
         if task.scale == "log":
             scores = scores.sign() * (scores.abs().clamp(max=2 * _LARGEST_EXPONENT).exp() - 1)
         return scores
+
+
+def _poisson_loss(log_mean: "Tensor", target: "Tensor") -> "Tensor":
+    """Returns half the Poisson deviance. Unlike the log-likelihood, it is 0 for a perfect score."""
+    return log_mean.exp() - target * log_mean + target.xlogy(target) - target
+
+
+def _tweedie_loss(log_mean: "Tensor", target: "Tensor", power: float) -> "Tensor":
+    """Returns half the Tweedie deviance, for a power between 1 and 2."""
+    low = 1 - power
+    high = 2 - power
+    return (high * log_mean).exp() / high - target * (low * log_mean).exp() / low + target.pow(high) / (low * high)

@@ -1,4 +1,4 @@
-"""The next item, out of the whole catalogue."""
+"""The task of predicting the next item, out of the whole catalogue."""
 
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ class Retrieval(NextItemLabel, Task):
     metrics = ("ndcg@10", "recall@10", "hit_rate@10", "mrr@10", "coverage@10")
 
     def loss(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
-        """Sampled softmax. The target is there for certain, so it needs no correction."""
+        """Returns the sampled softmax loss. The target is always among the candidates, so it needs no correction."""
         import torch.nn.functional as F
 
         return F.cross_entropy(outputs, labels.long(), reduction="none")

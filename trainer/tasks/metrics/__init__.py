@@ -1,1 +1,4 @@
-"""Metrics over a whole data set. TorchRec's cover a window only, and its AUC is wrong on ties. Imports no torch."""
+"""Metrics over a whole data set. Importing them imports no torch.
+
+TorchRec's own metrics cover only a window of batches, and its AUC is wrong on ties.
+"""

@@ -1,4 +1,4 @@
-"""The areas under the ROC and precision-recall curves. A soft label is that share of a positive row."""
+"""The areas under the ROC and precision-recall curves. A soft label counts as that share of a positive row."""
 
 import numpy as np
 
@@ -10,31 +10,36 @@ _LOGIT_RANGE = 20.0
 
 
 def _levels(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """[2, distinct scores]: the weight of the negatives and of the positives at each score, rising."""
+    """Returns `[2, distinct scores]`: the weight of the negatives and of the positives at each score, lowest first."""
     if not len(scores):
         return np.zeros((2, 0))
     order = np.argsort(scores)
     positives = (labels * weights)[order]
-    return np.add.reduceat(np.stack([weights[order] - positives, positives]), run_starts(scores[order]), axis=1)
+    negatives = weights[order] - positives
+    return np.add.reduceat(np.stack([negatives, positives]), run_starts(scores[order]), axis=1)
 
 
 def roc_area(levels: np.ndarray) -> float | None:
+    """Returns the AUC from the weights of the negatives and the positives at each score, lowest first."""
     negatives, positives = levels
     pairs = positives.sum() * negatives.sum()
-    return float(np.sum(positives * (np.cumsum(negatives) - negatives / 2)) / pairs) if pairs else None
+    negatives_beaten = np.cumsum(negatives) - negatives / 2  # a tie counts half
+    return float(np.sum(positives * negatives_beaten) / pairs) if pairs else None
 
 
 def average_precision(levels: np.ndarray) -> float | None:
     negatives, positives = levels[:, ::-1]
     if not (positives.any() and negatives.any()):
         return None
-    found = positives > 0
-    met = np.cumsum(positives)
-    return float(np.sum(positives[found] * met[found] / (met + np.cumsum(negatives))[found]) / met[-1])
+    has_positives = positives > 0
+    true_positives = np.cumsum(positives)
+    predicted_positives = true_positives + np.cumsum(negatives)
+    weighted_precisions = positives[has_positives] * true_positives[has_positives] / predicted_positives[has_positives]
+    return float(np.sum(weighted_precisions) / true_positives[-1])
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float | None:
-    """The chance that a positive row outscores a negative one, with ties counting half."""
+    """Returns the chance that a positive row outscores a negative one, with ties counting half."""
     return roc_area(_levels(labels, scores, np.ones(len(labels))))
 
 
@@ -45,7 +50,7 @@ def _shared_levels(rows: Outcomes) -> np.ndarray:
 
 
 class _Binned(SumMetric):
-    """Counts by class and logit."""
+    """Sums the weights of the negatives and the positives in narrow bins of the logit, in constant memory."""
 
     score_kinds = ("probability",)
 
@@ -84,7 +89,7 @@ class Auc(RowMetric):
 
 
 class PrAuc(RowMetric):
-    """Average precision."""
+    """The area under the precision-recall curve, as average precision."""
 
     title = "PR-AUC"
     score_kinds = ("probability",)

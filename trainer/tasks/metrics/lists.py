@@ -1,10 +1,25 @@
-"""Metrics of recommended lists. A row is a user: `labels` counts the held-out items, `outputs` has the list's items
-(-1 past its end), and `scores` is 1 for each that is a hit."""
+"""Metrics of recommended lists.
+
+In their `Outcomes`, a row is a user. `labels` counts the user's held-out items, `outputs` has the list's items (-1 past
+its end), and `scores` is 1 for each item that is a hit.
+"""
 
 import numpy as np
 
 from jagline.trainer.tasks.metrics.base import Outcomes, SumMetric
 from jagline.trainer.tasks.metrics.pointwise import MeanMetric
+
+
+def ndcg(hits: np.ndarray, targets: np.ndarray, k: int | None = None) -> np.ndarray:
+    """Returns each user's NDCG, from `hits` of [users, ranks] and each user's number of held-out items.
+
+    By default, the cut-off `k` is the number of ranks.
+    """
+    k = k or hits.shape[1]
+    discounts = 1 / np.log2(np.arange(k) + 2)
+    hits = hits[:, :k]
+    ideal = discounts.cumsum()[np.minimum(targets, k).astype(np.int64) - 1]
+    return np.asarray((hits * discounts[: hits.shape[1]]).sum(1) / ideal)
 
 
 class _ListMetric(MeanMetric):
@@ -16,10 +31,7 @@ class ListNdcg(_ListMetric):
     title = "NDCG"
 
     def per_row(self, rows: Outcomes) -> np.ndarray:
-        discounts = 1 / np.log2(np.arange(self.k) + 2)
-        hits = rows.scores[:, : self.k]
-        ideal = discounts.cumsum()[np.minimum(rows.labels, self.k).astype(np.int64) - 1]
-        return np.asarray((hits * discounts[: hits.shape[1]]).sum(1) / ideal)
+        return ndcg(rows.scores, rows.labels, self.k)
 
 
 class ListRecall(_ListMetric):

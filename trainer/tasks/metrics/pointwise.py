@@ -19,11 +19,12 @@ class MeanMetric(SumMetric):
 
 
 def log_losses(rows: Outcomes) -> np.ndarray:
-    """From the logits, as scores round to 0 and 1."""
+    """Returns each row's log loss. It is computed from the logits, since scores can round to 0 or 1."""
     if "log_losses" not in rows.shared:
         logits = rows.outputs
         if logits.shape[1] == 1:
-            losses = np.maximum(logits[:, 0], 0) - logits[:, 0] * rows.labels + np.log1p(np.exp(-np.abs(logits[:, 0])))
+            logit = logits[:, 0]
+            losses = np.maximum(logit, 0) - logit * rows.labels + np.log1p(np.exp(-np.abs(logit)))
         else:
             losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(len(logits)), rows.labels.astype(np.int64)]
         rows.shared["log_losses"] = losses
@@ -102,7 +103,7 @@ class Calibration(SumMetric):
 
 
 class NormalizedEntropy(SumMetric):
-    """The log loss over that of the best constant."""
+    """The log loss, divided by that of always predicting the positive rate."""
 
     title = "normalized entropy"
     higher_is_better = False
@@ -116,4 +117,5 @@ class NormalizedEntropy(SumMetric):
         if not 0 < positives < total:
             return None
         rate = positives / total
-        return float(loss / total / -(rate * math.log(rate) + (1 - rate) * math.log1p(-rate)))
+        entropy = -(rate * math.log(rate) + (1 - rate) * math.log1p(-rate))
+        return float(loss / total / entropy)

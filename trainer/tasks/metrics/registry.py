@@ -1,4 +1,4 @@
-"""The metrics by name, and which of them a run measures."""
+"""Finds metrics by name, and decides which of them a run measures."""
 
 import re
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ Figures = dict[str, Any]  # one task's metrics by key, with "rows"
 
 @dataclass(frozen=True)
 class MetricSpec:
-    """`[weighted_]NAME[@K]`."""
+    """A metric as the config names it: `[weighted_]NAME[@K]`."""
 
     name: str
     kind: type[Metric]
@@ -52,33 +52,44 @@ class MetricSpec:
 
     @staticmethod
     def parse(text: str, key: str = "") -> "MetricSpec":
+        """Reads a metric's name. `key` is the config key that it came from, for error messages."""
         match = re.fullmatch(r"(.*?)(?:@([1-9]\d*))?", text, re.DOTALL)
         assert match
-        weighted = text.startswith(_WEIGHTED) and ":" not in text
-        name = match[1].removeprefix(_WEIGHTED) if weighted else match[1]
+        name, cut_off = match.groups()
+        weighted = text.startswith(_WEIGHTED) and ":" not in text  # a user's module may have such a name
+        if weighted:
+            name = name.removeprefix(_WEIGHTED)
         kind = METRICS.get(name, key)
         if not (isinstance(kind, type) and issubclass(kind, Metric)):
             raise UserError(f"{key}: {name!r} must be a subclass of jagline.trainer.Metric.")
-        if match[2] and kind.default_k is None:
-            raise UserError(f"{key}: {name} has no cut-off. Write it without @{match[2]}.")
-        if match[2] and (len(match[2]) > 9 or int(match[2]) > _LARGEST_CUT_OFF):
+        if not cut_off:
+            return MetricSpec(name, kind, kind.default_k, weighted)
+        if kind.default_k is None:
+            raise UserError(f"{key}: {name} has no cut-off. Write it without @{cut_off}.")
+        if len(cut_off) > 9 or int(cut_off) > _LARGEST_CUT_OFF:  # int() refuses a very long text
             raise UserError(f"{key}: the cut-off of {name} may be at most {_LARGEST_CUT_OFF:,}.")
-        return MetricSpec(name, kind, int(match[2]) if match[2] else kind.default_k, weighted)
+        return MetricSpec(name, kind, int(cut_off), weighted)
 
     @property
     def key(self) -> str:
-        """In `metrics.json`."""
-        return _WEIGHTED * self.weighted + self.name + (f"@{self.k}" if self.k else "")
+        """The metric's key in `metrics.json`."""
+        key = f"{self.name}@{self.k}" if self.k else self.name
+        return _WEIGHTED + key if self.weighted else key
 
     @property
     def title(self) -> str:
-        return "weighted " * self.weighted + (self.kind.title or self.name) + (f"@{self.k}" if self.k else "")
+        title = self.kind.title or self.name
+        if self.k:
+            title += f"@{self.k}"
+        return f"weighted {title}" if self.weighted else title
 
     def for_task(self, task: Task) -> "MetricSpec":
+        """Returns the metric that this name means for the task, which is another one for lists of items."""
         return replace(self, kind=self.kind.for_lists) if task.score_kind == "list" and self.kind.for_lists else self
 
     def build(self, task: Task, bounded: bool = False) -> Metric:
-        return (self.kind.bounded if bounded and self.kind.bounded else self.kind)(task, self.k)
+        kind = self.kind.bounded if bounded and self.kind.bounded else self.kind
+        return kind(task, self.k)
 
     def measure(self, task: Task, rows: Outcomes) -> float | None:
         metric = self.build(task)
@@ -87,23 +98,29 @@ class MetricSpec:
 
 
 def metric_specs(config: RunConfig, tasks: Tasks) -> list[list[MetricSpec]]:
-    """Per task: its own, then those of `train.metrics` and `train.monitor`, and with `data.weight` each again."""
-    named = [(text, "train.metrics") for text in config.train.metrics]
-    named += [(config.train.monitor.rpartition("/")[2], "train.monitor")] if config.train.monitor else []
-    asked = [_asked(text, key, config, tasks) for text, key in named]
-    if len({task.score_kind for task in tasks}) > 1 or sum(task.score_kind == "amount" for task in tasks) > 1:
+    """Returns each task's metrics: its own, and then those of `train.metrics` and `train.monitor`.
+
+    With `data.weight`, the weighted form of each follows.
+    """
+    asked = [_asked(text, "train.metrics", config, tasks) for text in config.train.metrics]
+    if config.train.monitor:
+        asked.append(_asked(config.train.monitor.rpartition("/")[2], "train.monitor", config, tasks))
+    kinds = [task.score_kind for task in tasks]
+    if len(set(kinds)) > 1 or kinds.count("amount") > 1:  # only the losses of such tasks can be added up
         asked.append(MetricSpec.parse("loss"))
     by_task = []
     for task in tasks:
-        specs = [MetricSpec.parse(name) for name in (*task.metrics, *(task.group_metrics if config.data.group else ()))]
-        specs = [spec.for_task(task) for spec in specs]
+        names = [*task.metrics, *task.group_metrics] if config.data.group else task.metrics
+        specs = [MetricSpec.parse(name).for_task(task) for name in names]
         specs += [replace(spec, weighted=False) for spec in asked if task.score_kind in spec.kind.score_kinds]
-        specs += [replace(spec, weighted=True) for spec in specs] if config.data.weight else []
+        if config.data.weight:
+            specs += [replace(spec, weighted=True) for spec in specs]
         by_task.append(list(dict.fromkeys(specs)))
     return by_task
 
 
 def _asked(text: str, key: str, config: RunConfig, tasks: Tasks) -> MetricSpec:
+    """Parses a metric that the config `key` asks for, and checks that this run can measure it."""
     spec = MetricSpec.parse(text, key).for_task(tasks[0])
     if not any(task.score_kind in spec.kind.score_kinds for task in tasks):
         raise UserError(
@@ -117,7 +134,7 @@ def _asked(text: str, key: str, config: RunConfig, tasks: Tasks) -> MetricSpec:
 
 
 def title(key: str) -> str:
-    """Of a key in stored metrics. It imports no class of a user's."""
+    """Returns the title for a key of stored metrics. A user's own metric keeps its key, so that nothing is imported."""
     return key if ":" in key or key == "rows" else MetricSpec.parse(key).title
 
 

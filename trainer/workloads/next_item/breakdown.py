@@ -13,6 +13,7 @@ from jagline.trainer.retrieval.lists import CANDIDATES, NO_ITEM, ItemLists, Quer
 from jagline.trainer.retrieval.pipeline import RecommendationPipeline, Rules
 from jagline.trainer.retrieval.ranked import RankedSources
 from jagline.trainer.runtime.distributed import World
+from jagline.trainer.tasks.metrics.lists import ndcg
 
 HEADLINE_RANKS = 10  # the k of the metrics here
 PIPELINE = "pipeline"  # the row of the whole pipeline, among those of its sources
@@ -22,12 +23,6 @@ _SHORTEST_HISTORIES = (0, 1, 3, 6, 21, 101)
 _SHOWN_USERS = 5
 _SHOWN_EVENTS = 10
 _Z_95 = 1.96
-
-
-def ndcg(hits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Returns each user's NDCG, from `hits` of [users, ranks] and each user's number of held-out items."""
-    gains = 1 / np.log2(np.arange(hits.shape[1]) + 2)
-    return np.asarray(hits @ gains / np.cumsum(gains)[np.minimum(targets, len(gains)) - 1])
 
 
 class Breakdown:

@@ -11,7 +11,8 @@ from jagline.trainer.evaluation.list_scoring import Answered, ListScorer
 from jagline.trainer.retrieval.lists import CANDIDATES, NO_ITEM
 from jagline.trainer.retrieval.ranked import Blend, RankedSources
 from jagline.trainer.runtime.distributed import World
-from jagline.trainer.workloads.next_item.breakdown import HEADLINE_RANKS, ndcg
+from jagline.trainer.tasks.metrics.lists import ndcg
+from jagline.trainer.workloads.next_item.breakdown import HEADLINE_RANKS
 
 _MOST_USERS = 12_000  # the choice uses about this many users, since their features are all held in memory
 
@@ -94,7 +95,6 @@ def _summed_ndcg(pipeline: RankedSources, served: list[str], batches: list[_User
         for name in blend.votes.keys() - served:
             features[:, :, blend.columns(name)] = blend.means[blend.columns(name)]
         # A source's first feature is its vote, which is 0 for an item that it did not propose.
-
         proposed = users.is_real & features[:, :, [blend.columns(name).start for name in served]].any(2)
         order = np.argsort(np.where(proposed, -pipeline.ranker(features), np.inf), 1, kind="stable")
         hits = np.take_along_axis(users.hits & proposed, order, 1)
