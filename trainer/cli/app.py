@@ -35,6 +35,7 @@ for command in _COMMANDS:
 
 
 def main() -> None:
+    """Runs the command line, and exits with the command's status."""
     from jagline.trainer.cli.options import spread_values
     from jagline.trainer.runtime.console import configure_logging
     from jagline.trainer.runtime.failures import fail, leave

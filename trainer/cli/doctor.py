@@ -40,11 +40,12 @@ def doctor(
     for name, value in _facts(stack, gpus).items():
         typer.echo(f"{name:<9} {value}")
     # A mismatch shows when FBGEMM loads its libraries. torchrec takes seconds more, worth it only after a repair.
-    if found := problems(stack) or _import_failure("torchrec" if fix else "fbgemm_gpu"):
-        causes = " ".join(found)
+    causes = " ".join(problems(stack) or _import_failure("torchrec" if fix else "fbgemm_gpu"))
+    if causes:
         raise UserError(f"{causes} {'Install jagline in a new virtual environment.' if fix else remedy_for(causes)}")
-    if stack.fbgemm_folder and (found := gpus_without_kernels(gpus, stack.fbgemm_folder)):
-        raise UserError(" ".join(found))
+    unsupported_gpus = gpus_without_kernels(gpus, stack.fbgemm_folder) if stack.fbgemm_folder else []
+    if unsupported_gpus:
+        raise UserError(" ".join(unsupported_gpus))
     typer.echo("The installed packages fit together.")
     if gpu:
         failures = runner.run_checks(skip or ())

@@ -1,7 +1,6 @@
 """`jagline inspect`, `plan`, `report` and `compare`."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,8 +20,7 @@ def inspect(
     """Profile each column. With --label, flag likely leakage; with --against, show drift."""
     from jagline.trainer.insight import inspection
 
-    overrides = [argument for argument in data[1:] if "=" in argument and not Path(argument).exists()]
-    locations = [argument for argument in data if argument not in overrides]
+    locations, overrides = options.split_data_arguments(data)
     result = inspection.inspect(locations, label, against or None, overrides)
     show(result if json else inspection.describe(result))
 

@@ -38,26 +38,30 @@ Nproc = Annotated[int, typer.Option("--nproc", min=1, metavar="N", help="Start t
 Device = Annotated[
     str, typer.Option(metavar="auto|cpu|cuda", help="Where the model computes. auto takes a GPU if any.")
 ]
+AllowCustomHead = Annotated[bool, typer.Option("--allow-custom-head", help="Import the classes that a bundle names.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _LIST_OPTIONS = ("--data", "--valid", "--test", "--events", "--items", "--against", "--keep")
 
 
 def spread_values(arguments: Sequence[str]) -> list[str]:
-    """`--keep a b` as `--keep a --keep b`, and likewise the files that a shell makes of a glob."""
+    """Rewrites `--keep a b` as `--keep a --keep b`, and likewise the files that a shell makes of a glob."""
     spread: list[str] = []
     for argument in arguments:
-        option = spread[-2] if len(spread) > 1 and spread[-2] in _LIST_OPTIONS else None
-        if option and not argument.startswith("-"):
-            is_file = (
-                os.path.exists(argument)
-                and not argument.endswith((".yaml", ".yml", ".json"))
-                and not _is_model(argument)
-            )
-            if is_file if option != "--keep" else "=" not in argument and not _is_model(argument):
-                spread.append(option)
+        last_option = spread[-2] if len(spread) > 1 else ""
+        if last_option in _LIST_OPTIONS and _is_another_value(last_option, argument):
+            spread.append(last_option)
         spread.append(argument)
     return spread
+
+
+def _is_another_value(option: str, argument: str) -> bool:
+    """Returns whether `argument` goes on with the list of `option`, and is no option, model, config or override."""
+    if argument.startswith("-") or _is_model(argument):
+        return False
+    if option == "--keep":
+        return "=" not in argument
+    return os.path.exists(argument) and not argument.endswith((".yaml", ".yml", ".json"))
 
 
 def _is_model(path: str) -> bool:
@@ -70,13 +74,19 @@ def _is_override(argument: str) -> bool:
 
 
 def split_arguments(arguments: Sequence[str] | None) -> tuple[str | None, list[str]]:
-    """`[CONFIG] [key=value ...]`."""
+    """Splits `[CONFIG] [key=value ...]` into the config, if there is one, and the overrides."""
     configs = [argument for argument in arguments or [] if not _is_override(argument)]
     if len(configs) > 1:
         raise UserError(
             f"Give one config at most, not {configs[0]!r} and {configs[1]!r}. Overrides look like key=value."
         )
     return next(iter(configs), None), [argument for argument in arguments or [] if argument not in configs]
+
+
+def split_data_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Splits `P... [key=value ...]` into the locations and the overrides."""
+    overrides = [argument for argument in arguments[1:] if "=" in argument and not os.path.exists(argument)]
+    return [argument for argument in arguments if argument not in overrides], overrides
 
 
 def start_ranks(count: int) -> None:

@@ -56,24 +56,41 @@ def recommend(
     user_vectors: Annotated[str | None, _file("Write each user's vector.")] = None,
     item_vectors: Annotated[str | None, _file("Write each item's vector.")] = None,
     nearest_items: Annotated[str | None, _file("Write each item's K nearest items.")] = None,
-    allow_custom_head: Annotated[
-        bool, typer.Option("--allow-custom-head", help="Import the classes that a bundle names.")
-    ] = False,
+    allow_custom_head: options.AllowCustomHead = False,
     device: options.Device = "auto",
     nproc: options.Nproc = 1,
 ) -> None:
     """Write each user's best items, or the vectors behind them."""
-    from jagline.trainer.serving.scoring.recommend import recommend as run
+    from jagline.trainer.serving.scoring.recommend import recommend as write_lists
 
-    files = {"user_vectors": user_vectors, "item_vectors": item_vectors, "nearest_items": nearest_items}
-    if not out and (not any(files.values()) or (events and not user_vectors)):
+    outputs = [path for path in (out, user_vectors, item_vectors, nearest_items) if path]
+    if not outputs or (events and not out and not user_vectors):
         raise UserError("Name the file for the recommendations, with --out.")
-    rules = {"where": _where(where), "exclude": exclude, "max_per": _caps(max_per or []), "items": items or None}
+    conditions = _where(where)
+    caps = _caps(max_per or [])
     options.start_ranks(nproc)
-    choices = rules | {"rerank": rerank, "candidates": candidates, "ranker_weight": ranker_weight}
-    choices |= {"keep_seen": keep_seen, "reasons": reasons, "allowed": allowed, "allow_custom_head": allow_custom_head}
-    run(model, events or None, top_k, out, overrides=[f"train.device={device}", *(overrides or ())], **choices, **files)  # type: ignore[arg-type]
-    show("\n".join(f"Wrote {shown(path)}" for path in (out, *files.values()) if path))
+    write_lists(
+        model,
+        events or None,
+        top_k,
+        out,
+        overrides=[f"train.device={device}", *(overrides or ())],
+        where=conditions,
+        exclude=exclude,
+        max_per=caps,
+        items=items or None,
+        rerank=rerank,
+        candidates=candidates,
+        ranker_weight=ranker_weight,
+        keep_seen=keep_seen,
+        reasons=reasons,
+        allowed=allowed,
+        allow_custom_head=allow_custom_head,
+        user_vectors=user_vectors,
+        item_vectors=item_vectors,
+        nearest_items=nearest_items,
+    )
+    show("\n".join(f"Wrote {shown(path)}" for path in outputs))
 
 
 def _where(text: str | None) -> dict[str, Any] | None:

@@ -1,6 +1,6 @@
 """`jagline evaluate`, `predict`, `explain` and `audit`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,9 +9,6 @@ from jagline.trainer.cli.options import show
 from jagline.trainer.storage.locations import shown
 
 _Model = Annotated[str, typer.Argument(metavar="RUN_OR_BUNDLE", help="A run's folder, or an exported bundle.")]
-_AllowCustomHead = Annotated[
-    bool, typer.Option("--allow-custom-head", help="Import the head class that a bundle names.")
-]
 
 
 def evaluate(
@@ -20,7 +17,7 @@ def evaluate(
     overrides: options.Overrides = None,
     nproc: options.Nproc = 1,
     json: options.Json = False,
-    allow_custom_head: _AllowCustomHead = False,
+    allow_custom_head: options.AllowCustomHead = False,
 ) -> None:
     """Measure a run's best model, or a bundle, on labelled rows."""
     from jagline.trainer import api
@@ -32,8 +29,13 @@ def evaluate(
         return show(metrics)
     for task, figures in metrics.get("tasks", {"": metrics}).items():
         for name, value in figures.items():
-            text = "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
-            show(f"{task} {name:<19} {text}".lstrip())
+            show(f"{task} {name:<19} {_spelled_metric(value)}".lstrip())
+
+
+def _spelled_metric(value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
 
 
 def predict(
@@ -48,7 +50,7 @@ def predict(
         list[str] | None, typer.Option(metavar="COL", help="Input columns to copy beside the scores.")
     ] = None,
     nproc: options.Nproc = 1,
-    allow_custom_head: _AllowCustomHead = False,
+    allow_custom_head: options.AllowCustomHead = False,
 ) -> None:
     """Write one score per input row, in input order."""
     from jagline.trainer import api
@@ -69,7 +71,7 @@ def explain(
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COL", help="Input columns to copy beside the results.")
     ] = None,
-    allow_custom_head: _AllowCustomHead = False,
+    allow_custom_head: options.AllowCustomHead = False,
 ) -> None:
     """Write each row's score, with each input column's contribution to it.
 
@@ -87,14 +89,15 @@ def audit(run: options.Run, json: options.Json = False) -> None:
     from jagline.trainer.runs.folder import RunFolder
 
     result = check(RunFolder(run))
-    if json:
-        show(result)
-    else:
-        stages = {"Epoch": result["epochs"], "Final pass, epoch": result.get("final_pass", [])}
-        for title, epoch in ((title, epoch) for title, epochs in stages.items() for epoch in epochs):
-            extras = "".join(
-                f", {epoch[key]:,} {key}" for key in ("missing", "repeated", "skipped", "untrained") if epoch[key]
-            )
-            show(f"{title} {epoch['epoch']}: {epoch['status']}, {epoch['rows']:,} rows trained{extras}")
-        show("\n".join([*result["problems"], "The audit passed." if result["ok"] else "The audit failed."]))
+    show(result if json else _describe_audit(result))
     raise typer.Exit(0 if result["ok"] else 1)
+
+
+def _describe_audit(result: dict[str, Any]) -> str:
+    lines = []
+    for title, epochs in (("Epoch", result["epochs"]), ("Final pass, epoch", result.get("final_pass", []))):
+        for epoch in epochs:
+            counts = [f"{epoch['rows']:,} rows trained"]
+            counts += [f"{epoch[key]:,} {key}" for key in ("missing", "repeated", "skipped", "untrained") if epoch[key]]
+            lines.append(f"{title} {epoch['epoch']}: {epoch['status']}, {', '.join(counts)}")
+    return "\n".join([*lines, *result["problems"], "The audit passed." if result["ok"] else "The audit failed."])

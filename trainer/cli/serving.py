@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -43,10 +43,15 @@ def export(
 
     result = write(run, out, dtype, data=data or None, onnx=onnx, tolerance=tolerance, overrides=overrides or ())
     if json:
-        return show(result)
+        show(result)
+    else:
+        _show_export(result, out, dtype, onnx)
+
+
+def _show_export(result: dict[str, Any], out: str, dtype: str, onnx: bool) -> None:
     sizes = ", ".join(f"{part.replace('_', ' ')} {_size(size)}" for part, size in result["bytes"].items() if size)
     show(f"Wrote {shown(out)}: step {result['step']:,}, {dtype}, {_size(sum(result['bytes'].values()))} ({sizes}).")
-    origin = " made up from the encoders, as the run's data is not at hand" * result["made_up_rows"]
+    origin = " made up from the encoders, as the run's data is not at hand" if result["made_up_rows"] else ""
     show(
         f"Checked against the run on {result['rows']:,} rows{origin}: the largest gap is "
         f"{result['largest_gap']:.2g}, within {result['tolerance']:g}."
@@ -81,9 +86,7 @@ def serve(
     ] = Limits.batch_rows,
     threads: Annotated[int, typer.Option(min=1, metavar="N", help="Threads that the head computes on.")] = 1,
     poll_seconds: Annotated[float, typer.Option(min=0.01, metavar="S", help="Time between looks for deltas.")] = 1.0,
-    allow_custom_head: Annotated[
-        bool, typer.Option("--allow-custom-head", help="Import the head's module, if the bundle names one.")
-    ] = False,
+    allow_custom_head: options.AllowCustomHead = False,
     keep_alive: Annotated[
         float, typer.Option(min=0.1, metavar="S", help="How long a connection may idle between two requests.")
     ] = Limits.keep_alive_seconds,
@@ -101,16 +104,18 @@ def serve(
     ] = Limits.explained_rows,
 ) -> None:
     """Score requests over HTTP. With JAGLINE_SERVE_TOKEN set, they need it as a bearer token."""
-    from jagline.configs.section import parse_bytes
-    from jagline.trainer.bundles.bundle import Bundle
-
     require_extra("serve", "The server", "fastapi", "orjson", "prometheus_client", "uvicorn")
-    try:
-        limit = parse_bytes(max_body)
-    except ValueError as error:
-        raise UserError(f"--max-body cannot be {max_body!r}: {error}.") from None
-    if not (location(bundle) / "run.json").is_file():
-        Bundle(bundle)  # a wrong path is refused before the slow imports
+    limits = Limits(
+        rows=max_rows,
+        body_bytes=_body_bytes(max_body),
+        pending=max_pending,
+        batch_rows=batch_rows,
+        connections=max_connections,
+        history=max_history,
+        keep_alive_seconds=keep_alive,
+        explained_rows=max_explain_rows,
+    )
+    _refuse_wrong_path(bundle)
     import torch
 
     from jagline.trainer.retrieval.model import ItemModel
@@ -120,23 +125,11 @@ def serve(
     from jagline.trainer.serving.state.opening import open_store, store_errors_as_user_errors
     from jagline.trainer.workloads.stored import follow
 
-    token = os.environ.get(server.TOKEN_VARIABLE, "").strip() or None
-    if token is None and server.TOKEN_VARIABLE in os.environ and not no_token:
-        raise UserError(f"{server.TOKEN_VARIABLE} is set, but empty. Give it a secret, or unset it.")
+    token = _token(server.TOKEN_VARIABLE, no_token)
     listener = server.listen(host, port, guarded=bool(token) or no_token)
     torch.set_num_threads(threads)
     follower = follow(bundle, allow_custom_head, device)
     server.allow_more_files()
-    limits = Limits(
-        rows=max_rows,
-        body_bytes=limit,
-        pending=max_pending,
-        batch_rows=batch_rows,
-        connections=max_connections,
-        history=max_history,
-        keep_alive_seconds=keep_alive,
-        explained_rows=max_explain_rows,
-    )
     model = follower.model
     if (events or state) and not isinstance(model, ItemModel):
         raise UserError(f"{shown(bundle)} scores rows. --events and --state are for a model of a log.")
@@ -146,11 +139,35 @@ def serve(
             logging.getLogger("jagline").info("Events and changes to items are kept in %s.", store.name)
             if events:
                 load_log(events, Histories(store, max_history), model)
-        del model  # which would outlast its replacement
+        del model  # This reference would keep the first model in memory after a newer one replaces it.
         running = server.Server(follower, listener, limits, token, poll_seconds, store)
     running.take_over_process()
     print(f"Serving step {follower.model.step:,} at {running.url}", flush=True)
     running.run()
+
+
+def _body_bytes(max_body: str) -> int:
+    from jagline.configs.section import parse_bytes
+
+    try:
+        return int(parse_bytes(max_body))
+    except ValueError as error:
+        raise UserError(f"--max-body cannot be {max_body!r}: {error}.") from None
+
+
+def _refuse_wrong_path(model: str) -> None:
+    """Raises `UserError` for what is neither a run nor a bundle, without waiting for the slow imports."""
+    from jagline.trainer.bundles.bundle import Bundle
+
+    if not (location(model) / "run.json").is_file():
+        Bundle(model)
+
+
+def _token(variable: str, no_token: bool) -> str | None:
+    token = os.environ.get(variable, "").strip() or None
+    if token is None and variable in os.environ and not no_token:
+        raise UserError(f"{variable} is set, but empty. Give it a secret, or unset it.")
+    return token
 
 
 def dump(
@@ -158,9 +175,7 @@ def dump(
     events: Annotated[str | None, typer.Option(metavar="F", help="Write the stored events, as a log.")] = None,
     items: Annotated[str | None, typer.Option(metavar="F", help="Write the item table, with all changes.")] = None,
     state: State = None,
-    allow_custom_head: Annotated[
-        bool, typer.Option("--allow-custom-head", help="Import the classes that a bundle names.")
-    ] = False,
+    allow_custom_head: options.AllowCustomHead = False,
 ) -> None:
     """Write what a server has collected, for the next training."""
     from jagline.trainer.serving.state.dump import dump as write

@@ -43,29 +43,31 @@ class Values:
         return Values(array, keys, present, lengths, _is_time(array.type, feature))
 
     def amounts(self) -> np.ndarray:
-        """In their own type, and times in seconds."""
+        """Returns the numbers in their own type, or times in seconds."""
         return (arrays.seconds if self.is_time else arrays.numbers)(self.array)[0]
 
     def numbers(self) -> np.ndarray | None:
-        """As floats, with NaN for what is missing or infinite. None for text."""
+        """Returns the values as floats, with NaN for what is missing or infinite, or None if they are text."""
         if arrays.is_text(self.array.type):
             return None
         values = self.amounts().astype(np.float64)
         return np.where(self.present & np.isfinite(values), values, np.nan)
 
     def spelled(self, amount: float) -> str:
+        """Returns one of the `numbers` as text."""
         return spelled_time(amount) if self.is_time else text.spelled(int(amount) if amount.is_integer() else amount)
 
     def real_lengths(self) -> np.ndarray:
-        """Per row, the values that are present."""
+        """Returns how many values are present in each row."""
         if self.lengths is None:
             return self.present.astype(np.int64)
         return np.diff(arrays.offsets_of(self.present)[arrays.offsets_of(self.lengths)])
 
-    def spelling(self, place: int) -> str:
+    def spelling(self, index: int) -> str:
+        """Returns the value at this index as text."""
         if self.is_time:  # Python's own times end with the year 9999
-            return spelled_time(arrays.seconds(self.array[place : place + 1])[0][0])
-        value = self.array[place : place + 1]
+            return spelled_time(arrays.seconds(self.array[index : index + 1])[0][0])
+        value = self.array[index : index + 1]
         return text.spelled((value.cast(pa.large_binary()) if arrays.is_text(value.type) else value)[0].as_py())
 
 
@@ -81,16 +83,20 @@ def spelled_time(seconds: float) -> str:
 
 
 class ColumnSurvey:
+    """Tallies one column's nulls, lengths, range and distinct values, a chunk at a time."""
+
     def __init__(self, kind: pa.DataType, feature: FeatureConfig | None, capacity: int) -> None:
         self.kind = kind
         self.feature = feature
         self.is_list = arrays.is_list(kind)
         self._is_time = _is_time(kind.value_type if self.is_list else kind, feature)
-        self.rows = self.nulls = self.values = 0
+        self.rows = 0
+        self.nulls = 0
+        self.values = 0
         self._capacity = capacity
         self._buffered = 0
         self.lengths: list[int] = []  # the least and the most
-        self.extremes: list[Any] = []
+        self.extremes: list[Any] = []  # the smallest value and the largest
         self.counter = None if self.is_list and pa.types.is_floating(kind.value_type) else KeyCounter(capacity)
 
     def add(self, array: pa.Array) -> None:
@@ -107,10 +113,11 @@ class ColumnSurvey:
                 self.counter.counts()
                 self._buffered = 0
         if not arrays.is_text(values.array.type):
-            found = values.amounts()[values.present]
-            self.extremes = _span(self.extremes, found[np.isfinite(found)])
+            amounts = values.amounts()[values.present]
+            self.extremes = _span(self.extremes, amounts[np.isfinite(amounts)])
 
     def summary(self, sample: pa.ChunkedArray) -> dict[str, Any]:
+        """Returns the column's figures for `inspect`. Its frequent values are spelled as they are in `sample`."""
         extremes = [spelled_time(end) for end in self.extremes] if self._is_time else self.extremes
         return {
             "nulls": self.nulls,
@@ -130,20 +137,22 @@ class ColumnSurvey:
     def _top(self, sample: pa.ChunkedArray) -> list[dict[str, Any]]:
         if self.counter is None:
             return []
-        (keys, counts) = self.counter.counts()
+        keys, counts = self.counter.counts()
         values = Values.of(sample, self.feature)
         top = []
-        for place in np.argsort(-counts, kind="stable")[:_TOP_VALUES]:
+        for index in np.argsort(-counts, kind="stable")[:_TOP_VALUES]:
             # Only keys are counted. A value that is too rare to be in the sample has no spelling, and goes unlisted.
-            if (found := (values.keys == keys[place]) & values.present).any():
-                count = int(counts[place])
+            holders = (values.keys == keys[index]) & values.present
+            if holders.any():
+                count = int(counts[index])
                 top.append(
-                    {"value": values.spelling(int(found.argmax())), "count": count, "share": count / self.values}
+                    {"value": values.spelling(int(holders.argmax())), "count": count, "share": count / self.values}
                 )
         return top
 
 
 def _span(span: list[Any], values: np.ndarray) -> list[Any]:
+    """Returns the smallest and the largest among an earlier `span` and `values`, or nothing if both are empty."""
     ends = [*span, values.min().item(), values.max().item()] if len(values) else span
     return [min(ends), max(ends)] if ends else []
 
@@ -160,6 +169,7 @@ class Survey:
 
 
 def survey(source: Source, features: Mapping[str, FeatureConfig], row_limit: int) -> Survey:
+    """Surveys every column of `source`, in one pass over at most `row_limit` rows."""
     capacity = min(max(_COUNTED_KEYS // max(len(source.schema), 1), 10_000), 4_000_000)
     by_spelling = {source.find(column): feature for column, feature in features.items()}
     columns = {field.name: ColumnSurvey(field.type, by_spelling.get(field.name), capacity) for field in source.schema}

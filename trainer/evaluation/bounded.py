@@ -5,7 +5,7 @@ import torch
 
 from jagline.batches.features.encoder import NO_GROUP
 from jagline.batches.keys.hashing import uniform
-from jagline.trainer.evaluation.collecting import Collector, by_task, figures
+from jagline.trainer.evaluation.collecting import Collector, TaskRows, by_task, figures
 from jagline.trainer.evaluation.scorer import ScoredBatch, Scorer
 from jagline.trainer.tasks.metrics.base import Metric
 from jagline.trainer.tasks.metrics.registry import Figures, MetricSpec
@@ -15,7 +15,10 @@ _SAMPLE_SALT = 17
 
 
 class BoundedMetrics(Collector):
-    """A metric that keeps rows, and has no bounded form, sees `share` of the groups, or of the rows without groups."""
+    """Updates each metric as the batches come, and keeps none of them.
+
+    A metric that has no bounded form sees only `share` of the groups, or of the rows if they have no groups.
+    """
 
     def __init__(self, scorer: Scorer, specs: list[list[MetricSpec]], share: float) -> None:
         super().__init__(scorer, specs)
@@ -26,7 +29,7 @@ class BoundedMetrics(Collector):
         for task, task_specs in zip(scorer.tasks, specs, strict=True):
             if any(spec.key == "auc" for spec in task_specs):
                 task_specs = [*task_specs, MetricSpec.parse("auc_error_bound")]
-            self._metrics.append({spec: spec.build(task, True) for spec in task_specs})
+            self._metrics.append({spec: spec.build(task, bounded=True) for spec in task_specs})
         self._counts = torch.zeros(len(specs), 2, dtype=torch.long)  # labelled rows, and those without a weight
 
     def add(self, batch: ScoredBatch) -> None:
@@ -41,7 +44,7 @@ class BoundedMetrics(Collector):
         for metrics, (rows, unweighed) in zip(self._metrics, self._world.sum(self._counts).tolist(), strict=True):
             usable = [spec for spec in metrics if not (spec.weighted and unweighed)]
             values = {spec.key: self._merged(metrics.pop(spec)) for spec in usable}
-            results.append(figures(rows, values, unweighed and self._world.is_rank_zero))
+            results.append(figures(rows, values, warn_of_weights=unweighed > 0 and self._world.is_rank_zero))
         return list(self._world.broadcast(lambda: results))
 
     def _update(self) -> None:
@@ -52,11 +55,12 @@ class BoundedMetrics(Collector):
             self._counts[index] += torch.tensor([len(rows.row_ids), int(np.isnan(rows.weighted.weights).sum())])
             groups = np.asarray(scored.groups)[scored.known(index)]
             sampled = uniform(np.where(groups == NO_GROUP, rows.row_ids, groups), _SAMPLE_SALT) < self._share
-            samples = {False: rows.plain.take(sampled), True: rows.weighted.take(sampled)}
+            sample = TaskRows(rows.row_ids[sampled], rows.plain.take(sampled), rows.weighted.take(sampled))
             for spec, metric in self._metrics[index].items():
-                metric.update(samples[spec.weighted] if metric.keeps_rows else rows.seen_by(spec))
+                metric.update(sample.seen_by(spec) if metric.keeps_rows else rows.seen_by(spec))
 
     def _merged(self, metric: Metric) -> float | None:
+        """Returns the metric over all ranks' rows on rank 0, and None elsewhere."""
         for state in self._world.gather(torch.from_numpy(np.atleast_1d(metric.state())))[1:]:
             metric.merge(state.numpy())
         return metric.compute() if self._world.is_rank_zero else None

@@ -21,7 +21,7 @@ _CHUNK_ROWS = 4096
 
 
 class BundleScorer(Scorer):
-    """Unless the rows are `labelled`, every label is NaN."""
+    """Scores a source chunk by chunk. Unless the rows are `labelled`, every label is NaN."""
 
     def __init__(self, model: RowModel, source: Source, labelled: bool) -> None:
         config = model.encoder.config
@@ -62,6 +62,10 @@ class BundleScorer(Scorer):
             weights = floats(chunk[self._weight]) if self._weight else np.ones(len(chunk))
         with reading(self._group):
             keys, present = canonical_keys(chunk[self._group] if self._group else pa.nulls(len(chunk), pa.int64()))
-        groups = np.where(True if present is None else present, keys.view(np.int64), NO_GROUP)
-        arrays = labels, np.where(weights >= 0, weights, np.nan), np.arange(first_row, first_row + len(chunk)), groups
-        return ScoredBatch(outputs, *map(torch.from_numpy, arrays))
+        return ScoredBatch(
+            outputs=outputs,
+            labels=torch.from_numpy(labels),
+            weights=torch.from_numpy(np.where(weights >= 0, weights, np.nan)),
+            row_ids=torch.arange(first_row, first_row + len(chunk)),
+            groups=torch.from_numpy(np.where(True if present is None else present, keys.view(np.int64), NO_GROUP)),
+        )

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,9 +26,11 @@ _SMALLEST_SCALE = 0.01  # keeps the order of the scores
 
 @dataclass
 class Fit:
+    """A calibration, with one entry for each of the head's outputs."""
+
     scale: list[float]
-    shift: list[float]  # that suits these rows
-    served_shift: list[float]  # differs if these rows' negatives were sampled
+    shift: list[float]  # suits the rows that it was fitted to
+    served_shift: list[float]  # suits live traffic, and differs if those rows' negatives were sampled
 
 
 class CalibrationRows:
@@ -40,12 +43,13 @@ class CalibrationRows:
 
     def add(self, batch: ScoredBatch) -> None:
         if self._stride > 1:
+            # A multiplicative hash picks the rows, so that a period in the data cannot bias the sample.
             chosen = ((batch.row_ids % 2**31 * _SCRAMBLE >> 16) % self._stride == 0).nonzero()[:, 0]
             batch = ScoredBatch(*(column[chosen] for column in batch))
         self._parts.append(batch)
 
     def fit(self, sampling_shift: list[float], scales: bool = True) -> Fit:
-        """All ranks call it, and get the same answer."""
+        """Returns the calibration that suits the sample. All ranks call it, and get the same answer."""
         rows = self._scorer.gathered(self._parts)
 
         def fitted() -> dict[str, list[float]]:
@@ -55,34 +59,54 @@ class CalibrationRows:
         return Fit(**self._scorer.world.broadcast(fitted))
 
 
+class _TaskRows(NamedTuple):
+    outputs: Tensor
+    labels: Tensor
+    weights: Tensor  # with a mean of 1
+
+    def loss(self, task: Task, outputs: Tensor) -> Tensor:
+        """Returns the weighted sum of the task's loss, if the rows had these outputs."""
+        return task.loss(outputs, self.labels) @ self.weights
+
+    def can_calibrate(self) -> bool:
+        if len(self.labels) < _FEWEST_ROWS:
+            return False
+        return bool(self.labels.min() < self.labels.max() and self.outputs.isfinite().all())
+
+
 def fit_calibration(
     tasks: Tasks, sampling_shift: list[float], outputs: Tensor, labels: Tensor, weights: Tensor, scales: bool = True
 ) -> Fit:
-    """`outputs` are the head's own. Without `scales`, only the shifts move."""
+    """Returns the scale and shift of each of the head's uncalibrated `outputs`. Without `scales`, only shifts move.
+
+    `sampling_shift` is what undoes the sampling of negatives in training.
+    """
     fit = Fit([], [], [])
-    for task, span, own in zip(tasks, tasks.spans, labels.double().unbind(1), strict=True):
-        known = ~(own.isnan() | weights.isnan()) & (weights > 0)
-        rows = outputs[known, span].double(), own[known], weights[known].double() / weights[known].mean()
+    for task, span, task_labels in zip(tasks, tasks.spans, labels.double().unbind(1), strict=True):
+        known = ~(task_labels.isnan() | weights.isnan()) & (weights > 0)
+        rows = _TaskRows(
+            outputs[known, span].double(), task_labels[known], weights[known].double() / weights[known].mean()
+        )
         scale = 1.0
         shift = torch.zeros(task.width, dtype=torch.float64)
-        sampling = sampling_shift[span][0]
-        sampled = bool(sampling)
-        if len(rows[1]) >= _FEWEST_ROWS and rows[1].min() < rows[1].max() and rows[0].isfinite().all():
+        correction = sampling_shift[span][0]
+        rows_are_sampled = bool(correction)
+        if rows.can_calibrate():
             task = _proper(task)
-            if sampling:  # validation rows may have been sampled like the training rows, or be whole
-                as_sampled, as_whole = (task.loss(rows[0] + by, rows[1]) @ rows[2] for by in (0.0, sampling))
-                sampled = bool(as_sampled <= as_whole)
-            start = sampling * (not sampled)
-            scale, shift = _scale_and_shift(task, rows[0] + start, *rows[1:], _SCALE_PRIOR if scales else _FIXED_PRIOR)
+            if correction:  # Validation rows may have been sampled like the training rows, or be whole.
+                rows_are_sampled = bool(rows.loss(task, rows.outputs) <= rows.loss(task, rows.outputs + correction))
+            start = 0.0 if rows_are_sampled else correction
+            rows = rows._replace(outputs=rows.outputs + start)
+            scale, shift = _scale_and_shift(task, rows, _SCALE_PRIOR if scales else _FIXED_PRIOR)
             shift = shift + scale * start
         fit.scale += [scale] * task.width
         fit.shift += shift.tolist()
-        fit.served_shift += (shift + sampling * sampled).tolist()
+        fit.served_shift += (shift + correction if rows_are_sampled else shift).tolist()
     return fit
 
 
 def _proper(task: Task) -> Task:
-    """Focal loss is at its least for scores that are not probabilities."""
+    """Returns the task with plain cross-entropy, as focal loss is least for scores that are not probabilities."""
     if "bce" in task.losses:
         task = copy.copy(task)
         task.config = task.config.replace(loss="bce")
@@ -90,19 +114,18 @@ def _proper(task: Task) -> Task:
 
 
 @torch.enable_grad()
-def _scale_and_shift(
-    task: Task, outputs: Tensor, labels: Tensor, weights: Tensor, scale_prior: float
-) -> tuple[float, Tensor]:
-    """Newton's method with backtracking. It scales about the mean output, so that the two hardly interact."""
+def _scale_and_shift(task: Task, rows: _TaskRows, scale_prior: float) -> tuple[float, Tensor]:
+    """Fits both by Newton's method with backtracking. Scaling about the mean output keeps the two from interacting."""
+    outputs = rows.outputs
     centre = outputs.mean(0)
     shifts = task.width if task.width <= _MOST_SHIFTS else 1
     prior = torch.tensor([scale_prior, *[_SHIFT_PRIOR] * shifts], dtype=torch.float64)
 
     def objective(change: Tensor) -> Tensor:
         calibrated = outputs + change[0] * (outputs - centre) + change[1:]
-        return task.loss(calibrated, labels) @ weights + prior @ change.square() / 2
+        return rows.loss(task, calibrated) + prior @ change.square() / 2
 
-    change = torch.zeros_like(prior)
+    change = torch.zeros_like(prior)  # that of the scale, and then those of the shifts
     for _ in range(_NEWTON_STEPS):
         value = objective(change.requires_grad_())
         (gradient,) = torch.autograd.grad(value, change, create_graph=True)

@@ -29,6 +29,8 @@ class TaskRows:
 
 
 class Collector(ABC):
+    """Takes a scorer's batches, and measures the metrics in `specs`, which has a list for each task."""
+
     scored: Scored | None = None  # on rank 0 after `finish`, if every row was kept
 
     def __init__(self, scorer: Scorer, specs: list[list[MetricSpec]]) -> None:
@@ -45,10 +47,11 @@ class Collector(ABC):
 
     @abstractmethod
     def finish(self) -> list[Figures]:
-        """Each task's metrics, on all ranks."""
+        """Returns each task's metrics, on all ranks."""
 
 
 def by_task(scored: Scored) -> Iterator[TaskRows]:
+    """Yields each task's labelled rows, both unweighted and weighted."""
     assert scored.weights is not None
     for index in range(len(scored.tasks)):
         known = scored.known(index)
@@ -56,7 +59,8 @@ def by_task(scored: Scored) -> Iterator[TaskRows]:
         yield TaskRows(scored.rows[known], rows, replace(rows, weights=scored.weights[known], shared={}))
 
 
-def figures(rows: int, values: dict[str, float | None], unweighable: bool) -> Figures:
-    if unweighable:
+def figures(rows: int, values: dict[str, float | None], warn_of_weights: bool) -> Figures:
+    """Returns one task's entry in `metrics.json`."""
+    if warn_of_weights:
         log.warning("Some of these rows have a missing or negative data.weight, so weighted metrics are left out.")
     return {"rows": rows} | {key: None if value is None else float(value) for key, value in values.items()}

@@ -18,28 +18,32 @@ class Difference:
 
     @property
     def error(self) -> float:
-        """The standard error."""
+        """The standard error of the difference."""
         return (self.high - self.low) / (2 * _Z)
 
     @staticmethod
     def of(difference: float, error: float) -> "Difference":
-        """From a normal estimate and its standard error."""
+        """Returns the interval and p-value of a normally distributed estimate with this standard error."""
         p_value = math.erfc(abs(difference) / error / math.sqrt(2)) if error else float(difference == 0)
         return Difference(difference, difference - _Z * error, difference + _Z * error, p_value)
 
 
 def _placements(positive: np.ndarray, scores: np.ndarray) -> list[np.ndarray]:
-    """For each positive row, then each negative one, the share of the other class below it. Ties count half."""
-    classes = scores[positive], scores[~positive]
-    return [
-        (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / (2 * len(others))
-        for own, others in zip(classes, map(np.sort, classes[::-1]), strict=True)
-    ]
+    """Returns the share of the other class below each positive row, and below each negative one. Ties count half."""
+    return [_share_below(scores[positive], scores[~positive]), _share_below(scores[~positive], scores[positive])]
+
+
+def _share_below(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+    ordered = np.sort(others)
+    return (np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")) / (2 * len(ordered))
 
 
 def auc_difference(positive: np.ndarray, first: np.ndarray, second: np.ndarray) -> Difference | None:
-    """The second's AUC less the first's. None without two rows of each class."""
+    """Returns the second's AUC less the first's, or None unless each class has two rows."""
     if min(np.count_nonzero(positive), np.count_nonzero(~positive)) < 2:
         return None
-    gains = [b - a for a, b in zip(_placements(positive, first), _placements(positive, second), strict=True)]
+    gains = [
+        after - before
+        for before, after in zip(_placements(positive, first), _placements(positive, second), strict=True)
+    ]
     return Difference.of(float(gains[0].mean()), math.sqrt(sum(gain.var(ddof=1) / len(gain) for gain in gains)))

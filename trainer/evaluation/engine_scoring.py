@@ -25,7 +25,7 @@ _CATALOGUE_ROWS = 1 << 15
 
 
 class EngineScorer(Scorer):
-    """Its batches stay on the device."""
+    """Scores a reader's rows with the Engine's model as it is now. The batches stay on the device."""
 
     def __init__(self, engine: Engine, reader: WindowReader) -> None:
         super().__init__(engine.config, engine.dense.tasks, engine.world, reader.plan.rows)
@@ -54,7 +54,10 @@ class EngineScorer(Scorer):
 
 
 def engine_source(engine: Engine) -> NeuralSource:
-    """The head as it is now. Each rank holds all item vectors, and all ranks must ask it equally often."""
+    """Returns the Engine's head, as it is now, as a candidate source.
+
+    Each rank holds all item vectors, and all ranks must ask the source equally often.
+    """
     maker = engine.maker
     assert isinstance(maker, EventBatchMaker)
 
@@ -66,15 +69,15 @@ def engine_source(engine: Engine) -> NeuralSource:
 
 
 def _item_vectors(engine: Engine, maker: EventBatchMaker) -> Tensor:
-    """[items, dim] on every rank's device, through the sharded lookups."""
+    """Returns [items, dim] on every rank's device. Each rank looks up its share of the items."""
     world = engine.world
     count = len(maker.encoder.catalogue)
     share = -(-count // world.size)
     rows = np.minimum(np.arange(share) + world.rank * share, count - 1)
     batches = (maker.of_items(rows[start : start + _CATALOGUE_ROWS]) for start in range(0, share, _CATALOGUE_ROWS))
-    ours = torch.cat([vectors for _, vectors in engine.score(batches)])
-    parts = [ours]
+    local_vectors = torch.cat([vectors for _, vectors in engine.score(batches)])
+    parts = [local_vectors]
     if world.size > 1:
-        parts = [torch.empty_like(ours) for _ in range(world.size)]
-        dist.all_gather(parts, ours)
+        parts = [torch.empty_like(local_vectors) for _ in range(world.size)]
+        dist.all_gather(parts, local_vectors)
     return torch.cat(parts)[:count]

@@ -25,7 +25,7 @@ class Evaluation:
 
 
 def evaluate(scorer: Scorer, validation: bool = False) -> Evaluation:
-    """On `validation` rows, a model with `train.calibrate` is first calibrated to them."""
+    """Returns the metrics of the scorer's examples. With `train.calibrate`, `validation` rows first calibrate it."""
     train = scorer.config.train
     tasks = scorer.tasks
     counts: dict[str, IdCounts] = {}
@@ -38,9 +38,12 @@ def evaluate(scorer: Scorer, validation: bool = False) -> Evaluation:
         for batch in scorer.batches(counts):
             collector.add(batch)
     results = collector.finish()
-    for figures, task_specs in zip(results, specs, strict=True):
-        figures |= {spec.key: None for spec in task_specs if scorer.cuts_groups and spec.name in _OF_WHOLE_GROUPS}
-    summary = results[0] | ({"tasks": dict(zip(tasks.names, results, strict=True))} if len(tasks) > 1 else {})
+    if scorer.cuts_groups:
+        for figures, task_specs in zip(results, specs, strict=True):
+            figures |= {spec.key: None for spec in task_specs if spec.name in _OF_WHOLE_GROUPS}
+    summary: dict[str, Any] = dict(results[0])
+    if len(tasks) > 1:
+        summary["tasks"] = dict(zip(tasks.names, results, strict=True))
     return Evaluation(summary, total_counts(scorer.world, counts), collector.scored)
 
 
@@ -60,6 +63,8 @@ def recentre(scorer: Scorer) -> None:
 
 
 def _measurable_specs(scorer: Scorer) -> list[list[MetricSpec]]:
+    """Returns each task's metrics, without those that need weights or groups that the examples lack."""
+
     def is_measurable(spec: MetricSpec) -> bool:
         return (scorer.has_weights or not spec.weighted) and (scorer.has_groups or not spec.kind.needs_groups)
 
@@ -69,6 +74,7 @@ def _measurable_specs(scorer: Scorer) -> list[list[MetricSpec]]:
 def _score_calibrated(
     scorer: Scorer, calibration: Calibration, collector: Collector, counts: dict[str, IdCounts]
 ) -> None:
+    """Fits the calibration, and gives `collector` the calibrated outputs. Bounded metrics need a second pass."""
     sample = CalibrationRows(scorer)
     keeps_outputs = isinstance(collector, ExactMetrics)
     calibration.set()

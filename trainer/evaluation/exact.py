@@ -8,6 +8,8 @@ from jagline.trainer.tasks.metrics.registry import Figures
 
 
 class ExactMetrics(Collector):
+    """Keeps every batch until `finish`, and leaves the scores in `scored`."""
+
     def finish(self) -> list[Figures]:
         everything = self._scorer.gathered(self._batches)
         self._batches = []
@@ -20,5 +22,5 @@ class ExactMetrics(Collector):
             unweighable = bool(np.isnan(rows.weighted.weights).any())
             usable = [spec for spec in specs if not (spec.weighted and unweighable)]
             values = {spec.key: spec.measure(task, rows.seen_by(spec)) for spec in usable}
-            results.append(figures(len(rows.row_ids), values, unweighable))
+            results.append(figures(len(rows.row_ids), values, warn_of_weights=unweighable))
         return results

@@ -42,7 +42,10 @@ class Answered(NamedTuple):
 
 
 class ListScorer(Scorer):
-    """Its outputs are each user's list, and after that a 1 for each hit. `users` gives at most so many at a time."""
+    """Scores users by their lists. A user's output is the list of k items, followed by k flags that mark the hits.
+
+    `users` takes the largest batch size, and yields the held-out users in such batches.
+    """
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class ListScorer(Scorer):
 
     @classmethod
     def over(cls, source: CandidateSource, reader: WindowReader, world: World) -> "ListScorer":
-        """For held-out users that lie on disk or in memory as rows, under the rules of the reader's config."""
+        """Returns a scorer of one source's lists for the reader's users, under the rules of the reader's config."""
         encoder = reader.encoder
         assert isinstance(encoder, EventEncoder)
         pipeline = RecommendationPipeline(source, encoder.catalogue, bool(encoder.config.events.exclude_seen))

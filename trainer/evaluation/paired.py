@@ -10,16 +10,17 @@ from jagline.trainer.tasks.metrics.registry import MetricSpec
 
 
 def compared_by(task: Task) -> tuple[MetricSpec, MetricSpec]:
-    """The metric that gets an interval, and a second to show beside it. DeLong's interval needs hard labels."""
+    """Returns the metric that gets an interval, and a second to show beside it."""
     by_kind = {"probability": ("auc", "logloss"), "amount": ("rmse", "mae"), "classes": ("logloss", "accuracy")}
     if task.score_kind == "list":
         return MetricSpec.parse("ndcg@10").for_task(task), MetricSpec.parse("hit_rate@10").for_task(task)
+    # DeLong's interval on the AUC needs hard labels.
     first, second = ("logloss", "auc") if task.config.soft else by_kind[task.score_kind]
     return MetricSpec.parse(first), MetricSpec.parse(second)
 
 
 def difference(task: Task, first: Outcomes, second: Outcomes, spec: MetricSpec | None = None) -> Difference | None:
-    """The second's metric less the first's, or None with too few rows. `spec` is by default the task's first."""
+    """Returns the second's metric less the first's, or None with too few rows. By default that is `compared_by`'s."""
     spec = spec or compared_by(task)[0]
     metric = spec.build(task)
     if not isinstance(metric, MeanMetric):
@@ -28,6 +29,6 @@ def difference(task: Task, first: Outcomes, second: Outcomes, spec: MetricSpec |
         return None
     gains = (metric.per_row(second) - metric.per_row(first)) * first.weights / first.weights.mean()
     change = (spec.measure(task, second) or 0) - (spec.measure(task, first) or 0)
-    # The delta method, for a metric such as RMSE that is a function of the mean.
+    # The delta method gives the error of a metric that is a function of a mean, such as RMSE.
     slope = change / gains.mean() if gains.mean() else 1.0
     return Difference.of(change, float(abs(slope) * gains.std(ddof=1) / np.sqrt(len(gains))))

@@ -35,7 +35,7 @@ def predict_rows(
 
 @contextmanager
 def _spooled_scores(scorer: Scorer, counts: dict[str, IdCounts], out: Location | None) -> Iterator[list[np.ndarray]]:
-    """On rank 0, the scores in order. Each rank's scores wait in a file of their own."""
+    """Scores all rows into a file for each rank, and gives rank 0 those files in order, mapped into memory."""
     world = scorer.world
     with shared_scratch(world, out) as folder:
         with (folder / str(world.rank)).open("wb") as file:

@@ -15,12 +15,13 @@ from jagline.trainer.runtime.distributed import World
 def scoring_reader(
     selection: Selection, encoder: Encoder, world: World, labelled: bool, cache_bytes: int = 0
 ) -> WindowReader:
+    """Returns a reader of the selected rows in their own order."""
     plan = DataPlan(selection, encoder.config.data.window_rows)
     return WindowReader(plan, encoder, labelled, False, cache_bytes, world.cores)
 
 
 def scoring_steps(reader: WindowReader, world: World, most_rows: int | None = None) -> Generator[Step, None, None]:
-    """Every rank gets the same number of steps, padded to the same size, of at most `most_rows` rows."""
+    """Yields this rank's steps, of at most `most_rows` rows. All ranks get equally many, padded to the same size."""
     encoder = reader.encoder
     batch_size = max(encoder.config.train.batch_size, scoring_rows(encoder.layout) * world.size)
     if most_rows is not None:

@@ -17,6 +17,8 @@ _STORED_PLACES = 10  # of a list, which is as far as `compare` looks
 
 @dataclass
 class Scored:
+    """The labels and scores of some examples, for all tasks."""
+
     rows: np.ndarray  # each row's number in its source
     labels: np.ndarray  # [rows, tasks], encoded: NaN where a task leaves the row out
     scores: np.ndarray  # [rows, scores]
@@ -28,11 +30,11 @@ class Scored:
     inputs: KeptInputs | None = field(default=None, kw_only=True)  # what a run stores of rows that were in memory
 
     def known(self, index: int) -> np.ndarray:
-        """Which rows have a label for the task."""
+        """Returns which rows have a label for the task."""
         return ~np.isnan(self.labels[:, index])
 
     def task(self, index: int, chosen: np.ndarray | slice = slice(None)) -> Outcomes:
-        """The task's labelled rows among those `chosen`, each with a weight of 1."""
+        """Returns the task's labelled rows among those `chosen`, each with a weight of 1."""
         span = self.tasks.spans[index]
         labels = self.labels[chosen, index].astype(np.float64)
         scores = self.scores[chosen, span]
@@ -56,6 +58,7 @@ class Scored:
         return cls(table["row"].to_numpy(), labels.astype(np.float64), scores, tasks)
 
     def _logits(self, index: int, scores: np.ndarray) -> np.ndarray:
+        """Returns outputs that would give these scores, for a run that has stored only the scores."""
         kind = self.tasks[index].score_kind
         if kind == "amount":
             return scores
@@ -65,7 +68,7 @@ class Scored:
 
 @dataclass
 class ScoredLists(Scored):
-    """A row is a user. Its label counts the held-out items, `outputs` is its list, and `scores` is 1 for each hit."""
+    """Users' lists. A user's label counts the held-out items, `outputs` is the list, and `scores` marks the hits."""
 
     catalogue_size: int = 0
 

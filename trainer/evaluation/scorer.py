@@ -30,7 +30,7 @@ class ScoredBatch(NamedTuple):
 
 
 class Scorer(ABC):
-    """All ranks go through `batches` together, and each gets its own share of the examples, in order."""
+    """A model with examples to score. All ranks go through `batches` together, and each gets its share, in order."""
 
     calibration: Calibration | None = None  # of a model that is still training, which validation fits anew
     has_weights = False  # whether the examples have the column `data.weight`
@@ -47,14 +47,14 @@ class Scorer(ABC):
 
     @abstractmethod
     def batches(self, counts: dict[str, IdCounts]) -> Iterator[ScoredBatch]:
-        """`counts` gains this rank's tallies of IDs and missing values, by column."""
+        """Yields this rank's scored examples. `counts` gains its tallies of IDs and missing values, by column."""
 
     def no_outputs(self) -> Tensor:
-        """The outputs for no example, which have the shape and type of all others."""
+        """Returns the outputs for no example, which have the shape and type of all others."""
         return torch.zeros(0, self.tasks.width)
 
     def scored(self, batch: ScoredBatch) -> Scored:
-        """The scores of a batch on the host."""
+        """Returns the scores of a batch that is on the host."""
         scores = self.tasks.scores(batch.outputs)
         if not np.isfinite(scores).all():
             raise UserError(
@@ -64,7 +64,7 @@ class Scorer(ABC):
         return Scored(row_ids, labels, scores, self.tasks, outputs, weights, groups, inputs=self.kept_inputs)
 
     def joined(self, batches: Iterable[ScoredBatch]) -> ScoredBatch:
-        """These batches as one, on the host and in the same types on every rank."""
+        """Returns these batches as one, on the host and in the same types on every rank."""
         no_ids = torch.zeros(0, dtype=torch.long)
         no_numbers = torch.zeros(0, dtype=torch.float64)
         empty = ScoredBatch(self.no_outputs(), no_numbers.view(0, len(self.tasks)), no_numbers, no_ids, no_ids)
@@ -72,12 +72,13 @@ class Scorer(ABC):
         return ScoredBatch(*(column.to(like.dtype) for column, like in zip(columns, empty, strict=True)))
 
     def gathered(self, batches: Iterable[ScoredBatch]) -> ScoredBatch:
-        """On rank 0, every rank's batches as one. Elsewhere it is empty."""
+        """Returns every rank's batches as one on rank 0, and an empty batch elsewhere."""
         columns = [self.world.gather(column) for column in self.joined(batches)]
         return ScoredBatch(*map(torch.cat, columns)) if self.world.is_rank_zero else self.joined([])
 
 
 def total_counts(world: World, counts: dict[str, IdCounts]) -> dict[str, IdCounts]:
+    """Returns the sum of all ranks' tallies. All ranks call it."""
     total: dict[str, IdCounts] = {}
     for part in world.all_gather({column: asdict(tally) for column, tally in counts.items()}):
         add_counts(total, {column: IdCounts(**tally) for column, tally in part.items()})

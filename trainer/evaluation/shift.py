@@ -18,45 +18,56 @@ _SHOWN = 10
 
 
 def shares_of(counts: Mapping[str, IdCounts]) -> Shares:
-    return {
-        "unseen": {column: [own.unseen + own.out_of_range, own.ids] for column, own in counts.items() if own.ids},
-        "missing": {column: [own.missing, own.rows] for column, own in counts.items() if own.rows},
-    }
+    """Returns each column's counts of unseen and missing values, as a run stores them."""
+    unseen = {column: [tally.unseen + tally.out_of_range, tally.ids] for column, tally in counts.items() if tally.ids}
+    missing = {column: [tally.missing, tally.rows] for column, tally in counts.items() if tally.rows}
+    return {"unseen": unseen, "missing": missing}
 
 
 def warn_of_shift(usual: Shares | None, counts: Mapping[str, IdCounts], where: str) -> None:
-    found = []
+    """Logs a warning if the rows called `where` have clearly more unseen or missing values than is `usual`."""
+    if not usual or not log.isEnabledFor(logging.INFO):
+        return
+    clauses = []
     for kind, columns in shares_of(counts).items():
         for column, (count, total) in columns.items():
-            if (before := (usual or {}).get(kind, {}).get(column)) is None:
+            if column not in usual.get(kind, {}):
                 continue
-            share = count / total
-            normal = before[0] / before[1]
-            pooled = (count + before[0]) / (total + before[1])
-            noise = _ERRORS * math.sqrt(max(pooled * (1 - pooled), 0) * (1 / total + 1 / before[1]))
-            if share - normal > max(min(_LARGE_RISE, _SMALL_RISE + (_FACTOR - 1) * normal), noise):
-                found.append(f"{column} is {share:.0%} {kind}, against {normal:.0%}")
-    if found and log.isEnabledFor(logging.INFO):
-        more = f"; and {len(found) - _SHOWN} more" * (len(found) > _SHOWN)
+            usual_count, usual_total = usual[kind][column]
+            if _has_clearly_risen(usual_count, usual_total, count, total):
+                clauses.append(f"{column} is {count / total:.0%} {kind}, against {usual_count / usual_total:.0%}")
+    if len(clauses) > _SHOWN:
+        clauses[_SHOWN:] = [f"and {len(clauses) - _SHOWN} more"]
+    if clauses:
         log.warning(
-            "%s differs from the validation rows: %s%s. Check how those columns are made, or train on newer rows.",
+            "%s differs from the validation rows: %s. Check how those columns are made, or train on newer rows.",
             where,
-            "; ".join(found[:_SHOWN]),
-            more,
+            "; ".join(clauses),
         )
 
 
+def _has_clearly_risen(usual_count: int, usual_total: int, count: int, total: int) -> bool:
+    """Returns whether a share has risen both by more than chance explains and by enough to matter."""
+    usual_share = usual_count / usual_total
+    pooled_share = (count + usual_count) / (total + usual_total)
+    noise = _ERRORS * math.sqrt(max(pooled_share * (1 - pooled_share), 0) * (1 / total + 1 / usual_total))
+    rise_that_matters = min(_LARGE_RISE, _SMALL_RISE + (_FACTOR - 1) * usual_share)
+    return count / total - usual_share > max(rise_that_matters, noise)
+
+
 def report_out_of_range(counts: Mapping[str, IdCounts], where: str) -> None:
-    found = [
-        f"{column}: {tally.out_of_range:,}"
-        + (f" (from {tally.smallest} to {tally.largest})" if tally.smallest is not None else "")
-        for column, tally in counts.items()
-        if tally.out_of_range
-    ]
-    if found and log.isEnabledFor(logging.INFO):
-        log.warning("IDs out of range in %s were treated as missing. %s.", where, "; ".join(found))
+    """Logs a warning about IDs that were out of range, and another about events later than their row."""
+    if not log.isEnabledFor(logging.INFO):
+        return
+    out_of_range = []
+    for column, tally in counts.items():
+        if tally.out_of_range:
+            extremes = "" if tally.smallest is None else f" (from {tally.smallest} to {tally.largest})"
+            out_of_range.append(f"{column}: {tally.out_of_range:,}{extremes}")
+    if out_of_range:
+        log.warning("IDs out of range in %s were treated as missing. %s.", where, "; ".join(out_of_range))
     late = [f"{column}: {tally.future:,}" for column, tally in counts.items() if tally.future]
-    if late and log.isEnabledFor(logging.INFO):
+    if late:
         log.warning(
             "Events later than their row's time in %s were dropped. %s. If that is the wrong time, set data.time.",
             where,

@@ -14,17 +14,20 @@ _NO_GAIN = 0.999  # a loss, as a share of the best constant's
 
 
 def verdicts(tasks: Tasks, split: str, metrics: Mapping[str, Any], scored: Scored | None) -> Iterator[str]:
-    """`split` is `validation` or `test`. Without `scored`, only binary tasks are held against a constant."""
+    """Yields a warning for each task whose rows show nothing, or whose model is no better than a constant.
+
+    `split` is `validation` or `test`. Without `scored`, only binary tasks are held against a constant.
+    """
+    remedy = " They cannot pick the best model: give --valid rows with every class." if split == "validation" else ""
     for index, task in enumerate(tasks):
-        own = metrics["tasks"][task.name] if "tasks" in metrics else metrics
+        figures = metrics["tasks"][task.name] if "tasks" in metrics else metrics
         labels = None if scored is None else scored.labels[scored.known(index), index]
-        remedy = " They cannot pick the best model: give --valid rows with every class." * (split == "validation")
-        if not own["rows"]:
+        if not figures["rows"]:
             yield f"The {split} rows have no labels for {task.name}.{remedy}"
-        elif own.get("positive_rate") in (0, 1) or (labels is not None and labels.min() == labels.max()):
+        elif figures.get("positive_rate") in (0, 1) or (labels is not None and labels.min() == labels.max()):
             kind = "one value" if task.score_kind == "amount" else "one class"
             yield f"The {split} rows have only {kind} of {task.name}.{remedy}"
-        elif (relative := _relative_loss(task, own, labels)) is not None and relative >= _NO_GAIN:
+        elif (relative := _relative_loss(task, figures, labels)) is not None and relative >= _NO_GAIN:
             yield (
                 f"On the {split} rows, the model predicts {task.name} no better than a constant: its "
                 f"{'RMSE' if task.score_kind == 'amount' else 'log loss'} is {relative:.3f} times the constant's."
@@ -32,6 +35,7 @@ def verdicts(tasks: Tasks, split: str, metrics: Mapping[str, Any], scored: Score
 
 
 def retrieval_verdicts(split: str, metrics: Mapping[str, Any], baselines: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a warning if no user could be measured, or if a baseline does as well as the model."""
     if not metrics["rows"]:
         yield f"No {split} user has an item that is new to them. To rank repeats, set events.exclude_seen=false."
     elif better := [BASELINES[name] for name, figures in baselines.items() if figures["ndcg@10"] >= metrics["ndcg@10"]]:
@@ -39,6 +43,7 @@ def retrieval_verdicts(split: str, metrics: Mapping[str, Any], baselines: Mappin
 
 
 def _relative_loss(task: Task, metrics: Mapping[str, Any], labels: np.ndarray | None) -> float | None:
+    """Returns the model's loss as a share of the best constant's, if that is known."""
     if task.score_kind == "probability" or labels is None:
         return metrics.get("weighted_normalized_entropy") or metrics.get("normalized_entropy")
     if task.score_kind == "amount":

@@ -52,7 +52,7 @@ class KeptColumns:
 
 
 def _json_key(source: Source, tasks: Tasks, keep: Sequence[str], out: Location) -> str:
-    """The column that names the scores in a `.json`, which has room for one score a key."""
+    """Returns the column that names the scores in a `.json`, which has room for one score a key."""
     if len(keep) > 1 or (not keep and source.find(_JSON_KEY) is None):
         raise UserError(f"{out} maps one key to each score. Name its column with a single --keep, or write .jsonl.")
     if len([*tasks]) > 1:
@@ -85,7 +85,7 @@ def beside_scores(
 
 
 def write_scores(out: Location, tables: Iterator[pa.Table]) -> None:
-    """In the format that the name says, where `.json` is the PCVR competition's."""
+    """Writes the tables in the format that the file's name says, where `.json` is the PCVR competition's."""
     if format_of(out)[0] != ".json":
         return write_table(out, tables)
     everything = pa.concat_tables(tables)

@@ -40,7 +40,7 @@ class Explanation(NamedTuple):
 
 
 class Explainer:
-    """It holds no weights, so it serves a run as well as a bundle, before and after a delta. Threads may share it.
+    """Computes Shapley values for a model's input columns. It holds no weights, and threads may share it.
 
     The players of the Shapley values are the input columns. Parallel lists make one player, whose share they split
     equally. A side table's columns are part of their key's player. Transforms are computed anew for every mixed row,

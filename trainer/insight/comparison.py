@@ -29,154 +29,208 @@ _LISTED_KEYS = 40
 _UNLISTED_METRICS = ("normalized_entropy", "positive_rate", "weighted_normalized_entropy", "weighted_positive_rate")
 
 
+class _UnpairedError(Exception):
+    """Says why two runs' scores cannot be set side by side."""
+
+
 def compare(runs: Sequence[str | os.PathLike[str]], data: Data = None) -> dict[str, Any]:
-    """Each later run against the first: on their stored scores, or on `data`, which all of them then score."""
+    """Compares each later run with the first: on their stored scores, or on `data`, which all of them then score."""
     if len(runs) < 2:
         raise UserError("Name at least two runs to compare. The first is the baseline.")
     records = [RunRecord(run) for run in runs]
     results = [record.results() for record in records]
-    scored: dict[str, Sequence[Scored | None]]
+    scored_by_split: dict[str, Sequence[Scored | None]]
     if data is None:
-        splits = [name for name in SPLITS if any(name in result for result in results)]
-        scored = {name: [record.stored_scores(name) for record in records] for name in splits}
+        splits = [split for split in SPLITS if any(split in result for result in results)]
+        scored_by_split = {split: [record.stored_scores(split) for record in records] for split in splits}
     else:
-        data = materialised(data) if is_table(data) else Scoped(data, pins_for([data], has_condition=False))
-        # Records of their own, so that only one model is in memory at a time.
-        fresh = [RunRecord(run).score(data) for run in runs]
-        for record, result, found in zip(records, results, fresh, strict=True):
-            result["data"] = {task.name: _metrics(task, found.task(place)) for place, task in enumerate(record.tasks)}
-        scored = {"data": fresh}
-    configs = [flatten(config_values(record.config)) for record in records]
-    settings = {key: [config.get(key) for config in configs] for config in configs for key in config}
+        new_scores = _score_with_each(runs, data)
+        for result, scored in zip(results, new_scores, strict=True):
+            result["data"] = {task.name: _metrics(task, scored.task(index)) for index, task in enumerate(scored.tasks)}
+        scored_by_split = {"data": new_scores}
+
+    differences = []
+    for split, scores in scored_by_split.items():
+        for number in range(1, len(runs)):
+            for task in records[0].tasks.names:
+                entry: dict[str, Any] = {"run": shown(runs[number]), "split": split, "task": task}
+                try:
+                    entry |= _difference(split, task, (records[0], records[number]), (scores[0], scores[number]))
+                except _UnpairedError as reason:
+                    entry |= {"paired": False, "reason": str(reason)}
+                differences.append(entry)
     return {
-        "runs": [
-            {
-                "run": shown(run),
-                "finished": record.metrics is not None,
-                "steps": record.progress.step,
-                "rows_per_second": record.metrics and record.metrics["train"]["rows_per_second"],
-                "metrics": result,
-            }
-            for run, record, result in zip(runs, records, results, strict=True)
-        ],
-        "config": {key: values for key, values in settings.items() if any(value != values[0] for value in values)},
-        "differences": [
-            {"run": shown(runs[number]), "split": name, "task": task}
-            | _difference(name, task, (records[0], records[number]), (found[0], found[number]))
-            for name, found in scored.items()
-            for number in range(1, len(runs))
-            for task in records[0].tasks.names
-        ],
+        "runs": [_summary(run, record, result) for run, record, result in zip(runs, records, results, strict=True)],
+        "config": _differing_settings(records),
+        "differences": differences,
     }
+
+
+def _score_with_each(runs: Sequence[str | os.PathLike[str]], data: Data) -> list[Scored]:
+    same_rows = materialised(data) if is_table(data) else Scoped(data, pins_for([data], has_condition=False))
+    # Each record is dropped once it has scored, so that only one model is in memory at a time.
+    return [RunRecord(run).score(same_rows) for run in runs]
 
 
 def _metrics(task: Task, rows: Outcomes) -> dict[str, Any]:
     return {"rows": len(rows.labels)} | {spec.key: spec.measure(task, rows) for spec in compared_by(task)}
 
 
+def _summary(run: str | os.PathLike[str], record: RunRecord, metrics: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "run": shown(run),
+        "finished": record.metrics is not None,
+        "steps": record.progress.step,
+        "rows_per_second": record.metrics["train"]["rows_per_second"] if record.metrics else None,
+        "metrics": metrics,
+    }
+
+
+def _differing_settings(records: Sequence[RunRecord]) -> dict[str, list[Any]]:
+    """Returns each run's value for every config key on which the runs disagree."""
+    configs = [flatten(config_values(record.config)) for record in records]
+    keys = dict.fromkeys(key for config in configs for key in config)
+    settings = {key: [config.get(key) for config in configs] for key in keys}
+    return {key: values for key, values in settings.items() if any(value != values[0] for value in values)}
+
+
 def _difference(
-    name: str, task: str, records: tuple[RunRecord, RunRecord], scored: tuple[Scored | None, Scored | None]
+    split: str, task_name: str, records: tuple[RunRecord, RunRecord], scores: tuple[Scored | None, Scored | None]
 ) -> dict[str, Any]:
-    def unpaired(reason: str) -> dict[str, Any]:
-        return {"paired": False, "reason": reason}
-
-    for record, found in zip(records, scored, strict=True):
-        if found is None:
-            why = "is not finished" if record.metrics is None else f"has no stored {SPLITS[name]} scores"
-            return unpaired(f"{record.folder.path} {why}")
-    first, second = scored
+    """Returns the second run's metric less the first's, with its interval. Raises `_UnpairedError` if there is none."""
+    for record, scored in zip(records, scores, strict=True):
+        if scored is None:
+            problem = "is not finished" if record.metrics is None else f"has no stored {SPLITS[split]} scores"
+            raise _UnpairedError(f"{record.folder.path} {problem}")
+    first, second = scores
     assert first is not None and second is not None
-    baseline, other = (record.tasks.names for record in records)
-    if task not in other and len(baseline + other) > 2:
-        return unpaired(f"that run has no task {task}")
-    places = baseline.index(task), other.index(task) if task in other else 0
-    if name in SPLITS and _origin(records[0], name) != _origin(records[1], name):
-        return unpaired("the rows come from different data")
+    first_index = first.tasks.names.index(task_name)
+    if task_name in second.tasks.names:
+        second_index = second.tasks.names.index(task_name)
+    elif len(first.tasks) == len(second.tasks) == 1:
+        second_index = 0  # A run's only task may have any name.
+    else:
+        raise _UnpairedError(f"that run has no task {task_name}")
+    if split in SPLITS and _origin(records[0], split) != _origin(records[1], split):
+        raise _UnpairedError("the rows come from different data")
     if not np.array_equal(first.rows, second.rows):
-        return unpaired("the runs hold out different rows" if name in SPLITS else "the runs read different rows")
-    if not np.array_equal(first.labels[:, places[0]], second.labels[:, places[1]], equal_nan=True):
-        return unpaired("the labels differ")
-    ours, theirs = (record.tasks[place] for record, place in zip(records, places, strict=True))
-    if (ours.score_kind, ours.classes) != (theirs.score_kind, theirs.classes):
-        return unpaired("the tasks differ in their type or classes")
-    before = first.task(places[0])
-    after = second.task(places[1])
-    if (change := difference(ours, before, after)) is None:
-        return unpaired("there are fewer than two rows of a class")
-    return {"paired": True, "rows": len(before.labels), "metric": compared_by(ours)[0].key, **asdict(change)}
+        raise _UnpairedError("the runs hold out different rows" if split in SPLITS else "the runs read different rows")
+    if not np.array_equal(first.labels[:, first_index], second.labels[:, second_index], equal_nan=True):
+        raise _UnpairedError("the labels differ")
+    task = first.tasks[first_index]
+    other_task = second.tasks[second_index]
+    if (task.score_kind, task.classes) != (other_task.score_kind, other_task.classes):
+        raise _UnpairedError("the tasks differ in their type or classes")
+    before = first.task(first_index)
+    change = difference(task, before, second.task(second_index))
+    if change is None:
+        raise _UnpairedError("there are fewer than two rows of a class")
+    return {"paired": True, "rows": len(before.labels), "metric": compared_by(task)[0].key, **asdict(change)}
 
 
-def _origin(record: RunRecord, name: str) -> str:
-    """The digest of the files that a split's row numbers count in."""
+def _origin(record: RunRecord, split: str) -> str:
+    """Returns the digest of the files that a split's row numbers count in."""
     digests = (record.metrics or {})["inputs"]
-    return str(digests[name] or digests["train"])
-
-
-def _config_rows(differing: Mapping[str, list[Any]]) -> list[list[str]]:
-    """The job's own keys first. Transforms that some run lacks, which come by the dozen, are only counted."""
-    types = {key: own for key, own in differing.items() if re.fullmatch(r"transforms\..*(?<!\.feature)\.type", key)}
-    partial = {key.removesuffix("type"): own for key, own in types.items() if None in own}
-    keys = [key for key in differing if not key.startswith(tuple(partial))]
-    keys.sort(key=lambda key: key.startswith(("features.", "embedding.tables.", "transforms.", "data.contract.")))
-    rows = [[key, *map(_setting, differing[key])] for key in keys[:_LISTED_KEYS]]
-    if partial:
-        counts = (sum(map(bool, own)) for own in zip(*partial.values(), strict=True))
-        rows.append(["transforms that not all have", *map(str, counts)])
-    rows += [[f"({len(keys) - _LISTED_KEYS} more keys: see --json)"]] * (len(keys) > _LISTED_KEYS)
-    return rows or [["(the same config)"]]
+    return str(digests[split] or digests["train"])
 
 
 def describe(result: Mapping[str, Any]) -> str:
+    """Returns what `compare` gave as text: a table with a column per run, and then the intervals."""
     runs = result["runs"]
-    paths = [run["run"] for run in runs]
-    short = [Path(path.partition("?")[0] if "://" in path else path).resolve().name for path in paths]
-    names = short if len(set(short)) == len(short) else paths
-    rows = _config_rows(result["config"])
-    rows += [[""], ["steps", *(f"{run['steps']:,}{'' if run['finished'] else ' (unfinished)'}" for run in runs)]]
-    rows += [["rows/s", *(text.figure(run["rows_per_second"], ",.0f") for run in runs)]]
-    several = len({task for run in runs for tasks in run["metrics"].values() for task in tasks}) > 1
-
-    def title(split: str, task: str) -> str:
-        return SPLITS.get(split, split) + f" {task}" * several
-
-    found = dict.fromkeys((split, task) for run in runs for split, tasks in run["metrics"].items() for task in tasks)
-    for split, task in found:
-        results = [run["metrics"].get(split, {}).get(task, {}) for run in runs]
-        for key in sorted(dict.fromkeys(key for own in results for key in own), key=lambda key: key == "rows"):
-            values = [own.get(key) for own in results]
-            if key not in _UNLISTED_METRICS and any(value is not None for value in values):
-                form = "," if key == "rows" else ".4f"
-                rows.append(
-                    [f"{title(split, task)} {metric_title(key)}", *(text.figure(value, form) for value in values)]
-                )
-
-    lines = []
-    compared = list(dict.fromkeys(metric_title(entry["metric"]) for entry in result["differences"] if entry["paired"]))
-    for entry in result["differences"]:
-        start = f"{names[paths.index(entry['run'])]}, {title(entry['split'], entry['task'])}"
-        if entry["paired"]:
-            spec = MetricSpec.parse(entry["metric"])
-            worst, best = sorted(spec.kind.goodness(entry[end]) for end in ("low", "high"))
-            verdict = "better" if worst > 0 else "worse" if best < 0 else "within chance"
-            start += f" {spec.title}" * (len(compared) > 1)
-            lines.append(
-                f"{start}: {entry['difference']:+.4f} ({entry['low']:+.4f} to {entry['high']:+.4f}), {verdict}"
-            )
-        else:
-            lines.append(f"{start}: no interval, as {entry['reason']}")
-    ending = ["The intervals cover the choice of rows, not that of train.seed."] * any(
-        entry["paired"] for entry in result["differences"]
-    )
-    if not lines or any(not entry["paired"] and entry["split"] != "data" for entry in result["differences"]):
-        ending.append("Pass --data P to score every run on the same rows.")
+    names = _short_names([run["run"] for run in runs])
+    several_tasks = len({task for run in runs for tasks in run["metrics"].values() for task in tasks}) > 1
+    rows = [
+        *_config_rows(result["config"]),
+        [""],
+        ["steps", *(f"{run['steps']:,}{'' if run['finished'] else ' (unfinished)'}" for run in runs)],
+        ["rows/s", *(text.figure(run["rows_per_second"], ",.0f") for run in runs)],
+        *_metric_rows(runs, several_tasks),
+    ]
     table = text.table(["", *names], [row + [""] * (len(runs) + 1 - len(row)) for row in rows])
-    method = " (DeLong)" * (compared == ["AUC"])
-    heading = text.one_line(
-        f"{', '.join(compared) or 'Difference'} against {names[0]}, with a paired 95% interval{method}:"
-    )
-    return "\n".join([table, "", *([heading, text.bullets(lines)] if lines else []), *ending])
+    return "\n".join([table, "", *_interval_lines(result, names, several_tasks), *_advice(result["differences"])])
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    """Returns the names of the runs' folders, or the whole paths if two have the same name."""
+    names = [Path(path.partition("?")[0] if "://" in path else path).resolve().name for path in paths]
+    return names if len(set(names)) == len(names) else paths
+
+
+def _config_rows(differing: Mapping[str, list[Any]]) -> list[list[str]]:
+    """Lists the job's own keys first. Transforms that some run lacks, which come by the dozen, are only counted."""
+    unshared_transforms = {
+        key.removesuffix("type"): values
+        for key, values in differing.items()
+        if re.fullmatch(r"transforms\..*(?<!\.feature)\.type", key) and None in values
+    }
+    keys = [key for key in differing if not key.startswith(tuple(unshared_transforms))]
+    keys.sort(key=lambda key: key.startswith(("features.", "embedding.tables.", "transforms.", "data.contract.")))
+    rows = [[key, *map(_setting, differing[key])] for key in keys[:_LISTED_KEYS]]
+    if unshared_transforms:
+        counts = [sum(map(bool, types)) for types in zip(*unshared_transforms.values(), strict=True)]
+        rows.append(["transforms that not all have", *map(str, counts)])
+    if len(keys) > _LISTED_KEYS:
+        rows.append([f"({len(keys) - _LISTED_KEYS} more keys: see --json)"])
+    return rows or [["(the same config)"]]
 
 
 def _setting(value: Any) -> str:
     spelled = "-" if value is None else dump_yaml([value], inline=True).strip()[1:-1]
     return spelled if len(spelled) <= 44 else f"{spelled[:16]}...{spelled[-25:]}"
+
+
+def _title(split: str, task: str, several_tasks: bool) -> str:
+    title = SPLITS.get(split, split)
+    return f"{title} {task}" if several_tasks else title
+
+
+def _metric_rows(runs: Sequence[Mapping[str, Any]], several_tasks: bool) -> list[list[str]]:
+    rows = []
+    measured = dict.fromkeys((split, task) for run in runs for split, tasks in run["metrics"].items() for task in tasks)
+    for split, task in measured:
+        by_run = [run["metrics"].get(split, {}).get(task, {}) for run in runs]
+        keys = dict.fromkeys(key for metrics in by_run for key in metrics if key not in _UNLISTED_METRICS)
+        for key in sorted(keys, key=lambda key: key == "rows"):
+            values = [metrics.get(key) for metrics in by_run]
+            if any(value is not None for value in values):
+                figures = [text.figure(value, "," if key == "rows" else ".4f") for value in values]
+                rows.append([f"{_title(split, task, several_tasks)} {metric_title(key)}", *figures])
+    return rows
+
+
+def _interval_lines(result: Mapping[str, Any], names: list[str], several_tasks: bool) -> list[str]:
+    differences = result["differences"]
+    if not differences:
+        return []
+    name_of = dict(zip((run["run"] for run in result["runs"]), names, strict=True))
+    metrics = list(dict.fromkeys(metric_title(entry["metric"]) for entry in differences if entry["paired"]))
+    lines = []
+    for entry in differences:
+        subject = f"{name_of[entry['run']]}, {_title(entry['split'], entry['task'], several_tasks)}"
+        if not entry["paired"]:
+            lines.append(f"{subject}: no interval, as {entry['reason']}")
+            continue
+        spec = MetricSpec.parse(entry["metric"])
+        if len(metrics) > 1:
+            subject += f" {spec.title}"
+        interval = f"{entry['low']:+.4f} to {entry['high']:+.4f}"
+        lines.append(f"{subject}: {entry['difference']:+.4f} ({interval}), {_verdict(spec, entry)}")
+    method = " (DeLong)" if metrics == ["AUC"] else ""
+    heading = f"{', '.join(metrics) or 'Difference'} against {names[0]}, with a paired 95% interval{method}:"
+    return [text.one_line(heading), text.bullets(lines)]
+
+
+def _verdict(spec: MetricSpec, entry: Mapping[str, Any]) -> str:
+    worst, best = sorted(spec.kind.goodness(entry[end]) for end in ("low", "high"))
+    if worst > 0:
+        return "better"
+    return "worse" if best < 0 else "within chance"
+
+
+def _advice(differences: Sequence[Mapping[str, Any]]) -> list[str]:
+    lines = []
+    if any(entry["paired"] for entry in differences):
+        lines.append("The intervals cover the choice of rows, not that of train.seed.")
+    if not differences or any(not entry["paired"] and entry["split"] != "data" for entry in differences):
+        lines.append("Pass --data P to score every run on the same rows.")
+    return lines

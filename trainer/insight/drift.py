@@ -13,49 +13,55 @@ _DRIFTED = 0.1  # the customary line for a moderate shift
 
 
 def stability_index(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
-    """The population stability index of two samples of bin numbers, and a level that chance rarely exceeds."""
-    counts = np.stack([np.bincount(bins, minlength=max(before.max(), after.max()) + 1) for bins in (before, after)])
+    """Returns the population stability index of two samples of bin numbers, and a level that chance rarely exceeds."""
+    bin_count = max(before.max(), after.max()) + 1
+    counts = np.stack([np.bincount(bins, minlength=bin_count) for bins in (before, after)])
     smoothed = counts[:, counts.any(0)] + 0.5
     first, second = smoothed / smoothed.sum(1, keepdims=True)
-    # Without drift it is chi-squared, scaled by the samples' sizes.
+    # Without drift the index is chi-squared, scaled by the samples' sizes.
     freedom = len(first) - 1
     noise = (freedom + 4 * (2 * freedom) ** 0.5) * (1 / len(before) + 1 / len(after))
     return float(((second - first) * np.log(second / first)).sum()), noise
 
 
-def column_drift(ours: Survey, theirs: Survey, column: str, other: str, ordered: bool, ids: bool) -> dict[str, Any]:
-    """`other` is the column's spelling in `theirs`. `ordered`: whether the values are amounts."""
-    before = ours.values(column)
-    after = theirs.values(other)
-    pairs = [_binned_values(before, after, ordered)]
+def column_drift(reference: Survey, other: Survey, column: str, ordered: bool, is_id: bool) -> dict[str, Any]:
+    """Returns how a column of `reference` differs in `other`. `ordered` says whether its values are amounts."""
+    other_spelling = other.source.require(column)
+    before = reference.values(column)
+    after = other.values(other_spelling)
+    binnings = [_binned_values(before, after, ordered)]
     if before.lengths is not None and after.lengths is not None:
-        pairs.append(_binned_numbers(*(values.real_lengths().astype(np.float64) for values in (before, after))))
-    indices = [stability_index(*pair) for pair in pairs if all(map(len, pair))]
-    here = ours.columns[column]
-    there = theirs.columns[other]
-    unseen = None
+        binnings.append(_binned_numbers(*(values.real_lengths().astype(np.float64) for values in (before, after))))
+    indices = [stability_index(*bins) for bins in binnings if all(map(len, bins))]
     drifted = any(index > max(_DRIFTED, noise) for index, noise in indices)
-    if ids and here.counter is not None and after.present.any():
-        keys, counts = here.counter.counts()
-        unseen = float(np.isin(after.keys[after.present], keys, invert=True).mean())
-        if here.counter.exact and here.values:
+
+    profile = reference.columns[column]
+    unseen_share = None
+    if is_id and profile.counter is not None and after.present.any():
+        keys, counts = profile.counter.counts()
+        unseen_share = float(np.isin(after.keys[after.present], keys, invert=True).mean())
+        if profile.counter.exact and profile.values:
             # Bins miss a turnover among very many IDs. Without one, new IDs come as often as IDs were met just once.
-            expected = np.count_nonzero(counts == 1) / here.values
-            drifted |= bool(unseen - expected > _DRIFTED + 2 / min(here.rows, len(theirs.sample)) ** 0.5)
+            expected_share = np.count_nonzero(counts == 1) / profile.values
+            noise = 2 / min(profile.rows, len(other.sample)) ** 0.5
+            drifted |= bool(unseen_share - expected_share > _DRIFTED + noise)
+    other_profile = other.columns[other_spelling]
+    counted_all = profile.counter is not None and profile.counter.exact and reference.rows == reference.source.rows
     return {
         "psi": max((index for index, _ in indices), default=None),
         "drifted": drifted,
-        "null_share": there.nulls / there.rows if there.rows else None,
-        "unseen_share": unseen,
+        "null_share": other_profile.nulls / other_profile.rows if other_profile.rows else None,
+        "unseen_share": unseen_share,
         # IDs that were not read, or too rare to be kept in the count, pass for unseen.
-        "unseen_exact": here.counter is not None and here.counter.exact and ours.rows == ours.source.rows,
+        "unseen_exact": counted_all,
     }
 
 
 def _binned_values(before: Values, after: Values, ordered: bool) -> tuple[np.ndarray, ...]:
+    """Returns each side's bin numbers: deciles for amounts, or else the frequent IDs and hashes of the others."""
     if ordered and (first := before.numbers()) is not None and (second := after.numbers()) is not None:
         return _binned_numbers(first, second)
-    # Chosen on both sides, as the top IDs of one side alone are partly there by luck, and seem to fade in the other.
+    # The frequent IDs are chosen on both sides. Those of one side are partly there by luck, and would seem to fade.
     keys, codes = np.unique(np.concatenate([before.keys, after.keys]), return_inverse=True)
     present = np.concatenate([before.present, after.present])
     counts = np.bincount(codes[present], minlength=len(keys))
@@ -66,7 +72,7 @@ def _binned_values(before: Values, after: Values, ordered: bool) -> tuple[np.nda
 
 
 def _binned_numbers(before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The deciles of `before`. An edge is a bin of its own, so a frequent value such as 0 hides nothing beside it."""
+    """Bins by the deciles of `before`. Each edge is a bin too, so that a frequent 0 hides nothing beside it."""
     known = before[~np.isnan(before)]
     edges = np.unique(np.quantile(known, np.arange(1, _BINS) / _BINS, method="lower")) if len(known) else known
     return tuple(

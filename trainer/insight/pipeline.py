@@ -18,19 +18,21 @@ class Row(NamedTuple):
 
 
 def tables(pipeline: Mapping[str, Any], split: str) -> dict[str, list[Row]]:
-    """By title. `pipeline` is that entry of `metrics.json`. A table with one row would only repeat the headline."""
+    """Returns the tables of a split, by title. `pipeline` is that entry of `metrics.json`."""
 
     def marked(name: str) -> str:
         return f"{name} (dropped)" if name in pipeline["sources"] and name not in pipeline["served"] else name
 
-    found = {}
+    by_title = {}
     for section, title in _TITLES.items():
-        if len(rows := pipeline[split].get(section, {})) > 1:
-            found[title] = [Row(marked(name), figures) for name, figures in rows.items()]
-    return found
+        rows = pipeline[split].get(section, {})
+        if len(rows) > 1:  # One row would only repeat the headline.
+            by_title[title] = [Row(marked(name), figures) for name, figures in rows.items()]
+    return by_title
 
 
 def candidates_sentence(pipeline: Mapping[str, Any], split: str) -> str:
+    """Returns a sentence on the recall of the ranker's candidates, or on why there is no ranker."""
     if not pipeline["ranker"]:
         return f"{pipeline['served'][0]} is served alone, as no ranker did better."
     for name, figures in pipeline[split].get("candidates", {}).items():
@@ -39,6 +41,7 @@ def candidates_sentence(pipeline: Mapping[str, Any], split: str) -> str:
 
 
 def as_text(pipeline: Mapping[str, Any], split: str) -> str:
+    """Returns the tables of a split and the sentence on its candidates, for the terminal."""
     lines = []
     for title, rows in tables(pipeline, split).items():
         width = max(len(title), *(len(row.name) + 2 for row in rows))
