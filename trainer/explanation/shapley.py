@@ -16,6 +16,7 @@ import numpy as np
 from jagline.trainer.explanation.background import ROWS, shuffled_order
 
 MOST_EXACT_PLAYERS = 5
+SAMPLED_ORDERS = 2 * ROWS  # one order for each background row, and its reverse
 
 
 class Orders:

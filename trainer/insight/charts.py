@@ -10,7 +10,7 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 # Stand-ins, which become CSS variables so that one drawing serves the light and the dark theme.
 _COLOURS = {
@@ -121,7 +121,7 @@ def calibration(splits: Splits, actual: str) -> Markup | None:
     return _beside_diagonal(points, "mean score", actual, "o")
 
 
-def dependence(amounts: np.ndarray, means: np.ndarray, is_time: bool, scale: Range) -> Markup:
+def dependence(amounts: np.ndarray, means: np.ndarray, is_time: bool, scale: Range, in_percent: bool) -> Markup:
     """Returns a plot of mean scores, as [points, scores], over a column's rising `amounts`."""
 
     def draw(axes: Any) -> None:
@@ -142,6 +142,8 @@ def dependence(amounts: np.ndarray, means: np.ndarray, is_time: bool, scale: Ran
             axes.plot(positions, line, color=colour, marker="o", markersize=3)
         margin = 0.05 * (scale.high - scale.low) or 0.05
         axes.set_ylim(scale.low - margin, scale.high + margin)
+        if in_percent:
+            axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
 
     return _svg(draw, "", "mean score")
 

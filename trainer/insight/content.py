@@ -223,9 +223,12 @@ def _dependence_content(sample: Sample, index: int, entries: list[Importance]) -
     means = [mean for column in result.columns for mean in column.means.ravel()]
     means += [mean for column in result.columns for category in column.categories for mean in category.means]
     scale = charts.Range(min(means, default=0.0), max(means, default=1.0))
+    in_percent = sample.model.tasks[index].score_kind != "amount"
     cards = []
     for column in result.columns:
-        plot = charts.dependence(column.amounts, column.means, column.is_time, scale) if len(column.amounts) else None
+        plot = None
+        if len(column.amounts):
+            plot = charts.dependence(column.amounts, column.means, column.is_time, scale, in_percent)
         cards.append({"column": column.column, "plot": plot, "categories": column.categories})
     return {"cards": cards, "scale": scale, "classes": result.classes, "rows": result.rows}
 

@@ -9,11 +9,13 @@ from jagline.configs.common.errors import UserError
 from jagline.trainer import text
 from jagline.trainer.diagnosis.survey import Values
 from jagline.trainer.explanation.bundle_explainer import BundleExplainer
+from jagline.trainer.explanation.shapley import SAMPLED_ORDERS
 from jagline.trainer.insight.sample import Sample
 
 # The very highest and lowest scores tend to be those of odd rows.
 _SCORE_QUANTILES = {"A high score": 0.98, "A middling score": 0.5, "A low score": 0.02}
 _SHOWN_COLUMNS = 8
+_SPELLED_ENTRIES = 3
 _MOST_SECONDS = 30.0
 
 
@@ -43,11 +45,11 @@ def explained_rows(sample: Sample) -> list[list[ExplainedRow]]:
     Raises:
         UserError: If the model has so many columns that this would take long.
     """
-    explainer = BundleExplainer(sample.model)
     task_count = len(sample.model.tasks)
-    predictions = explainer.predictions_per_row * len(_SCORE_QUANTILES) * task_count
+    predictions = SAMPLED_ORDERS * len(sample.model.columns) * len(_SCORE_QUANTILES) * task_count
     if predictions > sample.rows_per_second * _MOST_SECONDS:
-        raise UserError(f"That would take {predictions:,} predictions. Use `jagline explain` instead.")
+        raise UserError(f"That would take about {predictions:,} predictions. Use `jagline explain` instead.")
+    explainer = BundleExplainer(sample.model)
     return [
         [_explained_row(sample, explainer, task_index, title, share) for title, share in _SCORE_QUANTILES.items()]
         for task_index in range(task_count)
@@ -87,9 +89,12 @@ def _explained_row(
 
 def _spelled_value(sample: Sample, column: str, row: int) -> str:
     values = Values.of(sample.inputs[column][row : row + 1], sample.model.encoder.config.features.get(column))
-    if values.lengths is not None:
-        return f"(a list of {values.real_lengths()[0]:,})"
-    return values.spelling(0) if values.present[0] else "(missing)"
+    entries = np.flatnonzero(values.present).tolist()
+    if not entries:
+        return "(missing)" if values.lengths is None else "(empty)"
+    if len(entries) > _SPELLED_ENTRIES:
+        return f"({len(entries):,} entries)"
+    return ", ".join(map(values.spelling, entries))
 
 
 def _spelled_label(label: float, classes: list[str]) -> str:

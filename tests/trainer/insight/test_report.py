@@ -108,12 +108,19 @@ def test_a_report_on_other_rows_headlines_their_figures(folder, given_content):
     assert results["given"] == pytest.approx(evaluate(folder / "a", folder / "test.parquet"), abs=1e-5)
 
 
+def test_a_report_on_another_log_headlines_its_figures(tmp_path):
+    folder = shutil.copytree(FIXTURES / "source_format_1", tmp_path / "stored")
+    (task,) = report_content(RunRecord(folder / "run"), folder / "log.parquet")["tasks"]
+    assert task["results"] == {"given": evaluate(folder / "run", folder / "log.parquet")}
+    assert task["results"]["given"] != task["stored_results"]["validation"]
+
+
 def test_dependence_and_explained_rows_agree_with_predict_and_explain(folder, given_content):
     rows = pq.read_table(folder / "test.parquet")
     predictor = Predictor.load(folder / "a")
     task = given_content["tasks"][0]
     (card,) = (card for card in task["dependence"]["cards"] if card["column"] == "user_id")
-    assert len(card["categories"]) == 8
+    assert len(card["categories"]) == 12
     averaged = pa.table(given_content["sample"].inputs)[: task["dependence"]["rows"]].to_pandas()
     for name, share, (mean,) in card["categories"]:
         assert share == pytest.approx((rows["user_id"].to_numpy() == int(name)).mean())
