@@ -35,13 +35,26 @@ def train(
 
     config = read_config(*options.split_arguments(arguments))
     options.start_ranks(nproc)
-    files = {"data": data, "valid": valid, "test": test, "events": events, "items": items}
-    columns: dict[str, Any] = {"label": label, "user": user, "item": item, "time": time}
-    columns |= {"type": type, "target": target or None, "weight": weight}
-    _train(config, out=out, **{name: paths or None for name, paths in files.items()}, **columns)
+    _train(
+        config,
+        out=out,
+        data=data or None,
+        valid=valid or None,
+        test=test or None,
+        label=label,
+        events=events or None,
+        user=user,
+        item=item,
+        time=time,
+        type=type,
+        target=target or None,
+        weight=weight,
+        items=items or None,
+    )
 
 
 def _train(config: Any, out: str, **inputs: Any) -> None:
+    """Trains, and prints the run's figures."""
     from jagline.trainer import api
     from jagline.trainer.insight.pipeline import as_text
     from jagline.trainer.summary import SPLIT_TITLES
@@ -70,8 +83,8 @@ def init(
     from jagline.batches.sources.opening import scoped
     from jagline.trainer.runs.inputs import job_config, open_rows, without_credentials
 
-    overrides = [argument for argument in data[1:] if "=" in argument and not Path(argument).exists()]
-    config, _ = job_config(None, overrides, label, train=[argument for argument in data if argument not in overrides])
+    locations, overrides = options.split_data_arguments(data)
+    config, _ = job_config(None, overrides, label, train=locations)
     fitted = fit(open_rows(scoped(config.data.train, config.data), config), config)
     fitted.config = without_credentials(fitted.config)
     show(commented_config(fitted).rstrip())

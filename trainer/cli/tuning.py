@@ -1,6 +1,6 @@
 """`jagline tune`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -33,12 +33,25 @@ def tune(
     from jagline.trainer.tuning import api, results
 
     config, overrides = options.split_arguments(arguments)
-    inputs: dict[str, Any] = {"data": data, "valid": valid, "events": events, "items": items}
-    inputs = {name: paths or None for name, paths in inputs.items()}
-    inputs |= {"label": label, "user": user, "item": item, "time": time}
-    inputs |= {"type": type, "target": target or None, "weight": weight}
     try:
-        result = api.tune(config, overrides, out=out, trials=trials, space=space, **inputs)
+        result = api.tune(
+            config,
+            overrides,
+            out=out,
+            trials=trials,
+            space=space,
+            data=data or None,
+            valid=valid or None,
+            label=label,
+            events=events or None,
+            user=user,
+            item=item,
+            time=time,
+            type=type,
+            target=target or None,
+            weight=weight,
+            items=items or None,
+        )
     except KeyboardInterrupt as interrupt:
         raise typer.Exit(getattr(interrupt, "exit_code", 130)) from None
     if json:

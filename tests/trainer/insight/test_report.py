@@ -110,8 +110,10 @@ def test_a_report_on_other_rows_headlines_their_figures(folder, given_content):
 
 def test_a_report_on_another_log_headlines_its_figures(tmp_path):
     folder = shutil.copytree(FIXTURES / "source_format_1", tmp_path / "stored")
-    (task,) = report_content(RunRecord(folder / "run"), folder / "log.parquet")["tasks"]
-    assert task["results"] == {"given": evaluate(folder / "run", folder / "log.parquet")}
+    log = pq.read_table(folder / "log.parquet")
+    log = log[: len(log) // 2]
+    (task,) = report_content(RunRecord(folder / "run"), log)["tasks"]
+    assert task["results"] == {"given": evaluate(folder / "run", log)}
     assert task["results"]["given"] != task["stored_results"]["validation"]
 
 
