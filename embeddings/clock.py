@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 @dataclass
 class Clock:
-    step: int = 1  # the step being trained, counted from 1: Adam's step, and the recency of the rows that it uses
-    lr_multiplier: float = 1.0  # from the schedule, on every learning rate
+    # This is the step being trained, counted from 1. It is Adam's step, and the recency of the rows that it uses.
+    step: int = 1
+    lr_multiplier: float = 1.0  # the schedule's factor on every learning rate
     lookup_seconds: float = 0.0
     update_seconds: float = 0.0
 

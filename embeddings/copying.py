@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A plain `to` waits until the device has finished all that was queued before the copy."""
+    """Copies without blocking. A plain `to` would wait until the device has finished all the work queued before it."""
     if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=device.type == "cuda")

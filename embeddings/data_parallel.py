@@ -1,7 +1,7 @@
-"""Data-parallel tables: a copy on every rank, in one dense parameter whose gradient DDP averages.
+"""Data-parallel tables. Every rank has a copy, in one dense parameter whose gradient DDP averages.
 
-TorchRec's own data-parallel kernel cannot serve sequences on a CPU and comes with no optimizer. This one follows the
-fused optimizers' formulas, and can also penalise a whole table.
+TorchRec's data-parallel kernel cannot serve sequences on a CPU, and comes with no optimizer. This module follows the
+formulas of the fused optimizers, and can also apply an L2 penalty to a whole table.
 """
 
 from collections.abc import Sequence
@@ -62,6 +62,7 @@ class DataParallelTables(nn.Module):
         self.weight.grad = None
 
     def share_recency(self) -> None:
+        """Gives every rank the latest step at which any rank used each row."""
         if dist.get_world_size() > 1:
             dist.all_reduce(self._recency, dist.ReduceOp.MAX)
 

@@ -1,4 +1,4 @@
-"""Spreads distinct rows back out by their inverse indices. No torchrec here: serving does the same."""
+"""Expands distinct rows by their inverse indices. This module does not import torchrec, since serving uses it too."""
 
 from typing import Any
 
@@ -12,14 +12,14 @@ from jagline.batches.keys.grouping import group
 
 
 def expand(rows: Tensor, inverse: Tensor) -> Tensor:
-    """`rows[inverse]`, with a backward that a CPU can afford for millions of indices."""
+    """Returns `rows[inverse]`, with a backward that is fast on a CPU even for millions of indices."""
     flat = inverse.flatten()
     expanded = _Expand.apply(rows, flat) if rows.requires_grad and rows.is_cpu else F.embedding(flat, rows)
     return expanded.view(*inverse.shape, rows.shape[1])
 
 
 class _Expand(torch.autograd.Function):
-    """PyTorch's own backward adds one index at a time. Without Numba, they are sorted into one pooled sum."""
+    """Replaces PyTorch's backward, which adds one index at a time, by a Numba kernel or by a sort and a pooled sum."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, inverse: Tensor) -> Tensor:
@@ -39,6 +39,6 @@ class _Expand(torch.autograd.Function):
             return sums, None
         # An unused row is an empty bag, whose sum is zero.
         uses = np.bincount(inverse, minlength=context.rows)
-        order = torch.from_numpy(group(inverse)[0])
+        order = torch.from_numpy(group(inverse).order)
         starts = torch.from_numpy(uses.cumsum() - uses)
         return F.embedding_bag(order, gradient, starts, mode="sum"), None

@@ -19,13 +19,15 @@ from torchrec.distributed.types import NoWait
 
 @dataclass(frozen=True)
 class LocalTable:
+    """This rank's shard of a table, by its `table_key` and its offset within the table."""
+
     key: str
     first_row: int
     first_column: int
 
 
 def batched_kernels(sharded: nn.Module) -> list[tuple[Any, list[LocalTable]]]:
-    """This rank's FBGEMM modules in a sharded collection, each with the table shards that it holds, in its order."""
+    """Returns this rank's FBGEMM modules in a sharded collection, each with its table shards in the module's order."""
     lookups: Any = sharded._lookups
     return [
         (
@@ -38,9 +40,9 @@ def batched_kernels(sharded: nn.Module) -> list[tuple[Any, list[LocalTable]]]:
 
 
 def set_fused_optimizer(collection: nn.Module, kind: type, options: dict[str, Any]) -> None:
-    """Leaves the marks of `apply_optimizer_in_backward` that the planner and the sharders read.
+    """Sets the attributes that `apply_optimizer_in_backward` would, which the planner and the sharders read.
 
-    That function imports all of torch's distributed optimizers, and TorchScript compiles each as it is imported.
+    That function is avoided because it imports all of torch's distributed optimizers, which TorchScript then compiles.
     """
     for weights in collection.parameters():
         vars(weights).update(_optimizer_classes=[kind], _optimizer_kwargs=[dict(options)])
@@ -52,9 +54,9 @@ def keep_ids_local(sharded: nn.Module) -> None:
     The pipeline would still exchange their sizes by all-to-all, and wait for the device several times to read them.
     """
     input_dists: Any = sharded._input_dists
-    for place, input_dist in enumerate(input_dists):
+    for index, input_dist in enumerate(input_dists):
         if isinstance(input_dist, TwSparseFeaturesDist):
-            input_dists[place] = _NoExchange()
+            input_dists[index] = _NoExchange()
 
 
 class _NoExchange(nn.Module):
@@ -64,7 +66,10 @@ class _NoExchange(nn.Module):
 
 @contextmanager
 def without_initialization() -> Iterator[None]:
-    """TorchRec fills new shards with random numbers, whatever `init_fn` says. We would overwrite every one."""
+    """Stops TorchRec from filling new shards with random numbers, which it does whatever `init_fn` says.
+
+    `initialize` overwrites every value anyway.
+    """
     with ExitStack() as stack:
         for kernel in (BaseBatchedEmbedding, BaseBatchedEmbeddingBag):
             stack.callback(setattr, kernel, "init_parameters", kernel.init_parameters)
@@ -73,12 +78,12 @@ def without_initialization() -> Iterator[None]:
 
 
 def skip_streams(pipeline: Any) -> None:
-    """On a CPU the pipeline has no streams, yet it looks for a GPU each time that it would switch to one."""
+    """Turns off the pipeline's stream switches on a CPU, where each one would look for a GPU in vain."""
     pipeline._stream_context = nullcontext
 
 
 def host_rows(kernel: Any) -> Tensor:
-    """All rows of a CPU kernel whose tables have one width, as one matrix, table after table."""
+    """Returns a CPU kernel's rows as one matrix, table after table. Its tables must all have the same width."""
     shapes = [weights.shape for weights in kernel.split_embedding_weights()]
     matrix: Tensor = kernel.weights_host.data.view(sum(shape[0] for shape in shapes), shapes[0][1])
     return matrix

@@ -1,10 +1,14 @@
-"""Who updates the rows behind one FBGEMM module: its fused backward, our vectorized routine, or dynamic stores."""
+"""The three ways to look up and update the rows behind an FBGEMM module.
+
+`StaticKernel` uses FBGEMM's fused backward, `VectorizedKernel` our own update for CPUs, and `DynamicKernel` dynamic
+stores.
+"""
 
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,10 +28,17 @@ from jagline.embeddings.internals import LocalTable
 from jagline.embeddings.optimizers import state_widths, update_rows, weight_dtype
 from jagline.embeddings.recency import RecencyLog
 
+# About this many values per thread fit in the CPU's cache.
 _CACHED_VALUES = 1 << 17
-_DYNAMIC_WORK = 8  # finding or admitting an ID costs about as much as encoding this many values
-# One dynamic table's slots in use, and each requested ID's index among them (-1: no row), or None if they are in order.
-_Found = tuple[np.ndarray, np.ndarray | None]
+_DYNAMIC_WORK = 8  # Finding or admitting an ID costs about as much as encoding this many values.
+
+
+class _Slots(NamedTuple):
+    """Where the requested IDs of one dynamic table have their rows."""
+
+    slots: np.ndarray  # distinct
+    # This is each ID's index in `slots`, or -1 if it has no row. It is None if `slots` lines up with the IDs.
+    inverse: np.ndarray | None
 
 
 class Kernel:
@@ -52,11 +63,12 @@ class Kernel:
         return _Update.apply(_ANCHOR, output, update, self._clock)  # type: ignore[no-any-return, no-untyped-call]
 
 
+# Autograd calls a function's backward only if one of its inputs requires a gradient.
 _ANCHOR = torch.empty(0, requires_grad=True)
 
 
 class _Update(torch.autograd.Function):
-    """Hands the output's gradient to a function, inside backward, just where a fused update happens."""
+    """Passes the output's gradient to a function during backward, at the point where a fused update would happen."""
 
     @staticmethod
     def forward(context: Any, anchor: Tensor, output: Tensor, update: Callable[[Tensor], None], clock: Clock) -> Tensor:
@@ -72,7 +84,7 @@ class _Update(torch.autograd.Function):
 
 
 class StaticKernel(Kernel):
-    """Rows in FBGEMM's memory, updated by its fused backward."""
+    """Keeps the rows in FBGEMM's memory, where its fused backward updates them."""
 
     def __init__(
         self, module: Any, clock: Clock, tables: Sequence[TableSpec], local_tables: Sequence[LocalTable]
@@ -86,12 +98,12 @@ class StaticKernel(Kernel):
         self._bounds = [0, *accumulate(len(table) for table in weights)]
         self._feature_starts = [self._bounds[table] for table in module.feature_table_map]
         self._recency = RecencyLog(self._bounds[-1], self._feature_starts, module.current_device)
-        self._lr_multiplier = 1.0  # as FBGEMM has it
-        self._forwards = 0  # as FBGEMM has counted them, for Adam
+        self._lr_multiplier = 1.0  # the multiplier that FBGEMM's learning rate currently has
+        self._forwards = 0  # FBGEMM's count of forward calls, which it uses as Adam's step
 
     def shards(self) -> list[Shard]:
-        """Live views. Call `written` after changing them."""
-        self._module.flush()  # a UVM cache holds the newest rows
+        """Returns live views of this rank's rows. Call `written` after changing them."""
+        self._module.flush()  # A UVM cache may hold newer rows than the table.
         shards = []
         recency = self._recency.steps()
         for number, (table, local) in enumerate(zip(self._tables, self._local_tables, strict=True)):
@@ -129,7 +141,10 @@ class StaticKernel(Kernel):
 
 
 class VectorizedKernel(StaticKernel):
-    """FBGEMM looks rows up, and one sort and a few whole-array operations update them. For CPUs only."""
+    """Lets FBGEMM look rows up, and updates them with one sort and a few whole-array operations.
+
+    It is for CPUs only.
+    """
 
     def __init__(
         self, module: Any, clock: Clock, tables: Sequence[TableSpec], local_tables: Sequence[LocalTable], pooled: bool
@@ -138,7 +153,7 @@ class VectorizedKernel(StaticKernel):
         self._pooled = pooled
         self._tensors = {"weight": internals.host_rows(module)}
         for name, width in state_widths(self._optimizer, self._width).items():
-            self._tensors[name] = torch.empty(self._bounds[-1], width)  # `initialize` fills it
+            self._tensors[name] = torch.empty(self._bounds[-1], width)  # `initialize` fills it.
 
     def _table_tensors(self, number: int) -> dict[str, Tensor]:
         return {name: tensor[self._bounds[number] : self._bounds[number + 1]] for name, tensor in self._tensors.items()}
@@ -158,35 +173,40 @@ class VectorizedKernel(StaticKernel):
         features = len(self._feature_starts)
         per_feature = np.diff(bounds[:: (len(bounds) - 1) // features])
         order, rows, starts = group(indices.numpy() + np.repeat(self._feature_starts, per_feature))
-        sources = order
+        gradient_rows = order
         if self._pooled:
-            sources = _gradient_rows(len(bounds) - 1, features)
+            gradient_rows = _gradient_rows(len(bounds) - 1, features)
             lengths = np.diff(bounds)
-            sources = (sources if (lengths == 1).all() else np.repeat(sources, lengths)).take(order)
+            gradient_rows = (gradient_rows if (lengths == 1).all() else np.repeat(gradient_rows, lengths)).take(order)
         summed = F.embedding_bag(
-            torch.from_numpy(sources),
+            torch.from_numpy(gradient_rows),
             gradient.reshape(-1, self._width),
             torch.from_numpy(starts),
             mode="sum",
             per_sample_weights=None if weights is None else weights[torch.from_numpy(order)],
         )
         self._recency.steps().numpy()[rows] = clock.step
-        # In runs that fit the cache, so that a row is written back while it is still there.
-        run = max(_CACHED_VALUES * torch.get_num_threads() // self._width, 1)
-        for some, gradients in zip(torch.from_numpy(rows).split(run), summed.split(run), strict=True):
+        # Rows are updated in chunks that fit the cache, so that each is written back while it is still there.
+        rows_per_chunk = max(_CACHED_VALUES * torch.get_num_threads() // self._width, 1)
+        for chunk, gradients in zip(
+            torch.from_numpy(rows).split(rows_per_chunk), summed.split(rows_per_chunk), strict=True
+        ):
             update_rows(
-                self._optimizer, self._optimizer.lr * clock.lr_multiplier, clock.step, self._tensors, some, gradients
+                self._optimizer, self._optimizer.lr * clock.lr_multiplier, clock.step, self._tensors, chunk, gradients
             )
 
 
 @lru_cache(maxsize=16)
 def _gradient_rows(bags: int, features: int) -> np.ndarray:
-    """Each bag's row in the gradient. Bags come feature by feature, and the gradient row by row."""
+    """Returns each bag's row in the gradient.
+
+    Bags are ordered feature by feature, but the gradient sample by sample.
+    """
     return np.arange(bags).reshape(-1, features).T.ravel()
 
 
 class DynamicKernel(Kernel):
-    """TorchRec routes keys and rows between the ranks; the rows themselves live in this rank's stores."""
+    """Lets TorchRec route keys and rows between the ranks, and keeps the rows themselves in this rank's stores."""
 
     def __init__(
         self,
@@ -202,64 +222,67 @@ class DynamicKernel(Kernel):
         self._stores = stores
         self._rank = np.uint64(rank)
         self._ranks = np.uint64(ranks)
-        # A job large enough for Numba loads it here, and not inside a step while other ranks wait.
+        # If the job uses Numba, this loads it now, and not inside a step while other ranks wait.
         stores[0].slots(np.empty(0, np.uint64), clock.step, training=False)
 
     def _look_up(self, indices: Tensor, offsets: Tensor, weights: Tensor | None, training: bool) -> Tensor:
         table_offsets = offsets[:: (len(offsets) - 1) // len(self._stores)]
         # The stores find rows on the host, so this copy is a step's one wait for the device.
         keys, bounds = np.split(torch.cat([indices, table_offsets]).cpu().numpy(), [len(indices)])
+        # TorchRec has sent the key `mix(id)` to rank `key % ranks`, as `key // ranks`. This recovers the ID.
         ids = unmix(keys.view(np.uint64) * self._ranks + self._rank)
         compiled.count_work(_DYNAMIC_WORK * len(ids))
-        found = [
+        per_table = [
             self._find(store, ids[start:stop], training)
             for store, (start, stop) in zip(self._stores, pairwise(bounds), strict=True)
         ]
-        counts = [len(slots) for slots, _ in found]
+        counts = [len(slots) for slots, _ in per_table]
         device = indices.device
-        # One transfer to the device for all tables.
-        slots = to_device(torch.from_numpy(np.concatenate([slots for slots, _ in found])), device).split(counts)
+        # All tables share one transfer to the device.
+        slots = to_device(torch.from_numpy(np.concatenate([slots for slots, _ in per_table])), device).split(counts)
         rows = torch.empty(sum(counts) + 1, self._tables[0].width, dtype=weight_dtype(self._tables[0]), device=device)
-        for store, some, part in zip(self._stores, slots, rows[:-1].split(counts), strict=True):
-            torch.index_select(store.tensors["weight"], 0, some, out=part)
-        if all(inverse is None for _, inverse in found):
+        for store, table_slots, part in zip(self._stores, slots, rows[:-1].split(counts), strict=True):
+            torch.index_select(store.tensors["weight"], 0, table_slots, out=part)
+        if all(inverse is None for _, inverse in per_table):
             inverse = None
             output = rows[:-1].float()
         else:
-            rows[-1] = 0  # for the IDs that have no row
-            inverse = to_device(torch.from_numpy(_joint_inverse(found)), device)
+            rows[-1] = 0  # IDs without a row read this one.
+            inverse = to_device(torch.from_numpy(_joint_inverse(per_table)), device)
             output = rows.index_select(0, inverse).float()
-        return (
-            self._on_backward(output, lambda gradient: self._update(slots, inverse, gradient)) if training else output
-        )
+        if not training:
+            return output
+        return self._on_backward(output, lambda gradient: self._update(slots, inverse, gradient))
 
-    def _find(self, store: DynamicStore, ids: np.ndarray, training: bool) -> _Found:
+    def _find(self, store: DynamicStore, ids: np.ndarray, training: bool) -> _Slots:
         inverse = None
-        if self._ranks > 1:  # each rank sends an ID once, but several may send the same one
+        if self._ranks > 1:  # Each rank sends an ID only once, but several ranks may send the same ID.
             ids, inverse = factorize(ids)
         slots = store.slots(ids, self._clock.step, training)
         if slots.min(initial=0) >= 0:
-            return slots, inverse
-        held = slots >= 0
-        numbers = np.where(held, np.cumsum(held) - 1, -1)
-        return slots[held], numbers if inverse is None else numbers[inverse]
+            return _Slots(slots, inverse)
+        has_row = slots >= 0
+        indices = np.where(has_row, np.cumsum(has_row) - 1, -1)
+        return _Slots(slots[has_row], indices if inverse is None else indices[inverse])
 
     def _update(self, slots: Sequence[Tensor], inverse: Tensor | None, gradient: Tensor) -> None:
         clock = self._clock
-        counts = [some.shape[0] for some in slots]
+        counts = [table_slots.shape[0] for table_slots in slots]
         if inverse is not None:
             gradient = gradient.new_zeros(sum(counts) + 1, gradient.shape[1]).index_add_(0, inverse, gradient)[:-1]
-        for table, store, some, summed in zip(self._tables, self._stores, slots, gradient.split(counts), strict=True):
+        for table, store, table_slots, summed in zip(
+            self._tables, self._stores, slots, gradient.split(counts), strict=True
+        ):
             lr = table.optimizer.lr * clock.lr_multiplier
-            update_rows(table.optimizer, lr, clock.step, store.tensors, some, summed, table.weight_bound)
+            update_rows(table.optimizer, lr, clock.step, store.tensors, table_slots, summed, table.weight_bound)
 
 
-def _joint_inverse(found: Sequence[_Found]) -> np.ndarray:
-    """Each requested ID's index among the slots of all tables, or one past them if it has no row."""
-    starts = [0, *accumulate(len(slots) for slots, _ in found)]
+def _joint_inverse(per_table: Sequence[_Slots]) -> np.ndarray:
+    """Returns each requested ID's index among the slots of all tables, or the index after the last if it has no row."""
+    starts = [0, *accumulate(len(slots) for slots, _ in per_table)]
     return np.concatenate(
         [
             np.arange(start, stop) if inverse is None else np.where(inverse < 0, starts[-1], inverse + start)
-            for (_, inverse), (start, stop) in zip(found, pairwise(starts), strict=True)
+            for (_, inverse), (start, stop) in zip(per_table, pairwise(starts), strict=True)
         ]
     )

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from jagline.configs.tables import OptimizerSpec, TableSpec
 
-_BITS_LOST_IN_FP16 = 13  # of a float32's mantissa
+_BITS_LOST_IN_FP16 = 13  # float16 has this many fewer bits of mantissa than float32.
 _MANY_ROWS = 1024
-_FIRST_STEP = torch.ones(())  # without a decay of the rate, Adagrad's step makes no difference
+_FIRST_STEP = torch.ones(())  # Without a decay of the learning rate, Adagrad's step makes no difference.
 
 
 def state_widths(optimizer: OptimizerSpec, width: int) -> dict[str, int]:
-    """The optimizer's state, by name, as values per row. The order is FBGEMM's."""
+    """Returns the number of values per row in each of the optimizer's state tensors, in FBGEMM's order."""
     return {
         "sgd": {},
         "adagrad": {"squares": width},
@@ -43,7 +43,10 @@ def update_rows(
     gradient: Tensor,
     bound: float | None = None,
 ) -> None:
-    """One update of distinct `rows`. `tensors` holds "weight" and the state; `step` counts from 1."""
+    """Updates the distinct `rows` once.
+
+    `tensors` holds "weight" and the optimizer's state, and `step` counts from 1.
+    """
     used = {name: take_rows(tensor, rows).float() for name, tensor in tensors.items()}
     update_in_place(optimizer, lr, step, used, gradient.clone() if optimizer.name == "adam" else gradient)
     if bound is not None:
@@ -62,10 +65,10 @@ def update_in_place(
     gradient: Tensor,
     touched: Tensor | None = None,
 ) -> None:
-    """One update of all rows of float32 `tensors`. Adam works in the gradient's memory, and allocates no more.
+    """Updates all rows of the float32 `tensors` once. Adam overwrites `gradient`, so as to allocate nothing.
 
-    A zero gradient leaves a row alone, except under Adam, whose momentum would go on moving it. So Adam skips the rows
-    where `touched`, [rows, 1], is 0 and not 1.
+    A zero gradient leaves a row alone, except under Adam, whose momentum would go on moving it. `touched` therefore has
+    the shape [rows, 1], with 0 for the rows that Adam must skip and 1 for the others.
     """
     weights = tensors["weight"]
     if optimizer.name == "sgd":
@@ -77,11 +80,11 @@ def update_in_place(
         # Epsilon sits where torch.optim.SparseAdam has it, before the bias correction.
         denominator = torch.sqrt(variance, out=gradient).add_(optimizer.eps)
         if touched is not None:
-            denominator.div_(touched)  # infinite for a skipped row
+            denominator.div_(touched)  # The denominator becomes infinite for a skipped row.
         lr *= math.sqrt(1 - optimizer.beta2**step) / (1 - optimizer.beta1**step)
         weights.addcdiv_(mean, denominator, value=-lr)
     elif optimizer.name == "adagrad" and weights.is_cpu:
-        # The same formula as below, in one pass. torch's public wrapper would cost more than this saves.
+        # This is the same formula as below, in one pass. torch's public wrapper would cost more than that saves.
         torch._fused_adagrad_(
             [weights],
             [gradient.contiguous()],
@@ -102,7 +105,7 @@ def update_in_place(
 
 
 def _round_stochastically(weights: Tensor) -> Tensor:
-    """To float16 and right on average, as FBGEMM does. Rounding to the nearest would drop every small update."""
+    """Rounds to float16 without bias, as FBGEMM does. Rounding to the nearest value would drop every small update."""
     bits = weights.view(torch.int32)
     bits += torch.randint_like(bits, 1 << _BITS_LOST_IN_FP16)
     bits &= -1 << _BITS_LOST_IN_FP16
@@ -111,14 +114,14 @@ def _round_stochastically(weights: Tensor) -> Tensor:
 
 def take_rows(table: Tensor, rows: Tensor) -> Tensor:
     if table.is_cpu and table.dtype == torch.float32 and len(rows) >= _MANY_ROWS:
-        # Bags of one row each. Unlike index_select, this kernel asks for rows before it needs them.
+        # This reads bags of one row each. Unlike index_select, that kernel prefetches rows.
         return F.embedding_bag(rows, table.detach(), torch.arange(len(rows)), mode="sum")
     return table.index_select(0, rows)
 
 
 def put_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
     if table.is_cpu and len(rows):
-        # NumPy moves a row as one item, in under half the time that index_copy_ takes.
+        # NumPy can move each row as a single item, in under half the time that index_copy_ takes.
         row = f"V{table.shape[1] * table.element_size()}"
         table.numpy().view(row).put(rows.numpy(), values.numpy().view(row))
     else:

@@ -1,4 +1,4 @@
-"""The step that last used each row behind a fused kernel, worked out many steps at a time."""
+"""Tracks the step that last used each row of a fused kernel. The work is done for many steps at a time."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ _PENDING_IDS = 1 << 20
 
 
 class RecencyLog:
-    """A step only sets its indices aside, which launches no kernel. They are applied when read, or when many wait."""
+    """Records each step's indices without launching a kernel, and applies them when read or when many are pending."""
 
     def __init__(self, rows: int, feature_starts: Sequence[int], device: torch.device) -> None:
         self._steps = torch.zeros(rows, dtype=torch.int32, device=device)
@@ -27,7 +27,7 @@ class RecencyLog:
             self.steps()
 
     def steps(self) -> Tensor:
-        """The live tensor, up to date: per row its last step, or 0."""
+        """Applies the pending lookups, and returns the live tensor of each row's last step, or 0 if it has none."""
         if self._pending:
             indices, offsets, steps = zip(*self._pending, strict=True)
             self._pending = []
@@ -35,6 +35,7 @@ class RecencyLog:
             features = len(self._feature_starts)
             ids = torch.cat(indices)
             per_feature = torch.stack([bags[:: (len(bags) - 1) // features] for bags in offsets]).diff().flatten()
+            # A run is the IDs of one feature in one step. This gives each ID's run.
             runs = torch.repeat_interleave(per_feature, output_size=len(ids))
             rows = ids + self._feature_starts.repeat(len(steps)).index_select(0, runs)
             per_run = to_device(torch.tensor(steps, dtype=torch.int32).repeat_interleave(features), ids.device)

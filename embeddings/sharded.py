@@ -1,4 +1,4 @@
-"""A model's tables once they are spread over the ranks: their updates, and their rows in a plan-independent form."""
+"""A model's tables once they are sharded over the ranks: their updates, and their rows in a plan-independent form."""
 
 import logging
 import warnings
@@ -39,7 +39,11 @@ for _message in (
 
 
 class ShardedTables:
-    """Shards the `tables` inside `root`, in place; `model` is then the module to call. All ranks call every method."""
+    """Shards the `tables` inside `root`, in place. `model` is then the module to call.
+
+    All ranks must call every method. `barrier` must wait on the host for the other ranks; it is called after work whose
+    length differs between them.
+    """
 
     def __init__(
         self,
@@ -52,7 +56,6 @@ class ShardedTables:
         group: Any = None,
         barrier: Callable[[], None] = lambda: None,
     ) -> None:
-        """`barrier` waits on the host for the other ranks, after work whose length differs between them."""
         self._barrier = barrier
         group = group or dist.group.WORLD
         self.specs = {table.name: table for collection in tables.collections for table in collection.tables}
@@ -101,7 +104,7 @@ class ShardedTables:
                     )
 
     def update_data_parallel(self) -> None:
-        """Call after backward, which has by then updated every other table."""
+        """Updates the data-parallel tables. Call it after backward, which has updated all the others."""
         for module in self._data_parallel:
             with self.clock.updating():
                 module.update()
@@ -116,13 +119,19 @@ class ShardedTables:
         self._written()
 
     def owned_shards(self) -> list[Shard]:
-        """Live views of the static rows that this rank answers for. Over all ranks, each value comes once."""
+        """Returns live views of the static rows that this rank is responsible for.
+
+        Each value is on exactly one rank.
+        """
         for module in self._data_parallel:
             module.share_recency()
         return self._held_shards(with_replicas=self._rank == 0)
 
     def pieces(self) -> Iterator[Shard]:
-        """This rank's share of all tables in bounded pieces, which refer to the live rows and copy none."""
+        """Yields this rank's share of all tables in pieces of bounded size.
+
+        They refer to the live rows, and copy none.
+        """
         for shard in self.owned_shards():
             yield from shard.split(_PIECE_BYTES // self.specs[shard.table].row_bytes)
         for name, store in self.stores.items():
@@ -132,30 +141,35 @@ class ShardedTables:
                 yield Shard(name, 0, 0, store.live_tensors(), torch.from_numpy(slots[start : start + rows]))
 
     def load(self, stored: StoredTables) -> None:
-        """Takes this rank's rows from pieces that any plan and world size wrote. Static rows that they lack stay."""
+        """Loads this rank's rows from pieces written under any plan and world size.
+
+        Static rows that they lack are kept.
+        """
         for store in self.stores.values():
             store.clear()
-        held: dict[str, list[Shard]] = {}
+        local_shards: dict[str, list[Shard]] = {}
         for shard in self._held_shards():
-            held.setdefault(shard.table, []).append(shard)
+            local_shards.setdefault(shard.table, []).append(shard)
         for piece in stored.pieces:
             if piece.table in self.stores:
                 tensors = stored.read(piece).tensors
                 owners = mix(tensors[IDS].numpy().view(np.uint64)) % np.uint64(self._ranks)
-                ours = torch.from_numpy(owners == self._rank)
-                self.stores[piece.table].load({name: tensor[ours] for name, tensor in tensors.items()})
-            elif targets := [
+                is_local = torch.from_numpy(owners == self._rank)
+                self.stores[piece.table].load({name: tensor[is_local] for name, tensor in tensors.items()})
+                continue
+            targets = [
                 shard
-                for shard in held.get(piece.table, [])
+                for shard in local_shards.get(piece.table, [])
                 if overlap(shard.rows, piece.rows) and overlap(shard.columns, piece.columns)
-            ]:
+            ]
+            if targets:
                 source = stored.read(piece)
                 for shard in targets:
                     shard.copy_from(source)
         self._written()
 
     def health(self) -> dict[str, dict[str, int]]:
-        """This rank's part of each table's figures; they add up over the ranks."""
+        """Returns this rank's counts for each table, such as its touched rows. They add up over the ranks."""
         figures: dict[str, dict[str, int]] = {}
         for shard in self.owned_shards():
             if shard.first_column == 0:
@@ -179,7 +193,7 @@ class ShardedTables:
 
 @contextmanager
 def _root_logger_kept() -> Iterator[None]:
-    """FBGEMM logs through the root logger, which would then gain a handler and print a script's own lines twice."""
+    """Keeps FBGEMM's logging from giving the root logger a handler, which would print a script's own lines twice."""
     placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
     try:

@@ -18,23 +18,26 @@ _FUSED_OPTIMIZERS = {
     "sgd": torch.optim.SGD,
     "adagrad": torch.optim.Adagrad,
     "rowwise_adagrad": torchrec.optim.RowWiseAdagrad,
-    "adam": torchrec.optim.Adam,  # it takes FBGEMM's keywords, which torch's own would refuse
+    "adam": torchrec.optim.Adam,  # This takes FBGEMM's keywords, which torch's Adam would refuse.
 }
 
 
 def table_key(collection: Collection, index: int) -> str:
-    """TorchRec uses a table's name as a module name, which a column's name is not fit for."""
+    """Returns the table's name in TorchRec. It becomes a module name, so a column's name would not do."""
     return f"{collection.name}_table_{index}"
 
 
 def is_fused(collection: Collection, device_type: str, cpu_update: str) -> bool:
-    """Whether FBGEMM's backward updates these tables. It has no Adam for CPUs."""
+    """Returns whether FBGEMM's backward updates these tables. FBGEMM has no Adam for CPUs."""
     on_cpu = cpu_update == "fbgemm" and collection.tables[0].optimizer.name != "adam"
     return collection.kind in ("pooled", "unique") and (device_type == "cuda" or on_cpu)
 
 
 class Tables(nn.Module):
-    """Reads one KeyedJaggedTensor per collection from the batch, untouched, so that the pipeline can run ahead."""
+    """Looks up one KeyedJaggedTensor of the batch in each collection.
+
+    It passes them on unchanged, which the pipeline requires in order to run their `input_dist` ahead.
+    """
 
     def __init__(self, collections: Sequence[Collection], world_size: int, device_type: str, cpu_update: str) -> None:
         super().__init__()
@@ -56,9 +59,10 @@ class Tables(nn.Module):
 
 
 def collect(collections: Sequence[Collection], outputs: Sequence[Any]) -> tuple[list[Tensor], list[str]]:
-    """Waits for `Tables.forward`: [rows, fields, dim] per pooled collection and [distinct IDs, dim] per other one.
+    """Waits for the outputs of `Tables.forward`, and returns them with the names of the pooled fields.
 
-    The order of pooled fields follows the sharding plan, so their names come too.
+    A pooled collection gives [rows, fields, dim], and any other [distinct IDs, dim]. The names are needed because the
+    order of pooled fields follows the sharding plan.
     """
     tensors = []
     pooled_fields = []
@@ -80,17 +84,17 @@ def _lookup(collection: Collection, world_size: int, fused: bool) -> nn.Module:
     if collection.kind == "data_parallel":
         return DataParallelTables(collection.tables)
     pooled = collection.kind == "pooled"
-    readers = dict[str, list[str]]()
+    fields_by_table: dict[str, list[str]] = {}
     for field in collection.fields:
-        readers.setdefault(field.table, []).append(field.name)
+        fields_by_table.setdefault(field.table, []).append(field.name)
     configs = [
         (EmbeddingBagConfig if pooled else EmbeddingConfig)(
             name=table_key(collection, index),
-            # Whole blocks leave no rank an empty row-wise shard. A dynamic table's rows live elsewhere: with one
-            # row per rank, TorchRec sends key k to rank k % world_size as k // world_size.
+            # Rows are rounded up so that no rank has an empty row-wise shard. A dynamic table's rows live elsewhere, so
+            # it gets one row per rank. TorchRec then sends key k to rank k % world_size, as k // world_size.
             num_embeddings=world_size * (1 if table.dynamic else -(-table.rows // world_size)),
             embedding_dim=table.width,
-            feature_names=readers.get(table.name, [table.name]),
+            feature_names=fields_by_table.get(table.name, [table.name]),
             data_type=DataType.FP16 if table.dtype == "fp16" else DataType.FP32,
             init_fn=_leave_as_is,
         )
@@ -110,7 +114,7 @@ def _leave_as_is(weights: Tensor) -> Tensor:
 
 
 def _fused_options(optimizer: OptimizerSpec) -> dict[str, Any]:
-    """TorchRec hands these to FBGEMM as they are, renaming only `lr`."""
+    """Returns the optimizer's keywords as FBGEMM names them. TorchRec passes them on, and renames only `lr`."""
     options: dict[str, Any] = {"lr": optimizer.lr}
     if optimizer.name != "sgd":
         options["eps"] = optimizer.eps

@@ -36,7 +36,10 @@ def _in_common_type(stored: pa.Array, given: pa.Array) -> list[pa.Array]:
         return list(map(with_values, (stored, given), _in_common_type(stored.flatten(), given.flatten())))
     if TIMESTAMP in (stored.type, given.type):
         times = map(seconds, (stored, given))
-        return [pa.array(at * 10**6, TIMESTAMP, mask=None if known is None else ~known) for at, known in times]
+        return [
+            pa.array(since_1970 * 10**6, TIMESTAMP, mask=None if present is None else ~present)
+            for since_1970, present in times
+        ]
     if kind := common_type(stored.type, given.type):
         return [array.cast(kind, safe=False) for array in (stored, given)]
     # Integers are compared with text as their digits, since both are the same ID.

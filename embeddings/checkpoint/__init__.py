@@ -1,1 +1,1 @@
-"""Tables on disk, in a form that knows no sharding plan."""
+"""Tables on disk, in a form that does not depend on the sharding plan."""

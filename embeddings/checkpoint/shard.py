@@ -1,4 +1,4 @@
-"""A rectangle of one table, the unit in which tables are initialised, saved and loaded whatever their plan."""
+"""`Shard`, a rectangle of one table. Tables are initialised, saved and loaded as shards, whatever their plan."""
 
 import zlib
 from collections.abc import Iterator
@@ -12,23 +12,28 @@ from torch import Tensor
 from jagline.configs.tables import TableSpec
 from jagline.embeddings.optimizers import initial_state
 
-# Per row, the step that last used it; 0 for a row that training never touched.
+# This tensor has the step that last used each row, or 0 for a row that training never touched.
 RECENCY = "recency"
-# A dynamic table's rows have no place, and carry their IDs instead.
+# A dynamic table's rows have no fixed position, so this tensor has their IDs.
 IDS = "ids"
+# These tensors have one value for each row, whatever the shard's columns.
 _PER_ROW = (RECENCY, IDS, "row_squares")
 _INIT_BLOCK_ROWS = 1 << 14
 
 
 @dataclass
 class Shard:
-    """`tensors` holds "weight", the optimizer's state and `RECENCY`, each with the same rows."""
+    """Some rows and columns of a table.
+
+    `tensors` holds "weight", the optimizer's state and `RECENCY` for these rows.
+    """
 
     table: str
     first_row: int
     first_column: int
     tensors: dict[str, Tensor]
-    # A piece of a dynamic table is these rows of the live `tensors`, so that it takes no memory until it is read.
+    # For a dynamic table, this picks rows out of the live `tensors`, so that the shard takes no memory until it is
+    # read.
     selection: Tensor | None = None
 
     @property
@@ -66,6 +71,7 @@ class Shard:
                 self.window(name, rows, columns).copy_(other.window(name, rows, columns))
 
     def window(self, name: str, rows: range, columns: range) -> Tensor:
+        """Returns a view of the tensor `name`. `rows` and `columns` count within the whole table."""
         window = self.tensors[name].narrow(0, rows.start - self.first_row, len(rows))
         return window if name in _PER_ROW else window.narrow(1, columns.start - self.first_column, len(columns))
 
@@ -79,10 +85,10 @@ def table_seed(seed: int, table: TableSpec) -> int:
 
 
 def _fresh_block(table: TableSpec, seed: int, block: int) -> np.ndarray:
-    """Each block of rows has its own random stream, so the plan does not affect the weights."""
+    """Returns the initial weights of a block of rows. Each block has its own seed, so the plan does not affect them."""
     low, high = table.init_range
     rows = min(_INIT_BLOCK_ROWS, table.rows - block * _INIT_BLOCK_ROWS)
-    # These are the values of `Generator.random` in float32, which takes twice as long to draw them.
+    # This gives the same values as `Generator.random` in float32, in half the time.
     bits = np.random.PCG64([table_seed(seed, table), block]).random_raw(rows * table.width // 2).view(np.uint32)
     bits >>= 8
     weights = bits.view(np.int32).astype(np.float32).reshape(rows, table.width)
@@ -99,9 +105,11 @@ def initialize(shard: Shard, table: TableSpec, seed: int) -> None:
         weights = torch.from_numpy(_fresh_block(table, seed, block))
         fresh = Shard(table.name, block * _INIT_BLOCK_ROWS, 0, {"weight": weights})
         rows = overlap(shard.rows, fresh.rows)
-        target, source = (side.window("weight", rows, shard.columns).detach() for side in (shard, fresh))
+        target = shard.window("weight", rows, shard.columns).detach()
+        source = fresh.window("weight", rows, shard.columns)
         if target.is_cpu:
-            np.copyto(target.numpy(), source.numpy())  # torch would start a team of threads for each of ours
+            # torch's copy would start a team of threads for each thread of the pool.
+            np.copyto(target.numpy(), source.numpy())
         else:
             target.copy_(source)
 

@@ -1,7 +1,7 @@
-"""Table rows and other tensors on disk, through torch.distributed.checkpoint, in a form that knows no plan.
+"""Saves and loads table rows and other tensors through torch.distributed.checkpoint, independently of the plan.
 
-Each rank writes one checkpoint folder of its own, with no collective, so that a background thread can do it. A JSON
-index says which rectangle of which table each tensor is. No torchrec here: export reads these too.
+Each rank writes a separate folder and makes no collective call, so a background thread can do it. A JSON index says
+which rectangle of which table each tensor is. This module does not import torchrec, since export reads these too.
 """
 
 import io
@@ -50,9 +50,9 @@ warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavai
 
 
 class _Folder(FileSystem):
-    """One new or finished folder, on a disk or in a store. torch knows its files by their names alone.
+    """Lets torch read or write one folder, on a disk or in a store. Only the last part of each path is used.
 
-    The caller commits the folder as a whole, so the metadata is written under its final name, and never renamed.
+    The caller commits the folder as a whole, so the metadata is written under its final name and never renamed.
     """
 
     def __init__(self, folder: Location) -> None:
@@ -64,7 +64,8 @@ class _Folder(FileSystem):
         name = Path(path).name.removesuffix(".tmp")
         stream: Any
         if "w" in mode:
-            stream = self.written[name] = StreamedFile(self._folder / name)
+            stream = StreamedFile(self._folder / name)
+            self.written[name] = stream
         else:
             stream = (self._folder / name).open(mode)
         with stream:
@@ -80,10 +81,11 @@ class _Folder(FileSystem):
         pass
 
 
-class _OneAtATime(dcp.DefaultSavePlanner):
-    """Brings each piece's tensors to the host only as they are written, all through one buffer.
+class _StagingPlanner(dcp.DefaultSavePlanner):
+    """Copies each piece's tensors to the host only as they are written, all through one buffer.
 
-    The writer keeps every tensor that it is given until its file is closed, so fresh copies would add up to the tables.
+    The writer keeps every tensor that it is given until its file is closed, so separate copies would add up to the size
+    of the tables.
     """
 
     def __init__(self, sources: Mapping[str, tuple[Shard, str]]) -> None:
@@ -104,7 +106,8 @@ class _OneAtATime(dcp.DefaultSavePlanner):
                 tensor = torch.index_select(tensor, 0, piece.selection, out=staged)
             else:
                 tensor = staged.copy_(piece.tensor(name))
-        # The same memory as a storage of its own, since the writer copies every view.
+        # The writer copies any tensor that is a view. Going through NumPy makes the same memory look like a whole
+        # tensor.
         return torch.from_numpy(tensor.numpy())
 
 
@@ -117,14 +120,16 @@ def write_state(folder: Location, pieces: Iterable[Shard], others: Mapping[str, 
         index.append([piece.table, piece.rows.start, piece.rows.stop, piece.columns.start, piece.columns.stop])
         for name, tensor in piece.tensors.items():
             sources[f"{number}/{name}"] = piece, name
-            tensors[f"{number}/{name}"] = tensor[: len(piece.rows)]  # read only for its shape and type
-    # Copying ahead would open a context on GPU 0.
+            # Only the shape and type of this tensor are read.
+            tensors[f"{number}/{name}"] = tensor[: len(piece.rows)]
+    # Copying ahead would open a CUDA context on GPU 0.
     writer = dcp.FileSystemWriter(folder.name, sync_files=False, per_thread_copy_ahead=0)
-    writer.fs = files = _Folder(folder)
+    files = _Folder(folder)
+    writer.fs = files
     try:
-        # Whole files are checksummed, with a far faster hash.
+        # torch's CRC is not needed, since `StreamedFile` checksums whole files with a far faster hash.
         with serialization_config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-            dcp.save(tensors, storage_writer=writer, planner=_OneAtATime(sources), no_dist=True)
+            dcp.save(tensors, storage_writer=writer, planner=_StagingPlanner(sources), no_dist=True)
     except dcp.CheckpointException as wrapped:
         raise _first_cause(wrapped) from None
     with files.create_stream(_INDEX, "wb") as file:
@@ -140,8 +145,9 @@ def host_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _first_cause(wrapped: dcp.CheckpointException) -> BaseException:
-    """torch.save buries a full disk, or a store that is down, under errors of its own."""
-    error = cause = next(iter(wrapped.failures.values()))[0]
+    """Returns the error that torch has wrapped: that of a full disk or an unreachable store, if there is one."""
+    error, _ = next(iter(wrapped.failures.values()))
+    cause = error
     while cause.__context__ is not None and not isinstance(cause, OSError | StoreError):
         cause = cause.__context__
     return cause if isinstance(cause, OSError | StoreError) else error
@@ -157,8 +163,11 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 @contextmanager
-def _still_there(folder: Location) -> Iterator[None]:
-    """In a store, a reader that may not write cannot keep a live job from pruning the checkpoint."""
+def _reporting_deletion(folder: Location) -> Iterator[None]:
+    """Reports a checkpoint that vanishes.
+
+    In a store, a reader without write access cannot stop a job from pruning it.
+    """
     try:
         yield
     except FileNotFoundError:
@@ -166,7 +175,7 @@ def _still_there(folder: Location) -> Iterator[None]:
 
 
 class _Reader(dcp.FileSystemReader):
-    """The stock reader unpickles `.metadata` without limit. Tensors it already loads with `weights_only`."""
+    """Unpickles `.metadata` with an allow-list, which torch's reader lacks. Tensors already load `weights_only`."""
 
     def __init__(self, folder: Location) -> None:
         super().__init__(folder.name)
@@ -177,7 +186,7 @@ class _Reader(dcp.FileSystemReader):
     def metadata(self) -> dcp.Metadata:
         path = self._folder / ".metadata"
         try:
-            with _still_there(self._folder), path.open("rb") as file:
+            with _reporting_deletion(self._folder), path.open("rb") as file:
                 metadata: dcp.Metadata = _MetadataUnpickler(file).load()
         except (pickle.UnpicklingError, EOFError) as error:
             raise UserError(f"Refusing to read {path}: {error}.") from None
@@ -187,48 +196,55 @@ class _Reader(dcp.FileSystemReader):
         return self.metadata
 
     @cached_property
-    def _groups(self) -> dict[str, dict[str, Any]]:
+    def _entries_by_prefix(self) -> dict[str, dict[str, Any]]:
         groups: dict[str, dict[str, Any]] = {}
         for key, entry in self.metadata.state_dict_metadata.items():
             groups.setdefault(key.partition("/")[0] + "/", {})[key] = entry
         return groups
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:
-        stored = self._groups.get(prefix, {})
+        stored = self._entries_by_prefix.get(prefix, {})
         tensors = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in stored.items()}
         if tensors:
-            # Not `dcp.load`, each call of which goes over all that the checkpoint holds.
+            # `dcp.load` is avoided because each call of it goes over everything in the checkpoint.
             planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
             planner.set_up_planner(tensors, self.metadata)
             self.set_up_storage_reader(self.metadata, True)
-            with _still_there(self._folder):
+            with _reporting_deletion(self._folder):
                 self.read_data(planner.create_local_plan(), planner).wait()
         return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
 
 
 @dataclass(frozen=True)
 class StoredPiece:
+    """The index entry of one stored shard."""
+
     table: str
     rows: range
     columns: range
+    # the index of the folder that holds it
     folder: int
+    # its number within that folder
     number: int
 
 
 class StoredTables:
-    """The folders that all ranks wrote with `write_state`."""
+    """Reads the folders that all ranks wrote with `write_state`."""
 
     def __init__(self, folders: Sequence[Location]) -> None:
         self._readers = [_Reader(folder) for folder in folders]
         self.pieces: list[StoredPiece] = []
         self._by_table: dict[str, list[StoredPiece]] = {}
-        for place, folder in enumerate(folders):
-            with _still_there(folder):
+        for folder_index, folder in enumerate(folders):
+            with _reporting_deletion(folder):
                 index = json.loads((folder / _INDEX).read_text())
             check_format(index["format"], FORMAT, folder)
-            for number, (table, *bounds) in enumerate(index["pieces"]):
-                self.pieces.append(StoredPiece(table, range(*bounds[:2]), range(*bounds[2:]), place, number))
-                self._by_table.setdefault(table, []).append(self.pieces[-1])
+            for number, (table, first_row, end_row, first_column, end_column) in enumerate(index["pieces"]):
+                piece = StoredPiece(
+                    table, range(first_row, end_row), range(first_column, end_column), folder_index, number
+                )
+                self.pieces.append(piece)
+                self._by_table.setdefault(table, []).append(piece)
 
     def read(self, piece: StoredPiece) -> Shard:
         tensors = self._readers[piece.folder].tensors(f"{piece.number}/")
@@ -241,11 +257,10 @@ class StoredTables:
         return (self.read(piece) for piece in self._by_table.get(table, []))
 
     def weights(self, table: str) -> tuple[Tensor, Tensor | None]:
-        """One whole table's weights as float32, and for a dynamic table the IDs of its rows."""
+        """Returns a whole table's weights as float32 and, for a dynamic table, the IDs of its rows."""
         pieces = self._by_table.get(table, [])
-        rows, columns = (
-            max((getattr(piece, axis).stop for piece in pieces), default=0) for axis in ("rows", "columns")
-        )
+        rows = max((piece.rows.stop for piece in pieces), default=0)
+        columns = max((piece.columns.stop for piece in pieces), default=0)
         whole = Shard(table, 0, 0, {"weight": torch.empty(rows, columns)})
         chunks = []
         for shard in self.shards(table):

@@ -1,4 +1,4 @@
-"""Writing a large file at little cost to the training that goes on beside it."""
+"""Writes a large file at little cost to the training that goes on meanwhile."""
 
 import io
 import os
@@ -9,7 +9,7 @@ import xxhash
 
 from jagline.configs.common.store_path import Location
 
-_RUN_BYTES = 32 << 20
+_CHUNK_BYTES = 32 << 20
 
 
 def new_digest(content: bytes = b"") -> xxhash.xxh3_128:
@@ -17,9 +17,10 @@ def new_digest(content: bytes = b"") -> xxhash.xxh3_128:
 
 
 class StreamedFile(io.BufferedWriter):
-    """Hashes what it writes, and sends it to the disk run by run.
+    """Hashes what it writes, and drops each chunk from the page cache once it is on the disk.
 
-    Left in the page cache, a checkpoint would push out the data files, and fresh pages cost more than the copy does.
+    Left in the page cache, a checkpoint would evict the data files. Getting fresh pages also costs more than the copy
+    does.
     """
 
     def __init__(self, path: Location) -> None:
@@ -31,11 +32,11 @@ class StreamedFile(io.BufferedWriter):
 
     def write(self, content: Any) -> int:
         view = memoryview(content).cast("B")
-        for start in range(0, len(view), _RUN_BYTES):
-            run = view[start : start + _RUN_BYTES]
-            self.digest.update(run)
-            self._cached_bytes += super().write(run)
-            if self._cached_bytes >= _RUN_BYTES and self._has_page_cache:
+        for start in range(0, len(view), _CHUNK_BYTES):
+            chunk = view[start : start + _CHUNK_BYTES]
+            self.digest.update(chunk)
+            self._cached_bytes += super().write(chunk)
+            if self._cached_bytes >= _CHUNK_BYTES and self._has_page_cache:
                 self.flush()
                 os.fdatasync(self.fileno())
                 os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,1 +1,1 @@
-"""Tables with a row for any ID, which evict the least recently used."""
+"""Dynamic tables, which give any ID a row and evict the least recently used rows when they are full."""

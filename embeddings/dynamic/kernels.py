@@ -1,4 +1,4 @@
-"""Numba twins of the dynamic store's NumPy code. Import this only where `compiled.active()`."""
+"""Numba versions of the dynamic store's NumPy code. Import this module only if `compiled.active()`."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from jagline.batches.keys.kernels import Array, kernel, locate_in_buckets, mix
 
 @kernel
 def first_weights(seeds: Array, scale: Any, middle: Any, weights: Array) -> None:
+    """Writes each new row's initial weights. It is the compiled form of `DynamicStore._first_weights`."""
     for row in range(len(seeds)):
         for pair in range(weights.shape[1] // 2):
             bits = mix(seeds[row] + uint64(pair + 1) * GOLDEN)
@@ -20,12 +21,13 @@ def first_weights(seeds: Array, scale: Any, middle: Any, weights: Array) -> None
 
 @kernel
 def find(wanted: Array, shift: Any, keys: Array, values: Array, used: Array, passed: Array) -> Array:
-    """`IdMap.find`."""
+    """Returns each wanted key's value, or -1. It is the compiled form of `IdMap.find`."""
     homes = np.empty(len(wanted), np.int64)
-    found = np.empty(len(wanted), np.int64)
-    for at in range(len(wanted)):
-        homes[at] = mix(wanted[at]) >> shift
-    locate_in_buckets(wanted, homes, keys, used, passed, found)
-    for at in range(len(wanted)):  # without a branch on the data, so that the cache misses overlap
-        found[at] = values[uint64(max(found[at], 0))] | (found[at] >> 63)
-    return found
+    result = np.empty(len(wanted), np.int64)
+    for i in range(len(wanted)):
+        homes[i] = mix(wanted[i]) >> shift
+    locate_in_buckets(wanted, homes, keys, used, passed, result)
+    # The shift turns a cell of -1 into a value of -1 without a branch, so that the cache misses overlap.
+    for i in range(len(wanted)):
+        result[i] = values[uint64(max(result[i], 0))] | (result[i] >> 63)
+    return result

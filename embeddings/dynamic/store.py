@@ -1,4 +1,4 @@
-"""One rank's share of a dynamic table: a row for any uint64 ID, until the least recently used must make room."""
+"""One rank's share of a dynamic table. Any uint64 ID gets a row, and the least recently used rows are evicted."""
 
 from collections.abc import Iterator, Mapping
 
@@ -16,17 +16,18 @@ from jagline.embeddings.dynamic.recency import Recency, by_age
 from jagline.embeddings.optimizers import initial_state, put_rows, state_widths, weight_dtype
 
 _FIRST_ROWS = 256
-# Rows that were never used take no memory on the host. So a small store there grows fourfold, and once it fills a huge
-# page it reserves all these bytes, to copy less.
+# Rows that were never used take no memory on the host. So, to copy less, a store there grows fourfold while it is below
+# this size, and reserves all of this size once it fills a huge page.
 _SMALL_BYTES = 256 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 
 
 class DynamicStore:
-    """Rows and optimizer state by ID. Which IDs hold rows depends on the calls alone, never on slot numbers.
+    """Holds rows and their optimizer state by ID. It is not thread-safe.
 
-    A slot stays with its ID until that is evicted or drained. Growth replaces the values of `tensors`, so read them
-    after `slots` or `load`, not before. Not thread-safe.
+    A slot is an index into `tensors`, and stays with its ID until that is evicted or drained. Which IDs hold rows
+    depends only on the calls made, never on slot numbers. Growth replaces the values of `tensors`, so read them after
+    `slots` or `load`, not before.
     """
 
     def __init__(self, spec: TableSpec, capacity: int, seed: int, device: torch.device) -> None:
@@ -44,9 +45,10 @@ class DynamicStore:
         return len(self._map)
 
     def slots(self, ids: np.ndarray, step: int, training: bool) -> np.ndarray:
-        """The slots of distinct uint64 `ids`, -1 for one with no row. Only training changes the store.
+        """Returns the slot of each of the distinct uint64 `ids`, or -1 if it has no row.
 
-        When one call brings more IDs than the capacity, those that hold a row keep it and the largest new ones fill up.
+        New IDs are admitted only in `training`. If one call has more IDs than the capacity, those that hold a row keep
+        it, and the largest new IDs get the rest.
         """
         if ids.dtype != np.uint64:
             raise TypeError(f"A dynamic table takes uint64 IDs, not {ids.dtype}.")
@@ -59,40 +61,42 @@ class DynamicStore:
         self.counters["lookups"] += len(ids)
         self.counters["hits"] += len(hits)
         if self.spec.admit_probability < 1:
-            # Inverted, so that the draw is independent of the ID's first weights.
+            # The bits are inverted so that the draw is independent of the ID's initial weights.
             unseen = unseen[uniform(~salted(ids[unseen], self.seed), step) < self.spec.admit_probability]
-        if (surplus := len(hits) + len(unseen) - self.capacity) > 0:
+        surplus = len(hits) + len(unseen) - self.capacity
+        if surplus > 0:
             unseen = unseen[np.argsort(ids[unseen])[surplus:]]
         if len(unseen):
             admitted = ids[unseen]
             evicted = self._recency.oldest(max(0, len(self) + len(admitted) - self.capacity), spared=hits)
-            slots[unseen] = taken = self._admit(admitted, step, evicted)
+            taken = self._admit(admitted, step, evicted)
+            slots[unseen] = taken
             self._write(taken, {"weight": self._first_weights(admitted)})
             self.counters["admitted"] += len(admitted)
             self.counters["evicted"] += len(evicted)
         return slots
 
     def chunks(self, rows: int = 65536, since_step: int = 0) -> Iterator[dict[str, Tensor]]:
-        """CPU copies of the rows last used at `since_step` or later, least recent first.
+        """Yields CPU copies of the rows last used at `since_step` or later, least recent first.
 
-        Each has "ids" (int64 bits), "recency" (the step of last use), "weight" and the optimizer state.
+        Each chunk has "ids" (as int64 bits), "recency" (the step of last use), "weight" and the optimizer's state.
         """
-        return map(self._read, self._runs(rows, since_step))
+        return map(self._read, self._slots_in_chunks(rows, since_step))
 
     def live_tensors(self) -> dict[str, Tensor]:
-        """What a chunk holds, by slot, and not copied."""
+        """Returns the tensors that a chunk has, indexed by slot and not copied."""
         ids = torch.from_numpy(self._recency.ids.view(np.int64))
         steps = torch.from_numpy(self._recency.steps)
         return {"ids": ids, "recency": steps, **self.tensors}
 
     def used_since(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """The IDs last used at `step` or later, least recent first, and their slots."""
+        """Returns the IDs last used at `step` or later, least recent first, and their slots."""
         slots = self._recency.since(step)
         return self._recency.ids[slots], slots
 
     def drain(self, rows: int = 65536) -> Iterator[dict[str, Tensor]]:
-        """As `chunks`, removing what it yields."""
-        for slots in self._runs(rows, 0):
+        """Works like `chunks`, and removes the rows that it yields."""
+        for slots in self._slots_in_chunks(rows, 0):
             chunk = self._read(slots)
             self._forget(slots)
             self._recency.release(slots)
@@ -100,7 +104,10 @@ class DynamicStore:
             yield chunk
 
     def load(self, chunk: Mapping[str, Tensor]) -> None:
-        """Inserts or overwrites a chunk's rows; absent state starts fresh. Beyond capacity the most recent stay."""
+        """Inserts or overwrites a chunk's rows. Optimizer state that it lacks starts fresh.
+
+        If the rows exceed the capacity, the most recent ones stay, whether they are old or new.
+        """
         self._check(chunk)
         ids = chunk["ids"].cpu().numpy().view(np.uint64)
         steps = chunk["recency"].cpu().numpy()
@@ -114,7 +121,8 @@ class DynamicStore:
             rival_steps = np.concatenate([self._recency.steps[oldest], steps[new]])
             stays = np.ones(len(rival_steps), np.bool_)
             stays[by_age(rival_steps, np.concatenate([self._recency.ids[oldest], ids[new]]))[:surplus]] = False
-            oldest, new = oldest[~stays[: len(oldest)]], new[stays[len(oldest) :]]
+            new = new[stays[len(oldest) :]]
+            oldest = oldest[~stays[: len(oldest)]]
             slots[np.isin(slots, oldest)] = -1
         slots[new] = self._admit(ids[new], steps[new], oldest)
         kept = slots >= 0
@@ -133,7 +141,7 @@ class DynamicStore:
             self._removed = []
 
     def take_removed(self) -> np.ndarray:
-        """The uint64 IDs, ascending, that lost their row since the last call and do not hold one now."""
+        """Returns the IDs that have lost their row since the last call and hold none now, as sorted uint64."""
         if self._removed is None:
             raise RuntimeError("Call track_removals() before take_removed().")
         ids = np.unique(np.concatenate([np.empty(0, np.uint64), *self._removed]))
@@ -141,9 +149,10 @@ class DynamicStore:
         return ids[self._map.find(ids) < 0]
 
     def _start_empty(self) -> None:
-        self._map, self._recency = IdMap(self.capacity), Recency()
+        self._map = IdMap(self.capacity)
+        self._recency = Recency()
         self._free: list[np.ndarray] = []  # drained slots
-        self._unused = 0  # slots from here up were never given out
+        self._unused = 0  # the first slot that has never been given out
         self.tensors.update({name: self._allocate(name, 0) for name in self._widths})
         self._grow(max(1, min(self.capacity, _FIRST_ROWS)))
 
@@ -169,26 +178,27 @@ class DynamicStore:
             grown[:held] = self.tensors[name][:held].detach()
             self.tensors[name] = grown
 
-    def _vacant(self, count: int) -> list[np.ndarray]:
-        found = []
+    def _take_vacant_slots(self, count: int) -> list[np.ndarray]:
+        parts = []
         while count and self._free:
             slots = self._free.pop()
             if len(slots) > count:
                 self._free.append(slots[count:])
-            found.append(slots[:count])
-            count -= len(found[-1])
-        found.append(np.arange(self._unused, self._unused + count))
+            parts.append(slots[:count])
+            count -= len(parts[-1])
+        parts.append(np.arange(self._unused, self._unused + count))
         self._unused += count
-        if self._unused > (allocated := len(self._recency.ids)):
+        allocated = len(self._recency.ids)
+        if self._unused > allocated:
             small = self.device.type == "cpu" and allocated * self.spec.row_bytes < _SMALL_BYTES
             self._grow(min(self.capacity, max(self._unused, allocated * 4 if small else allocated * 3 // 2)))
-        return found
+        return parts
 
     def _admit(self, ids: np.ndarray, steps: int | np.ndarray, evicted: np.ndarray) -> np.ndarray:
         """Gives `ids` the `evicted` slots, and vacant ones for the rest."""
         if len(evicted):
             self._forget(evicted)
-        slots = np.concatenate([evicted, *self._vacant(len(ids) - len(evicted))])
+        slots = np.concatenate([evicted, *self._take_vacant_slots(len(ids) - len(evicted))])
         self._map.insert(ids, slots)
         self._recency.ids[slots] = ids
         self._recency.touch(slots, steps)
@@ -201,6 +211,7 @@ class DynamicStore:
             self._removed.append(ids)
 
     def _first_weights(self, ids: np.ndarray) -> Tensor:
+        """Returns the initial weights of new rows, which depend only on the seed and each ID."""
         low, high = self.spec.init_range
         seeds = salted(ids, self.seed)
         scale = np.float32((high - low) / 2**24)
@@ -208,11 +219,12 @@ class DynamicStore:
         if compiled.active():
             from jagline.embeddings.dynamic import kernels
 
-            kernels.first_weights(seeds, scale, middle, weights := np.empty((len(ids), self.spec.width), np.float32))
+            weights = np.empty((len(ids), self.spec.width), np.float32)
+            kernels.first_weights(seeds, scale, middle, weights)
         else:
             columns = np.arange(1, self.spec.width // 2 + 1, dtype=np.uint64) * GOLDEN
             halves = mix(seeds[:, None] + columns).view(np.int32)
-            halves >>= 8  # 24 bits convert to float32 exactly
+            halves >>= 8  # 24 bits convert to float32 exactly.
             weights = halves.astype(np.float32)
             weights *= scale
             weights += middle
@@ -227,12 +239,13 @@ class DynamicStore:
             else:
                 tensor.index_fill_(0, rows, initial_state(self.spec.optimizer))
 
-    def _runs(self, rows: int, since_step: int) -> Iterator[np.ndarray]:
+    def _slots_in_chunks(self, rows: int, since_step: int) -> Iterator[np.ndarray]:
         ids, _ = self.used_since(since_step)
         for start in range(0, len(ids), rows):
-            # Found anew for each run, since the caller may train in between.
+            # Slots are looked up again for each chunk, since the caller may train in between.
             slots = self._map.find(ids[start : start + rows])
-            if len(slots := slots[slots >= 0]):
+            slots = slots[slots >= 0]
+            if len(slots):
                 yield slots
 
     def _read(self, slots: np.ndarray) -> dict[str, Tensor]:

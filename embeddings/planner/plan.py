@@ -1,4 +1,4 @@
-"""Which rank holds which part of each table: TorchRec's planner for GPUs, and a plain balance for CPUs."""
+"""Decides which rank holds which part of each table: by TorchRec's planner on GPUs, and by simple balancing on CPUs."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -14,13 +14,21 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.layout import Collection
 from jagline.configs.tables import TableSpec
 from jagline.embeddings.planner.cluster import Cluster
-from jagline.embeddings.planner.gpu import RESERVED_SHARE, UVM, UVM_START_BYTES_PER_ROW, column_shards, plan_for_gpus
+from jagline.embeddings.planner.gpu import (
+    RESERVED_SHARE,
+    UVM,
+    UVM_START_BYTES_PER_ROW,
+    GpuPlan,
+    column_shards,
+    plan_for_gpus,
+)
 from jagline.embeddings.tables import Tables, table_key
 
 # On CPUs, a table smaller than this is not worth the extra traffic of splitting its rows.
 _ROW_WISE_BYTES = 256 << 20
-_CACHED_SHARE = 0.2  # of a table on the host, the part that FBGEMM caches on the GPU
-# Dynamic tables get room for their full size, but no more than this share, since the default size is far beyond need.
+_CACHED_SHARE = 0.2  # FBGEMM caches this share of a host-resident table on the GPU.
+# Dynamic tables get room for their full size, but at most this share of a GPU, since their default size is far more
+# than they need.
 _DYNAMIC_SHARE = 0.5
 
 
@@ -29,8 +37,9 @@ class Placement:
     table: TableSpec
     sharding: str
     kernel: str
-    shards: tuple[tuple[int, int], ...]  # (rank, bytes with optimizer state); a dynamic table's start empty
-    gpu_bytes: tuple[int, ...] = ()  # per shard, with its cache and buffers; nothing on a CPU
+    # Each shard is a rank and its bytes, with optimizer state. A dynamic table's shards start empty.
+    shards: tuple[tuple[int, int], ...]
+    gpu_bytes: tuple[int, ...] = ()  # for each shard, with its cache and buffers; empty on a CPU
 
     @property
     def on_host(self) -> bool:
@@ -50,17 +59,17 @@ class Plan:
         return totals
 
     def memory(self) -> tuple[Counter[int], Counter[int]]:
-        """Each rank's bytes on its GPU, and on its host."""
+        """Returns the bytes that each rank holds on its GPU, and those on its host."""
         gpu: Counter[int] = Counter()
         host: Counter[int] = Counter()
         for placement in self.placements:
             for shard, (rank, size) in enumerate(placement.shards):
                 gpu[rank] += placement.gpu_bytes[shard] if placement.gpu_bytes else 0
-                host[rank] += size * placement.on_host
+                host[rank] += size if placement.on_host else 0
         return gpu, host
 
     def describe(self) -> list[str]:
-        """One line per kind of placement."""
+        """Returns a line of text for each kind of placement."""
         groups: dict[tuple[str, str, tuple[int, ...]], list[TableSpec]] = {}
         for placement in self.placements:
             ranks = tuple(sorted({rank for rank, _ in placement.shards}))
@@ -87,9 +96,9 @@ def sharders(all_to_all: str = "fp32", device: Any = None) -> list[Any]:
 
 
 def plan_tables(tables: Tables, cluster: Cluster) -> Plan:
-    """The same plan on every rank. It allocates nothing, and needs neither the devices nor a process group."""
+    """Returns the plan, which is the same on every rank. It allocates nothing, and needs no device or process group."""
     static = [collection for collection in tables.sharded if collection.kind != "dynamic"]
-    modules, gpu_bytes = _planned(tables, static, cluster) if cluster.device_type == "cuda" else ({}, {})
+    modules, gpu_bytes = _gpu_plan(tables, static, cluster) if cluster.device_type == "cuda" else GpuPlan({}, {})
     owners = _balanced_owners(
         [table for collection in static for table in collection.tables], static, cluster.world_size
     )
@@ -98,7 +107,7 @@ def plan_tables(tables: Tables, cluster: Cluster) -> Plan:
             modules[collection.name] = sharding_plan.construct_module_sharding_plan(
                 tables.lookups[collection.name],
                 {
-                    table_key(collection, index): _explicit(table, owners, cluster.world_size)
+                    table_key(collection, index): _fixed_sharding(table, owners, cluster.world_size)
                     for index, table in enumerate(collection.tables)
                 },
                 local_size=cluster.local_size,
@@ -107,7 +116,11 @@ def plan_tables(tables: Tables, cluster: Cluster) -> Plan:
             )
     plan = Plan(
         modules,
-        [found for collection in tables.collections for found in _placements(collection, modules, gpu_bytes, cluster)],
+        [
+            placement
+            for collection in tables.collections
+            for placement in _placements(collection, modules, gpu_bytes, cluster)
+        ],
     )
     if cluster.device_type == "cpu":
         _check_host_memory(plan, cluster)
@@ -115,7 +128,10 @@ def plan_tables(tables: Tables, cluster: Cluster) -> Plan:
 
 
 def _balanced_owners(tables: list[TableSpec], collections: list[Collection], world_size: int) -> dict[str, int]:
-    """A rank for each table that stays whole. Neighbours stay together, so the output needs no reordering."""
+    """Returns a rank for each table that stays whole, balancing lookups and memory.
+
+    Neighbouring tables stay together, so that the output needs no reordering.
+    """
     total = sum(table.rows * table.row_bytes for table in tables)
     largest_whole = max(_ROW_WISE_BYTES, total / world_size)
     whole = [
@@ -128,30 +144,29 @@ def _balanced_owners(tables: list[TableSpec], collections: list[Collection], wor
     memory = max(total, _ROW_WISE_BYTES)
     loads = [max(uses[table.name], 1) / len(whole) + table.rows * table.row_bytes / memory for table in whole]
     owners = {}
-    before = 0.0
-    everything = sum(loads)
+    load_before = 0.0
+    total_load = sum(loads)
     for table, load in zip(whole, loads, strict=True):
-        owners[table.name] = (
-            min(int((before + load / 2) / everything * world_size), world_size - 1) if len(whole) > 1 else 0
-        )
-        before += load
+        # Lay the loads end to end, and give each table to the rank whose share holds its midpoint.
+        midpoint = (load_before + load / 2) / total_load
+        owners[table.name] = min(int(midpoint * world_size), world_size - 1) if len(whole) > 1 else 0
+        load_before += load
     return owners
 
 
-def _explicit(table: TableSpec, owners: dict[str, int], world_size: int) -> Any:
+def _fixed_sharding(table: TableSpec, owners: dict[str, int], world_size: int) -> Any:
     # Without compute_kernel, TorchRec would pick the dense kernel on a CPU.
     if table.name in owners:
         return sharding_plan.table_wise(owners[table.name], compute_kernel="fused")
-    if table.dynamic and world_size == 1:  # row-wise would bucketize every ID, and permute every row back
+    # Row-wise sharding would bucketize every ID and permute every row back, for nothing.
+    if table.dynamic and world_size == 1:
         return sharding_plan.table_wise(0, compute_kernel="fused")
     if table.sharding == "column_wise":
         return sharding_plan.column_wise(list(range(column_shards(table, world_size))), compute_kernel="fused")
     return sharding_plan.row_wise(compute_kernel="fused")
 
 
-def _planned(
-    tables: Tables, static: list[Collection], cluster: Cluster
-) -> tuple[dict[str, EmbeddingModuleShardingPlan], dict[str, tuple[int, ...]]]:
+def _gpu_plan(tables: Tables, static: list[Collection], cluster: Cluster) -> GpuPlan:
     specs = [table for collection in tables.collections for table in collection.tables if not table.dynamic]
     copied = [table for table in specs if table.sharding == "data_parallel"]
     usable = int(cluster.device_bytes * (1 - RESERVED_SHARE))
@@ -162,14 +177,19 @@ def _planned(
             f"{_gigabytes(usable)} for tables. Set embedding.sharding=auto (and no l2_scope=table) for the large ones."
         )
     if not static:
-        return {}, {}
+        return GpuPlan({}, {})
     dynamic = [table for collection in tables.collections for table in collection.tables if table.dynamic]
     reserve = dynamic_reserve(dynamic, cluster.world_size, room)
     room -= reserve
     if planned := plan_for_gpus(tables, static, cluster, room):
         return planned
+    raise _too_large(specs, cluster, room, reserve)
+
+
+def _too_large(specs: list[TableSpec], cluster: Cluster, room: int, reserve: int) -> UserError:
+    """Returns the error for tables that do not fit in `room` bytes per GPU, with an estimate of what would do."""
     total = sum(table.rows * table.row_bytes for table in specs)
-    # A tenth more, for the lookups' buffers and for shards that do not pack evenly.
+    # A tenth is added for the lookups' buffers, and for shards that do not pack evenly.
     gpus = max(-(-int(1.1 * total) // room), cluster.world_size + 1)
     grow = f"use about {gpus:,} such GPUs"
     on_hosts = total + UVM_START_BYTES_PER_ROW * sum(table.rows for table in specs)
@@ -177,7 +197,7 @@ def _planned(
     if 1.1 * total * _CACHED_SHARE < room * cluster.world_size and per_host > cluster.host_bytes:
         grow += f" (or hosts of {_gigabytes(per_host)}, which is slower)"
     kept = f", and {_gigabytes(reserve)} for dynamic tables, which a lower embedding.size shrinks" if reserve else ""
-    raise UserError(
+    return UserError(
         f"{_need(specs)} They do not fit in {cluster.world_size} x {_gigabytes(cluster.device_bytes)} of GPU memory "
         f"({RESERVED_SHARE:.0%} of it kept for the model{kept}), even when cached from "
         f"{_gigabytes(cluster.host_bytes)} of memory per host. {_remedy(specs, grow)}"
@@ -185,14 +205,14 @@ def _planned(
 
 
 def dynamic_reserve(tables: list[TableSpec], world_size: int, room: int) -> int:
-    """The bytes of each GPU that static tables leave to these dynamic ones."""
+    """Returns the bytes of each GPU that static tables must leave free for these dynamic ones."""
     sizes = [-(-table.rows // world_size) * table.row_bytes for table in tables]
-    # One more of the largest, since a store that grows holds its old rows beside the new ones for a moment.
+    # The largest counts twice, since a store that grows briefly holds both its old rows and its new ones.
     return int(min(sum(sizes) + max(sizes, default=0), _DYNAMIC_SHARE * room))
 
 
 def _replica_bytes(table: TableSpec) -> int:
-    """With its dense gradient."""
+    """Returns the size of one rank's copy of a data-parallel table, with its dense gradient."""
     return table.rows * (table.row_bytes + 4 * table.width)
 
 
@@ -230,10 +250,11 @@ def _check_host_memory(plan: Plan, cluster: Cluster) -> None:
     hosts: Counter[int] = Counter()
     for rank, size in plan.bytes_per_rank().items():
         hosts[rank // cluster.local_size] += size
-    if (most := max(hosts.values(), default=0)) > cluster.host_bytes:
+    fullest = max(hosts.values(), default=0)
+    if fullest > cluster.host_bytes:
         specs = [placement.table for placement in plan.placements if not placement.table.dynamic]
         raise UserError(
-            f"{_need(specs)} One machine would hold {_gigabytes(most)} but has {_gigabytes(cluster.host_bytes)} of "
+            f"{_need(specs)} One machine would hold {_gigabytes(fullest)} but has {_gigabytes(cluster.host_bytes)} of "
             f"memory free. {_remedy(specs, 'add machines')}"
         )
 
