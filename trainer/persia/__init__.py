@@ -1,4 +1,4 @@
-"""PERSIA's Python API on sharded tables. See docs/persia.md."""
+"""PERSIA's Python API, on sharded tables. See docs/persia.md."""
 
 import importlib
 from types import ModuleType

@@ -1,4 +1,4 @@
-"""The contexts that need no torch."""
+"""The contexts that do not need torch."""
 
 import logging
 from enum import Enum
@@ -10,23 +10,31 @@ from jagline.trainer.persia.embedding.data import PersiaBatch, contents_of
 
 log = logging.getLogger("jagline")
 
-# In a producer that the helper started, the one connection that all its contexts share.
+# In a producer that `PersiaServiceCtx` started, all contexts share this one connection.
 process_producer: StreamProducer | None = None
 _entered: list["BaseCtx"] = []
 
 
 class PreprocessMode(Enum):
+    """What a context does with its batches.
+
+    Attributes:
+        TRAIN: Embeddings get gradients, and new IDs get rows.
+        EVAL: The tables are only read.
+        INFERENCE: The tables are only read, and the labels are None.
+    """
+
     TRAIN = 1
     EVAL = 2
-    INFERENCE = 3  # as EVAL, with None for the labels
+    INFERENCE = 3
 
 
 class TrainerStopped(StreamClosed, SystemExit):
-    """Ends a `with DataCtx()` block, or else the producer, quietly."""
+    """Raised when the trainer has stopped. It quietly ends a `with DataCtx()` block, or else the producer."""
 
 
 class _NoServers:
-    """Takes the calls with which scripts set up PERSIA's servers by hand."""
+    """Accepts the calls with which scripts set up PERSIA's servers by hand. There are no servers here."""
 
     def init_nats_publisher(self, world_size: int | None = None) -> None:
         pass
@@ -42,6 +50,16 @@ class _NoServers:
 
 
 class BaseCtx:
+    """The base class of the contexts.
+
+    Args:
+        threadpool_worker_size: Ignored.
+        device_id: The GPU to use. None or a negative number means the CPU.
+
+    Raises:
+        UserError: If torch sees no such GPU.
+    """
+
     common_context = _NoServers()
 
     def __init__(self, threadpool_worker_size: int = 10, device_id: int | None = None) -> None:
@@ -49,7 +67,8 @@ class BaseCtx:
         if self.device_id is not None:
             import torch
 
-            if self.device_id >= (count := torch.cuda.device_count()):
+            count = torch.cuda.device_count()
+            if self.device_id >= count:
                 raise UserError(f"device_id is {device_id}, but torch sees {count} GPUs. Pass None to use the CPU.")
             torch.cuda.set_device(self.device_id)
 
@@ -59,6 +78,7 @@ class BaseCtx:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool | None:
+        # Contexts on different threads may be left in any order, so this removes the latest entry of this one.
         del _entered[-1 - _entered[::-1].index(self)]
         return self._exit(error)
 
@@ -70,14 +90,22 @@ class BaseCtx:
 
 
 class DataCtx(BaseCtx):
-    """Sends batches to the trainer at JAGLINE_STREAM."""
+    """A producer's context. It sends batches to the trainer at the address in `JAGLINE_STREAM`.
+
+    It takes the arguments of `BaseCtx`. If training stops first, `send_data` leaves the `with` block quietly.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._producer: StreamProducer | None = process_producer or StreamProducer()
 
     def send_data(self, persia_batch: PersiaBatch) -> None:
-        """Returns once a rank has queued the batch."""
+        """Sends a batch, and returns once a rank has queued it.
+
+        Raises:
+            BatchRefused: If the batch has a feature that is not a known slot.
+            StreamLost: If the trainer no longer answers.
+        """
         self._producer = self._producer or StreamProducer()
         try:
             self._producer.send(contents_of(persia_batch).to_arrow())
@@ -96,10 +124,10 @@ class DataCtx(BaseCtx):
 
 
 def cnt_ctx() -> BaseCtx | None:
-    """The innermost context that has been entered."""
+    """Returns the innermost context that has been entered, or None."""
     return _entered[-1] if _entered else None
 
 
 def trainer_ctx() -> BaseCtx | None:
-    """As `cnt_ctx`, overlooking producers: one may run on a thread of the trainer."""
+    """Works like `cnt_ctx`, but ignores a `DataCtx`, since a producer may run on a thread of the trainer."""
     return next((context for context in reversed(_entered) if not isinstance(context, DataCtx)), None)

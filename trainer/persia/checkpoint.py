@@ -1,4 +1,4 @@
-"""The tables on disk: a folder of rows per dump, and a manifest, replaced last, that names the current one."""
+"""Saves and loads the tables. Each dump writes a new folder of rows, and then replaces the manifest that names it."""
 
 import json
 import logging
@@ -29,19 +29,19 @@ def dump(tables: "SlotTables", folder: Path) -> None:
     world = tables.world
     generation = world.broadcast(lambda: f"embedding-{uuid.uuid4().hex}")
     sealing = SealedFolder(folder / generation)
-    ours = sealing.path / str(world.rank)
+    rank_folder = sealing.path / str(world.rank)
 
     def write() -> dict[str, str]:
         try:
-            ours.mkdir(parents=True)
-            checksums = write_state(ours, tables.sharded.pieces(), {})
-            sealing.add_subfolder(ours.name, checksums)
+            rank_folder.mkdir(parents=True)
+            checksums = write_state(rank_folder, tables.sharded.pieces(), {})
+            sealing.add_subfolder(rank_folder.name, checksums)
         except OSError as error:
             raise UserError(f"Cannot write {folder}: {error.strerror or error}. Choose another folder.") from None
         return checksums
 
     def commit(files: list[dict[str, str]]) -> None:
-        if not all((ours.parent / str(rank)).is_dir() for rank in range(world.size)):
+        if not all((rank_folder.parent / str(rank)).is_dir() for rank in range(world.size)):
             raise UserError(f"Rank 0 cannot see what the other ranks wrote in {folder}. Use a folder that all share.")
         manifest = {
             "format": FORMAT,
@@ -52,7 +52,7 @@ def dump(tables: "SlotTables", folder: Path) -> None:
             "lookups": tables.lookups,
             "updates": tables.updates,
         }
-        previous = _current(folder)
+        previous = _current_generation(folder)
         sealing.seal(folder / _MANIFEST, manifest)
         if previous:
             shutil.rmtree(folder / previous, ignore_errors=True)
@@ -61,7 +61,7 @@ def dump(tables: "SlotTables", folder: Path) -> None:
         files = agreed(world, write)
         agreed(world, lambda: commit(files) if world.is_rank_zero else None)
     except UserError:
-        shutil.rmtree(ours.parent, ignore_errors=True)
+        shutil.rmtree(rank_folder.parent, ignore_errors=True)
         raise
 
 
@@ -88,11 +88,12 @@ def load(tables: "SlotTables", folder: Path) -> None:
     agreed(world, lambda: tables.sharded.load(StoredTables(parts)))
     tables.lookups = manifest["lookups"]
     tables.updates = manifest["updates"] if manifest["optimizer"] == tables.rules.optimizer.name else 0
-    if (absent := sorted(shapes.keys() - manifest["tables"].keys())) and world.is_rank_zero:
+    absent = sorted(shapes.keys() - manifest["tables"].keys())
+    if absent and world.is_rank_zero:
         log.warning("%s has no rows for %s, which start empty.", folder, ", ".join(absent))
 
 
-def _current(folder: Path) -> str | None:
+def _current_generation(folder: Path) -> str | None:
     try:
         return str(_manifest(folder)["generation"])
     except UserError:
@@ -104,9 +105,8 @@ def _manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
         check_format(manifest["format"], FORMAT, folder)
-        whole = all(isinstance(manifest[name], kind) for name, kind in _FIELDS.items()) and _GENERATION.fullmatch(
-            manifest["generation"]
-        )
+        has_fields = all(isinstance(manifest[name], kind) for name, kind in _FIELDS.items())
+        is_intact = has_fields and _GENERATION.fullmatch(manifest["generation"])
     except UserError:
         raise
     except OSError as error:
@@ -114,7 +114,7 @@ def _manifest(folder: Path) -> dict[str, Any]:
             f"Cannot read {path}: {error.strerror}. Give a folder that dump_checkpoint or dump_embedding wrote."
         ) from None
     except (ValueError, LookupError, TypeError):
-        whole = False
-    if not whole:
+        is_intact = False
+    if not is_intact:
         raise UserError(f"{path} is damaged. Load another checkpoint.")
     return manifest

@@ -1,4 +1,4 @@
-"""A process that the helper starts. It gets its function from the helper, through the pipe on its standard input."""
+"""The entry point of a process that `PersiaServiceCtx` starts. It reads its function from its standard input."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from contextlib import suppress
 def main(role: str) -> None:
     with os.fdopen(os.dup(0), "rb") as pipe:
         payload = pipe.read(int.from_bytes(pipe.read(8), "little"))
-    threading.Thread(target=_follow_helper, args=(os.dup(0),), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if role == "trainer":
         pickle.loads(payload)()
@@ -19,7 +19,7 @@ def main(role: str) -> None:
     from jagline.batches.stream.producer import StreamProducer
     from jagline.trainer.persia import base_ctx
 
-    # The trainer takes seconds to import torchrec, and the helper watches over it meanwhile.
+    # The trainer takes seconds to import torchrec. The parent process notices if it fails, so this needs no warning.
     logging.getLogger("jagline").addFilter(lambda record: not str(record.msg).startswith("Waiting for a trainer"))
     with suppress(base_ctx.TrainerStopped), StreamProducer(connect_timeout=float("inf")) as producer:
         base_ctx.process_producer = producer
@@ -30,8 +30,8 @@ def main(role: str) -> None:
                 raise
 
 
-def _follow_helper(pipe: int) -> None:
-    os.read(pipe, 1)  # returns only when the helper has died
+def _exit_with_parent(pipe: int) -> None:
+    os.read(pipe, 1)  # This returns only when the parent has died.
     os._exit(1)
 
 

@@ -1,4 +1,4 @@
-"""What a batch holds, and its form on the wire: an Arrow list column per feature, described by JSON in the schema."""
+"""The contents of a batch, and their form on the wire: one Arrow list column per feature, with JSON in the schema."""
 
 import base64
 import json
@@ -18,7 +18,7 @@ _KEY = b"jagline.persia"
 
 class Ids(NamedTuple):
     name: str
-    values: np.ndarray  # uint64, sample after sample
+    values: np.ndarray  # the uint64 IDs of one sample after another
     lengths: np.ndarray
 
 
@@ -80,13 +80,13 @@ def _decode(batch: pa.RecordBatch, description: dict[str, Any]) -> Contents:
     first_array = len(names) - len(shapes)
     if first_array < 1 or not batch.num_rows:
         raise ValueError("it has no ID feature, or no samples")
-    ids = [Ids(names[place], *_values(batch, place, (np.uint64,))) for place in range(first_array)]
+    ids = [Ids(names[index], *_values(batch, index, (np.uint64,))) for index in range(first_array)]
     arrays = []
-    for place, shape in enumerate(shapes, first_array):
-        values, lengths = _values(batch, place, ARRAY_TYPES)
+    for index, shape in enumerate(shapes, first_array):
+        values, lengths = _values(batch, index, ARRAY_TYPES)
         if (lengths != lengths[0]).any():
-            raise ValueError(f"the samples of {names[place]!r} differ in size")
-        arrays.append(Array(names[place], values.reshape(batch.num_rows, *shape)))
+            raise ValueError(f"the samples of {names[index]!r} differ in size")
+        arrays.append(Array(names[index], values.reshape(batch.num_rows, *shape)))
     first_label = len(description["arrays"])
     meta = description["meta"]
     return Contents(
@@ -98,9 +98,9 @@ def _decode(batch: pa.RecordBatch, description: dict[str, Any]) -> Contents:
     )
 
 
-def _values(batch: pa.RecordBatch, place: int, kinds: tuple[type, ...]) -> tuple[np.ndarray, np.ndarray]:
-    column = batch.column(place)
-    name = batch.schema.names[place]
+def _values(batch: pa.RecordBatch, index: int, kinds: tuple[type, ...]) -> tuple[np.ndarray, np.ndarray]:
+    column = batch.column(index)
+    name = batch.schema.names[index]
     if not pa.types.is_large_list(column.type) or column.type.value_type not in map(pa.from_numpy_dtype, kinds):
         raise ValueError(f"{name!r} has the type {column.type}")
     values = column.flatten()

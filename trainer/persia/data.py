@@ -31,7 +31,13 @@ class _Channel(queue.Queue[Contents]):
 
 
 class IterableDatasetBase(ABC):
-    """A subclass's `consume_dataset` yields once for each batch that it passes to `self.sender.send`."""
+    """The base class of what a `DataLoader` reads.
+
+    A subclass's `consume_dataset` passes each batch to `self.sender.send`, and yields once for each.
+
+    Args:
+        buffer_size: The number of batches to read ahead.
+    """
 
     buffer_size = 10
 
@@ -65,7 +71,10 @@ class IterableDatasetBase(ABC):
 
 
 class IterableDataset(IterableDatasetBase):
-    """A subclass's `__iter__` yields PersiaBatch objects. It runs on a thread, up to `buffer_size` batches ahead."""
+    """A dataset in the trainer's own process. Subclass it, and yield `PersiaBatch` objects from `__iter__`.
+
+    That method runs on a thread, up to `buffer_size` batches ahead.
+    """
 
     def consume_dataset(self) -> Iterator[int]:
         for number, batch in enumerate(self):
@@ -74,12 +83,13 @@ class IterableDataset(IterableDatasetBase):
 
     def _batches(self, timeout: float, reproducible: bool) -> Generator[Contents, None, None]:
         batches = super()._batches(timeout, reproducible)
-        if reproducible:  # on a thread, it would race the model for the global random numbers
+        if reproducible:  # On a thread, the dataset would race the model for the global random numbers.
             yield from batches
             return
         ahead = Prefetcher(batches, self.buffer_size)
         try:
-            for contents in ahead:  # noqa: UP028  `yield from` would close it at shutdown too
+            # `yield from` would also close the prefetcher at shutdown, when its thread can no longer be joined.
+            for contents in ahead:  # noqa: UP028
                 yield contents
         finally:
             if not sys.is_finalizing():
@@ -87,7 +97,7 @@ class IterableDataset(IterableDatasetBase):
 
 
 class StreamingDataset(IterableDatasetBase):
-    """The batches that `DataCtx` producers send to this rank, of which it queues `buffer_size`."""
+    """The batches that `DataCtx` producers send to this rank. Up to `buffer_size` of them are queued."""
 
     def __iter__(self) -> Iterator[PersiaBatch]:
         raise NotImplementedError("A StreamingDataset is read through a DataLoader.")
@@ -116,7 +126,16 @@ class StreamingDataset(IterableDatasetBase):
 
 
 class DataLoader:
-    """Iterate it inside a context. It ends with its dataset, or when no batch has come for `timeout_ms`."""
+    """Yields a dataset's batches as `PersiaTrainingBatch` objects. Iterate it inside a context.
+
+    Args:
+        dataset: An `IterableDataset` or a `StreamingDataset`.
+        forward_buffer_size: Ignored.
+        timeout_ms: The loader ends when no batch has come for this long.
+        num_workers: Ignored.
+        reproducible: Whether to run an `IterableDataset` without its thread.
+        embedding_staleness: Ignored, since a batch is looked up only in `forward`.
+    """
 
     def __init__(
         self,
@@ -137,11 +156,12 @@ class DataLoader:
         self.reproducible = reproducible
 
     def __iter__(self) -> Iterator[PersiaTrainingBatch]:
-        if (context := trainer_ctx()) is None:
+        context = trainer_ctx()
+        if context is None:
             raise UserError("A DataLoader was iterated outside any context. Move the loop into `with TrainCtx(...)`.")
         current = session.current()
         empty = True
-        asked = context.steps_asked if isinstance(context, TrainCtx) else 0
+        steps_before = context.steps_asked if isinstance(context, TrainCtx) else 0
         with closing(self.dataset._batches(self.timeout_ms / 1000, self.reproducible)) as batches:
             for contents in batches:
                 empty = False
@@ -150,7 +170,7 @@ class DataLoader:
         if (
             isinstance(context, TrainCtx)
             and context is trainer_ctx()
-            and (context.steps_asked > asked or (empty and torch.is_grad_enabled()))
+            and (context.steps_asked > steps_before or (empty and torch.is_grad_enabled()))
         ):
             context.end_pass()
 

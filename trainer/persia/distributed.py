@@ -1,4 +1,4 @@
-"""How the ranks meet, and how their dense models stay in step."""
+"""Options for how the ranks meet, and how their dense models stay in step."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -16,6 +16,13 @@ _AVERAGING_PERIODS = {"decentralized": 1, "low_precision_decentralized": 1, "asy
 
 
 class DistributedBaseOption(ABC):
+    """The base class of `TrainCtx`'s `distributed_option`.
+
+    Args:
+        master_port: Rank 0's port. A launcher's `MASTER_PORT` overrides it.
+        master_addr: Rank 0's address, by default 127.0.0.1. A launcher's `MASTER_ADDR` overrides it.
+    """
+
     def __init__(self, master_port: int = DEFAULT_PORT, master_addr: str | None = None) -> None:
         self.master_port = master_port
         self.master_addr = master_addr
@@ -33,6 +40,7 @@ class DistributedBaseOption(ABC):
         """Joins the process group, and returns the model and the optimizer to train with."""
 
     def init_with_env_file(self) -> bool:
+        """Returns whether the ranks meet through a file instead of over TCP."""
         return False
 
 
@@ -66,7 +74,13 @@ class _ReplicaOption(DistributedBaseOption):
 
 
 class DDPOption(_ReplicaOption):
-    """Takes the options `master_addr`, `master_port` and `sync_file`. A model on the CPU always uses gloo."""
+    """Keeps the dense models in step with PyTorch's DistributedDataParallel.
+
+    Args:
+        initialization_method: How the ranks meet: `tcp` or `file`.
+        backend: `nccl` or `gloo`. A model on the CPU always uses gloo.
+        **options: `master_addr` and `master_port`; or, for `file`, `sync_file`, a new file that every rank can reach.
+    """
 
     def __init__(self, initialization_method: str = "tcp", backend: str = "nccl", **options: Any) -> None:
         super().__init__(options)
@@ -83,7 +97,13 @@ class DDPOption(_ReplicaOption):
 
 
 class BaguaDistributedOption(_ReplicaOption):
-    """Bagua's algorithms by PyTorch's nearest. Of its options, `communication_interval` and `warmup_steps` count."""
+    """Stands in for one of Bagua's algorithms with the nearest that PyTorch has.
+
+    Args:
+        algorithm: `gradient_allreduce` is DDP. `bytegrad` and `qadam` are DDP with float16 gradients. `decentralized`,
+            `low_precision_decentralized` and `async` are post-local SGD.
+        **options: Post-local SGD uses `communication_interval` and `warmup_steps`. Bagua's other options are ignored.
+    """
 
     def __init__(self, algorithm: str, **options: Any) -> None:
         super().__init__(options)
@@ -98,6 +118,7 @@ class BaguaDistributedOption(_ReplicaOption):
 
 
 def get_default_distributed_option(device_id: int | None = None) -> DDPOption:
+    """Returns a `DDPOption` with nccl if `device_id` names a GPU, and else with gloo."""
     return DDPOption(backend="gloo" if device_id is None else "nccl")
 
 

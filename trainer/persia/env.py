@@ -1,4 +1,4 @@
-"""This process's place among the trainers or among the producers. Alone, it is number 0 of 1."""
+"""This process's number among the trainers, or among the producers. Without a launcher, it is number 0 of 1."""
 
 import os
 
@@ -12,7 +12,7 @@ _overrides: dict[str, int] = {}
 
 
 def number(variable: str, lowest: int) -> int:
-    """An integer from the environment; `lowest` when unset."""
+    """Returns an integer from the environment, or `lowest` if the variable is unset."""
     text = os.environ.get(variable) or str(lowest)
     if not text.isdecimal() or int(text) < lowest:
         raise UserError(f"The environment variable {variable} is {text!r}. Set it to an integer of {lowest} or more.")
@@ -20,22 +20,27 @@ def number(variable: str, lowest: int) -> int:
 
 
 def get_rank() -> int:
+    """Returns this trainer's rank, from `RANK`."""
     return number("RANK", 0)
 
 
 def get_local_rank() -> int:
+    """Returns this trainer's rank on its machine, from `LOCAL_RANK`."""
     return number("LOCAL_RANK", 0)
 
 
 def get_world_size() -> int:
+    """Returns the number of trainers, from `WORLD_SIZE`."""
     return number("WORLD_SIZE", 1)
 
 
 def get_replica_index() -> int:
+    """Returns this producer's number, from `REPLICA_INDEX`."""
     return number("REPLICA_INDEX", 0)
 
 
 def get_replica_size() -> int:
+    """Returns the number of producers, from `REPLICA_SIZE`."""
     return number("REPLICA_SIZE", 1)
 
 
@@ -46,7 +51,7 @@ def set_env(
     rank: int | None = None,
     local_rank: int | None = None,
 ) -> None:
-    """Puts these values before the environment's, until `reload_env`."""
+    """Overrides the environment's values with those given, until the next `set_env` or `reload_env`."""
     values = {
         "REPLICA_SIZE": replica_size,
         "REPLICA_INDEX": replica_index,
@@ -59,4 +64,5 @@ def set_env(
 
 
 def reload_env() -> None:
+    """Drops the overrides of `set_env`."""
     _overrides.clear()

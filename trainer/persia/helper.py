@@ -27,9 +27,23 @@ _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "
 
 
 class PersiaServiceCtx:
-    """Inside it, this process and its children find the configs and the stream, and the tables start empty.
+    """Starts a job's processes on this machine. Inside it, all of them find the configs and the stream.
 
-    Leaving it waits for `nn_worker_func`, then stops the producers. It raises if one of its processes has failed.
+    The tables start empty. Leaving the block waits for `nn_worker_func`, and then stops the producers. The arguments
+    for the ports and the numbers of PERSIA's servers are ignored.
+
+    Args:
+        data_loader_func: The function that each producer process runs.
+        nn_worker_func: The function that each trainer process runs. Without it, train inside the `with` block.
+        embedding_config: The embedding config, as a dict.
+        embedding_config_path: Its YAML file, which is used in place of the dict.
+        global_config: The global config, as a dict.
+        global_config_path: Its YAML file, which is used in place of the dict.
+        data_loader_replica_num: The number of producer processes.
+        nproc_per_node: The number of trainer processes.
+
+    Raises:
+        RuntimeError: If one of the processes has failed.
     """
 
     def __init__(
@@ -68,9 +82,10 @@ class PersiaServiceCtx:
         self.trainers = []
         with ExitStack() as self._cleanup:
             self._publish_configs()
-            Slots.read(*config_paths())  # a mistake shows here, and not once in every child
+            # A mistake in the configs is reported here once, and not by every child.
+            Slots.read(*config_paths())
             self._address = f"flight://127.0.0.1:{self._reserve_port()}"
-            self._set(ADDRESS_VARIABLE, self._address)
+            self._set_variable(ADDRESS_VARIABLE, self._address)
             session.health_checks.append(self._check)
             self._cleanup.callback(session.health_checks.remove, self._check)
             self._start_all()
@@ -97,9 +112,9 @@ class PersiaServiceCtx:
                 path = folder / f"{variable.removeprefix('PERSIA_').lower()}.yml"
                 utils.dump_yaml(content, path)
             if path:
-                self._set(variable, str(Path(path).absolute()))
+                self._set_variable(variable, str(Path(path).absolute()))
 
-    def _set(self, variable: str, value: str) -> None:
+    def _set_variable(self, variable: str, value: str) -> None:
         if variable in os.environ:
             self._cleanup.callback(os.environ.__setitem__, variable, os.environ[variable])
         else:
@@ -107,7 +122,7 @@ class PersiaServiceCtx:
         os.environ[variable] = value
 
     def _reserve_port(self) -> int:
-        """Bound but not listening, the port is given to nobody by chance, and a server can still take it."""
+        """Binds a free port without listening. Nobody then gets it by chance, but a server can still take it."""
         holder = self._cleanup.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
@@ -117,9 +132,9 @@ class PersiaServiceCtx:
         # Under torchrun every rank comes here, and rank 0's producers feed them all.
         if self.data_loader_func is not None and env.get_rank() == 0:
             count = self.data_loader_replica_num
-            self._set(env.PRODUCERS_VARIABLE, str(count))
-            places = [{"REPLICA_INDEX": index, "REPLICA_SIZE": count} for index in range(count)]
-            self.producers = self._start("producer", self.data_loader_func, places)
+            self._set_variable(env.PRODUCERS_VARIABLE, str(count))
+            process_variables = [{"REPLICA_INDEX": index, "REPLICA_SIZE": count} for index in range(count)]
+            self.producers = self._start("producer", self.data_loader_func, process_variables)
         if self.nn_worker_func is not None:
             count = self.nproc_per_node
             shared = {
@@ -133,7 +148,7 @@ class PersiaServiceCtx:
             self.trainers = self._start("trainer", self.nn_worker_func, ranks)
 
     def _start(
-        self, role: str, function: Callable[[], Any], places: Iterable[Mapping[str, object]]
+        self, role: str, function: Callable[[], Any], process_variables: Iterable[Mapping[str, object]]
     ) -> list[subprocess.Popen[bytes]]:
         try:
             import cloudpickle
@@ -143,13 +158,13 @@ class PersiaServiceCtx:
         inherited = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES}
         inherited["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         processes = []
-        for place in places:
+        for variables in process_variables:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "jagline.trainer.persia.child", role],
                 stdin=subprocess.PIPE,
-                env=inherited | {name: str(value) for name, value in place.items()},
+                env=inherited | {name: str(value) for name, value in variables.items()},
             )
-            self._cleanup.callback(_end, process)
+            self._cleanup.callback(_terminate, process)
             assert process.stdin is not None
             process.stdin.write(len(payload).to_bytes(8, "little") + payload)
             process.stdin.flush()
@@ -167,7 +182,7 @@ class PersiaServiceCtx:
             raise RuntimeError(f"{', and '.join(failures)}. Its own error is above.")
 
     def _dismiss_producers(self) -> None:
-        """A closed stream at the trainer's address tells even those that never reached it to stop."""
+        """Opens a closed stream at the trainer's address, which stops even producers that never reached the trainer."""
         if not _running(self.producers):
             return
         with StreamEndpoint(self._address) as endpoint:
@@ -180,7 +195,7 @@ class PersiaServiceCtx:
 
 
 def ensure_persia_service(*args: Any, **kwargs: Any) -> PersiaServiceCtx:
-    """Takes the arguments of `PersiaServiceCtx`."""
+    """Returns a `PersiaServiceCtx` with these arguments, for use in a `with` statement."""
     return PersiaServiceCtx(*args, **kwargs)
 
 
@@ -188,7 +203,7 @@ def _running(processes: Iterable[subprocess.Popen[bytes]]) -> bool:
     return any(process.poll() is None for process in processes)
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _terminate(process: subprocess.Popen[bytes]) -> None:
     process.terminate()
     try:
         process.wait(_GRACE_SECONDS)

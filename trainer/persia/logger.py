@@ -28,7 +28,17 @@ def setLogger(
     enable_err_redirect: bool = False,
     err_redirect_level: int = logging.INFO,
 ) -> logging.Logger:
-    """Makes a logger write to stderr, and on request to a file, and its graver records to another."""
+    """Makes a logger write to stderr and, on request, to files, and returns it.
+
+    Args:
+        name: The logger's name.
+        log_level: The lowest level to log.
+        log_filename: The file for all records.
+        enable_file_logger: Whether to write that file.
+        err_redirect_filepath: The file for the records above `err_redirect_level`.
+        enable_err_redirect: Whether to write that file.
+        err_redirect_level: The highest level that is left out of it.
+    """
     handlers: list[logging.Handler] = [logging.StreamHandler()]
     if enable_file_logger:
         handlers.append(logging.FileHandler(log_filename))
@@ -44,11 +54,12 @@ def setLogger(
 
 
 def get_logger(name: str) -> logging.Logger:
+    """Returns the logger with this name, without setting it up."""
     return logging.getLogger(name)
 
 
 def get_default_logger(name: str | None = None, **kwargs: Any) -> logging.Logger:
-    """The process's one default logger. The first call sets it up, with `setLogger`'s options."""
+    """Returns the process's default logger. The first call sets it up, with the options of `setLogger`."""
     global _default
     _default = _default or setLogger(name or DEFAULT_LOGGER_NAME, **kwargs)
     return _default

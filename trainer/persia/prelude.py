@@ -11,6 +11,6 @@ __all__ = ["PersiaTrainingBatch", "check_pyarray_dtype_valid"]
 
 
 def check_pyarray_dtype_valid(data: np.ndarray, dtype: Any) -> bool:
-    """True, or an error if a batch cannot carry such an array."""
+    """Returns True if a batch can carry `data` as this type, and raises `UserError` otherwise."""
     NdarrayDataBase(data.astype(dtype, copy=False))
     return True

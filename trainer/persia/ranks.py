@@ -1,8 +1,8 @@
-"""How ranks whose loops belong to a user's script still make the same collective calls.
+"""Keeps the ranks' collective calls in step, although their loops belong to the user's script.
 
-Training is joint: before each lookup and each backward the ranks vote, and those with nothing to do take part
-empty-handed. Anything else is an RPC: one rank posts it, and a thread on every rank runs it, whatever that rank's
-script is doing. A rank never votes while its own RPC is open, so the two kinds cannot cross.
+Training is joint. Before each lookup and each backward the ranks vote, and those without a batch take part with empty
+inputs. Anything else is an RPC: one rank posts it, and a thread on every rank runs it, whatever that rank's script is
+doing. A rank never votes while its own RPC is open, so the two kinds of call cannot interleave.
 """
 
 import json
@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from enum import IntEnum
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -26,12 +26,12 @@ from jagline.trainer.runtime.rendezvous import PATIENCE, attempt_prefix, start_p
 
 log = logging.getLogger("jagline")
 
-_LAST_WORDS = timedelta(seconds=5)
+_FAILURE_VOTE_TIMEOUT = timedelta(seconds=5)
 DEFAULT_PORT = 23456
 
 
 class Collective(IntEnum):
-    """What a rank wants next. The lowest collective of a vote is served, and the other ranks vote again."""
+    """What a rank wants to do next. The lowest value in a vote is carried out, and the other ranks then vote again."""
 
     FAILED = 0
     BACKWARD = 1
@@ -41,8 +41,13 @@ class Collective(IntEnum):
     LEAVE = 5
 
 
+class Votes(NamedTuple):
+    collectives: list[Collective]  # by rank
+    notes: list[int]  # a number that each rank has sent along
+
+
 def join(backend: str = "gloo", address: str | None = None, port: int = DEFAULT_PORT, file: str | None = None) -> None:
-    """Starts the default process group unless it is up. A launcher's MASTER_ADDR comes before `address`."""
+    """Starts the default process group, unless it is up. A launcher's MASTER_ADDR overrides `address`."""
     if dist.is_initialized():
         return
     rank = env.get_rank()
@@ -60,7 +65,10 @@ def join(backend: str = "gloo", address: str | None = None, port: int = DEFAULT_
 
 
 class Ranks:
-    """`run(rpc, asker, private)` does an RPC; `private` is None on every rank but the one that asked."""
+    """Carries out votes and RPCs among the ranks.
+
+    `run(rpc, asker, local_argument)` executes an RPC. `local_argument` is None on every rank but the one that asked.
+    """
 
     def __init__(self, run: Callable[[dict[str, Any], int, Any], Any]) -> None:
         join()
@@ -69,14 +77,15 @@ class Ranks:
         alone = size == 1 and dist.get_backend() == "gloo"
         group: Any = dist.group.WORLD if alone else dist.new_group(timeout=PATIENCE, backend="gloo")
         self.world = World(rank, size, size, torch.device("cpu"), 1, group)
-        self.turn = threading.RLock()  # held by a caller from its vote to the end of the joint work, or for an RPC
-        self.tables = threading.RLock()  # held while the tables or `world` are in use
+        # A caller holds this from its vote to the end of the joint work, or during an RPC.
+        self.turn = threading.RLock()
+        self.tables = threading.RLock()  # This is held while the tables or `world` are in use.
         self.failed = False
         self._run = run
         self._closed = False
-        self._asked: tuple[Any, Future[Any]] = (None, Future())
+        self._open_request: tuple[Any, Future[Any]] = (None, Future())
         self._broken: BaseException | None = None
-        self._cursor = 1
+        self._next_rpc = 1
         if size > 1:
             self._votes: Any = dist.new_group(timeout=PATIENCE, backend="gloo")
             self._store = cast(Any, dist.PrefixStore("rpc", group.get_group_store()))
@@ -85,10 +94,10 @@ class Ranks:
             )
             self._thread.start()
 
-    def vote(self, collective: Collective, note: int = 0) -> tuple[list[Collective], list[int]]:
-        """Every rank's collective and note."""
+    def vote(self, collective: Collective, note: int = 0) -> Votes:
+        """Exchanges every rank's collective and note. Raises if another rank has failed or ended."""
         if self.world.size == 1:
-            return [collective], [note]
+            return Votes([collective], [note])
         ballots = self._ballot(collective, note)
         dist.all_reduce(ballots, group=self._votes)
         collectives = list(map(Collective, ballots[0].tolist()))
@@ -96,29 +105,33 @@ class Ranks:
             if bad in collectives and collective != Collective.LEAVE:
                 self.failed = True
                 raise RuntimeError(f"Rank {collectives.index(bad)} {what}, so training cannot go on.")
-        return collectives, ballots[1].tolist()
+        return Votes(collectives, ballots[1].tolist())
 
     def everywhere(self, holds: bool) -> bool:
+        """Returns whether `holds` is true on every rank. It also serves as a barrier."""
         return not self.world.sum(torch.tensor([int(not holds)]))
 
     def give_up(self) -> None:
-        """Makes the other ranks' next vote raise: with this rank's number if it comes soon, else with a lost peer."""
+        """Makes the other ranks' next vote raise.
+
+        If it comes soon, it names this rank; later, it reports a lost peer.
+        """
         if self.world.size > 1 and not self.failed:
             self.failed = True
-            # A collective left open would keep this process from ending.
+            # Without a timeout, an open collective would keep this process from ending.
             options = dist.AllreduceOptions()
-            options.timeout = _LAST_WORDS
+            options.timeout = _FAILURE_VOTE_TIMEOUT
             with suppress(RuntimeError, ValueError):
                 self._votes.allreduce([self._ballot(Collective.FAILED, 0)], options).wait()
 
-    def ask(self, rpc: dict[str, Any], private: Any = None) -> Any:
+    def ask(self, rpc: dict[str, Any], local_argument: Any = None) -> Any:
         """Has every rank run `rpc`, and returns this rank's result."""
         with self.turn:
             if self.world.size == 1:
                 with self.tables:
-                    return self._run(rpc, 0, private)
+                    return self._run(rpc, 0, local_argument)
             answer: Future[Any] = Future()
-            self._asked = (private, answer)
+            self._open_request = (local_argument, answer)
             if self._closed or self._broken:
                 raise RuntimeError("The ranks have parted, so the tables cannot be reached.") from self._broken
             number = self._store.add("posted", 1)
@@ -128,17 +141,17 @@ class Ranks:
             return answer.result()
 
     def close(self, wait: bool) -> None:
-        """With `wait`, first goes on serving RPCs until every rank has come here."""
+        """Stops serving RPCs. With `wait`, it first goes on serving them until every rank has called this."""
         if self.world.size == 1 or self._closed:
             return
         self._closed = True
         wait = wait and not self.failed and dist.is_initialized()
         with suppress(RuntimeError, ValueError):
-            wait = wait and set(self.vote(Collective.LEAVE)[0]) == {Collective.LEAVE}
+            wait = wait and set(self.vote(Collective.LEAVE).collectives) == {Collective.LEAVE}
         with suppress(RuntimeError, ValueError):
-            self._store.set(f"{self._cursor}/{self.world.rank}", "null")
+            self._store.set(f"{self._next_rpc}/{self.world.rank}", "null")
             self._thread.join(5)
-            if wait:  # rank 0 may host the store
+            if wait:  # Rank 0 may host the store, so it must not leave first.
                 dist.barrier(self._votes)
 
     def _ballot(self, collective: Collective, note: int) -> torch.Tensor:
@@ -149,15 +162,19 @@ class Ranks:
     def _serve(self, store: Any) -> None:
         try:
             store.set_timeout(timedelta(days=365))
-            while message := json.loads(store.get(key := f"{self._cursor}/{self.world.rank}")):
-                self._cursor += 1
+            while True:
+                key = f"{self._next_rpc}/{self.world.rank}"
+                message = json.loads(store.get(key))
+                if not message:  # `close` posts null.
+                    return
+                self._next_rpc += 1
                 store.delete_key(key)
                 asker, rpc = message
-                private, answer = self._asked if asker == self.world.rank else (None, Future())
+                local_argument, answer = self._open_request if asker == self.world.rank else (None, Future())
                 try:
                     with self.tables:
-                        result = self._run(rpc, asker, private)
-                except UserError as error:  # raised on all ranks alike
+                        result = self._run(rpc, asker, local_argument)
+                except UserError as error:  # Such an error is raised on all ranks alike, so they stay in step.
                     answer.set_exception(error)
                 except Exception:
                     log.exception("Rank %d can no longer serve its share of the tables.", self.world.rank)
@@ -166,12 +183,13 @@ class Ranks:
                     answer.set_result(result)
         except Exception as error:
             self._broken = error
-            if not self._asked[1].done():
-                self._asked[1].set_exception(error)
+            _, answer = self._open_request
+            if not answer.done():
+                answer.set_exception(error)
 
 
 def agreed(world: World, work: Callable[[], Any]) -> list[Any]:
-    """Every rank's JSON result of `work`. If it fails on one rank, all raise a UserError with its message."""
+    """Runs `work` on every rank, and returns all their JSON results. If it fails on one, all raise its message."""
     try:
         outcome = [work(), None]
     except Exception as error:

@@ -14,9 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 class Replica(DistributedDataParallel):
-    """DDP that sees the loss instead of the forward pass.
+    """A DistributedDataParallel that hooks into the loss instead of the forward pass.
 
-    So calling the model never waits for another rank, and a rank with no batch can join a step with a loss of zero.
+    Calling the model therefore never waits for another rank, and a rank with no batch can join a step with a loss of
+    zero.
     """
 
     def __init__(self, model: nn.Module, group: Any) -> None:
@@ -31,16 +32,18 @@ class Replica(DistributedDataParallel):
         """After the warm-up, each rank follows its own gradients, and the models are averaged every `period` steps."""
         state = post_localSGD_hook.PostLocalSGDState(self.process_group, None, warmup_steps, False)
         self.register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
-        with warnings.catch_warnings(action="ignore"):  # it advises against a period of 1, which is Bagua's default
+        # PyTorch warns of a period of 1, which is Bagua's default.
+        with warnings.catch_warnings(action="ignore"):
             self._averager = PeriodicModelAverager(period, warmup_steps, self.process_group)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
     def synchronized(self, loss: Tensor | None) -> Tensor:
-        """The same loss, whose backward also reduces the gradients."""
+        """Returns the same loss, whose backward also reduces the gradients over the ranks."""
         # DDP starts reducing at the first gradient, so there must be one.
-        zero = self._trained()[0].flatten()[:0].sum()
+        zero = self._trainable_parameters()[0].flatten()[:0].sum()
+        # DDP's forward prepares the reduction. With an identity in place of the model, it does nothing else.
         model = self.module
         self.module = nn.Identity()
         try:
@@ -50,22 +53,23 @@ class Replica(DistributedDataParallel):
         return attached
 
     def stepped(self, active: Sequence[int]) -> None:
-        """Call after the optimizer's step, with the ranks that had a batch."""
+        """Brings the ranks' models into step after the optimizer's step. `active` are the ranks that had a batch."""
         if self._averager is not None:
-            self._averager.average_parameters(self._trained())
+            self._averager.average_parameters(self._trainable_parameters())
             self._drifted = True
         self._copy_from(active[0], self.module.buffers())
-        if len(active) < self.process_group.size():  # the others' scripts have not stepped their schedulers
+        # The scripts of the idle ranks have not stepped their schedulers, so their updates may differ.
+        if len(active) < self.process_group.size():
             self.average_parameters()
-            self._copy_from(active[0], self._trained())
+            self._copy_from(active[0], self._trainable_parameters())
 
     def average_parameters(self) -> None:
         """Leaves every rank with the same model."""
         if self._drifted:
-            average_parameters(iter(self._trained()), self.process_group)
+            average_parameters(iter(self._trainable_parameters()), self.process_group)
             self._drifted = False
 
-    def _trained(self) -> list[nn.Parameter]:
+    def _trainable_parameters(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""What PERSIA's servers kept between contexts, once per process: the tables and the stream's endpoint."""
+"""What PERSIA's servers kept between contexts: the tables and the stream's endpoint. Here each process has its own."""
 
 import atexit
 import logging
@@ -26,14 +26,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("jagline")
 
-# Each raises if a process that the helper started has failed.
+# Each of these raises if a process that `PersiaServiceCtx` started has failed.
 health_checks: list[Callable[[], None]] = []
 _current: "Session | None" = None
 _creating = threading.RLock()
 
 
 def current(rules: Any = None) -> "Session":
-    """The session for the configs that the environment names. On several ranks, all must make the first call."""
+    """Returns the session for the configs that the environment names.
+
+    With several ranks, all must make the first call.
+    """
     global _current
     with _creating:
         if _current is None or _current.paths != config_paths():
@@ -55,7 +58,7 @@ class Session:
     def __init__(self, rules: Any) -> None:
         self.paths = config_paths()
         self.slots = Slots.read(*self.paths)
-        import_torchrec()  # only now: the helper's process may never need torch
+        import_torchrec()  # This import is late, since a process that only starts others may never need torch.
         from jagline.trainer.persia.ranks import Ranks
         from jagline.trainer.persia.tables import Rules, SlotTables
 
@@ -67,12 +70,12 @@ class Session:
         atexit.register(self._close_at_exit)
         with self.ranks.tables:
             self.tables = SlotTables(self.slots, self.ranks.world, rules or Rules())
-            self.ranks.everywhere(True)  # no RPC may come before every rank has its tables
+            self.ranks.everywhere(True)  # No RPC may start before every rank has its tables.
         if self.slots.checkpoint:
             self.load(self.slots.checkpoint)
 
     def read(self, keys: "Keys") -> "Lookup":
-        """A lookup that changes nothing."""
+        """Looks keys up without changing the tables."""
         lookup: Lookup = self.ranks.ask({"do": "read"}, keys)
         return lookup
 
@@ -118,24 +121,28 @@ class Session:
                 self._once(rpc["do"], rpc.get("folder", ""), asker)
             case "listen":
                 self._listen(rpc["queue_batches"])
-        # Also makes sure that no rank is still to start this RPC when the asker goes on.
+        # This also makes sure that every rank has run the RPC before the asker goes on.
         return self.ranks.world.all_gather(self.tables.size())
 
     def _once(self, action: str, folder: str, asker: int) -> None:
-        """Between two steps, the same call from several ranks counts once.
+        """Dumps, loads or clears the tables. Between two steps, the same call from several ranks counts once.
 
         Otherwise a slow rank's dump could come after a fast rank's `clear_embeddings`, and empty the checkpoint.
         """
         from jagline.trainer.persia import checkpoint
 
         if self._calls_version != self.tables.version:
-            self._calls, self._calls_version = {}, self.tables.version
+            self._calls = {}
+            self._calls_version = self.tables.version
         calls = self._calls.setdefault((action, folder), Counter())
+        # Only the rank that has asked most often is making a new call. The others are catching up.
         if calls[asker] == max(calls.values(), default=0):
             if action == "clear":
                 self.tables.clear()
+            elif action == "dump":
+                checkpoint.dump(self.tables, Path(folder))
             else:
-                (checkpoint.dump if action == "dump" else checkpoint.load)(self.tables, Path(folder))
+                checkpoint.load(self.tables, Path(folder))
         calls[asker] += 1
 
     def _listen(self, queue_batches: int) -> None:
@@ -145,7 +152,7 @@ class Session:
             return
         world = self.ranks.world
         opened = []
-        address, producers = agreed(world, _stream_settings if world.is_rank_zero else list)[0]
+        address, producers = agreed(world, lambda: _stream_settings() if world.is_rank_zero else None)[0]
         config = StreamConfig(
             producers=producers, idle_timeout=None, queue_batches=queue_batches, max_batch_bytes=1 << 30
         )
@@ -174,7 +181,8 @@ def local_path(path: str | Path) -> Path:
 
 
 def _stream_settings() -> tuple[str, int | None]:
-    if not (address := os.environ.get(ADDRESS_VARIABLE)):
+    address = os.environ.get(ADDRESS_VARIABLE)
+    if not address:
         raise UserError(
             f"A StreamingDataset needs an address. Set {ADDRESS_VARIABLE}=flight://127.0.0.1:8815 for the trainer and "
             "its producers, or run inside ensure_persia_service."

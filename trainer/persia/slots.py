@@ -36,7 +36,7 @@ class Slot(Section):
 
     @property
     def table_shape(self) -> dict[str, int]:
-        """What must be equal for two slots, or a slot and a checkpoint, to mean the same rows."""
+        """The settings that must be equal for two slots, or a slot and a checkpoint, to share rows."""
         return {"dim": self.dim, **(self.hash_stack_config.model_dump() if self.rounds else {})}
 
 
@@ -47,7 +47,7 @@ class _EmbeddingFile(Section):
 
 
 class _Lenient(Section):
-    """Most of the global config tunes servers, which do not exist here."""
+    """A section that ignores unknown keys. Most of the global config tunes servers, which do not exist here."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -74,9 +74,9 @@ class _GlobalFile(Section):
 @dataclass(frozen=True)
 class Slots:
     slots: dict[str, Slot]
-    table_of: dict[str, str]  # by slot
+    table_of: dict[str, str]  # the name of each slot's table
     capacity: int
-    checkpoint: str | None  # to load at the start
+    checkpoint: str | None  # a folder to load at the start
 
     @property
     def tables(self) -> dict[str, Slot]:

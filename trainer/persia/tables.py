@@ -21,7 +21,7 @@ from jagline.trainer.persia.slots import Slot, Slots
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.runtime.machine import free_memory
 
-Keys = Mapping[str, np.ndarray]  # per table, distinct uint64 IDs
+Keys = Mapping[str, np.ndarray]  # the distinct uint64 IDs for each table
 _FROZEN = OptimizerSpec("sgd", lr=0.0)
 _NO_KEYS = np.empty(0, np.uint64)
 
@@ -44,8 +44,8 @@ class Rules:
 @dataclass
 class Lookup:
     keys: Keys
-    rows: dict[str, Tensor]  # detached
-    outputs: list[Tensor]  # per collection; their backward updates the tables
+    rows: dict[str, Tensor]  # by table, detached from autograd
+    outputs: list[Tensor]  # by collection; backward through these updates the tables
 
 
 class SlotTables:
@@ -53,14 +53,17 @@ class SlotTables:
         self.slots = slots
         self.world = world
         self.rules = rules
-        self.lookups = 0  # training lookups so far: the rows' recency, and the salt of admission
+        self.lookups = 0  # This counts training lookups. It is the rows' recency, and the salt of admission.
         self.updates = 0  # Adam's step
         self.pending: Lookup | None = None  # the training lookup that `update` applies to
         self.version = 0  # grows whenever training changes the rows
         self._build()
 
     def configure(self, rules: Rules) -> None:
-        """Keeps the rows, and what the new optimizer can use of their state."""
+        """Rebuilds the tables under new rules.
+
+        It keeps the rows, and whatever of their state the new optimizer can use.
+        """
         old = self.sharded.stores
         if rules.optimizer.name != self.rules.optimizer.name:
             self.updates = 0
@@ -70,7 +73,8 @@ class SlotTables:
             for chunk in store.chunks():
                 self.sharded.stores[name].load(chunk)
             store.clear()
-        self.pending, self.version = None, self.version + 1
+        self.pending = None
+        self.version += 1
 
     def clear(self) -> None:
         self.sharded.reset(self.sharded.specs)
@@ -81,46 +85,54 @@ class SlotTables:
         return sum(map(len, self.sharded.stores.values()))
 
     def look_up(self, keys: Keys, training: bool) -> Lookup:
-        self.lookups += training
+        if training:
+            self.lookups += 1
         self.sharded.clock.step = max(self.lookups, 1)
-        per_collection = [[keys.get(table.name, _NO_KEYS) for table in group.tables] for group in self._collections]
+        per_collection = [
+            [keys.get(table.name, _NO_KEYS) for table in collection.tables] for collection in self._collections
+        ]
         with torch.inference_mode(False), torch.set_grad_enabled(training):
             batch = {
-                group.name: KeyedJaggedTensor(
-                    [table.name for table in group.tables],
+                collection.name: KeyedJaggedTensor(
+                    [table.name for table in collection.tables],
                     torch.from_numpy(mix(np.concatenate(parts)).view(np.int64)),
                     lengths=torch.tensor([len(part) for part in parts]),
                     stride=1,
                 )
-                for group, parts in zip(self._collections, per_collection, strict=True)
+                for collection, parts in zip(self._collections, per_collection, strict=True)
             }
             outputs, _ = collect(self._collections, self.sharded.model(SimpleNamespace(**batch)))
         lookup = Lookup(keys, {}, outputs)
-        for group, parts, output in zip(self._collections, per_collection, outputs, strict=True):
-            for table, rows in zip(group.tables, output.detach().split([len(part) for part in parts]), strict=True):
+        for collection, parts, output in zip(self._collections, per_collection, outputs, strict=True):
+            for table, rows in zip(
+                collection.tables, output.detach().split([len(part) for part in parts]), strict=True
+            ):
                 lookup.rows[table.name] = rows
         if training:
-            self.pending, self.version = lookup, self.version + 1
+            self.pending = lookup
+            self.version += 1
         return lookup
 
     def update(self, gradients: Mapping[str, Tensor]) -> None:
         """Applies the mean over the ranks of the gradients for the pending lookup's rows. Absent ones are zero."""
-        if (lookup := self.pending) is None:
+        lookup = self.pending
+        if lookup is None:
             return
-        self.pending, self.version = None, self.version + 1
+        self.pending = None
+        self.version += 1
         self.updates += 1
         self.sharded.clock.step = self.updates
         if self.rules.weight_decay:
             self._decay(lookup.keys)
-        for group, output in zip(self._collections, lookup.outputs, strict=True):
+        for collection, output in zip(self._collections, lookup.outputs, strict=True):
             parts = [
                 gradients[table.name].cpu() if table.name in gradients else torch.zeros_like(lookup.rows[table.name])
-                for table in group.tables
+                for table in collection.tables
             ]
             output.backward(torch.cat(parts))
 
     def _decay(self, keys: Keys) -> None:
-        """At the owner, so that a row shrinks once however many ranks used it."""
+        """Applies weight decay on the rank that owns each row, so that it shrinks once however many ranks used it."""
         for name in self.sharded.specs:
             parts = self.world.gather(torch.from_numpy(keys.get(name, _NO_KEYS).view(np.int64)))
             used = self.world.broadcast_bytes(torch.cat(parts).unique().numpy().tobytes() if parts else b"")
@@ -136,13 +148,15 @@ class SlotTables:
         size = self.world.size
         with torch.inference_mode(False), torch.random.fork_rng([]):
             tables = Tables(self._collections, size, "cpu", "vectorized")
-            plan = plan_tables(tables, Cluster(size, size, "cpu", 0, free_memory(), 1))
+            plan = plan_tables(
+                tables, Cluster(size, size, "cpu", device_bytes=0, host_bytes=free_memory(), batch_size=1)
+            )
             self.sharded = ShardedTables(
                 nn.Sequential(tables), tables, plan, torch.device("cpu"), self.rules.seed, group=self.world.control
             )
 
     def _spec(self, name: str, slot: Slot) -> TableSpec:
-        # A hash stack never evicts: any rank has room for all of its rows, and holds only those in use.
+        # A hash stack never evicts. Every rank has room for all of its rows, but only those in use take memory.
         stacked = slot.rounds * slot.hash_stack_config.embedding_size * self.world.size
         return TableSpec(
             name,

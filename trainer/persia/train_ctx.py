@@ -26,7 +26,49 @@ log = logging.getLogger("jagline")
 
 
 class TrainCtx(EmbeddingCtx):
-    """Every rank creates and enters it. They may then train on different numbers of batches."""
+    """The context that trains the tables and a dense model.
+
+    Every rank must create and enter it. They may then train on different numbers of batches.
+
+    Args:
+        embedding_optimizer: An `SGD`, `Adagrad` or `Adam` from `persia.embedding.optim`.
+        dense_optimizer: The PyTorch optimizer of the model.
+        grad_scalar_update_factor: The loss scale is divided by this after a step that is not finite.
+        backward_buffer_size: Ignored.
+        backward_workers_size: Ignored.
+        grad_update_buffer_size: Ignored.
+        lookup_emb_directly: Ignored.
+        mixed_precision: Whether to scale the loss. It has no effect on a CPU.
+        distributed_option: How several ranks keep their dense models in step. The default is DDP.
+        *args: Passed to `EmbeddingCtx`, after the mode.
+        **kwargs: Passed to `EmbeddingCtx`. `model` is required.
+
+    Example:
+        ```python
+        import numpy as np
+        import torch
+
+        from jagline.trainer.persia.ctx import TrainCtx
+        from jagline.trainer.persia.embedding.data import IDTypeFeatureWithSingleID, Label, PersiaBatch
+        from jagline.trainer.persia.embedding.optim import Adagrad
+        from jagline.trainer.persia.helper import ensure_persia_service
+
+
+        class Model(torch.nn.Linear):
+            def forward(self, arrays, embeddings):
+                return super().forward(embeddings[0]).squeeze(1)
+
+
+        model = Model(4, 1)
+        users = IDTypeFeatureWithSingleID("user", np.array([7, 9], np.uint64))
+        batch = PersiaBatch([users], labels=[Label(np.array([1, 0], np.float32))])
+        with ensure_persia_service(embedding_config={"slots_config": {"user": {"dim": 4}}}):
+            with TrainCtx(Adagrad(), torch.optim.SGD(model.parameters(), 0.1), model=model) as ctx:
+                logits, labels = ctx.forward(ctx.get_embedding_from_data(batch))
+                ctx.backward(torch.nn.functional.binary_cross_entropy_with_logits(logits, labels[0]))
+                assert ctx.get_embedding_size() == [2]
+        ```
+    """
 
     def __init__(
         self,
@@ -56,11 +98,8 @@ class TrainCtx(EmbeddingCtx):
         self.skipped_steps = 0
         self.steps_asked = 0  # training lookups and backward passes that this rank's script has called for
         self._dense_loads = 0
-        self.rank_id, self.world_size = (
-            (dist.get_rank(), dist.get_world_size())
-            if dist.is_initialized()
-            else (env.get_rank(), env.get_world_size())
-        )
+        self.rank_id = dist.get_rank() if dist.is_initialized() else env.get_rank()
+        self.world_size = dist.get_world_size() if dist.is_initialized() else env.get_world_size()
         if self.world_size > 1:
             option = distributed_option or get_default_distributed_option(self.device_id)
             self.model, self.dense_optimizer = option.convert2distributed_model(
@@ -74,7 +113,17 @@ class TrainCtx(EmbeddingCtx):
         self.configure_embedding_parameter_servers(self.embedding_config)
 
     def backward(self, loss: Tensor, embedding_gradient_check_frequency: int = 20) -> Tensor:
-        """Updates the tables and the dense model, unless a loss or a gradient on some rank is not finite."""
+        """Updates the tables and the dense model for the latest batch.
+
+        If a loss or a gradient on any rank is not finite, all ranks skip the step, and count it in `skipped_steps`.
+
+        Args:
+            loss: The loss of the batch from the last `forward` or `prepare_features`.
+            embedding_gradient_check_frequency: Ignored, since every step is checked.
+
+        Returns:
+            The loss, unscaled.
+        """
         ranks = self.session.ranks
         batch = self.current_batch
         if batch is None:
@@ -87,7 +136,11 @@ class TrainCtx(EmbeddingCtx):
         return loss
 
     def end_pass(self) -> None:
-        """Takes part in the other ranks' steps until they too have run out of batches. DataLoader calls it."""
+        """Joins in the other ranks' steps until they too have run out of batches.
+
+        A `DataLoader` calls it at its end. After a `break` or a loop of your own, call it before any collective of
+        yours.
+        """
         with self.session.ranks.turn:
             self._await(Collective.END_PASS)
             self._average_parameters()
@@ -104,6 +157,7 @@ class TrainCtx(EmbeddingCtx):
         blocking: bool = True,
         with_jit_model: bool = False,
     ) -> None:
+        """Works like `EmbeddingCtx.dump_checkpoint`, and also saves the dense optimizer's state as `opt_filename`."""
         dense: dict[str, Stateful] = {dense_model_filename: self._model(), opt_filename: self.dense_optimizer}
         self._dump(dst_dir, dense, jit_dense_model_filename if with_jit_model else None)
 
@@ -115,6 +169,10 @@ class TrainCtx(EmbeddingCtx):
         opt_filename: str = "opt.pt",
         blocking: bool = True,
     ) -> None:
+        """Works like `EmbeddingCtx.load_checkpoint`, and also loads the dense optimizer's state.
+
+        Every rank must call it.
+        """
         self._load(src_dir, {dense_model_filename: self._model(), opt_filename: self.dense_optimizer}, map_location)
         self._dense_loads += 1
 
@@ -136,7 +194,8 @@ class TrainCtx(EmbeddingCtx):
         return replace(super()._rules(), optimizer=optimizer.spec(), weight_decay=optimizer.weight_decay)
 
     def _vote(self, collective: Collective) -> list[Collective]:
-        self.steps_asked += collective in (Collective.LOOK_UP, Collective.BACKWARD)
+        if collective in (Collective.LOOK_UP, Collective.BACKWARD):
+            self.steps_asked += 1
         collectives, loads = self.session.ranks.vote(collective, self._dense_loads)
         if min(collectives) == Collective.BACKWARD and len(set(loads)) > 1:
             self.session.ranks.failed = True
@@ -155,7 +214,10 @@ class TrainCtx(EmbeddingCtx):
             self.model.average_parameters()
 
     def _step(self, loss: Tensor | None, rows: dict[str, Tensor], collectives: Sequence[Collective]) -> None:
-        """`loss` is None on a rank with no batch, which still steps, so that its optimizer's state stays the same."""
+        """Runs backward and both optimizers.
+
+        A rank with no batch passes None, and steps so that its state matches the others'.
+        """
         scaler = self.grad_scaler
         optimizer = self.dense_optimizer
         tables = self.session.tables
@@ -179,7 +241,8 @@ class TrainCtx(EmbeddingCtx):
             tables.pending = None
             scaler.update(scale / self.grad_scalar_update_factor)
             self.skipped_steps += 1
-            if self.skipped_steps.bit_count() == 1 and self.rank_id == 0:  # ever more rarely
+            # This warns at 1, 2, 4, 8 skipped steps and so on.
+            if self.skipped_steps.bit_count() == 1 and self.rank_id == 0:
                 log.warning(
                     "Skipped a step with a loss or gradient that is not finite (%d so far).", self.skipped_steps
                 )

@@ -1,6 +1,6 @@
 """A batch on the trainer's side."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,20 @@ from jagline.trainer.persia.session import Session
 if TYPE_CHECKING:
     from jagline.trainer.persia.tables import Lookup
 
-Features = tuple[list[Tensor], list[Tensor], list[Tensor] | None]
+
+class Features(NamedTuple):
+    """The tensors of a batch."""
+
+    non_id_type_features: list[Tensor]
+    embeddings: list[Tensor]
+    labels: list[Tensor] | None  # None in inference
 
 
 class PersiaTrainingBatch:
-    """What `forward` and `prepare_features` take. A DataLoader's batch is looked up only then, so it is never stale."""
+    """The batch that `forward` and `prepare_features` take.
+
+    A `DataLoader`'s batch is looked up only then, so its embeddings are never out of date.
+    """
 
     def __init__(self, contents: Contents, session: Session, device_id: int | None) -> None:
         self.contents = contents
@@ -25,9 +34,10 @@ class PersiaTrainingBatch:
         self.device_id = device_id
         self.pooling = Pooling(session.slots, contents)
         self.lookup: Lookup | None = None
-        self.rows: dict[str, Tensor] = {}  # per table; backward leaves the gradients here
+        self.rows: dict[str, Tensor] = {}  # by table; backward leaves the gradients here
 
     def consume_all_meta_data(self) -> bytes | None:
+        """Returns the `meta` bytes of the `PersiaBatch`, if it had any."""
         return self.contents.meta
 
     def features(self, mode: PreprocessMode, device: torch.device) -> Features:
@@ -36,11 +46,9 @@ class PersiaTrainingBatch:
             table: lookup.rows[table].to(device).detach().requires_grad_(mode == PreprocessMode.TRAIN)
             for table in self.pooling.keys
         }
-        arrays, labels = (
-            [torch.from_numpy(array.values.copy()).to(device) for array in group]
-            for group in (self.contents.arrays, self.contents.labels)
-        )
-        return arrays, self.pooling.embed(self.rows), None if mode == PreprocessMode.INFERENCE else labels
+        arrays = [torch.from_numpy(array.values.copy()).to(device) for array in self.contents.arrays]
+        labels = [torch.from_numpy(label.values.copy()).to(device) for label in self.contents.labels]
+        return Features(arrays, self.pooling.embed(self.rows), None if mode == PreprocessMode.INFERENCE else labels)
 
 
 def device_of(device_id: int | None) -> torch.device:
@@ -48,5 +56,5 @@ def device_of(device_id: int | None) -> torch.device:
 
 
 def _prepare_feature(batch: PersiaTrainingBatch, preprocess_mode: PreprocessMode = PreprocessMode.TRAIN) -> Features:
-    """The tensors of a batch outside any `EmbeddingCtx`. It changes no table."""
+    """Returns the tensors of a batch outside any `EmbeddingCtx`. It changes no table."""
     return batch.features(preprocess_mode, device_of(batch.device_id))

@@ -26,17 +26,19 @@ def setup_seed(seed: int) -> None:
 
 
 def load_yaml(filepath: str | Path) -> Any:
+    """Returns the content of a YAML file. Raises `FileNotFoundError` if there is none."""
     if not Path(filepath).exists():
         raise FileNotFoundError(f"There is no file {filepath}.")
     return yaml_text.parse_yaml(yaml_text.read_text(Path(filepath)), str(filepath))
 
 
 def dump_yaml(content: Any, filepath: str | Path) -> None:
+    """Writes `content` to a YAML file."""
     Path(filepath).write_text(yaml_text.dump_yaml(content), encoding="utf-8")
 
 
 def find_free_port(port: int = 10000, interval: int = 1) -> int:
-    """The first of `port`, `port + interval`, ... that is free on the loopback interface."""
+    """Returns the first of `port`, `port + interval` and so on that is free on the loopback interface."""
     for candidate in range(port, 1 << 16, interval):
         with suppress(OSError), socket.create_server(("127.0.0.1", candidate)):
             return candidate

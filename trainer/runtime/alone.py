@@ -1,4 +1,4 @@
-"""A world of one process, for work that would take less time than importing torch does."""
+"""A world of one process, for work that takes less time than importing torch does."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +8,8 @@ from jagline.trainer.runtime.machine import usable_cores
 
 
 class Alone:
+    """Stands in for `World` in a single process, without importing torch."""
+
     rank = 0
     size = 1
 

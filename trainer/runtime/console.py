@@ -1,4 +1,4 @@
-"""Logs on stderr, with users' text kept as text. Imports no torch."""
+"""Logs to stderr, with control characters and credentials taken out. This module does not import torch."""
 
 import logging
 import os
@@ -9,8 +9,10 @@ log = logging.getLogger("jagline")
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, by which a column's name could take over a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+    """Escapes control characters, with which a column's name could otherwise take over a terminal."""
+    return "".join(
+        char if char.isprintable() or char == "\n" else char.encode("unicode_escape").decode() for char in text
+    )
 
 
 def without_secrets(text: str) -> str:
@@ -25,12 +27,12 @@ def without_secrets(text: str) -> str:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        # Looked up each time, because a live progress bar swaps it.
+        # `sys.stderr` is looked up each time, because a live progress bar replaces it.
         print(prefix + printable(without_secrets(self.format(record))), file=sys.stderr, flush=True)
 
 
 def configure_logging() -> None:
-    """Unless the caller has set up logging for jagline. Rank 0 speaks for all, bar warnings."""
+    """Sets up logging, unless the caller has done so for jagline. Ranks other than 0 log only warnings."""
     if not log.handlers and log.level == logging.NOTSET:
         log.addHandler(_Handler())
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)

@@ -1,4 +1,4 @@
-"""Gives every machine of a job the files that the others wrote, where they share no disk."""
+"""Gives every machine of a job the files that the others wrote, when they share no disk."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,10 @@ _CHUNK_BYTES = 16 << 20
 
 
 def keepers_of(world: "World", folder: Path) -> list[int]:
-    """The first rank on each disk. A folder that not all ranks reach has another name on each machine."""
+    """Returns the first rank on each disk that has a copy of the folder.
+
+    A working folder that not all ranks can reach has a different path on each machine, which tells the disks apart.
+    """
     folders = world.all_gather(str(folder))
     return sorted({folders.index(name) for name in folders})
 

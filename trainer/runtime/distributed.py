@@ -1,4 +1,4 @@
-"""The ranks of a job. One process is world size 1 of the same thing."""
+"""The ranks of a job, and messages between them. A single process is simply a world of size 1."""
 
 import json
 import os
@@ -24,13 +24,13 @@ _control_groups: dict[Any, Any] = {}
 
 @dataclass(frozen=True)
 class World:
-    """Messages between ranks are tensors, bytes or JSON, and never pickles."""
+    """This process's place among the ranks. Messages between ranks are tensors, bytes or JSON, and never pickles."""
 
     rank: int
     size: int
     local_size: int
     device: torch.device
-    cores: int  # this rank's share
+    cores: int  # this rank's share of the machine's cores
     control: Any  # a gloo group, for tensors on the host
 
     @property
@@ -38,7 +38,7 @@ class World:
         return self.rank == 0
 
     def broadcast_bytes(self, content: bytes = b"") -> bytes:
-        """Rank 0's bytes, on every rank."""
+        """Returns rank 0's bytes on every rank."""
         if self.size == 1:
             return content
         size = torch.tensor([len(content)])
@@ -53,16 +53,21 @@ class World:
         return json.loads(self.broadcast_bytes(json.dumps(decision()).encode() if self.is_rank_zero else b""))
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
-        """On rank 0, every rank's tensor, on the host; elsewhere nothing. They may differ in their first dimension."""
+        """Returns every rank's tensor on rank 0, on the host, and an empty list elsewhere.
+
+        First dimensions may differ.
+        """
         tensor = tensor.cpu().contiguous()
         if self.size == 1:
             return [tensor]
-        lengths = self.sum(torch.tensor([len(tensor) * (rank == self.rank) for rank in range(self.size)])).tolist()
+        lengths = self.sum(
+            torch.tensor([len(tensor) if rank == self.rank else 0 for rank in range(self.size)])
+        ).tolist()
         if not self.is_rank_zero:
             if tensor.numel():
                 dist.send(tensor, 0, self.control)
             return []
-        # Point to point, since dist.gather would need every rank's tensor padded to the longest.
+        # This sends point to point, since dist.gather would need every rank's tensor padded to the longest.
         parts = [tensor, *(tensor.new_empty(length, *tensor.shape[1:]) for length in lengths[1:])]
         for rank, part in enumerate(parts):
             if rank and part.numel():
@@ -70,29 +75,32 @@ class World:
         return parts
 
     def gather_bytes(self, content: bytes) -> list[bytes]:
-        """On rank 0, every rank's bytes; elsewhere nothing."""
+        """Returns every rank's bytes on rank 0, and an empty list elsewhere."""
         sent = torch.frombuffer(bytearray(content), dtype=torch.uint8) if content else torch.zeros(0, dtype=torch.uint8)
         return [part.numpy().tobytes() for part in self.gather(sent)]
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value, on every rank."""
+        """Returns every rank's JSON value on every rank."""
         parts = self.gather(torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8))
         return list(self.broadcast(lambda: [json.loads(part.numpy().tobytes()) for part in parts]))
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """The sum over all ranks, on the host."""
+        """Returns the sum over all ranks, on the host."""
         total = tensor.to("cpu", copy=True)
         if self.size > 1:
             dist.all_reduce(total, group=self.control)
         return total
 
     def barrier(self) -> None:
-        """Follows any work of uneven length. A rank that waited inside NCCL instead would run into its timeout."""
+        """Waits for all ranks on the host.
+
+        Call it after work of uneven length, since a wait inside NCCL would time out.
+        """
         if self.size > 1:
             dist.barrier(self.control)
 
     def share(self, folder: Path) -> None:
-        """A barrier after which this working folder has, on every machine, the files that any rank wrote into it."""
+        """Waits for all ranks, and gives every machine the files that any rank wrote into this working folder."""
         disks.share_files(self, folder)
 
     def on_each_disk(self, folder: Path, action: Callable[[], object]) -> None:
@@ -117,9 +125,10 @@ def join(train: TrainConfig) -> World:
     size = dist.get_world_size()
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     if dist.group.WORLD not in _control_groups:
-        patient = dist.get_backend() == "gloo" and train.timeout_seconds is None
+        # The default group can serve if it is gloo and has no short timeout.
+        reuse_default = dist.get_backend() == "gloo" and train.timeout_seconds is None
         _control_groups[dist.group.WORLD] = (
-            dist.group.WORLD if patient else dist.new_group(timeout=PATIENCE, backend="gloo")
+            dist.group.WORLD if reuse_default else dist.new_group(timeout=PATIENCE, backend="gloo")
         )
     cores = int(os.environ.get(RANK_CORES, 0)) or max(usable_cores() // local_size, 1)
     torch.set_num_threads(train.threads or min(torch.get_num_threads(), cores))
@@ -129,8 +138,12 @@ def join(train: TrainConfig) -> World:
 
 
 def check_local_sizes(local_sizes: list[int], device_type: str) -> None:
-    """TorchRec puts rank r's shards on GPU `r % local size`, and plans by that size. A CPU's plan needs neither."""
-    if device_type == "cuda" and (fewest := min(local_sizes)) != max(local_sizes):
+    """Checks that all machines run the same number of ranks, if they use GPUs.
+
+    TorchRec plans by that number, and puts rank r's shards on GPU `r % local size`. A plan for CPUs needs neither.
+    """
+    fewest = min(local_sizes)
+    if device_type == "cuda" and fewest != max(local_sizes):
         raise UserError(
             f"Some machines run {fewest} ranks and others {max(local_sizes)}, but TorchRec needs the same number of "
             f"GPUs on each. Start every machine with --nproc-per-node {fewest}."
@@ -140,7 +153,8 @@ def check_local_sizes(local_sizes: list[int], device_type: str) -> None:
 def _device(choice: str, local_rank: int) -> torch.device:
     if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if local_rank >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if local_rank >= count:
         hint = " Under Slurm, ask for --gpus-per-node, not --gpus-per-task." if RANK_CORES in os.environ else ""
         raise UserError(
             f"Local rank {local_rank} needs a GPU, but torch sees {count}. Start fewer ranks, or set "
@@ -161,7 +175,8 @@ def _start_group(device: torch.device, timeout_seconds: float | None) -> None:
         failures.watch(dist.PrefixStore(prefix, shared.clone()), rank)
     loopback = os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
     on_one_machine = loopback or size == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    backend, timeout = ("nccl", None) if device.type == "cuda" else ("gloo", PATIENCE)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    timeout = None if device.type == "cuda" else PATIENCE
     if timeout_seconds is not None:
         timeout = timedelta(seconds=timeout_seconds)
     start_process_group(backend, store, rank, size, on_one_machine, timeout)

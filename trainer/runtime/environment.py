@@ -1,4 +1,4 @@
-"""Whether torch, torchrec and FBGEMM fit together. Neither of the last two declares the torch that it needs."""
+"""Checks that torch, torchrec and FBGEMM fit together. Neither of the last two declares which torch it needs."""
 
 import importlib
 import logging
@@ -53,50 +53,54 @@ class Stack:
         return self.torch_cuda is not None and self.fbgemm_build == "cuda"
 
     def stand_in_folder(self, fbgemm: str | None) -> Path:
-        """Where this release's CPU build lies beside a CUDA one, for a machine with no driver, as a login node is."""
+        """Returns the folder for a CPU build of this FBGEMM release, which is installed beside the CUDA build.
+
+        It stands in on machines that share the install but have no driver, such as login nodes.
+        """
         assert self.fbgemm_folder is not None
         return self.fbgemm_folder.with_name(f"fbgemm_gpu-{release(fbgemm)}-without-driver")
 
 
 def installed_stack(path: list[str] | None = None) -> Stack:
     """Reads package metadata and two small files. Imports none of the packages."""
-    found: dict[str, Distribution] = {}
+    distributions: dict[str, Distribution] = {}
     for name in ("torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu"):
         for package in Distribution.discover(name=name, path=sys.path if path is None else path):
-            found.setdefault(name, package)
+            distributions.setdefault(name, package)
 
     def version(name: str) -> str | None:
-        return found[name].version if name in found else None
+        return distributions[name].version if name in distributions else None
 
-    def value(name: str, file: str, key: str) -> str | None:
-        location = Path(str(found[name].locate_file(file))) if name in found else None
+    def read_setting(name: str, file: str, key: str) -> str | None:
+        location = Path(str(distributions[name].locate_file(file))) if name in distributions else None
         text = location.read_text() if location and location.is_file() else ""
         match = re.search(rf"""^\W*{key}\b[^'"\n]*?"?\s*[:=]\s*['"]([^'"]+)""", text, re.MULTILINE)
         return match[1] if match else None
 
-    # Both FBGEMM wheels write the same folder, so only this file of theirs tells which one came last.
-    packages = tuple(name for name in found if name.startswith("fbgemm"))
+    # Both FBGEMM wheels write the same folder, so only this file tells which one was installed last.
+    packages = tuple(name for name in distributions if name.startswith("fbgemm"))
     target = "fbgemm_gpu/docs/target.default.json.py"
-    owner = next((name for name in packages if value(name, target, "variant")), packages[-1] if packages else "")
+    owner = next((name for name in packages if read_setting(name, target, "variant")), packages[-1] if packages else "")
     return Stack(
         torch=version("torch"),
-        torch_cuda=value("torch", "torch/version.py", "cuda"),
+        torch_cuda=read_setting("torch", "torch/version.py", "cuda"),
         torchrec=version("torchrec"),
-        fbgemm=value(owner, target, "version") or version(owner),
-        fbgemm_build=value(owner, target, "variant"),
+        fbgemm=read_setting(owner, target, "version") or version(owner),
+        fbgemm_build=read_setting(owner, target, "variant"),
         fbgemm_packages=packages,
-        fbgemm_folder=Path(str(found[owner].locate_file("fbgemm_gpu"))) if owner else None,
+        fbgemm_folder=Path(str(distributions[owner].locate_file("fbgemm_gpu"))) if owner else None,
     )
 
 
 def gpu_driver() -> int | None:
-    """The major version of the NVIDIA driver, or None when no GPU is visible."""
+    """Returns the major version of the NVIDIA driver, or None when no GPU is visible."""
     rows = nvidia_smi("driver_version")
-    return int(match[1]) if rows and (match := re.match(r"(\d+)\.", rows[0][0])) else None
+    match = re.match(r"(\d+)\.", rows[0][0]) if rows else None
+    return int(match[1]) if match else None
 
 
 def release(version: str | None) -> str:
-    """`2.13` of `2.13.0+cpu`."""
+    """Returns the first two numbers of a version, such as `2.13` for `2.13.0+cpu`."""
     return ".".join((version or "").split(".")[:2])
 
 
@@ -105,11 +109,11 @@ def set_for(torch: str | None) -> MatchedSet | None:
 
 
 def problems(stack: Stack) -> list[str]:
-    """One sentence for each thing that is wrong."""
+    """Returns a sentence for each thing that is wrong with the installed packages."""
     installed = {"torch": stack.torch, "torchrec": stack.torchrec, "FBGEMM": stack.fbgemm}
-    found = [f"{package} is not installed." for package, version in installed.items() if not version]
+    sentences = [f"{package} is not installed." for package, version in installed.items() if not version]
     if matched := set_for(stack.torch):
-        found += [
+        sentences += [
             f"{package} {version} is installed, but torch {release(stack.torch)} needs {release(wanted)}."
             for package, wanted in (("torchrec", matched.torchrec), ("FBGEMM", matched.fbgemm))
             if (version := installed[package]) and release(version) != release(wanted)
@@ -117,20 +121,22 @@ def problems(stack: Stack) -> list[str]:
     elif stack.torch:
         first = release(MATCHED_SETS[0].torch)
         last = release(MATCHED_SETS[-1].torch)
-        found.append(f"torch {stack.torch} is installed, but jagline needs {first} to {last}.")
+        sentences.append(f"torch {stack.torch} is installed, but jagline needs {first} to {last}.")
     if stack.fbgemm and not stack.fbgemm_build:
-        found.append("FBGEMM's files are gone: uninstalling its CPU or CUDA wheel removes those of both.")
+        sentences.append("FBGEMM's files are gone: uninstalling its CPU or CUDA wheel removes those of both.")
     elif stack.fbgemm_build == "cuda" and stack.torch and not stack.torch_cuda:
         cause = "has overwritten its CPU build" if "fbgemm-gpu-cpu" in stack.fbgemm_packages else "is installed"
-        found.append(f"FBGEMM's CUDA build {cause}, and cannot load with torch {stack.torch}, a build without CUDA.")
+        sentences.append(
+            f"FBGEMM's CUDA build {cause}, and cannot load with torch {stack.torch}, a build without CUDA."
+        )
     elif stack.fbgemm_build == "cpu" and stack.torch_cuda and gpu_driver():
-        found.append("torch would use this machine's GPU, but FBGEMM is a CPU build.")
-    return found
+        sentences.append("torch would use this machine's GPU, but FBGEMM is a CPU build.")
+    return sentences
 
 
 def check_environment() -> None:
-    if found := problems(installed_stack()):
-        raise UserError(" ".join([*found, REMEDY]))
+    if sentences := problems(installed_stack()):
+        raise UserError(" ".join([*sentences, REMEDY]))
 
 
 def prefer_loadable_fbgemm() -> None:
@@ -150,14 +156,15 @@ def import_torchrec() -> None:
         return
     check_environment()
     prefer_loadable_fbgemm()
-    # FBGEMM logs through the root logger, which installs a handler for good unless it finds one.
+    # FBGEMM logs through the root logger, which permanently installs a handler unless it already has one.
     root = logging.getLogger()
     placeholder = logging.NullHandler()
     disabled = root.manager.disable
     root.addHandler(placeholder)
     logging.disable()
     try:
-        importlib.import_module("torch")  # first, as the warning filters that it sets must stay
+        # torch comes first, so that the warning filters that it sets outlast the block below.
+        importlib.import_module("torch")
         with warnings.catch_warnings(action="ignore"):
             importlib.import_module("torchrec")
     except Exception as error:

@@ -1,4 +1,4 @@
-"""When one rank fails, all end promptly, and only the first cause is shown. Imports no torch."""
+"""Ends all ranks promptly when one fails, and shows only the first cause. This module does not import torch."""
 
 import atexit
 import json
@@ -15,7 +15,7 @@ from jagline.configs.common.errors import StoreError, UserError, lacks_space
 from jagline.trainer.runtime.console import printable, without_secrets
 
 _POLL_SECONDS = 0.25
-# Long enough for rank 0 to reach the same mistake and print it before torchrun reacts to our exit.
+# This is long enough for rank 0 to reach the same mistake and print it, before torchrun reacts to another's exit.
 _GRACE_SECONDS = 10
 _LOST_PEER = (
     "Connection closed by peer",
@@ -44,24 +44,28 @@ def watch(store: Any, rank: int) -> None:
 
 
 def at_normal_exit(action: Callable[[], object]) -> None:
-    """For threads that run C++ code, which abort the process if the interpreter shuts down under them."""
+    """Runs `action` at exit, unless the process ends through `leave`.
+
+    It is for stopping threads that run C++ code, which abort the process if the interpreter shuts down under them.
+    """
     atexit.register(lambda: _leaving.is_set() or action())
 
 
 def _watch(done: threading.Event) -> None:
-    with suppress(Exception):  # the store goes away with rank 0, at a normal end too
+    with suppress(Exception):  # The store goes away with rank 0, even at a normal end.
         while not _store.check(["shown"]):
             if done.wait(_POLL_SECONDS):
                 return
         _reporting.acquire()
         first = json.loads(_store.get("failure"))
+        # Each other machine's log gets one line on the cause, unless that was a user's mistake.
         if first["host"] != os.environ.get("GROUP_RANK") and os.environ.get("LOCAL_RANK") == "0" and first["code"] != 2:
             print(f"Rank {first['rank']} failed: {first['summary']}", file=sys.stderr)
         leave(first["code"])
 
 
 def fail(error: BaseException) -> NoReturn:
-    """Shows the error, unless another rank has shown the cause, and ends the process: with 2 for a user's mistake."""
+    """Shows the error, unless another rank has shown the cause, and ends the process. A user's mistake exits with 2."""
     _reporting.acquire()
     if lacks_space(error) and not isinstance(error, UserError):
         error = UserError(f"The disk is full ({error}). Free some space, and run the same command again.")
@@ -77,28 +81,29 @@ def fail(error: BaseException) -> NoReturn:
     text = without_secrets(text)
     if _store is None:
         if code == 2 and os.environ.get("RANK", "0") != "0":
-            time.sleep(_GRACE_SECONDS)  # before the ranks meet, every one of them makes the same mistake
+            # The ranks have not met yet, and all make the same mistake. Rank 0 gets time to print it.
+            time.sleep(_GRACE_SECONDS)
         print(text, file=sys.stderr)
         leave(code)
-    ours = json.dumps(
+    report = json.dumps(
         {"rank": _rank, "host": os.environ.get("GROUP_RANK"), "code": code, "summary": text.splitlines()[-1]}
     )
     try:
-        first = _store.compare_set("failure", "", ours).decode()
+        first_report = _store.compare_set("failure", "", report).decode()
     except Exception:
-        first = ours
-    if first == ours:
+        first_report = report
+    if first_report == report:
         print(text, file=sys.stderr, flush=True)
         with suppress(Exception):
             _store.set("shown", "")
-    time.sleep(3 * _POLL_SECONDS)  # keeps our sockets open until the others have read why we leave
-    leave(json.loads(first)["code"])
+    time.sleep(3 * _POLL_SECONDS)  # This keeps our sockets open until the others have read why we are leaving.
+    leave(json.loads(first_report)["code"])
 
 
 def leave(code: int) -> NoReturn:
-    """Skips the interpreter's shutdown, which takes a second with torch and may wait for collectives that never end."""
+    """Exits without the interpreter's shutdown, which takes a second with torch and may hang in a collective."""
     _leaving.set()
-    atexit._run_exitfuncs()  # temporary files
+    atexit._run_exitfuncs()  # This removes temporary files, among other things.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

@@ -1,4 +1,4 @@
-"""This machine's GPUs, and whether the installed FBGEMM holds kernels for them. Imports no torch."""
+"""Finds this machine's GPUs, and whether the installed FBGEMM has kernels for them. It does not import torch."""
 
 import ctypes
 import mmap
@@ -10,8 +10,9 @@ from pathlib import Path
 
 DRIVER_LIBRARY = "libnvidia-ml.so.1"
 _FATBIN_START = struct.pack("<IHH", 0xBA55ED50, 1, 16)  # magic, version and header size of NVIDIA's kernel container
-_PTX = 1  # an entry that the driver compiles for any later GPU; the other kind runs within its own major version
-_ONE_CAPABILITY = 0x100000  # the flag of a target such as sm_100a, which uses features that no other GPU has
+# The driver compiles a PTX entry for any later GPU. The other kind runs only within its own major version.
+_PTX = 1
+_ONE_CAPABILITY = 0x100000  # This flags a target such as sm_100a, which uses features that no other GPU has.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Target:
 
 
 def has_driver() -> bool:
-    """Whether the NVIDIA driver's library is installed, whichever GPUs are visible."""
+    """Returns whether the NVIDIA driver's library is installed, regardless of which GPUs are visible."""
     try:
         ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
@@ -47,7 +48,10 @@ def has_driver() -> bool:
 
 
 def nvidia_smi(fields: str) -> list[list[str]]:
-    """A row per GPU; none where CUDA_VISIBLE_DEVICES hides all, or without a driver."""
+    """Returns a row of these fields for each GPU.
+
+    There are none without a driver, or if CUDA_VISIBLE_DEVICES hides all.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
     try:
@@ -68,9 +72,11 @@ def visible_gpus() -> list[Gpu]:
 
 
 def kernel_targets(library: Path) -> list[Target]:
+    """Returns the targets in the first container of GPU kernels in a shared library."""
     targets = []
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if (start := data.find(_FATBIN_START)) >= 0:
+        start = data.find(_FATBIN_START)
+        if start >= 0:
             entry = start + 16
             end = entry + struct.unpack_from("<Q", data, start + 8)[0]
             while entry < end:
@@ -81,9 +87,10 @@ def kernel_targets(library: Path) -> list[Target]:
 
 
 def gpus_without_kernels(gpus: list[Gpu], fbgemm_folder: Path) -> list[str]:
-    """One sentence for each kind of GPU on which FBGEMM would fail with "no kernel image is available"."""
+    """Returns a sentence for each kind of GPU on which FBGEMM would fail with "no kernel image is available"."""
     library = fbgemm_folder / "fbgemm_gpu_tbe_training_forward.so"
-    if not gpus or not library.is_file() or not (targets := kernel_targets(library)):
+    targets = kernel_targets(library) if gpus and library.is_file() else []
+    if not targets:
         return []
     built_for = ", ".join(dict.fromkeys(map(str, sorted(targets))))
     return [

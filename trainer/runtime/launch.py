@@ -1,4 +1,4 @@
-"""`--nproc N`: starts the ranks on this machine as torchrun would, but ends with their exit code and no traceback."""
+"""Starts the ranks of `--nproc N` on this machine as torchrun would, but ends with their exit code and no traceback."""
 
 import ctypes
 import os
@@ -27,17 +27,17 @@ def launch(count: int, arguments: Sequence[str]) -> int:
         "LOCAL_WORLD_SIZE": str(count),
     }
     task = current_task()
-    places = [
+    rank_variables = [
         task.rank_environment(rank, count) if task else {"RANK": str(rank), "LOCAL_RANK": str(rank)}
         for rank in range(count)
     ]
     ranks = [
         subprocess.Popen(
             [sys.executable, "-P", "-m", "jagline.trainer", *arguments],
-            env=shared | place,
+            env=shared | variables,
             preexec_fn=_follow_parent,
         )
-        for place in places
+        for variables in rank_variables
     ]
 
     def forward(number: int, _: object) -> None:
@@ -46,12 +46,15 @@ def launch(count: int, arguments: Sequence[str]) -> int:
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, forward)
-    while not any(codes := [rank.poll() for rank in ranks]) and None in codes:
+    while True:
+        codes = [rank.poll() for rank in ranks]
+        if any(codes) or None not in codes:  # One has failed, or all have ended.
+            break
         time.sleep(0.05)
-    first, code = next(((rank, code) for rank, code in enumerate(codes) if code), (0, 0))
+    failed_rank, code = next(((rank, code) for rank, code in enumerate(codes) if code), (0, 0))
     if code < 0:
         hint = " The usual cause is a lack of memory." if code == -signal.SIGKILL else ""
-        print(f"Rank {first} was ended by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
+        print(f"Rank {failed_rank} was ended by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
     deadline = time.monotonic() + _GRACE_SECONDS
     for rank in ranks:
         try:
@@ -63,7 +66,10 @@ def launch(count: int, arguments: Sequence[str]) -> int:
 
 
 def _follow_parent() -> None:
-    """A terminal's Ctrl-C then reaches each rank once, through us, and no rank outlives us."""
+    """Runs in each new rank.
+
+    It makes Ctrl-C reach the rank only through the launcher, and ends it if the launcher dies.
+    """
     os.setpgid(0, 0)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     if sys.platform == "linux":

@@ -1,4 +1,4 @@
-"""What this machine has to give, and the settings that make a process use it well. Imports no torch."""
+"""This machine's cores and memory, and settings that make a process use them well. It does not import torch."""
 
 import ctypes
 import gc
@@ -20,7 +20,7 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
-    """Bytes that can be allocated without swapping or breaking a container's limit."""
+    """Returns the bytes that can be allocated without swapping or exceeding a container's limit."""
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError, KeyError):
         free = 1024 * _figures("/proc/meminfo")["MemAvailable:"]
@@ -36,10 +36,10 @@ def _figures(path: str) -> dict[str, int]:
 
 
 def tune_allocators() -> None:
-    """For a process of our own, before torch is imported.
+    """Tunes memory allocation. Call it only in a process that jagline owns, and before torch is imported.
 
-    Huge pages spare random table reads most of their TLB misses. And glibc would hand each step's larger tensors back
-    to the kernel, only to fault every page in again at the next step.
+    Huge pages spare random table reads most of their TLB misses. By default glibc would also return each step's larger
+    tensors to the kernel, and fault every page in again at the next step.
     """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
@@ -48,6 +48,9 @@ def tune_allocators() -> None:
 
 
 def collect_less_often() -> None:
-    """For a process of our own. While torch is imported, Python would walk all of its objects again and again."""
+    """Makes full garbage collections rarer. Call it only in a process that jagline owns.
+
+    While torch is imported, Python would otherwise walk all its objects again and again.
+    """
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 1000)

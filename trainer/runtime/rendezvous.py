@@ -1,4 +1,4 @@
-"""How ranks find each other on a store and start the default process group. The trainer and PERSIA both come here."""
+"""Lets ranks find each other on a store and start the default process group. The trainer and PERSIA both use it."""
 
 import json
 import os
@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 from jagline.configs.common.errors import UserError
 
-# Rank 0 may profile data or verify a checkpoint for hours. A dead peer is noticed by its closed socket, not by this.
+# Rank 0 may profile data or verify a checkpoint for hours. A dead peer is noticed by its closed socket, so the timeout
+# can be long.
 PATIENCE = timedelta(days=7)
 _POLL_SECONDS = 0.01
 
@@ -32,10 +33,11 @@ class Peer:
 
 
 def attempt_prefix(store: Any, rank: int, size: int) -> str:
-    """A key prefix that the live ranks share, and that no earlier attempt has used.
+    """Returns a key prefix that the live ranks share, and that no earlier attempt has used.
 
-    torchrun's store outlives a restart, and with it the addresses of the ranks that died. Its restart count is no help,
-    as each agent keeps its own. So each rank draws a new ticket, and rank 0 answers tickets until all have come.
+    torchrun's store outlives a restart, and still holds the addresses of the ranks that died. Its restart count is no
+    help, as each agent keeps its own. So each rank draws a new ticket, and rank 0 answers tickets until all ranks have
+    joined.
     """
     if rank > 0:
         prefix: str = store.get(f"jagline/ticket/{store.add('jagline/tickets', 1)}").decode()
@@ -58,19 +60,19 @@ def attempt_prefix(store: Any, rank: int, size: int) -> str:
 def start_process_group(
     backend: str, store: Any, rank: int, size: int, on_one_machine: bool, timeout: timedelta | None = None
 ) -> None:
-    """`store` is this attempt's own, or None for a single rank."""
+    """Starts the default process group. `store` must be prefixed for this attempt, or None for a single rank."""
     if on_one_machine and "lo" in dict(socket.if_nameindex()).values():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if store is not None:
-        ours = Peer(socket.gethostname(), _network(), _gloo_binds_loopback(), backend)
-        store.set(f"peer/{rank}", json.dumps(asdict(ours)))
+        this_peer = Peer(socket.gethostname(), _network(), _gloo_binds_loopback(), backend)
+        store.set(f"peer/{rank}", json.dumps(asdict(this_peer)))
         check_peers([Peer(**json.loads(store.get(f"peer/{peer}"))) for peer in range(size)])
     store = dist.HashStore() if store is None else store
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 def check_peers(peers: list[Peer]) -> None:
-    """Refuses what would otherwise hang, or fail with a bare "Connection refused"."""
+    """Refuses a setup that would otherwise hang, or fail with a bare "Connection refused"."""
     for rank, peer in enumerate(peers):
         if peer.backend != peers[0].backend:
             raise UserError(
@@ -89,13 +91,17 @@ def check_peers(peers: list[Peer]) -> None:
 
 
 def _network() -> str:
+    """Returns text that identifies this boot of the kernel and this network namespace."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/net")
     return ""
 
 
 def _gloo_binds_loopback() -> bool:
-    """Gloo takes the named interfaces, else the host name's first address that it can bind, else loopback."""
+    """Returns whether gloo would listen on loopback.
+
+    Gloo uses the named interfaces, or else the first address of the host name that it can bind, or else loopback.
+    """
     if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
         return "lo" in interfaces.split(",")
     with suppress(OSError):

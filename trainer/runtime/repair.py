@@ -41,16 +41,16 @@ class Step:
 
 def _install_build(package: str, version: str, cuda: str | None) -> Step:
     if cuda and cuda.startswith("13."):
-        return Step(["install", f"{package}==={version}"])  # `===` admits no `+cpu` build
+        return Step(["install", f"{package}==={version}"])  # `===` rules out a `+cpu` build.
     tag = f"cu{cuda.replace('.', '')}" if cuda else "cpu"
-    # The tag in the version rules out PyPI's build. A mirror that has this one spares the trip to PyTorch's index.
+    # The tag in the version rules out PyPI's build. The configured index is tried first, since a mirror may have it.
     arguments = ["install", f"{package}=={version}+{tag}"]
     from_pytorch = ["--index-url", f"{PYTORCH_INDEX}/{tag}", "--no-deps", "--timeout", "30", "--retries", "2"]
     return Step(arguments, [*arguments, *from_pytorch])
 
 
 def write_redirect_wheel(folder: Path, fbgemm: str = DEFAULT_SET.fbgemm) -> Path:
-    """A redirect like the one in `cpu/`, for any release of FBGEMM."""
+    """Writes an empty `fbgemm-gpu` wheel that depends on `fbgemm-gpu-cpu`, like the one in `cpu/`, for any release."""
     version = f"{fbgemm}+cpu"
     info = f"fbgemm_gpu-{version}.dist-info"
     files = {
@@ -67,13 +67,16 @@ def write_redirect_wheel(folder: Path, fbgemm: str = DEFAULT_SET.fbgemm) -> Path
 
 
 def repair_steps(stack: Stack, driver: int | None, redirect: Callable[[str], Path], broken: bool = False) -> list[Step]:
-    """What leads from `stack` to one that fits a machine with this GPU driver. `broken`: it does not import.
+    """Returns the pip commands that turn `stack` into one that fits a machine with this GPU driver.
 
-    A torch that can stay does, since a cluster's is often fixed. `redirect` gives the CPU wheel for an FBGEMM version.
+    `broken` says that the stack does not import. `redirect` returns the CPU wheel for an FBGEMM version. The installed
+    torch is kept if possible, since a cluster's is often fixed.
     """
     if driver is None and stack.is_for_gpus:
         return _steps_without_driver(stack, redirect, broken)
-    cuda = None if driver is None else "13.0" if driver >= CUDA_13_DRIVER else OLDER_CUDA
+    cuda = None
+    if driver is not None:
+        cuda = "13.0" if driver >= CUDA_13_DRIVER else OLDER_CUDA
     # A CUDA build of torch runs on a CPU too, and a driver runs the CUDA versions before its own.
     keep_torch = set_for(stack.torch) is not None and (
         cuda is None or (stack.torch_cuda is not None and int(float(stack.torch_cuda)) <= int(float(cuda)))
@@ -101,7 +104,7 @@ def repair_steps(stack: Stack, driver: int | None, redirect: Callable[[str], Pat
 
 
 def _steps_without_driver(stack: Stack, redirect: Callable[[str], Path], broken: bool) -> list[Step]:
-    """A cluster's login node shares its install with the GPU nodes, so the CUDA builds stay, beside a CPU stand-in."""
+    """Keeps the CUDA builds and adds a CPU stand-in, since a login node shares its install with the GPU nodes."""
     on_cuda_13 = float(stack.torch_cuda or 0) >= 13
     steps = repair_steps(stack, CUDA_13_DRIVER if on_cuda_13 else CUDA_13_DRIVER - 1, redirect)
     fbgemm = (set_for(stack.torch) or DEFAULT_SET).fbgemm
@@ -130,10 +133,11 @@ def repair(device: str = "auto", broken: bool = False) -> None:
         raise UserError(f"{sys.executable} has no pip. Add it with `python -m ensurepip`, then retry.")
     driver = None if device == "cpu" else gpu_driver()
     if device == "cuda" and driver is None:
-        driver = CUDA_13_DRIVER  # an image being built for another machine
+        driver = CUDA_13_DRIVER  # An image is being built for another machine.
     stack = installed_stack()
     if device == "cpu" and stack.torch_cuda:
-        stack = replace(stack, torch=None, torch_cuda=None)  # it would take the GPU if there is one
+        # A CUDA build would use the GPU if there is one, so it is replaced.
+        stack = replace(stack, torch=None, torch_cuda=None)
     with tempfile.TemporaryDirectory() as folder:
         for step in repair_steps(stack, driver, partial(write_redirect_wheel, Path(folder)), broken):
             run_pip(step)

@@ -14,7 +14,7 @@ _DEVICES = ("auto", "cpu", "cuda")
 
 
 def device_named(choice: str) -> torch.device:
-    """`auto` is the current GPU if there is one, and else the CPU."""
+    """Returns the device for `auto`, `cpu` or `cuda`. `auto` is the current GPU if there is one, and else the CPU."""
     if choice not in _DEVICES:
         raise UserError(f"There is no device {choice!r}. {suggestion(choice, _DEVICES)}")
     if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
@@ -25,12 +25,12 @@ def device_named(choice: str) -> torch.device:
 
 
 def alone(device: torch.device | None = None) -> World:
-    """This process by itself, even where it is one rank of a job."""
+    """Returns a world of only this process, even if it is one rank of a job."""
     return World(0, 1, 1, device or torch.device("cpu"), usable_cores(), None)
 
 
 def join_if_launched(train: TrainConfig) -> World:
-    """The ranks that torchrun or srun has started, or else this process alone."""
+    """Returns the world of the ranks that torchrun or srun has started, or else of this process alone."""
     take_rank_from_slurm()
     if os.environ.get("WORLD_SIZE", "1") != "1" or torch.distributed.is_initialized():
         return join(train)

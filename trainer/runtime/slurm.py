@@ -1,4 +1,4 @@
-"""The tasks of an `srun` step as the ranks of one job. Imports no torch."""
+"""Makes the tasks of an `srun` step the ranks of one job. This module does not import torch."""
 
 import logging
 import os
@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from jagline.trainer.runtime.machine import usable_cores
 
-# Set for a rank that Slurm started. Slurm may bind a task to its cores, so the rank's share cannot be counted later.
+# This is set for a rank that Slurm started. Slurm may bind a task to its cores, so the rank's share cannot be counted
+# later.
 RANK_CORES = "JAGLINE_RANK_CORES"
-# Below the ports that Linux hands out by itself.
+# This range lies below the ports that Linux hands out by itself.
 _FIRST_PORT = 20000
 _PORTS = 10000
 _STEPS_PER_JOB = 16
@@ -30,7 +31,7 @@ class Task:
     cores: int
 
     def rank_environment(self, process: int = 0, processes: int = 1) -> dict[str, str]:
-        """What torchrun would set for one of the `processes` that each task runs."""
+        """Returns the variables that torchrun would set for one of the `processes` that each task runs."""
         values = {
             "RANK": self.number * processes + process,
             "WORLD_SIZE": self.tasks * processes,
@@ -45,9 +46,9 @@ class Task:
 
 
 def current_task(environment: Mapping[str, str] = os.environ) -> Task | None:
-    """None unless `srun` has started several tasks, and nothing else has given this process a rank.
+    """Returns this process's task, or None unless `srun` has started several and nothing else has given it a rank.
 
-    The script that `sbatch` runs is no step, and in a shell from `srun --pty` only one task runs the command.
+    The script that `sbatch` runs is not a step. In a shell from `srun --pty`, only one task runs the command.
     """
     tasks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks == 1 or "RANK" in environment or environment.get("WORLD_SIZE") == "1" or "SLURM_PTY_PORT" in environment:
@@ -76,15 +77,15 @@ def take_rank_from_slurm() -> None:
     if task := current_task():
         os.environ.update(task.rank_environment())
         log = logging.getLogger("jagline")
-        if task.number and log.level == logging.INFO:  # rank 0 speaks for all
+        if task.number and log.level == logging.INFO:  # Ranks other than 0 log only warnings.
             log.setLevel(logging.WARNING)
 
 
 def _expanded(counts: str) -> list[int]:
-    """`2(x3),1` as [2, 2, 2, 1]."""
+    """Expands Slurm's list of counts, such as `2(x3),1` to [2, 2, 2, 1]."""
     return [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(times or 1))]
 
 
 def _first_host(hosts: str) -> str:
-    """`rack3-gpu07` of `rack[3-4]-gpu[07,09-12],other`."""
+    """Returns the first host of a Slurm host list, such as `rack3-gpu07` for `rack[3-4]-gpu[07,09-12],other`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).partition(",")[0]

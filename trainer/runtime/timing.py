@@ -1,4 +1,4 @@
-"""Where the training thread's time goes."""
+"""Measures where the training thread's time goes."""
 
 import time
 from collections import defaultdict
@@ -17,7 +17,7 @@ class Timers:
 
 
 class _Measurement:
-    """Cheaper than a generator's context, which counts as each step has five of these."""
+    """Times a block. It is a class because that is cheaper than `contextmanager`, and each step has five of these."""
 
     def __init__(self, seconds: dict[str, float], part: str) -> None:
         self._seconds = seconds
@@ -31,9 +31,9 @@ class _Measurement:
 
 
 class TimeBook:
-    """Adds up `seconds` by activity, an inner one pausing the outer.
+    """Adds up `seconds` by activity. An inner activity pauses the outer one.
 
-    Training is also split by `parts`, running totals.
+    `parts` returns running totals for the parts of a step. What they gain during `TRAINING` is added to `seconds` too.
     """
 
     def __init__(self, seconds: dict[str, float], parts: Callable[[], dict[str, float]]) -> None:
@@ -41,7 +41,7 @@ class TimeBook:
         self._parts = parts
         self._activity: str | None = None
         self._started = 0.0
-        self._parts_then = parts()
+        self._parts_at_start = parts()
 
     @contextmanager
     def spent_on(self, activity: str) -> Iterator[None]:
@@ -55,9 +55,9 @@ class TimeBook:
         parts = self._parts()
         spent = {} if self._activity is None else {self._activity: now - self._started}
         if self._activity == TRAINING:
-            spent |= {part: total - self._parts_then[part] for part, total in parts.items()}
+            spent |= {part: total - self._parts_at_start[part] for part, total in parts.items()}
         for name, seconds in spent.items():
             self._seconds[name] = self._seconds.get(name, 0.0) + seconds
         self._activity = activity
         self._started = now
-        self._parts_then = parts
+        self._parts_at_start = parts

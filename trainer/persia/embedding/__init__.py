@@ -1,4 +1,4 @@
-"""How rows begin and how far they may move."""
+"""Settings for how table rows start, and how far they may move."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,13 @@ from jagline.configs.common.errors import UserError
 
 @dataclass
 class EmbeddingConfig:
-    """A `weight_bound` of 0 or less turns clamping off."""
+    """How training treats the rows of the tables.
+
+    Attributes:
+        emb_initialization: The range from which a new row's weights are drawn uniformly.
+        admit_probability: The chance that a new ID gets a row, each time that a batch has it.
+        weight_bound: Weights are clamped to plus or minus this. 0 or less turns clamping off.
+    """
 
     emb_initialization: tuple[float, float] = (-0.01, 0.01)
     admit_probability: float = 1.0
@@ -23,4 +29,5 @@ class EmbeddingConfig:
 
 
 def get_default_embedding_config() -> EmbeddingConfig:
+    """Returns an `EmbeddingConfig` with the default values."""
     return EmbeddingConfig()

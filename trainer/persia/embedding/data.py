@@ -1,4 +1,4 @@
-"""Features, labels and the batch that holds them. Imports no torch."""
+"""Features, labels and the batch that holds them. This module does not import torch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ _ND_ARRAY_SUPPORT_TYPE = set(ARRAY_TYPES)
 
 
 class BatchError(UserError, AssertionError):
-    """An AssertionError too, since that is what PERSIA's scripts catch."""
+    """Raised for a malformed feature or batch. It is also an `AssertionError`, which is what PERSIA's scripts catch."""
 
 
 def _describe(data: Any) -> str:
@@ -27,7 +27,12 @@ def _check_ids(name: str, data: Any, what: str) -> None:
 
 
 class IDTypeFeature:
-    """Any number of IDs per sample, as one uint64 array each."""
+    """A feature with any number of IDs per sample.
+
+    Args:
+        name: Its slot in the embedding config.
+        data: A one-dimensional `np.uint64` array for each sample.
+    """
 
     def __init__(self, name: str, data: Sequence[np.ndarray]) -> None:
         self.name = name
@@ -51,13 +56,18 @@ class IDTypeFeature:
 
     def _copy(self) -> Ids:
         values = np.concatenate(self.data)
-        if values.dtype != np.uint64 or values.ndim != 1:  # changed since it was checked
+        if values.dtype != np.uint64 or values.ndim != 1:  # The data has changed since it was checked.
             self._check()
         return Ids(str(self.name), values, np.fromiter(map(len, self.data), np.int64, len(self.data)))
 
 
 class IDTypeFeatureWithSingleID:
-    """Exactly one ID per sample, as one uint64 array for the batch."""
+    """A feature with exactly one ID per sample.
+
+    Args:
+        name: Its slot in the embedding config.
+        data: A one-dimensional `np.uint64` array, with an ID for each sample.
+    """
 
     def __init__(self, name: str, data: np.ndarray) -> None:
         _check_ids(name, data, "the data")
@@ -74,7 +84,13 @@ class IDTypeFeatureWithSingleID:
 
 
 class NdarrayDataBase:
-    """An array whose first dimension is the batch."""
+    """The base class of `NonIDTypeFeature` and `Label`.
+
+    Args:
+        data: An array whose first dimension is the batch. Its type is bool, uint8, a signed integer, float32 or
+            float64.
+        name: A name for messages.
+    """
 
     DEFAULT_NAME = "ndarray_base"
 
@@ -100,15 +116,43 @@ class NdarrayDataBase:
 
 
 class NonIDTypeFeature(NdarrayDataBase):
+    """An array that the model gets as it is, such as dense features. It takes the arguments of `NdarrayDataBase`."""
+
     DEFAULT_NAME = "non_id_type_feature_anonymous"
 
 
 class Label(NdarrayDataBase):
+    """An array of labels. It takes the arguments of `NdarrayDataBase`."""
+
     DEFAULT_NAME = "label_anonymous"
 
 
 class PersiaBatch:
-    """Copies its features, so their arrays may be reused at once."""
+    """A batch of features and labels. It copies them, so their arrays may be reused at once.
+
+    Args:
+        id_type_features: The features to look up in tables. There must be at least one.
+        non_id_type_features: The arrays that the model gets as they are.
+        labels: The labels.
+        batch_size: The number of samples. By default it is that of the first feature.
+        requires_grad: Whether the batch trains. If false, it only reads the tables.
+        meta: Any bytes, which the trainer gets from `consume_all_meta_data`.
+
+    Raises:
+        UserError: If there is no ID feature or no sample, or the features differ in their number of samples.
+        RuntimeError: If the batch trains but has no labels.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from jagline.trainer.persia.embedding.data import IDTypeFeatureWithSingleID, Label, PersiaBatch
+
+        users = IDTypeFeatureWithSingleID("user", np.array([7, 9], np.uint64))
+        batch = PersiaBatch([users], labels=[Label(np.array([1, 0], np.float32))])
+        assert batch.batch_size == 2
+        ```
+    """
 
     def __init__(
         self,
@@ -146,6 +190,7 @@ class PersiaBatch:
         )
 
     def to_bytes(self) -> bytes:
+        """Returns the batch as bytes, which `get_embedding_from_bytes` reads."""
         return self.data.to_bytes()
 
 
@@ -159,8 +204,8 @@ def _listed(argument: str, features: Any, *kinds: type) -> list[Any]:
     if isinstance(features, kinds):
         return [features]
     listed = [] if features is None else list(features)
-    for place, feature in enumerate(listed):
+    for index, feature in enumerate(listed):
         if not isinstance(feature, kinds):
             names = " or ".join(kind.__name__ for kind in kinds)
-            raise TypeError(f"{argument}[{place}] is {_describe(feature)}. Wrap it in an {names}.")
+            raise TypeError(f"{argument}[{index}] is {_describe(feature)}. Wrap it in an {names}.")
     return listed
