@@ -1,1 +1,1 @@
-"""From a config with gaps, and one pass over the training rows, to a resolved config and the encoders' statistics."""
+"""Fills the gaps in a config from the training rows, and fits the encoders' statistics."""

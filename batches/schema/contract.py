@@ -1,6 +1,11 @@
-"""Writes the input contract: first what typed columns of strings and integers hide, and after the fit all of it."""
+"""Writes the input contract, which fixes how each column's values are read.
+
+Before the fit, `with_drafted_rules` finds the times and lists that are stored as strings or integers. After it,
+`settled_contract` writes a rule for every column that the model reads.
+"""
 
 import logging
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -30,102 +35,128 @@ log = logging.getLogger("jagline")
 _PROBED_ROWS = 1024
 _SAMPLED_ROWS = 1 << 17
 _SAMPLED_GROUPS = 8
+_SAMPLED_BYTES = 64 << 20
 _DATE_WORDS = TIME_WORDS | {"hour", "day", "dt", "ds", "ymd"}
-# The start of an ISO time or of a bracketed list, a mark that only lists have, or numbers with a mark between them.
-_HINT = r"^\s*(?:\d{4}-\d\d-\d\d|\[|\d+\s*[|;, ]\s*\d)|[\^\x01-\x06\x1c-\x1f]"
+# This matches a string that may be a time or a list: it starts like an ISO date or with a bracket, has a separator
+# between two numbers, or has a character that is used only as a separator.
+_TIME_OR_LIST = r"^\s*(?:\d{4}-\d\d-\d\d|\[|\d+\s*[|;, ]\s*\d)|[\^\x01-\x06\x1c-\x1f]"
 
 
 def with_drafted_rules(source: Source, config: RunConfig) -> Source:
-    """The source with the times and lists that its strings and integers spell, so that features are chosen by those."""
-    data = config.data
-    labels = [*data.label, *(task.label or name for name, task in config.tasks.items())]
-    wishes: dict[str, str | None] = {}
-    wish_of = _wishes(config)
-    untouched = Patterns([*data.ignore, *labels, *data.text.strings])
-    for field in source.schema:
-        kind = field.type.value_type if is_list(field.type) else field.type
-        name = field.name
-        wish = wish_of(name) or ("id" if name in source.categorical else None)
-        if untouched.matching(name) or wish == "id":
-            continue
-        dated = wish in ("time", "times") or (wish != "number" and _DATE_WORDS & set(words(name)))
-        if source.reading.rule(name) and wish in ("list", "times") and not is_list(field.type):
-            wishes[name] = wish  # a text file whose lists are all short
-        elif kind in (pa.string(), pa.large_string()):
-            wishes |= {} if source.reading.rule(name) else {name: wish}
-        elif dated and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
-            wishes[name] = wish
-    probed = sampled_values(source, wishes, _PROBED_ROWS)
-    likely = [name for name, wish in wishes.items() if wish or _may_hide(probed[name], name)]
+    """Returns a source that reads strings and integers as the times and lists that they spell, where they do."""
+    candidates = _candidates(source, config)
+    probed = sampled_values(source, candidates, _PROBED_ROWS)
+    likely = [name for name, wanted in candidates.items() if wanted or _may_be_times_or_lists(probed[name], name)]
     sample = sampled_values(source, likely, _SAMPLED_ROWS)
     rules = {}
     for name in likely:
-        if rule := _drafted(source, name, sample[name], wishes[name], config):
+        if is_text(sample[name].type):
+            rule = _rule_for_strings(source, name, sample[name], candidates[name], config)
+        else:
+            rule = _rule_for_numbers(source, name, sample[name], candidates[name])
+        if rule:
             rules[name] = rule
             if rule.separator:
                 log.info("Column %r holds lists split at %r, unless data.text.strings names it.", name, rule.separator)
             if rule.packed:
                 log.info("Column %r holds times as %s, unless its feature has another type.", name, rule.packed)
-    return with_contract(source, Contract(columns=rules, nulls=data.text.nulls))
+    return with_contract(source, Contract(columns=rules, nulls=config.data.text.nulls))
 
 
 def settled_contract(source: Source, config: RunConfig, statistics: Statistics) -> Contract:
-    """For a resolved `config`, and the `source` that it was fitted to. The rules that `config` has already stay."""
+    """Returns the whole contract for a resolved `config`, fitted to `source`. Rules that it already has are kept."""
     data = config.data
     reading = source.reading
     labels = {str(task.label): "number" if task.type == "regression" else "id" for task in config.tasks.values()}
     uses: dict[Any, Any] = dict.fromkeys([data.group, *(join.key for join in data.joins)], "id")
     uses |= labels | {data.weight: "number", data.time: "time"}
     uses |= {name: column.kind for name, column in model_columns(config).items()}
-    stored = {folded(name): rule for name, rule in data.contract.columns.items()}
+    stored_rules = {folded(name): rule for name, rule in data.contract.columns.items()}
     rules = {}
-    unknown = []
+    literal_ids = []  # columns of string IDs whose values were not trimmed, or checked for words such as `NA`
     for name in filter(None, uses):
-        kind = source.schema.field(spelling := source.require(name)).type
-        found = reading.columns.get(spelling)
-        rule = _typed_rule(kind).overlay(found) if found else _typed_rule(kind)
-        if (rule.type, uses[name]) == ("text", "id") and folded(name) not in stored and (not found or found.padded):
-            unknown.append(name)
-        rule = rule.overlay(stored[folded(name)]) if folded(name) in stored else rule
+        spelling = source.require(name)
+        rule = _typed_rule(source.schema.field(spelling).type)
+        drafted = reading.columns.get(spelling)
+        stored = stored_rules.get(folded(name))
+        if drafted:
+            rule = rule.overlay(drafted)
+        if stored:
+            rule = rule.overlay(stored)
+        elif rule.type == "text" and uses[name] == "id" and (not drafted or drafted.padded):
+            literal_ids.append(name)
         use = "number" if name in labels and rule.type == "float" else uses[name]
-        rules[name] = rule.replace(
-            use=use, nulls=stored[folded(name)].nulls if folded(name) in stored else None, composed=None
-        )
-    # A column that shows no decimal mark or date order takes that of its neighbours.
-    for key, types in (("decimal", ("integer", "float")), ("day_first", ("time",))):
-        if len(shown := {getattr(rule, key) for rule in reading.columns.values()} - {None}) == 1:
-            gaps = (name for name, rule in rules.items() if rule.type in types and getattr(rule, key) is None)
-            rules |= {name: rules[name].replace(**{key: min(shown)}) for name in gaps}
+        rules[name] = rule.replace(use=use, nulls=stored.nulls if stored else None, composed=None)
+    _share_number_and_date_formats(rules, reading)
+
     nulls = next(given for given in (data.text.nulls, data.contract.nulls, list(cells.NULLS)) if given is not None)
     features = features_of(config)
-    for name, values in sampled_values(source, unknown, _SAMPLED_ROWS).items():
-        known = statistics.vocabularies.get(str(features[name].table)) if name in features else None
-        rules[name] = _with_own_words(rules[name], values, nulls, None if known is None else known.keys)
-    shape = reading if reading.separator else data.contract
-    left_out = shape.names and [name for name in shape.names if folded(name) in {*map(folded, labels)}]
+    for name, values in sampled_values(source, literal_ids, _SAMPLED_ROWS).items():
+        vocabulary = statistics.vocabularies.get(str(features[name].table)) if name in features else None
+        rules[name] = _keeping_literal_ids(rules[name], values, nulls, None if vocabulary is None else vocabulary.keys)
+
+    dialect = reading if reading.separator else data.contract
+    label_names = dialect.names and [name for name in dialect.names if folded(name) in {*map(folded, labels)}]
     return Contract(
-        version=VERSION if data.contract.composes else 1,  # a warm start goes on with its parent's IDs
+        version=VERSION if data.contract.composes else 1,  # A warm start must keep the IDs of the earlier run.
         nulls=nulls,
-        separator=shape.separator,
-        quoting=shape.quoting,
-        names=shape.names,
-        labels=left_out,
-        units=shape.units,
+        separator=dialect.separator,
+        quoting=dialect.quoting,
+        names=dialect.names,
+        labels=label_names,
+        units=dialect.units,
         columns=rules,
     )
 
 
-def _wishes(config: RunConfig) -> Callable[[str], str | None]:
-    """What the config asks of a column: `id`, `number`, `time`, `list`, or `times` for a list of those."""
+def _share_number_and_date_formats(rules: dict[str, ColumnRule], reading: Contract) -> None:
+    """Gives a column that shows no decimal mark or date order that of the other columns, if they all agree."""
+    for key, types in (("decimal", ("integer", "float")), ("day_first", ("time",))):
+        formats = {getattr(rule, key) for rule in reading.columns.values()} - {None}
+        if len(formats) == 1:
+            for name, rule in rules.items():
+                if rule.type in types and getattr(rule, key) is None:
+                    rules[name] = rule.replace(**{key: min(formats)})
+
+
+def _candidates(source: Source, config: RunConfig) -> dict[str, str | None]:
+    """Returns the columns that may need a drafted rule, each with the use that the config asks of it, if any."""
+    data = config.data
+    labels = [*data.label, *(task.label or name for name, task in config.tasks.items())]
+    left_alone = Patterns([*data.ignore, *labels, *data.text.strings])
+    wanted_use = _wanted_uses(config)
+    candidates: dict[str, str | None] = {}
+    for field in source.schema:
+        kind = field.type.value_type if is_list(field.type) else field.type
+        name = field.name
+        wanted = wanted_use(name) or ("id" if name in source.categorical else None)
+        if left_alone.matching(name) or wanted == "id":
+            continue
+        may_be_date = wanted in ("time", "times") or (wanted != "number" and _DATE_WORDS & set(words(name)))
+        if source.reading.rule(name) and wanted in ("list", "times") and not is_list(field.type):
+            candidates[name] = wanted  # In this text file, the lists were too short to be recognised.
+        elif kind in (pa.string(), pa.large_string()):
+            if not source.reading.rule(name):
+                candidates[name] = wanted
+        elif may_be_date and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+            candidates[name] = wanted
+    return candidates
+
+
+def _wanted_uses(config: RunConfig) -> Callable[[str], str | None]:
+    """Returns a function that gives the use that the config asks of a column.
+
+    That is `id`, `number`, `time`, `list`, `times` for a list of times, or None.
+    """
     sequences = config.sequences.values()
     features = Patterns(config.features)
-    named = {folded(name): own for name, own in reversed(config.features.items())}
+    by_name = {folded(name): feature for name, feature in reversed(config.features.items())}
     listed = [*config.data.text.lists, *(name for sequence in sequences for name in sequence.columns)]
-    lists = Patterns([*listed, *filter(None, (other.weights for other in config.features.values()))])
+    lists = Patterns([*listed, *filter(None, (feature.weights for feature in config.features.values()))])
 
-    def wish(column: str) -> str | None:
+    def wanted_use(column: str) -> str | None:
         feature = FeatureConfig()
-        exact = named.get(folded(column), FeatureConfig())
+        exact = by_name.get(folded(column), FeatureConfig())
         for pattern in features.matching(column):
             feature = feature.overlay(config.features[pattern])
         if matching(filter(None, (sequence.times for sequence in sequences)), column):
@@ -138,53 +169,68 @@ def _wishes(config: RunConfig) -> Callable[[str], str | None]:
             return "list"
         return "id" if feature.text or feature.type not in (None, "number", "time") else feature.type
 
-    return wish
+    return wanted_use
 
 
-def _may_hide(values: pa.Array, column: str) -> bool:
+def _may_be_times_or_lists(values: pa.Array, column: str) -> bool:
     if not is_text(values.type):
         return bool(_packing(values, column, declared=False))
-    return bool(pc.match_substring_regex(values, _HINT).true_count) or values.null_count == len(values)
+    return bool(pc.match_substring_regex(values, _TIME_OR_LIST).true_count) or values.null_count == len(values)
 
 
-def _drafted(source: Source, column: str, values: pa.Array, wish: str | None, config: RunConfig) -> ColumnRule | None:
-    timed = wish in ("time", "times")
-    own = source.reading.rule(column)
-    listed = is_list(source.schema.field(column).type)
-    if not is_text(values.type):
-        packed = None if wish == "list" else _packing(values, column, timed)
-        rule = (own or _typed_rule(values.type)).replace(listed=listed or wish in ("list", "times") or None)
-        return rule.replace(use="time", packed=packed) if packed else rule if rule.listed and not listed else None
-    if not len(distinct := pc.unique(values.drop_null())):
+def _rule_for_numbers(source: Source, column: str, values: pa.Array, wanted: str | None) -> ColumnRule | None:
+    """Returns a rule if the numbers are packed dates, or if the config asks for lists and the column has none."""
+    holds_lists = is_list(source.schema.field(column).type)
+    rule = source.reading.rule(column) or _typed_rule(values.type)
+    rule = rule.replace(listed=holds_lists or wanted in ("list", "times") or None)
+    packed = None if wanted == "list" else _packing(values, column, declared=wanted in ("time", "times"))
+    if packed:
+        return rule.replace(use="time", packed=packed)
+    return rule if rule.listed and not holds_lists else None
+
+
+def _rule_for_strings(
+    source: Source, column: str, values: pa.Array, wanted: str | None, config: RunConfig
+) -> ColumnRule | None:
+    """Returns a rule if the strings spell times, lists or wanted numbers, and None if they stay strings."""
+    distinct = pc.unique(values.drop_null())
+    if not len(distinct):
         return None
+    holds_lists = is_list(source.schema.field(column).type)
+    wants_times = wanted in ("time", "times")
+    must_split = wanted in ("list", "times") and not holds_lists
     inference = Inference(source.name, {column: lambda: [distinct]}, config.data.text, ",", quiet=True)
-    wanted = wish in ("list", "times") and not listed
     try:
-        rule = inference.rule(column, listed=wanted or None)
+        rule = inference.rule(column, listed=must_split or None)
     except UserError:
-        if wish is None:
+        if wanted is None:
             return None
         raise
-    if listed and rule.listed:
+    if holds_lists and rule.listed:
         return None
-    rule = rule.replace(listed=listed or rule.listed)
-    if timed and rule.type == "integer" and not wanted:
-        return rule.replace(use="time", packed=_packing(cells.plain_numbers(distinct), column, True))
-    if timed or (rule.type == "time" and wish is None and cells.ISO_DATE(distinct).null_count < len(distinct)):
+    rule = rule.replace(listed=holds_lists or rule.listed)
+    if wants_times and rule.type == "integer" and not must_split:
+        return rule.replace(use="time", packed=_packing(cells.plain_numbers(distinct), column, declared=True))
+    has_iso_dates = rule.type == "time" and wanted is None and cells.ISO_DATE(distinct).null_count < len(distinct)
+    if wants_times or has_iso_dates:
         return rule.replace(use="time") if rule.type in ("time", "integer") else None
-    if wish == "number":
+    if wanted == "number":
         return rule.replace(use="number") if rule.type in ("integer", "float") else None
-    # A string that was saved as one is split only on strong signs.
-    evident = rule.type != "text" or rule.separator is None or rule.separator not in "|;, "
-    if listed or not rule.listed or not (wanted or evident):
+    # Ordinary text has commas and spaces too, so a typed file's strings are split at those only on request.
+    is_evident_list = rule.type != "text" or rule.separator is None or rule.separator not in "|;, "
+    if holds_lists or not rule.listed or not (must_split or is_evident_list):
         return None
     return rule.replace(use="number" if rule.type == "float" else "id")
 
 
 def _packing(values: pa.Array, column: str, declared: bool) -> Any:
-    """The form in which all these integers are times. Values of 0 and less are padding."""
-    given = numbers(values)[0]
-    if not len(given := np.unique(given[given > 0])) or (given != np.trunc(given)).any():
+    """Returns a form, such as `YYMMDD`, in which all these integers are times, or None.
+
+    Values of 0 and less are padding. `declared` says that the config asks for times.
+    """
+    given, _ = numbers(values)
+    given = np.unique(given[given > 0])
+    if not len(given) or (given != np.trunc(given)).any():
         return None
     fitting = [form for form in PACKINGS if not np.ma.is_masked(unpacked(given, form))]
     if not declared and not {"date", "day", "ymd"} & set(words(column)):
@@ -193,6 +239,7 @@ def _packing(values: pa.Array, column: str, declared: bool) -> Any:
 
 
 def _typed_rule(kind: pa.DataType) -> ColumnRule:
+    """Returns the rule that follows from a column's Arrow type alone."""
     item = kind.value_type if is_list(kind) else kind
     tests = {
         "text": is_text,
@@ -204,37 +251,43 @@ def _typed_rule(kind: pa.DataType) -> ColumnRule:
     return ColumnRule(type=name, listed=is_list(kind) or None, float32=item == pa.float32() or None)
 
 
-def _with_own_words(rule: ColumnRule, values: pa.Array, nulls: list[str], keys: np.ndarray | None) -> ColumnRule:
-    """Where training had `NA` or `Oslo ` as an ID, it is that ID in a text file too."""
+def _keeping_literal_ids(
+    rule: ColumnRule, values: pa.Array, nulls: list[str], vocabulary_keys: np.ndarray | None
+) -> ColumnRule:
+    """Returns a rule under which an ID that training had, such as `NA` or `Oslo `, is that ID in a text file too."""
     distinct = pc.unique(values).cast(pa.large_binary())
-    spellings = pa.array(nulls, pa.large_binary())
-    met = pc.is_in(spellings, distinct).to_numpy(zero_copy_only=False)
-    met = met if keys is None else met | np.isin(canonical_keys(spellings)[0], keys)
-    kept = [word for word, known in zip(nulls, met, strict=True) if not known]
+    null_words = pa.array(nulls, pa.large_binary())
+    is_id = pc.is_in(null_words, distinct).to_numpy(zero_copy_only=False)
+    if vocabulary_keys is not None:
+        is_id = is_id | np.isin(canonical_keys(null_words)[0], vocabulary_keys)
+    still_null = [word for word, word_is_id in zip(nulls, is_id, strict=True) if not word_is_id]
     padded = pc.match_substring_regex(distinct, r"^\s|\s$|\xc2\xa0$|^\xc2\xa0").true_count > 0
-    return rule.replace(nulls=None if kept == nulls else kept, padded=padded or None)
+    return rule.replace(nulls=None if still_null == nulls else still_null, padded=padded or None)
 
 
 def sampled_values(source: Source, columns: Collection[str], rows: int) -> dict[str, pa.Array]:
-    """The values, or the items, of up to about `rows` rows, spread over the row groups."""
+    """Returns each column's values, or its lists' entries, from about `rows` rows spread over the row groups."""
     if not columns:
         return {}
-    batches = list(_batches(source, [source.require(name) for name in columns], rows))
+    batches = list(_sampled_batches(source, [source.require(name) for name in columns], rows))
     sample = {}
-    for place, name in enumerate(columns):
-        parts = [batch.column(place) for batch in batches]
+    for index, name in enumerate(columns):
+        parts = [batch.column(index) for batch in batches]
         parts = [part.flatten() if is_list(part.type) else part for part in parts]
-        alike = [part for part in parts if part.type == parts[0].type]
-        sample[name] = pa.concat_arrays(alike) if parts else pa.nulls(0, pa.string())
+        same_type = [part for part in parts if part.type == parts[0].type]
+        sample[name] = pa.concat_arrays(same_type) if parts else pa.nulls(0, pa.string())
     return sample
 
 
-def _batches(source: Source, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
+def _sampled_batches(source: Source, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
     groups = source.row_groups
-    if source.rows > rows:
-        groups = groups[:: -(-len(groups) // (_SAMPLED_GROUPS if rows > _PROBED_ROWS else 1))]
     # Lists can be long, so the sample is bounded in bytes too.
-    each = max(min(rows, int((64 << 20) / source.row_bytes(columns))) // (len(groups) if source.rows > rows else 1), 1)
+    rows_per_group = min(rows, int(_SAMPLED_BYTES / source.row_bytes(columns)))
+    if source.rows > rows:
+        most_groups = _SAMPLED_GROUPS if rows > _PROBED_ROWS else 1
+        groups = groups[:: math.ceil(len(groups) / most_groups)]
+        rows_per_group //= len(groups)
     for group in groups:
-        with suppress(UnreadableRowGroupError):  # reported, or skipped, when its rows are read
-            yield next(source.read(group, columns, each))
+        # A damaged row group is reported, or skipped, when training reads it.
+        with suppress(UnreadableRowGroupError):
+            yield next(source.read(group, columns, max(rows_per_group, 1)))

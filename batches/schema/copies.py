@@ -1,4 +1,4 @@
-"""Whether rows are copies of one another, and not just alike for want of distinct values."""
+"""Judges whether equal rows are copies of one another, or equal only because their columns have few values."""
 
 from collections.abc import Sequence
 
@@ -11,61 +11,73 @@ from jagline.batches.planning.splits import Selection, selected_chunks
 
 _FEWEST_COPIES = 5
 _SMALLEST_SHARE = 0.01
-_MOST_DISAGREEMENT = 0.2  # as a share of that between any two rows
+# Copies may differ in their labels at most this often, relative to how often any two rows do.
+_MOST_DISAGREEMENT = 0.2
 _FEWEST_REPEATED = 50
 _CHANCE_SHARE = 0.05
 
 
 def copied_share(rows: pa.Table, others: pa.Table | None, inputs: Sequence[str], labels: Sequence[str]) -> float:
-    """The share of `rows` that have a copy among `others`, or earlier among themselves. 0 if chance explains them.
+    """Returns the share of `rows` that have a copy among `others`, or without those, earlier among themselves.
 
-    Rows that match by chance match nearly as often once each column is shuffled, or else they differ in their labels.
+    It is 0 if chance explains the matches. Rows that match by chance match nearly as often once each column is
+    shuffled, or else they differ in their labels.
     """
     if not inputs or not len(rows):
         return 0.0
-
-    def matched(ours: np.ndarray, theirs: np.ndarray | None) -> int:
-        return len(ours) - len(distinct(ours)) if theirs is None else int(np.isin(ours, theirs).sum())
-
     columns = [value_keys(rows[name]) for name in inputs]
-    ours = combined(columns)
+    input_keys = combined(columns)
     label_keys = _keys(rows, labels)
-    theirs = labelled = None
+    other_inputs = None
+    other_labelled = None
     if others is not None:
-        theirs = combined(value_keys(others[name]) for name in inputs)
-        labelled = theirs ^ _keys(others, labels)
-    alike = matched(ours, theirs)
-    copies = matched(ours ^ label_keys, labelled)
+        other_inputs = combined(value_keys(others[name]) for name in inputs)
+        other_labelled = other_inputs ^ _keys(others, labels)
+    alike = _matches(input_keys, other_inputs)
+    copies = _matches(input_keys ^ label_keys, other_labelled)
     if copies < _FEWEST_COPIES:
         return 0.0
-    if others is None and _repeat_in_step(ours ^ label_keys):
+    if others is None and _repeat_in_step(input_keys ^ label_keys):
         return copies / len(rows)
-    shuffled = combined(column[permutation(len(rows), seed)] for seed, column in enumerate(columns))
-    # With the labels shuffled, as many rows would agree as do by chance.
-    agreeing = matched(ours ^ label_keys[permutation(len(rows), len(columns))], labelled)
-    by_chance = matched(shuffled, theirs)
-    evident = copies >= 2 * by_chance + _SMALLEST_SHARE * len(rows)
-    return copies / len(rows) if evident and alike - copies <= _MOST_DISAGREEMENT * (alike - agreeing) else 0.0
+    shuffled_inputs = combined(column[permutation(len(rows), seed)] for seed, column in enumerate(columns))
+    shuffled_labels = label_keys[permutation(len(rows), len(columns))]
+    beyond_chance = copies >= 2 * _matches(shuffled_inputs, other_inputs) + _SMALLEST_SHARE * len(rows)
+    chance_copies = _matches(input_keys ^ shuffled_labels, other_labelled)
+    return copies / len(rows) if beyond_chance and _labels_agree(alike, copies, chance_copies) else 0.0
 
 
 def has_distant_copies(rows: Selection, inputs: Sequence[str], labels: Sequence[str]) -> bool:
-    """Reads all of `rows`, for copies that lie too far apart to meet in a sample."""
+    """Returns whether `rows` have copies. It reads all of them, since copies may lie too far apart for a sample."""
     parts = [(_keys(chunk, inputs), _keys(chunk, labels)) for _, chunk in selected_chunks(rows, [*inputs, *labels])]
-    keys, label_keys = (np.concatenate(column) for column in zip(*parts, strict=True))
-    alike = len(keys) - len(distinct(keys))
-    if alike < _SMALLEST_SHARE * len(keys):
+    input_keys, label_keys = (np.concatenate(column) for column in zip(*parts, strict=True))
+    alike = _matches(input_keys)
+    if alike < _SMALLEST_SHARE * len(input_keys):
         return False
-    copies = len(keys) - len(distinct(keys ^ label_keys))
-    agreeing = len(keys) - len(distinct(keys ^ label_keys[permutation(len(keys), 0)]))
-    return alike - copies <= _MOST_DISAGREEMENT * (alike - agreeing)
+    copies = _matches(input_keys ^ label_keys)
+    chance_copies = _matches(input_keys ^ label_keys[permutation(len(input_keys), 0)])
+    return _labels_agree(alike, copies, chance_copies)
 
 
 def alike_by_chance(rows: pa.Table, inputs: Sequence[str], labels: Sequence[str]) -> bool:
-    """Whether many rows agree in `inputs` without being copies, so that those columns tell no row from another."""
+    """Returns whether many rows agree in `inputs` without being copies, so that these cannot identify a row."""
     if not inputs:
         return True
-    repeats = len(rows) - len(distinct(_keys(rows, inputs)))
+    repeats = _matches(_keys(rows, inputs))
     return repeats > _CHANCE_SHARE * len(rows) and not copied_share(rows, None, inputs, labels)
+
+
+def _matches(keys: np.ndarray, other_keys: np.ndarray | None = None) -> int:
+    """Returns how many keys are among `other_keys`, or without those, how many repeat an earlier key."""
+    return len(keys) - len(distinct(keys)) if other_keys is None else int(np.isin(keys, other_keys).sum())
+
+
+def _labels_agree(alike: int, copies: int, chance_copies: int) -> bool:
+    """Returns whether rows with equal inputs differ in their labels far less often than they would by chance.
+
+    `alike` counts the matches in the inputs. `copies` counts those in the labels too, and `chance_copies` does the
+    same with the labels shuffled.
+    """
+    return alike - copies <= _MOST_DISAGREEMENT * (alike - chance_copies)
 
 
 def _keys(rows: pa.Table | pa.RecordBatch, columns: Sequence[str]) -> np.ndarray:
@@ -73,7 +85,7 @@ def _keys(rows: pa.Table | pa.RecordBatch, columns: Sequence[str]) -> np.ndarray
 
 
 def _repeat_in_step(keys: np.ndarray) -> bool:
-    """Whether far more rows occur two, three or four times than independent draws allow, as in a doubled file.
+    """Returns whether far more rows occur two, three or four times than chance allows, as in a doubled file.
 
     Among independent draws, with f(k) values seen k times, k f(k)^2 is at most (k + 1) f(k - 1) f(k + 1) on average.
     """

@@ -1,4 +1,4 @@
-"""How often each key occurs, in bounded memory."""
+"""Counts how often each key occurs, in bounded memory."""
 
 from collections.abc import Mapping
 from functools import reduce
@@ -15,24 +15,29 @@ _FIRST_CELLS = 1 << 14
 
 
 class KeyCounter:
-    """Exact up to `capacity` distinct keys. Past that it keeps the frequent ones, and estimates how many there are."""
+    """Counts uint64 keys, exactly as long as there are at most `capacity` distinct ones.
+
+    Past that it keeps only the frequent keys, and estimates the number of distinct keys from their smallest hashes.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.total = 0
         self._capacity = capacity
         self._keys = np.zeros(0, np.uint64)
         self._counts = np.zeros(0, np.int64)
-        self._table: _CountTable | None = None  # holds the tally in their place, until it is full or is read
+        # With Numba, this stands in for `_keys` and `_counts` until it is full or the counts are read.
+        self._table: _CountTable | None = None
         self._buffer: list[tuple[np.ndarray, np.ndarray | None]] = []
         self._buffered = 0
         self._smallest_hashes: np.ndarray | None = None
 
     def add(self, keys: np.ndarray, counts: np.ndarray | None = None) -> None:
-        """Each key counts once, or as often as its positive entry in `counts` says."""
+        """Counts each key once, or as often as its entry in `counts` says, which must be positive."""
         self.total += len(keys) if counts is None else int(counts.sum())
         self._buffer.append((keys, counts))
         self._buffered += len(keys)
-        if self._buffered < max(_BUFFERED_KEYS, (self._table.size if self._table else len(self._keys)) // 2):
+        counted = self._table.size if self._table else len(self._keys)
+        if self._buffered < max(_BUFFERED_KEYS, counted // 2):
             return
         if not len(self._keys) and compiled.active():
             self._table = self._table or _CountTable(self._capacity)
@@ -55,7 +60,7 @@ class KeyCounter:
         return min(int((len(self._smallest_hashes) - 1) * 2.0**64 / float(self._smallest_hashes[-1])), self.total)
 
     def counts(self) -> tuple[np.ndarray, np.ndarray]:
-        """The keys in ascending order, and their counts."""
+        """Returns the keys in ascending order, and their counts."""
         self._flush()
         return self._keys, self._counts
 
@@ -72,27 +77,27 @@ class KeyCounter:
 
     def _flush(self) -> None:
         if self._table:
-            (self._keys, self._counts) = self._table.tally()
+            self._keys, self._counts = self._table.tally()
             self._table = None
         if not self._buffered:
             return
-        fresh = _tally(self._buffer)
+        new_keys, new_counts = _tally(self._buffer)
         self._buffer = []
         self._buffered = 0
-        self._keys, self._counts = summed([(self._keys, self._counts), fresh])
+        self._keys, self._counts = summed([(self._keys, self._counts), (new_keys, new_counts)])
         if self._smallest_hashes is not None:
-            self._smallest_hashes = np.union1d(self._smallest_hashes, np.sort(mix(fresh[0]))[:_SKETCH_SIZE])[
-                :_SKETCH_SIZE
-            ]
+            new_hashes = np.sort(mix(new_keys))[:_SKETCH_SIZE]
+            self._smallest_hashes = np.union1d(self._smallest_hashes, new_hashes)[:_SKETCH_SIZE]
         if len(self._keys) > self._capacity:
             if self._smallest_hashes is None:
                 self._smallest_hashes = np.sort(mix(self._keys))[:_SKETCH_SIZE]
             kept = np.sort(np.argpartition(-self._counts, self._capacity // 2)[: self._capacity // 2])
-            self._keys, self._counts = self._keys[kept], self._counts[kept]
+            self._keys = self._keys[kept]
+            self._counts = self._counts[kept]
 
 
 class _CountTable:
-    """Counts several times faster than sorting does, in a hash table of at most `limit` cells."""
+    """A hash table of at most `limit` cells, which counts several times faster than sorting does."""
 
     def __init__(self, limit: int) -> None:
         self.size = 0
@@ -100,17 +105,18 @@ class _CountTable:
         self._cells = np.zeros((0, 2), np.uint64)
 
     def add(self, keys: np.ndarray, counts: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
-        """Gives back the keys for which it has no room, with their counts."""
+        """Counts the keys, and returns those for which it has no room, with their counts."""
         from jagline.batches.keys import kernels
 
         weights = np.ones(len(keys), np.uint64) if counts is None else counts.view(np.uint64)
         while len(keys):
             if 2 * self.size >= len(self._cells):
-                if (cells := max(2 * len(self._cells), _FIRST_CELLS)) > self._limit:
+                cells = max(2 * len(self._cells), _FIRST_CELLS)
+                if cells > self._limit:
                     break
-                held = self._held()
+                entries = self._entries()
                 self._cells = np.zeros((cells, 2), np.uint64)
-                kernels.count_keys(*held, self._cells)
+                kernels.count_keys(*entries, self._cells)
             room = len(self._cells) // 4
             self.size += kernels.count_keys(keys[:room], weights[:room], self._cells)
             keys = keys[room:]
@@ -118,11 +124,11 @@ class _CountTable:
         return keys, None if counts is None else weights.view(np.int64)
 
     def tally(self) -> tuple[np.ndarray, np.ndarray]:
-        keys, counts = self._held()
+        keys, counts = self._entries()
         order = np.argsort(keys)
         return keys.take(order), counts.take(order).view(np.int64)
 
-    def _held(self) -> tuple[np.ndarray, np.ndarray]:
+    def _entries(self) -> tuple[np.ndarray, np.ndarray]:
         from jagline.batches.keys import kernels
 
         keys = np.empty(self.size + 1, np.uint64)
@@ -132,7 +138,7 @@ class _CountTable:
 
 
 def _tally(parts: list[tuple[np.ndarray, np.ndarray | None]]) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct keys of a buffer in ascending order, and their counts."""
+    """Returns the distinct keys of a buffer in ascending order, and their counts."""
     keys = np.concatenate([keys for keys, _ in parts])
     if all(counts is None for _, counts in parts):
         keys.sort()
@@ -146,7 +152,7 @@ def _tally(parts: list[tuple[np.ndarray, np.ndarray | None]]) -> tuple[np.ndarra
 
 
 def summed(tallies: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    """Several tallies of sorted keys as one."""
+    """Merges several tallies, each of sorted keys and their counts, into one."""
     tallies = [tally for tally in tallies if len(tally[0])] or tallies[:1]
     if len(tallies) == 1:
         return tallies[0]

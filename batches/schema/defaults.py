@@ -1,27 +1,30 @@
-"""The settings that follow from the size of the data."""
+"""Defaults that follow from the size of the data."""
 
 import math
 
 from jagline.configs.run import RunConfig, TrainConfig
 
 _WINDOW_BYTES = 128 << 20
-_SEQUENCE_ENTRIES_PER_BATCH = 4_000_000  # each becomes an embedding and its gradient
+_SEQUENCE_ENTRIES_PER_BATCH = 4_000_000  # Each entry takes memory for an embedding and its gradient.
 
 
 def _power_of_two(value: float, low: int, high: int) -> int:
+    """Returns `value` rounded down to a power of two, and clamped to the bounds."""
     return min(max(1 << int(math.log2(max(value, 1))), low), high)
 
 
 def is_resolved(config: RunConfig) -> bool:
-    """Whether a run wrote this config. It must repeat that run, so it gets no default that has changed since."""
+    """Returns whether a run wrote this config. It must repeat that run, so it gets no newer defaults."""
     return not config.data.infer and config.data.window_rows is not None and config.data.split is not None
 
 
 def window_rows(row_bytes: float) -> int:
+    """Returns the default number of rows in a shuffle window."""
     return _power_of_two(_WINDOW_BYTES / max(row_bytes, 1), 4096, 1 << 20)
 
 
 def with_epochs(train: TrainConfig, rows: int, validates: bool) -> TrainConfig:
+    """Fills in the number of epochs, if it is unset."""
     # With a validation set, early stopping ends the run; without one, more than a few passes overfit the tables.
     passes = round(20e6 / rows) if validates else round(3e6 / rows)
     epochs = min(max(passes, 1), 20 if validates else 3)
@@ -31,6 +34,7 @@ def with_epochs(train: TrainConfig, rows: int, validates: bool) -> TrainConfig:
 
 
 def with_training(config: RunConfig, rows: int, validates: bool, longest_request: int = 1) -> RunConfig:
+    """Fills in the batch size, the epochs, the embedding width and other unset keys, for `rows` training rows."""
     train = config.train
     embedding = config.embedding
     entries = sum(len(sequence.columns) * (sequence.max_length or 1) for sequence in config.sequences.values())

@@ -1,5 +1,6 @@
-"""What inference chose, in words: for the log of a run, and as the comments of `jagline init`."""
+"""Describes what inference chose, for the log of a run and as the comments of `jagline init`."""
 
+from jagline.batches.encode.statistics import Statistics
 from jagline.batches.features.registry import feature_of, sequences_of
 from jagline.batches.schema.fit import Fitted
 from jagline.configs.loading import config_values
@@ -10,10 +11,12 @@ _LISTED = 8
 
 
 def role(config: RunConfig, column: str) -> str:
+    """Returns a few words on how the model reads a column."""
     return feature_of(column, config.features[column]).describe(config.embedding)
 
 
 def summary(fitted: Fitted) -> list[str]:
+    """Returns lines for the log on the features, sequences, transforms and dropped columns."""
     config = fitted.config
     members = {column for sequence in config.sequences.values() for column in sequence.columns}
     by_role: dict[str, list[str]] = {}
@@ -36,37 +39,43 @@ def summary(fitted: Fitted) -> list[str]:
 
 
 def commented_config(fitted: Fitted) -> str:
-    """The resolved config, less the defaults that nobody chose."""
-    config = fitted.config
-    statistics = fitted.statistics
-    values = config_values(config)
+    """Returns the resolved config as YAML with comments. Keys that are at their defaults are left out."""
     defaults = config_values(RunConfig())
-    lines = [
-        _comment(note)
-        for note in [*fitted.notes, *(f"Dropped {column}: {why}" for column, why in fitted.dropped.items())]
-    ]
-    for section, entries in values.items():
+    notes = [*fitted.notes, *(f"Dropped {column}: {why}" for column, why in fitted.dropped.items())]
+    lines = [_comment(note) for note in notes]
+    for section, entries in config_values(fitted.config).items():
         chosen = {
             key: value for key, value in entries.items() if value != defaults.get(section, {}).get(key) or key == "name"
         }
-        lines += ["", f"{section}:"] if chosen else []
+        if chosen:
+            lines += ["", f"{section}:"]
         for key, value in chosen.items():
             if (section, key) == ("embedding", "tables"):
                 lines.append("  tables:")
                 for table, options in value.items():
-                    met = f"{statistics.distinct[table]:,} distinct IDs" if table in statistics.distinct else ""
-                    kept = f", {statistics.vocabularies[table].rows:,} rows" if table in statistics.vocabularies else ""
-                    lines.append(_line("    ", table, options, met + kept))
-            elif section in ("features", "sequences", "tasks", "transforms"):
-                lines.append(_line("  ", key, value, role(config, key) if section == "features" else ""))
+                    lines.append(_line("    ", table, options, _table_remark(fitted.statistics, table)))
             else:
-                lines.append(
-                    _line("  ", key, value, type(getattr(config, section)).model_fields[key].description or "")
-                )
+                lines.append(_line("  ", key, value, _remark(fitted.config, section, key)))
     return "\n".join(lines).lstrip("\n") + "\n"
 
 
+def _table_remark(statistics: Statistics, table: str) -> str:
+    ids = f"{statistics.distinct[table]:,} distinct IDs" if table in statistics.distinct else ""
+    rows = f", {statistics.vocabularies[table].rows:,} rows" if table in statistics.vocabularies else ""
+    return ids + rows
+
+
+def _remark(config: RunConfig, section: str, key: str) -> str:
+    if section == "features":
+        return role(config, key)
+    if section in ("sequences", "tasks", "transforms"):
+        return ""
+    return str(type(getattr(config, section)).model_fields[key].description or "")
+
+
 def _line(indent: str, key: str, value: object, remark: str) -> str:
+    """Returns one line of YAML, with `remark` as its comment."""
+
     def inline(item: object) -> str:
         text = dump_yaml([item], inline=True).strip()
         return (dump_yaml([item], inline=True, quoted=True).strip() if "\n" in text else text)[1:-1]

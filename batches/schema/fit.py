@@ -191,7 +191,7 @@ def _wanted_profiles(source: Source, config: RunConfig, declared: Declared) -> d
         typed = feature_of(column, feature) if feature.type else None
         may_join_sequence = column in declared.groupable and is_list(source.schema.field(column).type)
         table_needs_counts = typed is not None and typed.table and (may_join_sequence or needs_counts(options, limit))
-        if typed is None or column in declared.open or table_needs_counts:
+        if typed is None or column in declared.untyped or table_needs_counts:
             counted_columns[column] = 2 * (options.size or 0) if options.encoding == "vocabulary" else 0
         elif typed.ordered or typed.sized(source.rows) != feature:
             measured_columns.append(column)

@@ -1,7 +1,8 @@
-"""Which integer columns are codes, judged by what their order says about the labels."""
+"""Tells integer codes from amounts, by whether the order of their values says anything about the labels."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,17 +16,24 @@ from jagline.configs.tasks import TaskConfig
 # With fewer values, order and chance look alike, and reading the column both ways costs nothing.
 _FEWEST_VALUES = 20
 _DEVIATIONS = 3.0
-# Codes that were handed out in turn have neighbours that are a little alike.
+# An order must explain this share of the variance, since codes that were assigned in turn have a slight order too.
 _SMOOTH_SHARE = 0.15
-_SMOOTH_STEPS = 0.4  # the squared step between neighbours' mean labels, as a share of that between any two values'
+# In an ordered column, the squared difference between neighbours' mean labels is below this share of that between any
+# two values.
+_SMOOTH_STEPS = 0.4
 _ERRATIC_COUNTS = 0.5
 _MOST_ROWS = 100_000
 _MOST_VALUES = 10_000_000
 _MOST_CLASSES = 4
 
 
+class _Effects(NamedTuple):
+    differ: bool  # whether the values' mean labels differ beyond chance
+    ordered: bool  # whether neighbouring values have similar mean labels
+
+
 def find_codes(plan: DataPlan, columns: Sequence[str], tasks: Mapping[str, TaskConfig]) -> set[str]:
-    """The codes among these columns of whole numbers, judged on a sample of the training rows."""
+    """Returns those of these integer columns that hold codes, judged on a sample of the training rows."""
     if not columns or not tasks:
         return set()
     limit = min(_MOST_ROWS, max(_MOST_VALUES // len(columns), 4096))
@@ -35,44 +43,49 @@ def find_codes(plan: DataPlan, columns: Sequence[str], tasks: Mapping[str, TaskC
         for rows, _ in training_columns(plan, [*columns, *(str(task.label) for task in tasks.values())], limit):
             encoded = [label.encode(rows[str(label.config.label)]) for label in labels]
             parts.append(np.stack([*(arrays.floats(rows[column]) for column in columns), *encoded]).astype(np.float64))
-    except BadValueError:  # training names its file and row
+    except BadValueError:  # Training will report the value, with its file and row.
         return set()
     if not parts:
         return set()
     sample = np.concatenate(parts, 1)
     targets = []
-    for task, own in zip(tasks.values(), sample[len(columns) :], strict=True):
-        classes = range(min(len(task.classes or ()), _MOST_CLASSES))
-        targets += [np.where(np.isnan(own), np.nan, own == index) for index in classes] or [own]
+    for task, target in zip(tasks.values(), sample[len(columns) :], strict=True):
+        if task.classes:
+            classes = range(min(len(task.classes), _MOST_CLASSES))
+            targets += [np.where(np.isnan(target), np.nan, target == index) for index in classes]
+        else:
+            targets.append(target)
     return {column for column, values in zip(columns, sample, strict=False) if is_code(values, targets)}
 
 
 def is_code(values: np.ndarray, targets: Iterable[np.ndarray]) -> bool:
-    """`targets` are labels as numbers, for the same rows. NaN is missing in both.
+    """Returns whether the integer `values` are codes. `targets` are the same rows' labels, and NaN means missing.
 
-    Neighbouring amounts have like labels, and like frequencies. A code shows itself by values that differ in one of the
-    two and have no order. A column that shows nothing stays a number, as its order may matter beside another column.
+    Neighbouring amounts have similar labels and similar frequencies, whereas codes differ in one of the two without
+    any order. A column that shows neither stays a number, since its order may matter together with another column.
     """
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    if len(distinct) < _FEWEST_VALUES or 2 * counts[0] > counts.sum():  # mostly nothing, and at times an amount
+    # If most rows have the smallest value, the column is an amount that is usually zero.
+    if len(distinct) < _FEWEST_VALUES or 2 * counts[0] > counts.sum():
         return False
     if _thins_out(distinct, counts):
         return False
     effects = [_effects(values, target) for target in targets]
-    if telling := [ordered for differ, ordered in effects if differ]:
-        return not any(telling)
-    return not any(ordered for _, ordered in effects) and _is_erratic(distinct, counts)
+    if informative := [effect for effect in effects if effect.differ]:
+        return not any(effect.ordered for effect in informative)
+    return not any(effect.ordered for effect in effects) and _is_erratic(distinct, counts)
 
 
-def _effects(values: np.ndarray, target: np.ndarray) -> tuple[bool, bool]:
-    """Whether the values' mean labels differ, and whether neighbours' agree. A random-effects analysis of variance."""
+def _effects(values: np.ndarray, target: np.ndarray) -> _Effects:
+    """Tests how the label depends on the values, by a random-effects analysis of variance."""
     known = ~(np.isnan(values) | np.isnan(target))
     _, codes, rows = np.unique(values[known], return_inverse=True, return_counts=True)
-    if len(rows) < _FEWEST_VALUES or not (deviation := target[known].std()):
-        return False, False
+    deviation = target[known].std() if len(rows) >= _FEWEST_VALUES else 0
+    if not deviation:
+        return _Effects(differ=False, ordered=False)
     means = np.bincount(codes, (target[known] - target[known].mean()) / deviation) / rows
     excess = rows @ means**2 - (len(rows) - 1)
-    variance = max(excess / (rows.sum() - rows @ rows / rows.sum()), 1e-9)  # of the values' true means
+    variance = max(excess / (rows.sum() - rows @ rows / rows.sum()), 1e-9)  # the variance of the values' true means
     weights = 1 / (variance + 1 / rows)
     means -= weights @ means / weights.sum()
     # A few dozen values are too few for the bins below to show a curve, but each is still close to the next.
@@ -87,13 +100,14 @@ def _effects(values: np.ndarray, target: np.ndarray) -> tuple[bool, bool]:
             between = shared.sum() - (count - 1)
             beyond_chance = between > _DEVIATIONS * math.sqrt(2 * (count - 1)) + _DEVIATIONS
             ordered |= beyond_chance and between / weights.sum() > _SMOOTH_SHARE * variance
-    well_known = variance * weights.sum()  # how many values have the rows to show an order, if there were one
+    # This is how many values have enough rows to show an order, if there were one.
+    well_known = variance * weights.sum()
     differ = excess > (_DEVIATIONS + 1) * math.sqrt(2 * len(rows)) and well_known >= _FEWEST_VALUES / 2
-    return bool(differ), bool(ordered or (differ and close_neighbours))
+    return _Effects(bool(differ), bool(ordered or (differ and close_neighbours)))
 
 
 def _thins_out(distinct: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether the values are spread as counts are: in steps of one, and ever rarer above the most frequent."""
+    """Returns whether the values look like counts: in steps of one, and ever rarer above the most frequent."""
     if distinct[0] < -1 or counts[:-1][np.diff(distinct) == 1].sum() < 0.8 * counts.sum():
         return False
     tail = np.log(counts[counts.argmax() :])
@@ -103,7 +117,7 @@ def _thins_out(distinct: np.ndarray, counts: np.ndarray) -> bool:
 
 
 def _is_erratic(distinct: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether most values are far more or less frequent than the next. Round amounts are a minority."""
+    """Returns whether most values are far more or less frequent than the next. Among amounts, only round ones are."""
     larger = np.maximum(counts[1:], counts[:-1])
     smaller = np.minimum(counts[1:], counts[:-1])
     judged = (larger >= 30) & (np.diff(distinct) == 1)

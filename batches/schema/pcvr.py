@@ -1,4 +1,4 @@
-"""The `schema.json` of the Tencent TAAC PCVR layout, as a config for the general reader."""
+"""Turns the `schema.json` of the Tencent TAAC PCVR layout into a config for the general reader."""
 
 import json
 from pathlib import Path
@@ -23,6 +23,8 @@ Size = Annotated[int, Field(ge=1, le=1 << 20, strict=True)]
 
 
 class Domain(BaseModel):
+    """One behaviour sequence. Each of its features is a feature ID and a vocabulary size."""
+
     model_config = ConfigDict(defer_build=True)
     prefix: str
     ts_fid: Count | None = None
@@ -30,11 +32,16 @@ class Domain(BaseModel):
 
     @property
     def vocabularies(self) -> dict[int, int]:
-        """Of the features other than the time."""
+        """The vocabulary size of each feature but the time, by feature ID."""
         return {fid: vocab for fid, vocab in self.features if fid != self.ts_fid}
 
 
 class PCVRSchema(BaseModel):
+    """The content of a `schema.json`.
+
+    An integer feature is its feature ID, vocabulary size and length. A dense feature is its feature ID and length.
+    """
+
     model_config = ConfigDict(defer_build=True)
     user_int: list[tuple[Count, Count, Size]]
     item_int: list[tuple[Count, Count, Size]]
@@ -76,6 +83,7 @@ class PCVRSchema(BaseModel):
 
 
 def read_schema(path: Path) -> PCVRSchema:
+    """Reads a `schema.json`, and raises `UserError` if it is not valid."""
     try:
         schema = PCVRSchema.model_validate(json.loads(read_text(path), object_pairs_hook=_without_repeats))
     except ValidationError as error:
@@ -103,7 +111,7 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def find_schema(config: RunConfig, source: Source) -> Path | None:
-    """The PCVR `schema.json` in or beside the training data. A file of that name about other data is not ours."""
+    """Returns the PCVR `schema.json` in or beside the training data. Other files of that name are ignored."""
     if not config.data.train or not config.data.infer:
         return None
     location = Path(config.data.train[0])
@@ -111,14 +119,13 @@ def find_schema(config: RunConfig, source: Source) -> Path | None:
     if not path.is_file():
         return None
     text = path.read_bytes()[: 1 << 20]
-    ours = (
-        any(f'"{section}"'.encode() in text for section in _SECTIONS - {"seq"}) or source.find("label_type") is not None
-    )
-    return path if ours or not (config.data.label or config.tasks) else None
+    has_sections = any(f'"{section}"'.encode() in text for section in _SECTIONS - {"seq"})
+    is_pcvr = has_sections or source.find("label_type") is not None
+    return path if is_pcvr or not (config.data.label or config.tasks) else None
 
 
 def with_pcvr_schema(config: RunConfig, source: Source) -> RunConfig:
-    """`config` on top of what the data's `schema.json` says, if it has one."""
+    """Returns `config` laid over what the data's `schema.json` says, if it has one."""
     path = find_schema(config, source)
     if path is None:
         return config

@@ -1,4 +1,4 @@
-"""What a pass over the training rows learns of one column: counts, samples, nulls and list lengths."""
+"""What the profile pass learns about one column: counts, samples, nulls and list lengths."""
 
 import json
 from collections.abc import Mapping
@@ -23,17 +23,25 @@ _LIST_TALLIES = ("shortest", "longest", "length_signature")
 
 
 class ColumnProfile:
-    """`capacity` bounds the distinct IDs counted; 0 counts none. For a list column, values are its entries."""
+    """Statistics of one column. For a list column, its values are the entries of its lists.
+
+    `capacity` is the most distinct IDs to count exactly, and 0 counts none.
+    """
 
     def __init__(self, kind: pa.DataType, feature: FeatureConfig, capacity: int) -> None:
         self.is_list = arrays.is_list(kind)
         self.value_type = kind.value_type if self.is_list else kind
-        self.rows = self.values = self.missing = 0
+        self.rows = 0
+        self.values = 0  # not counting the missing ones
+        self.missing = 0
         self.minimum = np.inf
         self.maximum = -np.inf
-        self.whole = True
-        self.rising = self.falling = 0  # neighbouring values, within a list or from row to row
-        self.shortest, self.longest = np.inf, 0  # of the lists that are not empty
+        self.whole = True  # False once a value has a fraction
+        # These count the steps up and down between neighbouring values, within a list or from row to row.
+        self.rising = 0
+        self.falling = 0
+        self.shortest = np.inf  # among the lists that are not empty
+        self.longest = 0
         self.length_signature = 0  # equal for two columns whose lengths agree in every row
         self._counter = KeyCounter(capacity) if capacity else None
         self._kind = kind
@@ -45,7 +53,8 @@ class ColumnProfile:
         self._samples_text = not self._numeric and (self.is_list or (typed is not None and typed.ordered))
         self.takes_dictionaries = not (self._numeric or self._samples_text)
         self._samples: list[pa.Array] = []
-        self._dictionary: _EntryCounts | None = None  # of the latest rows, which the counter does not have yet
+        # This has the counts of the latest rows, which `_counter` does not have yet.
+        self._dictionary: _EntryCounts | None = None
 
     @property
     def counter(self) -> KeyCounter | None:
@@ -53,7 +62,7 @@ class ColumnProfile:
         return self._counter
 
     def add(self, array: pa.Array, row_ids: np.ndarray, draws: np.ndarray) -> None:
-        """`draws` is uniform in [0, all rows) per row, and decides which rows are sampled."""
+        """Adds rows. `draws` has a uniform number from 0 to the pass's rows for each, and the lowest are sampled."""
         self.rows += len(array)
         if pa.types.is_dictionary(array.type) and self.takes_dictionaries and self._counter is not None:
             self._add_coded(array)
@@ -74,9 +83,9 @@ class ColumnProfile:
         except BadValueError as error:
             error.row = error.row if lengths is None else arrays.row_of_entry(error.row, lengths)
             raise
-        found = len(entries) if present is None else int(np.count_nonzero(present))
-        self.values += found
-        self.missing += len(entries) - found
+        count = len(entries) if present is None else int(np.count_nonzero(present))
+        self.values += count
+        self.missing += len(entries) - count
         if self._numeric or self._samples_text:
             sample = array.filter(draws < (_SAMPLED_LISTS if self.is_list else _SAMPLED_ROWS))
             if self._samples_text:
@@ -88,16 +97,17 @@ class ColumnProfile:
                 self._samples.append(_as_floats(sample))
 
     def sample(self) -> pa.Array:
-        """Rows drawn evenly from the column: numbers as float64, and text as it is."""
+        """Returns rows drawn evenly from the column, with numbers as float64 and text as it is."""
         return pa.concat_arrays(self._samples)
 
     def sampled_values(self) -> np.ndarray:
+        """Returns the sample's numbers as one flat array, without the missing ones."""
         sample = self.sample()
         values = arrays.floats(sample.flatten() if self.is_list else sample)
         return np.asarray(values[~np.isnan(values)])
 
     def state(self) -> dict[str, np.ndarray]:
-        """As arrays, to send to another rank."""
+        """Returns the profile as arrays, which `load` reads on another rank."""
         tallies = json.dumps({name: getattr(self, name) for name in (*_TALLIES, *_LIST_TALLIES)}).encode()
         state = {"tallies": np.frombuffer(tallies, np.uint8), **(self.counter.state() if self.counter else {})}
         if self._samples:
@@ -116,13 +126,13 @@ class ColumnProfile:
             self._samples = [pa.ipc.open_stream(pa.py_buffer(state["sample"])).read_next_batch().column(0)]
 
     def _add_coded(self, array: pa.DictionaryArray) -> None:
-        """Rows are counted by entry for as long as they share a dictionary, as the chunks of a row group do."""
+        """Counts rows by dictionary entry for as long as they share a dictionary, as a row group's chunks do."""
         if self._dictionary is None or not self._dictionary.entries.equals(array.dictionary):
             self._count_entries()
             self._dictionary = _EntryCounts(array.dictionary, self._feature)
-        found = self._dictionary.add(array)
-        self.values += found
-        self.missing += len(array) - found
+        count = self._dictionary.add(array)
+        self.values += count
+        self.missing += len(array) - count
 
     def _count_entries(self) -> None:
         if self._dictionary is not None and self._counter is not None:
@@ -130,24 +140,27 @@ class ColumnProfile:
             self._dictionary = None
 
     def _add_numbers(self, entries: pa.Array, lengths: np.ndarray | None) -> np.ndarray | None:
+        """Updates the range and the order of the values, and returns which are present, or None if all are."""
         values, present = arrays.numbers(entries)
         if values.dtype.kind == "f":
-            arrays.floats(entries)  # refuses infinity
+            arrays.floats(entries)  # This raises for an infinite value.
             self.whole = self.whole and bool((values == np.trunc(values)).all())
-        if len(found := values if present is None else values[present]):
-            self.minimum, self.maximum = min(self.minimum, found.min().item()), max(self.maximum, found.max().item())
+        known = values if present is None else values[present]
+        if len(known):
+            self.minimum = min(self.minimum, known.min().item())
+            self.maximum = max(self.maximum, known.max().item())
         neighbours = np.ones(max(len(values) - 1, 0), bool) if present is None else present[1:] & present[:-1]
         if lengths is not None:
             ends = np.cumsum(lengths[lengths > 0])[:-1]
             neighbours[ends - 1] = False
-            neighbours &= (values[1:] > 0) & (values[:-1] > 0)  # padding says nothing of the order
+            neighbours &= (values[1:] > 0) & (values[:-1] > 0)  # Padding says nothing about the order.
         self.rising += int(np.count_nonzero((values[1:] > values[:-1]) & neighbours))
         self.falling += int(np.count_nonzero((values[1:] < values[:-1]) & neighbours))
         return present
 
 
 class _EntryCounts:
-    """How many rows had each entry of one dictionary of text."""
+    """Counts how many rows have each entry of one dictionary of text."""
 
     def __init__(self, entries: pa.Array, feature: FeatureConfig) -> None:
         self.entries = entries
@@ -156,7 +169,7 @@ class _EntryCounts:
         self._counts = np.zeros(len(entries), np.int64)
 
     def add(self, array: pa.DictionaryArray) -> int:
-        """Returns how many of the rows have an ID."""
+        """Counts the rows, and returns how many of them have an ID."""
         counts = np.bincount(arrays.entry_indices(array), minlength=len(self.entries))[: len(self.entries)]
         counts[self._absent] = 0
         self._counts += counts

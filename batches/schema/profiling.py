@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +33,7 @@ _PLAN_KEYS |= {"request", "split_by", "split_after"}
 
 @dataclass(frozen=True)
 class Ranks:
-    """What the pass needs of a job's ranks. The default is one thread of one process."""
+    """What the pass needs from a job's ranks. The default is one thread of one process."""
 
     rank: int = 0
     size: int = 1
@@ -49,26 +49,39 @@ class Profile:
     labels: dict[str, LabelProfile]
 
 
+class _Error(NamedTuple):
+    """A failure to read. The smallest is reported, so the message does not depend on how the work was shared."""
+
+    first_row_id: int
+    column_index: int  # -1 if the whole microshard failed
+    message: str
+
+
 @dataclass
 class _Outcome:
-    """What reading some of the columns met. Microshards go by their first row's number in the source."""
+    """The result of reading some of the columns. A microshard is named by its first row's number in the source."""
 
     rows: int = 0
     unreadable: list[int] = field(default_factory=list)
-    errors: list[tuple[int, int, str]] = field(default_factory=list)  # microshard, the column's turn, message
+    errors: list[_Error] = field(default_factory=list)
 
     def add(self, other: "_Outcome") -> None:
         self.rows = max(self.rows, other.rows)
         self.unreadable += other.unreadable
         self.errors += other.errors
 
+    def raise_first_error(self) -> None:
+        if self.errors:
+            raise UserError(min(self.errors).message)
+
 
 def read_profile(
     plan: DataPlan, data: DataConfig, wanted: Mapping[str, tuple[FeatureConfig, int]], labels: list[str], ranks: Ranks
 ) -> Profile:
-    """On rank 0, while the others are in `help_profile`. `wanted` has each column's feature and counter capacity.
+    """Profiles the plan's rows, or about `data.profile_rows` of them, spread over its row groups.
 
-    It reads the plan's rows, or about `data.profile_rows` of them, spread over its row groups.
+    It runs on rank 0, while the other ranks are in `help_profile`. `wanted` has each column's feature and the capacity
+    of its counter.
     """
     source = plan.selection.source
     weights = {column: source.row_bytes([column]) for column in wanted} if ranks.size * ranks.cores > 1 else {}
@@ -84,20 +97,20 @@ def read_profile(
         label_profiles = {label: LabelProfile() for label in labels}
         columns, outcome = _read_share(plan, request, label_profiles, ranks)
         for content in ranks.gather(b"")[1:]:
-            theirs, their_outcome = _unpacked(content, source, request)
-            columns |= theirs
-            outcome.add(their_outcome)
-        # A microshard that is damaged in one column is skipped in all, which those that read it must now make good.
+            rank_columns, rank_outcome = _unpacked(content, source, request)
+            columns |= rank_columns
+            outcome.add(rank_outcome)
+        # A microshard that is damaged in one column must be skipped in all. Other threads have already counted it, so
+        # the pass starts again.
         if not outcome.unreadable or ranks.size * ranks.cores == 1:
             break
         request["unreadable"] += outcome.unreadable
-    if outcome.errors:
-        raise UserError(min(outcome.errors)[2])
+    outcome.raise_first_error()
     return Profile(outcome.rows, {column: columns[column] for column in wanted}, label_profiles)
 
 
 def help_profile(source: Source, ranks: Ranks) -> None:
-    """On the other ranks, until rank 0 broadcasts no bytes."""
+    """Profiles this rank's share of the columns whenever rank 0 asks, until that broadcasts empty bytes."""
     while content := ranks.broadcast(b""):
         request = json.loads(content)
         plan = DataPlan(split(source, DataConfig(**request["data"]))[0], request["window_rows"])
@@ -107,37 +120,36 @@ def help_profile(source: Source, ranks: Ranks) -> None:
 def training_columns(
     plan: DataPlan, columns: Sequence[str], row_limit: int
 ) -> Iterator[tuple[dict[str, pa.Array], np.ndarray]]:
-    """The plan's rows in order, or about `row_limit` of them, with their numbers in the source. For one thread."""
+    """Yields the plan's rows in order, or about `row_limit` of them, with their numbers in the source."""
     names = {name: plan.selection.source.require(name) for name in columns}
     outcome = _Outcome()
     row_ranges = _profiled_ranges(plan, row_limit)
-    for row_range, rows, kept in _selected_rows(
-        plan, row_ranges, [*names.values()], set(), {"unreadable": []}, outcome
-    ):
+    for row_range, rows, kept in _selected_rows(plan, row_ranges, [*names.values()], set(), set(), outcome):
         yield {name: rows.column(spelling) for name, spelling in names.items()}, kept + row_range.first_row_id
-    if outcome.errors:
-        raise UserError(min(outcome.errors)[2])
+    outcome.raise_first_error()
 
 
 def _read_share(
     plan: DataPlan, request: Mapping[str, Any], labels: Mapping[str, LabelProfile], ranks: Ranks
 ) -> tuple[dict[str, ColumnProfile], _Outcome]:
-    """This rank's columns. Its first thread also takes the labels."""
+    """Profiles this rank's share of the columns. Its first thread also reads the labels."""
     source = plan.selection.source
     weights = request["weights"]
     row_limit = request["data"]["profile_rows"]
-    turns = {column: turn for turn, column in enumerate(dict.fromkeys([*request["columns"], *labels]))}
-    own = _shares(list(request["columns"]), weights, ranks.size)[ranks.rank]
-    profiles = {column: _empty_profile(source, request, column) for column in own}
+    unreadable = set(request["unreadable"])
+    column_indices = {column: index for index, column in enumerate(dict.fromkeys([*request["columns"], *labels]))}
+    rank_columns = _shares(list(request["columns"]), weights, ranks.size)[ranks.rank]
+    profiles = {column: _empty_profile(source, request, column) for column in rank_columns}
     row_ranges = _profiled_ranges(plan, row_limit)
     stopped = threading.Event()
-    compiled.count_work(min(plan.rows, row_limit) * sum(bool(p.counter) for p in profiles.values()))
+    compiled.count_work(min(plan.rows, row_limit) * sum(bool(profile.counter) for profile in profiles.values()))
 
     def read(columns: list[str], labels: Mapping[str, LabelProfile]) -> _Outcome:
         outcome = _Outcome()
         names = {name: source.require(name) for name in [*columns, *labels]}
-        coded = {names[name] for name in columns if profiles[name].takes_dictionaries} - {names[n] for n in labels}
-        for row_range, rows, kept in _selected_rows(plan, row_ranges, [*names.values()], coded, request, outcome):
+        coded = {names[name] for name in columns if profiles[name].takes_dictionaries}
+        coded -= {names[name] for name in labels}
+        for row_range, rows, kept in _selected_rows(plan, row_ranges, [*names.values()], coded, unreadable, outcome):
             row_ids = kept + row_range.first_row_id
             draws = uniform(row_ids, SAMPLE_SALT) * min(plan.rows, row_limit)
             for name, spelling in names.items():
@@ -149,13 +161,13 @@ def _read_share(
                 except BadValueError as error:
                     error.column = name
                     message = str(located(error, source, row_range.row_group, (kept + row_range.start).tolist()))
-                    outcome.errors.append((row_range.first_row_id, turns[name], message))
+                    outcome.errors.append(_Error(row_range.first_row_id, column_indices[name], message))
             outcome.rows += len(kept)
             if outcome.errors or stopped.is_set():
                 break
         return outcome
 
-    first, *others = _shares(own, weights, ranks.cores)
+    first, *others = _shares(rank_columns, weights, ranks.cores)
     with ThreadPoolExecutor(ranks.cores, "jagline-profile") as pool:
         try:
             running = [pool.submit(read, columns, {}) for columns in others if columns]
@@ -163,16 +175,17 @@ def _read_share(
             for future in running:
                 outcome.add(future.result())
         finally:
-            stopped.set()  # so that an interrupt need not wait for the rest of the pass
+            stopped.set()  # An interrupt then need not wait for the rest of the pass.
     return profiles, outcome
 
 
 def _shares(columns: list[str], weights: Mapping[str, float], count: int) -> list[list[str]]:
-    """The columns in `count` lists of nearly equal weight."""
+    """Divides the columns into `count` lists of nearly equal weight."""
     shares: list[list[str]] = [[] for _ in range(count)]
     loads = np.zeros(count)
     for column in sorted(columns, key=lambda column: -weights.get(column, 1.0)):
-        shares[lightest := int(loads.argmin())].append(column)
+        lightest = int(loads.argmin())
+        shares[lightest].append(column)
         loads[lightest] += weights.get(column, 1.0)
     return shares
 
@@ -190,17 +203,20 @@ def _selected_rows(
     row_ranges: Sequence[RowRange],
     columns: list[str],
     coded: set[str],
-    request: Mapping[str, Any],
+    unreadable: set[int],
     outcome: _Outcome,
 ) -> Iterator[tuple[RowRange, pa.RecordBatch, np.ndarray]]:
-    """Each microshard's selected rows, with their indices in it. What cannot be read is noted in `outcome`."""
+    """Yields each microshard with its selected rows, and their indices in it.
+
+    It stops a row group at a microshard in `unreadable`, and notes any new failure in `outcome`. The columns in `coded`
+    may come as dictionaries.
+    """
     selection = plan.selection
-    known = set(request["unreadable"])
     columns = list(dict.fromkeys([*columns, *filter(None, [selection.column])]))
     for row_group, group_ranges in groupby(row_ranges, lambda row_range: row_range.row_group):
         reader = RowGroupReader(selection.source, row_group, columns, plan.decode_rows, coded - {selection.column})
         for row_range in group_ranges:
-            if row_range.first_row_id in known:
+            if row_range.first_row_id in unreadable:
                 break
             try:
                 rows = reader.read(row_range.start, row_range.rows)
@@ -209,7 +225,7 @@ def _selected_rows(
                 if isinstance(error, UnreadableRowGroupError) and selection.skip_unreadable:
                     outcome.unreadable.append(row_range.first_row_id)
                     break
-                outcome.errors.append((row_range.first_row_id, -1, str(error)))
+                outcome.errors.append(_Error(row_range.first_row_id, -1, str(error)))
                 return
             kept = np.arange(row_range.rows) if mask is None else np.flatnonzero(mask)
             yield row_range, rows if mask is None else rows.filter(mask), kept
@@ -239,5 +255,5 @@ def _unpacked(content: bytes, source: Source, request: Mapping[str, Any]) -> tup
     for profile, state in zip(profiles.values(), states, strict=True):
         profile.load(state)
     outcome = _Outcome(**header["outcome"])
-    outcome.errors = [(first_row, turn, message) for first_row, turn, message in outcome.errors]
+    outcome.errors = [_Error(*error) for error in outcome.errors]
     return profiles, outcome

@@ -1,14 +1,15 @@
-"""Which list columns belong together, as a sequence or as IDs with their weights."""
+"""Finds the list columns that belong together, as a sequence or as IDs with their weights."""
 
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from jagline.batches.encode import arrays
 from jagline.batches.features.sequence import DEFAULT_MAX_LENGTH
 from jagline.batches.schema.profile import ColumnProfile
-from jagline.batches.schema.roles import direction, is_fixed_vector, looks_like_time, padding, words
+from jagline.batches.schema.roles import is_fixed_vector, looks_like_time, newest_end, padding, words
 from jagline.configs.common.errors import UserError
 from jagline.configs.data import SequenceConfig
 from jagline.configs.layout import natural_order
@@ -17,10 +18,13 @@ from jagline.configs.section import TYPED_NAME
 _HISTORY_WORDS = {"hist", "history", "seq", "sequence", "recent", "past", "last", "clicked", "viewed", "session"}
 
 
-def group_lists(
-    profiles: Mapping[str, ColumnProfile], taken: set[str]
-) -> tuple[dict[str, SequenceConfig], dict[str, str]]:
-    """New sequences among these list columns, under names not `taken`, and the weights column of weighted lists."""
+class ListGroups(NamedTuple):
+    sequences: dict[str, SequenceConfig]
+    weights: dict[str, str]  # for each weighted list of IDs, the column of its weights
+
+
+def group_lists(profiles: Mapping[str, ColumnProfile], taken: set[str]) -> ListGroups:
+    """Groups the list columns whose lengths agree in every row. New sequences avoid the names in `taken`."""
     groups: dict[int, list[str]] = {}
     weights = {}
     for name in natural_order(profiles):
@@ -31,15 +35,20 @@ def group_lists(
             groups.setdefault(profiles[name].length_signature, []).append(name)
     sequences: dict[str, SequenceConfig] = {}
     for columns in groups.values():
-        weighing = [name for name in columns if {"weight", "weights"} & set(words(name)) and not profiles[name].whole]
-        if len(columns) == 2 and len(weighing) == 1 and profiles[ids := next(iter({*columns} - {*weighing}))].whole:
-            weights[ids] = weighing[0]
+        weight_columns = [name for name in columns if _holds_weights(name, profiles[name])]
+        others = [name for name in columns if name not in weight_columns]
+        if len(weight_columns) == 1 and len(others) == 1 and profiles[others[0]].whole:
+            weights[others[0]] = weight_columns[0]
         elif profiles[columns[0]].longest > 1 and (len(columns) > 1 or _HISTORY_WORDS & set(words(columns[0]))):
             name = TYPED_NAME.sub("", os.path.commonprefix(columns)).rstrip("_.- ") or "sequence"  # noqa: RUF071 (names, not paths)
             while name in taken or name in sequences:
                 name += "_"
             sequences[name] = SequenceConfig(columns=columns)
-    return sequences, weights
+    return ListGroups(sequences, weights)
+
+
+def _holds_weights(name: str, profile: ColumnProfile) -> bool:
+    return bool({"weight", "weights"} & set(words(name))) and not profile.whole
 
 
 def _is_vector(profile: ColumnProfile) -> bool:
@@ -47,14 +56,17 @@ def _is_vector(profile: ColumnProfile) -> bool:
 
 
 def resolve_sequence(
-    name: str, sequence: SequenceConfig, profiles: Mapping[str, ColumnProfile], declared: set[str], row_time: str | None
+    name: str, sequence: SequenceConfig, profiles: Mapping[str, ColumnProfile], typed: set[str], row_time: str | None
 ) -> tuple[SequenceConfig, dict[str, str]]:
-    """The sequence with every gap filled, and the columns that it leaves out, with the reasons."""
-    candidates = [column for column in sequence.columns if column not in declared and column in profiles]
-    clocks = [column for column in candidates if looks_like_time(column, profiles[column])]
-    times = sequence.times or next(iter(clocks), None)
-    dropped = {column: f"a second list of times in the sequence {name}" for column in clocks if column != times}
-    newest = sequence.newest or (direction(profiles[times]) if times and times in profiles else None) or "unknown"
+    """Returns the sequence with every gap filled, and the columns that it leaves out, each with the reason.
+
+    The columns in `typed` have a type in the config, so they are never taken for the events' times.
+    """
+    candidates = [column for column in sequence.columns if column not in typed and column in profiles]
+    time_columns = [column for column in candidates if looks_like_time(column, profiles[column])]
+    times = sequence.times or next(iter(time_columns), None)
+    dropped = {column: f"a second list of times in the sequence {name}" for column in time_columns if column != times}
+    newest = sequence.newest or (newest_end(profiles[times]) if times and times in profiles else None) or "unknown"
     columns = [column for column in sequence.columns if column != times and column not in dropped]
     if row_time is None and times is not None:
         if sequence.times is not None:
@@ -67,7 +79,10 @@ def resolve_sequence(
 
 
 def candidate_for(column: str, profile: ColumnProfile, scalars: Mapping[str, ColumnProfile]) -> str | None:
-    """The ID column whose history this is: `history_item_id` is named after `item_id`, and holds the same IDs."""
+    """Returns the ID column of which `column` is the history, or None.
+
+    For example, `history_item_id` is named after `item_id`, and holds mostly the same IDs.
+    """
 
     def stems(name: str) -> list[str]:
         return [word.removesuffix("s") for word in words(name) if word not in ("id", "ids")]
@@ -75,8 +90,9 @@ def candidate_for(column: str, profile: ColumnProfile, scalars: Mapping[str, Col
     if profile.counter is None:
         return None
     keys, counts = profile.counter.counts()
-    if (filler := padding(profile)) is not None:
-        counts = counts * (keys.view(np.int64) != filler)
+    padding_value = padding(profile)
+    if padding_value is not None:
+        counts = np.where(keys.view(np.int64) == padding_value, 0, counts)
     named = [name for name in scalars if stems(name) and set(stems(name)) <= set(stems(column))]
     for name in sorted(named, key=len, reverse=True):
         counter = scalars[name].counter

@@ -22,7 +22,8 @@ _MOST_VALIDATION_ROWS = 2_000_000
 _HASHED_VALUES = 16_000_000
 _FEWEST_HASHED_COLUMNS = 4
 _MOST_HASHED_COLUMNS = 32
-_LARGEST_TIME_SHARE = 0.55  # of two days' rows, the second day's
+# A split by time may hold out this share of the rows, so that data of two days can validate on the second.
+_LARGEST_TIME_SHARE = 0.55
 _LARGE_GROUP = 100
 _FEWEST_FRESH_ROWS = 200
 _FEWEST_TIMED_ROWS = 50
@@ -46,17 +47,16 @@ def with_split(
     group = data.group or (None if data.split == "user" else data.request)
     data = data.replace(valid_ratio=ratio, group=group)
     if data.split is None and ratio and not data.valid:
-        choice = _Choice(source, config.replace(data=data), declared, labels)
-        data = data.replace(**choice.keys(trained_until), split_inferred=True)
+        chooser = _SplitChooser(source, config.replace(data=data), declared, labels)
+        data = data.replace(**chooser.split_keys(trained_until), split_inferred=True)
     elif data.split is None:
         data = data.replace(split="random", split_inferred=None)
     elif data.split == "time" and data.split_inferred and ratio and not data.valid:
         data = data.replace(split_after=_renewed_cut(source, data, trained_until))
     if data.split in ("group", "content") and not data.split_by:
-        columns = [data.group] if data.split == "group" and data.group else sorted(declared.features)
         if data.split == "group" and not data.group:
             raise UserError("data.split=group needs a column to split by. Set data.split_by.")
-        data = data.replace(split_by=columns)
+        data = data.replace(split_by=[data.group] if data.split == "group" else sorted(declared.features))
     return config.replace(data=data)
 
 
@@ -79,10 +79,10 @@ def describe_split(data: DataConfig) -> str | None:
 
 
 def cuts_groups(config: RunConfig) -> bool:
-    """Whether the split that inference chose scatters the groups of `data.group`, with no list metric asked for."""
+    """Returns whether an inferred split scatters the groups of `data.group`, and no list metric is asked for."""
     data = config.data
-    whole = data.split in ("time", "tail") or data.split_by == [data.group]
-    return bool(data.split_inferred and data.group and not (data.valid or whole or _asks_for_lists(config)))
+    keeps_groups = data.split in ("time", "tail") or data.split_by == [data.group]
+    return bool(data.split_inferred and data.group and not (data.valid or keeps_groups or _asks_for_lists(config)))
 
 
 def _asks_for_lists(config: RunConfig) -> bool:
@@ -101,7 +101,9 @@ def identity_columns(
     if session := data.request or structure.session():
         return [session], time
     columns = structure.identifying(_FEWEST_HASHED_COLUMNS) or []
-    return sorted({*columns, time}) if columns and time and not structure.has_copies else columns, time
+    if columns and time and not structure.has_copies:
+        columns = sorted({*columns, time})
+    return columns, time
 
 
 def _hashed_columns(rows: int) -> int:
@@ -112,20 +114,22 @@ def _hashed_columns(rows: int) -> int:
 def structure_of(
     source: Source, data: DataConfig, inputs: Sequence[str], labels: Sequence[str], most_rows: int | None = None
 ) -> Structure:
-    """Columns that the model ignores are sampled too, as they may hold the rows' time or session."""
+    """Samples the source's first rows. It reads ignored columns too, as they may hold the time or the session."""
     scalars = [field.name for field in source.schema if not arrays.is_list(field.type) and field.name != data.weight]
     inputs = [source.require(name) for name in inputs]
     labels = [source.require(name) for name in labels]
     everything = Selection(source, source.row_groups, skip_unreadable=data.on_error == "skip")
     try:
         rows = leading_rows(everything, list(dict.fromkeys([*scalars, *inputs, *labels])), most_rows)
-    except UserError:  # a column that nothing reads may hold anything
+    except UserError:  # A bad value in a column that the model does not read must not stop the run.
         needed = [source.require(name) for name in (data.time, data.group, data.request) if name]
         rows = leading_rows(everything, list(dict.fromkeys([*needed, *inputs, *labels])), most_rows)
     return Structure(rows, inputs, labels)
 
 
-class _Choice:
+class _SplitChooser:
+    """Chooses the split for a config that sets none: by time if it can, else by group, else by content."""
+
     def __init__(self, source: Source, config: RunConfig, declared: Declared, labels: Sequence[str]) -> None:
         self._source = source
         self._config = config
@@ -135,7 +139,7 @@ class _Choice:
         self._labels = [source.require(label) for label in labels]
         self._structure = structure_of(source, config.data, self._inputs, labels)
 
-    def keys(self, trained_until: int | None) -> dict[str, Any]:
+    def split_keys(self, trained_until: int | None) -> dict[str, Any]:
         """Returns the keys of `data` that make the split."""
         source = self._source
         data = self._data
@@ -145,10 +149,14 @@ class _Choice:
         session = source.require(data.request) if data.request else structure.session()
         identifying = structure.identifying(_hashed_columns(source.rows))
         times = self._time_columns()
-        tied = [session] if session else identifying if times and self._has_copies(identifying) else None
+        tied = None  # Rows that agree in these columns must stay on one side of a split by time.
+        if session:
+            tied = [session]
+        elif times and self._has_copies(identifying):
+            tied = identifying
         for column in times:
-            if found := self._by_time(column, tied, trained_until):
-                return found
+            if keys := self._by_time(column, tied, trained_until):
+                return keys
         if group := self._group(session):
             return {"split": "group", "split_by": [group]}
         # Hashed rows lie in every row group, so each validation would decode all of them again.
@@ -176,7 +184,7 @@ class _Choice:
         return [name for name in self._structure.event_times() if name in self._inputs or not has_lists]
 
     def _by_time(self, column: str, tied: list[str] | None, trained_until: int | None) -> dict[str, Any] | None:
-        """Returns None if the column's times cannot divide the rows into two useful parts."""
+        """Returns the keys of a split by this column, or None if its times cannot divide the rows usefully."""
         oversized = self._source.rows > MOST_TIED_ROWS
         try:
             ordered = ordered_times(self._source, column, None if oversized else tied, self._data.on_error == "skip")
@@ -184,22 +192,26 @@ class _Choice:
             if self._data.time:
                 raise
             return None
-        if (cut := _time_cut(ordered, self._ratio)) is None:
+        cut = _time_cut(ordered, self._ratio)
+        if cut is None:
             return None
         times, present = arrays.seconds(self._structure.rows[column].combine_chunks())
         later = times > cut if present is None else (times > cut) & present
         if tied and oversized:
+            if self._data.request:
+                return self._requests_by_time(column, cut)
+            # There are too many rows to tie together, so the cut must separate few of them by itself.
             keys = row_keys(self._structure.rows, tied)
-            if self._data.request or np.isin(keys[later], keys[~later]).sum() > 0.05 * later.sum():
-                return self._requests_by_time(column, cut) if self._data.request else None
+            if np.isin(keys[later], keys[~later]).sum() > 0.05 * later.sum():
+                return None
             tied = None
         if not tied and not self._leaves_classes_to_train(later):
             return None
-        cut = _past_earlier_model(cut, trained_until, ordered, self._source.rows)
+        cut = _cut_after_earlier_model(cut, trained_until, ordered, self._source.rows)
         return {"split": "time", "time": self._data.time or column, "split_by": tied, "split_after": cut}
 
     def _requests_by_time(self, column: str, cut: int) -> dict[str, Any] | None:
-        """Too many rows to tie together are still split by time, if each request has just one."""
+        """Returns the keys of a split by time that ties no rows, or None unless each request has a single time."""
         rows = self._structure.rows
         request = self._source.require(str(self._data.request))
         if len(np.unique(row_keys(rows, [request, column]))) > len(np.unique(value_keys(rows[request]))):
@@ -207,7 +219,7 @@ class _Choice:
         return {"split": "time", "time": self._data.time or column, "split_after": cut}
 
     def _leaves_classes_to_train(self, later: np.ndarray) -> bool:
-        """False if the time decides the label, as where one class was exported after the other."""
+        """Returns False if the time decides the label, as when one class was exported after the other."""
         labels = (value_keys(self._structure.rows[label]) for label in self._labels)
         return not any(len(np.unique(keys[~later])) == 1 < len(np.unique(keys)) for keys in labels)
 
@@ -228,17 +240,21 @@ class _Choice:
 
 
 def _renewed_cut(source: Source, data: DataConfig, trained_until: int | None) -> int | None:
-    """A config that a run has resolved may meet newer rows. On the same rows, it keeps its cut."""
+    """Returns the cut for a resolved config, which may meet newer rows. On the same rows, it keeps its cut."""
     ordered = ordered_times(source, source.require(str(data.time)), data.split_by, data.on_error == "skip")
-    if (cut := _time_cut(ordered, data.valid_ratio or 0.0)) is None:
+    cut = _time_cut(ordered, data.valid_ratio or 0.0)
+    if cut is None:
         return None
     if data.split_after is not None and cut <= data.split_after < ordered[-1]:
         cut = data.split_after
-    return _past_earlier_model(cut, trained_until, ordered, source.rows)
+    return _cut_after_earlier_model(cut, trained_until, ordered, source.rows)
 
 
-def _past_earlier_model(cut: int, trained_until: int | None, ordered: np.ndarray, rows: int) -> int:
-    """Rows that an earlier model has trained on cannot judge it. Held out, they would only leave this one behind."""
+def _cut_after_earlier_model(cut: int, trained_until: int | None, ordered: np.ndarray, rows: int) -> int:
+    """Moves the cut to the end of an earlier model's rows, if enough rows are left after it.
+
+    Rows that the earlier model has trained on cannot judge it, so holding them out would only handicap the new one.
+    """
     if trained_until is None or trained_until <= cut:
         return cut
     return trained_until if np.mean(ordered > trained_until) * rows >= _FEWEST_FRESH_ROWS else cut
@@ -248,9 +264,10 @@ def _time_cut(ordered: np.ndarray, ratio: float) -> int | None:
     """Returns the last time that trains. Where times are as coarse as days, it takes the nearest change of time."""
     if len(ordered) < 2:
         return None
-    place = len(ordered) - min(max(round(len(ordered) * ratio), 1), len(ordered) - 1) - 1
-    tied_from = int(np.searchsorted(ordered, ordered[place]))
-    for cut in (ordered[place], ordered[max(tied_from - 1, 0)]):
+    held_out = min(max(round(len(ordered) * ratio), 1), len(ordered) - 1)
+    last_time = ordered[len(ordered) - held_out - 1]
+    previous_time = ordered[max(int(np.searchsorted(ordered, last_time)) - 1, 0)]
+    for cut in (last_time, previous_time):
         if ratio / 3 <= np.mean(ordered > cut) <= max(_LARGEST_TIME_SHARE, 1.5 * ratio):
             return int(cut)
     return None

@@ -1,4 +1,4 @@
-"""What ties the rows of a sample to one another: an event time, sessions, and the columns that are a row's content."""
+"""Finds what ties rows to one another: an event time, sessions, and the columns in which copies agree."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -24,7 +24,7 @@ _ATTRIBUTE_WORDS = {
 }
 _SESSION_WORDS = {"session", "sessionid", "sess", "request", "requestid", "req", "search", "srch", "qid", "visit"}
 _SESSION_WORDS |= {"slate", "pageview", "auction", "basket"}
-# Later rows meet these again, so what a model remembers of one is honest knowledge.
+# These are not sessions. They occur again in future rows, so what a model remembers about one is no leak.
 _CATALOGUE_WORDS = {"item", "product", "sku", "shop", "store", "ad", "campaign", "category", "brand", "movie", "video"}
 USER_WORDS = {"user", "userid", "uid", "customer", "member", "visitor", "account", "client"}
 
@@ -33,14 +33,15 @@ _MOSTLY_PRESENT = 0.9
 _NEARLY_UNIQUE = 0.9
 _FEWEST_GROUPS = 30
 _FEWEST_SCATTERED_GROUPS = 100
-_LARGEST_SCATTERED_GROUP = 25  # on average
-_MOST_DISAGREEMENT = 0.3  # within a group, as a share of that between any two rows
+_LARGEST_SCATTERED_GROUP = 25  # in rows, on average
+# Labels may differ within a session at most this much, relative to how much they differ between any two rows.
+_MOST_DISAGREEMENT = 0.3
 _FEWEST_CHANCE_DISAGREEMENTS = 20
 _FEW_CLASSES = 20
 
 
 class Structure:
-    """`rows` keep the order of their source. `inputs` are the columns that a model may read."""
+    """Analyses a sample of `rows`, in the order of their source. `inputs` are the columns that a model may read."""
 
     def __init__(self, rows: pa.Table, inputs: Sequence[str], labels: Sequence[str]) -> None:
         self.rows = rows
@@ -54,14 +55,14 @@ class Structure:
 
     def event_times(self) -> list[str]:
         """Returns the columns that may hold the time of each row's event, the likeliest first."""
-        found = [name for name, times in self._clocks.items() if self._is_event_time(name, times)]
-        return sorted(found, key=lambda name: (not _EVENT_WORDS.issuperset(words(name)), len(words(name))))
+        columns = [name for name, times in self._time_columns.items() if self._is_event_time(name, times)]
+        return sorted(columns, key=lambda name: (not _EVENT_WORDS.issuperset(words(name)), len(words(name))))
 
     @cached_property
     def content(self) -> list[str]:
         """The inputs in which a copy agrees with its original: all but row IDs, times and constants."""
         varied = (name for name in self._inputs if self._distinct[name] > 1)
-        return [name for name in varied if name not in self._clocks and not self._is_row_id(name)]
+        return [name for name in varied if name not in self._time_columns and not self._is_row_id(name)]
 
     @cached_property
     def has_copies(self) -> bool:
@@ -74,7 +75,7 @@ class Structure:
         """
         for columns in (self.content, [name for name in self._inputs if self._distinct[name] > 1]):
             if not alike_by_chance(self.rows, columns, self._labels):
-                # Columns of like variety go by name, so that tomorrow's rows are likely to give the same choice.
+                # Columns of similar variety are ordered by name, so that tomorrow's rows likely give the same choice.
                 ranked = sorted(columns, key=lambda name: (name not in self._scalars, -self._variety(name)))
                 count = fewest
                 wanted = 0.999 * self._combinations(ranked) if count < len(ranked) else 0
@@ -85,18 +86,21 @@ class Structure:
 
     def session(self) -> str | None:
         """Returns the column of a session or request: one that is named so, or whose small groups share their label."""
-        found = [name for name in self._scalars if self._has_groups(name) and self._is_session(name)]
-        return min(found, key=self._distinct.__getitem__, default=None)
+        columns = [name for name in self._scalars if self._has_groups(name) and self._is_session(name)]
+        return min(columns, key=self._distinct.__getitem__, default=None)
 
     def shared_columns(self) -> list[str]:
         """Returns the columns in which rows agree if they are of one session, or copies. Empty if there are neither."""
         session = self.session()
-        return [session] if session else self.content if self.has_copies else []
+        if session:
+            return [session]
+        return self.content if self.has_copies else []
 
     def rows_per_group(self, name: str) -> float:
         return len(self.rows) / self._distinct[name]
 
     def _variety(self, name: str) -> int:
+        """Returns a coarse measure of the column's distinct values, which a few more of them rarely change."""
         return self._distinct[name].bit_length() // 2
 
     def _combinations(self, columns: Sequence[str]) -> int:
@@ -115,10 +119,10 @@ class Structure:
         return bool((values == np.trunc(values)).all())
 
     @cached_property
-    def _clocks(self) -> dict[str, np.ndarray]:
+    def _time_columns(self) -> dict[str, np.ndarray]:
         """The seconds of each column that holds times of any meaning, without the missing ones."""
-        found = {name: _seconds(name, self.rows[name].combine_chunks()) for name in self._scalars}
-        return {name: times for name, times in found.items() if times is not None}
+        seconds = {name: _seconds(name, self.rows[name].combine_chunks()) for name in self._scalars}
+        return {name: times for name, times in seconds.items() if times is not None}
 
     def _is_event_time(self, name: str, times: np.ndarray) -> bool:
         named = set(words(name))
@@ -127,18 +131,24 @@ class Structure:
         if named and named <= _EVENT_WORDS:
             return True
         earliest, latest = np.quantile(times, [0.01, 0.99])
-        return bool(latest - earliest < _LONGEST_SPAN) and not any(self._fixes(other, name) for other in self._scalars)
+        if latest - earliest >= _LONGEST_SPAN:
+            return False
+        return not any(self._is_attribute_of(name, other) for other in self._scalars)
 
-    def _fixes(self, entity: str, time: str) -> bool:
-        """Whether `time` is an attribute of `entity`, whose rows lie all over the sample, as a session's do not."""
+    def _is_attribute_of(self, time: str, entity: str) -> bool:
+        """Returns whether `time` is an attribute of `entity`, as a sign-up date is of a user.
+
+        A session may have a single time too, but its rows lie together, whereas an entity's are spread over the sample.
+        """
         repeats = len(self.rows) - self._distinct[entity]
-        if entity in self._clocks or _names_session(entity) or repeats < 0.2 * len(self.rows):
+        if entity in self._time_columns or _names_session(entity) or repeats < 0.2 * len(self.rows):
             return False
         if not set(words(entity)) & (USER_WORDS | _CATALOGUE_WORDS) and self._lies_together(entity):
             return False
         return self._combinations([entity, time]) - self._distinct[entity] < 0.01 * repeats
 
     def _lies_together(self, name: str) -> bool:
+        """Returns whether rows with the same value mostly follow one another."""
         keys = self._keys[name]
         return bool(np.count_nonzero(keys[1:] == keys[:-1]) > 0.8 * (len(keys) - self._distinct[name]))
 
@@ -165,7 +175,7 @@ class Structure:
             values = arrays.numbers(self.rows[name].combine_chunks())[0][rows]
         order = np.argsort(values, kind="stable")
         same = values[order][1:] == values[order][:-1]
-        for disagreement, chance in self._disagreements(rows[order]):
+        for disagreement, chance in self._label_differences(rows[order]):
             shared = same.any() and disagreement[same].mean() <= _MOST_DISAGREEMENT * chance
             # Where neighbouring values agree as well, the column is an amount that decides the label.
             smooth = not same.all() and disagreement[~same].mean() <= 0.5 * chance
@@ -176,23 +186,24 @@ class Structure:
 
     @cached_property
     def _originals(self) -> np.ndarray:
+        """The indices of the rows that are not copies of an earlier row."""
         if not self.has_copies:
             return np.arange(len(self.rows))
         return np.sort(np.unique(combined(self._keys[name] for name in self.content), return_index=True)[1])
 
-    def _disagreements(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
-        """For each label, how much each of `rows` differs from the next, and how much any two rows do on average."""
-        for values, amounts in self._targets:
+    def _label_differences(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+        """Yields for each label how much each of `rows` differs from the next, and how much any two rows do."""
+        for values, is_amount in self._label_values:
             chosen = values[rows]
-            if amounts:
+            if is_amount:
                 yield np.square(np.diff(chosen)), 2 * float(values.var())
             else:
                 shares = np.bincount(values) / len(values)
                 yield chosen[1:] != chosen[:-1], 1 - float(shares @ shares)
 
     @cached_property
-    def _targets(self) -> list[tuple[np.ndarray, bool]]:
-        """Each label as class numbers, or if it is an amount as ranks from 0 to 1."""
+    def _label_values(self) -> list[tuple[np.ndarray, bool]]:
+        """Each label's values, and whether it is an amount. Amounts are ranks from 0 to 1, and classes are numbers."""
         targets = []
         for label in self._labels:
             column = self.rows[label].combine_chunks()
@@ -207,7 +218,7 @@ class Structure:
 
 
 def _names_session(name: str) -> bool:
-    """True of `session_id` and `search`, and not of `session_length`."""
+    """Returns whether the name is that of a session, as `session_id` and `search` are, but not `session_length`."""
     named = [word for word in words(name) if word not in ID_WORDS]
     return bool(named) and (named[-1] in _SESSION_WORDS or words(name)[-2:] == ["query", "id"])
 
@@ -217,7 +228,7 @@ def _seconds(name: str, column: pa.Array) -> np.ndarray | None:
     named = words(name)
     try:
         if arrays.is_text(column.type):
-            arrays.parsed_times(column[:16])  # most text fails here, at no cost
+            arrays.parsed_times(column[:16])  # Most text fails here already, which is cheap.
             column = arrays.parsed_times(column)
         if not (pa.types.is_timestamp(column.type) or _CLOCK_WORDS.intersection(named)):
             return None

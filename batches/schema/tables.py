@@ -1,4 +1,4 @@
-"""Each table's encoding, size and vocabulary, within the memory budget."""
+"""Chooses each table's encoding, size and vocabulary, within the memory budget."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,15 +23,17 @@ from jagline.configs.section import matches
 _DYNAMIC_CAPACITY = 100_000_000
 _FEWEST_HASHED_ROWS = 16
 _NUMBER_MIN_COUNT = 10
-_RARE_KEYS = 4_000_000  # kept over all tables, at 12 bytes each
+_MOST_RARE_KEYS = 4_000_000  # over all tables, at 12 bytes each
 
 
 @dataclass
 class _Choice:
+    """The encoding and size chosen for one table."""
+
     settings: TableConfig
     rows: int
-    shrinkable: bool
-    distinct: int | None = None  # the IDs met, where they were counted
+    shrinkable: bool  # whether it may be hashed into fewer rows to fit the budget
+    distinct: int | None = None  # the number of distinct IDs, if they were counted
     vocabulary: Vocabulary | None = None
     rare: tuple[np.ndarray, np.ndarray] | None = None  # the keys that have no row yet, ascending, and their counts
     complete: bool = False  # whether too few IDs are rare to train the out-of-vocabulary row
@@ -44,7 +46,7 @@ class ResolvedTables(NamedTuple):
 
 
 def needs_counts(options: TableConfig, limit: int | None) -> bool:
-    """Whether a table's size or vocabulary depends on the IDs in the data."""
+    """Returns whether a table's size or vocabulary depends on the IDs in the data."""
     if options.encoding == "dynamic" or (options.encoding != "vocabulary" and limit is not None):
         return False
     return options.encoding in (None, "vocabulary") or options.size is None
@@ -53,7 +55,15 @@ def needs_counts(options: TableConfig, limit: int | None) -> bool:
 def resolve_tables(
     config: RunConfig, profiles: Mapping[str, ColumnProfile], known: Statistics, seen_share: float, rows: int
 ) -> ResolvedTables:
-    """Also `known` with the tables' statistics, and notes. Its vocabularies grow. `seen_share` of `rows` were read."""
+    """Chooses every table's settings, and fits the vocabularies.
+
+    Args:
+        config: The config, with its features resolved.
+        profiles: The profile of each column.
+        known: In a warm start, the earlier statistics, whose vocabularies then grow. The result adds to a copy.
+        seen_share: The share of the training rows that the profile pass has read.
+        rows: The number of training rows.
+    """
     embedding = config.embedding
     draft = layout_of(config, {})
     for pattern in embedding.tables:
@@ -65,9 +75,11 @@ def resolve_tables(
     choices = {
         table: _choose(table, config, names, profiles, known, seen_share, rows) for table, names in columns.items()
     }
-    distinct = known.distinct | {table: c.distinct for table, c in choices.items() if c.distinct is not None}
+    distinct = known.distinct | {
+        table: choice.distinct for table, choice in choices.items() if choice.distinct is not None
+    }
     fitted = {table: choice.vocabulary for table, choice in choices.items() if choice.vocabulary is not None}
-    vocabularies = {table: own for table, own in known.vocabularies.items() if table in choices} | fitted
+    vocabularies = {table: earlier for table, earlier in known.vocabularies.items() if table in choices} | fitted
     complete = [table for table in known.complete if table not in fitted]
     complete += [table for table in fitted if choices[table].complete]
 
@@ -82,24 +94,35 @@ def resolve_tables(
     for table in shrunk:
         distinct.setdefault(table, choices[table].rows)
         vocabularies.pop(table, None)
-        choices[table] = _Choice(TableConfig(encoding="hash", size=cap), cap, False)
-    complete = [table for table in complete if table in vocabularies]
-    rare = {table: choice.rare for table, choice in choices.items() if choice.rare is not None and len(choice.rare[0])}
-    most = _largest_cap([(len(keys), 1) for keys, _ in rare.values()], _RARE_KEYS)
-    arrays: dict[str, dict[str, np.ndarray]] = known.arrays | {RARE_KEYS: {}, RARE_COUNTS: {}}
-    for table, (keys, counts) in rare.items():
-        # Among equal counts by a hash that differs from day to day, so that no ID is always the one to go.
-        kept = (
-            slice(None)
-            if len(keys) <= most
-            else np.sort(np.argpartition(-counts - uniform(keys, len(keys)), most)[:most])
-        )
-        arrays[RARE_KEYS][table], arrays[RARE_COUNTS][table] = keys[kept], counts[kept].astype(np.int32)
-    statistics = replace(known, arrays=arrays, vocabularies=vocabularies, complete=complete, distinct=distinct)
-    settled = {
+        choices[table] = _Choice(TableConfig(encoding="hash", size=cap), cap, shrinkable=False)
+
+    statistics = replace(
+        known,
+        arrays=known.arrays | _rare_key_arrays(choices),
+        vocabularies=vocabularies,
+        complete=[table for table in complete if table in vocabularies],
+        distinct=distinct,
+    )
+    settings = {
         table: embedding.tables.get(table, TableConfig()).overlay(choice.settings) for table, choice in choices.items()
     }
-    return ResolvedTables(embedding.replace(tables=embedding.tables | settled), statistics, notes)
+    return ResolvedTables(embedding.replace(tables=embedding.tables | settings), statistics, notes)
+
+
+def _rare_key_arrays(choices: Mapping[str, _Choice]) -> dict[str, dict[str, np.ndarray]]:
+    """Returns the most frequent of the keys that have no row yet, and their counts, for a warm start to add to."""
+    rare = {table: choice.rare for table, choice in choices.items() if choice.rare is not None and len(choice.rare[0])}
+    most = _largest_cap([(len(keys), 1) for keys, _ in rare.values()], _MOST_RARE_KEYS)
+    arrays: dict[str, dict[str, np.ndarray]] = {RARE_KEYS: {}, RARE_COUNTS: {}}
+    for table, (keys, counts) in rare.items():
+        if len(keys) > most:
+            # Ties are broken by a hash that differs from day to day, so that no ID is always the one to go.
+            kept = np.sort(np.argpartition(-counts - uniform(keys, len(keys)), most)[:most])
+            keys = keys[kept]
+            counts = counts[kept]
+        arrays[RARE_KEYS][table] = keys
+        arrays[RARE_COUNTS][table] = counts.astype(np.int32)
+    return arrays
 
 
 def _choose(
@@ -113,56 +136,76 @@ def _choose(
 ) -> _Choice:
     options = config.embedding.table(table)
     features = [config.features[column] for column in columns]
-    free = options.size is None and options.encoding in (None, "hash")
+    shrinkable = options.size is None and options.encoding in (None, "hash")
     if options.encoding == "dynamic":
-        return _Choice(TableConfig(encoding="dynamic", size=options.size or _DYNAMIC_CAPACITY), 0, False)
+        return _Choice(TableConfig(encoding="dynamic", size=options.size or _DYNAMIC_CAPACITY), 0, shrinkable=False)
     limits = [feature.limit for feature in features if feature.limit is not None]
     limit = max(limits) if len(limits) == len(features) else None
     if not needs_counts(options, limit):
         size = options.size or max(limit or 0, 1)
         encoding = options.encoding or ("identity" if size >= (limit or 0) else "hash")
-        return _Choice(TableConfig(encoding=encoding, size=size), size, free)
+        return _Choice(TableConfig(encoding=encoding, size=size), size, shrinkable)
 
     counters = [counter for column in columns if (counter := profiles[column].counter) is not None]
     keys, counts = summed([counter.counts() for counter in counters])
     exact = all(counter.exact for counter in counters)
     distinct = len(keys) if exact else max(len(keys), *(counter.distinct for counter in counters))
     if options.encoding == "identity":
-        largest = max(0, *(profiles[column].maximum for column in columns), *keys[keys < MAX_TABLE_ROWS].tolist()[-1:])
+        largest_key = int(keys[keys < MAX_TABLE_ROWS].max(initial=0))
+        largest = max(largest_key, *(profiles[column].maximum for column in columns))
         if largest >= MAX_TABLE_ROWS:
             raise UserError(
                 f"Table {table!r} has the ID {largest:,.0f}, too large for encoding=identity. Use hash or vocabulary."
             )
-        return _Choice(TableConfig(encoding="identity", size=int(largest) + 1), int(largest) + 1, False, distinct)
-    # Good and Turing: the share of IDs met once estimates how often the unread rows bring a new one.
+        size = int(largest) + 1
+        return _Choice(TableConfig(encoding="identity", size=size), size, shrinkable=False, distinct=distinct)
+    # By the Good-Turing estimate, the share of IDs seen once is how often the unread rows bring a new one.
     open_ended = seen_share < 1 and np.count_nonzero(counts == 1) > 0.02 * counts.sum()
     if options.encoding == "hash" or (options.encoding is None and (open_ended or not exact)):
         size = options.size or min(max(int(4 * distinct / seen_share**0.5), _FEWEST_HASHED_ROWS), MAX_TABLE_ROWS)
-        return _Choice(TableConfig(encoding="hash", size=size), size, free, distinct)
+        return _Choice(TableConfig(encoding="hash", size=size), size, shrinkable, distinct)
 
-    only_numbers = all(feature_of(column, config.features[column]).ordered for column in columns)
-    min_count = options.min_count or (_NUMBER_MIN_COUNT if only_numbers else 2 if rows < 1_000_000 else 5)
-    met = keys, counts
-    if (earlier := statistics.arrays.get(RARE_KEYS, {}).get(table)) is not None:  # counts add up over warm starts
-        keys, counts = summed([met, (earlier.copy(), statistics.arrays[RARE_COUNTS][table].astype(np.int64))])
+    if all(feature_of(column, config.features[column]).ordered for column in columns):
+        default_min_count = _NUMBER_MIN_COUNT
+    else:
+        default_min_count = 2 if rows < 1_000_000 else 5
+    choice = _vocabulary_choice(table, options, options.min_count or default_min_count, keys, counts, statistics)
+    return replace(choice, shrinkable=shrinkable, distinct=distinct)
+
+
+def _vocabulary_choice(
+    table: str, options: TableConfig, min_count: int, new_keys: np.ndarray, new_counts: np.ndarray, known: Statistics
+) -> _Choice:
+    """Gives a row to each key with at least `min_count` occurrences, after the rows of any earlier vocabulary."""
+    keys = new_keys
+    counts = new_counts
+    earlier_keys = known.arrays.get(RARE_KEYS, {}).get(table)
+    if earlier_keys is not None:  # Counts add up over warm starts.
+        earlier_counts = known.arrays[RARE_COUNTS][table].astype(np.int64)
+        keys, counts = summed([(new_keys, new_counts), (earlier_keys.copy(), earlier_counts)])
     frequent = np.flatnonzero(counts >= min_count)
-    frequent = frequent[group(counts.max(initial=0) - counts[frequent])[0]]  # the most frequent first
-    known = statistics.vocabularies.get(table, Vocabulary(np.zeros(0, np.uint64)))
-    room = None if options.size is None else max(options.size, known.rows) - 1
-    vocabulary = Vocabulary(known.grown(keys[frequent]).keys[:room])
-    rare = vocabulary.lookup(keys) == OOV_ROW
-    unseen = met[1][rare if earlier is None else vocabulary.lookup(met[0]) == OOV_ROW].sum()
-    complete = bool(unseen < (options.unseen_rate or 0) * met[1].sum())
-    settings = TableConfig(encoding="vocabulary", min_count=min_count)
-    return _Choice(settings, vocabulary.rows, free, distinct, vocabulary, (keys[rare], counts[rare]), complete)
+    frequent = frequent[group(counts.max(initial=0) - counts[frequent]).order]  # the most frequent first
+    earlier = known.vocabularies.get(table, Vocabulary(np.zeros(0, np.uint64)))
+    room = None if options.size is None else max(options.size, earlier.rows) - 1
+    vocabulary = Vocabulary(earlier.grown(keys[frequent]).keys[:room])
+    is_rare = vocabulary.lookup(keys) == OOV_ROW
+    new_is_rare = is_rare if earlier_keys is None else vocabulary.lookup(new_keys) == OOV_ROW
+    return _Choice(
+        TableConfig(encoding="vocabulary", min_count=min_count),
+        vocabulary.rows,
+        shrinkable=False,
+        vocabulary=vocabulary,
+        rare=(keys[is_rare], counts[is_rare]),
+        complete=bool(new_counts[new_is_rare].sum() < (options.unseen_rate or 0) * new_counts.sum()),
+    )
 
 
 def _largest_cap(tables: list[tuple[int, int]], budget: int) -> int:
-    """The most rows per table with which tables of these (rows, bytes per row) fit."""
-    wider = sum(size for _, size in tables)
+    """Returns the highest limit on rows at which the tables fit the budget. Each is its rows and bytes per row."""
+    bytes_per_row = sum(size for _, size in tables)
     for rows, size in sorted(tables):
-        if rows * wider > budget:
-            return min(max(budget // wider, _FEWEST_HASHED_ROWS), MAX_TABLE_ROWS)
-        budget = budget - rows * size
-        wider = wider - size
+        if rows * bytes_per_row > budget:
+            return min(max(budget // bytes_per_row, _FEWEST_HASHED_ROWS), MAX_TABLE_ROWS)
+        budget -= rows * size
+        bytes_per_row -= size
     return MAX_TABLE_ROWS

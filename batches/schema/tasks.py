@@ -1,4 +1,4 @@
-"""Which kind of task each label makes."""
+"""Infers the kind of task that each label makes."""
 
 import copy
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _FEW_NUMBERS = 20
 
 
 def declared_tasks(config: RunConfig) -> dict[str, TaskConfig]:
-    """`tasks` with every label named, and a task for each of `data.label` that has none."""
+    """Returns the config's tasks, each with its label named, and a task for each of `data.label` that has none."""
     tasks = {name: task.replace(label=task.label or name) for name, task in config.tasks.items()}
     named = {task.label for task in tasks.values()}
     for label in config.data.label:
@@ -34,7 +34,8 @@ def declared_tasks(config: RunConfig) -> dict[str, TaskConfig]:
             "No label is set. Name its column with --label, or with data.label in the config. "
             "For a log of users and items, use `jagline train --events`."
         )
-    if set(config.data.label) >= named:  # `data.label` then gives the order, which ESMM and the flat metrics follow
+    # If `data.label` lists every label, it sets the order of the tasks, which ESMM and the metrics follow.
+    if set(config.data.label) >= named:
         tasks = dict(sorted(tasks.items(), key=lambda item: config.data.label.index(str(item[1].label))))
     return tasks
 
@@ -42,9 +43,9 @@ def declared_tasks(config: RunConfig) -> dict[str, TaskConfig]:
 def resolve_split_task(
     name: str, task: TaskConfig, profile: LabelProfile, held_out: Sequence[pa.Array], source: str
 ) -> tuple[TaskConfig, str]:
-    """As `resolve_task`. The labels that were split off count too, if the training labels alone would refuse them.
+    """Works like `resolve_task`, but also uses the `held_out` labels if the training labels alone would refuse them.
 
-    A class, or the one negative amount, may have landed among the validation rows, and that is not the user's doing.
+    A class, or the only negative amount, may have landed among the validation rows, which is not the user's mistake.
     """
     try:
         resolved, note = resolve_task(name, task, profile, source)
@@ -62,7 +63,7 @@ def resolve_split_task(
 
 
 def resolve_task(name: str, task: TaskConfig, profile: LabelProfile, source: str) -> tuple[TaskConfig, str]:
-    """The task with every gap filled, and a sentence that says how its label is read."""
+    """Returns the task with every gap filled, and a sentence that says how its label is read."""
     where = f"The label {task.label!r} in the training rows of {source}"
     if not profile.present:
         raise UserError(f"{where} is null in every row.")
@@ -83,7 +84,7 @@ def resolve_task(name: str, task: TaskConfig, profile: LabelProfile, source: str
 
 
 def _implied_type(name: str, task: TaskConfig, given: set[str], profile: LabelProfile) -> tuple[str, str]:
-    """By the keys that are set, or else by the values; and then a sentence on why."""
+    """Returns the type that the task's keys imply, or else its values, and a sentence on why for a guess."""
     if task.loss == "softmax":
         graded = profile.is_numeric and len(profile.present) > 2 and not has_strays(profile)
         return "regression" if graded and given <= RegressionLabel.keys else "binary", ""
@@ -101,7 +102,7 @@ def _implied_type(name: str, task: TaskConfig, given: set[str], profile: LabelPr
 
 
 def is_clustered(profile: LabelProfile, share: float = 0.2) -> bool:
-    """Whether a row's place in the files explains this share of its label's variance, as in data sorted by it."""
+    """Returns whether a row's position explains this share of its label's variance, as in data sorted by it."""
     values = {value for _, sample in profile.samples for value in sample} - {None}
     ranks = {value: rank for rank, value in enumerate(sorted(values, key=lambda value: (type(value) is str, value)))}
     samples = [np.array([ranks[value] for value in sample if value is not None]) for _, sample in profile.samples]

@@ -30,20 +30,21 @@ _COUNTED_KEYS = 16_000_000  # over all results
 @dataclass
 class ResolvedTransforms:
     transforms: dict[str, TransformConfig] = field(default_factory=dict)
-    profiles: dict[str, ColumnProfile] = field(default_factory=dict)  # of their results
-    arrays: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # of their features, as in `Statistics`
-    learned: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # their own, which replace the known ones
+    profiles: dict[str, ColumnProfile] = field(default_factory=dict)  # the profiles of their results
+    arrays: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # what their features have fitted
+    learned: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # what they have learned themselves
 
 
 def resolve_transforms(plan: DataPlan, config: RunConfig, known: Statistics, learns: bool = True) -> ResolvedTransforms:
-    """In two passes over the training rows. `config` has its tasks and features resolved.
+    """Lets the transforms learn in one pass over the training rows, and profiles their results in a second.
 
-    Unless it `learns`, they keep what they have in `known`.
+    `config` must have its tasks and features resolved. If `learns` is false, they keep what they have in `known`.
     """
     if not config.transforms:
         return ResolvedTransforms()
     source = plan.selection.source
-    config = config.replace(transforms={t.name: _checked(t, source, config) for t in transforms_of(config)})
+    checked = {transform.name: _checked(transform, source, config) for transform in transforms_of(config)}
+    config = config.replace(transforms=checked)
     resolved = ResolvedTransforms(learned=_learn(plan, config, transforms_of(config, known)) if learns else {})
     transforms = transforms_of(config, Statistics(arrays=resolved.learned) if learns else known)
     kinds: dict[str, pa.DataType] = {}
@@ -69,7 +70,7 @@ def resolve_transforms(plan: DataPlan, config: RunConfig, known: Statistics, lea
 
 
 def _checked(transform: Transform, source: Source, run: RunConfig) -> TransformConfig:
-    """Its config, complete but for what its feature fits."""
+    """Checks a transform's config, and returns it complete but for the keys that its feature fits."""
     config = transform.config
     key = f"transforms.{transform.name}"
     if source.find(transform.name):
@@ -79,7 +80,9 @@ def _checked(transform: Transform, source: Source, run: RunConfig) -> TransformC
         raise UserError(f"{key}.{extra[0]} does not apply to a transform of type {config.type}. Remove it.")
     fewest, most = transform.arity
     if not fewest <= len(config.of) <= (most or len(config.of)):
-        wanted = f"{fewest}" if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"
+        wanted = f"{fewest} or more" if most is None else f"{fewest} to {most}"
+        if fewest == most:
+            wanted = str(fewest)
         raise UserError(f"{key}.of: a {config.type} takes {wanted} columns, not {len(config.of)}.")
     names = [name if name in run.transforms else source.require(name) for name in config.of]
     labels = {source.require(str(task.label)) for task in run.tasks.values()}
@@ -99,6 +102,7 @@ def _checked(transform: Transform, source: Source, run: RunConfig) -> TransformC
 
 
 def _checked_result(name: str, result: pa.Array, config: FeatureConfig, rows: int) -> pa.DataType:
+    """Checks what a transform has returned, and returns its type."""
     if not isinstance(result, pa.Array) or len(result) != rows:
         raise UserError(f"transforms.{name}: `apply` must return an Arrow array with one value per row.")
     feature = feature_of(name, config)
@@ -115,6 +119,7 @@ def learn_from_held_out(plan: DataPlan, config: RunConfig, known: Statistics) ->
 def _learn(
     plan: DataPlan, config: RunConfig, transforms: Sequence[Transform], final: bool = False
 ) -> dict[str, dict[str, np.ndarray]]:
+    """Feeds the plan's rows to the transforms' learners, and returns their arrays by name and transform."""
     learning = [transform for transform in transforms if type(transform).learner is not Transform.learner]
     budget = config.data.transform_budget // max(len(learning), 1)
     learners = []
@@ -151,6 +156,7 @@ def _learn(
 
 @contextmanager
 def _locating(source: Source, row_ids: np.ndarray) -> Iterator[None]:
+    """Turns an error about a value into one that names its source, column and row."""
     try:
         yield
     except BadValueError as error:
