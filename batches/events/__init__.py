@@ -1,1 +1,1 @@
-"""Raw logs of (user, item, time): histories, negatives and splits."""
+"""Reads raw logs of user, item and time, and makes histories, negatives and splits from them."""

@@ -1,4 +1,4 @@
-"""DuckDB over the Parquet copies of a log, within a limit on its memory."""
+"""Runs DuckDB over the Parquet copies of a log, within a limit on its memory."""
 
 import glob
 from collections.abc import Iterator, Sequence
@@ -20,8 +20,8 @@ _CHUNK_ROWS = 1 << 16
 
 @contextmanager
 def database(files: Sequence[Path], spill: Path, memory: int | None, threads: int) -> Iterator["DuckDBPyConnection"]:
-    """DuckDB with these copies as the view `events`. Past `memory` bytes it works in the folder `spill`."""
-    if find_spec("duckdb") is None:  # an install for serving alone leaves it out
+    """Opens DuckDB with these files as the view `events`. Beyond `memory` bytes, it spills to the folder `spill`."""
+    if find_spec("duckdb") is None:  # An install for serving alone leaves it out.
         raise UserError('Reading a log needs DuckDB. Run: pip install "duckdb>=1.5"')
     import duckdb
 
@@ -29,7 +29,7 @@ def database(files: Sequence[Path], spill: Path, memory: int | None, threads: in
     settings = {
         "memory_limit": f"{limit}B",
         "temp_directory": str(spill),
-        "threads": max(min(threads, limit >> 27), 1),  # each needs buffers of its own
+        "threads": max(min(threads, limit >> 27), 1),  # Each thread needs about 128 MiB of buffers.
         "autoinstall_known_extensions": False,
     }
     try:
@@ -44,9 +44,11 @@ def database(files: Sequence[Path], spill: Path, memory: int | None, threads: in
 
 
 def view(connection: "DuckDBPyConnection", name: str, files: Sequence[Path]) -> None:
+    """Creates a view over these Parquet files."""
     paths = [glob.escape(str(file.resolve())) for file in files]
     connection.read_parquet(paths, union_by_name=True, hive_partitioning=False).create_view(name)
 
 
 def chunks(connection: "DuckDBPyConnection", query: str, parameters: Sequence[object] = ()) -> Iterator[pa.RecordBatch]:
+    """Yields a query's result in batches of bounded size."""
     yield from connection.sql(query, params=list(parameters) or None).to_arrow_reader(_CHUNK_ROWS)

@@ -1,4 +1,4 @@
-"""Users and items as rows of one layout: a user's row lacks the item's features, and an item's the user's."""
+"""Encodes users and items as rows of one layout. A user's row lacks the item features, and an item's the user's."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -34,13 +34,13 @@ LARGEST_WEIGHT = 4.0
 
 
 def event_columns(config: RunConfig, traits: LogTraits) -> list[str]:
-    """The lists that a model reads beside the history's items."""
+    """Returns the names of the lists that the model reads besides the history's items."""
     is_read = {TYPES: config.events.type, WEIGHTS: config.events.weight, SECONDS: traits.reads_times}
     return [name for name, wanted in is_read.items() if wanted]
 
 
 def examples_for(config: RunConfig, traits: LogTraits, features: list[str], clock_rate: int | None) -> Examples:
-    """What makes such a model's rows from a log that has this `clock_rate`. It holds nothing out."""
+    """Returns the `Examples` that make this model's rows, with nothing held out, from a log with this `clock_rate`."""
     events = ResolvedEvents.of(config)
     columns = event_columns(config, traits)
     return Examples(None, events.max_length, features, events.same_time == "basket", clock_rate, columns)
@@ -80,10 +80,10 @@ class EventEncoder(Encoder):
     def encode(
         self, columns: Columns, row_ids: np.ndarray | None = None, labelled: bool = False, training: bool = False
     ) -> Block:
-        """The history loses the items that the catalogue lacks. Among the targets, those stay as -1.
+        """Encodes users' rows. Items that the catalogue lacks are dropped from a history, and are -1 among the targets.
 
-        Given `MOMENTS`, events of one time take the order of their item IDs, in which a request sends them. A history
-        without its `event_columns` is one of target events of the typical weight, at unknown times.
+        Given `MOMENTS`, events of one time are put in the order of their item IDs, as a request sends them. A history
+        without its `event_columns` counts as target events of the typical weight, at unknown times.
         """
         users = len(columns[HISTORY])
         block = self._encode_side({name: columns[name] for name in self.user_columns}, users, row_ids, training)
@@ -99,8 +99,9 @@ class EventEncoder(Encoder):
             known = known[np.lexsort((-types[known].argmax(1), by_id, *moments, owners[known]))]
         history = _ragged(items[known], owners[known], users)
         later_events = np.repeat(history.offsets[1:], history.lengths) - 1 - np.arange(len(known))
-        # Ages are reckoned from places alone, so a caller who sends no times gets the same list as one who does.
-        history.arrays["ages"] = (later_events * (self.traits.ordered / self.traits.basket_size)).astype(np.float32)
+        # Ages come from positions alone, so a caller who sends no times gets the same list as one who does.
+        age_per_event = 1 / self.traits.basket_size if self.traits.ordered else 0.0
+        history.arrays["ages"] = (later_events * age_per_event).astype(np.float32)
         history.arrays["types"] = types[known]
         weights = floats(given[WEIGHTS])[known] if WEIGHTS in given else None
         history.arrays["weights"] = self.encoded_weights(weights, len(known))
@@ -114,7 +115,7 @@ class EventEncoder(Encoder):
         return block
 
     def encoded_types(self, keys: np.ndarray | None, events: int) -> np.ndarray:
-        """[events, types], with the targets' column first. An event of a rare or new type is marked in none."""
+        """Returns the types one-hot, as [events, types] with the target first. A rare or new type is all zeros."""
         types = np.zeros((events, self.type_count), bool)
         if keys is None or self.type_count == 1:
             types[:, 0] = True
@@ -125,7 +126,7 @@ class EventEncoder(Encoder):
         return types
 
     def encoded_weights(self, weights: np.ndarray | None, events: int) -> np.ndarray:
-        """A typical or missing weight becomes 1, and one of 0 or less 0. The logarithm tames a huge one."""
+        """Returns the weights on a log scale, on which a typical or missing one is 1, and one of 0 or less is 0."""
         if weights is None:
             return np.ones(events, np.float32)
         relative = np.nan_to_num(weights / self.traits.typical_weight, nan=1.0)
@@ -136,14 +137,14 @@ class EventEncoder(Encoder):
         return type_keys(self.config.events.target or []), type_keys(self.traits.other_types)
 
     def _held_out_items(self, columns: Columns, seen: np.ndarray) -> Ragged:
-        """Each user's held-out items, once each. `seen` are the pairs of user and item that a rule may leave out."""
-        entries, askers = list_entries(columns[TARGETS])
+        """Returns each user's distinct held-out items. With `exclude_seen`, those in the `seen` pairs are left out."""
+        entries, owners = list_entries(columns[TARGETS])
         targets, _ = numbers(entries)
-        pairs, kept = np.unique(_pairs(askers, targets), return_index=True)
+        pairs, kept = np.unique(_pairs(owners, targets), return_index=True)
         if self.config.events.exclude_seen:
             kept = kept[~np.isin(pairs, seen)]
         kept.sort()
-        encoded = _ragged(self.catalogue.rows_of(targets[kept]), askers[kept], len(columns[TARGETS]))
+        encoded = _ragged(self.catalogue.rows_of(targets[kept]), owners[kept], len(columns[TARGETS]))
         weights = floats(list_entries(columns[TARGET_WEIGHTS])[0])[kept] if TARGET_WEIGHTS in columns else None
         encoded.arrays["weights"] = self.encoded_weights(weights, len(kept))
         return encoded
@@ -164,6 +165,7 @@ class EventEncoder(Encoder):
     def _encode_side(
         self, given: Mapping[str, pa.Array], rows: int, row_ids: np.ndarray | None = None, training: bool = False
     ) -> Block:
+        """Encodes the rows of users or of items, with nulls for the other side's columns."""
         columns = {name: given[name] if name in given else pa.nulls(rows) for name in self._all_columns}
         block = super().encode(columns, row_ids, training=training)
         block.counts = {column: counts for column, counts in block.counts.items() if column in given}
@@ -177,6 +179,7 @@ def list_entries(lists: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 
 def _pairs(owners: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Returns a key for each pair of a user's row and an item's key."""
     return mix(mix(keys.view(np.uint64)) + owners.astype(np.uint64))
 
 

@@ -1,4 +1,4 @@
-"""From histories to rows on disk: windows to train on, and held-out events with all that came before them."""
+"""Turns histories into rows on disk: windows to train on, and held-out events with all that came before them."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,15 +16,15 @@ from jagline.batches.events.split import Split, starts_run
 from jagline.batches.keys.hashing import mix
 
 HISTORY = "__history"  # item keys, oldest first
-MOMENTS = "__moments"  # beside each of those a number, which events of one time share
-TYPES = "__types"  # likewise the keys of their types,
-WEIGHTS = "__weights"  # their weights as the log has them,
-SECONDS = "__seconds"  # and their times
+MOMENTS = "__moments"  # for each event, a number that events of one time share
+TYPES = "__types"  # the keys of the events' types
+WEIGHTS = "__weights"  # the events' weights, as the log has them
+SECONDS = "__seconds"  # the events' times
 TARGETS = "__targets"  # the keys of the held-out items
 TARGET_WEIGHTS = "__target_weights"
-EXAMPLE = "__example"  # the same number wherever the same user is asked for the same items
-FIRST_TIME = "__first_time"  # when the first held-out event was, in seconds
-FIRST_TARGET = "__first_target"  # a key of that event: of its user, item and time
+EXAMPLE = "__example"  # a number that is the same wherever the same user is asked for the same items
+FIRST_TIME = "__first_time"  # the time of the first held-out event, in seconds
+FIRST_TARGET = "__first_target"  # that event's key
 TRAIN, VALID, TEST = range(3)  # the values of a copied log's `part`
 SPLITS = ("train", "valid", "test")
 # An event of the log trains the sources, or the ranker, or is held out. A held-out log's events come after all those.
@@ -50,12 +50,12 @@ class Examples:
     clock_rate: int | None = None  # the ticks in a second
     event_columns: Sequence[str] = ()  # those of `TYPES`, `WEIGHTS` and `SECONDS` that the model reads
     ranker_split: Split | None = None
-    final_fold: int = SOURCE_FOLD  # the last that the final model learns from
+    final_fold: int = SOURCE_FOLD  # the last fold that the final model learns from
 
     def queries(self, users: Histories, lengths: np.ndarray, asking: np.ndarray | None = None) -> dict[str, pa.Array]:
-        """The first `lengths` events of each user, or of each of the users `asking`.
+        """Returns a query from the first `lengths` events of each user, or of each of the users `asking`.
 
-        The features are those of the last of these events that the log itself has.
+        Its features are those of the last of these events that is in the log itself, and not in a held-out log.
         """
         chosen = slice(None) if asking is None else asking
         starts = users.starts[chosen]
@@ -70,7 +70,7 @@ class Examples:
         return self._validation_rows(users, folds)
 
     def by_split(self, users: Histories) -> dict[str, pa.Table]:
-        """The rows of each of `SPLITS`, and of the other tables that a job needs."""
+        """Returns the rows of each of `SPLITS`, and of those other `TABLES` that the job needs."""
         last = self._last_targets(users)
         users, folds = self._in_folds(users)
         everyone = np.arange(len(users.starts))
@@ -91,14 +91,15 @@ class Examples:
         return tables
 
     def _in_folds(self, users: Histories) -> tuple[Histories, np.ndarray]:
-        """The users with their events in the order of their folds, and those folds."""
+        """Returns the users with their events in the order of their folds, and each event's fold."""
         folds = np.where(users.column("part") == TRAIN, SOURCE_FOLD, _LATER_LOG).astype(np.int8)
         is_target = _is_target(users)
         for split, fold in ((self.split, HELD_OUT_FOLD), (self.ranker_split, RANKER_FOLD)):
             if split:
-                left = np.flatnonzero(folds == SOURCE_FOLD)
-                order = (users.column(name)[left] for name in _ORDER)
-                folds[left[split.folds(*order, is_target=None if is_target is None else is_target[left]) > 0]] = fold
+                training = np.flatnonzero(folds == SOURCE_FOLD)
+                order = (users.column(name)[training] for name in _ORDER)
+                is_held_out = split.folds(*order, is_target=None if is_target is None else is_target[training]) > 0
+                folds[training[is_held_out]] = fold
         if is_target is None:
             return users, folds
         # Where there is no order, the held-out targets lie anywhere among the other types' events.
@@ -115,7 +116,7 @@ class Examples:
         return self._held_out(users, np.arange(len(before)), before, users.count(users.column("part") != TEST))
 
     def _requests(self, users: Histories, folds: np.ndarray, split: Split) -> pa.Table:
-        """Each of the last units of the ranker's fold is asked for, with all before it as the history.
+        """Returns the ranker's requests: one for each of the last units in its fold, with all before it as the history.
 
         After a cut by time, a user is also asked for the whole fold, as in validation.
         """
@@ -135,19 +136,19 @@ class Examples:
         bounds = np.append(np.flatnonzero(split.starts_unit(*order) | starts_run(folds)), len(folds))
         stops = bounds[np.searchsorted(bounds, starts, "right")]
         asking = owners[starts]
-        whole = np.flatnonzero((before > 0) & (users.count(asked) > 1) & bool(split.cuts))
-        parts = [
-            (asking, starts - users.starts[asking], stops - users.starts[asking]),
-            (whole, before[whole], until[whole]),
-        ]
-        asking, before, until = map(np.concatenate, zip(*parts, strict=True))
+        has_several_units = (before > 0) & (users.count(asked) > 1)
+        asking_whole_fold = np.flatnonzero(has_several_units) if split.cuts else np.zeros(0, np.int64)
+        before = np.concatenate([starts - users.starts[asking], before[asking_whole_fold]])
+        until = np.concatenate([stops - users.starts[asking], until[asking_whole_fold]])
+        asking = np.concatenate([asking, asking_whole_fold])
         by_user = np.argsort(asking, kind="stable")
         return self._held_out(users, asking[by_user], before[by_user], until[by_user])
 
     def _windows(self, users: Histories, trains: np.ndarray, wanted: np.ndarray | None = None) -> pa.Table:
-        """Windows overlap by one event, so that each event but a user's first is a target once. The newest is whole.
+        """Cuts the events marked in `trains` into windows, from the newest backwards.
 
-        With `wanted`, only the windows that end in such an event are made.
+        Windows overlap by one event, so that each event but a user's first is a target once. With `wanted`, only the
+        windows that end in such an event are made.
         """
         trains = trains & self._is_first_copy(users)
         users = users.filtered(trains)
@@ -162,7 +163,7 @@ class Examples:
         return pa.table(self._lists(users, starts, stops - starts) | self._features(users, starts))
 
     def _is_first_copy(self, users: Histories) -> np.ndarray:
-        """An event that was logged twice would teach that items follow themselves."""
+        """Marks the events that are not a duplicate. Duplicates would teach that items follow themselves."""
         return starts_run(*map(users.column, _ORDER)) if self.baskets else np.ones(len(users.events), bool)
 
     def _events(self, users: Histories, folds: np.ndarray) -> pa.Table:
@@ -173,7 +174,7 @@ class Examples:
         return table.filter((folds < _LATER_LOG) & self._is_first_copy(users))
 
     def _last_targets(self, users: Histories) -> np.ndarray:
-        """The key of the first target event in each user's last unit of the log."""
+        """Returns the key of the first target event in each user's last unit of the log."""
         logged = users.filtered(users.column("part") == TRAIN)
         if not len(logged.starts):
             return np.zeros(0, np.int64)
@@ -184,10 +185,14 @@ class Examples:
         return np.asarray(_event_keys(logged)[events[starts_run(logged.column("user_key")[events])]])
 
     def _held_out(self, users: Histories, asking: np.ndarray, before: np.ndarray, until: np.ndarray) -> pa.Table:
-        """A row for each of the users `asking` who has a target after the first `before` events, within `until`."""
+        """Returns a row for each of the users `asking`, unless they have no target to be asked for.
+
+        The first `before` events are its history, and its targets are among the later ones of the first `until`.
+        """
         is_target = _is_target(users)
         targets = np.arange(len(users.events)) if is_target is None else np.flatnonzero(is_target)
-        firsts, stops = (np.searchsorted(targets, users.starts[asking] + bound) for bound in (before, until))
+        firsts = np.searchsorted(targets, users.starts[asking] + before)
+        stops = np.searchsorted(targets, users.starts[asking] + until)
         asked = stops > firsts
         before = before[asked]
         lengths = (stops - firsts)[asked]
@@ -205,7 +210,7 @@ class Examples:
         return pa.table(columns)
 
     def _lists(self, users: Histories, starts: np.ndarray, lengths: np.ndarray) -> dict[str, pa.Array]:
-        """These runs of events, as the lists that the model reads."""
+        """Returns these runs of events as the lists that the model reads."""
         lists = {HISTORY: users.items(starts, lengths)}
         for name in self.event_columns:
             if name == SECONDS:
@@ -220,11 +225,12 @@ class Examples:
 
 
 def _is_target(users: Histories) -> np.ndarray | None:
-    """None if every event is one."""
+    """Marks the target events, or returns None if every event is one."""
     return users.column("is_target") if "is_target" in users.events.column_names else None
 
 
 def _event_keys(users: Histories) -> np.ndarray:
+    """Returns a key for each event, made from its user, item and time."""
     return mix(users.column("tie") + users.column("time").astype(np.int64).view(np.uint64)).view(np.int64)
 
 
@@ -233,16 +239,18 @@ def _lists(values: pa.Array, lengths: np.ndarray) -> pa.LargeListArray:
 
 
 def _before_last_unit(users: Histories, split: Split, among: np.ndarray) -> np.ndarray:
-    """How many of each user's events precede the last unit `among` these that they can be asked for, or else 0.
+    """Returns how many of each user's events precede the last unit that they can be asked for, or 0 if there is none.
 
-    That is what a user who first comes after a cut is asked for, as every session is.
+    Only the events marked in `among` count. A user who first comes after a cut, as every session does, is asked for
+    that unit.
     """
     asked = split.starts_asked_unit(*map(users.column, _ORDER), is_target=_is_target(users)) & among
-    return np.asarray(np.maximum(np.maximum.reduceat(np.arange(len(among)) * asked, users.starts) - users.starts, 0))
+    last_starts = np.maximum.reduceat(np.where(asked, np.arange(len(among)), 0), users.starts)
+    return np.asarray(np.maximum(last_starts - users.starts, 0))
 
 
 def write_examples(chunks: Iterable[Histories], folder: Path, examples: Examples) -> Counter[str]:
-    """Writes `SPLIT/BUCKET.parquet`, the same whichever rank does it. Returns counts of users, rows and targets."""
+    """Writes `TABLE/BUCKET.parquet`, the same whichever rank does it. Returns counts of users, rows and targets."""
     counts: Counter[str] = Counter()
     for bucket, in_bucket in groupby(chunks, lambda users: users.bucket):
         files = {name: _EvenWriter(folder / name / f"{bucket:03d}.parquet") for name in TABLES}
@@ -259,16 +267,17 @@ def write_examples(chunks: Iterable[Histories], folder: Path, examples: Examples
 
 
 class _EvenWriter:
-    """Row groups of one size, however the rows arrive: the order of training follows from them."""
+    """Writes row groups of one size however the rows arrive, since the order of training follows from them."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._writer = None
-        self._waiting = list[pa.Table]()
+        self._writer: pq.ParquetWriter | None = None
+        self._waiting: list[pa.Table] = []
 
     def write(self, table: pa.Table) -> None:
         self._waiting.append(table)
-        if (rows := sum(map(len, self._waiting))) >= _ROW_GROUP_ROWS:
+        rows = sum(map(len, self._waiting))
+        if rows >= _ROW_GROUP_ROWS:
             self._flush(rows - rows % _ROW_GROUP_ROWS)
 
     def close(self) -> None:
@@ -280,6 +289,7 @@ class _EvenWriter:
     def _flush(self, rows: int) -> None:
         table = pa.concat_tables(self._waiting)
         self._path.parent.mkdir(exist_ok=True)
-        writer = self._writer = self._writer or pq.ParquetWriter(self._path, table.schema, write_page_checksum=True)
-        writer.write_table(table[:rows].combine_chunks(), _ROW_GROUP_ROWS)
+        if self._writer is None:
+            self._writer = pq.ParquetWriter(self._path, table.schema, write_page_checksum=True)
+        self._writer.write_table(table[:rows].combine_chunks(), _ROW_GROUP_ROWS)
         self._waiting = [table[rows:]]

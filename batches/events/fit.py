@@ -137,9 +137,8 @@ def fit_retrieval(
     """
     item = str(config.events.item)
     table = catalogue.features()
-    if shared_names := {name.casefold() for name in users.column_names} & {
-        name.casefold() for name in table.column_names
-    }:
+    shared_names = set(map(str.casefold, users.column_names)) & set(map(str.casefold, table.column_names))
+    if shared_names:
         raise UserError(f"Both the users and the items have a column {min(shared_names)!r}. Rename it in one.")
     # The users' rows go below the items' rows, so that one profile pass reads both.
     table = pa.concat_tables([table, users], promote_options="default") if users.num_columns else table

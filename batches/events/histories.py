@@ -1,4 +1,4 @@
-"""Each user's events in order, a few whole users at a time."""
+"""Reads each user's events in order, a few whole users at a time."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,48 +27,48 @@ class Histories:
     lengths: np.ndarray
 
     def count(self, marked: np.ndarray) -> np.ndarray:
-        """Per user, the marked events."""
+        """Returns how many of each user's events are marked."""
         return np.add.reduceat(marked.astype(np.int64), self.starts)
 
     def column(self, name: str) -> np.ndarray:
         return np.asarray(self.events[name].to_numpy(zero_copy_only=False))
 
     def filtered(self, kept: np.ndarray) -> "Histories":
-        """With the `kept` events alone, and without the users who have none of them."""
+        """Returns the histories with only the `kept` events, and without the users who have none of those."""
         lengths = self.count(kept)
         lengths = lengths[lengths > 0]
         return Histories(self.bucket, self.events.filter(kept), offsets_of(lengths)[:-1], lengths)
 
     def items(self, starts: np.ndarray, lengths: np.ndarray) -> pa.LargeListArray:
-        """These runs of events, as lists of item keys."""
+        """Returns these runs of events as lists of item keys."""
         return lists_of(self.events["item_key"].view(pa.int64()), starts, lengths)
 
 
 def lists_of(values: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> pa.LargeListArray:
-    """A list for each of these runs of `values`."""
+    """Returns a list for each of these runs of `values`."""
     return pa.LargeListArray.from_arrays(offsets_of(lengths), values.take(ranges(starts, lengths)))
 
 
 def histories(
     connection: "DuckDBPyConnection", columns: Sequence[str], bucket: str, condition: str
 ) -> Iterator[Histories]:
-    """The users who meet the SQL `condition`, by the SQL expression `bucket` and then by key.
+    """Yields the users who meet the SQL `condition`, ordered by the SQL expression `bucket` and then by key.
 
-    A chunk lies in one bucket. It has the keys, times, ties and parts of the log's copy, and these other `columns`.
+    Each chunk lies in one bucket. It has the keys, times, ties and parts of the log's copy, and the other `columns`.
     """
     selected = ", ".join(["user_key", "item_key", "time", "tie", "part", *columns])
     query = f"""
         SELECT {bucket} AS bucket, {selected} FROM events
         WHERE {condition} ORDER BY bucket, user_key, part, {EVENT_ORDER}
     """
-    waiting: list[pa.RecordBatch] = []  # the last user so far, who may have more events
+    waiting: list[pa.RecordBatch] = []  # the events of the last user so far, who may have more in the next chunk
     for chunk in chunks(connection, query):
         users = chunk["user_key"].to_numpy()
-        last = int(run_starts(users)[-1])
-        if last or (waiting and waiting[0]["user_key"][0].as_py() != users[0]):
-            yield from _by_bucket(pa.concat_batches([*waiting, chunk.slice(0, last)]))
+        last_user_start = int(run_starts(users)[-1])
+        if last_user_start or (waiting and waiting[0]["user_key"][0].as_py() != users[0]):
+            yield from _by_bucket(pa.concat_batches([*waiting, chunk.slice(0, last_user_start)]))
             waiting = []
-        waiting.append(chunk.slice(last))
+        waiting.append(chunk.slice(last_user_start))
     if waiting:
         yield from _by_bucket(pa.concat_batches(waiting))
 

@@ -25,33 +25,33 @@ logger = logging.getLogger("jagline")
 _SAMPLED_EVENTS = 1_000_000
 _TIME_RATIO = 0.1
 _WANTED_HELD_OUT = 1000
-_FIRST_SECOND = 10**8  # in 1973. Smaller numbers are taken to count events or days
+_FIRST_SECOND = 10**8  # This is in 1973. Smaller numbers are taken to count events or days.
 FIRST_PACKED_DATE = 19000101
 LAST_PACKED_DATE = 21001231
-# Where fewer of the returning users have two different times, times do not tell their visits apart.
+# If a smaller share of the returning users has two different times, the log counts as having no order.
 _FEWEST_WITH_TWO_TIMES = 0.1
 _FEWEST_RANKER_EVENTS = 1000
 _RANKER_REQUESTS = 25_000
-_MOST_RANKER_UNITS = 100  # of one user
+_MOST_RANKER_UNITS = 100  # for one user
 RANKER_USERS = 0.6  # the largest share of the users whose last events a ranker learns from
 
 
 class Overlap(NamedTuple):
-    """Shares of a held-out log's events."""
+    """How a held-out log overlaps the logs before it, as shares of its events."""
 
-    repeated: float  # that an earlier log has too
-    before_user: float  # the others that precede one of their user's events there
-    before_log: float  # that precede the training log's last event, where times are clock times
+    repeated: float  # the events that an earlier log has too
+    before_user: float  # the other events that precede one of their user's events in an earlier log
+    before_log: float  # the events that precede the training log's last event, if times are clock times
 
 
 def unix_clock_rate(time: float) -> int | None:
-    """The ticks in a second of the clock on which this is a plausible Unix time, from seconds to nanoseconds."""
+    """Returns the ticks per second, from 1 to a billion, at which this is a plausible Unix time, or None."""
     rates = (1000**power for power in range(4))
     return next((rate for rate in rates if _FIRST_SECOND <= time / rate < 1000 * _FIRST_SECOND), None)
 
 
 def last_tick(second: int, rate: int) -> int:
-    """The last time within this second, on a clock with `rate` ticks in each."""
+    """Returns the last time within this second, on a clock with `rate` ticks per second."""
     return (second + 1) * rate - 1
 
 
@@ -71,32 +71,35 @@ class Ranks(Protocol):
 
 
 class Interactions:
-    """The view `logged` has the events of `log`, and `events` also those of the held-out logs that follow it."""
+    """A log, and any held-out logs that follow it, open in DuckDB.
+
+    The view `logged` has the events of `log`, and the view `events` has those of all the logs.
+    """
 
     def __init__(self, logs: dict[int, EventLog], connection: "DuckDBPyConnection", ranks: Ranks, guests: int) -> None:
         self._logs = logs
-        self._clock_rates: dict[int, int | None] = {}  # by part, as finding one reads all of its times
-        self.log = log = logs[0]
+        self._clock_rates: dict[int, int | None] = {}  # These are cached, since finding one reads all times.
+        self.log = logs[0]
         self.connection = connection
         self.ranks = ranks
-        self.events = log.source.rows - guests
+        self.events = self.log.source.rows - guests
         # Facts about the whole log are judged on about a million of its events.
         self._stride = max(-(-self.events // _SAMPLED_EVENTS), 1)
 
     def histories(self, columns: Sequence[str], buckets: int) -> Iterator[Histories]:
-        """This rank's users. They fall into buckets by their keys, and the ranks take the buckets in turn."""
+        """Yields this rank's users. They fall into buckets by their keys, and the ranks take the buckets in turn."""
         bucket = f"user_key % {buckets}"
         columns = [*self.log.event_columns, *columns]
         return histories(self.connection, columns, bucket, f"{bucket} % {self.ranks.size} = {self.ranks.rank}")
 
     def histories_in_order(self, columns: Sequence[str]) -> Iterator[Histories]:
-        """This rank's stretch of the users. Rank after rank, they come in the same order at any world size."""
+        """Yields this rank's range of the users. Rank after rank, their order is the same at any world size."""
         rank = self.ranks.rank
         size = self.ranks.size
         conditions = ["true"]
         if size > 1 and self.events:
             query = f"SELECT quantile_disc(user_key, {[n / size for n in range(1, size)]}) FROM {self.some_events}"
-            bounds = self.ranks.broadcast(lambda: self._one(query))
+            bounds = self.ranks.broadcast(lambda: self._scalar(query))
             if rank > 0:
                 conditions.append(f"user_key >= {bounds[rank - 1]}")
             if rank < size - 1:
@@ -104,14 +107,14 @@ class Interactions:
         return histories(self.connection, [*self.log.event_columns, *columns], "0", " AND ".join(conditions))
 
     def items(self) -> pa.Table:
-        """The log's items in the order of their `item_key`: each as written, with its `events` and first time."""
+        """Returns the log's items, sorted by `item_key`, with their ID as written, `events` and first time, `since`."""
         query = "SELECT item_key, min(item) AS item, count(*) AS events, min(time) AS since FROM logged GROUP BY 1"
         return self.connection.sql(f"{query} ORDER BY 1").to_arrow_table()
 
     def split(self, held_out: int, data: DataConfig, unit: Unit | None = None) -> Split:
-        """The split into `held_out` folds that `data` names. Left to choose, it cuts a log with clock times by time.
+        """Returns the split into `held_out` folds that `data` asks for. The default is by time, given clock times.
 
-        Unless it is given, the `unit` is all of a user's events at one time. By `event`, times are never looked at.
+        The default `unit` is that of the log. With the unit `event`, a split by time is made only on request.
         """
         if data.split not in (None, "last", "random", "time"):
             raise UserError(
@@ -123,10 +126,10 @@ class Interactions:
         return Split(held_out, tuple(cuts), unit or self.unit)
 
     def ranker_split(self, validation: Split | None, data: DataConfig, mean_units: float) -> Split | None:
-        """Holds some of the events that `validation` trains on back from the sources, for a ranker to learn from.
+        """Returns a split that keeps some of the training events from the sources, for a ranker to learn from.
 
-        It follows the same rule. Where that holds out users' last events, it prefers other users, so that a short
-        history loses only one. A log that is too small to teach a ranker has none.
+        It follows the same rule as `validation`. Where that holds out users' last events, it prefers other users, so
+        that a short history loses only one. It returns None for a log that is too small to teach a ranker.
         """
         if self.events < _FEWEST_RANKER_EVENTS:
             return None
@@ -145,21 +148,21 @@ class Interactions:
         return Split(1, (), self.unit, share, most_units, other_users=True)
 
     def _earlier_cuts(self, later: Sequence[float]) -> list[float]:
-        """One before the last tenth of the events up to the `later` cut, if there is that and enough come earlier."""
+        """Returns a cut before the last tenth of the events up to the first `later` cut, if enough precede it."""
         if not later:
             return []
         earlier = f"SELECT time FROM {self.some_events} WHERE time <= {later[0]!r}"
         query = f"SELECT quantile_disc(time, {1 - _TIME_RATIO}) FROM ({earlier})"
-        cut = self._one(f"SELECT max(time) FROM ({earlier}) WHERE time < ({query})")
+        cut = self._scalar(f"SELECT max(time) FROM ({earlier}) WHERE time < ({query})")
         return [cut] if cut is not None and self.leaves_enough_to_train(cut) else []
 
     @cached_property
     def unit(self) -> Unit:
-        """What is held out as one: a basket or, where times give no order, an item. All ranks ask for it."""
+        """What is held out as one: a basket or, if times give no order, an item. All ranks must read it together."""
         return cast(Unit, self.ranks.broadcast(self._find_unit))
 
     def clock_rate(self, part: int = 0) -> int | None:
-        """The ticks in a second, if the times of this log are clock times and not just an order."""
+        """Returns the ticks per second of a log's times, or None if they only give an order."""
         if part not in self._clock_rates:
             self._clock_rates[part] = self._find_clock_rate(part)
         return self._clock_rates[part]
@@ -175,14 +178,14 @@ class Interactions:
         return unix_clock_rate(early or 0)
 
     def share_after(self, time: float) -> float:
-        """The share of the log's events that are later than this."""
-        return float(self._one(f"SELECT avg((time > {time!r})::INT) FROM {self.some_events}") or 0)
+        """Returns the share of the log's events that are later than `time`."""
+        return float(self._scalar(f"SELECT avg((time > {time!r})::INT) FROM {self.some_events}") or 0)
 
     def latest_time(self) -> float:
-        return cast(float, self._one("SELECT max(time) FROM logged"))
+        return cast(float, self._scalar("SELECT max(time) FROM logged"))
 
     def overlap(self, part: int) -> Overlap:
-        """How the held-out log `part` lies against the events before it."""
+        """Measures how the held-out log `part` overlaps the events before it."""
         rates = {number: self.clock_rate(number) for number in self._logs}
         seconds = " ".join(f"WHEN {number} THEN time / {rate or 1}" for number, rate in rates.items())
         sampled = f"hash(user_key) % {self._stride} = 0"
@@ -201,12 +204,12 @@ class Interactions:
         return Overlap(repeated, before_user, before_log if rates[0] else 0.0)
 
     def users(self, after: float | None = None) -> int:
-        """How many users the log has, or how many have an event `after` this time."""
+        """Returns how many users the log has, or how many have an event `after` this time."""
         later = "" if after is None else f"WHERE time > {after!r}"
-        return int(self.ranks.broadcast(lambda: self._one(f"SELECT count(DISTINCT user_key) FROM logged {later}")))
+        return int(self.ranks.broadcast(lambda: self._scalar(f"SELECT count(DISTINCT user_key) FROM logged {later}")))
 
     def is_constant_for_users(self, column: str) -> bool:
-        """Whether no sampled user has two values in this column of the copy."""
+        """Returns whether no sampled user has two different values in this column of the copy."""
         varying = f"SELECT 1 FROM {self.some_users} GROUP BY user_key HAVING min({column}) <> max({column}) LIMIT 1"
         return not self.connection.sql(varying).fetchall()
 
@@ -220,18 +223,18 @@ class Interactions:
         """A subquery with all events of a sample of the users."""
         return f"(SELECT * FROM logged WHERE hash(user_key) % {self._stride} = 0)"
 
-    def _one(self, query: str) -> Any:
+    def _scalar(self, query: str) -> Any:
         return self.connection.sql(query).fetchall()[0][0]
 
     def _find_unit(self) -> Unit:
         if self.log.time is None:
             return "item"
         users = f"SELECT min(time) < max(time) AS apart FROM {self.some_users} GROUP BY user_key HAVING count(*) > 1"
-        share = self._one(f"SELECT avg(apart::INT) FROM ({users})")
+        share = self._scalar(f"SELECT avg(apart::INT) FROM ({users})")
         return "item" if share is not None and share < _FEWEST_WITH_TWO_TIMES else "time"
 
     def _chosen_cuts(self, folds: int, data: DataConfig, may_choose: bool) -> list[float]:
-        """The cuts of a split by time, or none for one by each user's last events."""
+        """Returns the cuts of a split by time, or none for a split by each user's last events."""
         rate = self.clock_rate()
         if data.split_after is not None and folds == 1:
             return [last_tick(data.split_after, rate or 1)]
@@ -248,12 +251,12 @@ class Interactions:
         return []
 
     def leaves_enough_to_train(self, cut: float) -> bool:
-        """Whether a third of the events come no later than `cut`, with two of them from one user."""
+        """Returns whether at least a third of the events come no later than `cut`, with two from one user."""
         pair = f"SELECT 1 FROM {self.some_users} WHERE time <= {cut!r} GROUP BY user_key HAVING count(*) > 1 LIMIT 1"
         return self.share_after(cut) <= 2 / 3 and bool(self.connection.sql(pair).fetchall())
 
     def _time_cuts(self, folds: int, ratio: float) -> list[float]:
-        """The last time of each fold but the latest. Equal times stay together, and no fold is empty."""
+        """Returns the last time of each fold but the latest. Equal times stay together, and no fold is empty."""
         times = np.sort(self.connection.sql(f"SELECT time FROM {self.some_events}").fetchnumpy()["time"])
         cuts = [times[-1].item()]
         for fold in range(1, folds + 1):
@@ -272,9 +275,10 @@ class Interactions:
 def read_interactions(
     logs: Sequence[EventLog | None], scratch: Path, ranks: Ranks, memory: int | None, items_needed: bool = True
 ) -> Iterator[Interactions]:
-    """All ranks call it. The first of `logs` is the log itself, and any others follow it in time.
+    """Copies the logs and opens them. The first is the log itself, and any others follow it in time.
 
-    `scratch` is a folder that all ranks reach, and that the caller removes. Each rank sorts within `memory` bytes.
+    All ranks must call it. `scratch` is a folder that they all reach, and that the caller removes. Each rank sorts
+    within `memory` bytes.
     """
     given = {part: log for part, log in enumerate(logs) if log is not None}
     copies = {part: [scratch / f"log-{part}-{rank}.parquet" for rank in range(ranks.size)] for part in given}

@@ -1,4 +1,4 @@
-"""A table of item attributes, held against the log that it belongs to."""
+"""Loads a table of item attributes, and checks it against the log that it belongs to."""
 
 import logging
 from typing import TYPE_CHECKING
@@ -20,8 +20,8 @@ _MOSTLY_MATCHED = 0.9
 
 
 def item_attributes(source: Source, item: str, logged: pa.Array) -> "SideTable":
-    """The table in memory, by its column `item`. It is refused if it has almost none of the `logged` items."""
-    from jagline.batches.side.files import ParquetStorage  # imports torch
+    """Returns the table in memory, keyed by `item`. Raises `UserError` if it has almost none of the `logged` items."""
+    from jagline.batches.side.files import ParquetStorage  # This imports torch.
 
     table = ParquetStorage(source, item, on=item)
     listed = table.to_arrow([]).column(0).combine_chunks()

@@ -1,11 +1,11 @@
-"""A raw log, checked and copied to Parquet in one fixed form, for DuckDB to sort and window.
+"""Checks a raw log, and copies it to Parquet in one fixed form for DuckDB to sort.
 
-The copy's columns have names of ours, so no name or value of the user's ever stands in a query.
+The copy's columns have fixed names, so no name or value from the user's data ever appears in a query.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,12 +27,18 @@ _CHUNK_ROWS = 1 << 16
 _LARGEST_WEIGHT = 1e30
 
 
-def role_columns(events: EventsConfig) -> tuple[str, str, str | None]:
-    """The names of the user, item and time columns. A log need not have the last."""
+class RoleColumns(NamedTuple):
+    user: str
+    item: str
+    time: str | None  # A log need not have times.
+
+
+def role_columns(events: EventsConfig) -> RoleColumns:
+    """Returns the names of the user, item and time columns, and raises `UserError` if a required one is unset."""
     for role, column in {"user": events.user, "item": events.item}.items():
         if column is None:
             raise UserError(f"A log needs its {role} column. Name it with --{role}, or with events.{role}.")
-    return str(events.user), str(events.item), events.time
+    return RoleColumns(str(events.user), str(events.item), events.time)
 
 
 class EventLog:
@@ -48,9 +54,9 @@ class EventLog:
         user, item, time = role_columns(events)
         self.user = source.require(user)
         self.item = source.require(item)
-        self.time, self.type, self.weight = (
-            name and source.require(name) for name in (time, events.type, events.weight)
-        )
+        self.time = time and source.require(time)
+        self.type = events.type and source.require(events.type)
+        self.weight = events.weight and source.require(events.weight)
         self.extras = list(map(source.require, extras))
         self.targets = events.target or []
         self._roles = [name for name in (self.user, self.item, self.time, self.type, self.weight) if name]
@@ -81,26 +87,28 @@ class EventLog:
         return pa.timestamp("us", kind.tz) if pa.types.is_timestamp(kind) else None
 
     def copy_to(self, path: Path, part: int = 0, rank: int = 0, ranks: int = 1, items_needed: bool = True) -> int:
-        """Writes this rank's share of the row groups, less the guests' rows, and returns how many those were.
+        """Writes this rank's share of the row groups, and returns how many guests' rows it has left out.
 
-        A guest's row has no user. Without `items_needed`, a row with no item stands for a user with no event.
+        A guest's row has no user. Unless `items_needed`, a row with no item stands for a user with no event.
         """
         source = self.source
         names = list(dict.fromkeys([*self._roles, *self.extras]))
-        empty = self._copied(pa.RecordBatch.from_pylist([], pa.schema(map(source.schema.field, names))), part, True)
+        no_rows = pa.RecordBatch.from_pylist([], pa.schema(map(source.schema.field, names)))
+        schema = self._copied(no_rows, part, items_needed=True).schema
         guests = 0
-        with pq.ParquetWriter(path, empty.schema, use_dictionary=False) as writer:
+        with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
             for group in source.row_groups[rank::ranks]:
                 start = 0
                 for chunk in source.read(group, names, _CHUNK_ROWS):
                     row_numbers = np.arange(start, start + len(chunk))
                     start += len(chunk)
-                    if (has_user := canonical_keys(chunk[self.user])[1]) is not None:
+                    _, has_user = canonical_keys(chunk[self.user])
+                    if has_user is not None:
                         guests += int(np.count_nonzero(~has_user))
                         chunk = chunk.filter(has_user)
                         row_numbers = row_numbers[has_user]
                     try:
-                        writer.write_batch(self._copied(chunk, part, items_needed).cast(empty.schema, safe=False))
+                        writer.write_batch(self._copied(chunk, part, items_needed).cast(schema, safe=False))
                     except BadValueError as error:
                         raise located(error, source, group, row_numbers.tolist()) from None
         return guests
@@ -125,41 +133,42 @@ class EventLog:
             "item": rows[self.item],
         }
         if self.event_columns:
-            columns |= self._kinds(rows)
-        if self.type:  # a view and a purchase of one item are two events, and not one that was logged twice
+            columns |= self._type_and_weight_columns(rows)
+        if self.type:  # A view and a purchase of one item are two events, and not one that was logged twice.
             columns["tie"] = mix(columns["tie"] + columns["type_key"].view(np.uint64))
         return pa.record_batch(columns | {f"x{index}": rows[name] for index, name in enumerate(self.extras)})
 
-    def _kinds(self, rows: pa.RecordBatch) -> dict[str, Any]:
+    def _type_and_weight_columns(self, rows: pa.RecordBatch) -> dict[str, Any]:
         types = rows[self.type] if self.type else pa.nulls(len(rows), pa.large_string())
         keys = type_keys(types)
         weights = np.full(len(rows), np.nan, np.float32)
         if self.weight:
             weights = event_weights(rows[self.weight], self.weight)
-        is_target = ~(weights <= 0)
+        is_target = ~(weights <= 0)  # Unlike `weights > 0`, this is true for a missing weight.
         if self.type:
             is_target &= np.isin(keys, type_keys(self.targets))
         return {"type": types.cast(pa.large_string()), "type_key": keys, "weight": weights, "is_target": is_target}
 
     def _times(self, array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
-        """Timestamps become microseconds. Numbers stay as they are, since only their order may have a meaning."""
+        """Returns the times and which are present. Timestamps become microseconds, and numbers keep their unit."""
         values, present = numbers(array.cast(self.time_type, safe=False) if self.time_type else array)
         if values.dtype.kind != "f":
             return values.astype(np.int64), present
-        if (infinite := np.isinf(values)).any():
+        infinite = np.isinf(values)
+        if infinite.any():
             problem = "the time is infinite. Correct it, or drop such rows."
             raise BadValueError(problem, int(infinite.argmax()), self.time)
         return values.astype(np.float64), present
 
 
 def event_weights(array: pa.Array, column: str) -> np.ndarray:
-    """As numbers, with NaN for a missing one."""
+    """Returns the weights as float32, with NaN for a missing one."""
     with reading(column):
         return np.clip(floats(array), -_LARGEST_WEIGHT, _LARGEST_WEIGHT).astype(np.float32)
 
 
 def type_keys(types: pa.Array | Sequence[str]) -> np.ndarray:
-    """An event type is known by its text, whatever its case and the blanks around it. A missing one has the key 0."""
+    """Returns a key for each event type, ignoring case and surrounding blanks. A missing type has the key 0."""
     types = types if isinstance(types, pa.Array) else pa.array(types, pa.large_string())
     keys, present = canonical_keys(pc.utf8_lower(pc.utf8_trim_whitespace(types.cast(pa.large_string()))))
     return np.where(True if present is None else present, mix(keys + np.uint64(1)), 0).astype(np.uint64).view(np.int64)

@@ -28,14 +28,14 @@ class LogRules:
 
     @classmethod
     def stored_in(cls, config: RunConfig) -> Self:
-        """The rules of a trained model. A config that has not been trained has none."""
+        """Returns the rules of a trained model. A config that has not been trained has none."""
         contract = config.data.contract.under(config.data.text)
         events = config.events
         features = {name: rule for name in events.user_features or [] if (rule := contract.rule(name))}
         return cls(contract.rule(str(events.item)), contract.rule(str(events.time)), features)
 
     def filled_from(self, log: EventLog) -> "LogRules":
-        """With the rules that `log` shows where there are none yet, for reading its held-out logs and item table."""
+        """Fills the missing rules from `log`, so that its held-out logs and item table are read in the same way."""
         textual = is_text(log.source.schema.field(log.item).type)
         item = self.item or ColumnRule(type="text" if textual else "integer", nulls=[] if textual else None)
         time = log.source.reading.rule(log.time) if log.time else None
@@ -46,14 +46,16 @@ class LogRules:
 def open_log(
     location: Any, config: RunConfig, rules: LogRules, extras: Sequence[str] = (), trained_on: bool = False
 ) -> EventLog:
-    """The log with the columns that `config` names. `extras` are more columns to carry along.
+    """Opens the log with the columns that `config` names. `extras` are further columns to carry along.
 
-    The rules of text IDs were found from the log that is `trained_on`, so there those pass as they are.
+    `trained_on` says that `rules` were made from this very log, so its text IDs pass as they are.
     """
     user, item, time = role_columns(config.events)
-    known = rules.user_features | {
-        name: rule for name, rule in ((item, rules.item), (time, rules.time)) if name and rule
-    }
+    known = dict(rules.user_features)
+    if item and rules.item:
+        known[item] = rules.item
+    if time and rules.time:
+        known[time] = rules.time
     texts = [column for column, feature in config.features.items() if feature.text]
     source = _open_with_ids(location, config.data.text, [user, item], known, texts)
     # A time rule tells only how to read text. Numbers keep their own unit.
@@ -65,7 +67,7 @@ def open_log(
 
 
 def open_item_table(location: Any, config: RunConfig, rules: LogRules) -> Source:
-    """A table of items, whose item column is read as the log's is. A table of one column may call it anything."""
+    """Opens a table of items, and reads its item column like the log's. If that is its only one, any name will do."""
     item = str(config.events.item)
     # Options that name the columns describe the log's file alone.
     text = TextConfig() if config.data.text.columns else config.data.text
@@ -79,7 +81,7 @@ def open_item_table(location: Any, config: RunConfig, rules: LogRules) -> Source
 def _open_with_ids(
     location: Any, text: TextConfig, id_columns: Sequence[str], known: dict[str, ColumnRule], texts: Sequence[str]
 ) -> Source:
-    """In a text file an ID may look like a list, a fraction or a date. Unless it is an integer, it stays as written."""
+    """Opens a source whose IDs stay as written unless they are integers, even if they look like lists or dates."""
     others = {name: rule for name, rule in known.items() if name not in id_columns}
     source = _open_with_header(location, text, texts, Contract(columns=others), id_columns[-1])
     misread = {}
@@ -95,7 +97,10 @@ def _open_with_ids(
 
 
 def _open_with_header(location: Any, text: TextConfig, texts: Sequence[str], contract: Contract, item: str) -> Source:
-    """A line of names above IDs that are text looks like a row. It is the header if it names the `item` column."""
+    """Opens a source, taking a text file's first line as its header if that names the `item` column.
+
+    Above IDs that are text, a header looks like any other row.
+    """
     source = open_source(location, text, texts, contract)
     if source.find(item) is None and source.reading.names and text.header is None and not text.columns:
         with_header = open_source(location, text.replace(header=True, skip_lines=text.skip_lines or 0), texts, contract)
@@ -104,7 +109,7 @@ def _open_with_header(location: Any, text: TextConfig, texts: Sequence[str], con
 
 
 def _with_times(source: Source, column: str, text: TextConfig, known: ColumnRule | None) -> Source:
-    """Times that a frame or Parquet holds as text are read as a text file's would be."""
+    """Returns a source that parses a typed file's text column of times, as it would a text file's."""
     if not is_text(source.schema.field(column).type):
         return source
     others = [name for name in source.schema.names if name != column]

@@ -1,4 +1,4 @@
-"""One caller's history, in the columns that a log's rows have."""
+"""Turns the history in a request into the columns that a log's rows have."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ Values = Sequence[Any] | None
 def history_columns(
     encoder: EventEncoder, items: pa.Array, times: Values, types: Values, weights: Values
 ) -> dict[str, pa.Array]:
-    """One row. Each of the other lists lies beside `items`, and an event without an item is left out."""
+    """Returns one user's row. The other lists are parallel to `items`, and an event without an item is left out."""
     keys, present = canonical_keys(items)
     lists = {HISTORY: keys.view(np.int64)}
     for name, values in {"times": times, "types": types, "weights": weights}.items():
@@ -31,9 +31,8 @@ def history_columns(
         try:
             lists |= _read(encoder, name, list(values))
         except (BadValueError, pa.ArrowException, OverflowError) as error:
-            raise UserError(
-                f"In `{name}`: {getattr(error, 'problem', None) or 'the values are not of one kind.'}"
-            ) from None
+            problem = getattr(error, "problem", None) or "the values are not of one kind."
+            raise UserError(f"In `{name}`: {problem}") from None
     kept = slice(None) if present is None else present
     return {name: pa.LargeListArray.from_arrays([0, len(array[kept])], array[kept]) for name, array in lists.items()}
 
@@ -51,12 +50,12 @@ def _read(encoder: EventEncoder, name: str, values: list[Any]) -> dict[str, np.n
 
 
 def type_text(value: Any) -> str | None:
-    """As Arrow writes the same value of a log's column."""
+    """Returns an event type as the text that Arrow would make of the same value in a log."""
     return value if value is None or isinstance(value, str) else str(pa.scalar(value).cast(pa.string()).as_py())
 
 
 def _times(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """In their own unit, which orders them exactly, and in seconds."""
+    """Returns the times in their own unit, which orders them exactly, and in seconds."""
     array = parsed_times(array) if is_text(array.type) else array
     is_dated = pa.types.is_temporal(array.type)
     if is_dated:

@@ -1,4 +1,4 @@
-"""What kind of log a model was fitted on, as the log's own statistics show it."""
+"""Describes what kind of log a model was fitted on, from the log's own statistics."""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -13,7 +13,8 @@ from jagline.configs.common.errors import UserError
 from jagline.configs.common.versions import check_format
 
 FORMAT = 1
-_FEWEST_REPEATS = 0.02  # of the target events. Fewer are slips, or corrections of a rating
+# If a smaller share of the target events are repeats, they are taken for slips, or for corrections of a rating.
+_FEWEST_REPEATS = 0.02
 _SMALLEST_BASKETS = 1.25  # events at one time, on average
 _SESSION_PAUSE = 1800  # seconds
 _MOST_OTHER_TYPES = 7
@@ -22,7 +23,7 @@ _SHOWN_TYPES = 10
 
 @dataclass(frozen=True)
 class LogTraits:
-    """The defaults are those of a model that was stored without them."""
+    """Facts about a log. The defaults apply to a model that was stored without them."""
 
     ordered: bool = True  # whether times tell a user's events apart
     timestamps: bool = False  # whether the times were written as dates, and not as numbers
@@ -30,13 +31,14 @@ class LogTraits:
     shared_clock: bool = False  # whether two users' times can be compared
     basket_size: float = 1.0  # a user's events at one time, on average
     session_size: float | None = None  # the baskets between two long pauses, on average
-    one_session_share: float | None = None  # of the users, who never pause for long
+    one_session_share: float | None = None  # the share of the users who never pause for long
     mean_history: float = 0.0
     median_history: int = 0
-    long_history: int = 0  # a tenth of the users have at least this many events
-    repeat_share: float = 0.0  # of the target events after a user's first, whose item the user has had before
-    target_share: float = 1.0  # of the events
-    other_types: list[str] = field(default_factory=list)  # the commonest that are no target
+    long_history: int = 0  # A tenth of the users have at least this many events.
+    # This is the share of the target events after a user's first whose item the user has had before.
+    repeat_share: float = 0.0
+    target_share: float = 1.0  # the share of the events that are targets
+    other_types: list[str] = field(default_factory=list)  # the commonest types that are not targets
     typical_weight: float = 1.0
     reads_times: bool = False  # whether the head is given the time between events
 
@@ -49,12 +51,12 @@ class LogTraits:
         return self.ordered and self.basket_size >= _SMALLEST_BASKETS
 
     def read_as(self, parent: "LogTraits") -> "LogTraits":
-        """For a warm start, whose weights expect events to be encoded as the parent's were."""
+        """Returns the traits for a warm start, whose weights expect events to be encoded as the parent's were."""
         kept = ("ordered", "shared_clock", "basket_size", "other_types", "typical_weight", "reads_times")
         return replace(self, **{name: getattr(parent, name) for name in kept})
 
     def describe(self, targets: list[str]) -> list[str]:
-        """A few sentences for the user."""
+        """Returns a few sentences for the user."""
         lines = [f"Histories: {self.median_history:,} events at the median, {self.long_history:,} or more for a tenth."]
         if not self.ordered:
             lines.append("Order: none, as a user's events have no times that differ.")
@@ -81,12 +83,13 @@ class LogTraits:
         return lines
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """For `Statistics.arrays`, by which it reaches checkpoints and bundles."""
+        """Returns the traits as arrays for `Statistics`, which checkpoints and bundles store."""
         return {"format": np.array([FORMAT]), "json": np.frombuffer(json.dumps(asdict(self)).encode(), np.uint8)}
 
     @classmethod
     def stored_in(cls, statistics: Statistics) -> Self:
-        if (arrays := statistics.arrays.get("traits")) is None:
+        arrays = statistics.arrays.get("traits")
+        if arrays is None:
             return cls()
         check_format(arrays["format"][0], FORMAT, "The description of the log")
         return cls(**json.loads(arrays["json"].tobytes()))
@@ -99,7 +102,7 @@ def check_has_order(traits: LogTraits, log: EventLog) -> None:
 
 
 def find_traits(interactions: Interactions) -> LogTraits:
-    """From a sample of about a million events. All ranks call it."""
+    """Measures the traits on a sample of about a million events. All ranks must call it."""
     ordered = interactions.unit != "item"
     return LogTraits(**interactions.ranks.broadcast(lambda: _measured(interactions, ordered)))
 
@@ -107,9 +110,11 @@ def find_traits(interactions: Interactions) -> LogTraits:
 def _measured(interactions: Interactions, ordered: bool) -> dict[str, Any]:
     log = interactions.log
     rate = interactions.clock_rate()
-    found: dict[str, Any] = {"ordered": ordered, "timestamps": log.time_type is not None, "clock_rate": rate}
-    found |= _types(interactions) if log.type else {}
-    found |= _weights(interactions) if log.weight else {}
+    traits: dict[str, Any] = {"ordered": ordered, "timestamps": log.time_type is not None, "clock_rate": rate}
+    if log.type:
+        traits |= _types(interactions)
+    if log.weight:
+        traits |= _weights(interactions)
     is_target = "is_target" if log.event_columns else "true"
     events = f"SELECT DISTINCT user_key, item_key, time, tie, {is_target} AS is_target FROM {interactions.some_users}"
     query = f"""
@@ -128,14 +133,16 @@ def _measured(interactions: Interactions, ordered: bool) -> dict[str, Any]:
         FROM users
     """
     mean, median, long, basket_size, beginning_first, repeats = interactions.connection.sql(query).fetchall()[0]
-    if mean is None:  # the few users of a large log have all missed the sample
-        return found
-    found |= {"mean_history": mean, "median_history": median, "long_history": long}
-    found["shared_clock"] = bool(rate) or beginning_first < 0.5
+    if mean is None:  # A large log may have so few users that none is in the sample.
+        return traits
+    traits |= {"mean_history": mean, "median_history": median, "long_history": long}
+    # If most users begin at the same time, each counts from their own start.
+    traits["shared_clock"] = bool(rate) or beginning_first < 0.5
     if ordered:
-        found |= {"basket_size": basket_size, "repeat_share": repeats or 0.0}
-        found |= _sessions(interactions, rate) if rate else {}
-    return found
+        traits |= {"basket_size": basket_size, "repeat_share": repeats or 0.0}
+        if rate:
+            traits |= _sessions(interactions, rate)
+    return traits
 
 
 def _sessions(interactions: Interactions, rate: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One rank's share of the rows. Users fall into parts by their hash, and only one part is in memory at a time."""
+"""Builds one rank's share of the rows. Users are hashed into parts, and only one part is in memory at a time."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -26,13 +26,16 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 PART_ROWS = 500_000
-_VALUES_PER_ROW = 8  # the searches for one row cost NumPy about as much as encoding this many values
+_VALUES_PER_ROW = 8  # The searches for one row cost NumPy about as much as encoding this many values.
 _ROW_GROUP_ROWS = 1 << 15
 _ROW_GROUP_ENTRIES = 1 << 21
 
 
 class RowBuilder:
-    """Call `choose_rows`, then `write_rows`. The files depend on `settings.parts`, but not on who writes them."""
+    """Writes the rows of some parts. Call `choose_rows`, and then `write_rows`.
+
+    The files depend on `settings.parts`, but not on which rank writes them.
+    """
 
     def __init__(
         self,
@@ -49,10 +52,10 @@ class RowBuilder:
         self._scratch = scratch
         self._parts = parts
         self._items = items
-        self._filled: list[int] = []
+        self._filled: list[int] = []  # the parts that have rows
 
     def choose_rows(self, seed: int, split: Split) -> Counter[str]:
-        """Settles each row's event, item and split. Counts the rows by split, and the events and users."""
+        """Decides each row's event, item and split. Returns counts of the rows by split, and of events and users."""
         counts = Counter[str]()
         negatives = self._settings.negatives
         for part, table in self._events_by_part():
@@ -76,7 +79,7 @@ class RowBuilder:
         return counts
 
     def write_rows(self, folder: Path) -> None:
-        """The database must have the view `timeline` by now."""
+        """Computes the rows' features, and writes them. The database must have the view `timeline` by now."""
         if not self._filled:
             return
         timeline = ItemTimeline(self._database, self._scratch)
@@ -98,27 +101,30 @@ class RowBuilder:
             splits = stored["splits"][positions]
 
         def row_group(rows: np.ndarray) -> pa.Table:
-            at = positions[rows]
+            row_events = positions[rows]
             row_items = items[rows]
             keys = self._items.keys[row_items]
-            times = events.times[at]
+            times = events.times[row_events]
             columns = {
-                names["request"]: pa.array(requests[at]),
-                log.user: events.columns["user"].take(at),
+                names["request"]: pa.array(requests[row_events]),
+                log.user: events.columns["user"].take(row_events),
                 log.item: self._items.items.take(row_items),
                 log.time: pa.array(times, log.time_type),
             }
             if settings.negatives:
-                columns[names["label"]] = pa.array((keys == events.item_keys[at]).astype(np.int8))
-            columns |= {name: events.columns[f"x{index}"].take(at) for index, name in enumerate(log.extras)}
+                columns[names["label"]] = pa.array((keys == events.item_keys[row_events]).astype(np.int8))
+            columns |= {name: events.columns[f"x{index}"].take(row_events) for index, name in enumerate(log.extras)}
             states = timeline.before(item_starts[row_items], item_stops[row_items], times)
-            candidates = Candidates(events.user_starts[at], events.moment_starts[at], times, keys, states)
+            candidates = Candidates(
+                events.user_starts[row_events], events.moment_starts[row_events], times, keys, states
+            )
             return pa.table(columns | features(events, candidates, settings))
 
         longest = min(int((events.moment_starts - events.user_starts).max()), settings.history or 1)
         size = max(min(_ROW_GROUP_ROWS, _ROW_GROUP_ENTRIES // max(longest, 1)), 1)
         for index, split in enumerate(SPLITS):
-            if len(rows := np.flatnonzero(splits == index)):
+            rows = np.flatnonzero(splits == index)
+            if len(rows):
                 (folder / split).mkdir(exist_ok=True)
                 path = folder / split / f"part-{part:07}.parquet"
                 with _writer(path, row_group(rows[:0]).schema) as writer:
@@ -127,10 +133,10 @@ class RowBuilder:
 
     def _events_by_part(self) -> Iterator[tuple[int, pa.Table]]:
         count = self._settings.parts or 1
-        ours = f"((user_hash >> 32) * {count}) >> 32 BETWEEN {self._parts.start} AND {self._parts.stop - 1}"
+        in_our_parts = f"((user_hash >> 32) * {count}) >> 32 BETWEEN {self._parts.start} AND {self._parts.stop - 1}"
 
         def pieces() -> Iterator[tuple[int, pa.RecordBatch]]:
-            for chunk in chunks(self._database, self._log.sorted_events(ours)):
+            for chunk in chunks(self._database, self._log.sorted_events(in_our_parts)):
                 parts = (chunk["user_hash"].to_numpy() >> 32) * count >> 32
                 for start, stop in zip(*map(np.unique, runs(parts)), strict=True):
                     yield int(parts[start]), chunk[start:stop]
@@ -146,7 +152,7 @@ class RowBuilder:
 
 
 def _writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
-    """Statistics and dictionaries of numbers would double the time to write, and the files would be no smaller."""
+    """Opens a writer without statistics, or dictionaries of numbers, which would double its time and save no space."""
     texts = [field.name for field in schema if is_text(field.type)]
     texts += [
         f"{field.name}.list.element" for field in schema if is_list(field.type) and is_text(field.type.value_type)
@@ -155,6 +161,7 @@ def _writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
 
 
 def _narrow(numbers: np.ndarray) -> np.ndarray:
+    """Returns non-negative integers in the smallest type that holds them."""
     return numbers.astype(np.min_scalar_type(numbers.max()))
 
 

@@ -1,4 +1,4 @@
-"""What was known of an item at any moment. An item's events lie with every user, so DuckDB puts them in order."""
+"""Finds what was known of an item at any moment. Its events are spread over all users, so DuckDB sorts them."""
 
 import os
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ RECENT_EVENTS = 10
 
 
 def write_timeline(database: "DuckDBPyConnection", path: Path, labelled: bool, rank: int = 0, ranks: int = 1) -> None:
-    """For this rank's share of the items, each event with its ordinal among its item's, and the mean label so far."""
+    """Writes the events of this rank's items, each with its ordinal within its item and the mean label so far."""
     mean = f", {LABEL_MEAN.format('item_events')} AS label_mean" if labelled else ""
     database.sql(
         f"""
@@ -32,7 +32,7 @@ def write_timeline(database: "DuckDBPyConnection", path: Path, labelled: bool, r
 
 @dataclass
 class ItemStates:
-    """Per row, its item's past. A value has no meaning where the item had too few events for it."""
+    """The past of each row's item. A value is meaningless if the item had too few events for it."""
 
     counts: np.ndarray
     last_times: np.ndarray
@@ -41,7 +41,7 @@ class ItemStates:
 
 
 class ItemTimeline:
-    """The view `timeline` by item and then by time. It lies in mapped files, which the system pages in and out."""
+    """The view `timeline`, sorted by item and time, in memory-mapped files that the system pages in and out."""
 
     def __init__(self, database: "DuckDBPyConnection", scratch: Path) -> None:
         items = database.sql("SELECT item_key, count(*) FROM timeline GROUP BY 1 ORDER BY 1").to_arrow_table()
@@ -58,12 +58,12 @@ class ItemTimeline:
                 column[positions] = chunk[name].to_numpy(zero_copy_only=False)
 
     def ranges(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where each item's events start and stop. An unknown item has an empty range."""
+        """Returns where each item's events start and stop. An unknown item has an empty range."""
         starts = self._offsets[np.searchsorted(self._keys, keys, "left")]
         return starts, self._offsets[np.searchsorted(self._keys, keys, "right")]
 
     def before(self, starts: np.ndarray, stops: np.ndarray, times: np.ndarray) -> ItemStates:
-        """The state of each item of `ranges` strictly before its time."""
+        """Returns the state of each item strictly before its time. `starts` and `stops` come from `ranges`."""
         event_times = self._columns["time"]
         stops = search_ranges(event_times, starts, stops, times)
         means = self._columns.get("label_mean")

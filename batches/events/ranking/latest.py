@@ -1,4 +1,4 @@
-"""Ranking rows for any users and items, as of just after the log's end."""
+"""Makes ranking rows for any users and items, as of just after the log's end."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def ranking_log(log: EventLog, settings: PrepareConfig, needed: Sequence[str]) -> RankingLog:
-    """The log with the label that the ranker's rates come from, and those `needed` columns that are the log's own."""
+    """Returns the log with the label that the ranker's rates come from, and with those `needed` columns that it has."""
     source = log.source
     task = settings.task
     if task and not source.find(str(task.label)):
@@ -44,7 +44,7 @@ def ranking_log(log: EventLog, settings: PrepareConfig, needed: Sequence[str]) -
 
 
 class LatestRows:
-    """Holds the items' timeline. Users' events are fetched as they are asked for."""
+    """Makes rows on demand. It holds the items' timeline, and fetches users' events as they are asked for."""
 
     def __init__(
         self, connection: "DuckDBPyConnection", log: RankingLog, settings: PrepareConfig, scratch: Path
@@ -52,11 +52,8 @@ class LatestRows:
         self._database = connection
         self._log = log
         self._settings = settings
-        last = (
-            connection.sql("SELECT coalesce(max(time), 0) FROM events WHERE item_key IS NOT NULL")
-            .to_arrow_table()[0]
-            .to_numpy()
-        )
+        query = "SELECT coalesce(max(time), 0) FROM events WHERE item_key IS NOT NULL"
+        last = connection.sql(query).to_arrow_table()[0].to_numpy()
         if settings.clock_rate and last[0] and unix_clock_rate(last[0]) != settings.clock_rate:
             raise UserError(
                 f"The ranker's log had Unix times with {settings.clock_rate:,} ticks in a second, but {log.time!r} of "
@@ -66,15 +63,18 @@ class LatestRows:
         self._timeline = ItemTimeline(connection, scratch)
 
     def rows(self, users: pa.Array, owners: np.ndarray, items: pa.Array, chunk_rows: int) -> Iterator[pa.Table]:
-        """A row for each of `items`, for the user whose index is in `owners`. The log's other columns have their
-        values from that user's last event."""
+        """Yields a row for each of `items`, for the user whose index in `users` is in `owners`.
+
+        The log's other columns take their values from that user's last event.
+        """
         log = self._log
         settings = self._settings
         hashes = user_hashes(canonical_keys(users)[0])
         self._database.register("wanted", pa.table({"user_hash": hashes}))
         query = log.sorted_events("user_hash IN (SELECT user_hash FROM wanted) AND item_key IS NOT NULL")
         events = UserEvents(self._database.sql(query).to_arrow_table())
-        starts, stops = (np.searchsorted(events.hashes, hashes, side) for side in ("left", "right"))
+        starts = np.searchsorted(events.hashes, hashes, "left")
+        stops = np.searchsorted(events.hashes, hashes, "right")
         keys = canonical_keys(items)[0]
         for first in range(0, len(items), chunk_rows):
             chunk = slice(first, first + chunk_rows)
@@ -83,7 +83,9 @@ class LatestRows:
             last = pa.array(stops[row_users] - 1, mask=stops[row_users] == starts[row_users])
             columns = {settings.user: users.take(row_users), settings.item: items[chunk]}
             columns[settings.time] = pa.array(times, log.time_type)
-            columns |= {n: events.columns[f"x{i}"].take(last) for i, n in enumerate(log.extras) if n != log.label}
+            for index, name in enumerate(log.extras):
+                if name != log.label:
+                    columns[name] = events.columns[f"x{index}"].take(last)
             states = self._timeline.before(*self._timeline.ranges(keys[chunk]), times)
             candidates = Candidates(starts[row_users], stops[row_users], times, keys[chunk], states)
             yield pa.table(columns | features(events, candidates, settings))
@@ -93,6 +95,7 @@ class LatestRows:
 def latest_rows(
     log: RankingLog, settings: PrepareConfig, scratch: Path, ranks: Ranks, memory: int | None
 ) -> Iterator[LatestRows]:
+    """Opens a `LatestRows` over the log, with its working files in `scratch`."""
     timeline = scratch / "timeline.parquet"
     with read_interactions([log], scratch, ranks, memory, items_needed=False) as interactions:
         connection = interactions.connection

@@ -25,17 +25,20 @@ _PROFILED_ROWS = 1 << 21
 
 
 def user_hashes(keys: np.ndarray) -> np.ndarray:
-    """One to one, and evenly spread."""
+    """Returns evenly spread hashes of the users' keys. No two keys share a hash."""
     return salted(keys, _USER_SALT)
 
 
 class RankingLog(EventLog):
-    """Its copy also has `user_hash` and, given a task, `label`. The label as written is then the last of `extras`."""
+    """A log whose copy also has `user_hash` and, given a task, `label` as a number.
+
+    The label as written is then the last of `extras`.
+    """
 
     time: str
 
     def __init__(self, source: Source, events: EventsConfig, extras: list[str], task: TaskConfig | None) -> None:
-        super().__init__(source, events, [*extras, *([str(task.label)] if task else [])])
+        super().__init__(source, events, [*extras, str(task.label)] if task else extras)
         if self.time is None:
             raise UserError("Ranking rows need the log's time column. Name it with --time, or with events.time.")
         self._label = label_of(str(task.label), task) if task else None
@@ -46,9 +49,9 @@ class RankingLog(EventLog):
         return self.time_type is not None
 
     def sorted_events(self, condition: str) -> str:
-        """The query for the events that meet a condition on users, by user and then by time."""
+        """Returns the query for the events whose users meet the SQL `condition`, sorted by user and then by time."""
         extras = [f"x{index}" for index in range(len(self.extras))]
-        order = ", ".join([EVENT_ORDER, *([f"hash({', '.join(extras)})"] if extras else [])])
+        order = f"{EVENT_ORDER}, hash({', '.join(extras)})" if extras else EVENT_ORDER
         columns = ["user_hash", "item_key", "time", "tie", '"user"', "item", *extras]
         if self.label:
             columns += ["label", LABEL_MEAN.format("(PARTITION BY user_hash ORDER BY time)") + " AS label_mean"]
@@ -61,13 +64,14 @@ class RankingLog(EventLog):
             return copied
         with reading(self.label):
             labels = self._label.encode(rows[self.label]).astype(np.float64)
-            if (huge := np.abs(labels) > _LARGEST_LABEL).any():
+            huge = np.abs(labels) > _LARGEST_LABEL
+            if huge.any():
                 raise BadValueError(f"the label is beyond {_LARGEST_LABEL:g}. Scale it down.", int(huge.argmax()))
         return copied.append_column("label", pa.array(labels, from_pandas=True))
 
 
 def label_rule(source: Source, name: str, task: TaskConfig) -> tuple[TaskConfig, str]:
-    """How the label is read, as training would settle it, and a sentence that says so."""
+    """Returns the task as training would resolve it, and a sentence on how its label is read."""
     column = source.require(str(task.label))
     profile = LabelProfile()
     for group in source.row_groups:

@@ -6,7 +6,7 @@ from jagline.batches.keys import compiled
 
 
 def search_ranges(values: np.ndarray, starts: np.ndarray, stops: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """For each sorted range `values[start:stop]`, the position of its first value of at least `wanted`, or its stop."""
+    """Returns the position of the first value of at least `wanted` in each sorted `values[start:stop]`, or `stop`."""
     found = starts.astype(np.int64)
     if compiled.active():
         from jagline.batches.events.ranking import kernels

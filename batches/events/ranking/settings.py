@@ -1,4 +1,4 @@
-"""The config that trains on prepared rows."""
+"""Writes the config that trains on prepared rows."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -13,7 +13,10 @@ ITEMS = "items.parquet"
 def training_config(
     settings: PrepareConfig, task: str, folder: Path, written: Collection[str], unused: Collection[str]
 ) -> dict[str, Any]:
-    """`written` names the folder's entries, and `unused` the log's columns that the rows merely carry."""
+    """Returns the config for the rows in `folder`.
+
+    `written` names the folder's entries, and `unused` the log's columns that the rows only carry along.
+    """
     names = column_names(settings)
     item = str(settings.item)
     features: dict[str, Any] = {
@@ -26,22 +29,29 @@ def training_config(
     data |= {"request": names["request"], "ignore": [settings.time, *unused]}
     if ITEMS in written:
         data["joins"] = [{"path": str(folder / ITEMS), "key": item}]
-    history = {"columns": [names[n] for n in HISTORY if n in names], "max_length": settings.history, "newest": "last"}
+    history = {
+        "columns": [names[name] for name in HISTORY if name in names],
+        "max_length": settings.history,
+        "newest": "last",
+    }
     config = {"data": data, "features": features, "sequences": {"history": history}}
     if settings.task is None:
-        data["ignore"].append(settings.user)  # all rows of a request share it, and it is mostly learned by heart
+        # All rows of a request share the user's ID, so the model would only learn it by heart.
+        data["ignore"].append(settings.user)
         config["tasks"] = {names["label"]: {"type": "binary"}}
         config["train"] = {"loss": "softmax"}
     else:
         data["group"] = settings.user
         features[str(settings.user)] = {"type": "id"}
-        # A regression's scale is for the training rows alone to settle.
-        own = settings.task.model_dump(exclude_defaults=True)
-        config["tasks"] = {task: own if own["type"] == "binary" else {"label": own["label"], "type": own["type"]}}
+        task_keys = settings.task.model_dump(exclude_defaults=True)
+        if task_keys["type"] != "binary":  # A regression's scale must come from the training rows alone.
+            task_keys = {"label": task_keys["label"], "type": task_keys["type"]}
+        config["tasks"] = {task: task_keys}
     return config | {"prepare": settings.model_dump(exclude_defaults=True)}
 
 
 def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `base` with `changes` merged into it, through all nested mappings."""
     merged = dict(base)
     for key, value in changes.items():
         both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)

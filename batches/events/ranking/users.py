@@ -1,6 +1,7 @@
 """The events of some whole users, in memory, by user and then by time."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,22 +11,32 @@ from jagline.batches.keys.hashing import mix, salted
 
 
 def runs(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each position, where its run of equal values starts, and where it stops."""
+    """Returns for each position where its run of equal values starts, and where it stops."""
     changes = np.logical_or.reduce([column[1:] != column[:-1] for column in columns])
     bounds = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(columns[0])]])
     lengths = np.diff(bounds)
     return np.repeat(bounds[:-1], lengths), np.repeat(bounds[1:], lengths)
 
 
+class _ByItem(NamedTuple):
+    """Each user's events, sorted by item and then by time."""
+
+    positions: np.ndarray
+    item_keys: np.ndarray
+    run_stops: np.ndarray  # where the user's events with this item stop
+
+
 class UserEvents:
-    """What a user had done before some moment is a range of positions: from the user's first event up to a stop."""
+    """The events of some whole users, from `RankingLog.sorted_events`.
+
+    What a user had done before some moment is a range of positions, starting at that user's first event.
+    """
 
     def __init__(self, events: pa.Table) -> None:
-        """`events` is from `RankingLog.sorted_events`."""
         self.columns = {name: events[name].combine_chunks() for name in events.schema.names}
-        self.hashes, self.item_keys, self.times = (
-            self.columns[n].to_numpy() for n in ("user_hash", "item_key", "time")
-        )
+        self.hashes = self.columns["user_hash"].to_numpy()
+        self.item_keys = self.columns["item_key"].to_numpy()
+        self.times = self.columns["time"].to_numpy()
         self.user_starts, self.user_stops = runs(self.hashes)
         self.moment_starts, self.moment_stops = runs(self.hashes, self.times)
 
@@ -33,14 +44,14 @@ class UserEvents:
         return len(self.hashes)
 
     @cached_property
-    def _by_item(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each user's positions by item and then in order; their items; and where each run of one item stops."""
+    def _by_item(self) -> _ByItem:
         positions = np.lexsort((self.item_keys, self.user_starts))
         keys = self.item_keys[positions]
-        return positions, keys, runs(self.hashes, keys)[1]
+        _, run_stops = runs(self.hashes, keys)
+        return _ByItem(positions, keys, run_stops)
 
     def with_item(self, keys: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How many events of each range have that range's item, and the position of the last, if there is one.
+        """Returns how many events in each range have that range's item, and the position of the last, if any.
 
         A range lies within one user's events.
         """
@@ -60,8 +71,8 @@ class UserEvents:
         return counts, last
 
     def requests(self, by_event: bool) -> np.ndarray:
-        """Each event's request: its own, or one for its user and time. No other event has a part in the number."""
-        requests = mix(self.hashes + salted((self.times + 0).view(np.uint64), 0))  # adding 0 turns -0.0 into 0.0
+        """Returns a request number for each event, or for each user and time. It depends on no other event."""
+        requests = mix(self.hashes + salted((self.times + 0).view(np.uint64), 0))  # Adding 0 turns -0.0 into 0.0.
         if not by_event:
             return requests
         ties = self.columns["tie"].to_numpy()
