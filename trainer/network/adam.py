@@ -1,4 +1,4 @@
-"""A step of torch's fused Adam without the Python around it, which takes as long as a small head's update."""
+"""Runs torch's fused Adam kernel without the Python around it, which takes as long as a small head's update."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ class AdamStep:
 
     @staticmethod
     def of(optimizer: torch.optim.Optimizer) -> "AdamStep | None":
-        """None unless this is an Adam that has a state for every weight, and one kernel can update them all."""
+        """Returns a step for the optimizer, or None unless it is an Adam with a state for every weight, all float32."""
         weights = optimizer.param_groups[0]["params"]
         is_ready = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and len(optimizer.state) == len(weights)
         return AdamStep(optimizer) if is_ready and all(weight.dtype == torch.float32 for weight in weights) else None

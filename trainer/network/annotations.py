@@ -1,4 +1,4 @@
-"""TorchRec marks two dozen spans of each step for the profiler, at a cost to the host even when none is running."""
+"""Skips TorchRec's two dozen profiler spans per step, which cost the host time even when no profiler is running."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -28,5 +28,5 @@ class SkippedSpans:
 
 
 def span(*arguments: Any, **options: Any) -> AbstractContextManager[Any]:
-    """`record_function`, unless spans are being skipped."""
+    """Works like `record_function`, unless spans are being skipped."""
     return _NO_SPAN if SkippedSpans._active else record_function(*arguments, **options)

@@ -10,7 +10,7 @@ _STEPS_PER_UPDATE = 4
 
 
 class WeightAverage:
-    """Over about the last `steps` steps, or the latter half of a shorter run. With 0 it does nothing."""
+    """Averages over about the last `steps` steps, or the latter half of a shorter run. With 0 it does nothing."""
 
     def __init__(self, dense: nn.Module, steps: int) -> None:
         self._steps = steps
@@ -24,6 +24,7 @@ class WeightAverage:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Puts the average in place of the trained weights, for the length of the block."""
         trained = {name: weight.clone() for name, weight in self._weights.items()}
         self._set_weights(self._means)
         try:
@@ -32,12 +33,15 @@ class WeightAverage:
             self._set_weights(trained)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The average stands in for the weights under `model/`, so that nothing but training knows of it."""
+        """Returns the average under `model/` and the weights under `trained/`, so that only training knows of both."""
         trained = {f"trained/{name}": weight for name, weight in self._weights.items()}
         return trained | {f"model/{name}": mean for name, mean in self._means.items()}
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
-        """After the model has loaded. Without the tensors named `trained/...`, training goes on from the average."""
+        """Takes the average from the model, which must have loaded already, and then restores the trained weights.
+
+        If `tensors` has none named `trained/...`, training goes on from the average.
+        """
         for name, weight in self._weights.items():
             self._means[name].copy_(weight)
             weight.copy_(tensors.get(f"trained/{name}", weight))

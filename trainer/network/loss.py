@@ -10,13 +10,15 @@ from jagline.trainer.tasks.registry import Tasks
 
 
 class Loss(nn.Module):
+    """Adds up the tasks' weighted losses, and the L2 penalties on the embeddings that the batch uses."""
+
     field_l2: Tensor
     event_l2: Tensor
 
     def __init__(self, tasks: Tasks, layout: Layout) -> None:
         super().__init__()
         self._tasks = tasks
-        l2 = {name: table.l2 / 2 * (not table.l2_whole_table) for name, table in layout.tables.items()}
+        l2 = {name: 0.0 if table.l2_whole_table else table.l2 / 2 for name, table in layout.tables.items()}
         self._penalises = any(l2.values())
         self._sequence_widths = [len(sequence.tables) for sequence in layout.sequences]
         buffers = {
@@ -35,18 +37,18 @@ class Loss(nn.Module):
         factor: float,
         requests: Tensor | None = None,
     ) -> Tensor:
-        """`factor` times the sum. It goes into the rows' weights, which spares the backward pass an operation."""
-        known = labels == labels
-        shares = known * weights[:, None]
+        """Returns `factor` times the sum. The factor goes into the rows' weights, which saves backward an operation."""
+        known = labels == labels  # A missing label is NaN.
+        known_weights = known * weights[:, None]
         labels = labels.nan_to_num()
-        own_outputs = outputs.split(list(self._tasks.widths), 1) if len(self._tasks) > 1 else [outputs]
-        total, *others = (
-            _row_losses(task, own, label, present, requests).dot(share * (factor * task.config.weight))
-            for task, own, label, present, share in zip(
-                self._tasks, own_outputs, labels.unbind(1), known.unbind(1), shares.unbind(1), strict=True
+        task_outputs = outputs.split(list(self._tasks.widths), 1) if len(self._tasks) > 1 else [outputs]
+        losses = [
+            _row_losses(task, output, label, is_known, requests).dot(row_weights * (factor * task.config.weight))
+            for task, output, label, is_known, row_weights in zip(
+                self._tasks, task_outputs, labels.unbind(1), known.unbind(1), known_weights.unbind(1), strict=True
             )
-        )
-        total = sum(others, total)
+        ]
+        total = sum(losses[1:], losses[0])
         if self._penalises:
             total = total + factor * (inputs.fields.square().sum((0, 2)) @ self.field_l2)
             for events, l2 in zip(inputs.sequences, self.event_l2.split(self._sequence_widths), strict=False):

@@ -25,6 +25,8 @@ from jagline.trainer.runtime.timing import Timers
 
 
 class Network(nn.Module):
+    """Looks a batch up in `tables`, and passes the pending lookups to `scorer`."""
+
     def __init__(
         self,
         encoder: Encoder,
@@ -45,12 +47,16 @@ class Network(nn.Module):
 
     def forward(self, batch: TrainingBatch) -> Any:
         if not self.tables.sharded and isinstance(batch, torch.fx.Proxy):
-            return None  # the tracer stops at the scorer only if it has a sharded sibling, and there is nothing to find
+            # The tracer skips the scorer only if it has a sharded sibling. Without one, there is nothing to trace.
+            return None
         return self.scorer(self.tables(batch), batch)
 
 
 class Scorer(nn.Module):
-    """All that depends on the data, hidden from the tracer. Returns the loss, and the outputs for the real rows."""
+    """Runs the head and the loss, and returns the loss and the outputs of the real rows.
+
+    It holds all code whose control flow depends on the data, since TorchRec's tracer does not look inside it.
+    """
 
     def __init__(self, encoder: Encoder, world_size: int, timers: Timers, guard: StepGuard) -> None:
         super().__init__()
@@ -95,23 +101,28 @@ class Scorer(nn.Module):
         return DenseModel(encoder.layout, self._collections, encoder.config)
 
     def _score(self, inputs: Inputs, batch: TrainingBatch) -> Tensor:
-        return self.dense.calibration(self._logits(inputs, batch.position)[0][: batch.position.rows])
+        logits, _ = self._logits(inputs, batch.position)
+        return self.dense.calibration(logits[: batch.position.rows])
 
     def _loss(self, inputs: Inputs, batch: TrainingBatch, factor: float) -> tuple[Tensor, Tensor]:
         logits, inputs = self._logits(inputs, batch.position)
-        labels, weights, requests = (
-            _first(logits.shape[0], part) for part in (batch.labels, batch.weights, batch.groups)
-        )
-        return self.loss(logits, labels, weights, inputs, factor, requests), _first(batch.position.rows, logits)
+        rows = logits.shape[0]
+        labels = _first_rows(rows, batch.labels)
+        weights = _first_rows(rows, batch.weights)
+        requests = _first_rows(rows, batch.groups)
+        return self.loss(logits, labels, weights, inputs, factor, requests), _first_rows(batch.position.rows, logits)
 
     def _uses_every_weight(self, position: Position) -> bool:
         return True
 
     def _logits(self, inputs: Inputs, position: Position) -> tuple[Tensor, Inputs]:
-        """The head never sees padding, except on a rank that has nothing else and must keep in step with the others."""
+        """Returns the logits, and the inputs that the head has seen.
+
+        Padding is cut off, except for one row on a rank that has nothing else and must keep in step with the others.
+        """
         rows = max(position.rows, 1)
         if rows < inputs.dense.shape[0]:
-            inputs = _leading(inputs, rows)
+            inputs = _first_input_rows(inputs, rows)
         with self._running_head(inputs, position):
             return self._checked(self.dense.head(inputs), rows).float(), inputs
 
@@ -126,15 +137,15 @@ class Scorer(nn.Module):
             return logits
         if isinstance(logits, Tensor) and logits.shape == (rows,) and width == 1:
             return logits[:, None]
-        found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        returned = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         raise UserError(
-            f"model.name: {self._config.model.name} must return logits of shape [{rows}, {width}], not {found}. "
+            f"model.name: {self._config.model.name} must return logits of shape [{rows}, {width}], not {returned}. "
             "`shapes.outputs` is their width."
         )
 
 
 class RetrievalScorer(Scorer):
-    """Its outputs are the users' vectors, or the items' for a batch that has no users."""
+    """A scorer whose outputs are the users' vectors, or the items' for a batch that has no users."""
 
     dense: RetrievalModel
 
@@ -152,23 +163,23 @@ class RetrievalScorer(Scorer):
             return self.dense.user_vectors(inputs, batch.as_dict(), batch.events)[: batch.position.rows].float()
 
     def _loss(self, inputs: Inputs, batch: Any, factor: float) -> tuple[Tensor, Tensor]:
-        """Over the average step's targets rather than this one's, so that every event counts the same."""
+        """Divides by the targets of an average step, and not of this one, so that every event counts the same."""
         with self._running_head(inputs, batch.position):
             scores = self.dense.sampled_scores(inputs, batch.as_dict(), batch.events)
-        first = scores.new_zeros(len(scores), 1)
+        labels = scores.new_zeros(len(scores), 1)  # The target is always in column 0.
         weights = scores.new_ones(len(scores)) if batch.target_weights is None else batch.target_weights
-        return self.loss(scores, first, weights, inputs, factor / self._targets_per_row), scores[:0]
+        return self.loss(scores, labels, weights, inputs, factor / self._targets_per_row), scores[:0]
 
     def _uses_every_weight(self, position: Position) -> bool:
         return position.rows > 0
 
 
-def _first(rows: int, tensor: Any) -> Any:
-    """Even a slice costs the host an operation, so a batch without padding takes none."""
+def _first_rows(rows: int, tensor: Any) -> Any:
+    """Returns the tensor's first rows. Even a slice costs the host an operation, so it makes none without need."""
     return tensor if tensor is None or tensor.shape[0] == rows else tensor[:rows]
 
 
-def _leading(inputs: Inputs, rows: int) -> Inputs:
+def _first_input_rows(inputs: Inputs, rows: int) -> Inputs:
     sequences = [
         replace(
             events,

@@ -1,4 +1,4 @@
-"""Large linear layers through oneDNN, on the processors for which torch's own choice, MKL, leaves AVX-512 unused."""
+"""Runs large linear layers through oneDNN, on processors where torch's default, MKL, leaves AVX-512 unused."""
 
 from functools import cache, partial
 from pathlib import Path
@@ -19,7 +19,7 @@ def is_faster() -> bool:
 
 
 def speed_up_linear_layers(head: nn.Module, batch_rows: int) -> None:
-    """For fp32 training on a CPU, with batches of `batch_rows` or of one row fewer.
+    """Routes the head's large layers through oneDNN, for fp32 training batches of `batch_rows` or one row fewer.
 
     Other inputs stay with MKL, because oneDNN compiles and keeps a kernel for each shape.
     """

@@ -20,7 +20,7 @@ _OPTIMIZERS = {
 
 
 class DenseOptimizer:
-    """For the head and the data-parallel tables."""
+    """Updates the dense model and the data-parallel tables."""
 
     def __init__(self, dense: nn.Module, tables: ShardedTables, config: RunConfig) -> None:
         self._tables = tables
@@ -39,7 +39,8 @@ class DenseOptimizer:
         self._optimizer.param_groups[0]["lr"] = self._options.lr * multiplier
 
     def zero_grad(self) -> None:
-        for parameter in self._parameters.values():  # the optimizer's own spends longer on its profiler hooks
+        # The optimizer's `zero_grad` would spend longer on its profiler hooks than on this loop.
+        for parameter in self._parameters.values():
             parameter.grad = None
 
     def step(self) -> None:
@@ -62,7 +63,7 @@ class DenseOptimizer:
         }
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
-        """Takes the tensors named `optimizer/...`."""
+        """Loads the tensors named `optimizer/...`."""
         indices = {name: index for index, name in enumerate(self._parameters)}
         state: dict[int, dict[str, Any]] = {}
         for path, tensor in tensors.items():

@@ -22,7 +22,7 @@ logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
 
 class Pipeline(TrainPipelineSparseDist):
-    """`progress` gives each batch, on the device, with the head's outputs. It reads two batches ahead."""
+    """A pipeline whose `progress` returns each batch, on the device, with its outputs. It reads two batches ahead."""
 
     def __init__(self, model: nn.Module, optimizer: DenseOptimizer, device: torch.device, timers: Timers) -> None:
         super().__init__(model, optimizer, device, custom_model_fwd=self._run_model)
@@ -48,7 +48,7 @@ class Pipeline(TrainPipelineSparseDist):
 
     def _backward(self, losses: Tensor) -> None:
         with span("## backward ##"):
-            losses.backward()  # TorchRec would first sum our one loss, which costs a kernel each way
+            losses.backward()  # TorchRec would first sum our single loss, which costs a kernel each way.
 
     def _run_model(self, batch: TrainingBatch) -> tuple[Tensor, tuple[TrainingBatch, Tensor]]:
         if not self._verified:
@@ -63,7 +63,7 @@ class Pipeline(TrainPipelineSparseDist):
 
 
 def assert_pipelined(model: nn.Module) -> None:
-    """TorchRec turns pipelining off with no more than a warning."""
+    """Raises unless every sharded module is pipelined. TorchRec turns pipelining off with no more than a warning."""
     for name, module in model.named_modules():
         if isinstance(module, ShardedModule) and not isinstance(module.forward, PipelinedForward):
             raise RuntimeError(f"The sharded module {name} is not pipelined.")

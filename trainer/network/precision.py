@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 
 def autocast(precision: str, device_type: str, training: bool) -> AbstractContextManager[Any]:
-    """A CPU always scores in fp32, as a bundle does. Without bf16 instructions, it is many times slower in bf16."""
+    """Returns the autocast context for a step.
+
+    A CPU always scores in fp32, as a bundle does, since without bf16 instructions it is many times slower in bf16.
+    """
     if precision == "bf16" and (training or device_type != "cpu"):
         return torch.autocast(device_type, torch.bfloat16)
     return nullcontext()

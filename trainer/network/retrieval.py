@@ -1,4 +1,4 @@
-"""From the looked-up rows of users and items to their vectors. No torchrec here: a bundle runs the same modules."""
+"""Turns the looked-up rows of users and items into vectors. It does not import torchrec, since bundles run it too."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,38 +16,40 @@ from jagline.trainer.network.embedder import DenseModel
 
 
 class RetrievalModel(DenseModel):
-    """Its inputs have the users' rows first, and then the items'."""
+    """The dense model of a retrieval run. Its inputs have the users' rows first, and then the items'."""
 
     head: Retriever
 
     def __init__(self, encoder: EventEncoder, collections: Sequence[Collection]) -> None:
         layout = encoder.layout
         config = encoder.config
-        fields = np.array([field.column in encoder.user_columns for field in layout.fields])
-        dense = np.repeat([column in encoder.user_columns for column in layout.dense], list(layout.dense.values()))
-        own_id = [field.name for field in layout.fields].index(str(config.events.item))
-        item_fields = [own_id, *(index for index in np.flatnonzero(~fields) if index != own_id)]
-        places = {
+        is_user_field = np.array([field.column in encoder.user_columns for field in layout.fields])
+        is_user_column = [column in encoder.user_columns for column in layout.dense]
+        is_user_dense = np.repeat(is_user_column, list(layout.dense.values()))
+        item_id_field = [field.name for field in layout.fields].index(str(config.events.item))
+        item_fields = [item_id_field, *(index for index in np.flatnonzero(~is_user_field) if index != item_id_field)]
+        buffers = {
             "item_fields": np.array(item_fields),
-            "item_dense": np.flatnonzero(dense == 0),
-            "user_fields": np.flatnonzero(fields),
-            "user_dense": np.flatnonzero(dense),
+            "item_dense": np.flatnonzero(is_user_dense == 0),
+            "user_fields": np.flatnonzero(is_user_field),
+            "user_dense": np.flatnonzero(is_user_dense),
         }
-        item_width = (len(item_fields) - 1) * layout.dim + len(places["item_dense"])
-        user_width = len(places["user_fields"]) * layout.dim + len(places["user_dense"])
+        item_width = (len(item_fields) - 1) * layout.dim + len(buffers["item_dense"])
+        user_width = len(buffers["user_fields"]) * layout.dim + len(buffers["user_dense"])
         types = encoder.type_count if encoder.type_count > 1 else 0
         shapes = RetrievalShapes(
             layout.dim, config.events.max_length, item_width, user_width, types, encoder.traits.reads_times
         )
         super().__init__(layout, collections, config, shapes)
-        for name, indices in places.items():
+        for name, indices in buffers.items():
             self.register_buffer(name, torch.tensor(np.array(indices, np.int64)), persistent=False)
 
     def item_vectors(self, inputs: Inputs, users: int = 0) -> Tensor:
+        """Returns the vectors of the items, whose rows follow those of `users` users."""
         return self.head.items(self._side(inputs, "item", slice(users, None)))
 
     def queries(self, inputs: Inputs, items: Tensor, arrays: Mapping[str, Tensor], rows: EventRows) -> Tensor:
-        """[events, dim]: after each event of the histories."""
+        """Returns the query after each event of the histories, as [events, dim]."""
         history = arrays["history"]
         lengths = arrays["history_lengths"]
         owners = torch.repeat_interleave(lengths, output_size=len(history))
@@ -60,28 +62,32 @@ class RetrievalModel(DenseModel):
         return self.head.queries(events, self._side(inputs, "user", slice(rows.users)))
 
     def user_vectors(self, inputs: Inputs, arrays: Mapping[str, Tensor], rows: EventRows) -> Tensor:
-        """The query after each user's last event; zeros for a user with none."""
+        """Returns the query after each user's last event, or zeros for a user with none."""
         queries = self.queries(inputs, self.item_vectors(inputs, rows.users), arrays, rows)
         lengths = arrays["history_lengths"]
-        return torch.cat([queries.new_zeros(1, queries.shape[1]), queries])[lengths.cumsum(0) * (lengths > 0)]
+        padded = torch.cat([queries.new_zeros(1, queries.shape[1]), queries])
+        return padded[lengths.cumsum(0) * (lengths > 0)]  # A user with no event reads row 0.
 
     def sampled_scores(self, inputs: Inputs, arrays: Mapping[str, Tensor], rows: EventRows) -> Tensor:
-        """[events, 1 + negatives], with the target first."""
+        """Returns each event's scores, as [events, 1 + negatives] with the target first."""
         items = self.item_vectors(inputs, rows.users)
         queries = self.queries(inputs, items, arrays, rows)
         candidates = self.head.candidates(items)
-        with torch.autocast(items.device.type, enabled=False):  # these products are the model's last layer
+        with torch.autocast(items.device.type, enabled=False):  # These products are the model's last layer.
             queries = queries.float()
             candidates = candidates.float()
             targets = (queries * expand(candidates, arrays["targets"])).sum(1, keepdim=True)
             negatives = torch.addmm(arrays["negative_bias"], queries, candidates[arrays["negatives"]].T)
-        with torch.no_grad():  # a masked score gets no gradient from the softmax anyway
+        with torch.no_grad():  # A masked score gets no gradient from the softmax anyway.
             # Assigning a Python number would copy it to the device, and the host would wait for that.
             negatives.index_put_((arrays["hit_events"], arrays["hit_negatives"]), negatives.new_full((), -torch.inf))
         return torch.cat([targets, negatives], 1)
 
     def _side(self, inputs: Inputs, side: str, rows: slice) -> Inputs:
+        """Returns these rows with only the fields and dense values of `side`, which is `user` or `item`."""
         fields = self.get_buffer(f"{side}_fields")
         dense = self.get_buffer(f"{side}_dense")
-        own = inputs.fields[rows]
-        return Inputs(own if own.shape[1] == len(fields) == 1 else own[:, fields], inputs.dense[rows][:, dense], [])
+        embeddings = inputs.fields[rows]
+        if not embeddings.shape[1] == len(fields) == 1:  # A single field needs no copy.
+            embeddings = embeddings[:, fields]
+        return Inputs(embeddings, inputs.dense[rows][:, dense], [])

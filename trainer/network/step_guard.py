@@ -1,4 +1,4 @@
-"""The NaN check of each step, which the host reads a few steps late so that it need not wait for the device."""
+"""Checks each step's loss for NaN. The host reads the result a few steps late, so as not to wait for the device."""
 
 import math
 from collections import deque
@@ -15,10 +15,10 @@ from jagline.configs.common.errors import UserError
 
 
 class Votes(NamedTuple):
-    """What one rank asks of all, or whether any rank has asked it."""
+    """What one rank asks all ranks to do. In a result, each is true if any rank has asked for it."""
 
-    stop: bool = False  # a signal has come
-    save: bool = False  # checkpoint.every_minutes have passed
+    stop: bool = False  # A signal has come.
+    save: bool = False  # `checkpoint.every_minutes` have passed.
     save_failed: bool = False
 
 
@@ -58,13 +58,14 @@ class StepGuard:
         self._votes = votes
 
     def protect(self, lookups: Sequence[Tensor]) -> None:
+        """Makes the device zero these lookups' gradients once any loss has not been finite."""
         if self._run_ahead:
             for lookup in lookups:
                 if lookup.requires_grad:
                     lookup.register_hook(lambda gradient: torch.where(self._healthy, gradient, 0.0))
 
     def post(self, loss: Tensor) -> None:
-        """Between forward and backward, on all ranks."""
+        """Starts summing this step's loss and votes. All ranks must call it, between forward and backward."""
         sums = torch.cat([loss.detach()[None], self._ballots[self._votes]])
         if self._world_size > 1:
             dist.all_reduce(sums)
@@ -85,7 +86,7 @@ class StepGuard:
             self._read(pending)
 
     def results(self, flush: bool = False) -> list[StepResult]:
-        """Each step's once, and the same steps on every rank. With `flush`, all so far."""
+        """Returns the steps that are due, each once, and the same ones on every rank. `flush` returns all so far."""
         count = len(self._pending) - (0 if flush else self._run_ahead)
         return [self._read(self._pending.popleft()) for _ in range(count)]
 

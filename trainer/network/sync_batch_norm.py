@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class SyncBatchNorm(nn.BatchNorm1d):
-    # False on a rank whose only row is padding. It still has to join the collectives.
+    # This is false on a rank whose only row is padding. It still has to join the collectives.
     rows_are_real = True
 
     def forward(self, input: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ class SyncBatchNorm(nn.BatchNorm1d):
         variance = (squares - mean.square()).clamp(min=0)
         if self.running_mean is not None and self.running_var is not None:
             with torch.no_grad():
-                share = (self._count_batch() * (count > 1)).float()  # one row has no variance to learn from
+                share = (self._count_batch() * (count > 1)).float()  # One row has no variance to learn from.
                 self.running_mean.lerp_(mean.float(), share)
                 self.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).float(), share)
         output = (values - mean.float()) * torch.rsqrt(variance.float() + self.eps)
@@ -37,7 +37,7 @@ class SyncBatchNorm(nn.BatchNorm1d):
         return output.movedim(-1, 1).to(input.dtype)
 
     def _count_batch(self) -> float:
-        """This batch's weight in the running statistics."""
+        """Counts this batch, and returns its weight in the running statistics."""
         if self.num_batches_tracked is None or not self.training:
             return 0.0
         self.num_batches_tracked += 1

@@ -1,1 +1,1 @@
-"""`jagline doctor --gpu`: small real jobs on this machine's devices, each held against plain PyTorch."""
+"""`jagline doctor --gpu`, which runs small real jobs on this machine's devices and compares them with plain PyTorch."""

@@ -1,4 +1,4 @@
-"""The checks, and where each applies. Imports no torch."""
+"""Lists the checks, and where each applies. This module does not import torch."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,14 +6,16 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Check:
+    """One small job, and how closely it must match the reference."""
+
     name: str
-    keys: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()  # overrides of the job's config
     optimizer: str = "adagrad"
-    then: Literal["resume", "publish", "export"] | None = None
+    then: Literal["resume", "publish", "export"] | None = None  # what to test besides training
     tolerance: float = 2e-5
-    ids: int = 37
-    events: int = 5
-    kernel: str | None = None  # that the plan must choose
+    ids: int = 37  # per table
+    events: int = 5  # in the longest history
+    kernel: str | None = None  # a compute kernel that the plan must choose
 
 
 def checks_for(device: str, ranks: int) -> list[Check]:
@@ -33,7 +35,7 @@ def checks_for(device: str, ranks: int) -> list[Check]:
         Check("publish", then="publish"),
     ]
     if device == "cuda":
-        # 128 MB of rows and state per rank, where the planner may count on 96.
+        # This is 128 MB of rows and state per rank, and the planner may use only 96.
         too_large = (f"embedding.tables.user.size={2_000_000 * ranks}", "embedding.gpu_memory=96MB")
         checks.append(Check("UVM caching", too_large, kernel="fused_uvm_caching"))
     if ranks == 1:

@@ -18,7 +18,7 @@ STEPS = 5
 _RATES = {"sgd": 2.0, "adagrad": 0.05, "rowwise_adagrad": 0.05, "adam": 0.02}
 _HEAD_RATE = 0.3
 _BETAS = (0.8, 0.9)
-# Far above rounding noise, which Adagrad's first step would otherwise magnify where a gradient is nearly zero.
+# This is far above rounding noise, which Adagrad's first step would otherwise magnify where a gradient is nearly zero.
 _EPS = 1e-3
 
 
@@ -78,7 +78,7 @@ class Job:
         }
 
     def trained(self, start: dict[str, Tensor], fused_adam: bool) -> dict[str, Tensor]:
-        """The tables and the head after the job, from the weights `start`."""
+        """Trains in plain PyTorch from the weights `start`, and returns the tables and the head."""
         tables = {name: start[name].clone().requires_grad_() for name in TABLES}
         state = {name: torch.zeros(2, *table.shape) for name, table in tables.items()}
         head = Head()
@@ -104,6 +104,7 @@ class Job:
         return {name: table.detach() for name, table in tables.items()} | head.state_dict()
 
     def _update(self, gradient: Tensor, state: Tensor, step: int, fused_adam: bool) -> tuple[Tensor, Tensor]:
+        """Returns the step of these rows before the learning rate, and their new optimizer state."""
         mean, squares = state
         if self.optimizer == "sgd":
             return gradient, state
@@ -119,7 +120,7 @@ class Job:
 
 
 def _inputs(tables: dict[str, Tensor], row: dict[str, Any]) -> Tensor:
-    """Fields come one-hot first, each kind in the order of its names."""
+    """Returns the head's input for one row. One-hot fields come first, and each kind is sorted by name."""
     events = tables["item"][row["history"]]
     history = (events / torch.arange(1, len(events) + 1)[:, None]).sum(0)
     tags = tables["tags"][row["tags"]].sum(0)
