@@ -1,1 +1,1 @@
-"""`jagline tune`."""
+"""`jagline tune`, which searches over a config's settings with Optuna."""

@@ -1,4 +1,4 @@
-"""The trials of a search as a table, a plot and text."""
+"""Presents the trials of a search as a table, a plot and text."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,7 @@ _PANELS_PER_ROW = 3
 
 
 def write_results(folder: Location, result: Mapping[str, Any]) -> None:
+    """Writes the table and the plot for a result of `tune`."""
     trials = result["trials"]
     keys = list(result["space"])
     columns = {name: [trial[name] for trial in trials] for name in ("trial", "state")}
@@ -27,6 +28,7 @@ def write_results(folder: Location, result: Mapping[str, Any]) -> None:
 
 
 def describe(result: Mapping[str, Any]) -> str:
+    """Returns the trials as aligned lines of text."""
     keys = list(result["space"])
     rows = [["trial", "state", result["monitor"], *keys]]
     for trial in result["trials"]:
@@ -44,36 +46,40 @@ def _text(value: Any, exact: bool = False) -> str:
 
 
 def _plot(path: Location, result: Mapping[str, Any]) -> None:
-    """The figure by trial, and then against each key."""
+    """Plots the monitored metric by trial, and then against each key."""
     from matplotlib.figure import Figure
 
     trials = [trial for trial in result["trials"] if trial["value"] is not None]
     space = result["space"]
-    rows = len(result["space"]) // _PANELS_PER_ROW + 1
+    rows = len(space) // _PANELS_PER_ROW + 1
     figure = Figure((11, 2.8 * rows), layout="constrained")
     panels = list(figure.subplots(rows, _PANELS_PER_ROW, sharey=True, squeeze=False).flat)
 
-    def scatter(panel: Any, places: Sequence[Any], title: str) -> None:
+    def scatter(panel: Any, x_values: Sequence[Any], title: str) -> None:
         for state, style in (("complete", {"color": "C0"}), ("pruned", {"color": "gray", "marker": "x"})):
-            own = [(x, trial["value"]) for x, trial in zip(places, trials, strict=True) if trial["state"] == state]
-            own = [point for point in own if point[0] is not None]
-            panel.scatter([x for x, _ in own], [y for _, y in own], s=18, label=state, **style)
+            points = [
+                (x, trial["value"])
+                for x, trial in zip(x_values, trials, strict=True)
+                if trial["state"] == state and x is not None
+            ]
+            panel.scatter([x for x, _ in points], [y for _, y in points], s=18, label=state, **style)
         panel.set_xlabel(title, parse_math=False)
 
-    numbers, values = ([trial[name] for trial in trials] for name in ("trial", "value"))
+    numbers = [trial["trial"] for trial in trials]
+    values = [trial["value"] for trial in trials]
     scatter(panels[0], numbers, "trial (0 is the default)")
     panels[0].step(numbers, list(accumulate(values, max if result["higher_is_better"] else min)), "C1", where="post")
     panels[0].set_ylabel(f"validation {result['monitor']}", parse_math=False)
     panels[0].legend(frameon=False)
     for panel, (key, options) in zip(panels[1:], space.items(), strict=False):
-        places = [trial["settings"].get(key) for trial in trials]
+        x_values = [trial["settings"].get(key) for trial in trials]
         if isinstance(options, list):
-            places = [options.index(place) if place in options else None for place in places]
+            x_values = [options.index(value) if value in options else None for value in x_values]
             panel.set_xticks(range(len(options)), list(map(_text, options)), parse_math=False)
         elif options.get("log"):
             panel.set_xscale("log")
             panel.tick_params(which="minor", labelbottom=False)
-        scatter(panel, places, key)
+        scatter(panel, x_values, key)
     for panel in panels[1 + len(space) :]:
         panel.remove()
     with replacing(path) as temporary:

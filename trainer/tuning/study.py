@@ -40,13 +40,14 @@ FORMAT = 1
 MARKER = "tune.json"
 _TRIAL = "trial.json"
 _JOURNAL = "study.journal"
-_MOVING = ".moving"  # while `best` is being copied to or from, as a store cannot rename it
+# This file exists while `best` is being moved. A store cannot rename, so a kill may leave half a copy.
+_MOVING = ".moving"
 _RANDOM_TRIALS = 6
 _TRIALS_BEFORE_PRUNING = 4
 
 
 class _FolderLock:
-    """The folder's own lock keeps others out. Optuna's lock file would outlive a kill."""
+    """Replaces Optuna's lock file, which would outlive a kill. The lock on the whole folder keeps others out."""
 
     def acquire(self) -> bool:
         return True
@@ -55,10 +56,12 @@ class _FolderLock:
 
 
 class _Pruning(Callback):
+    """Reports a trial's best metric to Optuna after each validation, and stops the trial if Optuna says so."""
+
     def __init__(self, trial: optuna.Trial, monitor: Monitor) -> None:
         self._trial = trial
         self._monitor = monitor
-        self.best: dict[str, Any] | None = None  # the metrics
+        self.best: dict[str, Any] | None = None  # the metrics of the best validation so far
 
     def after_validation(self, state: TrainingState, metrics: dict[str, Any], best: bool) -> None:
         self.best = (state.progress.best or {})["metrics"]
@@ -68,7 +71,7 @@ class _Pruning(Callback):
 
 
 class Study:
-    """The caller holds the folder's lock."""
+    """A search in `folder`, new or resumed. The caller must hold the folder's lock."""
 
     def __init__(
         self, folder: Location, given: RunConfig, in_memory: Mapping[str, Any], space: spaces.Space | None
@@ -86,7 +89,7 @@ class Study:
         write_json(marker, stored)
         # On a later call this only checks that the config and the rows are the same.
         first = self._run_of(0)
-        rows = {"data" if name == "train" else name: own for name, own in in_memory.items()}
+        rows = {"data" if name == "train" else name: frame for name, frame in in_memory.items()}
         if "valid" not in train(given, out=first.path, **rows):
             raise UserError("Tuning needs validation rows. Pass --valid, or raise data.valid_ratio.")
         self._default = first.latest(tensors=False)
@@ -99,28 +102,39 @@ class Study:
         self._study = self._open_journal()
 
     def run(self, trials: int) -> dict[str, Any]:
-        while (number := len(self._finished())) < trials:
-            # Seeded by the trial's number, so that a resumed search does not draw its first trials again.
+        """Runs trials until the folder has this many, and returns the result of `tune`."""
+        while len(self._finished()) < trials:
+            number = len(self._finished())
+            # The seed depends on the trial's number, so that a resumed search does not draw its first trials again.
             seed = (self._given.train.seed + number) % 2**32
             self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
             leader = self._best()
-            self._try(self._study.ask(spaces.distributions(self._space)), number)
-            last = self._result()["trials"][-1]
-            figure = f", {self._monitor.name} {last['value']:.5f}" if last["value"] is not None else ""
-            log.info("Trial %d: %s%s%s", number, last["state"], figure, " (best)" * (self._best() == number))
+            self._run_trial(self._study.ask(spaces.distributions(self._space)), number)
+            self._log_trial(number)
             for loser in {leader, number} - {0, self._best()}:
-                if not ((run := self._run_of(loser)).path / _TRIAL).exists():  # one that was `best` is the user's
-                    remove(run.checkpoint_folder)
-                    remove(run.final_pass.path)
+                self._remove_checkpoints(loser)
         self._promote(self._best())
-        write_results(self._folder, result := self._result())
+        result = self._result()
+        write_results(self._folder, result)
         return result | {"metrics": RunFolder(self._folder / "best").metrics()}
+
+    def _log_trial(self, number: int) -> None:
+        trial = self._result()["trials"][-1]
+        figure = "" if trial["value"] is None else f", {self._monitor.name} {trial['value']:.5f}"
+        log.info("Trial %d: %s%s%s", number, trial["state"], figure, " (best)" if self._best() == number else "")
+
+    def _remove_checkpoints(self, number: int) -> None:
+        run = self._run_of(number)
+        if not (run.path / _TRIAL).exists():  # A trial that has been `best` is kept, since the user may rely on it.
+            remove(run.checkpoint_folder)
+            remove(run.final_pass.path)
 
     def _open_journal(self) -> optuna.Study:
         path = working_folder(self._folder) / _JOURNAL
-        if (stored := self._folder / _JOURNAL) != path and stored.exists():
+        stored = self._folder / _JOURNAL
+        if stored != path and stored.exists():
             copy_file(stored, path)
-        if path.exists():  # a kill may have cut its last line short
+        if path.exists():  # A kill may have cut its last line short.
             with path.open("r+b") as file:
                 file.truncate(file.read().rfind(b"\n") + 1)
         lock: Any = _FolderLock()
@@ -132,29 +146,33 @@ class Study:
             load_if_exists=True,
         )
         if not study.trials:
-            progress = self._default.progress
-            parameters = spaces.parameters_of(self._space, self._default.config)
-            curve = list(accumulate((self._monitor(at["valid"]) for at in progress.history if "valid" in at), max))
-            metrics = (self._run_of(0).metrics() or {})["valid"]
-            default = optuna.trial.create_trial(
-                params=parameters,
-                distributions={key: own for key, own in spaces.distributions(self._space).items() if key in parameters},
-                value=self._monitor(metrics),
-                intermediate_values=dict(enumerate(curve, 1)),
-                user_attrs={"trial": 0, "metrics": metrics},
-            )
-            study.add_trial(default)
+            study.add_trial(self._default_trial())
         for killed in study.get_trials(states=[TrialState.RUNNING]):
-            study.enqueue_trial(killed.params)  # its run resumes from its last checkpoint
+            study.enqueue_trial(killed.params)  # Its run resumes from its last checkpoint.
             study.tell(killed.number, state=TrialState.FAIL)
         return study
 
+    def _default_trial(self) -> FrozenTrial:
+        """Returns the finished default run as trial 0, with its learning curve for the pruner."""
+        parameters = spaces.parameters_of(self._space, self._default.config)
+        distributions = spaces.distributions(self._space)
+        values = [self._monitor(point["valid"]) for point in self._default.progress.history if "valid" in point]
+        metrics = (self._run_of(0).metrics() or {})["valid"]
+        return optuna.trial.create_trial(
+            params=parameters,
+            distributions={key: distributions[key] for key in parameters},
+            value=self._monitor(metrics),
+            intermediate_values=dict(enumerate(accumulate(values, max), 1)),
+            user_attrs={"trial": 0, "metrics": metrics},
+        )
+
     def _store_journal(self) -> None:
-        """Optuna appends to a local file, so a search in a store uploads that before and after each trial."""
-        if (path := working_folder(self._folder) / _JOURNAL) != self._folder / _JOURNAL:
+        """Uploads the journal of a search in an object store, since Optuna can only append to a local file."""
+        path = working_folder(self._folder) / _JOURNAL
+        if path != self._folder / _JOURNAL:
             copy_file(path, self._folder / _JOURNAL)
 
-    def _try(self, trial: optuna.Trial, number: int) -> None:
+    def _run_trial(self, trial: optuna.Trial, number: int) -> None:
         pruning = _Pruning(trial, self._monitor)
         state = TrialState.COMPLETE
         value = None
@@ -163,11 +181,13 @@ class Study:
         try:
             with quiet():
                 metrics = self._train(spaces.settings_of(self._space, trial.params), self._run_of(number), pruning)
-            pruning.best, value = metrics["valid"], self._monitor(metrics["valid"])
+            pruning.best = metrics["valid"]
+            value = self._monitor(metrics["valid"])
         except optuna.TrialPruned:
             state = TrialState.PRUNED
         except UserError as error:
-            if lacks_space(error):  # no fault of the trial's, which stays open so that the same command resumes it
+            # A full disk is not the trial's fault. The trial stays open, so that the same command resumes it.
+            if lacks_space(error):
                 raise
             log.warning("Trial %d failed. %s", number, error)
             trial.set_user_attr("error", str(error))
@@ -182,9 +202,11 @@ class Study:
         given = self._given
         settled = None
         if spaces.needs_profile(self._space) or given.train.warm_start or not self._workload.shares_profile:
-            given = given.replace(data=given.data.replace(pinned=default.data.pinned))  # all trials see the same rows
+            # All trials must see the same version of the rows.
+            given = given.replace(data=given.data.replace(pinned=default.data.pinned))
             config = load_config(given, {"train.monitor": default.train.monitor, "train.search": False, **settings})
-        else:  # the stored config has lost any credentials
+        else:
+            # The locations come from the user's config, since the stored one has lost any credentials.
             data = default.data.replace(train=given.data.train, valid=given.data.valid, joins=given.data.joins)
             config = default.replace(data=data, train=default.train.replace(callbacks=given.train.callbacks))
             config = load_config(config, settings)
@@ -195,39 +217,42 @@ class Study:
             return run_prepared(prepare(config, self._in_memory, run, world, settled=settled), run, world, [pruning])
 
     def _finished(self) -> list[FrozenTrial]:
+        """Returns the trials that have ended, without those that a kill has interrupted."""
         ended = self._study.get_trials(False, [TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL])
         return [trial for trial in ended if trial.state != TrialState.FAIL or "error" in trial.user_attrs]
 
     def _best(self) -> int:
         return int(self._study.best_trial.user_attrs["trial"])
 
-    def _promoted(self) -> int | None:
+    def _promoted_trial(self) -> int | None:
+        """Returns the number of the trial that is in the folder `best`, if any."""
         path = self._folder / "best" / _TRIAL
         return int(json.loads(path.read_text())["trial"]) if path.exists() else None
 
     def _run_of(self, number: int) -> RunFolder:
-        return RunFolder(self._folder / "best" if number == self._promoted() else self._place_of(number))
+        return RunFolder(self._folder / "best" if number == self._promoted_trial() else self._trial_folder(number))
 
-    def _place_of(self, number: int) -> Location:
+    def _trial_folder(self, number: int) -> Location:
         return self._folder / "trials" / f"{number:03d}"
 
     def _promote(self, number: int) -> None:
+        """Moves a trial into the folder `best`, and the one that was there back among the others."""
         best = self._folder / "best"
-        earlier = self._promoted()
+        earlier = self._promoted_trial()
         if earlier == number:
             return
         moving = self._folder / _MOVING
         if earlier is not None:
             with RunFolder(best).locked():
                 moving.write_bytes(b"")
-                move(best, self._place_of(earlier), last=_TRIAL)
+                move(best, self._trial_folder(earlier), last=_TRIAL)
         if moving.exists() and isinstance(best, StorePath):
             remove(best)
         if best.exists():
             raise UserError(f"{best} is not a trial of this search, so it stays as it is. Move it away.")
-        write_json(self._place_of(number) / _TRIAL, {"format": FORMAT, "trial": number})
+        write_json(self._trial_folder(number) / _TRIAL, {"format": FORMAT, "trial": number})
         moving.write_bytes(b"")
-        move(self._place_of(number), best, last=_TRIAL)
+        move(self._trial_folder(number), best, last=_TRIAL)
         moving.unlink()
 
     def _result(self) -> dict[str, Any]:
