@@ -57,6 +57,7 @@ nav:
       - quality.md
       - models.md
       - tuning.md
+      - explain.md
       - retrieval.md
       - ranking.md
       - extending.md
