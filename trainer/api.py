@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from jagline.batches.sources.opening import scoped
@@ -66,7 +65,7 @@ def train(
     )
     check_environment()
     from jagline.trainer.runtime.distributed import join
-    from jagline.trainer.training.search import discard_candidates, quiet
+    from jagline.trainer.training.search import discard_candidates
     from jagline.trainer.workloads.setup import prepare
 
     run = RunFolder(out)
@@ -84,12 +83,12 @@ def train(
         if not _is_finished(prepared, run, world):
             _examine(prepared, world)
         if search := prepared.workload.search(given, prepared):
-            untested = {name: rows for name, rows in in_memory.items() if name != "test"}
-            chosen = search.run(
-                run, world, lambda trial, folder: run_prepared(prepare(trial, untested, folder, world), folder, world)
+            prepared = search.run(
+                run,
+                world,
+                lambda folder, chosen: prepare(given, in_memory, folder, world, chosen=chosen),
+                has_callbacks=bool(callbacks),
             )
-            with quiet():
-                prepared = replace(prepare(given, in_memory, run, world, chosen=chosen), findings=prepared.findings)
         metrics = run_prepared(prepared, run, world, callbacks)
         if world.is_rank_zero:
             discard_candidates(run)

@@ -25,20 +25,19 @@ from jagline.trainer.runtime.timing import Timers
 # Steps by which the host may lead a GPU. More would only hold more batches on the device.
 _GPU_RUN_AHEAD = 2
 _NO_VOTES = Votes()
+_BEARABLE_GARBAGE_BYTES = 64 << 20
 
 
 class Engine:
     """Every rank calls every method, in the same order."""
 
-    _is_first = True  # in this process
+    _uncollected_bytes = 0  # of the tables that this process has built since it last collected garbage
 
     def __init__(
         self, encoder: Encoder, world: World, maker: BatchMaker | None = None, scorer: type[Scorer] = Scorer
     ) -> None:
         """`maker` builds the batches, and `scorer` runs the head and the loss. The defaults serve labelled rows."""
-        if not Engine._is_first:
-            gc.collect()  # an earlier engine's tables are in reference cycles, and would hold their memory meanwhile
-        Engine._is_first = False
+        self._free_earlier_tables(world)
         self.encoder = encoder
         self.world = world
         self.config = encoder.config
@@ -47,7 +46,8 @@ class Engine:
         train = encoder.config.train
         self.timers = Timers()
         self.maker = maker or BatchMaker(encoder.layout, device)
-        self.run_ahead = _GPU_RUN_AHEAD * (device.type == "cuda") if train.run_ahead is None else train.run_ahead
+        usual_run_ahead = _GPU_RUN_AHEAD if device.type == "cuda" else 0
+        self.run_ahead = usual_run_ahead if train.run_ahead is None else train.run_ahead
         self.guard = StepGuard(world.size, device, self.run_ahead)
         if device.type == "cuda":
             torch.backends.cuda.matmul.allow_tf32 = train.precision == "tf32"
@@ -60,6 +60,7 @@ class Engine:
         self.tables = ShardedTables(
             network, network.tables, plan, device, train.seed, config.embedding.all_to_all, barrier=world.barrier
         )
+        Engine._uncollected_bytes += sum(spec.rows * spec.row_bytes for spec in self.tables.specs.values())
         self._optimizer = DenseOptimizer(self.dense, self.tables, config)
         self._average = WeightAverage(self.dense, train.average_steps or 0)
         self._pipeline = Pipeline(self.tables.model, self._optimizer, device, self.timers)
@@ -125,6 +126,17 @@ class Engine:
         if dense_optimizer:
             self._optimizer.load_state_dict(tensors)
         self.tables.load(stored)
+
+    @staticmethod
+    def _free_earlier_tables(world: World) -> None:
+        """An earlier engine's tables are in reference cycles, so only a garbage collection frees them.
+
+        One takes a fifth of a second, which on the CPU is worth it only for large tables.
+        """
+        bearable = 0 if world.device.type == "cuda" else _BEARABLE_GARBAGE_BYTES
+        if Engine._uncollected_bytes > bearable:
+            gc.collect()
+            Engine._uncollected_bytes = 0
 
     def _seed_dropout(self, step: int) -> None:
         """A pure function of seed, step and rank, so these three are all the random state there is to save."""

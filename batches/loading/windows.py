@@ -35,6 +35,26 @@ class EncodedMicroshard(NamedTuple):
     selected: np.ndarray  # the indices in `block` of the rows that the plan selects
 
 
+class MicroshardCache:
+    """Keeps encoded microshards until they fill `room` bytes. Readers that encode the same rows alike may share one."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._microshards: dict[RowRange, EncodedMicroshard] = {}
+        self._lock = threading.Lock()
+
+    def get(self, row_range: RowRange) -> EncodedMicroshard | None:
+        return self._microshards.get(row_range)
+
+    def keep_if_room(self, row_range: RowRange, encoded: EncodedMicroshard) -> EncodedMicroshard:
+        size = encoded.block.nbytes + encoded.selected.nbytes
+        with self._lock:
+            if size <= self._room:
+                self._microshards[row_range] = encoded
+                self._room -= size
+        return encoded
+
+
 @dataclass
 class Window:
     """The encoded rows of one lease."""
@@ -56,7 +76,7 @@ class Window:
 class WindowReader:
     """Turns leases into windows, and keeps up to `cache_bytes` of encoded microshards for later epochs.
 
-    The cache cannot go out of date: it belongs to one encoder, and `check_unchanged` raises if the files change. The
+    The cache cannot go out of date: it belongs to one encoding, and `check_unchanged` raises if the files change. The
     `carried` columns are not encoded, and stay with their rows as Python values.
     """
 
@@ -87,9 +107,7 @@ class WindowReader:
         self._columns = list(dict.fromkeys([*self._names.values(), *filter(None, [plan.selection.column])]))
         self._workers = workers
         self._readers: dict[RowGroup, RowGroupReader] = {}
-        self._cache: dict[RowRange, EncodedMicroshard] = {}
-        self._cache_room = cache_bytes
-        self._lock = threading.Lock()
+        self.cache = MicroshardCache(cache_bytes)
         self._reported_unreadable: set[RowGroup] = set()
         self.empty = encoder.empty(labelled, training)
         if self._request:
@@ -157,7 +175,7 @@ class WindowReader:
 
         That function returns None if the microshard is unreadable.
         """
-        if cached := self._cache.get(row_range):
+        if cached := self.cache.get(row_range):
             return lambda: cached
         group = row_range.row_group
         if group not in self._readers:
@@ -180,15 +198,7 @@ class WindowReader:
             return lambda: None
         if row_range.start + row_range.rows == group.rows:
             del self._readers[group]
-        return lambda: self._cache_if_room(row_range, self._encode(row_range, rows))
-
-    def _cache_if_room(self, row_range: RowRange, encoded: EncodedMicroshard) -> EncodedMicroshard:
-        size = encoded.block.nbytes + encoded.selected.nbytes
-        with self._lock:
-            if size <= self._cache_room:
-                self._cache[row_range] = encoded
-                self._cache_room -= size
-        return encoded
+        return lambda: self.cache.keep_if_room(row_range, self._encode(row_range, rows))
 
     def _encode(self, row_range: RowRange, rows: pa.RecordBatch) -> EncodedMicroshard:
         mask = self.plan.selection.mask(row_range.first_row_id, rows)

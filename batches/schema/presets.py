@@ -1,7 +1,7 @@
-"""Ways to train small data, as config keys. Inference takes the first, and the search tries them all."""
+"""Ways to train small data, as sets of config keys. `damped` is the default, and the search tries them all."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
@@ -21,11 +21,15 @@ _TUNING_KEYS = (
     *(f"train.{key}" for key in ("epochs", "max_steps", "batch_size", "optimizer.*", "decay", "warmup_steps")),
     "train.average_steps",
 )
+_KEYS_AFTER_ENCODING = ("model.*", "train.*", "embedding.optimizer.*", "embedding.dim")
 _FEWEST_ROWS = 1000
 # Rows times the head's inputs, and those inputs: all candidates together then take a few minutes of one core at most.
 _MOST_WORK = 60_000_000
 _MOST_INPUTS = 1500
 _PRIOR_ROWS = 5
+_MANY_FIELDS = 8
+_NARROW_DIM = 8
+_FEWEST_STEPS_PER_EPOCH = 30
 _MANY_AMOUNTS = 2
 _PIECES = 16
 _MANY_VALUES = 50
@@ -43,14 +47,30 @@ class Preset:
     features: dict[str, FeatureConfig] = field(default_factory=dict)
     transforms: dict[str, TransformConfig] = field(default_factory=dict)
 
+    @property
+    def changes_encoding(self) -> bool:
+        """Whether it may encode a row otherwise than the plain config does."""
+        encoding_keys = [key for key in self.keys if not matching(_KEYS_AFTER_ENCODING, key)]
+        return bool(self.features or self.transforms or encoding_keys)
+
     def applied(self, config: RunConfig, given: RunConfig) -> RunConfig:
-        """`config` under all of the preset that the user's config, `given`, leaves open."""
-        taken = _set_keys(given)
-        keys = self.keys
+        """Returns `config` with every part of the preset that the user's config, `given`, leaves open."""
+        user_keys = _set_keys(given)
         # A learning rate or a width suits only the optimizer or the head that it was chosen for.
-        owned = tuple(key.removesuffix("name") for key, value in keys.items() if _renamed(key, value, taken))
-        config = load_config(config, {k: v for k, v in keys.items() if k not in taken and not k.startswith(owned)})
-        features = {column: own for column, own in self.features.items() if not matching(given.features, column)}
+        replaced_sections = tuple(
+            key.removesuffix("name")
+            for key, name in self.keys.items()
+            if key.endswith(".name") and user_keys.get(key) not in (None, name)
+        )
+        keys = {
+            key: value
+            for key, value in self.keys.items()
+            if key not in user_keys and not key.startswith(replaced_sections)
+        }
+        config = load_config(config, keys)
+        features = {
+            column: feature for column, feature in self.features.items() if not matching(given.features, column)
+        }
         return config.replace(features=config.features | features, transforms=self.transforms | config.transforms)
 
 
@@ -59,7 +79,7 @@ def is_untuned(given: RunConfig) -> bool:
 
 
 def with_validation(config: RunConfig, given: RunConfig, rows: int, fresh: bool) -> RunConfig:
-    """The defaults that rest on validation rows. `given` is the user's config, and `fresh` false in a warm start."""
+    """Adds the defaults that need validation rows. `given` is the user's config; `fresh` is false in a warm start."""
     config = config.replace(train=config.train.replace(calibrate=config.train.calibrate is not False))
     if not (fresh and is_untuned(given)):
         return config
@@ -69,15 +89,11 @@ def with_validation(config: RunConfig, given: RunConfig, rows: int, fresh: bool)
         config = config.replace(train=config.train.replace(monitor=config.train.monitor or monitor))
     if not is_small(config, rows):
         return config
-    return damped(config.train.batch_size or 1, rows).applied(config, given)
+    return damped(config, given, rows).applied(config, given)
 
 
 def _set_keys(given: RunConfig) -> dict[str, Any]:
     return {key: value for key, value in flatten(given.model_dump(exclude_unset=True)).items() if value != {}}
-
-
-def _renamed(key: str, value: Any, taken: Mapping[str, Any]) -> bool:
-    return key.endswith(".name") and taken.get(key) not in (None, value)
 
 
 def is_small(config: RunConfig, rows: int) -> bool:
@@ -89,70 +105,97 @@ def is_small(config: RunConfig, rows: int) -> bool:
     return rows >= _FEWEST_ROWS and inputs <= _MOST_INPUTS and rows * max(inputs, 128) <= _MOST_WORK
 
 
-def damped(batch_size: int, rows: int) -> Preset:
-    """Adagrad's first step on a row is as long as any, so one occurrence of an ID is learned like a thousand.
+def damped(config: RunConfig, given: RunConfig, rows: int) -> Preset:
+    """Returns the preset that small data gets without a search, and on which most candidates build.
 
-    A sum of squares that starts as if a few rows had been seen makes the steps follow the evidence.
+    Adagrad's first step on a table's row is as long as any, so an ID that occurs once is learned like one that occurs
+    a thousand times. Starting its sum of squares as if a few rows had been seen makes the steps follow the evidence.
     """
-    return Preset(
-        "damped",
-        "rare IDs learn slowly, and the head's weights are averaged",
-        {
-            "embedding.optimizer.name": "adagrad",
-            "embedding.optimizer.lr": 0.15,
-            "embedding.optimizer.initial_accumulator": float(f"{_PRIOR_ROWS / batch_size**2:.1g}"),
-            "model.name": "gated",
-            "model.hidden": [128, 64],
-            "train.optimizer.lr": 0.003,
-            "train.average_steps": min(math.ceil(rows / batch_size), 128),
-        },
-    )
+    batch_size = _batch_size(config, given, rows)
+    keys = {
+        "embedding.optimizer.name": "adagrad",
+        "embedding.optimizer.lr": 0.15,
+        "embedding.optimizer.initial_accumulator": float(f"{_PRIOR_ROWS / batch_size**2:.1g}"),
+        "model.name": "gated",
+        "model.hidden": [128, 64],
+        "train.batch_size": batch_size,
+        "train.optimizer.lr": 0.005,
+        "train.average_steps": min(math.ceil(rows / batch_size), 128),
+    }
+    # The cross layers' work grows with the fields' total width, and many narrow fields validate as well as wide ones.
+    if len(layout_of(config, {}).fields) >= _MANY_FIELDS and not config.sequences:
+        keys["embedding.dim"] = _NARROW_DIM
+    return Preset("damped", "rare IDs learn slowly, and the head's weights are averaged", keys)
 
 
-def candidates(config: RunConfig, rows: int, distinct: Mapping[str, int]) -> Iterator[Preset]:
-    """For a resolved config, whose tables have met `distinct` IDs each."""
-    batch_size = config.train.batch_size or 1
-    steps = math.ceil(rows / batch_size)
-    first = damped(batch_size, rows)
-    yield first
-    eager = {"train.eval_every_steps": math.ceil(steps / 3), "train.patience": 5}
-    yield Preset(
-        "eager",
-        "IDs learn at once, and validation runs three times an epoch",
-        {**eager, "train.average_steps": first.keys["train.average_steps"]},
-    )
-    members = {column for sequence in config.sequences.values() for column in sequence.columns}
-    numbers = {name: own for name, own in config.features.items() if own.type == "number" and name not in members}
-    if sum(not number.as_id for number in numbers.values()) >= _MANY_AMOUNTS:
-        features = dict.fromkeys(numbers, FeatureConfig(buckets=0, pieces=_PIECES))
-        yield Preset("smooth", "as damped, with numbers in linear pieces and not in buckets", first.keys, features)
+def _batch_size(config: RunConfig, given: RunConfig, rows: int) -> int:
+    """Returns the presets' batch size. With averaged weights, twice the usual one validates as well and is faster."""
+    usual = config.train.batch_size or 1
+    if given.train.batch_size or not is_small(config, rows):
+        return usual
+    largest = min(3 * math.sqrt(rows), rows / _FEWEST_STEPS_PER_EPOCH)
+    return max(usual, 1 << int(math.log2(largest)))
+
+
+def candidates(config: RunConfig, given: RunConfig, rows: int, distinct: Mapping[str, int]) -> list[Preset]:
+    """Returns the presets that suit the data. The likeliest winners come first, so that the others can stop early.
+
+    Args:
+        config: The resolved config.
+        given: The user's config.
+        rows: The number of training rows.
+        distinct: The number of IDs that each table has met.
+    """
+    base = damped(config, given, rows)
+    events = {column for sequence in config.sequences.values() for column in sequence.columns}
     ids = {
         column: distinct.get(feature.table or column, 0)
         for column, feature in config.features.items()
-        if feature.type == "id" and not feature.multi and column not in members
+        if feature.type == "id" and not feature.multi and column not in events
     }
-    largest = sorted(ids.values())[-2:]
-    if math.prod(largest) < _MANY_VALUES:  # so few IDs and pairs that the embeddings learn them all
-        return
+    suitable = [_rates(config, base, ids, events), base, _smooth(config, base, events), _eager(base, rows)]
+    suitable.append(_decayed(config, rows, ids))
+    return [preset for preset in suitable if preset]
+
+
+def _eager(base: Preset, rows: int) -> Preset:
+    steps_per_epoch = math.ceil(rows / base.keys["train.batch_size"])
+    keys = {key: value for key, value in base.keys.items() if not key.startswith("embedding.optimizer.")}
+    keys |= {"train.eval_every_steps": math.ceil(steps_per_epoch / 3), "train.patience": 5}
+    return Preset("eager", "IDs learn at once, and validation runs three times an epoch", keys)
+
+
+def _smooth(config: RunConfig, base: Preset, events: set[str]) -> Preset | None:
+    numbers = {
+        column: feature
+        for column, feature in config.features.items()
+        if feature.type == "number" and column not in events
+    }
+    if sum(not number.as_id for number in numbers.values()) < _MANY_AMOUNTS:
+        return None
+    features = dict.fromkeys(numbers, FeatureConfig(buckets=0, pieces=_PIECES))
+    return Preset("smooth", "as damped, with numbers in linear pieces and not in buckets", base.keys, features)
+
+
+def _rates(config: RunConfig, base: Preset, ids: Mapping[str, int], events: set[str]) -> Preset | None:
+    """`ids` has the number of values of each column of single IDs."""
+    if math.prod(sorted(ids.values())[-2:]) < _MANY_VALUES:  # so few IDs and pairs that the embeddings learn them all
+        return None
+    rates = _label_rates(config, sorted(ids, key=lambda column: -ids[column]))
+    if not rates:
+        return None
     repeats = {
         f"contains({column}, {table})": TransformConfig(type="contains", of=[column, table])
-        for column in sorted(members)
+        for column in sorted(events)
         if (table := config.features[column].table or "") in ids
     }
-    if rates := _label_rates(config, sorted(ids, key=lambda column: -ids[column])):
-        keys = first.keys | {"embedding.optimizer.lr": 0.05, "train.patience": 3}
-        yield Preset(
-            "rates", "as damped, with the label rates of IDs and of their pairs", keys, transforms=rates | repeats
-        )
-    tables = map(config.embedding.table, layout_of(config, {}).id_columns.values())
-    whole = all(table.encoding == "vocabulary" and table.sharding in ("auto", "data_parallel") for table in tables)
-    # With events it would cost as much as all the others together.
-    if whole and largest[-1] >= _MANY_VALUES and not config.sequences:
-        yield _decayed(rows, [column for column, feature in config.features.items() if feature.as_id])
+    keys = base.keys | {"embedding.optimizer.lr": 0.05, "train.final_pass": True}
+    meaning = "as damped, with the label rates of IDs and of their pairs"
+    return Preset("rates", meaning, keys, transforms=rates | repeats)
 
 
 def _label_rates(config: RunConfig, columns: list[str]) -> dict[str, TransformConfig]:
-    """Of the columns with the most values first: each alone, and each pair."""
+    """Returns the rates of single columns and of pairs that there is room for, preferring the first columns."""
     task = next(iter(config.tasks.values()))
     room = min(_MOST_RATES, _MOST_RATE_INPUTS // (1 + len(task.classes or [0])))
     pairs = sorted(combinations(range(min(len(columns), room)), 2), key=max)
@@ -160,8 +203,14 @@ def _label_rates(config: RunConfig, columns: list[str]) -> dict[str, TransformCo
     return {f"rate({' x '.join(group)})": TransformConfig(type="label_rate", of=group) for group in groups[:room]}
 
 
-def _decayed(rows: int, whole_numbers: list[str]) -> Preset:
-    """The way of the BARS benchmark, for labels that follow from combinations of IDs."""
+def _decayed(config: RunConfig, rows: int, ids: Mapping[str, int]) -> Preset | None:
+    """Returns the recipe of the BARS benchmark, which suits labels that follow from combinations of IDs."""
+    tables = map(config.embedding.table, layout_of(config, {}).id_columns.values())
+    can_decay = all(table.encoding == "vocabulary" and table.sharding in ("auto", "data_parallel") for table in tables)
+    # With sequences it would cost as much as all the other candidates together.
+    if not can_decay or max(ids.values(), default=0) < _MANY_VALUES or config.sequences:
+        return None
+    whole_numbers = [column for column, feature in config.features.items() if feature.as_id]
     return Preset(
         "decayed",
         "many passes, under batch norm and an L2 penalty on whole tables",

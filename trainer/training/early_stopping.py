@@ -1,6 +1,7 @@
 """Which validation was the best, and when to give up on a better one."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 from jagline.configs.run import TrainConfig
@@ -8,6 +9,10 @@ from jagline.trainer.evaluation.shift import Shares
 from jagline.trainer.evaluation.skill import Skills, broken_task
 from jagline.trainer.runs.checkpoint import checkpoint_name
 from jagline.trainer.runs.state import Progress, limits
+from jagline.trainer.training.callbacks import Callback, TrainingState
+
+# A candidate is credited with its recent pace for at most this many more validations, since gains shrink.
+_VALIDATIONS_TO_CATCH_UP = 6
 
 
 class EarlyStopping:
@@ -46,4 +51,31 @@ class EarlyStopping:
         train = self._train
         progress = self._progress
         if train.patience is not None and progress.stale >= train.patience and not progress.finished(train):
+            progress.stopped_early_under = limits(train)
+
+
+class StopIfBehind(Callback):
+    """Stops a search's candidate that would not reach the monitored value `to_beat` even at its recent pace.
+
+    It judges by the run's history alone, so a resumed candidate stops at the same step.
+    """
+
+    on_all_ranks = True
+
+    def __init__(self, to_beat: float, monitored: Callable[[dict[str, Any]], float]) -> None:
+        self._to_beat = to_beat
+        self._monitored = monitored
+
+    def after_validation(self, state: TrainingState, metrics: dict[str, Any], best: bool) -> None:
+        progress = state.progress
+        train = state.config.train
+        validations = [point for point in progress.history if "valid" in point]
+        if len(validations) < 2 or not state.steps_per_epoch:
+            return
+        best_so_far = list(accumulate((self._monitored(point["valid"]) for point in validations), max))
+        since = max(len(validations) - 3, 0)  # the pace is that of the last two intervals, as one is noisy
+        gain_per_step = (best_so_far[-1] - best_so_far[since]) / (progress.step - validations[since]["step"])
+        steps_left = train.epochs * state.steps_per_epoch - progress.step
+        steps_credited = min(steps_left, _VALIDATIONS_TO_CATCH_UP * progress.step / len(validations))
+        if best_so_far[-1] + gain_per_step * steps_credited < self._to_beat:
             progress.stopped_early_under = limits(train)

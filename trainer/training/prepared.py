@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from jagline.batches.features.encoder import Encoder
-from jagline.batches.loading.windows import WindowReader
+from jagline.batches.loading.windows import MicroshardCache, WindowReader
 from jagline.batches.planning.plan import STREAM_PLAN, DataPlan
 from jagline.batches.planning.seen import SeenRows
 from jagline.batches.planning.splits import Selection
@@ -36,6 +36,9 @@ class Prepared:
     constants: dict[str, bytes]  # the files that every checkpoint of this job holds; on rank 0
     parent_rows: SeenRows | None = None  # those that a warm start's parent has trained on
     findings: Findings = field(default_factory=Findings)
+    # By split, the rows that earlier candidates of a search have encoded as this job would.
+    shared_caches: dict[str, MicroshardCache] | None = None
+    won_search: bool = False  # whether `resumed` was trained by this very job, as a candidate of its search
     new_to_parent: bool = True  # whether the parent is known not to have trained on the validation rows
 
     def held_out_readers(self, held_out: Selection | None, world: World, cache_bytes: int) -> dict[str, WindowReader]:
@@ -49,11 +52,17 @@ class Prepared:
             if given is not None:
                 selection = self._without_parent_rows(given) if name == "valid" else given
                 reader = scoring_reader(selection, self.encoder, world, True, cache_bytes if name == "valid" else 0)
+                self.share_cache(name, reader)
                 if reader.plan.rows:
                     readers[name] = reader
                 elif given is not held_out:
                     raise UserError(f"{selection.source.name} (data.{name}) has no rows.")
         return readers
+
+    def share_cache(self, split: str, reader: WindowReader) -> None:
+        """Makes the reader use the split's shared cache, if the job shares its encoded rows."""
+        if self.shared_caches is not None:
+            reader.cache = self.shared_caches.setdefault(split, reader.cache)
 
     def _without_parent_rows(self, validation: Selection) -> Selection:
         """A warm start has learned its parent's rows too, so they would flatter both."""

@@ -1,10 +1,9 @@
 """One training job, from a prepared config to `metrics.json`."""
 
-import gc
 import logging
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -41,8 +40,6 @@ from jagline.trainer.training.warm_start import load_parent
 
 log = logging.getLogger("jagline")
 
-_LARGE_TABLES_BYTES = 256 << 20
-
 
 class Trainer:
     def __init__(self, prepared: Prepared, run: RunFolder, world: World, callbacks: Sequence[Callback] = ()) -> None:
@@ -51,7 +48,7 @@ class Trainer:
         self._world = world
         self._config = prepared.encoder.config
         self._progress = prepared.progress
-        self._first_step = prepared.progress.step
+        self._first_step = 0 if prepared.won_search else prepared.progress.step
         self._plan: DataPlan | None = None
         Monitor(self._config)  # refuses a wrong metric before the tables are allocated
         self._publishing: Publishing | None = None
@@ -66,6 +63,22 @@ class Trainer:
         self._callbacks = [callback for callback in self._callbacks if callback.on_all_ranks or world.is_rank_zero]
 
     def run(self) -> dict[str, Any]:
+        """Trains, measures and publishes the model. Returns the content of `metrics.json`."""
+        with self._started() as state:
+            best = self._train(state)
+            metrics = self._finish(state, best)
+            for callback in self._callbacks:
+                callback.after_training(state, metrics)
+        return metrics
+
+    def run_steps(self) -> None:
+        """Trains and saves checkpoints, and leaves all that follows the last step to a later `run`."""
+        with self._started() as state:
+            self._train(state)
+
+    @contextmanager
+    def _started(self) -> Iterator[TrainingState]:
+        """Loads the weights, writes the run's folder and starts the callbacks, which it closes afterwards."""
         prepared = self._prepared
         progress = self._progress
         config = self._config
@@ -74,7 +87,9 @@ class Trainer:
             self._engine.load(StoredTables(prepared.resumed.rank_folders))
         elif prepared.warm:
             self._start_from(prepared.warm)
-        if self._world.broadcast(self._write_folder) and progress.best:
+        world = self._world
+        lost_best_checkpoint = world.broadcast(self._write_folder)
+        if lost_best_checkpoint:
             progress.best = None
             progress.stale = 0
         state = TrainingState(config, self._run.path, progress, self._engine, self._feed.steps_per_epoch)
@@ -82,30 +97,31 @@ class Trainer:
             for callback in self._callbacks:
                 stack.callback(callback.close)
                 callback.before_training(state)
-            if not config.train.threads and prepared.workload.steps_are_small(prepared.encoder, self._world):
+            if not config.train.threads and prepared.workload.steps_are_small(prepared.encoder, world):
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(1)
-            best = self._train(state)
-            final_rows = self._final_rows()
-            if self._publishing:
-                self._publishing.final_pass_follows = final_rows is not None
-            self._go_back_to_best(state, learns_more=final_rows is not None)
-            validation = self._complete(best)
-            results = {"valid": validation} if validation else {}
-            figures = {"tables": self._table_figures()}
-            self._write_seen_rows(self._run, self._seen_rows)
-            if final_rows is not None:
-                figures["final_pass"] = self._final_pass(state, final_rows)
-            if "test" in self._readers:
-                results["test"] = self._measure("test")
-            figures |= self._more_figures()
-            if self._publishing:
-                figures["publish"] = self._publishing.summary
-            metrics = run_metrics(prepared, self._world, self._first_step, self._readers, results) | figures
-            metrics = write_results(prepared, self._run, self._world, metrics, results)
-            for callback in self._callbacks:
-                callback.after_training(state, metrics)
-        return metrics
+            yield state
+
+    def _finish(self, state: TrainingState, best: Evaluation | None) -> dict[str, Any]:
+        """Restores the best model, gives it its final pass, tests it, and writes the results."""
+        prepared = self._prepared
+        final_rows = self._final_rows()
+        if self._publishing:
+            self._publishing.final_pass_follows = final_rows is not None
+        self._go_back_to_best(state, learns_more=final_rows is not None)
+        validation = self._complete(best)
+        results = {"valid": validation} if validation else {}
+        figures = {"tables": self._table_figures()}
+        self._write_seen_rows(self._run, self._seen_rows)
+        if final_rows is not None:
+            figures["final_pass"] = self._final_pass(state, final_rows)
+        if "test" in self._readers:
+            results["test"] = self._measure("test")
+        figures |= self._more_figures()
+        if self._publishing:
+            figures["publish"] = self._publishing.summary
+        metrics = run_metrics(prepared, self._world, self._first_step, self._readers, results) | figures
+        return write_results(prepared, self._run, self._world, metrics, results)
 
     def _scorer_of(self, reader: WindowReader) -> Scorer:
         return self._prepared.workload.engine_scorer(self._engine, reader)
@@ -205,11 +221,9 @@ class Trainer:
         return figures
 
     def _release_model(self, state: TrainingState) -> None:
-        large = sum(spec.rows * spec.row_bytes for spec in self._engine.tables.specs.values()) > _LARGE_TABLES_BYTES
+        """Lets go of the Engine before the next is built, as two sets of tables may not fit."""
         del self._engine
         state.engine = None
-        if large:  # the modules refer to each other, and two sets of tables may not fit
-            gc.collect()
 
     def _final_statistics(self, rows: Selection) -> Statistics:
         return self._prepared.workload.final_statistics(self._prepared, rows)
@@ -264,7 +278,11 @@ class Trainer:
             self._plan = training_plan(training, config)
             if resumed := self._prepared.resumed:
                 inputs.name_as_before(self._plan, resumed.job)
-            feed = FileFeed(WindowReader(self._plan, encoder, True, True, cache * 4 // 5, world.cores), world)
+            reader = WindowReader(
+                self._plan, encoder, labelled=True, training=True, cache_bytes=cache * 4 // 5, workers=world.cores
+            )
+            self._prepared.share_cache("train", reader)
+            feed = FileFeed(reader, world)
         return feed, self._prepared.held_out_readers(held_out, world, cache // 5)
 
     def _announce(self) -> None:
@@ -287,11 +305,11 @@ class Trainer:
             log.warning("The head %s does not use %s on this data.", config.model.name, keys)
         for line in self._engine.tables.plan.describe():
             log.info("Tables, %s", line)
-        if self._prepared.resumed:
+        if self._prepared.resumed and not self._prepared.won_search:
             log.info("Resuming from step %s (%s).", f"{self._progress.step:,}", self._prepared.resumed.path)
 
     def _write_folder(self) -> bool:
-        """Returns whether the best checkpoint so far has been lost."""
+        """Writes the run's config and plan on rank 0. Returns whether its best checkpoint so far has been lost."""
         run = self._run
         resumed = self._prepared.resumed
         best = self._progress.best

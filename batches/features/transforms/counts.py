@@ -128,7 +128,10 @@ class LabelRate(_Tallied):
         sums = self._tally.of_keys(keys)
         overall_rates = self.fitted["overall"]
         if rows.training_rows is not None:
-            sums -= self._tally.of_fold(keys, _folds(rows)) + self._tally.of_fold(keys, INHERITED)
+            left_out = self._tally.of_fold(keys, _folds(rows))
+            if self._tally.has_inherited:
+                left_out += self._tally.of_fold(keys, INHERITED)
+            sums -= left_out
         counts = np.maximum(sums[:, :1], 0)
         rates = (sums[:, 1:] + smoothing * overall_rates) / (counts + smoothing)
         values = np.concatenate([rates, np.log1p(counts)], 1)

@@ -85,6 +85,11 @@ class Tally:
         """The distinct keys, with their fold bits cleared, and each key's sums over all folds."""
         return _sum_equal_cells(self.cells & ~_FOLD_MASK, self.sums.astype(np.float64))
 
+    @cached_property
+    def has_inherited(self) -> bool:
+        """Whether an earlier run counted some of the rows."""
+        return bool((self.cells & _FOLD_MASK == INHERITED).any())
+
     def of_keys(self, keys: np.ndarray) -> np.ndarray:
         """Returns each key's sums over all folds."""
         return _look_up(*self.totals, keys & ~_FOLD_MASK)
