@@ -52,10 +52,43 @@ def train(
     weight: str | None = None,
     items: Data = None,
 ) -> RunMetrics:
-    """Trains into the folder or URI `out`, or resumes what is there. Returns the content of its `metrics.json`.
+    """Trains a model into the folder `out`, or resumes the run that is there.
 
-    With `events`, a log with the columns `user` and `item`, the model recommends items. `time` gives the events an
-    order, `type` and its value `target` say which are to be predicted, and `weight` how much each one counts.
+    Give either labelled rows, as `data` and `label`, or a log, as `events`, `user` and `item`. Whatever the config
+    leaves unset is inferred from them. Under torchrun, every rank makes the same call.
+
+    Args:
+        config: A `RunConfig`, a dict, or the path of a YAML file.
+        overrides: Keys that replace the config's, as `key=value` strings or as a dict of dotted keys.
+        out: The run's folder, on a disk or in an object store.
+        data: The labelled training rows: a path, glob or URI, a list of those, an Arrow table or a DataFrame.
+        valid: The rows on which the best model is picked. By default some are split off the training rows.
+        test: Rows on which the finished model is measured, once.
+        label: The column to predict, or several columns for several tasks.
+        callbacks: `Callback` objects, which are called as training goes on.
+        events: A log with a row for each event, in any form that `data` takes. The model then recommends items.
+        user: The log's column of users or sessions.
+        item: The log's column of items.
+        time: The log's column that puts the events in order, if it has one.
+        type: The log's column that tells kinds of event apart, such as views and purchases.
+        target: The values of `type` that the model is to predict.
+        weight: The log's column that says how much each event counts.
+        items: A table of the items' attributes, with a row for each item.
+
+    Returns:
+        The content of the run's `metrics.json`, as a dict that a notebook shows as a table. `valid` and `test` hold
+            the metrics of those rows.
+
+    Raises:
+        UserError: If the config or the data is wrong, or if `out` holds a run with another config or other data.
+
+    Example:
+        ```python
+        from jagline.trainer import train
+
+        metrics = train(data="train.parquet", test="test.parquet", label="label", out="runs/first")
+        print(metrics["test"]["auc"])
+        ```
     """
     take_rank_from_slurm()
     configure_logging()
@@ -76,9 +109,9 @@ def train(
             stack.enter_context(publishing_to(given.publish.to, run))
         stream = None
         if streams(given):
-            from jagline.trainer.training.stream_feed import opened
+            from jagline.trainer.training.stream_feed import open_stream
 
-            stream = stack.enter_context(opened(given, world, run))
+            stream = stack.enter_context(open_stream(given, world, run))
         prepared = prepare(given, in_memory, run, world, stream)
         if not _is_finished(prepared, run, world):
             _examine(prepared, world)
@@ -98,6 +131,7 @@ def train(
 def run_prepared(
     prepared: "Prepared", run: RunFolder, world: "World", callbacks: Sequence[Callback] = ()
 ) -> dict[str, Any]:
+    """Trains a prepared job unless it is finished, and returns the content of its `metrics.json`."""
     if not _is_finished(prepared, run, world):
         return prepared.workload.train(prepared, run, world, callbacks)
     reason = prepared.progress.finished(prepared.encoder.config.train)
@@ -106,6 +140,7 @@ def run_prepared(
 
 
 def _examine(prepared: "Prepared", world: "World") -> None:
+    """Checks the data before any training is spent on it, and warns of what would flatter the model."""
     from jagline.trainer.training.served import check_same_purpose
 
     world.broadcast(lambda: check_same_purpose(prepared))
@@ -122,11 +157,11 @@ def _is_finished(prepared: "Prepared", run: RunFolder, world: "World") -> bool:
     config = prepared.encoder.config
     if not prepared.progress.finished(config.train):
         return False
-    current = prepared.progress.step, prepared.inputs.digest()
+    digest = prepared.inputs.digest()
 
     def has_results() -> bool:
         metrics = run.metrics()
-        if metrics is None or (metrics["train"]["steps"], metrics["inputs"]) != current:
+        if metrics is None or metrics["train"]["steps"] != prepared.progress.step or metrics["inputs"] != digest:
             return False
         return not awaits_publication(config, metrics.get("publish"))
 
@@ -134,9 +169,26 @@ def _is_finished(prepared: "Prepared", run: RunFolder, world: "World") -> bool:
 
 
 def evaluate(run: PathLike, data: Data, overrides: Overrides = (), allow_custom_head: bool = False) -> Metrics:
-    """The metrics of the run's best model on labelled rows, or on each user's last event in a log.
+    """Measures a trained model on labelled rows, or on each user's last event in a log.
 
-    `run` may be a bundle, as in `predict`.
+    Args:
+        run: A run, whose best model is taken, or a bundle.
+        data: The rows or the log: a path, glob or URI, a list of those, an Arrow table or a DataFrame.
+        overrides: Config keys that may change once a model is trained, such as `train.metrics` or `data.where`.
+        allow_custom_head: Whether a bundle may import the classes of your own that it names.
+
+    Returns:
+        The metrics by name, and the number of `rows`. With several tasks, `tasks` holds the metrics of each.
+
+    Raises:
+        UserError: If `run` is neither a run nor a bundle, or `data` lacks a column or has a value that cannot be read.
+
+    Example:
+        ```python
+        from jagline.trainer import evaluate
+
+        print(evaluate("runs/first", "test.parquet")["auc"])
+        ```
     """
     model = open_model(run, overrides, allow_custom_head)
     with model.workload.file_scorer(model, on_all_ranks(data, model.config)) as (name, scorer):
@@ -156,9 +208,31 @@ def predict(
     overrides: Overrides = (),
     allow_custom_head: bool = False,
 ) -> "pa.Table | None":
-    """One row per input row, in order: the `keep` columns, then the scores. Written to `out`, or else returned.
+    """Scores rows with a trained model.
 
-    `run` may be a bundle, whose own head class is imported only with `allow_custom_head`.
+    Args:
+        run: A run, whose best model is taken, or a bundle.
+        data: The rows, which need no label: a path, glob or URI, a list of those, an Arrow table or a DataFrame.
+        out: A file to write the scores to. Its suffix sets the format.
+        keep: Columns of `data` to copy into the result, such as an ID.
+        overrides: Config keys that may change once a model is trained, such as `train.device` or `data.where`.
+        allow_custom_head: Whether a bundle may import the classes of your own that it names.
+
+    Returns:
+        An Arrow table with a row for each input row, in order: the `keep` columns, and then the scores. It is `None`
+            if `out` is given, and on every rank but the first.
+
+    Raises:
+        UserError: If `run` is neither a run nor a bundle, if its model recommends items, or if `data` lacks a column
+            or has a value that cannot be read.
+
+    Example:
+        ```python
+        from jagline.trainer import predict
+
+        scores = predict("runs/first", "test.parquet", keep=["age"])
+        print(scores["score"][:3])
+        ```
     """
     take_rank_from_slurm()
     if is_bundle(run) and os.environ.get("RANK", "0") != "0":

@@ -29,7 +29,7 @@ _BEARABLE_GARBAGE_BYTES = 64 << 20
 
 
 class Engine:
-    """Every rank calls every method, in the same order."""
+    """The sharded model, with its optimizers and its pipeline. Every rank calls every method, in the same order."""
 
     _uncollected_bytes = 0  # of the tables that this process has built since it last collected garbage
 
@@ -91,7 +91,7 @@ class Engine:
         return batch
 
     def score(self, batches: Iterable[TrainingBatch]) -> Iterator[tuple[TrainingBatch, Tensor]]:
-        """Each batch, with the head's outputs for its real rows."""
+        """Yields each batch with the head's outputs for its real rows, which are those that are not padding."""
         self.tables.model.eval()
         source = self.timed(iter(batches))
         with self._average.applied():
@@ -104,7 +104,7 @@ class Engine:
                 yield result
 
     def timed(self, batches: Iterator[TrainingBatch]) -> Iterator[TrainingBatch]:
-        """The batches, with the waits for them booked."""
+        """Yields the batches, and counts the wait for each as time spent on data."""
         while True:
             with self.timers.measure("data"):
                 batch = next(batches, None)
@@ -113,13 +113,16 @@ class Engine:
             yield batch
 
     def dense_state(self) -> dict[str, Tensor]:
-        """The dense model and its optimizer, which are the same on every rank. Raises if a step so far was bad."""
+        """Returns the state of the dense model and its optimizer, which is the same on every rank.
+
+        It raises if a step so far had a loss or a gradient that was not finite.
+        """
         self.guard.check()
         tensors = {f"model/{name}": tensor for name, tensor in self.dense.state_dict().items()}
         return tensors | self._average.state_dict() | self._optimizer.state_dict()
 
     def load(self, stored: StoredTables, dense_optimizer: bool = True, calibration: bool = True) -> None:
-        """Without `dense_optimizer`, any training begins anew from the weights that scored."""
+        """Loads a checkpoint's tables and dense model. Without `dense_optimizer`, that optimizer starts afresh."""
         tensors = stored.others()
         self.dense.load(tensors, calibration)
         self._average.load_state_dict(tensors if dense_optimizer else {})
@@ -139,13 +142,14 @@ class Engine:
             Engine._uncollected_bytes = 0
 
     def _seed_dropout(self, step: int) -> None:
-        """A pure function of seed, step and rank, so these three are all the random state there is to save."""
+        """Seeds dropout from the seed, the step and the rank, so that a checkpoint needs no random state."""
         seed = salted_number(step * self.world.size + self.world.rank, self.config.train.seed)
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.default_generators[self.world.device.index].manual_seed(seed)
 
     def _cluster(self) -> Cluster:
+        """Describes the ranks to the planner, by the free memory of the rank that has least."""
         world = self.world
         on_device = 0
         if world.device.type == "cuda":

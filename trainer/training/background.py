@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class BackgroundCalls:
-    """Makes the calls one after the other. They must not raise. The thread never keeps the process from ending."""
+    """Makes calls one after the other, on a thread that never keeps the process alive. They must not raise."""
 
     def __init__(self, name: str) -> None:
         self._calls: deque[Callable[[], None]] = deque()  # the first is the one under way
@@ -17,7 +17,7 @@ class BackgroundCalls:
         threading.Thread(target=self._work, name=name, daemon=True).start()
 
     def submit(self, call: Callable[[], None]) -> None:
-        """Does nothing if the same call is still waiting for its turn."""
+        """Queues a call, unless the same one is still waiting for its turn."""
         with self._changed:
             if not self._calls:
                 self._began = time.monotonic()
@@ -26,7 +26,7 @@ class BackgroundCalls:
                 self._changed.notify_all()
 
     def note_progress(self) -> None:
-        """For a long call, which the service has just answered a part of."""
+        """Restarts the wait for a long call, a part of which the service has just answered."""
         with self._changed:
             self._began = time.monotonic()
             self._hangs = False

@@ -1,4 +1,4 @@
-"""Which validation was the best, and when to give up on a better one."""
+"""Decides which validation was the best, and when to stop waiting for a better one."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -16,7 +16,7 @@ _VALIDATIONS_TO_CATCH_UP = 6
 
 
 class EarlyStopping:
-    """Keeps all its state in `progress`. `monitored` makes one figure of a validation's metrics; higher is better."""
+    """Keeps all its state in `progress`. `monitored` turns metrics into one figure, of which higher is better."""
 
     def __init__(self, train: TrainConfig, progress: Progress, monitored: Callable[[dict[str, Any]], float]) -> None:
         self._train = train
@@ -27,10 +27,11 @@ class EarlyStopping:
             progress.stale = 0
 
     def observe(self, metrics: dict[str, Any], skills: Skills, shares: Shares) -> bool:
-        """Whether this validation is the best so far. The next checkpoint must then be of this step."""
+        """Records a validation, and returns whether it is the best. If so, this step must be saved next."""
         progress = self._progress
         value = self._monitored(metrics)
-        if progress.best is None or (value > self._monitored(progress.best["metrics"]) and not self._by_chance(skills)):
+        is_higher = progress.best is not None and value > self._monitored(progress.best["metrics"])
+        if progress.best is None or (is_higher and not self._beats_parent_by_forgetting(skills)):
             name = checkpoint_name(progress)
             progress.best = {"step": progress.step, "checkpoint": name, "value": value, "metrics": metrics}
             progress.best |= {"skills": skills, "shares": shares}
@@ -41,7 +42,7 @@ class EarlyStopping:
             progress.plateau_rate *= self._train.decay_to
         return False
 
-    def _by_chance(self, skills: Skills) -> bool:
+    def _beats_parent_by_forgetting(self, skills: Skills) -> bool:
         """On broken labels, a child beats its parent by forgetting all that the parent knew."""
         best = self._progress.best or {}
         earlier = self._progress.parent.get("skills", {})

@@ -5,6 +5,7 @@ like any run, and the run above it can still be trained further from where it st
 """
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -34,7 +35,7 @@ log = logging.getLogger("jagline")
 
 
 def chosen_checkpoint(progress: Progress, run: RunFolder, world: World) -> Checkpoint:
-    """The best of a run that has ended or, if it had no validation, its last. All ranks call it."""
+    """Returns an ended run's best checkpoint or, if it had no validation, its last. All ranks call it."""
     name = progress.best["checkpoint"] if progress.best else world.broadcast(lambda: run.checkpoints()[0].path.name)
     return Checkpoint(run.checkpoint_folder / name)
 
@@ -75,7 +76,7 @@ class FinalPass:
         self.engine = main.workload.engine(encoder, world)
 
     def run(self) -> dict[str, Any]:
-        """Returns its figures for `metrics.json`."""
+        """Trains the pass, and returns its figures for `metrics.json`."""
         prepared = self.prepared
         progress = prepared.progress
         world = self._world
@@ -87,7 +88,10 @@ class FinalPass:
         world.broadcast(lambda: prepared.write_folder(self.folder, self._plan))
         config = prepared.encoder.config
         cache = config.data.cache if progress.parent["epochs"] > 1 else 0
-        feed = FileFeed(WindowReader(self._plan, prepared.encoder, True, True, cache, world.cores), world)
+        reader = WindowReader(
+            self._plan, prepared.encoder, labelled=True, training=True, cache_bytes=cache, workers=world.cores
+        )
+        feed = FileFeed(reader, world)
         state = TrainingState(
             config.replace(train=self._train), self.folder.path, progress, self.engine, feed.steps_per_epoch
         )
@@ -101,7 +105,7 @@ class FinalPass:
         return {"rows": self._plan.rows, "epochs": progress.epoch, "steps": progress.step}
 
     def _checkpoint_to_resume(self) -> str | None:
-        """What an earlier pass left is of no use once the run has a better model."""
+        """Returns the name of the checkpoint to resume. It deletes a pass that began from an older best model."""
         if resumed := self.folder.following(self._chosen):
             return self.folder.name_of(resumed)
         if self.folder.exists:
@@ -109,10 +113,12 @@ class FinalPass:
         return None
 
     def _first_progress(self, main: Prepared, steps_per_epoch: int) -> Progress:
+        """Returns the progress of a new pass, which has as many epochs as the best model had, up to a limit."""
         config = main.encoder.config
         chosen = self._chosen.progress
         planned = min(filter(None, [steps_per_epoch * config.train.epochs, config.train.max_steps]))
-        epochs = min(-(-chosen.step // steps_per_epoch) or config.train.epochs, main.workload.most_final_epochs(config))
+        epochs_to_best = math.ceil(chosen.step / steps_per_epoch) or config.train.epochs
+        epochs = min(epochs_to_best, main.workload.most_final_epochs(config))
         if any(table.reinitialize for table in main.encoder.layout.tables.values()):
             epochs = 1
         return Progress(
@@ -123,8 +129,8 @@ class FinalPass:
         )
 
     def _settings(self, train: TrainConfig, epochs: int) -> TrainConfig:
-        """The rates fall from those of the best step, as no validation will choose among the last steps."""
-        steps = epochs * -(-self._plan.rows // (train.batch_size or 1))
+        """Returns the pass's `train` section. Its learning rate decays, since no validation will pick the best step."""
+        steps = epochs * math.ceil(self._plan.rows / (train.batch_size or 1))
         average_steps = min(train.average_steps or 0, steps // 2)  # a longer average would hardly move
         return train.replace(
             epochs=epochs,
@@ -140,5 +146,5 @@ class FinalPass:
     def _recentre(self) -> None:
         prepared = self.prepared
         if prepared.encoder.config.train.calibrate:
-            reader = scoring_reader(self._rows, prepared.encoder, self._world, True)
+            reader = scoring_reader(self._rows, prepared.encoder, self._world, labelled=True)
             recentre(prepared.workload.engine_scorer(self.engine, reader))

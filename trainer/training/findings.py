@@ -9,7 +9,7 @@ _TITLES = {"valid": "validation", "test": "test"}
 
 
 class Caveat(NamedTuple):
-    clause: str  # stands beside the figures
+    clause: str  # the words that are shown beside the figures
     serious: bool = True  # whether it is also worth a warning before training
 
 
@@ -20,7 +20,8 @@ class Findings:
 
     @classmethod
     def from_dict(cls, sent: dict[str, Any]) -> Self:
-        return cls(sent["leaks"], {name: [Caveat(*one) for one in found] for name, found in sent["caveats"].items()})
+        caveats = {split: [Caveat(*fields) for fields in entries] for split, entries in sent["caveats"].items()}
+        return cls(sent["leaks"], caveats)
 
     def warnings(self) -> Iterator[str]:
         for column, finding in list(self.leaks.items())[:_MOST_LISTED]:

@@ -32,7 +32,7 @@ _LONGEST_CURVE_INTERVAL = 1000
 
 
 class Loop:
-    """Trains in stretches. One ends with its epoch or at a validation, and leaves the pipeline empty."""
+    """Trains in stretches of steps. A stretch ends with its epoch or at a validation, and leaves the pipeline empty."""
 
     def __init__(
         self,
@@ -57,15 +57,15 @@ class Loop:
         self._writer = writer
         self._callbacks = callbacks
         self._train = state.config.train
-        self._every = state.config.checkpoint
+        self._checkpointing = state.config.checkpoint
         self._early_stopping = EarlyStopping(self._train, self._progress, Monitor(state.config))
         planned = feed.steps_per_epoch and feed.steps_per_epoch * self._train.epochs
         self._total_steps = min(filter(None, [planned, self._train.max_steps]), default=None)
         self._curve_interval = min(
             max((feed.steps_per_epoch or 2000) // _CURVE_POINTS_PER_EPOCH, 1), _LONGEST_CURVE_INTERVAL
         )
-        self._losses: list[float] = []  # since the curve's last point
-        self._rates: deque[float] = deque()  # of the steps whose loss is still on the device
+        self._losses: list[float] = []  # the losses since the curve's last point
+        self._rates: deque[float] = deque()  # the learning rates of the steps whose loss is still on the device
         self._counts: dict[str, IdCounts] = {}
         self._times = TimeBook(self._progress.seconds, self._readings)
         self._signals = Signals()
@@ -74,10 +74,10 @@ class Loop:
         self._saved_at = time.monotonic()
         self._saved_step = self._progress.step
         self._failure: SaveAndStop | None = None
-        self.best: Evaluation | None = None  # if it was reached in this process
+        self.best: Evaluation | None = None  # the best validation, unless an earlier process made it
 
     def run(self, from_parent: bool = False) -> None:
-        """`from_parent` makes the model as it is the first one to beat."""
+        """Trains until the run is finished or stopped. With `from_parent`, the model as it is is the first to beat."""
         progress = self._progress
         try:
             with self._signals.caught():
@@ -127,15 +127,16 @@ class Loop:
             self._failure = self._failure or failure
 
     def _until_pause(self, batches: Iterator[TrainingBatch]) -> Iterator[TrainingBatch]:
-        """The pipeline reads ahead, so it is fed no batch that must not be trained before the next validation."""
+        """Yields the batches up to the next pause. The pipeline reads ahead, so it must not be given later ones."""
         step = self._progress.step
         while not self._stopping and (batch := next(batches, None)) is not None:
             yield batch
             step += 1
-            if self._pauses_at(step) or any(
-                own.on_all_ranks and own.pauses_at(self._state, step) for own in self._callbacks
-            ):
+            if self._pauses_at(step) or self._callback_pauses_at(step):
                 return
+
+    def _callback_pauses_at(self, step: int) -> bool:
+        return any(callback.on_all_ranks and callback.pauses_at(self._state, step) for callback in self._callbacks)
 
     def _pauses_at(self, step: int) -> bool:
         every = self._train.eval_every_steps if self._validation else None
@@ -144,7 +145,7 @@ class Loop:
     def _train_stretch(self, batches: Iterator[TrainingBatch]) -> None:
         engine = self._engine
         progress = self._progress
-        first = self._progress.step
+        first_step = progress.step
         while True:
             multiplier = lr_multiplier(self._train, progress, self._total_steps)
             batch = engine.train_step(batches, progress.earlier_steps + progress.step + 1, multiplier, self._vote())
@@ -164,12 +165,14 @@ class Loop:
             self._act_on(self._votes)
         self._take_results(flush=True)
         # The last steps' votes come too late to be read, and an idle stream has no step to carry them.
-        if progress.step == first or engine.run_ahead:
-            self._act_on(Votes._make(map(any, zip(*engine.world.all_gather(self._vote()), strict=True))))
+        if progress.step == first_step or engine.run_ahead:
+            votes_by_rank = engine.world.all_gather(self._vote())
+            self._act_on(Votes._make(map(any, zip(*votes_by_rank, strict=True))))
 
     def _vote(self) -> Votes:
+        """Returns this rank's wishes to stop or save, which reach the other ranks with the step's loss."""
         self._writer.check_lease()
-        minutes = self._every.every_minutes
+        minutes = self._checkpointing.every_minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
         return Votes(stop=bool(self._signals.received or self._failure), save=overdue, save_failed=self._writer.failed)
 
@@ -177,9 +180,12 @@ class Loop:
         """Puts the losses that the device has delivered on the curve, and notes the newest votes."""
         progress = self._progress
         for result in self._engine.guard.results(flush):
-            self._state.loss, self._votes, rate = result.loss, result.votes, self._rates.popleft()
+            self._state.loss = result.loss
+            self._votes = result.votes
+            rate = self._rates.popleft()
             self._losses.append(result.loss)
-            if (step := result.step - progress.earlier_steps) % self._curve_interval == 0:
+            step = result.step - progress.earlier_steps
+            if step % self._curve_interval == 0:
                 loss = sum(self._losses) / len(self._losses)
                 self._losses = []
                 progress.history.append({"step": step, "epoch": progress.epoch, "loss": loss, "lr": rate})
@@ -199,7 +205,7 @@ class Loop:
         return epoch % (self._train.eval_every_epochs or 1) == 0 or epoch >= self._train.epochs
 
     def _validate_and_save(self) -> None:
-        """Between stretches: validates if that is due, and ends the epoch if it is over."""
+        """Validates if that is due, ends the epoch if it is over, and saves. It is called between stretches."""
         progress = self._progress
         epoch_over = self._feed.exhausted(progress)
         if not (epoch_over or self._validation_due()):
@@ -210,7 +216,7 @@ class Loop:
             improved = self._validate(self._validation)
         progress.validated_step = progress.step
         if epoch_over:
-            progress.epoch = progress.epoch + 1
+            progress.epoch += 1
             progress.epoch_step = 0
             progress.trained = []
         self._early_stopping.stop_if_out_of_patience()
@@ -220,6 +226,7 @@ class Loop:
         self._save_if_due(milestone=(epoch_over and due) or improved or finished, last=finished)
 
     def _validate(self, validation: Callable[[], Scorer]) -> bool:
+        """Validates the model, and returns whether it is the best so far."""
         progress = self._progress
         with self._times.spent_on("validation"):
             result = evaluate(validation(), validation=progress.step > 0)  # a parent stays as it was
@@ -237,10 +244,11 @@ class Loop:
         return improved
 
     def _save_if_due(self, milestone: bool = False, overdue: bool = False, last: bool = False) -> None:
-        """The one place that decides on a checkpoint. A milestone is worth one even with no step since the last."""
+        """Saves a checkpoint if one is due. A `milestone` gets one even if there was no step since the last."""
         step = self._progress.step
-        every = self._every.every_steps
-        if milestone or (step != self._saved_step and (last or overdue or (every and step % every == 0))):
+        every = self._checkpointing.every_steps
+        is_due = last or overdue or bool(every and step % every == 0)
+        if milestone or (is_due and step != self._saved_step):
             self._save(wait=last)
 
     def _save(self, wait: bool) -> None:
@@ -264,16 +272,18 @@ class Loop:
 
     def _update_table_figures(self) -> None:
         tables = self._progress.tables
-        parts = self._engine.world.all_gather(self._engine.tables.health())
+        health_by_rank = self._engine.world.all_gather(self._engine.tables.health())
         for name in self._engine.tables.specs:
             figures = {key: value for key, value in tables.get(name, {}).items() if key in _DYNAMIC_COUNTERS}
-            for key, value in (item for part in parts for item in part.get(name, {}).items()):
-                figures[key] = figures.get(key, 0) + value
+            for health in health_by_rank:
+                for key, value in health.get(name, {}).items():
+                    figures[key] = figures.get(key, 0) + value
             tables[name] = figures
         for store in self._engine.tables.stores.values():
             store.counters.update(dict.fromkeys(_DYNAMIC_COUNTERS, 0))
 
     def _readings(self) -> dict[str, float]:
+        """Returns the seconds so far that the Engine has spent on each part of a step."""
         clock = self._engine.tables.clock
         timers = self._engine.timers.seconds
         return {

@@ -33,12 +33,12 @@ _LOCAL_PATIENCE_SECONDS = 120
 
 @cache
 def _calls_to(tracking_uri: str | None) -> BackgroundCalls:
-    """One for all of a process's jobs, so that the trials of a search do not each wait for a dead store."""
+    """Returns the process's one queue for this store, so that a search's trials do not each wait for a dead one."""
     return BackgroundCalls("jagline-mlflow")
 
 
 class MLflow(Curves):
-    """A resumed job goes on in the same MLflow run.
+    """Logs a run to MLflow. A resumed job goes on in the same MLflow run.
 
     MLflow's client retries for minutes, so all calls are made in the background. What fails is sent again later.
     """
@@ -163,12 +163,12 @@ class MLflow(Curves):
 
 
 def _is_outage(error: Exception) -> bool:
-    """Whether the server could not be reached, and has not refused the job's options."""
+    """Whether the server could not be reached, rather than having refused the job's options."""
     from requests import RequestException
 
     return isinstance(error.__context__, RequestException)
 
 
 def _tag(name: str) -> str:
-    """MLflow takes few characters in a name."""
+    """Returns the name without the characters that MLflow refuses."""
     return re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))

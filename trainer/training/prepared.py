@@ -1,4 +1,4 @@
-"""A training job whose config, encoders and data are settled, and are the same on every rank."""
+"""A training job whose config, encoders and data are resolved, and are the same on every rank."""
 
 import json
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class Prepared:
     resumed: Checkpoint | None
     warm: Checkpoint | None
     constants: dict[str, bytes]  # the files that every checkpoint of this job holds; on rank 0
-    parent_rows: SeenRows | None = None  # those that a warm start's parent has trained on
+    parent_rows: SeenRows | None = None  # the rows that a warm start's parent has trained on
     findings: Findings = field(default_factory=Findings)
     # By split, the rows that earlier candidates of a search have encoded as this job would.
     shared_caches: dict[str, MicroshardCache] | None = None
@@ -42,7 +42,7 @@ class Prepared:
     new_to_parent: bool = True  # whether the parent is known not to have trained on the validation rows
 
     def held_out_readers(self, held_out: Selection | None, world: World, cache_bytes: int) -> dict[str, WindowReader]:
-        """The readers of `valid` and `test`, where those have rows. `held_out` validates unless files are given."""
+        """Returns readers for `valid` and `test`, if they have rows. `held_out` validates unless the user gave rows."""
         selections = {
             "valid": Selection.everything(self.inputs.valid) if self.inputs.valid else held_out,
             "test": Selection.everything(self.inputs.test) if self.inputs.test else None,
@@ -65,7 +65,7 @@ class Prepared:
             reader.cache = self.shared_caches.setdefault(split, reader.cache)
 
     def _without_parent_rows(self, validation: Selection) -> Selection:
-        """A warm start has learned its parent's rows too, so they would flatter both."""
+        """Leaves out the rows that a warm start's parent has trained on, since they would flatter both models."""
         if self.parent_rows is None:
             return validation
         unseen, self.new_to_parent = self.parent_rows.enough_unseen(validation)

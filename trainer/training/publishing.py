@@ -1,4 +1,4 @@
-"""`publish.to` as a callback: when a model is published, and when it is held back."""
+"""The callback behind `publish.to`, which decides when a model is published and when it is held back."""
 
 import logging
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class Publishing(Callback):
         self._gate: QualityGate | None = None
         self._skills: Skills = {}
         self._reserve: Reserve | None = None
-        self._judged_rows = 0  # of a stream, in the last judgement
+        self._judged_rows = 0  # the stream's rows on which the last model was judged
         if validation and config.publish.hold_back:
             self._gate = QualityGate(prepared, world, scorer_of)
             self._gate.take_examples(validation.plan.selection)
@@ -53,8 +53,8 @@ class Publishing(Callback):
         else:
             world.broadcast(lambda: check_may_go_unjudged(prepared))
         self._reason: str | None = None  # why the model that was judged last must not be published
-        self._offered: int | None = None  # the last step
-        self._chosen_step = 0  # of the model from which a final pass begins
+        self._offered: int | None = None  # the step of the last model that was offered
+        self._chosen_step = 0  # the step of the model from which a final pass begins
         self._failed = False
         self.offers_steps = True  # False for a model that is whole only at the end
         self.final_pass_follows = False  # the chosen model is then judged, and its successor published
@@ -69,7 +69,8 @@ class Publishing(Callback):
             self._offer(state, state.progress.step)
 
     def in_pause(self, state: TrainingState) -> None:
-        if self.pauses_at(state, step := state.progress.step) and step not in (self._first_step, self._offered):
+        step = state.progress.step
+        if self.pauses_at(state, step) and step not in (self._first_step, self._offered):
             self._offer(state, step)
         if self._reserve and self._world.all_gather(self._reserve.due)[0]:
             self._judge_on_stream()
@@ -78,7 +79,8 @@ class Publishing(Callback):
     def after_last_step(self, state: TrainingState) -> None:
         best = state.progress.best
         step = state.progress.step
-        if step != self._offered and not (self.final_pass_follows or (self._gate and best and best["step"] != step)):
+        best_is_restored_next = self._gate and best and best["step"] != step
+        if step != self._offered and not (self.final_pass_follows or best_is_restored_next):
             self._offer(state, step)
 
     def after_restore(self, state: TrainingState) -> None:
@@ -103,6 +105,7 @@ class Publishing(Callback):
             log.warning("This run's model was held back from %s: %s. %s", target, reason, OVERRULE)
 
     def _offer(self, state: TrainingState, step: int, base: bool = False) -> None:
+        """Publishes the model as it is now, unless the quality gate rejects it."""
         if not self._failed:
             self._offered = step
             if self._judge(step):
@@ -144,7 +147,7 @@ class Publishing(Callback):
 
     def _publish(self, progress: Progress, step: int, base: bool) -> None:
         assert self._publisher is not None
-        # A model that nobody has judged still has a past, by which a later job can tell broken labels.
+        # Without a gate, the validation's skills are stored, so that a later job can still detect broken labels.
         skills = self._skills or (progress.best or {}).get("skills", {})
         notes = Notes(skills, list(self._prepared.findings.leaks), self._seen_rows())
         self.summary["published"] += 1

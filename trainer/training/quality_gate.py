@@ -1,4 +1,8 @@
-"""Holds a model against the one that is being served, on a sample of the validation examples."""
+"""Compares a model with the one that is being served, on a sample of the validation examples.
+
+Where both can be scored on examples that neither has seen, a paired test decides. Otherwise each model's skill on its
+own validation examples is compared.
+"""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -29,22 +33,28 @@ from jagline.trainer.tasks.metrics.base import Outcomes
 from jagline.trainer.tasks.registry import Tasks
 from jagline.trainer.training.prepared import Prepared
 from jagline.trainer.training.served import guarded_base, same_meaning
+from jagline.trainer.training.streams.base import serialized
 
 log = logging.getLogger("jagline")
 
 _READ_ROWS = 1_000_000
-# Clearly worse is worse by this much, and beyond chance. The others are shares of the served model's figure.
+_CACHE_BYTES = 1 << 28
+# A model is clearly worse if it is worse beyond chance, and by a margin. That of the AUC is absolute, and the others
+# are shares of the served model's figure.
 _AUC_MARGIN = 0.01
 _MARGINS = {"logloss": 0.05, "rmse": 0.025, "ndcg@10": 0.1}
 _NEAR_PERFECT_SKILL = 0.9
-_PERSONAL = "beyond popularity"  # among the skills: the gain in NDCG over the impersonal model
+_GAIN_OVER_POPULARITY = "beyond popularity"  # among the skills: the gain in NDCG over the impersonal model
 
 # Gives a scorer of these examples, with the new model as it is at that moment.
 ScorerOf = Callable[[WindowReader], Scorer]
 
 
 class QualityGate:
-    """All ranks call the public methods, between stretches of training. The state is rank 0's."""
+    """Decides whether a model may be published.
+
+    All ranks call the public methods, between stretches of training. Only rank 0 keeps the state.
+    """
 
     def __init__(self, prepared: Prepared, world: World, scorer_of: ScorerOf) -> None:
         self._prepared = prepared
@@ -53,28 +63,32 @@ class QualityGate:
         self._tasks = Tasks(self._config)
         self._world = world
         self._scorer_of = scorer_of
-        self.skills: Skills = {}  # of the model that was judged last
+        self.skills: Skills = {}  # the skills of the model that was judged last
         self._follower: Follower[LoadedModel] | None = None
-        self._served_skills: Skills = {}  # on the validation examples of its own day
+        self._served_skills: Skills = {}  # the served model's, on its own validation examples
         self._served: dict[str, Outcomes] = {}  # by task, for every sampled example
-        self._unseen = True  # whether the served model is known not to have trained on those
-        self._like_its_own = True
+        self._unseen = True  # whether the served model is known not to have trained on the sample
+        self._equally_hard = True  # whether the sample is as hard as the served model's own validation examples
         self._new_leak: str | None = None
         self._impersonal: Outcomes | None = None
-        self._served_gain: list[float] | None = None  # over that, on its own day
+        self._served_gain: list[float] | None = None  # the served model's own gain over the impersonal one
 
     def take_examples(self, validation: Selection | None, arriving: bool = False) -> None:
         """Samples the examples to judge on, and has the served model score them. Only rank 0 needs `validation`.
 
         Examples that are `arriving` on a stream are new to any model. More will come, so the served one stays loaded.
         """
-        content = _serialized(self._sample(validation)) if validation and self._world.is_rank_zero else b""
+        content = serialized(self._sample(validation)) if validation and self._world.is_rank_zero else b""
         sample = MemorySource(pa.ipc.open_stream(self._world.broadcast_bytes(content)).read_all())
-        self._reader = scoring_reader(Selection.everything(sample), self._prepared.encoder, self._world, True, 1 << 28)
+        self._reader = scoring_reader(
+            Selection.everything(sample), self._prepared.encoder, self._world, labelled=True, cache_bytes=_CACHE_BYTES
+        )
         if self._follower:
             self._score_served(self._follower.model, sample)
-        if self._world.is_rank_zero and (plain := self._workload.impersonal_scorer(self._prepared.encoder, sample)):
-            self._impersonal = plain.scored(plain.joined(plain.batches({}))).task(0)
+        if self._world.is_rank_zero and (
+            impersonal_scorer := self._workload.impersonal_scorer(self._prepared.encoder, sample)
+        ):
+            self._impersonal = impersonal_scorer.scored(impersonal_scorer.joined(impersonal_scorer.batches({}))).task(0)
         if arriving:
             self._unseen = True
         else:
@@ -86,20 +100,20 @@ class QualityGate:
         wanted = [*encoder.columns(labelled=True), *encoder.optional_columns(labelled=True)]
         self._served = {}
         if base := guarded_base(self._config):
-            validation, self._unseen, self._like_its_own = self._workload.common_ground(
+            validation, self._unseen, self._equally_hard = self._workload.common_ground(
                 self._prepared, base, validation
             )
             self._follow_served()
             skills = self._follower.model.skills if self._follower else base.manifest.get("skills", {})
             self._served_skills = {name: skills[name] for name in self._config.tasks if name in skills}
-            self._served_gain = skills.get(_PERSONAL)
+            self._served_gain = skills.get(_GAIN_OVER_POPULARITY)
             self._new_leak = _new_leak(self._prepared.findings.leaks, base, self._served_skills)
             wanted += [column["name"] for column in base.manifest["columns"]]
         columns = list(dict.fromkeys(filter(None, map(validation.source.find, wanted))))
         return sample_rows(validation, columns, self._workload.gate_examples, _READ_ROWS)
 
     def rejection_reason(self) -> str | None:
-        """Why the new model must not be published. If there is no reason, it counts as served from now on."""
+        """Returns why the new model must not be published. If there is no reason, it counts as served from now on."""
         scorer = self._scorer_of(self._reader)
         examples = scorer.gathered(scorer.batches({}))
 
@@ -114,7 +128,7 @@ class QualityGate:
     def _judge(self, scored: Scored) -> str | None:
         self.skills = {}
         served_now: Skills = {}
-        new_bar: dict[str, Outcomes] = {}
+        next_to_beat: dict[str, Outcomes] = {}
         worse = None
         unproven = None
         for index, task in enumerate(self._tasks):
@@ -133,39 +147,46 @@ class QualityGate:
             if fair:
                 worse = worse or paired
             elif paired or task.name not in served_now:
-                unproven = unproven or self._below_its_past(task.name, served_now)
-            # The bar never falls, or many small steps down would all pass.
+                unproven = unproven or self._below_served_record(task.name, served_now)
+            # The scores to beat never get worse, or many small steps down would all pass.
             if not fair or self.skills[task.name][0] >= served_now[task.name][0]:
-                new_bar[task.name] = _of_every_example(scored, index)
+                next_to_beat[task.name] = _of_every_example(scored, index)
         if task_name := lost_task(self._served_skills, served_now, kept_share=-0.25):
             return f"the served model ranks {task_name} backwards on these rows, so their labels may be reversed"
         collapsed = self._collapsed(scored)
         if reason := self._new_leak or worse or self._broken() or collapsed or unproven:
             return reason
-        self._served |= new_bar
+        self._served |= next_to_beat
         self._unseen = True
         return None
 
     def _is_fair(self, task: str, served_now: Skills) -> bool:
-        """A served model that may have seen these examples has not, if it does no better on them than in its day."""
+        """Whether the two models can be compared on these examples.
+
+        A served model that may have seen them is taken not to have, if it does no better here than it did on its own.
+        """
         if task not in served_now or self._unseen:
             return task in served_now
         past = self._served_skills.get(task)
-        return self._like_its_own and past is not None and served_now[task][0] <= past[0]
+        return self._equally_hard and past is not None and served_now[task][0] <= past[0]
 
     def _broken(self) -> str | None:
+        """Returns a reason if the new model has lost most of the skill that the served one had."""
         task = broken_task(self._served_skills, self.skills)
         # A skill that a random split has flattered is no bar for an honest one.
-        if task is None or (not self._like_its_own and has_skill(self.skills[task])):
+        if task is None or (not self._equally_hard and has_skill(self.skills[task])):
             return None
         return f"it has under half the skill at {task} that the served model had, so the data may be broken"
 
     def _collapsed(self, scored: Scored) -> str | None:
-        """A log whose items are shuffled still teaches popularity, and on that log no other model does better."""
+        """Returns a reason if a recommender no longer beats popularity.
+
+        A log whose items are shuffled still teaches popularity, and on that log no other model does better.
+        """
         task = self._tasks[0]
         if self._impersonal is None or not (gain := difference(task, self._impersonal, scored.task(0))):
             return None
-        now = self.skills[_PERSONAL] = [gain.difference, gain.error]
+        now = self.skills[_GAIN_OVER_POPULARITY] = [gain.difference, gain.error]
         if self._served_gain is not None:
             fell = has_skill(self._served_gain) and change(self._served_gain, now) < -2
         else:  # an earlier release recorded no gain
@@ -175,10 +196,10 @@ class QualityGate:
             return "it does no better than recommending the popular items, so the log may be broken"
         return None
 
-    def _below_its_past(self, task: str, served_now: Skills) -> str | None:
-        """Where the two cannot be compared on the same examples, each is taken on examples that it had not seen."""
+    def _below_served_record(self, task: str, served_now: Skills) -> str | None:
+        """Returns a reason if the new model's skill is clearly below what the served one had on its own examples."""
         now = self.skills[task]
-        if (past := self._served_skills.get(task)) is None or not self._like_its_own:
+        if (past := self._served_skills.get(task)) is None or not self._equally_hard:
             blind = task in served_now and has_skill(served_now[task]) and not has_skill(now)
             return f"it shows no skill at {task}, and the served model does" if blind else None
         if change(past, now) < -2 and past[0] - now[0] > 2 * _AUC_MARGIN:
@@ -186,7 +207,7 @@ class QualityGate:
         return None
 
     def _follow_served(self) -> None:
-        """The newest in `publish.to` may import only those of the user's classes that this job names too."""
+        """Loads the newest model in `publish.to`. It may import only custom classes that this job names too."""
         folder = location(str(self._config.publish.to))
 
         def load(bundle: Bundle) -> LoadedModel:
@@ -211,7 +232,7 @@ class QualityGate:
 
 
 def _of_every_example(scored: Scored, index: int) -> Outcomes:
-    """The task's scores, also for the examples that have no label for it."""
+    """Returns the task's scores, including those of the examples that have no label for it."""
     return replace(scored, labels=np.zeros_like(scored.labels)).task(index)
 
 
@@ -226,22 +247,15 @@ def _shared_tasks(new: RunConfig, served: RunConfig) -> list[str]:
 
 
 def _new_leak(leaks: Mapping[str, str], served: Bundle, served_skills: Skills) -> str | None:
-    """A column that gave the label away in the served model's day too is one that the user has accepted."""
+    """Returns a reason if a column newly leaks the label. The user has accepted those that the served model had."""
     accepted = served.manifest.get("leaks", [])
     if any(skill > _NEAR_PERFECT_SKILL for skill, _ in served_skills.values()):  # earlier releases listed no leaks
         accepted = [*accepted, *served.config.features]
     return next((f"its column {column!r} may leak the label" for column in leaks if column not in accepted), None)
 
 
-def _serialized(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return bytes(sink.getvalue())
-
-
 def _worse(task: Task, served: Outcomes, new: Outcomes) -> str | None:
-    """How the new model is clearly worse, if it is."""
+    """Returns how the new model is clearly worse than the served one, if it is."""
     for spec in compared_by(task):
         if spec.key == "auc" and not task.config.soft:
             gain = difference(task, served, new, spec)

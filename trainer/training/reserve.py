@@ -1,4 +1,4 @@
-"""A stream's newest rows wait to be trained, so that the publishing gate always has rows that no model has seen."""
+"""Holds back a stream's newest rows for a while, so that the publishing gate has rows that no model has seen."""
 
 import time
 from typing import NamedTuple
@@ -8,20 +8,20 @@ import pyarrow as pa
 from jagline.batches.stream.reader import StreamReader
 
 _MOST_ROWS = 5000  # on each rank
-_SHARE = 10  # one row in this many, of all so far
+_SHARE = 10  # one in this many of all rows so far is held back
 _IDLE_SECONDS = 5.0
 FEWEST_ROWS = 200
 
 
 class Offer(NamedTuple):
-    """One rank's answer for a step."""
+    """The rows that one rank has for a step."""
 
-    rows: int  # that it may train now
-    waiting: int  # that are neither trained nor judged
+    rows: int  # the rows that it may train now
+    waiting: int  # the rows that are neither trained nor judged
 
 
 class Reserve:
-    """It keeps the rows in order, and holds back none for good: they train once newer ones come, or once judged."""
+    """Delays rows, and neither reorders nor drops any. They are trained once newer ones come, or once judged."""
 
     def __init__(self, reader: StreamReader) -> None:
         self._reader = reader
@@ -41,14 +41,14 @@ class Reserve:
         return Offer(allowed, waiting - allowed - self._cleared)
 
     def note_step(self, rows: int, waiting: int, more_may_come: bool) -> None:
-        """Takes the sums over all ranks. Rank 0's `due` decides, as the ranks' clocks differ."""
+        """Updates `due` from a step's sums over all ranks. Only rank 0's `due` counts, as the ranks' clocks differ."""
         if rows:
             self._last_rows_at = time.monotonic()
         idle = waiting >= FEWEST_ROWS and time.monotonic() - self._last_rows_at > _IDLE_SECONDS
         self.due = bool(waiting) and not rows and (idle or not more_may_come)
 
     def next_in_line(self) -> list[pa.RecordBatch]:
-        """The rows to judge on. A producer may be far ahead, and its latest rows say little about today's model."""
+        """Returns the rows to judge on, which are the oldest waiting. A producer may be far ahead of the model."""
         batches = []
         room = _MOST_ROWS
         for batch in self._reader.upcoming():

@@ -1,4 +1,4 @@
-"""A finished job's `metrics.json` and stored scores."""
+"""Writes a finished job's `metrics.json` and its stored scores."""
 
 import logging
 from collections.abc import Mapping
@@ -27,14 +27,14 @@ def run_metrics(
     readers: Mapping[str, WindowReader],
     results: Mapping[str, Evaluation],
 ) -> dict[str, Any]:
-    """What every job's `metrics.json` has. `readers` and `results` are by split. All ranks call it."""
+    """Returns what every job's `metrics.json` holds. `readers` and `results` are by split. All ranks call it."""
     progress = prepared.progress
     metrics: dict[str, Any] = {"format": FORMAT, "train": _training_figures(prepared, world, first_step)}
     metrics |= {name: result.metrics for name, result in results.items()}
     metrics |= {"tables": {}, "ids": _id_counts(prepared, results), "inputs": prepared.inputs.digest()}
     if "valid" in progress.parent:
         metrics["parent"] = {"valid": progress.parent["valid"], "kept": progress.keeps_parent}
-    caveats = {name: [one.clause for one in prepared.findings.caveats.get(name, ())] for name in results}
+    caveats = {name: [caveat.clause for caveat in prepared.findings.caveats.get(name, ())] for name in results}
     if progress.parent.get("remembers"):
         caveats["valid"].append("the parent may have trained on these rows")
     if any(caveats.values()):
@@ -49,7 +49,7 @@ def run_metrics(
 def write_results(
     prepared: Prepared, run: RunFolder, world: World, metrics: dict[str, Any], results: Mapping[str, Evaluation]
 ) -> dict[str, Any]:
-    """Warns of what the figures show, and writes the scores and then the metrics. Returns those on all ranks."""
+    """Warns of what the figures show, and writes the scores and then the metrics, which all ranks get back."""
 
     def write() -> dict[str, Any]:
         for name, result in results.items():

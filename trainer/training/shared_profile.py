@@ -14,19 +14,19 @@ from jagline.trainer.runtime.distributed import World
 
 
 def invite(world: World, config: RunConfig, train: Source) -> Ranks:
-    """On rank 0, with the config by which it opened `train`."""
+    """Asks the other ranks to help. Rank 0 calls it, with the config by which it opened `train`."""
     invitation = {"config": config_values(config), "files": Inputs(train, None, None).files()}
     world.broadcast_bytes(json.dumps(invitation).encode())
     return _ranks(world)
 
 
 def dismiss(world: World) -> None:
-    """On rank 0, once, whether or not it invited the others."""
+    """Ends the other ranks' wait. Rank 0 calls it exactly once, whether or not it has invited them."""
     world.broadcast_bytes(b"")
 
 
 def help_rank_zero(world: World, in_memory: Mapping[str, Any]) -> Source | None:
-    """On the other ranks, until dismissed. Gives the training rows if it had to open them."""
+    """Profiles rows on a rank other than 0 until it is dismissed. Returns the training rows if it opened them."""
     if not (content := world.broadcast_bytes()):
         return None
     invitation = json.loads(content)

@@ -1,4 +1,4 @@
-"""SIGINT, SIGTERM and a scheduler's warning during training."""
+"""Catches SIGINT, SIGTERM and a scheduler's warning while a model trains."""
 
 import signal
 import threading
@@ -43,6 +43,6 @@ class Signals:
 
 
 def _is_ours_to_catch(number: int) -> bool:
-    """A script that has a handler of its own for a warning keeps it."""
+    """Whether jagline may handle this warning. A script that has its own handler keeps it."""
     handler = signal.getsignal(number)
     return handler == signal.SIG_DFL or isinstance(getattr(handler, "__self__", None), Signals)

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def opened(config: RunConfig, world: World, run: RunFolder) -> Iterator[Stream]:
+def open_stream(config: RunConfig, world: World, run: RunFolder) -> Iterator[Stream]:
+    """Opens the Kafka topic or the Flight endpoint that `data.train` names."""
     data = config.data
     if len(data.train) > 1:
         raise UserError("data.train must be one stream, or else files. Let a producer send the files' rows.")
@@ -51,7 +52,7 @@ def opened(config: RunConfig, world: World, run: RunFolder) -> Iterator[Stream]:
 
 
 class StreamFeed(Callback):
-    """Its batches also run out whenever the stream is idle, so that the pipeline empties and signals are heard.
+    """Feeds a stream's rows. Its batches run out whenever the stream is idle, so that signals are still heard.
 
     It is a callback too, so that a job whose stream fails saves what it has trained before it ends.
     """
@@ -86,6 +87,7 @@ class StreamFeed(Callback):
         reserve = None if self._released else self._stream.reserve
         offer = reserve.offer(self._rows, seconds) if reserve else Offer(self._rows, 0)
         block, portions, counts = reader.take(offer.rows, 0 if reserve else seconds)
+        # One all-reduce gives every rank the rows of each, followed by five sums.
         state = torch.zeros(world.size + 5, dtype=torch.long)
         state[world.rank] = len(block)
         is_full = len(block) == self._rows
@@ -122,7 +124,7 @@ class StreamFeed(Callback):
         return over
 
     def release(self) -> bool:
-        """Batches at hand are trained first. What is left stays in the journal, or with the broker."""
+        """Stops the stream. Batches at hand are trained first, and the rest stay in the journal or with the broker."""
         self._released = True
         self._stream.reader.replay(None)
         self._stream.reader.endpoint.stop(TOLD_TO_STOP)
@@ -135,7 +137,7 @@ class StreamFeed(Callback):
         return [receipt for portion, moment in trained for receipt in self._receipts(portion, moment)]
 
     def _receipts(self, portion: Portion, moment: datetime) -> Iterator[DataReceipt]:
-        """IDs are counted for a portion as a whole, so its receipts share them by their rows."""
+        """Yields a portion's receipts. Its IDs were counted as a whole, so each receipt gets a share by its rows."""
         tokens = portion.tokens
         rows_left = portion.stop - portion.start
         for shard, start, stop in self._stream.leases(portion):
@@ -148,6 +150,7 @@ class StreamFeed(Callback):
             yield builder.covering(start, stop).build(lease, moment)
 
     def _note(self, portions: list[Portion]) -> None:
+        """Records trained portions, and joins each to the one before if it continues that."""
         for portion in portions:
             self._stream.advance(portion)
             if self._trained and _continues(portion, last := self._trained[-1][0]):

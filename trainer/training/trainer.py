@@ -42,6 +42,8 @@ log = logging.getLogger("jagline")
 
 
 class Trainer:
+    """Runs one job: the loop, the return to the best model, its final pass, its test and its results."""
+
     def __init__(self, prepared: Prepared, run: RunFolder, world: World, callbacks: Sequence[Callback] = ()) -> None:
         self._prepared = prepared
         self._run = run
@@ -136,11 +138,11 @@ class Trainer:
         return evaluate(self._scorer_of(self._readers[split]))
 
     def _more_figures(self) -> dict[str, Any]:
-        """What a subclass adds to `metrics.json`."""
+        """Returns what a subclass adds to `metrics.json`."""
         return {}
 
     def _train(self, state: TrainingState) -> Evaluation | None:
-        """Returns the best model's validation, if this process made it."""
+        """Runs the loop. Returns the best model's validation, unless an earlier process made that."""
         progress = self._progress
         writer = self._prepared.checkpoint_writer(self._run, self._world)
         if not self._prepared.resumed:
@@ -152,7 +154,11 @@ class Trainer:
         return loop.best
 
     def _parent_competes(self) -> bool:
-        """A parent knows nothing of a new task, and would always win on rows that it remembers."""
+        """Whether a warm start's parent is the first model to beat.
+
+        It is not if the job has a new task, of which the parent knows nothing. Nor is it if the parent remembers the
+        validation rows, on which it would always win.
+        """
         prepared = self._prepared
         if not prepared.warm or "valid" not in self._readers:
             return False
@@ -162,21 +168,22 @@ class Trainer:
         result = evaluate(self._scorer_of(self._readers["valid"]))
         now = skills_of(Tasks(self._config), result.metrics, result.scored)
         past = self._progress.parent["skills"]
-        gains = [change(past[task], now[task]) if task in past else math.inf for task in now]
-        # Split-off rows share any damage with the training rows, so the parent is needed only if they show some.
+        gains = [change(past[task], now[task]) if task in past else math.inf for task in now]  # in standard errors
+        # Doing better than on its own data shows that the parent remembers the user's validation rows. Split-off rows
+        # share any damage with the training rows, so there the parent is needed only if it does clearly worse.
         limit = 1 if prepared.inputs.valid else -1
         remembers: bool = self._world.broadcast(lambda: max(gains, default=0) > limit)
         self._progress.parent |= {"valid": result.metrics, "remembers": remembers}
         return not remembers
 
     def _final_rows(self) -> Selection | None:
-        """The held-out rows that the best model is to learn from."""
+        """Returns the held-out rows that the best model is to learn from, if it is to have a final pass."""
         if self._progress.best is None or self._parent_seems_broken():
             return None
         return self._prepared.workload.final_rows(self._prepared)
 
     def _parent_seems_broken(self) -> bool:
-        """Whether the held-out rows made a good parent look useless, which is no lesson to learn."""
+        """Whether a good parent looked useless on the held-out rows. Their labels are then probably broken."""
         progress = self._progress
         earlier = progress.parent.get("skills", {})
         broken = self._world.broadcast(lambda: broken_task(earlier, (progress.best or {}).get("skills", {})))
@@ -200,7 +207,7 @@ class Trainer:
             callback.after_restore(state)
 
     def _final_pass(self, state: TrainingState, rows: Selection) -> dict[str, Any]:
-        """Afterwards the Engine and the test reader are those of the final model."""
+        """Trains on the held-out rows. Afterwards the Engine and the test reader are those of the final model."""
         prepared = self._prepared
         world = self._world
         if self._publishing:
@@ -214,7 +221,7 @@ class Trainer:
         self._write_seen_rows(final.folder, seen)
         if "test" in self._readers:
             test = self._readers["test"].plan.selection
-            self._readers["test"] = scoring_reader(test, final.prepared.encoder, world, True)
+            self._readers["test"] = scoring_reader(test, final.prepared.encoder, world, labelled=True)
         if self._publishing:
             publisher = EnginePublisher(self._engine, final.prepared.progress, prepared.inputs.train)
             self._publishing.after_final_pass(publisher, final.prepared.progress, seen.to_bytes() if seen else None)
@@ -230,7 +237,10 @@ class Trainer:
 
     @cached_property
     def _seen_rows(self) -> SeenRows | None:
-        """Read when first needed, so that it does not delay the first step. A stream has no record."""
+        """The record of the rows that the model trains on, or None for a stream.
+
+        It is read when first needed, so that it does not delay the first step.
+        """
         return self._joined_record(self._prepared.parent_rows, self._plan.selection) if self._plan else None
 
     def _joined_record(self, earlier: SeenRows | None, rows: Selection) -> SeenRows | None:
@@ -242,9 +252,12 @@ class Trainer:
             write_file(run.path / SEEN_ROWS, record.to_bytes())
 
     def _start_from(self, parent: Checkpoint) -> None:
+        """Loads the parent's weights, and notes how well the parent did on its own data."""
         load_parent(self._engine, self._prepared.workload, parent, calibration="valid" in self._readers)
         # A parent that kept its own parent has been measured soundly if it went on to a final pass.
-        if (best := parent.progress.best) and (best["step"] or "checkpoint" in parent.progress.parent):
+        best = parent.progress.best
+        had_final_pass = "checkpoint" in parent.progress.parent
+        if best and (best["step"] or had_final_pass):
             self._progress.parent["skills"] = best.get("skills") or skills_of(Tasks(parent.config), best["metrics"])
         else:  # its own validation rows may have been broken
             self._progress.parent["skills"] = parent.progress.parent.get("skills", {})
@@ -259,7 +272,10 @@ class Trainer:
         return Publishing(self._prepared, self._world, publisher, validation, self._scorer_of, seen_rows)
 
     def _open_data(self) -> tuple[Feed, dict[str, WindowReader]]:
-        """Before any table is allocated, so that a missing column is refused at once."""
+        """Returns the training feed and the held-out readers by split.
+
+        It is called before any table is allocated, so that a missing column is refused at once.
+        """
         config = self._config
         encoder = self._prepared.encoder
         inputs = self._prepared.inputs

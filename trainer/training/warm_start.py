@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from jagline.trainer.workloads.base import Workload
 
 _HEAD = "model/head."
-_NEW_ROWS = -1  # in place of a piece's number
+_NEW_ROWS = -1  # the `folder` of a piece that is not stored
 
 
 def load_parent(engine: "Engine", workload: "Workload", base: Checkpoint, calibration: bool) -> None:
-    """Afterwards the model scores as the parent did. Without `calibration`, it leaves out the parent's."""
+    """Makes the Engine's model score as the parent did. Without `calibration`, the parent's is left out."""
     parent = workload.encoder(base.config, base.statistics)
     try:
         engine.load(_Parent(engine, workload, parent, base), dense_optimizer=False, calibration=calibration)
@@ -37,7 +37,7 @@ class MisfitError(Exception):
 
 
 class _Parent(StoredTables):
-    """The parent's state as this model needs it. An ID that is new to a vocabulary starts from the row that it read."""
+    """The parent's state, adapted to this model. An ID that is new starts from the row for unseen IDs."""
 
     def __init__(self, engine: "Engine", workload: "Workload", parent: Encoder, base: Checkpoint) -> None:
         super().__init__(base.rank_folders)
@@ -46,10 +46,12 @@ class _Parent(StoredTables):
         self._parent = parent
         before = parent.statistics.vocabulary_rows()
         after = engine.encoder.statistics.vocabulary_rows()
+        new_rows = {table: range(before[table], after[table]) for table in before.keys() & after.keys()}
+        # Each added piece refers, by its index, to the stored piece that holds the row for unseen IDs.
         self.pieces += [
-            StoredPiece(piece.table, range(before[piece.table], after[piece.table]), piece.columns, _NEW_ROWS, place)
-            for place, piece in enumerate(self.pieces)
-            if OOV_ROW in piece.rows and before.get(piece.table, 1 << 62) < after.get(piece.table, 0)
+            StoredPiece(piece.table, new_rows[piece.table], piece.columns, _NEW_ROWS, index)
+            for index, piece in enumerate(self.pieces)
+            if OOV_ROW in piece.rows and new_rows.get(piece.table)
         ]
 
     def read(self, piece: StoredPiece) -> Shard:
@@ -64,10 +66,9 @@ class _Parent(StoredTables):
         head = {name.removeprefix(_HEAD): tensor for name, tensor in stored.items() if name.startswith(_HEAD)}
         head = self._workload.carried_head(head, self._parent, self._engine.encoder)
         head = {_HEAD + name: tensor for name, tensor in head.items()}
-        if weight_shapes(head) != weight_shapes(
-            {name: tensor for name, tensor in state.items() if name.startswith(_HEAD)}
-        ):
-            raise MisfitError(False)
+        new_head = {name: tensor for name, tensor in state.items() if name.startswith(_HEAD)}
+        if weight_shapes(head) != weight_shapes(new_head):
+            raise MisfitError(inputs_too=False)
         for name in state.keys() & stored.keys() - head.keys():  # the projections, and each task's calibration
             state[name] = torch.cat([stored[name], state[name][len(stored[name]) :].cpu()])
         return state | head

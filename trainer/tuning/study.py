@@ -200,7 +200,7 @@ class Study:
     def _train(self, settings: dict[str, Any], run: RunFolder, pruning: Callback) -> dict[str, Any]:
         default = self._default.config
         given = self._given
-        settled = None
+        profiled = None
         if spaces.needs_profile(self._space) or given.train.warm_start or not self._workload.shares_profile:
             # All trials must see the same version of the rows.
             given = given.replace(data=given.data.replace(pinned=default.data.pinned))
@@ -211,10 +211,10 @@ class Study:
             config = default.replace(data=data, train=default.train.replace(callbacks=given.train.callbacks))
             config = load_config(config, settings)
             self._inputs = self._inputs or Inputs.open(config, self._in_memory)
-            settled = self._default.statistics, self._inputs
+            profiled = self._default.statistics, self._inputs
         world = join(config.train)
         with run.locked():
-            return run_prepared(prepare(config, self._in_memory, run, world, settled=settled), run, world, [pruning])
+            return run_prepared(prepare(config, self._in_memory, run, world, profiled=profiled), run, world, [pruning])
 
     def _finished(self) -> list[FrozenTrial]:
         """Returns the trials that have ended, without those that a kill has interrupted."""

@@ -51,19 +51,21 @@ class Job:
     warm: Checkpoint | None
 
 
-class Settled(NamedTuple):
-    """The same on every rank."""
+class ResolvedJob(NamedTuple):
+    """What rank 0 has worked out about a job, and has sent to every rank."""
 
-    config: RunConfig  # resolved
-    encoders: bytes  # their stored form
+    config: RunConfig  # with every key filled in
+    encoders: bytes  # the encoders' statistics, as they are stored
     inputs: Inputs
-    parent_rows: "SeenRows | None" = None  # those that a warm start's parent has trained on
+    parent_rows: "SeenRows | None" = None  # the rows that a warm start's parent has trained on
 
 
 class CommonGround(NamedTuple):
+    """The examples on which a new model is compared with the served one."""
+
     examples: "Selection"
     unseen: bool = True  # whether the served model is known not to have trained on them
-    like_its_own: bool = True  # whether they are as hard as those on which it measured its skill
+    equally_hard: bool = True  # whether they are as hard as those on which it measured its skill
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class ExportOptions:
 
 
 class Workload(ABC):
-    """Importing one imports no torch, so that mistakes in the input are refused at once."""
+    """A kind of job. Importing one imports no torch, so that mistakes in the input are refused at once."""
 
     purpose: ClassVar[str]  # what its models do and how they are used, for someone who asks something else of one
     encoder: ClassVar[type[Encoder]]
@@ -94,14 +96,14 @@ class Workload(ABC):
     # Preparing
 
     @abstractmethod
-    def settle(self, job: Job) -> Settled:
+    def resolve(self, job: Job) -> ResolvedJob:
         """Reads the data, and resolves the config. All ranks call it."""
 
-    def prepared(self, job: Job, requested: RunConfig, settled: Settled) -> "Prepared":
-        """The job, ready to train. `requested` is the config as the user gave it, which its checkpoints record."""
+    def prepared(self, job: Job, requested: RunConfig, resolved: ResolvedJob) -> "Prepared":
+        """Returns the job, ready to train. `requested` is the config as the user gave it, which checkpoints record."""
         from jagline.trainer.training.prepared import Prepared
 
-        config, stored, inputs, parent_rows = settled
+        config, stored, inputs, parent_rows = resolved
         encoder = self.encoder(config, Statistics.from_bytes(stored))
         if job.stream:
             job.stream.reader.start(encoder, getattr(inputs.train, "side_tables", []))
@@ -123,11 +125,11 @@ class Workload(ABC):
         return Prepared(self, encoder, inputs, job.stream, progress, job.resumed, job.warm, constants, parent_rows)
 
     def examine(self, prepared: "Prepared", world: "World") -> Findings:
-        """What is wrong with a job's data, before it trains. It refuses what cannot be scored. All ranks call it."""
+        """Returns what is doubtful in the job's data, and refuses what cannot be scored. All ranks call it."""
         return Findings()
 
     def search(self, given: RunConfig, prepared: "Prepared") -> "Search | None":
-        """The search among candidate configs, if the job is to have one."""
+        """Returns the search among candidate configs, if the job is to have one."""
         return None
 
     def check_can_plan(self, from_run: bool) -> None:  # noqa: B027 (most jobs can)
@@ -141,7 +143,7 @@ class Workload(ABC):
     def train(
         self, prepared: "Prepared", run: RunFolder, world: "World", callbacks: Sequence["Callback"]
     ) -> dict[str, Any]:
-        """Returns the content of `metrics.json`."""
+        """Trains the job to its end, and returns the content of `metrics.json`."""
         from jagline.trainer.runtime.environment import import_torchrec
 
         import_torchrec()
@@ -158,63 +160,63 @@ class Workload(ABC):
 
     @abstractmethod
     def carried_head(self, stored: dict[str, "Tensor"], parent: Encoder, child: Encoder) -> dict[str, "Tensor"]:
-        """A warm start's head, from its parent's `stored` weights. Raises `MisfitError` if there can be none."""
+        """Returns a warm start's head from its parent's `stored` weights, or raises `MisfitError`."""
 
     def final_rows(self, prepared: "Prepared") -> "Selection | None":
-        """The held-out examples as training reads them, if the best model is to learn from them in a final pass."""
+        """Returns the held-out examples as training reads them, if there is to be a final pass."""
         return None
 
     def most_final_epochs(self, config: RunConfig) -> int:
-        """More passes over the newest examples alone would make the model forget the others."""
+        """Returns the most epochs of a final pass. More would make the model forget the other examples."""
         return 2
 
     def final_statistics(self, prepared: "Prepared", rows: "Selection") -> Statistics:
-        """On rank 0: the encoders for the final pass, whose vocabularies may have grown by the IDs in `rows`."""
+        """Returns on rank 0 the encoders' statistics for the final pass, which may have learned from `rows`."""
         return prepared.encoder.statistics
 
     # Comparing with an earlier model
 
     def seen_rows(self, prepared: "Prepared", rows: "Selection", world: "World") -> "SeenRows | None":
-        """The record of these training examples, which is whole on rank 0. All ranks call it."""
+        """Returns the record of these training examples, which is whole on rank 0. All ranks call it."""
         return None
 
     def common_ground(self, prepared: "Prepared", served: Bundle, validation: "Selection") -> CommonGround:
-        """On rank 0: the validation examples on which to compare with the model whose base is `served`."""
+        """Returns on rank 0 the validation examples on which to compare with the `served` model."""
         return CommonGround(validation)
 
     def impersonal_scorer(self, encoder: Encoder, examples: "Source") -> "Scorer | None":
-        """Scores in this process with the plain model that broken data would still teach, if there is one."""
+        """Returns a scorer for the simple model that even broken data would teach, if there is one."""
         return None
 
     # Evaluating
 
     @abstractmethod
     def engine_scorer(self, engine: "Engine", reader: "WindowReader") -> "Scorer":
-        """Scores the reader's examples with the Engine's model as it is now."""
+        """Returns a scorer of the reader's examples, with the Engine's model as it is now."""
 
     @abstractmethod
     def served_scorer(self, model: "LoadedModel", examples: "Source", config: RunConfig) -> "Scorer":
-        """Scores, in this process alone, examples that a job with `config` has held out."""
+        """Returns a scorer, in this process alone, of examples that a job with `config` has held out."""
 
     @abstractmethod
     def file_scorer(self, model: "StoredModel", data: Data) -> AbstractContextManager[tuple[str, "Scorer"]]:
-        """For `jagline evaluate`: the name of `data`, and a scorer of the examples in it."""
+        """Gives `jagline evaluate` the name of `data`, and a scorer of the examples in it."""
 
     @abstractmethod
     def scored_class(self) -> type["Scored"]:
-        """What reads the scores that a run has stored."""
+        """Returns the class that reads a run's stored scores."""
 
     def baselines(
         self, prepared: "Prepared", readers: Mapping[str, "WindowReader"], world: "World"
     ) -> dict[str, dict[str, Any]]:
-        """By split and name, the metrics of simple models on the same examples."""
+        """Returns the metrics of simple models on the same examples, by split and then by name."""
         return {}
 
     @abstractmethod
     def verdicts(
         self, config: RunConfig, split: str, result: "Evaluation", baselines: Mapping[str, Any]
     ) -> Iterable[str]:
-        """The warnings that follow from the figures of a split."""
+        """Returns the warnings that follow from the figures of a split."""
 
     # Storing and loading
 

@@ -7,5 +7,5 @@ from jagline.trainer.workloads.rows.workload import LabelledRows
 
 
 def workload_of(*configs: RunConfig) -> Workload:
-    """For a job, give its own config and that of the run which it resumes or starts from."""
+    """Returns the configs' workload. Give a job's own config, and that of the run which it resumes or starts from."""
     return NextItem() if any(map(NextItem.describes, configs)) else LabelledRows()

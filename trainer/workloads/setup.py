@@ -1,4 +1,4 @@
-"""Settles what a training job is, fresh, warm or resumed, and gives every rank the same answer."""
+"""Works out what a training job is, whether fresh, warm or resumed, and gives every rank the same answer."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.inputs import Inputs
 from jagline.trainer.runtime.distributed import World
 from jagline.trainer.training.prepared import Prepared
-from jagline.trainer.workloads.base import Job, Settled
+from jagline.trainer.workloads.base import Job, ResolvedJob
 from jagline.trainer.workloads.choice import workload_of
 
 if TYPE_CHECKING:
@@ -23,22 +23,24 @@ def prepare(
     world: World,
     stream: "Stream | None" = None,
     chosen: RunConfig | None = None,
-    settled: tuple[Statistics, Inputs] | None = None,
+    profiled: tuple[Statistics, Inputs] | None = None,
 ) -> Prepared:
-    """A new run starts from `chosen`, if a search has added keys to `given`.
+    """Returns the job, ready to train. A new run starts from `chosen`, if a search has added keys to `given`.
 
-    With `settled`, `given` is resolved, and another run has already profiled its rows.
+    If another run has already `profiled` the rows, its statistics and inputs are taken over. `given` must then be
+    resolved.
     """
     resumed, warm = _checkpoints(given, run, world)
     workload = workload_of(given, *(start.config for start in (resumed, warm) if start))
     job = Job(given if resumed else chosen or given, in_memory, run, world, stream, resumed, warm)
-    if settled and not resumed:
-        return workload.prepared(job, given, Settled(given, settled[0].to_bytes(), settled[1]))
-    return workload.prepared(job, given, workload.settle(job))
+    if profiled and not resumed:
+        statistics, inputs = profiled
+        return workload.prepared(job, given, ResolvedJob(given, statistics.to_bytes(), inputs))
+    return workload.prepared(job, given, workload.resolve(job))
 
 
 def _checkpoints(given: RunConfig, run: RunFolder, world: World) -> tuple[Checkpoint | None, Checkpoint | None]:
-    """The one to resume, or else the one to warm-start from. Rank 0 checks and holds it."""
+    """Returns the checkpoint to resume and the one to warm-start from, of which at most one is set."""
     resumed = _agreed(run, lambda: run.latest() if run.checkpoints() else None, world)
     if resumed or not given.train.warm_start:
         return resumed, None
@@ -47,6 +49,7 @@ def _checkpoints(given: RunConfig, run: RunFolder, world: World) -> tuple[Checkp
 
 
 def _agreed(run: RunFolder, choose: Callable[[], Checkpoint | None], world: World) -> Checkpoint | None:
+    """Returns on all ranks the checkpoint that rank 0 chooses, checks and holds."""
     chosen = choose() if world.is_rank_zero else None
     name = world.broadcast(lambda: chosen and run.name_of(chosen))
     return chosen or (run.checkpoint_named(name) if name else None)

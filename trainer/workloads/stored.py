@@ -1,4 +1,4 @@
-"""A stored model, whether a run or a bundle. Heavy imports wait until the caller's input has been checked."""
+"""Opens a stored model, whether a run or a bundle. Heavy imports wait until the caller's input has been checked."""
 
 import tempfile
 from abc import ABC, abstractmethod
@@ -42,9 +42,9 @@ Model = TypeVar("Model", bound="LoadedModel")
 
 
 def open_model(path: LocationLike, overrides: Overrides = (), allow_custom_head: bool = False) -> "StoredModel":
-    """A run's best model, an exported bundle, or the newest model in a folder that training publishes to.
+    """Opens a run's best model, an exported bundle, or the newest model in a folder that training publishes to.
 
-    A bundle imports a class of the user's only with `allow_custom_head`.
+    A bundle imports the user's own classes only with `allow_custom_head`.
     """
     path = location(path)
     if is_bundle(path):
@@ -60,7 +60,7 @@ def is_bundle(path: LocationLike) -> bool:
 
 
 def follow(path: LocationLike, allow_custom_head: bool = False, device: str = "cpu") -> "Follower[LoadedModel]":
-    """A run, a bundle or a publication for the server. Each new base may be of either workload."""
+    """Loads a run, a bundle or a publication for the server. Each new base may be of either workload."""
     from jagline.trainer.bundles.model import Loading
     from jagline.trainer.runtime.single_process import device_named
 
@@ -72,7 +72,7 @@ def follow(path: LocationLike, allow_custom_head: bool = False, device: str = "c
 
 
 class StoredModel(ABC):
-    """`trained_config` is the stored one, and `config` is that for this machine and under the caller's overrides."""
+    """A run or a bundle. `trained_config` is its stored config; `config` is that for this machine, with overrides."""
 
     def __init__(self, path: LocationLike, trained_config: RunConfig, overrides: Overrides) -> None:
         configure_logging()
@@ -84,30 +84,30 @@ class StoredModel(ABC):
     @property
     @abstractmethod
     def inputs(self) -> list[Input]:
-        """What the model has read, which no output may replace."""
+        """The files that the model has read, which no output may replace."""
 
     @property
     @abstractmethod
     def shares(self) -> Shares | None:
-        """The shares of unseen and missing values that it met in validation. Ask once it has scored."""
+        """The shares of unseen and missing values that it met in validation. A bundle knows them once it has scored."""
 
     @abstractmethod
     def seen_rows(self) -> SeenRows | None:
-        """The record of what it has trained on, if one was stored."""
+        """Returns the record of the rows that it has trained on, if one was stored."""
 
     @abstractmethod
     def load(self, kind: type[Model], device: "torch.device") -> Model:
-        """The whole model in this process, without torchrec."""
+        """Loads the whole model into this process, without torchrec."""
 
     @abstractmethod
     def row_scorer(self, source: Source, labelled: bool) -> "Scorer":
-        """For what `open_rows` gave."""
+        """Returns a scorer of the rows that `open_rows` gave."""
 
     @abstractmethod
     def _open_rows(self, data: Data, labelled: bool) -> Source: ...
 
     def open_rows(self, data: Data, labelled: bool) -> Source:
-        """Rows that have the model's columns, read under its input contract."""
+        """Opens rows under the model's input contract, and checks that they have its columns."""
         self.workload.require(LabelledRows, self.path)
         return self._open_rows(data, labelled)
 
@@ -121,14 +121,14 @@ class StoredModel(ABC):
         return self.load(RowModel, torch.device("cpu"))
 
     def world(self) -> "World":
-        """The ranks that torchrun has started, or else this process alone."""
+        """Joins the ranks that torchrun has started, or else returns this process alone."""
         from jagline.trainer.runtime.single_process import join_if_launched
 
         return join_if_launched(self.config.train)
 
 
 class StoredRun(StoredModel):
-    """It scores rows through the Engine, at any world size, since its tables need not fit one machine."""
+    """A run. It scores rows through the Engine, at any world size, since its tables need not fit one machine."""
 
     def __init__(self, path: LocationLike, overrides: Overrides = (), final: bool = True) -> None:
         """Without `final`, the model is that from before the run's final pass."""
@@ -143,7 +143,7 @@ class StoredRun(StoredModel):
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        """The best one, which is held from now on."""
+        """The best checkpoint, which is held against pruning from now on."""
         return self._folder.best() if self._final else self._folder.chosen()
 
     @property
@@ -169,7 +169,7 @@ class StoredRun(StoredModel):
             return kind(bundle, Loading(allow_custom_head=True, device=device, exact=True))
 
     def engine(self, as_a_bundle: bool = False) -> "Engine":
-        """The model on all ranks. `as_a_bundle` it computes in fp32, whatever it was trained in."""
+        """Loads the model on all ranks. With `as_a_bundle` it computes in fp32, whatever it was trained in."""
         import_torchrec()
         from jagline.embeddings.checkpoint.state import StoredTables
         from jagline.trainer.runtime.distributed import join
@@ -204,7 +204,7 @@ class StoredRun(StoredModel):
 
 
 class StoredBundle(StoredModel):
-    """It scores rows in one process."""
+    """A bundle, which scores rows in one process."""
 
     def __init__(self, path: LocationLike, overrides: Overrides, allow_custom_head: bool) -> None:
         super().__init__(path, newest_base(path).config, overrides)

@@ -18,7 +18,10 @@ TOLD_TO_STOP = "the trainer was told to stop"
 
 
 class Stream(ABC):
-    """All ranks call `sample`, `listen`, `checkpoint` and `gathered` together. `stored` is a `Progress.stream`."""
+    """The base class of streams.
+
+    All ranks call `sample`, `listen`, `checkpoint` and `gathered` together. A `stored` argument is a `Progress.stream`.
+    """
 
     def __init__(self, reader: StreamReader, world: World) -> None:
         self.reader = reader
@@ -26,11 +29,11 @@ class Stream(ABC):
         self._world = world
 
     def follow(self, parent: Mapping[str, Any]) -> None:  # noqa: B027 (only a stream that can be read again needs it)
-        """Tells a warm start, before anything else, the `Progress.stream` of its parent."""
+        """Takes the `Progress.stream` of a warm start's parent. It is called before any other method."""
 
     @abstractmethod
     def sample(self) -> Any:
-        """On rank 0, the first rows to infer features from, as a table or with a table's `len` and `slice`."""
+        """Returns on rank 0 the first rows, to infer features from. They have a table's `len` and `slice`."""
 
     @abstractmethod
     def listen(self, stored: Mapping[str, Any]) -> None:
@@ -38,21 +41,21 @@ class Stream(ABC):
 
     @abstractmethod
     def advance(self, portion: Portion) -> None:
-        """Notes that the portion is trained or skipped. Those of one place come in order."""
+        """Notes that the portion is trained or skipped. The portions of one partition or journal come in order."""
 
     @abstractmethod
     def leases(self, portion: Portion) -> Iterator[tuple[Microshard, int, int]]:
-        """For receipts: each piece of the stream that the portion touches, and the range of it that it covers."""
+        """Yields each piece of the stream that the portion touches, with the start and stop of the rows covered."""
 
     @abstractmethod
     def checkpoint(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The next `Progress.stream`."""
+        """Returns the `Progress.stream` to store now."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def patience(self, others_are_busy: bool) -> float:
-        """How many seconds this rank waits to fill its next batch."""
+        """Returns how many seconds this rank waits to fill its next batch."""
         return FILL_SECONDS
 
     @property
@@ -61,8 +64,8 @@ class Stream(ABC):
         return None
 
     def gathered(self, batches: list[pa.RecordBatch]) -> pa.Table | None:
-        """On rank 0, the batches of all ranks as one table."""
-        parts = self._world.gather_bytes(_serialized(self._joined(batches)))
+        """Returns on rank 0 the batches of all ranks as one table."""
+        parts = self._world.gather_bytes(serialized(self._joined(batches)))
         return self._joined([pa.ipc.open_stream(part).read_all() for part in parts]) if parts else None
 
     def _joined(self, parts: list[Any]) -> pa.Table:
@@ -74,7 +77,7 @@ class Stream(ABC):
             ) from None
 
 
-def _serialized(table: pa.Table) -> bytes:
+def serialized(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)

@@ -40,7 +40,7 @@ class FlightStream(Stream):
         self._checkpointed = False
 
     def journal(self, stored: Mapping[str, Any]) -> Journal:
-        """All ranks call it together. The first call opens it, at the position that `Progress.stream` has stored."""
+        """Returns this rank's journal. The first call, which all ranks make together, opens it at `stored`."""
         if self._journal is None:
             world = self._world
             world.broadcast(self._run.mark)  # a folder that is no run would be removed after an error
@@ -71,7 +71,7 @@ class FlightStream(Stream):
         yield Microshard(f"{portion.producer}/{portion.sequence}", 0, portion.rows), portion.start, portion.stop
 
     def checkpoint(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Batches stay until the checkpoint after theirs, in case that one is damaged."""
+        """Returns the position to store. Trained batches stay for one more checkpoint, in case this one is damaged."""
         journal = self.journal(stored)
         self._prune(journal)
         self._checkpointed = True
@@ -100,8 +100,10 @@ class FlightStream(Stream):
         self._sequences = dict(list(self._sequences.items())[-_REMEMBERED_PRODUCERS:])
 
     def sample(self) -> pa.Table | None:
-        """The first rows of all ranks. They are kept, and trained like any others."""
-        self._cleanup.enter_context((signals := Signals()).caught())  # what is acknowledged must be trained
+        """Returns the first rows of all ranks. They are kept, and trained like any others."""
+        # Acknowledged rows must still be trained, so from here on a signal must not end the process at once.
+        signals = Signals()
+        self._cleanup.enter_context(signals.caught())
         self.listen({})
         world = self._world
         first_seen = None

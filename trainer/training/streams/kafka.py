@@ -80,7 +80,7 @@ class KafkaStream(Stream):
         self._inlet.stop(self._inlet.reason or "the trainer stopped consuming")
 
     def patience(self, others_are_busy: bool) -> float:
-        """A rank whose partitions are quiet must not slow down those that have a backlog."""
+        """Returns no wait for a rank whose partitions are quiet, as it must not slow down those with a backlog."""
         return 0 if others_are_busy and self._inlet.is_dry else FILL_SECONDS
 
     @property
@@ -88,7 +88,7 @@ class KafkaStream(Stream):
         return self._inlet.failure if self.reader.has_received_all else None
 
     def _joined(self, parts: list[Any]) -> pa.Table:
-        """A word among the IDs of some messages makes their column text, and the contract reads text as well."""
+        """Joins the parts. A column that is text in some of them becomes text in all, which the contract can read."""
         tables = [pa.table(part) for part in parts]
         kinds: dict[str, set[pa.DataType]] = {}
         for field in (field for table in tables for field in table.schema):
@@ -105,7 +105,7 @@ class KafkaStream(Stream):
         return Topic(self._data.train[0], self._data.stream.kafka)
 
     def _positions(self, stored: Mapping[str, Any]) -> dict[int, Position]:
-        """Of all partitions, as of the last checkpoint. On the first call, rank 0 asks the broker."""
+        """Returns each partition's position as of the last checkpoint. On the first call, rank 0 asks the broker."""
         if self._offsets is None:
             offsets, ends = self._world.broadcast(lambda: self._beginning(Offsets.from_dict(stored.get("kafka"))))
             self._offsets = Offsets.from_dict(offsets)
@@ -127,7 +127,9 @@ class KafkaStream(Stream):
         if known is None and start is None and self._parent.cluster == cluster:
             known = self._parent.topics.get(topic.name)
         if known is None:
-            positions = {partition: Position(ends[start == "latest"]) for partition, ends in ranges.items()}
+            positions = {
+                partition: Position(end if start == "latest" else first) for partition, (first, end) in ranges.items()
+            }
         else:  # a partition that was added since is read from its beginning
             positions = dict.fromkeys(partitions, Position(0)) | known
         for partition, position in positions.items():

@@ -119,7 +119,7 @@ def train_ranker(rows: pa.Table, config: RunConfig, run: RunFolder, world: World
     workload = LabelledRows()
     job = Job(_ranker_config(config, rows), {"train": rows}, run, world, None, None, None)
     with quiet():
-        prepared = workload.prepared(job, job.given, workload.settle(job))
+        prepared = workload.prepared(job, job.given, workload.resolve(job))
         Trainer(prepared, run, world).run()
     if not world.is_rank_zero:
         return {}

@@ -26,14 +26,14 @@ from jagline.trainer.runs.warm_start import describe_changes, warm_config
 from jagline.trainer.storage.locations import shown
 from jagline.trainer.training.served import guarded_base
 from jagline.trainer.training.shared_profile import check_same_view
-from jagline.trainer.workloads.base import Job, Settled
+from jagline.trainer.workloads.base import Job, ResolvedJob
 from jagline.trainer.workloads.next_item.history import events_of_parent, events_of_served
 from jagline.trainer.workloads.next_item.inputs import EventInputs, Logs, Past, event_inputs
 
 log = logging.getLogger("jagline")
 
 
-def settle_events(job: Job) -> Settled:
+def resolve_events(job: Job) -> ResolvedJob:
     """Returns the job's resolved config, its fitted encoders and its rows. All ranks must call it."""
     world = job.world
     draft = _draft_config(job)
@@ -63,14 +63,14 @@ def settle_events(job: Job) -> Settled:
     inputs = event_inputs(logs, draft, job.run, world, Past(job.resumed is not None, earlier_traits, trained_until))
     _check_rows(inputs)
     if job.resumed:
-        return Settled(draft, job.resumed.statistics.to_bytes(), inputs, parent_events)
+        return ResolvedJob(draft, job.resumed.statistics.to_bytes(), inputs, parent_events)
 
     draft = with_log_defaults(draft, inputs.traits, inputs.summary["events"])
     train = draft.train.replace(final_pass=inputs.summary["final_pass"])
     draft = draft.replace(data=draft.data.replace(**inputs.summary["data"]), train=train)
     config, statistics = _fit(draft, inputs, job.warm) if world.is_rank_zero else (draft, b"")
     config = load_config(world.broadcast(lambda: config_values(config)))
-    return Settled(config, world.broadcast_bytes(statistics), inputs, parent_events)
+    return ResolvedJob(config, world.broadcast_bytes(statistics), inputs, parent_events)
 
 
 def _with_validation_for_gate(config: RunConfig) -> RunConfig:

@@ -20,7 +20,7 @@ from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.runtime.environment import import_torchrec
 from jagline.trainer.training.findings import Findings
-from jagline.trainer.workloads.base import CommonGround, ExportOptions, Job, Settled, Workload
+from jagline.trainer.workloads.base import CommonGround, ExportOptions, Job, ResolvedJob, Workload
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,10 +50,10 @@ class NextItem(Workload):
     def describes(config: RunConfig) -> bool:
         return config.events.enabled
 
-    def settle(self, job: Job) -> Settled:
-        from jagline.trainer.workloads.next_item.setup import settle_events
+    def resolve(self, job: Job) -> ResolvedJob:
+        from jagline.trainer.workloads.next_item.setup import resolve_events
 
-        return settle_events(job)
+        return resolve_events(job)
 
     def examine(self, prepared: "Prepared", world: "World") -> Findings:
         from jagline.trainer.workloads.next_item.inputs import inputs_of

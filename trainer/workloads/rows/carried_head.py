@@ -13,7 +13,7 @@ from jagline.trainer.training.warm_start import MisfitError, weight_shapes
 
 
 def carried_head(stored: dict[str, Tensor], parent: Encoder, child: Encoder) -> dict[str, Tensor]:
-    """The weights under which the child's head scores as the parent's did with `stored`."""
+    """Returns the weights under which the child's head scores as the parent's did with `stored`."""
     config = child.config
     old, new = (HeadInputs(model.layout, shapes_of(model.layout, Tasks(model.config))) for model in (parent, child))
     if _names(old) == _names(new):
@@ -23,15 +23,16 @@ def carried_head(stored: dict[str, Tensor], parent: Encoder, child: Encoder) -> 
         try:
             trained = build_head(old.shapes, config.model)
         except UserError:  # its keys name one of the new inputs
-            raise MisfitError(False) from None
+            raise MisfitError(inputs_too=False) from None
         if weight_shapes(trained.state_dict()) != weight_shapes(stored):
-            raise MisfitError(False)
+            raise MisfitError(inputs_too=False)
         trained.load_state_dict(stored)
         if (state := transferred(trained, old, new, config.model)) is None:
-            raise MisfitError(True)
+            raise MisfitError(inputs_too=True)
     return dict(state)
 
 
 def _names(inputs: HeadInputs) -> tuple[object, ...]:
+    """Returns the names of all the head's inputs and outputs, to compare two heads by."""
     sequences = tuple((spec.name, spec.id_columns, spec.number_columns) for spec in inputs.layout.sequences)
     return inputs.shapes.fields, tuple(inputs.dense), sequences, inputs.shapes.tasks

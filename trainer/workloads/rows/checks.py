@@ -10,7 +10,7 @@ from jagline.trainer.training.prepared import Prepared
 
 
 def check_held_out_rows(prepared: Prepared, world: World) -> None:
-    """All ranks call it, and each encodes a share of the rows."""
+    """Encodes every validation and test row once. All ranks call it, and each takes a share."""
     config = prepared.encoder.config
     inputs = prepared.inputs
     selections = {"test": Selection.everything(inputs.test) if inputs.test else None}
@@ -25,9 +25,10 @@ def check_held_out_rows(prepared: Prepared, world: World) -> None:
         shares = world.all_gather(_label_ranges(prepared, selection, world))
         if problem := next((share for share in shares if isinstance(share, str)), None):
             raise UserError(problem)
-        varies = any(len({value for share in shares for value in share[task]}) > 1 for task in range(len(config.tasks)))
-        picks = config.train.epochs > 1 or config.train.eval_every_steps or prepared.warm
-        if name == "valid" and inputs.valid and inputs.valid.rows and picks and not varies:
+        labels_by_task = [{label for share in shares for label in share[task]} for task in range(len(config.tasks))]
+        labels_vary = any(len(labels) > 1 for labels in labels_by_task)
+        picks_a_model = config.train.epochs > 1 or config.train.eval_every_steps or prepared.warm
+        if name == "valid" and inputs.valid and inputs.valid.rows and picks_a_model and not labels_vary:
             raise UserError(
                 f"The rows of {inputs.valid.name} (data.valid) have no labels, or all the same one, so they cannot "
                 "pick the best model. Give rows with every class, or leave --valid out to have some split off."
@@ -35,10 +36,10 @@ def check_held_out_rows(prepared: Prepared, world: World) -> None:
 
 
 def _label_ranges(prepared: Prepared, selection: Selection, world: World) -> list[list[float]] | str:
-    """For each task, the least and the greatest labels of this rank's rows; or what is wrong with those rows."""
+    """Returns each task's least and greatest labels among this rank's rows, or else what is wrong with those rows."""
     ranges: list[set[float]] = [set() for _ in prepared.encoder.labels]
     try:
-        reader = scoring_reader(selection, prepared.encoder, world, True)
+        reader = scoring_reader(selection, prepared.encoder, world, labelled=True)
         for lease in reader.plan.leases(0)[world.rank :: world.size]:
             window = reader.read(lease)
             labels = window.rows.take(window.order[window.order >= 0]).columns["labels"]

@@ -32,6 +32,7 @@ _SAMPLE_ROWS_WITH_SEQUENCES = 256
 
 
 def write_checked(run: "StoredRun", writer: BundleWriter, options: ExportOptions) -> dict[str, Any]:
+    """Writes the bundle's files, and returns how far its scores are from the Engine's on a sample of rows."""
     encoder = run.encoder
     config = encoder.config
     source = _training_rows(encoder) if options.data is None else open_rows(options.data, config)
@@ -58,7 +59,7 @@ def write_checked(run: "StoredRun", writer: BundleWriter, options: ExportOptions
 
 
 def _engine_scores(run: "StoredRun", joined_rows: "pa.Table") -> "np.ndarray":
-    """The run's scores through TorchRec and FBGEMM, for rows that have their side tables' columns already."""
+    """Returns the run's scores through TorchRec and FBGEMM, for rows that already have their side tables' columns."""
     engine = run.engine(as_a_bundle=True)
     source = open_rows(joined_rows, run.config.replace(data=run.config.data.replace(joins=[])), every_row=True)
     reader = scoring_reader(Selection.everything(source), engine.encoder, engine.world, labelled=False)
@@ -67,6 +68,7 @@ def _engine_scores(run: "StoredRun", joined_rows: "pa.Table") -> "np.ndarray":
 
 
 def _training_rows(encoder: Encoder) -> Source | None:
+    """Returns the first of the run's validation, test and training files that can still be opened."""
     data = encoder.config.data
     for location in (data.valid, data.test, None if streams(encoder.config) else data.train):
         if location and IN_MEMORY not in location:

@@ -1,4 +1,4 @@
-"""Which rows a run, its parent and the served model have trained on."""
+"""Finds out which rows a run, its parent and the served model have trained on."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ from jagline.trainer.workloads.records import record_of_bundle, record_of_run
 
 
 def record_rows(encoder: Encoder, rows: Selection, world: World) -> SeenRows:
-    """All ranks call it, and each reads a share of the row groups. Only rank 0 gets the whole record."""
+    """Returns the record of these rows, which is whole on rank 0. Each rank reads a share of the row groups."""
     columns, time = world.broadcast(lambda: _identity(encoder, rows))
     record = SeenRows.of(replace(rows, row_groups=rows.row_groups[world.rank :: world.size]), columns, time)
     for content in world.gather_bytes(record.to_bytes())[1:]:
@@ -48,13 +48,14 @@ def rows_of_served(base: Bundle) -> SeenRows:
 
 def common_ground(encoder: Encoder, served: Bundle, validation: Selection) -> CommonGround:
     examples, unseen = rows_of_served(served).enough_unseen(validation)
-    theirs = served.config.data
-    ours = encoder.config.data
+    served_data = served.config.data
+    new_data = encoder.config.data
     flattered = False
-    if theirs.split == "random" and not theirs.valid:  # which puts the future, sessions and copies on both sides
+    # A random split puts the future, sessions and copies on both sides, and so flatters the served model's skill.
+    if served_data.split == "random" and not served_data.valid:
         labels = [task.label for task in encoder.config.tasks.values()]
-        structure = structure_of(validation.source, ours, encoder.columns(), labels)
-        flattered = ours.split != "random" and bool(ours.split == "time" or structure.shared_columns())
+        structure = structure_of(validation.source, new_data, encoder.columns(), labels)
+        flattered = new_data.split != "random" and bool(new_data.split == "time" or structure.shared_columns())
     return CommonGround(examples, unseen, not flattered)
 
 
@@ -64,7 +65,7 @@ def _identity(encoder: Encoder, rows: Selection) -> tuple[list[str], str | None]
 
 
 def _files_older_than(base: Bundle) -> list[str]:
-    """The training files that were there when the model was published. None, if one has been written since."""
+    """Returns the training files that were there when the model was published, or none if that cannot be known."""
     published = (base.path / MANIFEST).stat().st_mtime
     found = []
     for location in base.config.data.train:
@@ -84,7 +85,7 @@ def _files_older_than(base: Bundle) -> list[str]:
 def _reconstructed(
     config: RunConfig, statistics: Statistics, paths: Sequence[str], fingerprints: list[list[object]] | None = None
 ) -> SeenRows:
-    """For a model without a record, as earlier releases stored them: from its files, or else from its newest time."""
+    """Returns a record for a model that was stored without one: from its files, or else from its newest time."""
     encoder = Encoder(config, statistics)
     if paths and all(Path(path).is_file() for path in paths):
         with suppress(UserError):

@@ -1,4 +1,4 @@
-"""The rows on which an export checks itself."""
+"""Makes up rows on which to check an export, for a run whose own rows are not at hand."""
 
 from collections.abc import Mapping, Sequence
 
@@ -22,7 +22,7 @@ def made_up_rows(
     dynamic_ids: Mapping[str, np.ndarray],
     rows: int,
 ) -> pa.Table:
-    """IDs that the tables and side tables know, numbers like those of training, and some nulls."""
+    """Returns rows with IDs that the tables and side tables know, numbers like those of training, and some nulls."""
     rng = np.random.default_rng(0)
     config = encoder.config
     statistics = encoder.statistics

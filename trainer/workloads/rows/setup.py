@@ -1,6 +1,7 @@
-"""Settles a job on labelled rows. Rank 0 resolves the config, and the other ranks help it to profile the rows."""
+"""Resolves a job on labelled rows. Rank 0 fits the config, and the other ranks help it to profile the rows."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,14 +25,14 @@ from jagline.trainer.runs.warm_start import describe_changes, for_rows, warm_con
 from jagline.trainer.storage.locations import shown
 from jagline.trainer.training import shared_profile
 from jagline.trainer.training.served import guarded_base
-from jagline.trainer.workloads.base import Job, Settled
+from jagline.trainer.workloads.base import Job, ResolvedJob
 from jagline.trainer.workloads.records import kept_parent_record
 from jagline.trainer.workloads.rows.history import rows_of_parent, rows_of_served
 
 log = logging.getLogger("jagline")
 
 
-def settle_rows(job: Job) -> Settled:
+def resolve_rows(job: Job) -> ResolvedJob:
     given = job.given
     in_memory = job.in_memory
     world = job.world
@@ -63,7 +64,7 @@ def settle_rows(job: Job) -> Settled:
     config = load_config(message["config"])
     inputs = inputs or Inputs.open(config, in_memory, train)
     shared_profile.check_same_view(inputs.files(), message["files"], world)
-    return Settled(config, stored, inputs, parent_rows)
+    return ResolvedJob(config, stored, inputs, parent_rows)
 
 
 def _parent_record(job: Job) -> bytes:
@@ -86,51 +87,68 @@ def _resume(
 
 
 def _start(job: Job, sample: Any, parent_rows: SeenRows | None) -> tuple[RunConfig, Statistics, Inputs]:
-    """`sample` is what a stream's features are inferred from."""
-    given = job.given
-    in_memory = job.in_memory
+    """Fits a new run's config and encoders. On a stream, `sample` is its first rows or the paths of some like them."""
     warm = job.warm
-    config = warm_config(given, warm) if warm else given
+    config = warm_config(job.given, warm) if warm else job.given
     if warm:
-        RunFolder(str(given.train.warm_start)).check_head_is_outside(config)
+        RunFolder(str(job.given.train.warm_start)).check_head_is_outside(config)
     config = pinned(config)
-    train = Inputs.open_train(config, in_memory)
-    if sample is not None:  # a stream is one pass, and brings IDs that no sample holds
-        config = config.replace(
-            data=config.data.replace(valid_ratio=0.0),
-            embedding=config.embedding.replace(encoding=config.embedding.encoding or "dynamic"),
-            train=config.train.replace(epochs=config.train.epochs or 1),
-        )
-    if sample is not None and not isinstance(sample, list):
-        source, fitted = _fit_first_rows(sample, config, train, warm)
-    else:
-        source = train if sample is None else open_rows(scoped(sample, config.data), config, train, trained_on=True)
+    train = Inputs.open_train(config, job.in_memory)
+    if sample is None:
+        source = train
+        fitted = _fit_files(job, config, train, parent_rows)
+    elif isinstance(sample, list):
+        config = _with_stream_defaults(config)
+        source = open_rows(scoped(sample, config.data), config, train, trained_on=True)
         config = for_rows(config, warm, source) if warm else config
-        served = guarded_base(config) if sample is None else None
-        if served and config.data.valid_ratio == 0 and not config.data.valid:
-            config = _with_rows_to_judge_on(config)
-        records = [parent_rows, rows_of_served(served) if served and not served.config.events.enabled else None]
-        newest = max((found.newest for found in records if found and found.newest is not None), default=None)
-        ranks = shared_profile.invite(job.world, config, train) if sample is None else None
-        fitted = fit(source, config, warm.statistics if warm else None, ranks=ranks, trained_until=newest)
+        newest = parent_rows.newest if parent_rows else None
+        fitted = fit(source, config, warm.statistics if warm else None, trained_until=newest)
+    else:
+        source, fitted = _fit_first_rows(sample, _with_stream_defaults(config), train, warm)
     contract = settled_contract(source, fitted.config, fitted.statistics)
     if warm:
         contract = with_optional_additions(contract, fitted.config, warm)
     config = fitted.config.replace(data=fitted.config.data.replace(contract=contract))
-    inputs = Inputs.open(config, in_memory, train)
+    inputs = Inputs.open(config, job.in_memory, train)
     for line in summary(fitted):
         log.info("%s", line)
     if warm:
-        known = warm.statistics.vocabulary_rows()
-        added = sum(rows - known.get(table, 1) for table, rows in fitted.statistics.vocabulary_rows().items())
-        log.info("Warm start from %s; the vocabularies gain %s IDs.", warm.path, f"{added:,}")
-        describe_changes(config, warm, source)
+        _describe_warm_start(warm, config, fitted.statistics, source)
     training_rows = inputs.selections(config.data)[0] if sample is None else Selection.everything(source)
     return config, with_background(Encoder(config, fitted.statistics), training_rows), inputs
 
 
+def _fit_files(job: Job, config: RunConfig, train: Source, parent_rows: SeenRows | None) -> Fitted:
+    """Fits the config to the training rows, and holds out rows that the parent and the served model have not seen."""
+    warm = job.warm
+    config = for_rows(config, warm, train) if warm else config
+    served = guarded_base(config)
+    if served and config.data.valid_ratio == 0 and not config.data.valid:
+        config = _with_rows_to_judge_on(config)
+    records = [parent_rows, rows_of_served(served) if served and not served.config.events.enabled else None]
+    newest = max((record.newest for record in records if record and record.newest is not None), default=None)
+    ranks = shared_profile.invite(job.world, config, train)
+    return fit(train, config, warm.statistics if warm else None, ranks=ranks, trained_until=newest)
+
+
+def _with_stream_defaults(config: RunConfig) -> RunConfig:
+    """A stream is trained in one pass, and brings IDs that no sample holds."""
+    return config.replace(
+        data=config.data.replace(valid_ratio=0.0),
+        embedding=config.embedding.replace(encoding=config.embedding.encoding or "dynamic"),
+        train=config.train.replace(epochs=config.train.epochs or 1),
+    )
+
+
+def _describe_warm_start(parent: Checkpoint, config: RunConfig, statistics: Statistics, source: Source) -> None:
+    known = parent.statistics.vocabulary_rows()
+    added = sum(rows - known.get(table, 1) for table, rows in statistics.vocabulary_rows().items())
+    log.info("Warm start from %s; the vocabularies gain %s IDs.", parent.path, f"{added:,}")
+    describe_changes(config, parent, source)
+
+
 def _with_rows_to_judge_on(config: RunConfig) -> RunConfig:
-    """The user wants every row trained on, which the final pass sees to."""
+    """Holds out some rows for the publishing gate. The final pass then trains on them, as the user wants."""
     served = shown(str(config.publish.to))
     log.info("Some rows are held out at first, to compare this model with the one in %s.", served)
     data = config.data.replace(valid_ratio=None)
@@ -140,10 +158,14 @@ def _with_rows_to_judge_on(config: RunConfig) -> RunConfig:
 
 
 def _fit_first_rows(rows: Any, config: RunConfig, like: Source, warm: Checkpoint | None) -> tuple[Source, Fitted]:
-    """`rows` are from `Stream.sample`. A bad value must not end the job yet, so a part without it serves instead."""
+    """Fits the config to a stream's first rows.
+
+    A bad value must not end the job yet. So if the rows have one, ever smaller parts of them are tried.
+    """
     errors: list[UserError] = []
     for parts in (1, 2, 4, 8, 16):
-        for start in range(0, len(rows), size := -(-len(rows) // parts)):
+        size = math.ceil(len(rows) / parts)
+        for start in range(0, len(rows), size):
             try:
                 source = open_rows(rows.slice(start, size), config, like, trained_on=True)
                 fitted = fit(

@@ -1,4 +1,4 @@
-"""Labelled rows in, a score per row and task out."""
+"""The workload of labelled rows, whose model gives a score for each row and task."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from jagline.trainer.bundles.bundle import Bundle, BundleWriter
 from jagline.trainer.runs.inputs import Data
 from jagline.trainer.tasks.registry import Tasks
 from jagline.trainer.training.findings import Findings
-from jagline.trainer.workloads.base import CommonGround, ExportOptions, Job, Settled, Workload
+from jagline.trainer.workloads.base import CommonGround, ExportOptions, Job, ResolvedJob, Workload
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,10 +42,10 @@ class LabelledRows(Workload):
     def describes(config: RunConfig) -> bool:
         return not config.events.enabled
 
-    def settle(self, job: Job) -> Settled:
-        from jagline.trainer.workloads.rows.setup import settle_rows
+    def resolve(self, job: Job) -> ResolvedJob:
+        from jagline.trainer.workloads.rows.setup import resolve_rows
 
-        return settle_rows(job)
+        return resolve_rows(job)
 
     def examine(self, prepared: "Prepared", world: "World") -> Findings:
         from jagline.trainer.diagnosis.data_warnings import examine
