@@ -74,10 +74,11 @@ class TrainConfig(Section):
         description="Whether a scale and a shift of the model's outputs are fitted at each validation. When unset, "
         "they are if there are validation rows.",
     )
-    final_pass: Flag | None = Field(
+    final_pass: Flag | Literal["tallies"] | None = Field(
         None,
         description="Whether the best model, once it has been measured, also trains on the rows that were split off. "
-        "When unset it does after a split by time, and in a pipeline on a log.",
+        "When unset it does after a split by time, and in a pipeline on a log. With `tallies`, only its counts and "
+        "label rates learn from those rows; a split by time or a log takes that as `true`.",
     )
     average_steps: int | None = Field(
         None,

@@ -147,17 +147,23 @@ def extended(config: RunConfig, known: Statistics, rows: Selection) -> Statistic
     pass are too few for the model to follow that.
     """
     plan = DataPlan(rows, config.data.window_rows or _DEFAULT_WINDOW_ROWS)
+    if config.train.final_pass == "tallies":  # No step follows, so a row for a new ID would never be trained.
+        return _with_held_out_tallies(plan, config, known)
     wanted = _wanted_profiles(rows.source, config, declare(rows.source, config, declared_tasks(config)))
     profiles = read_profile(plan, config.data, wanted, [], Ranks()).columns if wanted else {}
     derived = resolve_transforms(plan, config, known, learns=False)
     profiles = profiles | derived.profiles
     statistics = resolve_tables(_transforms_as_columns(config), profiles, known, 1.0, plan.rows).statistics
     distinct = {table: max(count, known.distinct.get(table, 0)) for table, count in statistics.distinct.items()}
-    arrays = dict(statistics.arrays)
-    if config.data.split != "time":
-        for name, by_transform in learn_from_held_out(plan, config, known).items():
-            arrays[name] = arrays[name] | by_transform
-    return replace(statistics, arrays=arrays, distinct=distinct, complete=known.complete)
+    statistics = replace(statistics, distinct=distinct, complete=known.complete)
+    return statistics if config.data.split == "time" else _with_held_out_tallies(plan, config, statistics)
+
+
+def _with_held_out_tallies(plan: DataPlan, config: RunConfig, known: Statistics) -> Statistics:
+    arrays = dict(known.arrays)
+    for name, by_transform in learn_from_held_out(plan, config, known).items():
+        arrays[name] = arrays[name] | by_transform
+    return replace(known, arrays=arrays)
 
 
 def _longest_request(plan: DataPlan, config: RunConfig) -> int:

@@ -189,7 +189,8 @@ def _rates(config: RunConfig, base: Preset, ids: Mapping[str, int], events: set[
         for column in sorted(events)
         if (table := config.features[column].table or "") in ids
     }
-    keys = base.keys | {"embedding.optimizer.lr": 0.05, "train.final_pass": True}
+    # Rates of rare IDs gain from every row. Training on the held-out rows as well made the model overconfident.
+    keys = base.keys | {"embedding.optimizer.lr": 0.05, "train.final_pass": "tallies"}
     meaning = "as damped, with the label rates of IDs and of their pairs"
     return Preset("rates", meaning, keys, transforms=rates | repeats)
 

@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from jagline.batches.features.transforms.derived import transforms_of, with_derived
 from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.opening import open_source
+from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer import Predictor, evaluate, export, predict, train
 from jagline.trainer.bundles.follower import newest_base
 from jagline.trainer.engine import Engine
@@ -133,3 +135,25 @@ def test_a_stored_run_and_publication_score_as_they_did_and_know_their_rows():
     rows = Selection.everything(open_source(pa.concat_tables([drifting_rows(day, 20) for day in range(12)])))
     for record in (rows_of_parent(RunFolder(stored / "run").best()), rows_of_served(newest_base(stored / "live"))):
         assert DataPlan(record.unseen(rows)[0], 4096).rows == 40
+
+
+def test_tallies_learn_from_the_held_out_rows_and_the_weights_stay(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = pa.table({"shop": rng.integers(0, 40, 600), "y": rng.random(600) < 0.3})
+    transforms = {"rate": {"type": "label_rate", "of": ["shop"]}, "rows": {"type": "count", "of": ["shop"]}}
+    keys = ["train.epochs=2", "train.final_pass=tallies", "features.shop.type=id", f"publish.to={tmp_path / 'live'}"]
+    metrics = train({"transforms": transforms}, keys, data=rows, test=rows, label="y", out=tmp_path / "run")
+    assert metrics["final_pass"] == {"rows": metrics["valid"]["rows"], "epochs": 0, "steps": 0}
+    run = RunFolder(tmp_path / "run")
+    final = run.best()
+    shops = rows.to_pandas().groupby("shop")["y"].agg(["sum", "count"])
+    derived = with_derived({"shop": pa.array(shops.index)}, transforms_of(final.config, final.statistics), None)
+    overall = run.chosen().statistics.arrays["transform_overall"]["rate"]
+    rates = np.array(derived["rate"].to_pylist())[:, 0]
+    np.testing.assert_allclose(rates, (shops["sum"] + 8 * overall) / (shops["count"] + 8), rtol=1e-6)
+    assert derived["rows"].to_pylist() == shops["count"].tolist()
+    before, after = (StoredTables(checkpoint.rank_folders).others() for checkpoint in (run.chosen(), final))
+    assert all(after[name].equal(before[name]) for name in after if name.startswith("model/"))
+    served = Predictor.load(tmp_path / "live").predict(rows)
+    np.testing.assert_allclose(served, predict(run.path, rows)["score"], atol=1e-5)
+    assert evaluate(run.path, rows)["logloss"] == pytest.approx(metrics["test"]["logloss"]) and audit(run)["ok"]

@@ -18,6 +18,7 @@ from jagline.configs.run import TrainConfig
 from jagline.embeddings.checkpoint.state import StoredTables
 from jagline.trainer.evaluation.evaluator import recentre
 from jagline.trainer.evaluation.reading import scoring_reader
+from jagline.trainer.runs.checkpoint import CheckpointWriter
 from jagline.trainer.runs.files import remove
 from jagline.trainer.runs.folder import Checkpoint, RunFolder
 from jagline.trainer.runs.state import Progress
@@ -68,7 +69,7 @@ class FinalPass:
         if main.resumed:
             main.inputs.name_as_before(self._plan, main.resumed.job)
         progress = resumed.progress if resumed else self._first_progress(main, steps_per_epoch)
-        self._train = self._settings(config.train, progress.parent["epochs"])
+        self._train = self._settings(config.train, max(progress.parent["epochs"], 1))
         averaging = config.train.replace(average_steps=self._train.average_steps)
         encoder: Encoder = main.workload.encoder(config.replace(train=averaging), Statistics.from_bytes(stored))
         constants = main.constants | {"encoders.safetensors": stored}
@@ -80,12 +81,25 @@ class FinalPass:
         prepared = self.prepared
         progress = prepared.progress
         world = self._world
-        log.info("Final pass: the best model now learns from the %s held-out rows too.", f"{self._plan.rows:,}")
+        takes_steps = progress.parent["epochs"] > 0
+        learner = "the best model now learns" if takes_steps else "the counts and label rates now learn"
+        log.info("Final pass: %s from the %s held-out rows too.", learner, f"{self._plan.rows:,}")
         if prepared.resumed:
             self.engine.load(StoredTables(prepared.resumed.rank_folders))
         else:
             load_parent(self.engine, prepared.workload, self._chosen, calibration=True)
         world.broadcast(lambda: prepared.write_folder(self.folder, self._plan))
+        writer = prepared.checkpoint_writer(self.folder, world)
+        if takes_steps:
+            self._take_steps(writer)
+        elif not prepared.resumed:
+            writer.save(self.engine.tables.pieces(), self.engine.dense_state(), progress, receipts=[], wait=True)
+        return {"rows": self._plan.rows, "epochs": progress.epoch, "steps": progress.step}
+
+    def _take_steps(self, writer: CheckpointWriter) -> None:
+        prepared = self.prepared
+        progress = prepared.progress
+        world = self._world
         config = prepared.encoder.config
         cache = config.data.cache if progress.parent["epochs"] > 1 else 0
         reader = WindowReader(
@@ -97,12 +111,10 @@ class FinalPass:
         )
         console = Console()
         console.before_training(state)
-        writer = prepared.checkpoint_writer(self.folder, world)
         try:
             Loop(state, self.engine, feed, None, writer, [console] if world.is_rank_zero else [], self._recentre).run()
         finally:
             console.close()
-        return {"rows": self._plan.rows, "epochs": progress.epoch, "steps": progress.step}
 
     def _checkpoint_to_resume(self) -> str | None:
         """Returns the name of the checkpoint to resume. It deletes a pass that began from an older best model."""
@@ -121,6 +133,8 @@ class FinalPass:
         epochs = min(epochs_to_best, main.workload.most_final_epochs(config))
         if any(table.reinitialize for table in main.encoder.layout.tables.values()):
             epochs = 1
+        if config.train.final_pass == "tallies":
+            epochs = 0
         return Progress(
             earlier_steps=chosen.earlier_steps + chosen.step,
             best=main.progress.best,

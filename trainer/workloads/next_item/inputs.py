@@ -258,7 +258,7 @@ def _choose_folds(
     ranker_split = None
     if config.events.sources:
         ranker_split = interactions.ranker_split(split, data, traits.mean_history / traits.basket_size)
-    final_pass = config.train.final_pass
+    final_pass = True if config.train.final_pass == "tallies" else config.train.final_pass
     # By default, a pipeline and a model that was validated by time go on to train on the held-out events.
     if final_pass is None and not past.resumes and split and (split.cuts or config.events.sources):
         final_pass = True
