@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 def ours(data: Path, run: Path, seed: int) -> Outcome:
-    """The whole job, with its inference, its search and its checkpoints."""
+    """Runs the whole job, with its inference, its search and its checkpoints."""
     began = time.process_time()
     valid = data / "valid.parquet"
     keys = [f"train.seed={seed}", "train.device=cpu", "train.threads=1"]
@@ -49,26 +49,57 @@ def ours(data: Path, run: Path, seed: int) -> Outcome:
     return Outcome(test["auc"], test["logloss"], time.process_time() - began)
 
 
-def catboost(data: Path, run: Path, seed: int, integer_ids: str) -> Outcome:
-    """400 trees at rate 0.1, stopped early on the rows that `run` validated on."""
+def catboost(data: Path, run: Path, seed: int, integer_ids: str, at_defaults: bool) -> Outcome:
+    """Fits CatBoost at its defaults, or else with 400 trees at rate 0.1 and stopped early on `run`'s validation rows.
+
+    At its defaults it trains on all rows, and validates only if the set has a file for that.
+    """
     began = time.process_time()
     rows = pd.read_parquet(data / "train.parquet")
     test = pd.read_parquet(data / "test.parquet")
+    valid = None
     if (data / "valid.parquet").exists():
         valid = pd.read_parquet(data / "valid.parquet")
-    else:
+    elif not at_defaults:
         held_out = np.isin(np.arange(len(rows)), pd.read_parquet(run / "scores" / "valid.parquet")["row"])
-        rows, valid = rows[~held_out], rows[held_out]
+        valid = rows[held_out]
+        rows = rows[~held_out]
     names = rows.columns.drop("label")
     ids = list(names[names.str.fullmatch(integer_ids) | ~rows[names].dtypes.map(pd.api.types.is_numeric_dtype)])
 
     def inputs(frame: pd.DataFrame) -> pd.DataFrame:
         return frame[names].astype(dict.fromkeys(ids, "string")).fillna(dict.fromkeys(ids, ""))
 
-    model = CatBoostClassifier(400, 0.1, random_seed=seed, thread_count=1, verbose=False, allow_writing_files=False)
-    model.fit(inputs(rows), rows["label"], ids, eval_set=(inputs(valid), valid["label"]), early_stopping_rounds=50)
+    settings = {} if at_defaults else {"iterations": 400, "learning_rate": 0.1, "early_stopping_rounds": 50}
+    model = CatBoostClassifier(**settings, random_seed=seed, thread_count=1, verbose=False, allow_writing_files=False)
+    model.fit(inputs(rows), rows["label"], ids, eval_set=None if valid is None else (inputs(valid), valid["label"]))
     scores = model.predict_proba(inputs(test), thread_count=1)[:, 1]
     return Outcome(roc_auc_score(test["label"], scores), log_loss(test["label"], scores), time.process_time() - began)
+
+
+def comparisons(name: str, rival: str, jagline: list[Outcome], other: list[Outcome]) -> Iterator[Result]:
+    """Compares the outcomes seed by seed."""
+    pairs = list(zip(jagline, other, strict=True))
+    jagline_mean, other_mean = (Outcome(*map(fmean, zip(*side, strict=True))) for side in (jagline, other))
+    yield Result(
+        f"{name}, test AUC less that of {rival}",
+        [first.auc - second.auc for first, second in pairs],
+        unit="",
+        at_least=-0.01,
+        detail=f"means {jagline_mean.auc:.4f} and {other_mean.auc:.4f}",
+    )
+    yield Result(
+        f"{name}, test log loss against {rival}",
+        [first.logloss / second.logloss for first, second in pairs],
+        at_most=1.03,
+        detail=f"means {jagline_mean.logloss:.4f} and {other_mean.logloss:.4f}",
+    )
+    yield Result(
+        f"{name}, CPU time against {rival}",
+        [first.seconds / second.seconds for first, second in pairs],
+        at_most=1.0,
+        detail=f"means {jagline_mean.seconds:.1f} and {other_mean.seconds:.1f} CPU-s",
+    )
 
 
 def measure(folder: Path) -> Iterator[Result]:
@@ -79,21 +110,13 @@ def measure(folder: Path) -> Iterator[Result]:
         if not (data / "train.parquet").exists():
             print(f"Skipping {name}: put it under QUALITY_DATA with examples/prepare_public.py.", file=sys.stderr)
             continue
-        pairs = []
+        jagline = []
+        shortened = []
+        default = []
         for seed in range(REPEATS):
             run = Path(tempfile.mkdtemp(dir=folder))
-            pairs.append((ours(data, run, seed), catboost(data, run, seed, INTEGER_IDS[name])))
-        mine, theirs = (Outcome(*map(fmean, zip(*side, strict=True))) for side in zip(*pairs, strict=True))
-        yield Result(
-            f"{name}, test AUC less CatBoost's",
-            [a.auc - b.auc for a, b in pairs],
-            unit="",
-            at_least=-0.01,
-            detail=f"means {mine.auc:.4f} and {theirs.auc:.4f}; {mine.seconds:.0f} and {theirs.seconds:.0f} CPU-s",
-        )
-        yield Result(
-            f"{name}, test log loss against CatBoost's",
-            [a.logloss / b.logloss for a, b in pairs],
-            at_most=1.03,
-            detail=f"means {mine.logloss:.4f} and {theirs.logloss:.4f}",
-        )
+            jagline.append(ours(data, run, seed))
+            shortened.append(catboost(data, run, seed, INTEGER_IDS[name], at_defaults=False))
+            default.append(catboost(data, run, seed, INTEGER_IDS[name], at_defaults=True))
+        yield from comparisons(name, "CatBoost with 400 trees", jagline, shortened)
+        yield from comparisons(name, "CatBoost's defaults", jagline, default)
