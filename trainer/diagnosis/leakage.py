@@ -22,7 +22,7 @@ _BINS = 64
 
 
 class _Rule(NamedTuple):
-    """When a group of rows counts as deciding a class."""
+    """The limits within which a group of rows counts as deciding a class."""
 
     least_share: float  # of the class that the group must hold
     most_exceptions: float  # as a share of those expected by chance
