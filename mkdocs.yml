@@ -45,7 +45,9 @@ nav:
   - index.md
   - install.md
   - Tutorials:
+      - tutorial-table.md
       - tutorial-log.md
+      - notebooks.md
   - Guides to data:
       - formats.md
       - tables.md

@@ -1,5 +1,6 @@
 """Runs the tutorials from their pages' own code blocks."""
 
+import math
 import os
 import re
 import shutil
@@ -39,3 +40,17 @@ def test_the_log_tutorial(capsys):
     assert metrics["valid"]["ndcg@10"] > 1.5 * metrics["baselines"]["valid"]["popularity"]["ndcg@10"]
     assert "Toy Story 2 | The Matrix" in capsys.readouterr().out
     assert len(pd.read_parquet("collected.parquet")) == 100_003
+
+
+@pytest.mark.slow
+def test_the_table_tutorial(monkeypatch):
+    """The page gets the first 500 rows of each file, on which there is no search, so that it runs in seconds."""
+    read_parquet = pd.read_parquet
+    monkeypatch.setattr(pd, "read_parquet", lambda path: read_parquet(path)[:500])
+    page = DOCS / "tutorial-table.md"
+    variables = follow(page)
+    assert_the_code_made_the_plots(page)
+    assert variables["metrics"]["test"]["auc"] > 0.75 and Path("report.html").is_file()
+    score = variables["explained"]["score"]
+    assert variables["answer"]["scores"] == [pytest.approx(score, abs=1e-5)]
+    assert variables["logit"] == pytest.approx(math.log(score / (1 - score)), abs=1e-3)
