@@ -18,10 +18,15 @@ FOLDERS = ("batches", "configs", "embeddings", "trainer")
 # The pages that lie outside docs/, by their names on the site.
 TOP_LEVEL_PAGES = {"index.md": "README.md", "CHANGELOG.md": "CHANGELOG.md", "CONTRIBUTING.md": "CONTRIBUTING.md"}
 PUBLIC_PACKAGES = ("trainer", "trainer.models", "batches", "configs")
+# These classes have most of their methods from a base class that is not exported.
+WITH_INHERITED_MEMBERS = ("JaglineClassifier", "JaglineRegressor")
 
 
-def on_pre_build(config: MkDocsConfig) -> None:
-    """Links the four folders under one name, as an install has them, since Griffe reads files and not imports."""
+def on_startup(**kwargs: Any) -> None:
+    """Links the four folders under one name, as an install has them, since Griffe reads files and not imports.
+
+    It must come before the config is read, because mkdocstrings ignores a search path that does not exist by then.
+    """
     package = ROOT / "build" / "docs" / "jagline"
     package.mkdir(parents=True, exist_ok=True)
     (package / "__init__.py").touch()
@@ -57,7 +62,9 @@ def api_reference() -> str:
     for package in PUBLIC_PACKAGES:
         names = lazy_exports_of(ROOT.joinpath(*package.split("."), "__init__.py"))
         sections.append(f"## jagline.{package}")
-        sections.extend(f"::: jagline.{package}.{name}" for name in names)
+        for name in names:
+            options = "\n    options: {inherited_members: true}" if name in WITH_INHERITED_MEMBERS else ""
+            sections.append(f"::: jagline.{package}.{name}{options}")
     return "\n" + "\n\n".join(sections)
 
 
