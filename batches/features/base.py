@@ -71,7 +71,8 @@ class Feature(ABC):
             dense_width = 1
 
             def encode(self, rows):
-                return Encoded(dense=[pc.sign(rows[self.column]).fill_null(0).to_numpy()])
+                values = rows[self.column].cast(pa.float64())  # A column without values may have no type.
+                return Encoded(dense=[pc.sign(values).fill_null(0).to_numpy()])
 
 
         rows = pa.table({"balance": [-20.5, 3.0, 71.0, -4.0] * 50, "label": [1, 0, 0, 1] * 50})
