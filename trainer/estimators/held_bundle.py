@@ -5,10 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from jagline.trainer.bundles.bundle import MANIFEST, MODEL, Bundle, check_writable
 from jagline.trainer.bundles.model import Loading
+from jagline.trainer.estimators.isolation import borrowed_generator
 from jagline.trainer.runs.sealed_folder import appearing
 from jagline.trainer.serving.scoring.predictor import Predictor
 from jagline.trainer.storage.locations import LocationLike, location
@@ -23,8 +22,8 @@ class HeldBundle:
 
     @cached_property
     def predictor(self) -> Predictor:
-        # Building the head draws initial weights, which must not move the caller's generator.
-        with tempfile.TemporaryDirectory(prefix="jagline-") as folder, torch.random.fork_rng(devices=[]):
+        # Building the head draws random initial weights, before the stored ones replace them.
+        with tempfile.TemporaryDirectory(prefix="jagline-") as folder, borrowed_generator():
             path = Path(folder, "bundle")
             self.save(path)
             # The bundle comes from this process or from a pickle, and either could already run any code.

@@ -16,16 +16,23 @@ from jagline.trainer.runtime.slurm import current_task
 
 log = logging.getLogger("jagline")
 
-# torch's generator and process group belong to the whole process, so fits on several threads take turns.
-_training = threading.RLock()
+# torch's generator and process group belong to the whole process, so threads take turns with them.
+_torch_lock = threading.RLock()
 
 
 @contextmanager
 def isolated(verbose: bool) -> Iterator[list[str]]:
     """Yields a list that collects jagline's warnings. Unless `verbose`, nothing is logged meanwhile."""
     _require_one_rank()
-    with _training, _torch_restored(), _process_group_restored(), _captured_log(verbose) as warnings:
+    with _torch_lock, _torch_restored(), _process_group_restored(), _captured_log(verbose) as warnings:
         yield warnings
+
+
+@contextmanager
+def borrowed_generator() -> Iterator[None]:
+    """Lets the block draw from torch's CPU generator without disturbing the caller, or a fit on another thread."""
+    with _torch_lock, torch.random.fork_rng(devices=[]):
+        yield
 
 
 def _require_one_rank() -> None:
