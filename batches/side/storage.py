@@ -57,6 +57,21 @@ class FeatureStorage(ABC):
     """The base class of anything that returns rows of features by index. A subclass implements `fetch`.
 
     To fetch in the background, use `ThreadedFuture(storage.fetch, (indices, device))`.
+
+    Example:
+        ```python
+        import torch
+
+        from jagline.batches import FeatureStorage
+
+
+        class Squares(FeatureStorage):
+            def fetch(self, indices, device, pin_memory=False, **kwargs):
+                return indices.square().to(device)
+
+
+        assert Squares().fetch(torch.tensor([2, 3]), "cpu").tolist() == [4, 9]
+        ```
     """
 
     @abstractmethod
@@ -176,6 +191,16 @@ class TensorStorage(FeatureStorage):
 
     Args:
         tensor: The features, with one row for each index along its first dimension.
+
+    Example:
+        ```python
+        import torch
+
+        from jagline.batches import TensorStorage
+
+        storage = TensorStorage(torch.tensor([[0.0, 1.0], [2.0, 3.0]]))
+        assert storage.fetch(torch.tensor([1]), "cpu").tolist() == [[2.0, 3.0]]
+        ```
     """
 
     def __init__(self, tensor: Tensor) -> None:
@@ -196,6 +221,17 @@ class NumpyStorage(FeatureStorage):
 
     Raises:
         UserError: If the array does not hold numbers.
+
+    Example:
+        ```python
+        import numpy as np
+        import torch
+
+        from jagline.batches import NumpyStorage
+
+        storage = NumpyStorage(np.array([[0.0, 1.0], [2.0, 3.0]]))
+        assert storage.fetch(torch.tensor([1]), "cpu").tolist() == [[2.0, 3.0]]
+        ```
     """
 
     def __init__(self, array: np.ndarray) -> None:
@@ -220,6 +256,16 @@ class DictStorage(FeatureStorage):
 
     Args:
         storages: Each storage by its name, or anything that `wrap_storage` accepts.
+
+    Example:
+        ```python
+        import torch
+
+        from jagline.batches import DictStorage
+
+        storage = DictStorage({"age": torch.tensor([31, 45]), "visits": torch.tensor([2, 7])})
+        assert storage.fetch(torch.tensor([1]), "cpu")["visits"].tolist() == [7]
+        ```
     """
 
     def __init__(self, storages: Mapping[Any, Any]) -> None:

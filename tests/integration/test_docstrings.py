@@ -15,7 +15,6 @@ PACKAGES = ("jagline.trainer", "jagline.trainer.models", "jagline.batches", "jag
 EXPORTS = [
     f"{package}:{name}" for package in PACKAGES for name in getattr(importlib.import_module(package), "__all__", ())
 ]
-WITHOUT_EXAMPLES = {f"jagline.batches:{kind}Storage" for kind in ("Dict", "Feature", "Numpy", "Tensor")}
 
 
 def own_docstring(value):
@@ -52,7 +51,7 @@ def test_the_docstrings_name_all_arguments_and_have_examples():
             problems.append(f"{name} does not describe {', '.join(missing)}")
         example = own_docstring(value).partition("\nExample:\n")[2]
         blocks = re.findall(r"^ *```python\n(.*?)^ *```", example, re.MULTILINE | re.DOTALL)
-        if not blocks and name not in WITHOUT_EXAMPLES:
+        if not blocks:
             problems.append(f"{name} has no example in a python block")
         for block in blocks:
             check_imports(ast.parse(textwrap.dedent(block), name))
