@@ -111,7 +111,12 @@ def damped(config: RunConfig, given: RunConfig, rows: int) -> Preset:
     Adagrad's first step on a table's row is as long as any, so an ID that occurs once is learned like one that occurs
     a thousand times. Starting its sum of squares as if a few rows had been seen makes the steps follow the evidence.
     """
-    batch_size = _batch_size(config, given, rows)
+    # With many fields, narrower ones and batches of twice the usual size validate as well, in half the time.
+    has_many_fields = len(layout_of(config, {}).fields) >= _MANY_FIELDS
+    batch_size = config.train.batch_size or 1
+    if has_many_fields and not given.train.batch_size and is_small(config, rows):
+        largest = min(3 * math.sqrt(rows), rows / _FEWEST_STEPS_PER_EPOCH)
+        batch_size = max(batch_size, 1 << int(math.log2(largest)))
     keys = {
         "embedding.optimizer.name": "adagrad",
         "embedding.optimizer.lr": 0.15,
@@ -122,19 +127,9 @@ def damped(config: RunConfig, given: RunConfig, rows: int) -> Preset:
         "train.optimizer.lr": 0.005,
         "train.average_steps": min(math.ceil(rows / batch_size), 128),
     }
-    # The cross layers' work grows with the fields' total width, and many narrow fields validate as well as wide ones.
-    if len(layout_of(config, {}).fields) >= _MANY_FIELDS and not config.sequences:
+    if has_many_fields and not config.sequences:
         keys["embedding.dim"] = _NARROW_DIM
     return Preset("damped", "rare IDs learn slowly, and the head's weights are averaged", keys)
-
-
-def _batch_size(config: RunConfig, given: RunConfig, rows: int) -> int:
-    """Returns the presets' batch size. With averaged weights, twice the usual one validates as well and is faster."""
-    usual = config.train.batch_size or 1
-    if given.train.batch_size or not is_small(config, rows):
-        return usual
-    largest = min(3 * math.sqrt(rows), rows / _FEWEST_STEPS_PER_EPOCH)
-    return max(usual, 1 << int(math.log2(largest)))
 
 
 def candidates(config: RunConfig, given: RunConfig, rows: int, distinct: Mapping[str, int]) -> list[Preset]:
@@ -189,8 +184,9 @@ def _rates(config: RunConfig, base: Preset, ids: Mapping[str, int], events: set[
         for column in sorted(events)
         if (table := config.features[column].table or "") in ids
     }
-    # Rates of rare IDs gain from every row. Training on the held-out rows as well made the model overconfident.
-    keys = base.keys | {"embedding.optimizer.lr": 0.05, "train.final_pass": "tallies"}
+    keys = base.keys | {"embedding.optimizer.lr": 0.05, "train.optimizer.lr": 0.003}
+    # The rates of rare IDs gain from every row, whereas steps on the held-out rows make the log loss worse.
+    keys["train.final_pass"] = "tallies"
     meaning = "as damped, with the label rates of IDs and of their pairs"
     return Preset("rates", meaning, keys, transforms=rates | repeats)
 

@@ -12,6 +12,8 @@ from jagline.configs.data import FeatureConfig
 from jagline.configs.section import TYPED_NAME
 
 ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "key", "hash", "sku", "zip", "zipcode", "postcode", "code"}
+# A column with one of these as its whole name holds IDs. As one word of several, as in `user_age`, they say nothing.
+_ENTITY_NAMES = {"user", "item", "customer", "product"}
 TIME_WORDS = {"time", "times", "timestamp", "timestamps", "ts", "date", "dates", "datetime", "at"}
 FIRST_SECOND = 315_532_800  # 1980
 LAST_SECOND = 4_102_444_800  # 2100
@@ -116,4 +118,6 @@ def infer_type(name: str, profile: ColumnProfile, in_sequence: bool, categorical
 def _is_id(name: str, profile: ColumnProfile) -> bool:
     if arrays.is_text(profile.value_type) or pa.types.is_boolean(profile.value_type):
         return True
-    return bool(ID_WORDS & set(words(name))) or max(profile.maximum, -profile.minimum) > 2**48
+    name_words = words(name)
+    is_named_as_id = bool(ID_WORDS & set(name_words)) or " ".join(name_words) in _ENTITY_NAMES
+    return is_named_as_id or max(profile.maximum, -profile.minimum) > 2**48

@@ -36,6 +36,14 @@ def test_an_integer_is_an_id_if_its_values_matter_and_their_order_does_not(kind)
     assert [name for name, feature in features.items() if feature.type == "id"] == ["store"]
 
 
+def test_a_column_named_for_an_entity_is_an_id_even_if_its_order_matters():
+    rng = np.random.default_rng(0)
+    columns = dict(zip(["Item", "user", "items", "user_age"], rng.integers(0, 100, (4, 3000)), strict=True))
+    rows = pa.table(columns | {"y": sum(columns.values()) > 200})
+    features = fit(open_source(rows), load_config({"data": {"label": "y"}})).config.features
+    assert {name for name, feature in features.items() if feature.type == "id"} == {"Item", "user"}
+
+
 @pytest.mark.parametrize("form", ["levels off", "even", "per user", "no effect"])
 def test_a_count_keeps_its_order(form):
     for seed in range(40):
