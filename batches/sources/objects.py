@@ -101,7 +101,13 @@ def as_table(data: Any, contract: Contract, skipped: dict[str, str]) -> pa.Table
     return pa.Table.from_arrays(arrays, names=names)
 
 
+def densified(values: Any) -> Any:
+    """Returns a sparse pandas column with its gaps filled in, as Arrow has no such type, and any other as it is."""
+    return values.sparse.to_dense() if hasattr(values, "sparse") else values
+
+
 def _column(values: Any, rule: ColumnRule | None) -> pa.Array:
+    values = densified(values)
     if rule is None or getattr(values, "dtype", object) != np.dtype(object):
         try:
             return pa.array(values, from_pandas=True)

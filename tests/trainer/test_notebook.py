@@ -43,6 +43,9 @@ def test_model_name_takes_a_class(tmp_path):
         and "test_notebook:Linear" in (tmp_path / "config.yaml").read_text()
     )
     np.testing.assert_allclose(predictor.predict(rows), run_scores(tmp_path, rows)[:, 0], atol=1e-5)
+    frame = rows.to_pandas()
+    sparse = frame.astype({"price": "Sparse[float64]"})
+    np.testing.assert_array_equal(predictor.predict(sparse), predictor.predict(frame))
 
 
 def test_results_show_as_tables_in_which_names_stay_text(tmp_path):

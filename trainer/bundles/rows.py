@@ -15,7 +15,7 @@ from jagline.batches.encode.arrays import BadValueError, is_list
 from jagline.batches.features.columns import InputColumn
 from jagline.batches.sources.contract import converted, may_be_absent
 from jagline.batches.sources.dicts import Row, column_values, key_names
-from jagline.batches.sources.objects import from_objects, is_table, materialised
+from jagline.batches.sources.objects import densified, from_objects, is_table, materialised
 from jagline.batches.sources.plain import layout, one_array
 from jagline.configs.common.errors import UserError
 from jagline.configs.contract import ColumnRule, Contract, folded
@@ -132,7 +132,7 @@ class RowReader:
                 already_read |= {column.name: self.array(series.tolist(), column) for column in exact_readers}
             elif readers:
                 try:
-                    arrays[-1] = pa.array(series, from_pandas=True)
+                    arrays[-1] = pa.array(densified(series), from_pandas=True)
                 except (pa.ArrowException, OverflowError, TypeError) as error:
                     raise UserError(f"Column {name!r} cannot be used: {error}.") from None
         return self._from_arrow(pa.Table.from_arrays(arrays, names=names), already_read)

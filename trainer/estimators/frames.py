@@ -42,7 +42,7 @@ class Frame:
         if isinstance(data, pa.Table):
             return data.rename_columns(names)
         if not isinstance(data, np.ndarray):
-            return _dense(data.set_axis(names, axis="columns"))
+            return data.set_axis(names, axis="columns")
         if data.dtype == object:  # A column may mix types, which jagline reads from dicts and Arrow refuses.
             return [dict(zip(names, row, strict=True)) for row in data.tolist()]
         return pa.table([pa.array(column, from_pandas=True) for column in data.T], names)
@@ -91,14 +91,6 @@ def _checked_array(X: Any, estimator: Any) -> np.ndarray:
     if isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U":
         X = np.array(X, dtype=object)  # NumPy would turn the numbers into strings too
     return check_array(X, dtype=None, ensure_all_finite=False, estimator=estimator, input_name="X")
-
-
-def _dense(frame: Any) -> Any:
-    """Returns a pandas frame with its sparse columns filled in, since Arrow has no such type."""
-    import pandas as pd
-
-    sparse = [name for name, dtype in frame.dtypes.items() if isinstance(dtype, pd.SparseDtype)]
-    return frame.astype({name: frame[name].dtype.subtype for name in sparse}) if sparse else frame
 
 
 def _as_arrow(X: Any) -> pa.Table:
