@@ -152,7 +152,8 @@ def _leaking_columns(encoder: Encoder, rows: pa.Table) -> dict[str, str]:
     rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:wanted])
     warnings: dict[str, str] = {}
     for label in encoder.labels:
-        labels = leakage.two_classes(label.encode(rows[str(label.config.label)].combine_chunks()))
+        encoded = label.encode(rows[str(label.config.label)].combine_chunks())
+        labels = leakage.two_classes(encoded)
         if not leakage.can_judge(labels):
             continue
         for column in encoder.columns()[:_LEAKAGE_COLUMNS]:
@@ -162,5 +163,6 @@ def _leaking_columns(encoder: Encoder, rows: pa.Table) -> dict[str, str]:
             ordered = feature is None or feature_of(column, feature).ordered
             finding = leakage.find_leakage(Values.of(rows[column], feature), labels, ordered)
             if finding:
-                warnings[column] = f"Column {column!r} may leak the label {label.config.label!r}: {finding.reason}."
+                reason = finding.reason + leakage.meaning_of_positive(encoded, label.config)
+                warnings[column] = f"Column {column!r} may leak the label {label.config.label!r}: {reason}."
     return warnings

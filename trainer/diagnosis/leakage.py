@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from jagline.batches.encode.arrays import offsets_of
 from jagline.batches.planning.row_keys import row_keys
+from jagline.configs.tasks import TaskConfig
 from jagline.trainer import text
 from jagline.trainer.diagnosis.survey import Values
 from jagline.trainer.tasks.metrics.curves import auc
@@ -19,6 +20,7 @@ _TELLING_NULL_AUC = 0.9
 _FEWEST_OF_A_CLASS = 10
 _CHANCE = 1e-6
 _BINS = 64
+_MOST_NAMED_CLASSES = 3
 
 
 class _Rule(NamedTuple):
@@ -90,6 +92,18 @@ def two_classes(labels: np.ndarray) -> np.ndarray:
         return labels
     last_low = values[np.abs(counts.cumsum()[:-1] / counts.sum() - 0.5).argmin()]
     return np.where(np.isnan(labels), np.nan, labels > last_low)
+
+
+def meaning_of_positive(labels: np.ndarray, task: TaskConfig) -> str:
+    """Returns a clause on which encoded `labels` count as positive in `two_classes`, or none for a binary task."""
+    if task.type == "binary":
+        return ""
+    if not task.classes:
+        return ". Positive means a high value of the label"
+    indices = np.unique(labels[two_classes(labels) > 0])
+    names = [repr(task.classes[int(index)]) for index in indices]
+    listed = " or ".join(names) if len(names) <= _MOST_NAMED_CLASSES else f"a class from {names[0]} to {names[-1]}"
+    return f". Positive means {listed}"
 
 
 def can_judge(labels: np.ndarray) -> bool:

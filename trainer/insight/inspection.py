@@ -1,7 +1,6 @@
 """`jagline inspect`: each column's profile and role, likely leakage, and drift."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -152,15 +151,16 @@ def _leakage(surveyed: Survey, fitted: Fitted, notes: list[str]) -> list[dict[st
     independent = leakage.independent_rows(surveyed.sample, structure.shared_columns())
     for name, task in fitted.config.tasks.items():
         try:
-            labels = label_of(name, task).encode(surveyed.sample[source.require(str(task.label))].combine_chunks())
+            encoded = label_of(name, task).encode(surveyed.sample[source.require(str(task.label))].combine_chunks())
         except BadValueError as error:
             raise UserError(f"{source.name}, column {task.label!r}: {error.problem}") from None
-        labels = np.where(independent, leakage.two_classes(labels), np.nan)
+        labels = np.where(independent, leakage.two_classes(encoded), np.nan)
         if not leakage.can_judge(labels):
             notes.append(f"Too few rows of each class of {task.label} to test for leakage.")
         for column in inputs:
             if finding := leakage.find_leakage(surveyed.values(column), labels, _is_ordered(surveyed, column)):
-                flagged.append({"column": column, "task": name, **asdict(finding)})
+                reason = finding.reason + leakage.meaning_of_positive(encoded, task)
+                flagged.append({"column": column, "task": name, "test": finding.test, "reason": reason})
     return flagged
 
 

@@ -87,6 +87,13 @@ def test_a_near_perfect_column_without_pure_values_is_flagged_by_its_auc():
     assert flagged(inspect(pa.table({"label": label, "shop_id": code}), "label")) == {"shop_id": "auc"}
 
 
+def test_a_leak_of_several_classes_names_those_that_count_as_positive():
+    label = np.random.default_rng(0).choice(["cat", "dog", "fish"], 600, p=[0.25, 0.25, 0.5])
+    keys = ["tasks.label.type=multiclass"]
+    (flag,) = inspect(pa.table({"label": label, "swims": label == "fish"}), "label", overrides=keys)["leakage"]
+    assert flag["reason"].endswith("Positive means 'fish'")
+
+
 @pytest.mark.parametrize("rows", [30, 100, 1000])
 def test_noise_is_not_flagged(rows):
     rng = np.random.default_rng(rows)
