@@ -13,7 +13,7 @@ from jagline.batches.planning.plan import DataPlan
 from jagline.batches.planning.splits import Selection
 from jagline.batches.sources.opening import open_source
 from jagline.embeddings.checkpoint.state import StoredTables
-from jagline.trainer import Predictor, evaluate, export, predict, train
+from jagline.trainer import Predictor, evaluate, export, feature_importance, predict, train
 from jagline.trainer.bundles.follower import newest_base
 from jagline.trainer.engine import Engine
 from jagline.trainer.runs.audit import audit
@@ -157,3 +157,10 @@ def test_tallies_learn_from_the_held_out_rows_and_the_weights_stay(tmp_path):
     served = Predictor.load(tmp_path / "live").predict(rows)
     np.testing.assert_allclose(served, predict(run.path, rows)["score"], atol=1e-5)
     assert evaluate(run.path, rows)["logloss"] == pytest.approx(metrics["test"]["logloss"]) and audit(run)["ok"]
+
+
+def test_a_stored_run_with_final_tallies_scores_as_it_did_and_has_its_held_out_rows():
+    stored = FIXTURES / "final_tallies_format_1"
+    expected = json.loads((stored / "scores.json").read_text())
+    assert predict(stored / "run", stored / "rows.parquet")["score"].to_pylist() == pytest.approx(expected, abs=1e-6)
+    assert set(feature_importance(stored / "run")["feature"].to_pylist()) >= {"shop_id", "price"}
