@@ -25,19 +25,20 @@ from jagline.trainer.runtime.timing import Timers
 # Steps by which the host may lead a GPU. More would only hold more batches on the device.
 _GPU_RUN_AHEAD = 2
 _NO_VOTES = Votes()
-_BEARABLE_GARBAGE_BYTES = 64 << 20
 
 
 class Engine:
     """The sharded model, with its optimizers and its pipeline. Every rank calls every method, in the same order."""
 
-    _uncollected_bytes = 0  # of the tables that this process has built since it last collected garbage
+    _is_first = True  # whether this process has built no Engine yet
 
     def __init__(
         self, encoder: Encoder, world: World, maker: BatchMaker | None = None, scorer: type[Scorer] = Scorer
     ) -> None:
         """`maker` builds the batches, and `scorer` runs the head and the loss. The defaults serve labelled rows."""
-        self._free_earlier_tables(world)
+        if not Engine._is_first:
+            gc.collect()  # An earlier job's tables and cached rows are in reference cycles, which only this frees.
+        Engine._is_first = False
         self.encoder = encoder
         self.world = world
         self.config = encoder.config
@@ -60,7 +61,6 @@ class Engine:
         self.tables = ShardedTables(
             network, network.tables, plan, device, train.seed, config.embedding.all_to_all, barrier=world.barrier
         )
-        Engine._uncollected_bytes += sum(spec.rows * spec.row_bytes for spec in self.tables.specs.values())
         self._optimizer = DenseOptimizer(self.dense, self.tables, config)
         self._average = WeightAverage(self.dense, train.average_steps or 0)
         self._pipeline = Pipeline(self.tables.model, self._optimizer, device, self.timers)
@@ -129,17 +129,6 @@ class Engine:
         if dense_optimizer:
             self._optimizer.load_state_dict(tensors)
         self.tables.load(stored)
-
-    @staticmethod
-    def _free_earlier_tables(world: World) -> None:
-        """An earlier engine's tables are in reference cycles, so only a garbage collection frees them.
-
-        One takes a fifth of a second, which on the CPU is worth it only for large tables.
-        """
-        bearable = 0 if world.device.type == "cuda" else _BEARABLE_GARBAGE_BYTES
-        if Engine._uncollected_bytes > bearable:
-            gc.collect()
-            Engine._uncollected_bytes = 0
 
     def _seed_dropout(self, step: int) -> None:
         """Seeds dropout from the seed, the step and the rank, so that a checkpoint needs no random state."""

@@ -70,7 +70,7 @@ class LogTraits:
             lines.append(f"Baskets: {self.basket_size:.1f} events at one time, on average.")
         if self.session_size is not None and self.session_size >= _SMALLEST_BASKETS:
             lines.append(
-                f"Sessions: {self.session_size:.1f} times between pauses of half an hour, on average. "
+                f"Sessions, which end at a pause of half an hour: {self.session_size:.1f} distinct times on average. "
                 f"{self.one_session_share:.0%} of the users have only one."
             )
         if targets:

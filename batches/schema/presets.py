@@ -169,7 +169,7 @@ def _smooth(config: RunConfig, base: Preset, events: set[str]) -> Preset | None:
     if sum(not number.as_id for number in numbers.values()) < _MANY_AMOUNTS:
         return None
     features = dict.fromkeys(numbers, FeatureConfig(buckets=0, pieces=_PIECES))
-    return Preset("smooth", "as damped, with numbers in linear pieces and not in buckets", base.keys, features)
+    return Preset("smooth", "numbers are read in linear pieces, and not in buckets", base.keys, features)
 
 
 def _rates(config: RunConfig, base: Preset, ids: Mapping[str, int], events: set[str]) -> Preset | None:
@@ -187,7 +187,7 @@ def _rates(config: RunConfig, base: Preset, ids: Mapping[str, int], events: set[
     keys = base.keys | {"embedding.optimizer.lr": 0.05, "train.optimizer.lr": 0.003}
     # The rates of rare IDs gain from every row, whereas steps on the held-out rows make the log loss worse.
     keys["train.final_pass"] = "tallies"
-    meaning = "as damped, with the label rates of IDs and of their pairs"
+    meaning = "the model also reads the mean label of each ID, and of pairs of IDs"
     return Preset("rates", meaning, keys, transforms=rates | repeats)
 
 

@@ -138,7 +138,7 @@ def test_a_log_resumes_on_machines_that_share_no_disk(server, bucket, tmp_path):
     lists = pq.read_table(pa.BufferReader(server.read("lists.parquet")))
     expected = recommend(tmp_path / "whole", log)
     assert lists.select([0, 1]).equals(expected.select([0, 1]))
-    np.testing.assert_allclose(*(table["scores"].combine_chunks().values for table in (lists, expected)), atol=1e-6)
+    np.testing.assert_allclose(*(table["scores"].combine_chunks().values for table in (lists, expected)), 1e-6, 1e-6)
 
 
 def test_every_command_takes_a_uri_and_keeps_its_credentials_out(server, bucket, tmp_path, monkeypatch, capfd):

@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
 
 from jagline.configs import UserError
-from jagline.trainer import JaglineClassifier, JaglineRegressor, Predictor, evaluate, predict, train
+from jagline.trainer import JaglineClassifier, JaglineRegressor, Predictor, evaluate, explain, predict, train
 
 from support import click_rows, finish, start
 
@@ -88,6 +88,9 @@ def test_explanations_add_up_and_importances_find_the_signal(clicks, fitted):
     rows = clicks[0][10:15]
     explained = fitted.explain(rows)
     assert explained.index.equals(rows.index)
+    assert list(explained) == ["score", "base", *("contribution_" + rows.columns)]
+    with pytest.raises(UserError, match="An estimator has `explain`"):
+        explain(fitted, rows)
     no, yes = fitted.predict_proba(rows).T
     np.testing.assert_allclose(explained.drop(columns="score").sum(axis=1), np.log(yes / no), atol=1e-3)
     assert isinstance(fitted.explain(pl.from_pandas(rows)), pl.DataFrame)
@@ -161,7 +164,7 @@ IN_A_NEW_PROCESS = """
 import logging, os, random, signal, sys, threading
 import joblib, numpy as np, torch
 from sklearn.model_selection import cross_val_score
-from jagline.trainer import JaglineClassifier
+from jagline.trainer import JaglineClassifier, explain
 import jagline.trainer.engine  # torchrec's own imports set variables and register loggers
 
 def state():

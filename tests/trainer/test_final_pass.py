@@ -56,7 +56,8 @@ def test_it_learns_the_newest_items_and_keeps_its_validation_figures(folder, tmp
 def test_the_final_model_is_tested_exported_and_published(folder, tmp_path):
     run = folder / "run"
     assert evaluate(run, LATER)["auc"] == pytest.approx(RunFolder(run).metrics()["test"]["auc"])
-    export(run, tmp_path / "bundle")
+    metrics = RunFolder(run).metrics()
+    assert export(run, tmp_path / "bundle")["step"] == metrics["train"]["best_step"] + metrics["final_pass"]["steps"]
     for model in (tmp_path / "bundle", folder / "live"):
         np.testing.assert_allclose(Predictor.load(model).predict(LATER), scores(run), atol=1e-5)
     assert RunFolder(run).best().path.parent.parent == run / "final"

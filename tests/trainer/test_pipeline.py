@@ -237,7 +237,7 @@ def test_weights_say_which_of_a_history_s_items_count(tmp_path):
     [
         (lambda u, n: ((u + n) % 50, n), ["each user counts anew", "Repeats: 0.0%"], False),
         (lambda u, n: (u + n % 2, u + n // 2), ["all users share", "Baskets: 2.0", "Repeats: 100.0%"], True),
-        (lambda u, n: ((u + n) % 50, START + u + n // 3 * DAY + 60 * n), ["clock", "Sessions: 3.0", " 0% of"], False),
+        (lambda u, n: ((u + n) % 50, START + u + n // 3 * DAY + 60 * n), ["clock", "hour: 3.0", " 0% of"], False),
         (lambda u, n: (u + n % 3, 7), ["Order: none", "one item of each user at random"], False),
     ],
     ids=["reviews", "baskets", "sessions", "sets"],

@@ -105,7 +105,7 @@ def test_callbacks_see_the_winners_steps_and_its_run_resumes(searched, monkeypat
     job = searched.job | {"out": searched.folder / "unmoved"}
     with pytest.raises(RuntimeError, match="crash"):
         train(**job, callbacks=[Crash()])
-    assert f"Chose {searched.record['chosen']} by log loss" in capsys.readouterr().err
+    assert f"Chose `{searched.record['chosen']}` by log loss" in capsys.readouterr().err
     resumed = train(**job)
     assert resumed["train"]["resumed_from_step"] and "Candidate" not in capsys.readouterr().err
     assert all(resumed[key] == searched.metrics[key] for key in ("valid", "test"))

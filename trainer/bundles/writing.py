@@ -100,7 +100,7 @@ def write_weights(
 def write_bundle(checkpoint: Checkpoint, encoder: Encoder, path: Path) -> Bundle:
     """Writes a checkpoint as a float32 bundle, without the checks and the item index of an export."""
     with appearing(path) as folder:
-        writer = BundleWriter(folder, kind=MODEL, step=checkpoint.progress.step, dtype="fp32")
+        writer = BundleWriter(folder, kind=MODEL, step=checkpoint.progress.model_step, dtype="fp32")
         write_inputs(writer, encoder, side_tables_of(encoder.config, None), None)
         write_weights(writer, encoder, checkpoint)
         writer.seal()

@@ -51,7 +51,7 @@ def export(
 def _show_export(result: dict[str, Any], out: str, dtype: str, onnx: bool) -> None:
     sizes = ", ".join(f"{part.replace('_', ' ')} {_size(size)}" for part, size in result["bytes"].items() if size)
     show(f"Wrote {shown(out)}: step {result['step']:,}, {dtype}, {_size(sum(result['bytes'].values()))} ({sizes}).")
-    origin = " made up from the encoders, as the run's data is not at hand" if result["made_up_rows"] else ""
+    origin = " made up from the encoders, as the run has no data file to read" if result["made_up_rows"] else ""
     show(
         f"Checked against the run on {result['rows']:,} rows{origin}: the largest gap is "
         f"{result['largest_gap']:.2g}, within {result['tolerance']:g}."

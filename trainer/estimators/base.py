@@ -132,11 +132,13 @@ class JaglineEstimator(BaseEstimator, metaclass=ABCMeta):
 
         Returns:
             A pandas or Polars frame if `X` is one, and otherwise an Arrow table. It has `score`, `base`, and
-            `contribution_COLUMN` for each column that the model reads. `base` plus a row's contributions is the logit
-            of its score, or a regression's value. With more than two classes, each class has its own such columns.
+            `contribution_COLUMN` for each column that the model reads, in the order of `X`. `base` plus a row's
+            contributions is the logit of its score, or a regression's value. With more than two classes, each class
+            has its own such columns.
         """
         frame = self._checked_frame(X)
-        return frame.in_same_library(self.predictor_.explain(frame.rows(self._columns)))
+        explained = self.predictor_.explain(frame.rows(self._columns))
+        return frame.in_same_library(explained.select(self._in_column_order(explained.column_names)))
 
     def save(self, path: PathLike) -> None:
         """Writes the model as a bundle, which `Predictor`, `jagline predict` and `jagline serve` load.
@@ -163,11 +165,9 @@ class JaglineEstimator(BaseEstimator, metaclass=ABCMeta):
         explained = predictor.explain(self._importance_rows)
         totals = dict.fromkeys(self._columns, 0.0)
         for column in predictor.columns:
-            # The model reads the member `b` of a struct column `a` as `a.b`.
-            owners = [name for name in totals if f"{column.name}.".startswith(f"{name}.")]
             # Each score has a base, and then this column's contribution.
             contributions = explanation_names(predictor.tasks, [column.name])[1::2]
-            totals[max(owners, key=len)] += sum(np.abs(explained[name]).mean() for name in contributions)
+            totals[self._column_holding(column.name)] += sum(np.abs(explained[name]).mean() for name in contributions)
         importances = np.array(list(totals.values()))
         return importances / (importances.sum() or 1.0)
 
@@ -179,6 +179,18 @@ class JaglineEstimator(BaseEstimator, metaclass=ABCMeta):
         tags.input_tags.allow_nan = True
         tags.input_tags.string = True
         return tags
+
+    def _column_holding(self, model_column: str) -> str:
+        """Returns the column of `X` that the model reads under this name. A struct `a`'s member `b` is `a.b`."""
+        return max((name for name in self._columns if f"{model_column}.".startswith(f"{name}.")), key=len)
+
+    def _in_column_order(self, names: list[str]) -> list[str]:
+        """Returns an explanation's column names with the contributions in the order of `X`'s columns."""
+        predictor = self.predictor_
+        columns = [column.name for column in predictor.columns]
+        columns.sort(key=lambda column: self._columns.index(self._column_holding(column)))
+        ordered = explanation_names(predictor.tasks, columns)
+        return [*names[: len(names) - len(ordered)], *ordered]
 
     def _scores(self, X: Any) -> np.ndarray:
         rows = self._checked_frame(X).rows(self._columns)

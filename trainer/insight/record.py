@@ -14,10 +14,10 @@ from jagline.trainer.evaluation.kept_inputs import kept_rows
 from jagline.trainer.evaluation.scored import Scored
 from jagline.trainer.runs.folder import RunFolder
 from jagline.trainer.runs.inputs import IN_MEMORY, Data, streams
-from jagline.trainer.storage.locations import LocationLike
+from jagline.trainer.storage.locations import LocationLike, shown
 from jagline.trainer.tasks.registry import Tasks
 from jagline.trainer.workloads.choice import workload_of
-from jagline.trainer.workloads.stored import StoredRun
+from jagline.trainer.workloads.stored import StoredRun, is_bundle
 
 SPLITS = {"valid": "validation", "test": "test"}
 
@@ -26,6 +26,10 @@ class RunRecord:
     """A run's config, progress, metrics and stored scores, and the way back to its held-out rows."""
 
     def __init__(self, path: LocationLike) -> None:
+        if is_bundle(path):
+            raise UserError(
+                f"{shown(path)} is a bundle, which has no record of its training. Name the run that `train` wrote."
+            )
         self.folder = RunFolder(path)
         self.checkpoint = self.folder.latest(tensors=False)
         self.config = self.checkpoint.config

@@ -41,6 +41,12 @@ class Progress:
         """Whether a warm start's best model is still its parent."""
         return bool(self.best and self.best["step"] == 0)
 
+    @property
+    def model_step(self) -> int:
+        """The run's steps that went into this model. A final pass counts its own from 0, on top of the best model's."""
+        is_final_pass = "checkpoint" in self.parent
+        return self.step + (self.best["step"] if is_final_pass and self.best else 0)
+
     def finished(self, train: TrainConfig) -> str | None:
         """Returns why there is nothing more to train under this config, or None if there is more."""
         if self.stopped_early_under == limits(train):

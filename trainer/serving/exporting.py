@@ -77,7 +77,7 @@ def export(
     stored = StoredRun(run, overrides)
     checkpoint = stored.checkpoint
     with appearing(path, replaced) as temporary:
-        writer = BundleWriter(temporary, kind=MODEL, step=checkpoint.progress.step, dtype=dtype)
+        writer = BundleWriter(temporary, kind=MODEL, step=checkpoint.progress.model_step, dtype=dtype)
         result = stored.workload.export(stored, writer, ExportOptions(data, onnx, tolerance))
         gap = result["largest_gap"]
         if not gap <= tolerance:  # written so that NaN fails too
@@ -87,7 +87,13 @@ def export(
             )
         writer.seal()
         sizes = _bytes_by_part(temporary.path, temporary.checksums)
-        return {"dtype": dtype, "step": checkpoint.progress.step, **result, "tolerance": tolerance, "bytes": sizes}
+        return {
+            "dtype": dtype,
+            "step": checkpoint.progress.model_step,
+            **result,
+            "tolerance": tolerance,
+            "bytes": sizes,
+        }
 
 
 def _bytes_by_part(folder: Path, file_names: Iterable[str]) -> dict[str, int]:

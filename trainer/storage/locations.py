@@ -23,6 +23,9 @@ def location(given: LocationLike) -> Location:
     """
     if isinstance(given, StorePath):
         return given
+    if not isinstance(given, str | os.PathLike):
+        remedy = " An estimator has `explain`, and `save` writes its bundle." if hasattr(given, "fit") else ""
+        raise UserError(f"Expected a path or a URI, and got a {type(given).__name__}.{remedy}")
     text = os.fspath(given)
     uri = _URI.match(text)
     if uri is None:

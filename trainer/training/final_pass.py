@@ -83,7 +83,8 @@ class FinalPass:
         world = self._world
         takes_steps = progress.parent["epochs"] > 0
         learner = "the best model now learns" if takes_steps else "the counts and label rates now learn"
-        log.info("Final pass: %s from the %s held-out rows too.", learner, f"{self._plan.rows:,}")
+        held_out = f"{self._plan.rows:,} held-out {prepared.workload.examples_name}"
+        log.info("Final pass: %s from the %s too.", learner, held_out)
         if prepared.resumed:
             self.engine.load(StoredTables(prepared.resumed.rank_folders))
         else:

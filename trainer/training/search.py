@@ -117,10 +117,10 @@ class Search:
             candidate = self._train(preset, run, world, prepare, to_beat)
             trained.append(candidate)
             steps = f"{candidate.progress.step:,}"
-            log.info("Candidate %s, %s steps: validation %s", preset.name, steps, describe(candidate.metrics))
+            log.info("Candidate `%s`, %s steps: validation %s", preset.name, steps, describe(candidate.metrics))
         winner = max(trained, key=lambda candidate: monitor(candidate.metrics))
         log.info(
-            "Chose %s by %s: %s. config.yaml holds its settings.",
+            "Chose `%s` by %s: %s. config.yaml holds its settings.",
             winner.preset.name,
             monitor.metric.title,
             winner.preset.meaning,

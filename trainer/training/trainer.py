@@ -306,9 +306,10 @@ class Trainer:
         world = self._world
         valid = self._readers.get("valid")
         log.info(
-            "Training %s on %s (%s to validate), up to %d epoch(s), batch size %s, dimension %d, on %d %s rank(s).",
+            "%s `%s` on %s (%s to validate), up to %d epoch(s), batch size %s, dimension %d, on %d %s rank(s).",
+            "The search has trained the head" if self._prepared.won_search else "Training the head",
             config.model.name,
-            f"{self._plan.rows:,} rows" if self._plan else "a stream",
+            f"{self._plan.rows:,} {self._prepared.workload.examples_name}" if self._plan else "a stream",
             f"{valid.plan.rows:,}" if valid else "none",
             config.train.epochs,
             f"{config.train.batch_size:,}",

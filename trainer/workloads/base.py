@@ -80,6 +80,7 @@ class Workload(ABC):
 
     purpose: ClassVar[str]  # what its models do and how they are used, for someone who asks something else of one
     encoder: ClassVar[type[Encoder]]
+    examples_name: ClassVar[str] = "rows"  # what the log calls its training examples
     gate_examples: ClassVar[int]  # the most that the publishing gate compares models on
     shares_profile: ClassVar[bool]  # whether the trials of `tune` can take over the first trial's encoders and inputs
 

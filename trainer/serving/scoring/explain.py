@@ -102,7 +102,9 @@ def explain(
 
 def _explained_chunks(model: "RowModel", explainer: "BundleExplainer", source: Source) -> Iterator[pa.Table]:
     """Yields at least one table, so that a source without rows still gives a file with the right columns."""
-    log.info("Explaining %s rows, with %s predictions each.", f"{source.rows:,}", f"{explainer.predictions_per_row:,}")
+    log.info(
+        "Explaining %s row(s), with %s predictions each.", f"{source.rows:,}", f"{explainer.predictions_per_row:,}"
+    )
     names = list(dict.fromkeys(filter(None, (source.find(column.name) for column in model.reader.all_columns))))
     chunk_rows = max(min(_CHUNK_ROWS, _CHUNK_VALUES // explainer.empty_table().num_columns), 1)
     counts: dict[str, IdCounts] = {}

@@ -43,6 +43,7 @@ _SMALL_STEP_VALUES = 1 << 17  # a step is small if its targets' query vectors ho
 class NextItem(Workload):
     purpose = "retrieves items, and scores no rows. Use `jagline recommend`, or POST /recommend."
     encoder = EventEncoder
+    examples_name = "windows of histories"
     gate_examples = 10_000
     shares_profile = False
 
