@@ -27,9 +27,10 @@ _FEWEST_ROWS = 1000
 _MOST_WORK = 60_000_000
 _MOST_INPUTS = 1500
 _PRIOR_ROWS = 5
+# With fewer rows, training takes seconds anyway, and the settings that hasten it validate a little worse.
+_FEWEST_ROWS_TO_HASTEN = 5000
 _MANY_FIELDS = 8
 _NARROW_DIM = 8
-_FEWEST_STEPS_PER_EPOCH = 30
 _MANY_AMOUNTS = 2
 _PIECES = 16
 _MANY_VALUES = 50
@@ -111,12 +112,12 @@ def damped(config: RunConfig, given: RunConfig, rows: int) -> Preset:
     Adagrad's first step on a table's row is as long as any, so an ID that occurs once is learned like one that occurs
     a thousand times. Starting its sum of squares as if a few rows had been seen makes the steps follow the evidence.
     """
+    is_hastened = rows >= _FEWEST_ROWS_TO_HASTEN
     # With many fields, narrower ones and batches of twice the usual size validate as well, in half the time.
-    has_many_fields = len(layout_of(config, {}).fields) >= _MANY_FIELDS
+    is_narrowed = is_hastened and len(layout_of(config, {}).fields) >= _MANY_FIELDS
     batch_size = config.train.batch_size or 1
-    if has_many_fields and not given.train.batch_size and is_small(config, rows):
-        largest = min(3 * math.sqrt(rows), rows / _FEWEST_STEPS_PER_EPOCH)
-        batch_size = max(batch_size, 1 << int(math.log2(largest)))
+    if is_narrowed and not given.train.batch_size and is_small(config, rows):
+        batch_size = max(batch_size, 1 << int(math.log2(3 * math.sqrt(rows))))
     keys = {
         "embedding.optimizer.name": "adagrad",
         "embedding.optimizer.lr": 0.15,
@@ -124,10 +125,10 @@ def damped(config: RunConfig, given: RunConfig, rows: int) -> Preset:
         "model.name": "gated",
         "model.hidden": [128, 64],
         "train.batch_size": batch_size,
-        "train.optimizer.lr": 0.005,
+        "train.optimizer.lr": 0.005 if is_hastened else 0.003,
         "train.average_steps": min(math.ceil(rows / batch_size), 128),
     }
-    if has_many_fields and not config.sequences:
+    if is_narrowed and not config.sequences:
         keys["embedding.dim"] = _NARROW_DIM
     return Preset("damped", "rare IDs learn slowly, and the head's weights are averaged", keys)
 

@@ -167,6 +167,25 @@ def test_when_there_is_a_search(keys, validation_rows, searches, tmp_path, monke
     assert bool(found) == searches
 
 
+@pytest.mark.parametrize(
+    ("rows", "fields", "dim", "batch_size", "learning_rate"),
+    [(1500, 8, 16, 32, 0.003), (5000, 7, 16, 64, 0.005), (8000, 8, 8, 256, 0.005)],
+)
+def test_only_many_rows_get_the_faster_settings(rows, fields, dim, batch_size, learning_rate, tmp_path, monkeypatch):
+    configs = []
+    monkeypatch.setattr("jagline.trainer.api.run_prepared", lambda job, *_: configs.append(job.encoder.config) or {})
+    rng = np.random.default_rng(0)
+    columns = {f"kind_{field}": rng.choice(list("abcd"), rows) for field in range(fields)}
+    table = pa.table(columns | {"y": rng.random(rows) < 0.5})
+    train(data=table, valid=table.slice(0, 100), label="y", out=tmp_path)
+    (config,) = configs
+    assert (config.embedding.dim, config.train.batch_size, config.train.optimizer.lr) == (
+        dim,
+        batch_size,
+        learning_rate,
+    )
+
+
 @pytest.mark.slow
 def test_amounts_are_tried_in_linear_pieces(tmp_path):
     x = np.random.default_rng(0).normal(size=(3, 600))
