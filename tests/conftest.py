@@ -1,5 +1,8 @@
 import gc
 import os
+import sys
+
+import pytest
 
 # Tests run side by side, and results must not depend on the machine's thread count.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -16,3 +19,13 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 def pytest_collection_finish():
     gc.freeze()  # full collections need not walk all of torch again
+
+
+@pytest.fixture(autouse=True)
+def _freeze_late_imports():
+    """Every Engine collects garbage, which would otherwise walk the libraries that tests import as they run."""
+    modules = len(sys.modules)
+    yield
+    if len(sys.modules) > modules:
+        gc.collect()
+        gc.freeze()
