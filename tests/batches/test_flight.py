@@ -155,6 +155,7 @@ def test_tables_frames_and_changing_schemas_arrive_intact(start):
         producer.send(table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", [{"queue_batches": 2}, {"queue_bytes": 20_000}])
 def test_a_full_queue_blocks_its_producer_who_is_neither_dead_nor_idle(start, bound):
     (endpoint,) = start(producer_timeout=1.0, idle_timeout=1.0, **bound)
@@ -280,6 +281,7 @@ def test_a_producer_waits_for_the_trainer_and_follows_it_through_a_restart(start
     assert [number(endpoint.take(0)) for endpoint in restarted] == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_trainer_that_never_comes_or_vanishes_is_reported(start):
     with pytest.raises(UserError, match="No trainer answered"), StreamProducer(unused_address(), None, None, 0.2) as p:
         p.send(rows(0))
@@ -362,6 +364,7 @@ def test_bad_addresses_and_options_are_refused(start):
         StreamProducer()
 
 
+@pytest.mark.slow
 def test_every_rank_checks_the_token(start, monkeypatch):
     monkeypatch.setenv("MY_SECRET", "sésame\n")
     endpoints = start(2, token_variable="MY_SECRET")
@@ -375,6 +378,7 @@ def test_every_rank_checks_the_token(start, monkeypatch):
     assert numbers(endpoints) == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_sender_with_a_wrong_token_costs_no_memory(stack):
     script = (
         "import sys\n"

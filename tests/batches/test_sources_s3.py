@@ -113,6 +113,7 @@ def test_redact(uri, expected):
     assert redact(uri) == (expected or uri)
 
 
+@pytest.mark.slow
 def test_tables_in_a_store(store, tmp_path):
     from deltalake import DeltaTable, write_deltalake
 

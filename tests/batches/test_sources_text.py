@@ -353,6 +353,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_faults_and_limits_name_the_file_and_the_cause(opened, fault):
     content, message = FAULTS[fault]

@@ -180,6 +180,7 @@ def test_the_run_its_config_its_bundle_and_onnx_agree(tmp_path):
     assert train(warm, data=click_rows(1500, seed=2), out=tmp_path / "warm")["valid"]["auc"] > 0.8
 
 
+@pytest.mark.slow
 def test_noise_stays_at_chance_with_every_transform(tmp_path):
     def noise(seed):
         rng = np.random.default_rng(seed)

@@ -23,6 +23,8 @@ from jagline.trainer.workloads.rows.history import rows_of_parent, rows_of_serve
 from support import FIXTURES, jagline
 from support.drift import SMALL, drifting_rows
 
+pytestmark = pytest.mark.slow
+
 ROWS = pa.concat_tables(map(drifting_rows, range(10)))
 LATER = drifting_rows(10, 3000)
 KEYS = [*SMALL, "train.batch_size=64", "checkpoint.every_steps=4"]

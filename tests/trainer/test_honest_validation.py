@@ -15,6 +15,8 @@ from jagline.trainer.insight.page import write_report
 from support import click_rows
 from support.drift import SMALL, drifting_rows
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"train": {"epochs": 1, "tensorboard": False}}
 
 

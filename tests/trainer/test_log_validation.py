@@ -11,6 +11,8 @@ import pytest
 from jagline.configs import UserError, load_config
 from jagline.trainer import prepare, recommend, train
 
+pytestmark = pytest.mark.slow
+
 ROLES = {"user": "user", "item": "item", "time": "time"}
 START = 1_700_000_000
 DAY = 86_400
@@ -110,7 +112,6 @@ def shuffled(log, since):
     return log.set_column(1, "item", [items])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("start", ["counted", "cold", "warm"])
 @pytest.mark.parametrize("window", [99, 4], ids=["growing", "rolling"])
 def test_fourteen_days_of_drift_with_two_broken_days(window, start, tmp_path):

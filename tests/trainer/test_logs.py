@@ -195,6 +195,7 @@ def test_a_folder_of_the_user_s_is_never_taken_for_the_run_s_windows(tmp_path):
     assert pq.read_table(log).equals(table(WALKS))
 
 
+@pytest.mark.slow
 def test_a_resumed_job_makes_lost_windows_again(tmp_path):
     keys = [*NEURAL, "train.batch_size=8", "train.decay=none"]
     whole = train(None, [*keys, "train.max_steps=6"], events=table(WALKS), out=tmp_path / "whole", **ROLES)

@@ -13,6 +13,8 @@ from support.retrieval import ROLES, config, histories
 from support.sentences import write_encoder
 from support.serving import serving
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 TOPICS, KNOWN, LISTED = 20, 300, 360  # item n is of topic n % TOPICS, and those from KNOWN on have no early event
 WORDS = ["".join(RANDOM.choice(list("bcdfgklmnaeiou"), 7)) for _ in range(2 * TOPICS + 40)]

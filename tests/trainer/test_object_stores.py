@@ -72,6 +72,7 @@ def test_a_store_behaves_like_a_disk(root, tmp_path):
     assert observe(root) == observe(tmp_path / "disk")
 
 
+@pytest.mark.slow
 def test_a_large_object_goes_up_in_parts_and_reads_from_anywhere(server, bucket):
     rng = random.Random(0)
     content = rng.randbytes(17 << 20)
@@ -109,6 +110,7 @@ def test_an_upload_holds_only_a_few_parts(bucket, monkeypatch):
     assert peak < 60 << 20
 
 
+@pytest.mark.slow
 def test_a_short_outage_is_ridden_out_and_a_long_one_is_no_missing_file(server, bucket):
     path = location(bucket) / "file"
     every_other = itertools.cycle([True, False, False])
@@ -180,6 +182,7 @@ def test_of_jobs_that_start_together_one_gets_the_lease(server, bucket):
     assert not is_leased(folders[0])
 
 
+@pytest.mark.slow
 def test_a_silent_jobs_lease_runs_out_and_it_then_writes_no_more(server, bucket, monkeypatch):
     def like_minio(request):
         """It lets a condition pass on an object that is not there."""
@@ -212,6 +215,7 @@ def test_a_silent_jobs_lease_runs_out_and_it_then_writes_no_more(server, bucket,
     assert server.objects() == ["run/.lock", "run/file"] and server.read("run/file") == b"second"
 
 
+@pytest.mark.slow
 def test_a_lease_outlasts_lost_answers_and_an_outage_in_which_nobody_took_it(server, bucket):
     folder = location(f"{bucket}/run")
     lost = iter([True, False, True])
@@ -241,6 +245,7 @@ def test_a_listing_in_gcs_has_the_folders_that_no_marker_stands_for(monkeypatch)
     assert found == [("run/a", True), ("run/b", False), ("run/c", False)]
 
 
+@pytest.mark.slow
 def test_a_streams_acknowledged_batches_wait_in_the_store(server, bucket):
     def append(number):
         batch = pa.record_batch({"n": [number] * 3})
@@ -284,6 +289,7 @@ def test_a_bundle_with_sub_folders_replaces_only_its_own_files(in_store, bucket,
         write_bundle(path, {"sources/notes.txt": b"6"})
 
 
+@pytest.mark.slow
 def test_a_half_uploaded_bundle_is_never_read_and_the_next_export_clears_it(server, bucket):
     path = location(f"{bucket}/bundle")
     write_bundle(path, {"a": b"1", "old": b"2"})

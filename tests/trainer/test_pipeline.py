@@ -26,6 +26,8 @@ from jagline.trainer.workloads.next_item import pipeline_trainer, ranker_trainin
 from support.retrieval import ROLES, config, histories, list_metrics, mixed_config, mixed_log
 from support.serving import serving
 
+pytestmark = pytest.mark.slow
+
 LOG, NEXT = mixed_log()
 HISTORIES = histories(LOG)
 ITEMS = pa.table({"what": [f"i{n}" for n in range(300)], "kind": [f"<b>kind {n % 5}" for n in range(300)]})
@@ -148,7 +150,6 @@ def test_it_resumes_after_a_kill_at_any_stage(job, tmp_path, monkeypatch):
     assert recommend(tmp_path, LOG).equals(recommend(job[0] / "run", LOG))
 
 
-@pytest.mark.slow
 def test_a_warm_start_on_a_small_log_keeps_what_its_parent_knew_and_a_broken_one_is_held_back(job, tmp_path):
     folder, metrics = job
     today = mixed_log(60, seed=1)[0]

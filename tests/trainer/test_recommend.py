@@ -25,6 +25,8 @@ from support import FIXTURES, jagline
 from support.retrieval import ITEMS, ROLES, config, event_log, histories, stored_weights
 from support.serving import serving
 
+pytestmark = pytest.mark.slow
+
 LOG = event_log()
 HISTORIES = histories(LOG)
 
@@ -90,7 +92,6 @@ def test_a_log_is_planned_from_its_run(folder):
         plan({"events": ROLES}, data=[str(folder / "log.parquet")])
 
 
-@pytest.mark.slow
 def test_a_log_is_tuned(tmp_path):
     result = tune(None, ["train.epochs=1", "model.name=sasrec"], events=LOG, **ROLES, trials=2, out=tmp_path)
     assert "model.temperature" in result["space"] and "model.hidden" not in result["space"]
@@ -172,7 +173,6 @@ def test_a_warm_start_takes_in_new_items(folder, tmp_path):
     assert after == pytest.approx(before | {"fresh": after["fresh"]}, abs=1e-5)
 
 
-@pytest.mark.slow
 def test_a_broken_log_replaces_neither_the_served_model_nor_the_parent(tmp_path):
     def day(name, log, *keys):
         job = config(publish={"to": str(tmp_path / "live")}, train={"epochs": 3})

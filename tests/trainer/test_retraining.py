@@ -21,6 +21,8 @@ from jagline.trainer.runs.sealed_folder import sealed
 from support import free_port
 from support.drift import SMALL, drifting_rows, relabelled
 
+pytestmark = pytest.mark.slow
+
 BROKEN = {5: np.random.default_rng(0).permutation, 10: lambda labels: 1 - labels}
 MEMORISING = [*SMALL, "train.batch_size=64", "train.patience=null", "embedding.min_count=1"]
 
@@ -29,7 +31,6 @@ def auc(model, rows):
     return roc_auc_score(rows["y"], Predictor.load(model).predict(rows))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("start", ["cold", "warm"])
 @pytest.mark.parametrize("window", [14, 4], ids=["growing", "rolling"])
 def test_fourteen_days_of_drift_with_two_broken_days(window, start, tmp_path):

@@ -22,6 +22,8 @@ from support import FIXTURES, click_rows
 from support.retrieval import ROLES, basket_log, baskets, config, list_metrics
 from support.serving import serving
 
+pytestmark = pytest.mark.slow
+
 OWN = "support.own_source:Followers"
 JOBS = {name: config(model={"name": name}, train={"epochs": 3}) for name in RETRIEVERS}
 JOBS |= {name: {"events": ROLES | {"exclude_seen": True}, "model": {"name": name}} for name in (*SOURCES, OWN)}
@@ -121,7 +123,6 @@ def test_a_source_of_the_user_s_is_imported_only_when_allowed_and_checks_its_opt
         Recommender.load(tmp_path / "bundle")
 
 
-@pytest.mark.slow
 def test_a_counted_run_is_compared_reported_tuned_and_held_back_as_any_other(tmp_path):
     live = {"publish.to": str(tmp_path / "live")}
     knn = train(JOBS["item_knn"], live, events=LOG, out=tmp_path / "knn")

@@ -26,6 +26,7 @@ class Tables(Callback):
         self.by_step[state.progress.step] = torch.cat(weights)
 
 
+@pytest.mark.slow
 def test_running_ahead_changes_no_bit(tmp_path):
     results = [run(tmp_path / str(n), train__run_ahead=n, checkpoint__every_steps=4) for n in (0, 2)]
     assert results[0]["valid"] == results[1]["valid"] and results[0]["valid"]["auc"] > 0.6

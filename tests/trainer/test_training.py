@@ -41,6 +41,7 @@ def stored(out):
     return StoredTables(RunFolder(out).latest().rank_folders)
 
 
+@pytest.mark.slow
 def test_the_resolved_config_repeats_the_run(tmp_path):
     pq.write_table(TRAIN.drop_columns("bought"), tmp_path / "train.parquet")
     first = run(tmp_path / "a", "model.dropout=0.2", "train.tensorboard=true", data=tmp_path / "train.parquet")
@@ -59,12 +60,14 @@ def test_the_resolved_config_repeats_the_run(tmp_path):
     assert len(events.Scalars("train/loss")) == 22
 
 
+@pytest.mark.slow
 def test_a_data_frame_trains_like_the_table(tmp_path):
     run(tmp_path / "table")
     run(tmp_path / "frame", data=TRAIN.drop_columns("bought").to_pandas())
     np.testing.assert_allclose(scores(tmp_path / "frame", TEST.to_pandas()), scores(tmp_path / "table"), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_the_best_model(tmp_path):
     metrics = run(
         tmp_path,
@@ -98,6 +101,7 @@ def test_a_plateau_lowers_the_rates_and_validation_can_come_within_an_epoch(tmp_
     assert progress.plateau_rate == 0.25
 
 
+@pytest.mark.slow
 def test_a_null_label_leaves_the_row_out_of_that_task_only(tmp_path):
     def with_nulls(table):
         return table.set_column(
@@ -169,6 +173,7 @@ def test_chosen_tables_start_each_epoch_afresh(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_per_table_optimizers_and_frozen_tables(tmp_path):
     tables = (
         "embedding.tables={city: {optimizer: {lr: 0}}, tags: {optimizer: {name: adam}}, user_id: {optimizer: "
@@ -190,6 +195,7 @@ def test_one_kind_of_feature_is_enough(tmp_path, columns):
     assert np.isfinite(scores(tmp_path, pa.table({column: pa.nulls(2) for column in columns}))).all()
 
 
+@pytest.mark.slow
 def test_mixed_precision_and_a_profiler_trace(tmp_path):
     plain = run(tmp_path / "a")
     mixed = run(tmp_path / "b", "train.precision=bf16", "train.trace_steps=2")
@@ -252,6 +258,7 @@ def test_an_unpipelined_module_is_caught(tmp_path, monkeypatch):
         run(tmp_path)
 
 
+@pytest.mark.slow
 def test_joined_side_tables_train_like_the_joined_file(tmp_path):
     rng = np.random.default_rng(0)
     vectors = rng.normal(size=(25, 4)).astype(np.float32)

@@ -16,6 +16,8 @@ from jagline.trainer.runs.folder import RunFolder
 from support import click_rows
 from support.serving import run_scores, train_small
 
+pytestmark = pytest.mark.slow
+
 STILL = ["train.epochs=1", "train.optimizer.lr=0", "embedding.optimizer.lr=0"]
 ROWS = click_rows(256)
 

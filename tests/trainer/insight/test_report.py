@@ -27,6 +27,8 @@ from jagline.trainer.insight.slices import slices_of
 
 from support import FIXTURES, click_rows, free_port, jagline
 
+pytestmark = pytest.mark.slow
+
 QUICK = [
     "train.epochs=2",
     "train.batch_size=200",

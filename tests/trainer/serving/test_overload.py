@@ -68,6 +68,7 @@ def test_a_connection_that_sends_no_whole_request_is_closed_but_a_slow_body_is_n
             assert slow.recv(12) == b"HTTP/1.1 200"
 
 
+@pytest.mark.slow
 def test_a_connection_stays_open_between_requests_for_longer_than_a_new_one_may_idle():
     request = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
     assert Limits().keep_alive_seconds > 60

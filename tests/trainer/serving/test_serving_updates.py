@@ -141,6 +141,7 @@ def test_missing_damaged_and_foreign_deltas_are_refused(published, tmp_path):
     assert (follower.problem, follower.model.step) == (None, 4)
 
 
+@pytest.mark.slow
 def test_a_job_that_goes_back_publishes_a_new_base_and_old_ones_go(tmp_path):
     live = tmp_path / "live"
     run = tmp_path / "run"

@@ -90,6 +90,7 @@ def state(request, tmp_path):
     return valkey.url
 
 
+@pytest.mark.slow
 def test_a_user_s_list_is_the_batch_command_s_however_the_events_came(folder, state, tmp_path):
     rules = {"where": {"in_stock": True}, "max_per": {"category": 2}}
     expected = recommend(folder / "towers", LOG, 5, **rules).to_pylist()
