@@ -1,6 +1,7 @@
 """Defaults that follow from the size of the data."""
 
 import math
+import sys
 
 from jagline.configs.run import RunConfig, TrainConfig
 
@@ -8,7 +9,7 @@ _WINDOW_BYTES = 128 << 20
 _SEQUENCE_ENTRIES_PER_BATCH = 4_000_000  # Each entry takes memory for an embedding and its gradient.
 
 
-def _power_of_two(value: float, low: int, high: int) -> int:
+def power_of_two(value: float, low: int, high: int = sys.maxsize) -> int:
     """Returns `value` rounded down to a power of two, and clamped to the bounds."""
     return min(max(1 << int(math.log2(max(value, 1))), low), high)
 
@@ -20,7 +21,7 @@ def is_resolved(config: RunConfig) -> bool:
 
 def window_rows(row_bytes: float) -> int:
     """Returns the default number of rows in a shuffle window."""
-    return _power_of_two(_WINDOW_BYTES / max(row_bytes, 1), 4096, 1 << 20)
+    return power_of_two(_WINDOW_BYTES / max(row_bytes, 1), 4096, 1 << 20)
 
 
 def with_epochs(train: TrainConfig, rows: int, validates: bool) -> TrainConfig:
@@ -40,8 +41,8 @@ def with_training(config: RunConfig, rows: int, validates: bool, longest_request
     entries = sum(len(sequence.columns) * (sequence.max_length or 1) for sequence in config.sequences.values())
     largest = min(1.5 * math.sqrt(rows), rows / 30, _SEQUENCE_ENTRIES_PER_BATCH / max(entries, 1))
     listwise = config.listwise_tasks
-    smallest = _power_of_two(2 * longest_request - 1, 128, 8192) if listwise else 16
-    batch_size = train.batch_size or _power_of_two(largest, smallest, 8192)
+    smallest = power_of_two(2 * longest_request - 1, 128, 8192) if listwise else 16
+    batch_size = train.batch_size or power_of_two(largest, smallest, 8192)
     if listwise and config.data.group and train.monitor is None:
         train = train.replace(monitor="ndcg@10" if len(config.tasks) == 1 else f"{listwise[0]}/ndcg@10")
     model = config.model

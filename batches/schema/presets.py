@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from jagline.batches.features.layout import layout_of
+from jagline.batches.schema.defaults import power_of_two
 from jagline.configs.data import FeatureConfig
 from jagline.configs.loading import flatten, load_config
 from jagline.configs.run import RunConfig
@@ -117,7 +118,7 @@ def damped(config: RunConfig, given: RunConfig, rows: int) -> Preset:
     is_narrowed = is_hastened and len(layout_of(config, {}).fields) >= _MANY_FIELDS
     batch_size = config.train.batch_size or 1
     if is_narrowed and not given.train.batch_size and is_small(config, rows):
-        batch_size = max(batch_size, 1 << int(math.log2(3 * math.sqrt(rows))))
+        batch_size = power_of_two(3 * math.sqrt(rows), low=batch_size)
     keys = {
         "embedding.optimizer.name": "adagrad",
         "embedding.optimizer.lr": 0.15,
@@ -223,7 +224,7 @@ def _decayed(config: RunConfig, rows: int, ids: Mapping[str, int]) -> Preset | N
             "embedding.optimizer.lr": 0.001,
             "model.name": "mlp",
             "model.batch_norm": True,
-            "train.batch_size": 1 << max(int(math.log2(rows / _DECAYED_STEPS_PER_EPOCH)), 5),
+            "train.batch_size": power_of_two(rows / _DECAYED_STEPS_PER_EPOCH, low=32),
             "train.epochs": _DECAYED_EPOCHS,
             "train.optimizer.lr": 0.01,
             "train.decay": "linear",
